@@ -1,0 +1,105 @@
+//! Tensors that are only a recipe until an op says which part each member needs.
+//!
+//! Autodiff makes ones and zeros at the full size of an activation, and dropout its masks. Built at
+//! once, they would be whole on every member.
+
+mod random;
+
+use burn_backend::{Distribution, Shape, TensorData};
+use burn_ir::OperationIr;
+use burn_shard_kernels::MemberBackend;
+
+pub(crate) use random::Generator;
+
+use crate::{
+    Placement, host,
+    member::{Member, Shard},
+    placement::Region,
+    rules::{Call, Factor, Rule},
+    tensor::{Content, MeshTensor},
+};
+
+/// The most ops in a recipe. Each use repeats them all, and a loop must not grow one for ever.
+const MAX_STEPS: usize = 16;
+
+pub(crate) enum Recipe<B: MemberBackend> {
+    Host(TensorData),
+    Random {
+        key: u64,
+        distribution: Distribution,
+    },
+    /// Stands in for an input of which an op reads only the shape.
+    Blank,
+    /// A constant, or a cheap op on deferred and replicated inputs.
+    Op {
+        op: Box<OperationIr>,
+        factors: Vec<Factor>,
+        inputs: Vec<MeshTensor<B>>,
+        steps: usize,
+    },
+}
+
+impl<B: MemberBackend> Recipe<B> {
+    /// The size of the op's recipe, if it is better deferred than run.
+    pub fn steps_if_deferred(call: &Call, inputs: &[MeshTensor<B>], out: &Shape) -> Option<usize> {
+        let is_cheap = matches!(call.rule, Rule::Pointwise | Rule::Permute | Rule::Reshape);
+        let is_sliced = |input: &MeshTensor<B>| input.placement.partition().is_some();
+        let is_deferred = |input: &MeshTensor<B>| input.placement == Placement::Deferred;
+        let is_smaller = |input: &MeshTensor<B>| input.shape.num_elements() < out.num_elements();
+        let saves_memory = inputs.iter().any(is_deferred) || inputs.iter().all(is_smaller);
+
+        let steps = inputs.iter().map(|input| match &input.content {
+            Content::Recipe(recipe) if let Self::Op { steps, .. } = &**recipe => *steps,
+            _ => 0,
+        });
+        let steps = 1 + steps.sum::<usize>();
+        (is_cheap && saves_memory && !inputs.iter().any(is_sliced) && steps <= MAX_STEPS)
+            .then_some(steps)
+    }
+
+    /// Builds a region of `tensor`, whose recipe this is.
+    pub fn build(&self, tensor: &MeshTensor<B>, member: &Member<B>, region: &Region) -> Shard<B> {
+        let shape = Shape::from(region.shape(&tensor.shape));
+        let (op, factors, inputs) = match self {
+            Self::Host(data) => return member.upload(host::cut(data, region)),
+            Self::Random { key, distribution } => {
+                let data = random::draw(*key, *distribution, &tensor.shape, tensor.dtype, region);
+                return member.upload(data);
+            }
+            Self::Blank => return member.blank(shape, tensor.dtype),
+            Self::Op {
+                op,
+                factors,
+                inputs,
+                ..
+            } => (op, factors, inputs),
+        };
+        let Some(regions) = input_regions(factors, inputs, &tensor.shape, region) else {
+            return member.cut(&self.build(tensor, member, &Region::Whole), region);
+        };
+        let inputs = inputs.iter().zip(&regions);
+        let inputs = inputs.map(|(input, region)| input.fetch(member, region));
+        member.run(op, inputs.collect(), &[shape]).remove(0)
+    }
+}
+
+/// The region of each input that makes `region` of the output, if there is such a thing.
+fn input_regions<B: MemberBackend>(
+    factors: &[Factor],
+    inputs: &[MeshTensor<B>],
+    output: &Shape,
+    region: &Region,
+) -> Option<Vec<Region>> {
+    let Region::Slice(dim, range) = region else {
+        return Some(vec![Region::Whole; inputs.len()]);
+    };
+    let factor = factors.iter().find(|f| f.outputs[0] == Some(*dim))?;
+    let turn = output[*dim] / factor.len;
+    let regions = inputs.iter().zip(&factor.inputs).map(|(input, dim)| {
+        dim.map_or(Region::Whole, |dim| {
+            let rows = input.shape[dim] / factor.len;
+            Region::Slice(dim, range.start / turn * rows..range.end / turn * rows)
+        })
+    });
+    (range.start.is_multiple_of(turn) && range.end.is_multiple_of(turn)).then(|| regions.collect())
+}

@@ -1,0 +1,374 @@
+//! The state of a mesh: its tensors by id, and the path that every op takes.
+
+use std::{
+    any::Any,
+    collections::{BTreeMap, HashMap},
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+};
+
+use burn_backend::{ExecutionError, Shape, TensorData};
+use burn_ir::{
+    FloatOperationIr, IrVisitorMut, NumericOperationIr, OperationIr, TensorId, TensorIr,
+    TensorStatus,
+};
+use burn_shard_kernels::MemberBackend;
+use burn_std::id::IdGenerator;
+
+use crate::{
+    Partition, Placement, Report,
+    deferred::{Generator, Recipe},
+    execute::execute,
+    host,
+    member::Members,
+    plan::{Plan, plan},
+    rules::{self, Call, Rule},
+    tensor::MeshTensor,
+};
+
+/// Where to put a tensor.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Target {
+    /// As a weight: stored if it has two dimensions longer than 1, and otherwise replicated.
+    Weight,
+    /// As a batch: split along the first dimension that is longer than 1.
+    Batch,
+    /// Exactly here.
+    Exact(Placement),
+}
+
+/// Why a tensor has no value. It passes to whatever is computed from the tensor.
+type Failure = Arc<str>;
+
+pub(crate) struct Engine<B: MemberBackend> {
+    members: Members<B>,
+    tensors: HashMap<TensorId, Result<MeshTensor<B>, Failure>>,
+    fallbacks: BTreeMap<String, u64>,
+    keys: Generator,
+    strict: bool,
+    stress: Option<Generator>,
+}
+
+impl<B: MemberBackend> Engine<B> {
+    pub fn new(devices: Vec<B::Device>) -> Self {
+        Self {
+            members: Members::new(devices),
+            tensors: HashMap::new(),
+            fallbacks: BTreeMap::new(),
+            keys: Generator::new(IdGenerator::generate()),
+            strict: false,
+            stress: None,
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.tensors.is_empty()
+    }
+
+    /// Forgets the counts, the seed and the modes of an earlier use.
+    pub fn reset(&mut self) {
+        for member in self.members.all() {
+            member.ledger.reset();
+        }
+        self.fallbacks.clear();
+        self.seed(IdGenerator::generate());
+        (self.strict, self.stress) = (false, None);
+    }
+
+    pub fn set_strict(&mut self, strict: bool) {
+        self.strict = strict;
+    }
+
+    pub fn set_stress(&mut self, seed: Option<u64>) {
+        self.stress = seed.map(Generator::new);
+    }
+
+    pub fn seed(&mut self, seed: u64) {
+        self.keys = Generator::new(seed);
+    }
+
+    pub fn report(&self) -> Report {
+        let members = self.members.all().iter();
+        Report {
+            members: members.map(|member| member.ledger.report()).collect(),
+            fallbacks: self.fallbacks.clone(),
+        }
+    }
+
+    pub fn sync(&self) -> Result<(), ExecutionError> {
+        let mut members = self.members.all().iter();
+        guarded(&self.members, || {
+            members.try_for_each(|m| B::sync(&m.device))
+        })
+        .map_err(ExecutionError::with_context)?
+    }
+
+    pub fn write(&mut self, id: TensorId, data: TensorData) {
+        let tensor = MeshTensor::deferred(data.shape().clone(), data.dtype(), Recipe::Host(data));
+        self.insert(id, Ok(tensor));
+    }
+
+    pub fn read(&mut self, ir: &TensorIr) -> Result<TensorData, ExecutionError> {
+        let tensor = self.take([ir].into_iter()).map_err(failed)?.remove(0);
+        guarded(&self.members, || host::read(&tensor, &self.members))
+            .map_err(|reason| failed(format!("reading {tensor} failed: {reason}").into()))?
+    }
+
+    pub fn alias(&mut self, new: TensorId, source: TensorId) {
+        self.tensors.insert(new, self.get(source));
+    }
+
+    pub fn placement(&self, id: TensorId) -> Result<Placement, ExecutionError> {
+        Ok(self.get(id).map_err(failed)?.placement)
+    }
+
+    /// Moves a tensor's elements between members. Its value, and so its id, stays.
+    pub fn place(&mut self, id: TensorId, target: Target) -> Result<(), ExecutionError> {
+        let tensor = self.get(id).map_err(failed)?;
+        let count = self.members.count();
+        let placement = match target {
+            Target::Weight => Placement::at_rest(&tensor.shape, count),
+            Target::Batch => Placement::of_batch(&tensor.shape, count),
+            Target::Exact(placement) => placement,
+        };
+        let refusal = |reason: &str| {
+            let reason = format!("cannot make {tensor} {placement}: {reason}");
+            ExecutionError::with_context(reason)
+        };
+        let fits = |slices: &Partition| {
+            slices.ranges().len() == count && tensor.shape.get(slices.dim()) == Some(&slices.len())
+        };
+        match placement.partition() {
+            None if placement == Placement::Deferred => {
+                return Err(refusal("only a new tensor is deferred"));
+            }
+            Some(slices) if !fits(slices) => {
+                let reason = format!("the slices must be {count} and cover the dimension");
+                return Err(refusal(&reason));
+            }
+            Some(_) if tensor.shape.contains(&0) => return Err(refusal("it has no elements")),
+            _ => {}
+        }
+        let place = || tensor.clone().place(placement.clone(), &self.members);
+        let placed = guarded(&self.members, place).map_err(|reason| refusal(&reason))?;
+        self.tensors.insert(id, Ok(placed));
+        Ok(())
+    }
+
+    /// Runs an op. If it fails, its outputs carry the failure, and the mesh goes on.
+    pub fn register(&mut self, op: OperationIr) {
+        match &op {
+            OperationIr::Init(_) => return,
+            OperationIr::Drop(ir) => return drop(self.tensors.remove(&ir.id)),
+            _ => {}
+        }
+        let outputs = self.take(op.inputs()).and_then(|inputs| {
+            let call = rules::lookup(&op);
+            let operands: Vec<_> = (inputs.iter())
+                .map(|input| (input.shape.clone(), input.placement.clone()))
+                .collect();
+            let stream = self.members.stream();
+            let run = AssertUnwindSafe(|| stream.executes(|| self.run(&op, &call, inputs)));
+            let outputs = catch_unwind(run).unwrap_or_else(|panic| Err(message(panic)));
+            outputs.map_err(|reason| describe(&call, &operands, &reason))
+        });
+        match outputs {
+            Ok(outputs) => {
+                (op.outputs().zip(outputs)).for_each(|(ir, t)| self.insert(ir.id, Ok(t)))
+            }
+            Err(failure) => (op.outputs()).for_each(|ir| self.insert(ir.id, Err(failure.clone()))),
+        }
+    }
+
+    fn run(
+        &mut self,
+        op: &OperationIr,
+        call: &Call,
+        mut inputs: Vec<MeshTensor<B>>,
+    ) -> Result<Vec<MeshTensor<B>>, String> {
+        match call.rule {
+            Rule::Refused(reason) => Err(reason.to_owned()),
+            Rule::Random => Ok(vec![self.random(op)]),
+            Rule::Update => {
+                let at_rest = Placement::at_rest(&inputs[0].shape, self.members.count());
+                let (home, state) = match inputs[0].placement.clone() {
+                    Placement::Deferred => (at_rest.clone(), at_rest),
+                    Placement::Replicated => (Placement::Replicated, at_rest),
+                    sliced => (sliced.clone(), sliced),
+                };
+                let place = |input: MeshTensor<B>| input.place(state.clone(), &self.members);
+                let inputs = inputs.into_iter().map(place).collect();
+                let mut outputs = self.divide(op, call, inputs)?;
+                let weight = outputs.remove(0).place(home, &self.members);
+                outputs.insert(0, weight);
+                Ok(outputs)
+            }
+            _ => {
+                for (index, input) in inputs.iter_mut().enumerate() {
+                    if call.ignores_values_of(index) {
+                        *input =
+                            MeshTensor::deferred(input.shape.clone(), input.dtype, Recipe::Blank);
+                    }
+                }
+                self.divide(op, call, inputs)
+            }
+        }
+    }
+
+    fn random(&mut self, op: &OperationIr) -> MeshTensor<B> {
+        let (OperationIr::Float(_, FloatOperationIr::Random(op))
+        | OperationIr::NumericInt(_, NumericOperationIr::IntRandom(op))) = op
+        else {
+            unreachable!("only these ops have the rule");
+        };
+        let recipe = Recipe::Random {
+            key: self.keys.next(),
+            distribution: op.distribution,
+        };
+        MeshTensor::deferred(op.out.shape.clone(), op.out.dtype, recipe)
+    }
+
+    /// Defers the op, or plans and executes it.
+    fn divide(
+        &mut self,
+        op: &OperationIr,
+        call: &Call,
+        inputs: Vec<MeshTensor<B>>,
+    ) -> Result<Vec<MeshTensor<B>>, String> {
+        let shapes: Vec<_> = inputs.iter().map(|input| input.shape.as_slice()).collect();
+        let outputs: Vec<_> = op.outputs().map(|ir| ir.shape.as_slice()).collect();
+        let factors = call.factors(&shapes, &outputs);
+        let out = op.outputs().next().expect("a ruled op has an output");
+
+        if let Some(steps) = Recipe::steps_if_deferred(call, &inputs, &out.shape) {
+            let op = Box::new(op.clone());
+            let recipe = Recipe::Op {
+                op,
+                factors,
+                inputs,
+                steps,
+            };
+            return Ok(vec![MeshTensor::deferred(
+                out.shape.clone(),
+                out.dtype,
+                recipe,
+            )]);
+        }
+        let operands: Vec<_> = inputs.iter().map(MeshTensor::operand).collect();
+        let plan = plan(call, &factors, &operands, &outputs, self.members.count());
+
+        let is_spread = |input: &MeshTensor<B>| {
+            input.placement.partition().is_some() && input.shape.num_elements() > 1
+        };
+        if plan == Plan::Whole && out.shape.num_elements() > 0 && inputs.iter().any(is_spread) {
+            if call.rule == Rule::Reshape {
+                return self.reshape_through_flat(op, call, inputs);
+            }
+            if self.strict {
+                return Err("it would have to gather and run whole, and the mesh is strict".into());
+            }
+            *self.fallbacks.entry(call.name.to_owned()).or_default() += 1;
+        }
+        Ok(execute(op, &plan, call.combine(), inputs, &self.members))
+    }
+
+    /// Shapes such as `[3, 4]` and `[4, 3]` share no factor, but each shares one with `[12]`.
+    fn reshape_through_flat(
+        &mut self,
+        op: &OperationIr,
+        call: &Call,
+        inputs: Vec<MeshTensor<B>>,
+    ) -> Result<Vec<MeshTensor<B>>, String> {
+        struct FlatOutput;
+        impl IrVisitorMut for FlatOutput {
+            fn visit_tensor_mut(&mut self, tensor: &mut TensorIr) {
+                if tensor.status == TensorStatus::NotInit {
+                    tensor.shape = Shape::new([tensor.shape.num_elements()]);
+                }
+            }
+        }
+        let mut flatten = op.clone();
+        flatten.visit_mut(&mut FlatOutput);
+        let flat = self.divide(&flatten, call, inputs)?;
+        self.divide(op, call, flat)
+    }
+
+    fn get(&self, id: TensorId) -> Result<MeshTensor<B>, Failure> {
+        let missing = || Err(format!("{id} is not on this mesh").into());
+        self.tensors.get(&id).cloned().unwrap_or_else(missing)
+    }
+
+    /// Gets the tensors, and lets go of those that are used for the last time.
+    fn take<'a>(
+        &mut self,
+        irs: impl Iterator<Item = &'a TensorIr>,
+    ) -> Result<Vec<MeshTensor<B>>, Failure> {
+        let irs: Vec<_> = irs.collect();
+        let tensors = irs.iter().map(|ir| self.get(ir.id)).collect();
+        for ir in irs.iter().filter(|ir| ir.status == TensorStatus::ReadWrite) {
+            self.tensors.remove(&ir.id);
+        }
+        tensors
+    }
+
+    fn insert(&mut self, id: TensorId, tensor: Result<MeshTensor<B>, Failure>) {
+        let tensor = tensor.and_then(|tensor| {
+            let stress = self.stress.as_mut();
+            match stress.and_then(|draws| scramble(draws, &tensor.shape, self.members.count())) {
+                Some(placement) => {
+                    guarded(&self.members, || tensor.place(placement, &self.members))
+                        .map_err(Failure::from)
+                }
+                None => Ok(tensor),
+            }
+        });
+        self.tensors.insert(id, tensor);
+    }
+}
+
+/// A pseudo-random placement, or `None` to leave the tensor as it is.
+fn scramble(draws: &mut Generator, shape: &[usize], members: usize) -> Option<Placement> {
+    let sliced = match draws.below(6) {
+        0 => return None,
+        _ if shape.is_empty() || shape.contains(&0) => return Some(Placement::Replicated),
+        1 => return Some(Placement::Replicated),
+        2 | 3 => Placement::Split,
+        _ => Placement::Stored,
+    };
+    let dim = draws.below(shape.len());
+    let mut bounds: Vec<_> = (1..members).map(|_| draws.below(shape[dim] + 1)).collect();
+    bounds.extend([0, shape[dim]]);
+    bounds.sort_unstable();
+    let lens = bounds.windows(2).map(|pair| pair[1] - pair[0]);
+    Some(sliced(Partition::new(dim, lens)))
+}
+
+/// Does member work on the mesh's stream, and turns a panic into its message.
+fn guarded<B: MemberBackend, R>(
+    members: &Members<B>,
+    work: impl FnOnce() -> R,
+) -> Result<R, String> {
+    catch_unwind(AssertUnwindSafe(|| members.stream().executes(work))).map_err(message)
+}
+
+fn message(panic: Box<dyn Any + Send>) -> String {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    let text = text.or_else(|| panic.downcast_ref::<&str>().copied());
+    text.unwrap_or("a panic without a message").to_owned()
+}
+
+fn describe(call: &Call, operands: &[(Shape, Placement)], reason: &str) -> Failure {
+    let operands: Vec<_> = (operands.iter())
+        .map(|(shape, placement)| format!("{:?} {placement}", shape.as_slice()))
+        .collect();
+    format!(
+        "{} of ({}) failed: {reason}",
+        call.name,
+        operands.join("; ")
+    )
+    .into()
+}
+
+fn failed(failure: Failure) -> ExecutionError {
+    ExecutionError::with_context(failure.to_string())
+}

@@ -1,0 +1,130 @@
+//! Carries out a plan: fetches each member's operands, runs the op, and combines partial results.
+
+use burn_backend::Shape;
+use burn_ir::{OperationIr, TensorIr};
+use burn_shard_kernels::MemberBackend;
+
+use crate::{
+    Partition, Placement,
+    member::{Members, Shard},
+    placement::Region,
+    plan::{Division, Plan},
+    rules::Combine,
+    tensor::{Content, MeshTensor, regions},
+};
+
+/// Where a member gets one operand.
+enum Source<B: MemberBackend> {
+    /// It has it. The shard is moved, so that the op may work in place.
+    Own(Shard<B>),
+    Fetch(Region),
+    Zeros,
+}
+
+pub(crate) fn execute<B: MemberBackend>(
+    op: &OperationIr,
+    plan: &Plan,
+    combine: Combine,
+    mut inputs: Vec<MeshTensor<B>>,
+    members: &Members<B>,
+) -> Vec<MeshTensor<B>> {
+    let division = match plan {
+        Plan::Whole => None,
+        Plan::Divided(division) => Some(division),
+    };
+    let outputs: Vec<(&TensorIr, Option<Partition>)> = (op.outputs().enumerate())
+        .map(|(index, ir)| {
+            let partition = division.and_then(|d| d.apply(d.factor.outputs[index], &ir.shape));
+            (ir, partition)
+        })
+        .collect();
+    let jobs = sources(&mut inputs, division, members.count());
+
+    let sizes = op.nodes().into_iter().map(|ir| ir.shape.num_elements());
+    let results = members.each(jobs, sizes.max().unwrap_or(0), |member, sources| {
+        let operands = sources?.into_iter().zip(&inputs);
+        let operands = operands.map(|(source, input)| match source {
+            Source::Own(shard) => shard,
+            Source::Fetch(region) => input.fetch(member, &region),
+            Source::Zeros => member.blank(input.shape.clone(), input.dtype),
+        });
+        let shapes = outputs.iter().map(|(ir, partition)| {
+            let region = partition.as_ref().and_then(|p| p.region(member.index));
+            Shape::from(region.unwrap_or(Region::Whole).shape(&ir.shape))
+        });
+        let shapes: Vec<_> = shapes.collect();
+        Some(member.run(op, operands.collect(), &shapes).into_iter())
+    });
+    drop(inputs);
+
+    let mut results = results;
+    let assemble = |(ir, partition): (&TensorIr, Option<Partition>)| {
+        let shards = results.iter_mut().map(|own| own.as_mut()?.next()).collect();
+        let (placement, shards) = match (division, partition) {
+            (None, _) => (Placement::Replicated, shards),
+            (Some(division), Some(partition)) => (division.placement(partition), shards),
+            (Some(division), None) => reduce(shards, &ir.shape, division, combine, members),
+        };
+        MeshTensor {
+            shape: ir.shape.clone(),
+            dtype: ir.dtype,
+            placement,
+            content: Content::Shards(shards),
+        }
+    };
+    outputs.into_iter().map(assemble).collect()
+}
+
+/// The sources of each member's operands, or `None` for a member with no turns.
+fn sources<B: MemberBackend>(
+    inputs: &mut [MeshTensor<B>],
+    division: Option<&Division>,
+    members: usize,
+) -> Vec<Option<Vec<Source<B>>>> {
+    let turns = regions(division.map(|division| &division.turns), members);
+    let mut jobs: Vec<_> = turns
+        .iter()
+        .map(|t| t.as_ref().map(|_| Vec::new()))
+        .collect();
+
+    for (index, input) in inputs.iter_mut().enumerate() {
+        let wanted = division.and_then(|d| d.apply(d.factor.inputs[index], &input.shape));
+        let mut own = input.take_shards(wanted.as_ref()).into_iter().flatten();
+        for (job, region) in jobs.iter_mut().zip(regions(wanted.as_ref(), members)) {
+            let own = own.next().flatten();
+            if let (Some(job), Some(region)) = (job, region) {
+                job.push(own.map_or(Source::Fetch(region), Source::Own));
+            }
+        }
+    }
+    if division.is_some_and(|division| division.factor.first_input_is_addend) {
+        for job in jobs.iter_mut().flatten().skip(1) {
+            job[0] = Source::Zeros;
+        }
+    }
+    jobs
+}
+
+/// Combines partial results at once, so that no member keeps a whole gradient: a reduce-scatter
+/// for a matrix, and an all-reduce for anything smaller.
+fn reduce<B: MemberBackend>(
+    partials: Vec<Option<Shard<B>>>,
+    shape: &Shape,
+    division: &Division,
+    combine: Combine,
+    members: &Members<B>,
+) -> (Placement, Vec<Option<Shard<B>>>) {
+    let placement = Placement::at_rest(shape, members.count());
+    if members.count() == 1 {
+        return (placement, partials);
+    }
+    let share = |member| division.turns.range(member).len() as f64 / division.factor.len as f64;
+    let regions = regions(placement.partition(), members.count());
+    let shards = members.each(regions, shape.num_elements(), |member, region| {
+        let region = region?;
+        let parts = partials.iter().flatten();
+        let parts = parts.map(|partial| (partial.within(&region), share(partial.member())));
+        Some(member.reduce(parts.collect(), combine))
+    });
+    (placement, shards)
+}

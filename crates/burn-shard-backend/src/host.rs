@@ -1,0 +1,63 @@
+//! Between a tensor's regions and its whole value in host memory.
+
+use burn_backend::{ExecutionError, TensorData};
+use burn_ir::HandleKind;
+use burn_shard_kernels::MemberBackend;
+use burn_std::future::block_on;
+
+use crate::{
+    deferred::Recipe,
+    member::{Members, Shard},
+    placement::Region,
+    tensor::{Content, MeshTensor},
+};
+
+/// Copies a region out of a whole value.
+pub(crate) fn cut(data: &TensorData, region: &Region) -> TensorData {
+    let (shape, size) = (region.shape(data.shape()), data.dtype().size());
+    let mut bytes = Vec::with_capacity(shape.iter().product::<usize>() * size);
+    for run in region.runs(data.shape()) {
+        bytes.extend_from_slice(&data.as_bytes()[run.start * size..run.end * size]);
+    }
+    TensorData::from_bytes_vec(bytes, shape, data.dtype())
+}
+
+/// Reads the whole value. Slices are joined on the host, so that no member gathers them.
+pub(crate) fn read<B: MemberBackend>(
+    tensor: &MeshTensor<B>,
+    members: &Members<B>,
+) -> Result<TensorData, ExecutionError> {
+    let (shards, partition) = match (&tensor.content, tensor.placement.partition()) {
+        (Content::Shards(shards), Some(partition)) => (shards, partition),
+        (Content::Recipe(recipe), _) if let Recipe::Host(data) = &**recipe => {
+            return Ok(data.clone());
+        }
+        _ => return download(tensor.fetch(&members.all()[0], &Region::Whole)),
+    };
+    let size = tensor.dtype.size();
+    let mut bytes = vec![0; tensor.shape.num_elements() * size];
+    for shard in shards.iter().flatten() {
+        let region = Region::Slice(partition.dim(), partition.range(shard.member()));
+        let data = download(shard.clone())?.convert_dtype(tensor.dtype);
+        let mut rest = data.as_bytes();
+        for run in region.runs(&tensor.shape) {
+            let (first, others) = rest.split_at(run.len() * size);
+            bytes[run.start * size..run.end * size].copy_from_slice(first);
+            rest = others;
+        }
+    }
+    Ok(TensorData::from_bytes_vec(
+        bytes,
+        tensor.shape.clone(),
+        tensor.dtype,
+    ))
+}
+
+fn download<B: MemberBackend>(shard: Shard<B>) -> Result<TensorData, ExecutionError> {
+    match shard.into_tensor() {
+        HandleKind::Float(tensor) => block_on(B::float_into_data(tensor)),
+        HandleKind::Int(tensor) => block_on(B::int_into_data(tensor)),
+        HandleKind::Bool(tensor) => block_on(B::bool_into_data(tensor)),
+        HandleKind::Quantized(_) => unreachable!("a mesh holds no quantized tensors"),
+    }
+}

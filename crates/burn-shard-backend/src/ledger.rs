@@ -1,0 +1,122 @@
+//! Bytes held and moved, counted from the tensors that exist.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use burn_shard_kernels::Buffer;
+
+/// What a mesh holds, has moved, and could not shard.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Report {
+    /// One entry per member, in order.
+    pub members: Vec<MemberReport>,
+    /// How often each op had to gather its sharded inputs and run whole on every member.
+    pub fallbacks: BTreeMap<String, u64>,
+}
+
+/// One member's part of a [`Report`].
+///
+/// It counts the allocations behind tensors, so a view costs nothing, but not the scratch memory
+/// inside an op or what an allocator keeps in reserve.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemberReport {
+    /// Bytes held now.
+    pub held_bytes: u64,
+    /// The most bytes held at once.
+    pub peak_bytes: u64,
+    /// Bytes received from other members.
+    pub received_bytes: u64,
+}
+
+impl Report {
+    /// Bytes that have moved between members.
+    pub fn moved_bytes(&self) -> u64 {
+        self.members
+            .iter()
+            .map(|member| member.received_bytes)
+            .sum()
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "member        held        peak    received")?;
+        for (index, member) in self.members.iter().enumerate() {
+            let [held, peak, received] =
+                [member.held_bytes, member.peak_bytes, member.received_bytes].map(readable);
+            writeln!(f, "{index:>6}{held:>12}{peak:>12}{received:>12}")?;
+        }
+        if self.fallbacks.is_empty() {
+            return f.write_str("fallbacks: none");
+        }
+        let counts = self.fallbacks.iter().map(|(op, n)| format!("{op} × {n}"));
+        write!(f, "fallbacks: {}", counts.collect::<Vec<_>>().join(", "))
+    }
+}
+
+fn readable(bytes: u64) -> String {
+    match bytes.max(1).ilog(1024).min(4) {
+        0 => format!("{bytes} B"),
+        power => {
+            let unit = ["KiB", "MiB", "GiB", "TiB"][power as usize - 1];
+            format!("{:.1} {unit}", bytes as f64 / 1024f64.powi(power as i32))
+        }
+    }
+}
+
+/// One member's counters.
+#[derive(Debug, Default)]
+pub(crate) struct Ledger {
+    held: AtomicU64,
+    peak: AtomicU64,
+    received: AtomicU64,
+}
+
+impl Ledger {
+    pub fn allocate(self: &Arc<Self>, buffer: Buffer) -> Arc<Allocation> {
+        let held = self.held.fetch_add(buffer.bytes, Relaxed) + buffer.bytes;
+        self.peak.fetch_max(held, Relaxed);
+        Arc::new(Allocation {
+            buffer,
+            ledger: self.clone(),
+        })
+    }
+
+    pub fn receive(&self, bytes: usize) {
+        self.received.fetch_add(bytes as u64, Relaxed);
+    }
+
+    pub fn reset(&self) {
+        self.peak.store(self.held.load(Relaxed), Relaxed);
+        self.received.store(0, Relaxed);
+    }
+
+    pub fn report(&self) -> MemberReport {
+        MemberReport {
+            held_bytes: self.held.load(Relaxed),
+            peak_bytes: self.peak.load(Relaxed),
+            received_bytes: self.received.load(Relaxed),
+        }
+    }
+}
+
+/// Keeps a buffer on the ledger for as long as any shard views it.
+#[derive(Debug)]
+pub(crate) struct Allocation {
+    pub buffer: Buffer,
+    ledger: Arc<Ledger>,
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        self.ledger.held.fetch_sub(self.buffer.bytes, Relaxed);
+    }
+}

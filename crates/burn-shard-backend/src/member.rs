@@ -1,0 +1,282 @@
+//! The members of a mesh, and the inner tensors that they hold.
+
+use std::{ops::Range, sync::Arc};
+
+use burn_backend::{DType, Shape, Slice, StreamId, TensorData, TensorMetadata};
+use burn_ir::{
+    FloatOperationIr, HandleKind, IrVisitorMut, OperationIr, TensorId, TensorIr, TensorStatus,
+};
+use burn_router::TensorInterpreter;
+use burn_shard_kernels::{Kernel, MemberBackend};
+use rayon::prelude::*;
+
+use crate::{
+    ledger::{Allocation, Ledger},
+    placement::Region,
+};
+
+/// Applies the float, int or bool version of a backend op, keeping the kind.
+macro_rules! map_kind {
+    ($tensor:expr, [$float:path, $int:path, $bool:path] $(, $argument:expr)*) => {
+        match $tensor {
+            HandleKind::Float(tensor) => HandleKind::Float($float(tensor $(, $argument)*)),
+            HandleKind::Int(tensor) => HandleKind::Int($int(tensor $(, $argument)*)),
+            HandleKind::Bool(tensor) => HandleKind::Bool($bool(tensor $(, $argument)*)),
+            HandleKind::Quantized(_) => unreachable!("a mesh holds no quantized tensors"),
+        }
+    };
+}
+
+/// An inner tensor, tagged with its member. Flex has one device for all members, so without the tag
+/// a missing transfer would go unnoticed until it met two GPUs.
+#[derive(Clone)]
+pub(crate) struct Shard<B: MemberBackend> {
+    tensor: HandleKind<B>,
+    member: usize,
+    allocation: Arc<Allocation>,
+}
+
+impl<B: MemberBackend> Shard<B> {
+    pub fn member(&self) -> usize {
+        self.member
+    }
+
+    pub fn shape(&self) -> Shape {
+        metadata(&self.tensor).0
+    }
+
+    /// A view of part of the shard.
+    pub fn narrow(&self, dim: usize, range: Range<usize>) -> Self {
+        let shape = self.shape();
+        let mut view = self.clone();
+        if range != (0..shape[dim]) {
+            let mut slices: Vec<Slice> = shape.iter().map(|len| (0..*len).into()).collect();
+            slices[dim] = range.into();
+            view.tensor = map_kind!(
+                view.tensor,
+                [B::float_slice, B::int_slice, B::bool_slice],
+                &slices
+            );
+        }
+        view
+    }
+
+    pub fn within(&self, region: &Region) -> Self {
+        match region {
+            Region::Whole => self.clone(),
+            Region::Slice(dim, range) => self.narrow(*dim, range.clone()),
+        }
+    }
+
+    pub fn into_tensor(self) -> HandleKind<B> {
+        self.tensor
+    }
+}
+
+fn metadata<B: MemberBackend>(tensor: &HandleKind<B>) -> (Shape, DType) {
+    match tensor {
+        HandleKind::Float(tensor) => (tensor.shape(), tensor.dtype()),
+        HandleKind::Int(tensor) => (tensor.shape(), tensor.dtype()),
+        HandleKind::Bool(tensor) => (tensor.shape(), tensor.dtype()),
+        HandleKind::Quantized(tensor) => (tensor.shape(), tensor.dtype()),
+    }
+}
+
+pub(crate) struct Member<B: MemberBackend> {
+    pub index: usize,
+    pub device: B::Device,
+    pub ledger: Arc<Ledger>,
+}
+
+impl<B: MemberBackend> Member<B> {
+    /// Takes in a tensor that was just made on this member's device.
+    pub fn adopt(&self, tensor: HandleKind<B>) -> Shard<B> {
+        self.adopt_view(tensor, &[])
+    }
+
+    /// Like [`Member::adopt`], for a tensor that may view or reuse one of `sources`.
+    fn adopt_view(&self, tensor: HandleKind<B>, sources: &[Arc<Allocation>]) -> Shard<B> {
+        let buffer = B::buffer(&tensor);
+        let source = sources.iter().find(|source| source.buffer == buffer);
+        Shard {
+            tensor,
+            member: self.index,
+            allocation: source.map_or_else(|| self.ledger.allocate(buffer), Arc::clone),
+        }
+    }
+
+    pub fn upload(&self, data: TensorData) -> Shard<B> {
+        self.adopt(match data.dtype() {
+            DType::Bool(_) => HandleKind::Bool(B::bool_from_data(data, &self.device)),
+            dtype if dtype.is_float() => HandleKind::Float(B::float_from_data(data, &self.device)),
+            _ => HandleKind::Int(B::int_from_data(data, &self.device)),
+        })
+    }
+
+    /// Zeros that take the memory of one element.
+    pub fn blank(&self, shape: Shape, dtype: DType) -> Shard<B> {
+        let mut zero = self.upload(TensorData::full_dtype(vec![1; shape.num_dims()], 0, dtype));
+        zero.tensor = map_kind!(
+            zero.tensor,
+            [B::float_expand, B::int_expand, B::bool_expand],
+            shape
+        );
+        zero
+    }
+
+    /// Brings a shard to this member's device. The result may still view the sender's memory, so it
+    /// is only ever the input of an op that copies.
+    pub fn receive(&self, shard: Shard<B>) -> HandleKind<B> {
+        if shard.member == self.index {
+            return shard.tensor;
+        }
+        let (shape, dtype) = metadata(&shard.tensor);
+        self.ledger.receive(shape.num_elements() * dtype.size());
+        map_kind!(
+            shard.tensor,
+            [B::float_to_device, B::int_to_device, B::bool_to_device],
+            &self.device
+        )
+    }
+
+    /// Runs an op on this member's own shards. The op's shapes and slices become the local ones:
+    /// the shapes of `inputs`, and `outputs`.
+    pub fn run(&self, op: &OperationIr, inputs: Vec<Shard<B>>, outputs: &[Shape]) -> Vec<Shard<B>> {
+        let mut op = op.clone();
+        let whole = op.inputs().next().map(|input| input.shape.clone());
+        let shapes: Vec<_> = inputs.iter().map(Shard::shape).collect();
+        op.visit_mut(&mut Localize {
+            inputs: &shapes,
+            outputs,
+            whole: whole.as_ref(),
+            tensors: 0,
+            slices: 0,
+        });
+
+        let (tensors, sources): (Vec<_>, Vec<_>) = (inputs.into_iter())
+            .map(|shard| {
+                assert_eq!(shard.member, self.index, "an op must not mix members");
+                (shard.tensor, shard.allocation)
+            })
+            .unzip();
+        let results = self.interpret(op, tensors).into_iter();
+        results
+            .map(|tensor| self.adopt_view(tensor, &sources))
+            .collect()
+    }
+
+    fn interpret(&self, op: OperationIr, inputs: Vec<HandleKind<B>>) -> Vec<HandleKind<B>> {
+        let floats = |inputs: Vec<HandleKind<B>>| {
+            inputs.into_iter().map(|input| match input {
+                HandleKind::Float(tensor) => tensor,
+                other => panic!("expected a float tensor, not {}", other.name()),
+            })
+        };
+        match &op {
+            OperationIr::Custom(custom) => {
+                let kernel = Kernel::from_ir(custom).expect("other custom ops are refused");
+                let outputs = kernel.run::<B>(floats(inputs).collect());
+                outputs.into_iter().map(HandleKind::Float).collect()
+            }
+            OperationIr::Float(_, FloatOperationIr::Matmul(_)) => {
+                let product = floats(inputs).reduce(B::member_matmul);
+                product.into_iter().map(HandleKind::Float).collect()
+            }
+            _ => {
+                // One interpreter per op costs a small map, and a panic leaves nothing behind.
+                let mut interpreter = TensorInterpreter::<B>::new(self.device.clone());
+                for (ir, tensor) in op.inputs().zip(inputs) {
+                    interpreter.register_tensor_to_device(ir.id, tensor);
+                }
+                let outputs: Vec<_> = op.outputs().cloned().collect();
+                interpreter.register_op(op);
+                let take = |mut ir: TensorIr| {
+                    ir.status = TensorStatus::ReadWrite;
+                    interpreter.get_tensor(&ir)
+                };
+                outputs.into_iter().map(take).collect()
+            }
+        }
+    }
+}
+
+/// Rewrites an op for one member. Every operand gets an id of its own, because one tensor may be
+/// two operands that are sliced differently.
+struct Localize<'a> {
+    inputs: &'a [Shape],
+    outputs: &'a [Shape],
+    /// The logical shape of the first input, which slices refer to.
+    whole: Option<&'a Shape>,
+    tensors: usize,
+    slices: usize,
+}
+
+impl IrVisitorMut for Localize<'_> {
+    fn visit_tensor_mut(&mut self, tensor: &mut TensorIr) {
+        tensor.id = TensorId::new(self.tensors as u64);
+        (tensor.shape, tensor.status) = match self.tensors.checked_sub(self.inputs.len()) {
+            None => (self.inputs[self.tensors].clone(), TensorStatus::ReadWrite),
+            Some(output) => (self.outputs[output].clone(), TensorStatus::NotInit),
+        };
+        self.tensors += 1;
+    }
+
+    fn visit_range_mut(&mut self, slice: &mut Slice) {
+        let local = self.inputs[0][self.slices];
+        if self.whole.is_some_and(|whole| whole[self.slices] != local) {
+            *slice = (0..local).into();
+        }
+        self.slices += 1;
+    }
+}
+
+/// All the members, and the way to give each its work.
+pub(crate) struct Members<B: MemberBackend> {
+    members: Vec<Member<B>>,
+    /// Stream ids are per thread. One id for the mesh keeps each device's work in one queue.
+    stream: StreamId,
+}
+
+/// Below this many elements, waking other threads takes longer than the work.
+const PARALLEL_ELEMENTS: usize = 1 << 14;
+
+impl<B: MemberBackend> Members<B> {
+    pub fn new(devices: Vec<B::Device>) -> Self {
+        let member = |(index, device)| Member {
+            index,
+            device,
+            ledger: Arc::default(),
+        };
+        Self {
+            members: devices.into_iter().enumerate().map(member).collect(),
+            stream: StreamId::allocate(),
+        }
+    }
+
+    pub fn all(&self) -> &[Member<B>] {
+        &self.members
+    }
+
+    pub fn count(&self) -> usize {
+        self.members.len()
+    }
+
+    pub fn stream(&self) -> StreamId {
+        self.stream
+    }
+
+    /// Does one job per member. `elements` is the size of the largest tensor involved.
+    pub fn each<J: Send, R: Send>(
+        &self,
+        jobs: Vec<J>,
+        elements: usize,
+        work: impl Fn(&Member<B>, J) -> R + Sync,
+    ) -> Vec<R> {
+        let work = |(member, job)| work(member, job);
+        if B::SYNCHRONOUS && self.count() > 1 && elements >= PARALLEL_ELEMENTS {
+            self.members.par_iter().zip(jobs).map(work).collect()
+        } else {
+            self.members.iter().zip(jobs).map(work).collect()
+        }
+    }
+}

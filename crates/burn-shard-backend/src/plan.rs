@@ -1,0 +1,234 @@
+//! The planner: chooses which factor of an op the members share. It sees shapes and placements
+//! only, so it is the same for every backend.
+
+use crate::{
+    Partition, Placement,
+    rules::{Call, Factor},
+};
+
+/// An input, as far as planning goes.
+pub(crate) struct Operand<'a> {
+    pub shape: &'a [usize],
+    pub placement: &'a Placement,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Plan {
+    /// Every member runs the whole op.
+    Whole,
+    Divided(Division),
+}
+
+/// A factor, and each member's turns of it.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Division {
+    pub factor: Factor,
+    /// Its dimension means nothing until it is [applied](Division::apply) to an operand.
+    pub turns: Partition,
+    /// Whether outputs are split rather than stored.
+    pub split: bool,
+}
+
+impl Division {
+    /// The slices of an operand of which the factor indexes `dim`.
+    pub fn apply(&self, dim: Option<usize>, shape: &[usize]) -> Option<Partition> {
+        dim.map(|dim| self.turns.scaled(dim, shape[dim]))
+    }
+
+    pub fn placement(&self, partition: Partition) -> Placement {
+        if self.split {
+            Placement::Split(partition)
+        } else {
+            Placement::Stored(partition)
+        }
+    }
+
+    /// Elements that members would receive.
+    fn cost(&self, inputs: &[Operand<'_>], outputs: &[&[usize]]) -> usize {
+        let members = self.turns.ranges().len();
+        let working = self
+            .turns
+            .ranges()
+            .filter(|turns| !turns.is_empty())
+            .count();
+        let elements = |shape: &[usize]| shape.iter().product::<usize>();
+
+        let fetched = inputs.iter().zip(&self.factor.inputs).map(|(input, dim)| {
+            let size = elements(input.shape);
+            match (input.placement.partition(), self.apply(*dim, input.shape)) {
+                (None, _) => 0,
+                (Some(_), None) => size * working - size * working / members,
+                (Some(held), Some(wanted)) if held.dim() == wanted.dim() => {
+                    let kept = held.ranges().zip(wanted.ranges()).map(|(held, wanted)| {
+                        (held.end.min(wanted.end)).saturating_sub(held.start.max(wanted.start))
+                    });
+                    size - size / held.len() * kept.sum::<usize>()
+                }
+                (Some(_), Some(_)) => size - size / members,
+            }
+        });
+        let reduced = (outputs.iter().zip(&self.factor.outputs))
+            .filter(|(_, dim)| dim.is_none())
+            .map(|(shape, _)| elements(shape) * (working - 1));
+        fetched.chain(reduced).sum()
+    }
+}
+
+pub(crate) fn plan(
+    call: &Call,
+    factors: &[Factor],
+    inputs: &[Operand<'_>],
+    outputs: &[&[usize]],
+    members: usize,
+) -> Plan {
+    let is_split = |input: &Operand<'_>| matches!(input.placement, Placement::Split(_));
+    let is_sliced = |input: &Operand<'_>| input.placement.partition().is_some();
+    let split = inputs.iter().any(is_split);
+
+    let evenly = |factor: &Factor, split: bool| Division {
+        factor: factor.clone(),
+        turns: Partition::even(0, factor.len, members),
+        split,
+    };
+    // The divisions that leave one of the chosen inputs where it is.
+    let following = |chosen: &dyn Fn(&Operand<'_>) -> bool| {
+        let mut divisions = Vec::new();
+        for (index, input) in inputs.iter().enumerate().filter(|(_, input)| chosen(input)) {
+            let held = input
+                .placement
+                .partition()
+                .expect("chosen inputs are sliced");
+            let factor = factors.iter().find(|f| f.inputs[index] == Some(held.dim()));
+            divisions.extend(factor.map(|factor| Division {
+                factor: factor.clone(),
+                turns: held.scaled(0, factor.len),
+                split,
+            }));
+        }
+        divisions
+    };
+    let cheapest = |divisions: Vec<Division>| {
+        let cost = |division: &Division| division.cost(inputs, outputs);
+        divisions.into_iter().min_by_key(cost)
+    };
+    let cheapest_of_all = || {
+        let mut divisions = following(&is_sliced);
+        divisions.extend(factors.iter().map(|factor| evenly(factor, split)));
+        cheapest(divisions)
+    };
+    let mut passing = factors
+        .iter()
+        .filter(|factor| factor.outputs.iter().all(Option::is_some));
+
+    let division = if split {
+        // Work follows the batch even where moving the batch to the weights would be cheaper:
+        // activations then stay put for the whole pass.
+        cheapest(following(&is_split)).or_else(cheapest_of_all)
+    } else if inputs.iter().any(is_sliced) {
+        // An unsplit batch that meets a stored weight is split for free.
+        let spares_weights = |factor: &&Factor| {
+            let mut indexed = inputs.iter().zip(&factor.inputs);
+            call.applies_weight() && indexed.all(|(input, dim)| dim.is_none() || !is_sliced(input))
+        };
+        let free = passing.find(spares_weights);
+        free.map(|factor| evenly(factor, true))
+            .or_else(cheapest_of_all)
+    } else if call.applies_weight() {
+        // This may be a weight's gradient, which no member is to hold whole.
+        let at_rest = Placement::at_rest(outputs[0], members);
+        at_rest.partition().and_then(|at_rest| {
+            let factor = passing.min_by_key(|factor| factor.outputs[0] != Some(at_rest.dim()));
+            factor.map(|factor| evenly(factor, false))
+        })
+    } else {
+        None
+    };
+    division.map_or(Plan::Whole, Plan::Divided)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::rules::Rule;
+
+    const MATMUL: Rule = Rule::Contraction("..mk ..kn -> ..mn");
+
+    fn split(dim: usize, lens: [usize; 3]) -> Placement {
+        Placement::Split(Partition::new(dim, lens))
+    }
+
+    fn stored(dim: usize, lens: [usize; 3]) -> Placement {
+        Placement::Stored(Partition::new(dim, lens))
+    }
+
+    /// The output's placement on three members, or `None` for partial results.
+    fn outcome(rule: Rule, inputs: &[(&[usize], Placement)], out: &[usize]) -> Option<Placement> {
+        let call = Call {
+            name: "test",
+            rule,
+            axes: Vec::new(),
+            unrestricted: true,
+        };
+        let shapes: Vec<_> = inputs.iter().map(|(shape, _)| *shape).collect();
+        let operands: Vec<_> = (inputs.iter())
+            .map(|(shape, placement)| Operand { shape, placement })
+            .collect();
+        match plan(&call, &call.factors(&shapes, &[out]), &operands, &[out], 3) {
+            Plan::Whole => Some(Placement::Replicated),
+            Plan::Divided(division) => {
+                let partition = division.apply(division.factor.outputs[0], out)?;
+                Some(division.placement(partition))
+            }
+        }
+    }
+
+    #[test]
+    fn a_split_batch_beats_a_stored_weight() {
+        let batch = (&[5, 90][..], split(0, [2, 2, 1]));
+        let weight = (&[90, 80][..], stored(0, [30, 30, 30]));
+        let placement = outcome(MATMUL, &[batch, weight], &[5, 80]);
+        assert_eq!(placement, Some(split(0, [2, 2, 1])));
+    }
+
+    #[test]
+    fn a_forgotten_split_is_made_for_free() {
+        let batch = (&[1, 7, 90][..], Placement::Replicated);
+        let weight = (&[1, 90, 80][..], stored(1, [30, 30, 30]));
+        let placement = outcome(MATMUL, &[batch, weight], &[1, 7, 80]);
+        assert_eq!(placement, Some(split(1, [3, 2, 2])));
+    }
+
+    #[test]
+    fn a_weight_gradient_sums_over_the_split() {
+        let input = (&[90, 5][..], split(1, [2, 2, 1]));
+        let grad = (&[5, 80][..], split(0, [2, 2, 1]));
+        assert_eq!(outcome(MATMUL, &[input, grad], &[90, 80]), None);
+    }
+
+    #[test]
+    fn stored_with_replicated_stays_stored() {
+        let weight = (&[4, 9][..], stored(1, [5, 0, 4]));
+        let scale = (&[1, 1][..], Placement::Replicated);
+        let placement = outcome(Rule::Pointwise, &[scale, weight], &[4, 9]);
+        assert_eq!(placement, Some(stored(1, [5, 0, 4])));
+    }
+
+    #[test]
+    fn flattening_and_unflattening_keep_uneven_rows() {
+        let rows = (&[5, 7, 2][..], split(0, [2, 2, 1]));
+        let flat = split(0, [14, 14, 7]);
+        assert_eq!(
+            outcome(Rule::Reshape, &[rows], &[35, 2]),
+            Some(flat.clone())
+        );
+        let back = outcome(Rule::Reshape, &[(&[35, 2], flat)], &[5, 7, 2]);
+        assert_eq!(back, Some(split(0, [2, 2, 1])));
+    }
+
+    #[test]
+    fn a_misaligned_reshape_moves_to_the_nearest_rows() {
+        let flat = (&[35][..], split(0, [12, 12, 11]));
+        let placement = outcome(Rule::Reshape, &[flat], &[5, 7]);
+        assert_eq!(placement, Some(split(0, [2, 1, 2])));
+    }
+}

@@ -1,0 +1,306 @@
+//! Makes the engine a Burn backend, through Burn's router.
+
+use std::{
+    collections::HashMap,
+    fmt,
+    marker::PhantomData,
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicU16, AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use burn_backend::{
+    DType, DTypeUsageSet, Device, DeviceId, DeviceOps, DeviceSettings, ExecutionError, Shape,
+    TensorData,
+};
+use burn_ir::{GraphBindings, GraphId, OperationIr, TensorId, TensorIr};
+use burn_router::{
+    BackendRouter, Graph, MultiBackendBridge, RouterChannel, RouterClient,
+    RouterClientRegistration, RouterTensor, get_client, register_scoped_client,
+};
+use burn_shard_kernels::MemberBackend;
+use burn_std::future::{DynFut, block_on};
+
+use crate::{Placement, Report, Target, engine::Engine};
+
+/// The backend whose device is a [`Group`] of `B`'s devices.
+pub type Sharded<B> = BackendRouter<MeshChannel<B>>;
+
+/// A float, int or bool tensor of [`Sharded<B>`].
+pub type ShardedTensor<B> = RouterTensor<MeshClient<B>>;
+
+/// Devices of `B` that act as one device of [`Sharded<B>`] for as long as this value lives.
+pub struct Group<B: MemberBackend> {
+    client: MeshClient<B>,
+    _registration: RouterClientRegistration<MeshChannel<B>>,
+}
+
+impl<B: MemberBackend> Group<B> {
+    /// Groups `members`, among which a device may repeat.
+    ///
+    /// # Panics
+    ///
+    /// If there are no members, or 65,536 groups exist.
+    pub fn new(members: Vec<B::Device>) -> Self {
+        static NEXT_ID: AtomicU16 = AtomicU16::new(0);
+
+        let first = members.first().expect("a group has a member").clone();
+        let shared = Arc::new(Shared {
+            first,
+            engine: Mutex::new(Engine::new(members)),
+            graphs: Mutex::default(),
+            tensors: AtomicU64::new(0),
+        });
+        let register = |_| {
+            let client = MeshClient {
+                device: MeshDevice::from_id(DeviceId::new(0, NEXT_ID.fetch_add(1, Relaxed))),
+                shared: shared.clone(),
+            };
+            let _registration = register_scoped_client(&client.device, client.clone())?;
+            Some(Self {
+                client,
+                _registration,
+            })
+        };
+        (0..=u16::MAX)
+            .find_map(register)
+            .expect("a device id is free")
+    }
+
+    /// The client that runs this group's ops.
+    pub fn client(&self) -> &MeshClient<B> {
+        &self.client
+    }
+}
+
+/// The device of [`Sharded<B>`], which names a [`Group`].
+pub struct MeshDevice<B> {
+    index: u16,
+    backend: PhantomData<B>,
+}
+
+impl<B> Clone for MeshDevice<B> {
+    fn clone(&self) -> Self {
+        Self { ..*self }
+    }
+}
+
+impl<B> PartialEq for MeshDevice<B> {
+    fn eq(&self, other: &Self) -> bool {
+        self.index == other.index
+    }
+}
+
+impl<B> fmt::Debug for MeshDevice<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Mesh({})", self.index)
+    }
+}
+
+impl<B: MemberBackend> Default for MeshDevice<B> {
+    fn default() -> Self {
+        Self::from_id(DeviceId::new(0, 0))
+    }
+}
+
+impl<B: MemberBackend> Device for MeshDevice<B> {
+    fn from_id(id: DeviceId) -> Self {
+        Self {
+            index: id.index_id,
+            backend: PhantomData,
+        }
+    }
+
+    fn to_id(&self) -> DeviceId {
+        DeviceId::new(0, self.index)
+    }
+}
+
+impl<B: MemberBackend> DeviceOps for MeshDevice<B> {
+    fn defaults(&self) -> DeviceSettings {
+        get_client::<MeshChannel<B>>(self).shared.first.defaults()
+    }
+}
+
+struct Shared<B: MemberBackend> {
+    /// The member that answers for all about dtypes.
+    first: B::Device,
+    engine: Mutex<Engine<B>>,
+    graphs: Mutex<HashMap<GraphId, Graph>>,
+    tensors: AtomicU64,
+}
+
+/// Runs the ops of one [`Group`], and answers for its tensors.
+#[derive(Clone)]
+pub struct MeshClient<B: MemberBackend> {
+    device: MeshDevice<B>,
+    shared: Arc<Shared<B>>,
+}
+
+impl<B: MemberBackend> MeshClient<B> {
+    /// Moves a tensor's elements between members. Its clones move with it.
+    pub fn place(&self, tensor: &ShardedTensor<B>, target: Target) -> Result<(), ExecutionError> {
+        self.engine().place(tensor.id(), target)
+    }
+
+    /// Where a tensor is.
+    pub fn placement(&self, tensor: &ShardedTensor<B>) -> Result<Placement, ExecutionError> {
+        self.engine().placement(tensor.id())
+    }
+
+    /// Reads a tensor's whole value.
+    pub fn read(&self, tensor: ShardedTensor<B>) -> Result<TensorData, ExecutionError> {
+        let ir = tensor.into_ir();
+        self.engine().read(&ir)
+    }
+
+    /// What the members hold and have moved.
+    pub fn report(&self) -> Report {
+        self.engine().report()
+    }
+
+    /// Whether no tensor is left.
+    pub fn is_idle(&self) -> bool {
+        self.engine().is_idle()
+    }
+
+    /// Starts the counts, the seed and the modes afresh.
+    pub fn reset(&self) {
+        self.engine().reset();
+    }
+
+    /// Makes an op that would fall back fail instead.
+    pub fn set_strict(&self, strict: bool) {
+        self.engine().set_strict(strict);
+    }
+
+    /// Gives every new tensor a pseudo-random placement, drawn from this seed.
+    pub fn set_stress(&self, seed: Option<u64>) {
+        self.engine().set_stress(seed);
+    }
+
+    fn engine(&self) -> MutexGuard<'_, Engine<B>> {
+        lock(&self.shared.engine)
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl<B: MemberBackend> RouterClient for MeshClient<B> {
+    type Device = MeshDevice<B>;
+
+    fn register_op(&self, op: OperationIr) {
+        self.engine().register(op);
+    }
+
+    fn read_tensor_async(&self, tensor: TensorIr) -> DynFut<Result<TensorData, ExecutionError>> {
+        Box::pin(std::future::ready(self.engine().read(&tensor)))
+    }
+
+    fn sync(&self) -> Result<(), ExecutionError> {
+        self.engine().sync()
+    }
+
+    fn flush(&self) {}
+
+    fn create_empty_handle(&self) -> TensorId {
+        TensorId::new(self.shared.tensors.fetch_add(1, Relaxed))
+    }
+
+    fn register_tensor_data(&self, data: TensorData) -> RouterTensor<Self> {
+        let (id, shape, dtype) = (
+            self.create_empty_handle(),
+            data.shape().clone(),
+            data.dtype(),
+        );
+        self.engine().write(id, data);
+        RouterTensor::new(id, shape, dtype, self.clone())
+    }
+
+    fn device(&self) -> Self::Device {
+        self.device.clone()
+    }
+
+    fn seed(&self, seed: u64) {
+        self.engine().seed(seed);
+    }
+
+    fn dtype_usage(&self, dtype: DType) -> DTypeUsageSet {
+        B::dtype_usage(&self.shared.first, dtype)
+    }
+
+    fn register_and_execute_graph(
+        &self,
+        graph_id: GraphId,
+        relative_graph: Vec<OperationIr>,
+        bindings: GraphBindings,
+    ) {
+        lock(&self.shared.graphs).insert(graph_id, Graph::new(relative_graph));
+        self.execute_graph(graph_id, bindings);
+    }
+
+    fn execute_graph(&self, graph_id: GraphId, bindings: GraphBindings) {
+        let graph = lock(&self.shared.graphs)[&graph_id].bind(bindings);
+        for op in graph.operations {
+            self.register_op(op);
+        }
+    }
+
+    fn register_alias(&self, new_id: TensorId, src_id: TensorId) {
+        self.engine().alias(new_id, src_id);
+    }
+}
+
+/// Connects [`Sharded<B>`] to its groups.
+#[derive(Clone)]
+pub struct MeshChannel<B>(PhantomData<B>);
+
+impl<B: MemberBackend> RouterChannel for MeshChannel<B> {
+    type Device = MeshDevice<B>;
+    type Bridge = Self;
+    type Client = MeshClient<B>;
+
+    fn name(device: &Self::Device) -> String {
+        let client = get_client::<Self>(device);
+        format!("sharded<{}>", B::name(&client.shared.first))
+    }
+
+    fn init_client(device: &Self::Device) -> Self::Client {
+        panic!("{device:?} does not name a live group")
+    }
+
+    fn get_tensor_handle(tensor: &TensorIr, client: &Self::Client) -> TensorData {
+        // The router's signature leaves no room for an error.
+        block_on(client.read_tensor_async(tensor.clone())).expect("the tensor has a value")
+    }
+
+    fn register_tensor(
+        client: &Self::Client,
+        data: TensorData,
+        _: Shape,
+        _: DType,
+    ) -> ShardedTensor<B> {
+        client.register_tensor_data(data)
+    }
+}
+
+/// Tensors go from one group to another through the host.
+impl<B: MemberBackend> MultiBackendBridge for MeshChannel<B> {
+    type TensorHandle = TensorData;
+    type Device = MeshDevice<B>;
+
+    fn change_backend_float(data: TensorData, _: Shape, _: &MeshDevice<B>) -> TensorData {
+        data
+    }
+
+    fn change_backend_int(data: TensorData, _: Shape, _: &MeshDevice<B>) -> TensorData {
+        data
+    }
+
+    fn change_backend_bool(data: TensorData, _: Shape, _: &MeshDevice<B>) -> TensorData {
+        data
+    }
+}

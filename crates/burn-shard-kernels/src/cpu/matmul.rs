@@ -1,0 +1,97 @@
+//! The matrix product of a member.
+//!
+//! Flex spreads each product over the whole thread pool, with a barrier for every block of the
+//! inner dimension. Members already share that pool, so here the output is cut into independent
+//! tiles, which idle threads can take over.
+
+use burn_backend::{Shape, TensorMetadata, ops::FloatTensorOps};
+use burn_flex::{Flex, FlexTensor};
+use rayon::prelude::*;
+
+use super::{from_values, is_f32};
+
+/// The most rows and columns in a tile. The inner dimension is never cut, so that a result does not
+/// depend on the number of threads.
+const TILE: [usize; 2] = [512, 768];
+
+pub(super) fn matmul(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
+    let suits = |tensor: &FlexTensor| {
+        is_f32(tensor) && tensor.rank() == 2 && tensor.layout().num_elements() > 0
+    };
+    if !suits(&lhs) || !suits(&rhs) {
+        return Flex::float_matmul(lhs, rhs);
+    }
+    let ([rows, inner], [rhs_inner, columns]) = (lhs.shape().dims(), rhs.shape().dims());
+    assert_eq!(inner, rhs_inner, "matmul: inner dimensions must match");
+
+    let even = |len: usize, most: usize| len.div_ceil(len.div_ceil(most));
+    let (height, width) = (even(rows, TILE[0]), even(columns, TILE[1]));
+    let across = columns.div_ceil(width);
+    let mut values = vec![0.0f32; rows * columns];
+    let out = Output(values.as_mut_ptr());
+
+    (0..rows.div_ceil(height) * across)
+        .into_par_iter()
+        .for_each(|tile| {
+            let (top, left) = (tile / across * height, tile % across * width);
+            let lhs = lhs.narrow(0, top, height.min(rows - top));
+            let rhs = rhs.narrow(1, left, width.min(columns - left));
+            // SAFETY: the tile lies within `values`, and no two tiles overlap.
+            #[allow(unsafe_code)]
+            unsafe {
+                multiply(&lhs, &rhs, out.at(top * columns + left), columns);
+            }
+        });
+    from_values(values, Shape::new([rows, columns]))
+}
+
+struct Output(*mut f32);
+
+// SAFETY: threads write to disjoint tiles, and nothing reads until they have all finished.
+#[allow(unsafe_code)]
+unsafe impl Sync for Output {}
+
+impl Output {
+    fn at(&self, offset: usize) -> *mut f32 {
+        self.0.wrapping_add(offset)
+    }
+}
+
+/// Writes `lhs × rhs` to rows that start at `out`, `stride` elements apart.
+///
+/// # Safety
+///
+/// The inner dimensions must agree, and those rows must be valid and the caller's alone.
+#[allow(unsafe_code)]
+unsafe fn multiply(lhs: &FlexTensor, rhs: &FlexTensor, out: *mut f32, stride: usize) {
+    let ([rows, inner], [_, columns]) = (lhs.shape().dims(), rhs.shape().dims());
+    let (lhs_strides, rhs_strides) = (lhs.layout().strides(), rhs.layout().strides());
+    let first = |tensor: &FlexTensor| {
+        let storage = tensor.storage::<f32>().as_ptr();
+        storage.wrapping_add(tensor.layout().start_offset())
+    };
+    // SAFETY: a layout addresses only its tensor's storage, and the caller vouches for `out`.
+    unsafe {
+        gemm::gemm(
+            rows,
+            columns,
+            inner,
+            out,
+            1,
+            stride as isize,
+            false,
+            first(lhs),
+            lhs_strides[1],
+            lhs_strides[0],
+            first(rhs),
+            rhs_strides[1],
+            rhs_strides[0],
+            0.0,
+            1.0,
+            false,
+            false,
+            false,
+            gemm::Parallelism::None,
+        );
+    }
+}

@@ -1,0 +1,79 @@
+//! The local halves of a gather and of a reduction.
+
+use burn_backend::{TensorMetadata, ops::FloatTensorOps};
+use burn_flex::{Flex, FlexTensor};
+
+use super::{dense, from_values};
+
+/// Joins transposed matrices in their memory order, which is a copy and not a transposition.
+pub(super) fn join(shards: Vec<FlexTensor>, dim: usize) -> FlexTensor {
+    let rank = shards[0].rank();
+    let transpose = |tensor: &FlexTensor| tensor.transpose(rank - 2, rank - 1);
+    let is_transposed =
+        |shard: &FlexTensor| !shard.is_contiguous() && transpose(shard).is_contiguous();
+
+    if rank < 2 || !shards.iter().all(is_transposed) {
+        return Flex::float_cat(shards, dim);
+    }
+    let dim = match rank - dim {
+        1 => rank - 2,
+        2 => rank - 1,
+        _ => dim,
+    };
+    transpose(&Flex::float_cat(
+        shards.iter().map(transpose).collect(),
+        dim,
+    ))
+}
+
+/// Adds the shards row by row, reading a slice of a matrix where it lies.
+pub(super) fn sum(shards: Vec<FlexTensor>) -> FlexTensor {
+    let shape = shards[0].shape();
+    let columns = shape[shape.num_dims() - 1];
+    let shards: Vec<Rows> = shards.into_iter().map(Rows::new).collect();
+    let mut sum: Vec<f32> = Vec::with_capacity(shape.num_elements());
+
+    pulp::Arch::new().dispatch(
+        #[inline(always)]
+        || {
+            for row in 0..shape.num_elements() / columns.max(1) {
+                let (first, second) = (shards[0].row(row, columns), shards[1].row(row, columns));
+                sum.extend(first.iter().zip(second).map(|(a, b)| a + b));
+                for shard in &shards[2..] {
+                    let values = shard.row(row, columns);
+                    for (sum, value) in sum[row * columns..].iter_mut().zip(values) {
+                        *sum += value;
+                    }
+                }
+            }
+        },
+    );
+    from_values(sum, shape)
+}
+
+/// A tensor whose last dimension is contiguous, with one distance between its rows.
+struct Rows {
+    tensor: FlexTensor,
+    stride: usize,
+}
+
+impl Rows {
+    fn new(tensor: FlexTensor) -> Self {
+        match *tensor.layout().strides() {
+            [stride, 1] if stride >= 0 => Self {
+                stride: stride.unsigned_abs(),
+                tensor,
+            },
+            _ => Self {
+                stride: tensor.shape()[tensor.rank() - 1],
+                tensor: dense(tensor),
+            },
+        }
+    }
+
+    #[inline(always)]
+    fn row(&self, row: usize, columns: usize) -> &[f32] {
+        let start = self.tensor.layout().start_offset() + row * self.stride;
+        &self.tensor.storage()[start..start + columns]
+    }
+}

@@ -1,0 +1,36 @@
+use burn::tensor::{Tensor, kind::Autodiff};
+
+use crate::Mesh;
+
+/// What [`Mesh::split`] takes: a tensor, or several.
+///
+/// Implement it for a batch type of your own by splitting each field.
+pub trait Batch {
+    /// Puts every tensor on the mesh, with its rows divided among the members.
+    #[must_use]
+    fn split_over(self, mesh: &Mesh) -> Self;
+}
+
+impl<const D: usize, K: Autodiff> Batch for Tensor<D, K> {
+    fn split_over(self, mesh: &Mesh) -> Self {
+        mesh.split_tensor(self)
+    }
+}
+
+impl<A: Batch, B: Batch> Batch for (A, B) {
+    fn split_over(self, mesh: &Mesh) -> Self {
+        (mesh.split(self.0), mesh.split(self.1))
+    }
+}
+
+impl<A: Batch, B: Batch, C: Batch> Batch for (A, B, C) {
+    fn split_over(self, mesh: &Mesh) -> Self {
+        (mesh.split(self.0), mesh.split(self.1), mesh.split(self.2))
+    }
+}
+
+impl<T: Batch> Batch for Option<T> {
+    fn split_over(self, mesh: &Mesh) -> Self {
+        self.map(|batch| mesh.split(batch))
+    }
+}

@@ -1,0 +1,64 @@
+//! The side channel. Both ends of the connection are in one process, so a custom op carries only a
+//! ticket, and the request and its reply stay in memory.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use burn::tensor::{ExecutionError, TensorData};
+use burn_shard_backend::{Placement, Target};
+
+pub(super) enum Request {
+    Upload(TensorData),
+    Download,
+    Placement,
+    Place(Target),
+    /// Gets no reply.
+    PlaceLater(Target),
+}
+
+pub(super) enum Reply {
+    Done,
+    Data(TensorData),
+    Placement(Placement),
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Mailbox(Arc<Mutex<Slots>>);
+
+#[derive(Default)]
+struct Slots {
+    tickets: u64,
+    requests: HashMap<u64, Request>,
+    replies: HashMap<u64, Result<Reply, ExecutionError>>,
+}
+
+impl Mailbox {
+    pub fn post(&self, request: Request) -> u64 {
+        let mut slots = self.slots();
+        slots.tickets += 1;
+        let ticket = slots.tickets;
+        slots.requests.insert(ticket, request);
+        ticket
+    }
+
+    pub fn take(&self, ticket: u64) -> Option<Request> {
+        self.slots().requests.remove(&ticket)
+    }
+
+    pub fn answer(&self, ticket: u64, reply: Result<Reply, ExecutionError>) {
+        self.slots().replies.insert(ticket, reply);
+    }
+
+    /// Ends the ticket, whether or not it was answered.
+    pub fn collect(&self, ticket: u64) -> Option<Result<Reply, ExecutionError>> {
+        let mut slots = self.slots();
+        slots.requests.remove(&ticket);
+        slots.replies.remove(&ticket)
+    }
+
+    fn slots(&self) -> MutexGuard<'_, Slots> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

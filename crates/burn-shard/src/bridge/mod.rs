@@ -1,0 +1,145 @@
+//! The way from a Burn `Device` to the sharding backend.
+//!
+//! Burn 0.22 reaches a third-party backend only as a remote device. So each mesh is served inside
+//! the process, on loopback and behind a random token, and whatever is not a tensor op travels as a
+//! custom op. Nothing outside this module knows of that.
+
+mod mailbox;
+mod pool;
+mod server;
+
+use burn::{
+    backend::{
+        BackendTensor, DispatchKindConversion, DispatchTensor, Remote, RemoteDevice,
+        ir::{CustomOpIr, ScalarIr, TensorIr},
+    },
+    tensor::{DType, Device, TensorData},
+};
+use burn_remote::CustomOpClient;
+use burn_shard_backend::{Placement, Target};
+use burn_shard_kernels::Kernel;
+
+use mailbox::{Mailbox, Reply, Request};
+pub(crate) use pool::{Lease, find};
+pub(crate) use server::Control;
+
+use crate::Error;
+
+/// The id of the custom op that carries a [`Request`]'s ticket.
+const REQUEST: &str = "Request";
+
+/// A served group of members, and the device that is connected to it.
+pub(crate) struct Link {
+    pub device: Device,
+    pub members: Vec<Device>,
+    remote: RemoteDevice,
+    mailbox: Mailbox,
+    control: Box<dyn Control>,
+}
+
+impl Link {
+    /// The backend, once it has run every op sent so far.
+    pub fn control(&self) -> Result<&dyn Control, Error> {
+        self.device.sync()?;
+        Ok(&*self.control)
+    }
+
+    /// Makes a tensor in a weight's placement. The data is handed over, not serialised, so it is
+    /// not bound by the connection's limit of 1 GiB.
+    pub fn upload(&self, data: TensorData) -> Result<DispatchTensor, Error> {
+        let id = self.client().create_empty_handle();
+        let output = TensorIr::uninit(id, data.shape().clone(), data.dtype());
+        let (_, mut outputs) = self.ask(Request::Upload(data), &[], &[output])?;
+        Ok(outputs.remove(0))
+    }
+
+    pub fn download(&self, tensor: DispatchTensor) -> Result<TensorData, Error> {
+        match self.ask(Request::Download, &[into_ir(tensor)], &[])?.0 {
+            Reply::Data(data) => Ok(data),
+            _ => unreachable!("a download is answered with data"),
+        }
+    }
+
+    pub fn placement(&self, tensor: DispatchTensor) -> Result<Placement, Error> {
+        match self.ask(Request::Placement, &[into_ir(tensor)], &[])?.0 {
+            Reply::Placement(placement) => Ok(placement),
+            _ => unreachable!("a query is answered with a placement"),
+        }
+    }
+
+    /// Moves a tensor between members. That changes no value, so autodiff need not know of it.
+    pub fn place(&self, tensor: DispatchTensor, target: Target) -> Result<(), Error> {
+        self.ask(Request::Place(target), &[into_ir(tensor)], &[])?;
+        Ok(())
+    }
+
+    /// Like [`Link::place`], without waiting. A tensor that has failed keeps its failure.
+    pub fn place_later(&self, tensor: DispatchTensor, target: Target) {
+        self.send(Request::PlaceLater(target), &[into_ir(tensor)], &[]);
+    }
+
+    pub fn run(&self, kernel: Kernel, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
+        let client = self.client();
+        let inputs: Vec<_> = inputs.into_iter().map(into_ir).collect();
+        self.register(kernel.to_ir(&inputs, || client.create_empty_handle()))
+    }
+
+    fn ask(
+        &self,
+        request: Request,
+        inputs: &[TensorIr],
+        outputs: &[TensorIr],
+    ) -> Result<(Reply, Vec<DispatchTensor>), Error> {
+        let (ticket, outputs) = self.send(request, inputs, outputs);
+        // Ops are sent in batches, and a dead device never answers: only a sync settles both.
+        let synced = self.device.sync();
+        let reply = self.mailbox.collect(ticket);
+        synced?;
+        let lost = || Error::Execution("the mesh did not answer".to_owned());
+        Ok((reply.ok_or_else(lost)??, outputs))
+    }
+
+    fn send(
+        &self,
+        request: Request,
+        inputs: &[TensorIr],
+        outputs: &[TensorIr],
+    ) -> (u64, Vec<DispatchTensor>) {
+        let ticket = self.mailbox.post(request);
+        let op = CustomOpIr::with_scalars(REQUEST, inputs, outputs, vec![ScalarIr::UInt(ticket)]);
+        // Burn's fusion may reorder custom ops unless they are flushed alone. A flush fails only on
+        // a dead device, which the next sync or read reports.
+        let _ = self.device.flush();
+        let outputs = self.register(op);
+        let _ = self.device.flush();
+        (ticket, outputs)
+    }
+
+    fn register(&self, op: CustomOpIr) -> Vec<DispatchTensor> {
+        let dtypes: Vec<_> = op.outputs.iter().map(|output| output.dtype).collect();
+        let wrap = |(tensor, dtype): (_, DType)| {
+            let tensor = match dtype {
+                DType::Bool(_) => BackendTensor::Bool(tensor),
+                dtype if dtype.is_float() => BackendTensor::Float(tensor),
+                _ => BackendTensor::Int(tensor),
+            };
+            <DispatchTensor as DispatchKindConversion<Remote>>::from_backend(tensor)
+        };
+        let outputs = self.client().register(op);
+        outputs.into_iter().zip(dtypes).map(wrap).collect()
+    }
+
+    fn client(&self) -> CustomOpClient {
+        CustomOpClient::new(&self.remote)
+    }
+}
+
+/// Takes a tensor without autodiff that is on a mesh.
+fn into_ir(tensor: DispatchTensor) -> TensorIr {
+    match <DispatchTensor as DispatchKindConversion<Remote>>::try_into_backend(tensor) {
+        Ok(
+            BackendTensor::Float(tensor) | BackendTensor::Int(tensor) | BackendTensor::Bool(tensor),
+        ) => tensor.into_ir(),
+        _ => unreachable!("callers pass plain tensors of this mesh"),
+    }
+}

@@ -1,0 +1,80 @@
+//! Burn never frees a remote device: each keeps a socket and a polling thread. So links are kept,
+//! and a new mesh takes over an unused one that has the same members.
+
+use std::{
+    ops::Deref,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use burn::tensor::Device;
+
+use super::{Link, server};
+use crate::Error;
+
+struct Entry {
+    link: Arc<Link>,
+    leased: bool,
+}
+
+fn pool() -> MutexGuard<'static, Vec<Entry>> {
+    static POOL: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
+    POOL.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The link behind a device, if the device is a mesh's.
+pub(crate) fn find(device: &Device) -> Option<Arc<Link>> {
+    let device = device.clone().without_autodiff();
+    let pool = pool();
+    let entry = pool.iter().find(|entry| entry.link.device == device)?;
+    Some(entry.link.clone())
+}
+
+/// A link that no other mesh can take.
+pub(crate) struct Lease(Arc<Link>);
+
+impl Lease {
+    pub fn new(members: Vec<Device>) -> Result<Self, Error> {
+        // Asking a link waits for its device, so it is leased first and asked without the lock.
+        // Links that still hold tensors stay leased until the search ends.
+        let mut busy = Vec::new();
+        while let Some(lease) = Self::any_free(&members) {
+            match lease.control() {
+                Ok(control) if control.is_idle() => {
+                    control.reset();
+                    return Ok(lease);
+                }
+                _ => busy.push(lease),
+            }
+        }
+        let link = Arc::new(server::connect(members)?);
+        pool().push(Entry {
+            link: link.clone(),
+            leased: true,
+        });
+        Ok(Self(link))
+    }
+
+    fn any_free(members: &[Device]) -> Option<Self> {
+        let mut pool = pool();
+        let is_free = |entry: &&mut Entry| !entry.leased && entry.link.members == members;
+        let entry = pool.iter_mut().find(is_free)?;
+        entry.leased = true;
+        Some(Self(entry.link.clone()))
+    }
+}
+
+impl Deref for Lease {
+    type Target = Link;
+
+    fn deref(&self) -> &Link {
+        &self.0
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut pool = pool();
+        let entry = pool.iter_mut().find(|e| Arc::ptr_eq(&e.link, &self.0));
+        entry.expect("links never leave the pool").leased = false;
+    }
+}

@@ -1,0 +1,189 @@
+//! The serving end: a group of members behind a loopback listener.
+
+use std::{
+    fmt::Display,
+    net::{Ipv4Addr, TcpListener},
+    sync::LazyLock,
+};
+
+use burn::{
+    backend::{
+        DispatchDevice, Flex,
+        ir::{CustomOpIr, HandleContainer, OperationIr},
+    },
+    remote::RemoteHost,
+    tensor::Device,
+};
+use burn_remote::server::{BackendServer, TokenAuthorizer, WebSocketTransport};
+use burn_router::RouterClient;
+use burn_shard_backend::{Group, MeshClient, Report, Sharded, ShardedTensor, Target};
+use burn_shard_kernels::{Kernel, MemberBackend};
+use tokio::runtime::{Builder, Runtime};
+
+use super::{
+    Link, REQUEST,
+    mailbox::{Mailbox, Reply, Request},
+};
+use crate::Error;
+
+/// What can be asked of a group without a tensor, whatever its backend.
+pub(crate) trait Control: Send + Sync {
+    fn report(&self) -> Report;
+    fn is_idle(&self) -> bool;
+    fn reset(&self);
+    fn set_strict(&self, strict: bool);
+    fn set_stress(&self, seed: Option<u64>);
+}
+
+impl<B: MemberBackend> Control for Group<B> {
+    fn report(&self) -> Report {
+        self.client().report()
+    }
+
+    fn is_idle(&self) -> bool {
+        self.client().is_idle()
+    }
+
+    fn reset(&self) {
+        self.client().reset();
+    }
+
+    fn set_strict(&self, strict: bool) {
+        self.client().set_strict(strict);
+    }
+
+    fn set_stress(&self, seed: Option<u64>) {
+        self.client().set_stress(seed);
+    }
+}
+
+pub(super) fn connect(members: Vec<Device>) -> Result<Link, Error> {
+    let flex = |device: &Device| match device.as_dispatch() {
+        DispatchDevice::Flex(device) => Some(*device),
+        _ => None,
+    };
+    if let Some(devices) = members.iter().map(flex).collect() {
+        return serve::<Flex>(devices, members);
+    }
+    #[cfg(feature = "cube")]
+    {
+        let cube = |device: &Device| match device.as_dispatch() {
+            DispatchDevice::Cube(device) => Some(device.clone()),
+            _ => None,
+        };
+        if let Some(devices) = members.iter().map(cube).collect::<Option<Vec<_>>>() {
+            members.iter().try_for_each(probe)?;
+            return serve::<burn_cubecl::CubeBackend>(devices, members);
+        }
+    }
+    Err(Error::Members(format!(
+        "the members must all be Flex devices, or all GPUs with burn-shard's `cuda` or `wgpu` \
+         feature on, but they are {members:?}"
+    )))
+}
+
+/// CubeCL panics when it first touches a device that is not there.
+#[cfg(feature = "cube")]
+fn probe(device: &Device) -> Result<(), Error> {
+    match std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| device.sync())) {
+        Ok(Ok(())) => Ok(()),
+        Ok(Err(error)) => Err(Error::Members(format!("{device:?}: {}", error.reason()))),
+        Err(_) => Err(Error::Members(format!("{device:?} is not available"))),
+    }
+}
+
+fn serve<B: MemberBackend>(devices: Vec<B::Device>, members: Vec<Device>) -> Result<Link, Error> {
+    static RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
+        let mut builder = Builder::new_multi_thread();
+        builder.worker_threads(1).thread_name("burn-shard-bridge");
+        builder.enable_all().build()
+    });
+    let runtime = RUNTIME.as_ref().map_err(no_connection)?;
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map_err(no_connection)?;
+    let address = listener.local_addr().map_err(no_connection)?;
+    let token = format!("{:032x}", rand::random::<u128>());
+
+    let group = Group::<B>::new(devices);
+    let mailbox = Mailbox::default();
+    let mut server = BackendServer::<Sharded<B>>::new([group.client().device()])
+        .with_authorizer(TokenAuthorizer::new(token.as_str()).map_err(no_connection)?);
+    for id in Kernel::IDS {
+        let client = group.client().clone();
+        server = server.with_custom_op(id, move |handles, op, _| forward(&client, handles, op));
+    }
+    let (client, requests) = (group.client().clone(), mailbox.clone());
+    server = server.with_custom_op(REQUEST, move |handles, op, _| {
+        answer(&client, &requests, handles, op);
+    });
+    let serving = runtime.spawn(server.serve_async(WebSocketTransport::from_listener(listener)));
+
+    let host = RemoteHost::websocket(&format!("ws://{address}")).with_credential(token.as_str());
+    let device = Device::remote_options(&host).init().map_err(|error| {
+        serving.abort();
+        no_connection(error)
+    })?;
+    let DispatchDevice::Remote(remote) = device.as_dispatch().clone() else {
+        unreachable!("a remote host has remote devices");
+    };
+    Ok(Link {
+        device,
+        members,
+        remote,
+        mailbox,
+        control: Box::new(group),
+    })
+}
+
+fn no_connection(error: impl Display) -> Error {
+    Error::Members(format!("no loopback connection to its backend: {error}"))
+}
+
+type Handles<B> = HandleContainer<ShardedTensor<B>>;
+
+/// Takes all of an op's inputs: one that stayed in `handles` would leak.
+fn inputs<B: MemberBackend>(handles: &mut Handles<B>, op: &CustomOpIr) -> Vec<ShardedTensor<B>> {
+    let take = |input| handles.get_tensor_handle(input).handle;
+    op.inputs.iter().map(take).collect()
+}
+
+/// Passes a kernel on to the sharding backend, under that backend's tensor ids.
+fn forward<B: MemberBackend>(client: &MeshClient<B>, handles: &mut Handles<B>, op: &CustomOpIr) {
+    let mut inner = op.clone();
+    inner.inputs = inputs(handles, op)
+        .into_iter()
+        .map(ShardedTensor::into_ir)
+        .collect();
+    for output in &mut inner.outputs {
+        output.id = client.create_empty_handle();
+    }
+    let outputs = client.register(OperationIr::Custom(inner));
+    for (ir, tensor) in op.outputs.iter().zip(outputs) {
+        handles.register_handle(ir.id, tensor);
+    }
+}
+
+fn answer<B: MemberBackend>(
+    client: &MeshClient<B>,
+    mailbox: &Mailbox,
+    handles: &mut Handles<B>,
+    op: &CustomOpIr,
+) {
+    let mut inputs = inputs(handles, op);
+    let ticket = op.scalars[0].elem();
+    let Some(request) = mailbox.take(ticket) else {
+        return;
+    };
+    let reply = match request {
+        Request::Upload(data) => {
+            let tensor = client.register_tensor_data(data);
+            let placed = client.place(&tensor, Target::Weight);
+            handles.register_handle(op.outputs[0].id, tensor);
+            placed.map(|()| Reply::Done)
+        }
+        Request::Download => client.read(inputs.remove(0)).map(Reply::Data),
+        Request::Placement => client.placement(&inputs[0]).map(Reply::Placement),
+        Request::Place(target) => client.place(&inputs[0], target).map(|()| Reply::Done),
+        Request::PlaceLater(target) => return drop(client.place(&inputs[0], target)),
+    };
+    mailbox.answer(ticket, reply);
+}

@@ -1,0 +1,42 @@
+//! Sharded (ZeRO-3 style) training for [Burn](https://burn.dev).
+//!
+//! A [`Mesh`] makes several devices act as one Burn device. Weights, gradients and optimizer state
+//! are stored in slices across its members, and a program means what it means on one device.
+//!
+//! ```
+//! use burn::{nn::LinearConfig, prelude::*, tensor::Distribution};
+//! use burn_shard::{AdamWConfig, Gradients, Mesh};
+//!
+//! # fn main() -> Result<(), burn_shard::Error> {
+//! let mesh = Mesh::cpu(3)?;
+//! let device = mesh.device().autodiff();
+//! let mut model = mesh.shard(LinearConfig::new(64, 10).init(&device))?;
+//! let mut optimizer = AdamWConfig::new().init().with_clip(1.0);
+//!
+//! for _ in 0..3 {
+//!     let batch = mesh.split(Tensor::<2>::random([8, 64], Distribution::Default, &device));
+//!     let loss = model.forward(batch).square().mean();
+//!     let grads = Gradients::of(&model, loss.backward());
+//!     model = optimizer.step(1e-3, model, grads)?;
+//! }
+//! assert!(mesh.report()?.fallbacks.is_empty());
+//! # Ok(())
+//! # }
+//! ```
+
+mod batch;
+mod bridge;
+mod error;
+mod kernels;
+mod mesh;
+mod optim;
+mod params;
+mod shard;
+mod transfer;
+
+pub use batch::Batch;
+pub use burn_shard_backend::{MemberReport, Partition, Placement, Report};
+pub use error::{Error, Rejected};
+pub use mesh::Mesh;
+pub use optim::{AdamWConfig, Gradients, Optimizer};
+pub use transfer::{download, upload};

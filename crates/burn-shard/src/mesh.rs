@@ -1,0 +1,139 @@
+use std::{fmt, sync::Arc};
+
+use burn::{
+    backend::DispatchTensor,
+    module::Module,
+    tensor::{Device, Tensor, kind::Autodiff},
+};
+use burn_shard_backend::Target;
+
+use crate::{Batch, Error, Placement, Report, bridge::Lease, shard};
+
+/// Several devices, its members, that act as one Burn device.
+///
+/// Keep the mesh, or a clone, for as long as you use its [device](Mesh::device). Once the mesh and
+/// all its tensors are dropped, a new mesh with the same members may take that device over.
+#[derive(Clone)]
+pub struct Mesh {
+    link: Arc<Lease>,
+}
+
+impl Mesh {
+    /// The most members that a mesh can have.
+    pub const MAX_MEMBERS: usize = 1024;
+
+    /// A mesh of these devices, which are all Flex or all GPUs. A device may repeat.
+    pub fn new(members: impl IntoIterator<Item = Device>) -> Result<Self, Error> {
+        let members = members.into_iter().take(Self::MAX_MEMBERS + 1);
+        let members: Vec<_> = members.map(Device::without_autodiff).collect();
+        if !(1..=Self::MAX_MEMBERS).contains(&members.len()) {
+            let limit = Self::MAX_MEMBERS;
+            return Err(Error::Members(format!("it takes 1 to {limit} members")));
+        }
+        let link = Arc::new(Lease::new(members)?);
+        Ok(Self { link })
+    }
+
+    /// A mesh of members that share the CPU, and run in parallel.
+    pub fn cpu(members: usize) -> Result<Self, Error> {
+        Self::new(std::iter::repeat_n(Device::flex(), members))
+    }
+
+    /// The mesh as an ordinary Burn device. Call `autodiff()` on it to train.
+    pub fn device(&self) -> Device {
+        self.link.device.clone()
+    }
+
+    /// The members' devices, in order.
+    pub fn members(&self) -> &[Device] {
+        &self.link.members
+    }
+
+    /// Stores a module's weights in slices across the members. Parameters with fewer than two
+    /// dimensions longer than 1 are replicated.
+    ///
+    /// The module may be on this mesh, on another or on a plain device, and keeps its ids, its
+    /// autodiff settings and its frozen parameters. Weights are initialised and moved one at a time.
+    /// Fields that share a `ParamId` become one tensor, which is frozen if any of them was.
+    pub fn shard<M: Module>(&self, module: M) -> Result<M, Error> {
+        shard::shard(module, &self.link)
+    }
+
+    /// Puts a batch on the mesh, divided among the members along its first dimension that is longer
+    /// than 1. The rows need not divide evenly, and may be fewer than the members.
+    #[must_use]
+    pub fn split<T: Batch>(&self, batch: T) -> T {
+        batch.split_over(self)
+    }
+
+    /// Where a tensor of this mesh is.
+    pub fn placement<const D: usize, K: Autodiff>(
+        &self,
+        tensor: &Tensor<D, K>,
+    ) -> Result<Placement, Error> {
+        self.link.placement(self.own(tensor)?)
+    }
+
+    /// Moves a tensor of this mesh, and with it its clones, to a placement. No value changes, and
+    /// autodiff records nothing.
+    pub fn place<const D: usize, K: Autodiff>(
+        &self,
+        tensor: &Tensor<D, K>,
+        placement: Placement,
+    ) -> Result<(), Error> {
+        self.link.place(self.own(tensor)?, Target::Exact(placement))
+    }
+
+    /// Waits for the ops so far, and reports bytes held, bytes moved and fallbacks.
+    pub fn report(&self) -> Result<Report, Error> {
+        Ok(self.link.control()?.report())
+    }
+
+    /// In strict mode, an op that would gather its inputs and run whole fails instead. The error
+    /// comes when its result, or anything computed from it, is read.
+    pub fn set_strict(&self, strict: bool) -> Result<(), Error> {
+        self.link.control()?.set_strict(strict);
+        Ok(())
+    }
+
+    /// In stress mode, every new tensor gets a pseudo-random placement, drawn from the seed. It is
+    /// slow, and is for showing that a program's results do not depend on placements.
+    pub fn set_stress(&self, seed: Option<u64>) -> Result<(), Error> {
+        self.link.control()?.set_stress(seed);
+        Ok(())
+    }
+
+    pub(crate) fn split_tensor<const D: usize, K: Autodiff>(
+        &self,
+        mut tensor: Tensor<D, K>,
+    ) -> Tensor<D, K> {
+        // Even a move to the same device would turn a leaf into an intermediate result.
+        if !self.holds(&tensor) {
+            tensor = tensor.to_device(&self.link.device);
+        }
+        let plain = tensor.clone().without_autodiff().into_dispatch();
+        self.link.place_later(plain, Target::Batch);
+        tensor
+    }
+
+    fn holds<const D: usize, K: Autodiff>(&self, tensor: &Tensor<D, K>) -> bool {
+        tensor.device().without_autodiff() == self.link.device
+    }
+
+    fn own<const D: usize, K: Autodiff>(
+        &self,
+        tensor: &Tensor<D, K>,
+    ) -> Result<DispatchTensor, Error> {
+        if self.holds(tensor) {
+            return Ok(tensor.clone().without_autodiff().into_dispatch());
+        }
+        let reason = format!("the tensor is on {:?}, not on this mesh", tensor.device());
+        Err(Error::InvalidArgument(reason))
+    }
+}
+
+impl fmt::Debug for Mesh {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Mesh").field(&self.members()).finish()
+    }
+}
