@@ -1,0 +1,106 @@
+use std::{fmt, str::FromStr};
+
+use burn::tensor::Device;
+use burn_shard::Mesh;
+
+use crate::Error;
+
+/// Where to train, written as `cpu:N`, `cuda:0,1`, `wgpu:0,0` or `plain`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Devices {
+    /// The CPU, without a mesh.
+    Plain,
+    /// This many members on the CPU.
+    Cpu(usize),
+    /// One member on each of these CUDA devices, which may repeat.
+    Cuda(Vec<usize>),
+    /// One member on each of these wgpu adapters, which may repeat.
+    Wgpu(Vec<usize>),
+}
+
+impl Devices {
+    /// Makes the mesh, or `None` for [`Devices::Plain`].
+    pub fn mesh(&self) -> Result<Option<Mesh>, Error> {
+        let (kind, indices, found) = match self {
+            Self::Plain => return Ok(None),
+            Self::Cpu(members) => return Ok(Some(Mesh::cpu(*members)?)),
+            Self::Cuda(indices) => ("cuda", indices, cuda_devices()),
+            Self::Wgpu(indices) => ("wgpu", indices, wgpu_devices()),
+        };
+        let found = found.ok_or_else(|| {
+            Error::Setting(format!(
+                "{self} needs {kind}, which is not compiled in: build with `--features {kind}`"
+            ))
+        })?;
+        let member = |index: &usize| {
+            found.get(*index).cloned().ok_or_else(|| {
+                let count = found.len();
+                Error::Setting(format!("there is no {kind} device {index}: {count} found"))
+            })
+        };
+        let members: Vec<_> = indices.iter().map(member).collect::<Result<_, _>>()?;
+        Ok(Some(Mesh::new(members)?))
+    }
+}
+
+fn cuda_devices() -> Option<Vec<Device>> {
+    cfg_select! {
+        feature = "cuda" => Some(Device::enumerate(burn::tensor::DeviceType::Cuda).into_vec()),
+        _ => None,
+    }
+}
+
+fn wgpu_devices() -> Option<Vec<Device>> {
+    cfg_select! {
+        feature = "wgpu" => Some(Device::enumerate(burn::tensor::DeviceType::Wgpu).into_vec()),
+        _ => None,
+    }
+}
+
+impl FromStr for Devices {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let indices = |list: &str| {
+            list.split(',')
+                .map(|i| i.trim().parse().ok())
+                .collect::<Option<_>>()
+        };
+        let lower = text.trim().to_lowercase();
+        let devices = match lower.split_once(':') {
+            Some(("cpu", members)) => members.parse().ok().filter(|n| *n > 0).map(Self::Cpu),
+            Some(("cuda", list)) => indices(list).map(Self::Cuda),
+            Some(("wgpu", list)) => indices(list).map(Self::Wgpu),
+            Some(_) => None,
+            None => match lower.as_str() {
+                "plain" => Some(Self::Plain),
+                "cpu" => Some(Self::Cpu(1)),
+                "cuda" => Some(Self::Cuda(vec![0])),
+                "wgpu" => Some(Self::Wgpu(vec![0])),
+                _ => None,
+            },
+        };
+        devices.ok_or_else(|| {
+            Error::Setting(format!(
+                "`{text}` names no devices: write cpu:N for N members (at least 1), cuda:0,1 or \
+                 wgpu:0,0 for devices by index, or plain"
+            ))
+        })
+    }
+}
+
+impl fmt::Display for Devices {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let list = |indices: &[usize]| {
+            let indices: Vec<_> = indices.iter().map(usize::to_string).collect();
+            indices.join(",")
+        };
+        match self {
+            Self::Plain => f.write_str("plain"),
+            Self::Cpu(members) => write!(f, "cpu:{members}"),
+            Self::Cuda(indices) => write!(f, "cuda:{}", list(indices)),
+            Self::Wgpu(indices) => write!(f, "wgpu:{}", list(indices)),
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! Which tensor of a folder is which parameter of the model.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    path::Path,
+};
+
+use burn::{
+    module::{ModuleVisitor, Param, ParamId},
+    prelude::*,
+};
+use burn_shard_format::Weights;
+
+use crate::{
+    Error,
+    model::{Family, ModelConfig},
+};
+
+/// What wrappers such as `DistributedDataParallel` and `torch.compile` put before every name.
+const WRAPPERS: [&str; 3] = ["module.", "_forward_module.", "_orig_mod."];
+
+#[derive(Debug)]
+pub(super) struct Tensors {
+    /// In the order in which a visit first meets them.
+    pub weights: Vec<Weight>,
+    /// Stale tables that some files have. They are not used, but an export keeps them.
+    pub extras: Vec<Stored>,
+}
+
+/// One weight of the model.
+#[derive(Debug)]
+pub(super) struct Weight {
+    /// Its tensors in the folder: one, or for a tied weight possibly two.
+    pub stored: Vec<Stored>,
+    /// Whether the folder has it as `[out, in]` where Burn has `[in, out]`.
+    pub transposed: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Stored {
+    pub name: String,
+    pub shape: Vec<usize>,
+}
+
+impl Stored {
+    /// The name that transformers can load.
+    pub fn unwrapped_name(&self) -> &str {
+        let mut name = self.name.as_str();
+        while let Some(rest) = WRAPPERS
+            .iter()
+            .find_map(|wrapper| name.strip_prefix(wrapper))
+        {
+            name = rest;
+        }
+        name
+    }
+}
+
+impl Tensors {
+    /// Finds every parameter in `weights`, and fails on a missing, misshapen or unknown tensor.
+    pub fn match_up(config: &ModelConfig, weights: &Weights, folder: &Path) -> Result<Self, Error> {
+        let fail = |problem: String| Err(Error::file(folder, problem));
+        let (layers, count) = (config.layers, weights.shapes().len());
+        if layers > count {
+            return fail(format!(
+                "the config has {layers} layers, but there are {count} tensors"
+            ));
+        }
+        let is_llama = matches!(config.family, Family::Llama(_));
+        let backbone = if is_llama { "model." } else { "transformer." };
+
+        let mut unclaimed = BTreeMap::new();
+        for (name, shape) in weights.shapes() {
+            let (name, shape) = (name.to_owned(), shape.to_vec());
+            let stored = Stored { name, shape };
+            // A backbone that was saved without its head has no prefix.
+            let full_name = match stored.unwrapped_name() {
+                name if name.starts_with(backbone) || name.starts_with("lm_head.") => name.into(),
+                name => format!("{backbone}{name}"),
+            };
+            if let Some(twin) = unclaimed.insert(full_name.clone(), stored) {
+                return fail(format!(
+                    "`{full_name}` is there twice, once as `{}`",
+                    twin.name
+                ));
+            }
+        }
+
+        let mut expected = Expected::default();
+        config.init(&Device::flex()).visit(&mut expected);
+        let (mut found, mut missing) = (Vec::new(), Vec::new());
+        for (names, mut shape) in expected.weights {
+            // GPT-2 keeps its linear layers as Burn does.
+            let transposed = is_llama && names[0].ends_with("_proj.weight");
+            if transposed {
+                shape.reverse();
+            }
+            let stored: Vec<_> = names
+                .iter()
+                .filter_map(|name| unclaimed.remove(name))
+                .collect();
+            if let Some(Stored {
+                name,
+                shape: actual,
+            }) = stored.iter().find(|s| s.shape != shape)
+            {
+                return fail(format!(
+                    "`{name}` has shape {actual:?}, but the config gives {shape:?}"
+                ));
+            }
+            if stored.is_empty() {
+                missing.push(names[0].clone());
+            }
+            found.push(Weight { stored, transposed });
+        }
+        if !missing.is_empty() {
+            return fail(format!("missing from the weights: {}", listed(&missing)));
+        }
+
+        // Old GPT-2 files store their causal masks.
+        unclaimed.retain(|name, _| {
+            !name.ends_with(".attn.bias") && !name.ends_with(".attn.masked_bias")
+        });
+        let (extras, unknown): (Vec<_>, Vec<_>) = (unclaimed.into_values())
+            .partition(|stored| stored.name.ends_with("rotary_emb.inv_freq"));
+        if !unknown.is_empty() {
+            let names: Vec<_> = unknown.into_iter().map(|stored| stored.name).collect();
+            return fail(format!("the config has no place for {}", listed(&names)));
+        }
+        Ok(Self {
+            weights: found,
+            extras,
+        })
+    }
+
+    pub fn parameters(&self) -> usize {
+        let elements = |weight: &Weight| weight.stored[0].shape.iter().product::<usize>();
+        self.weights.iter().map(elements).sum()
+    }
+}
+
+/// Turns a row-major `[rows, columns]` matrix into its transpose.
+pub(super) fn transpose(values: Vec<f32>, [rows, columns]: [usize; 2]) -> Vec<f32> {
+    let matrix = Tensor::<2>::from_data(TensorData::new(values, [rows, columns]), &Device::flex());
+    matrix
+        .transpose()
+        .into_data()
+        .try_into_vec()
+        .expect("the values are f32")
+}
+
+fn listed(names: &[String]) -> String {
+    const SHOWN: usize = 5;
+    let shown: Vec<_> = names
+        .iter()
+        .take(SHOWN)
+        .map(|name| format!("`{name}`"))
+        .collect();
+    match names.len().saturating_sub(SHOWN) {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+/// Collects each weight's Hugging Face names and its shape in Burn.
+#[derive(Default)]
+struct Expected {
+    path: Vec<String>,
+    index: HashMap<ParamId, usize>,
+    weights: Vec<(Vec<String>, Vec<usize>)>,
+}
+
+impl ModuleVisitor for Expected {
+    fn enter_module(&mut self, name: &str, _container: &str) {
+        let name = match name {
+            "gamma" => "weight",
+            "beta" => "bias",
+            name => name,
+        };
+        self.path.push(name.to_owned());
+    }
+
+    fn exit_module(&mut self, _name: &str, _container: &str) {
+        self.path.pop();
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        let index = *self.index.entry(param.id).or_insert(self.weights.len());
+        if index == self.weights.len() {
+            self.weights.push((Vec::new(), param.lazy_shape().to_vec()));
+        }
+        self.weights[index].0.push(self.path.join("."));
+    }
+}
