@@ -55,8 +55,9 @@ impl<B: MemberBackend> Member<B> {
             Pieces::Int(partials) => HandleKind::Int(reduce_ints::<B>(partials, shape, combine)),
             Pieces::Bool(partials) => {
                 let merge = match combine {
-                    Combine::Max => B::bool_or,
-                    _ => B::bool_and,
+                    Combine::Sum | Combine::Max => B::bool_or,
+                    Combine::Prod | Combine::Min => B::bool_and,
+                    Combine::Mean => unreachable!("booleans have no mean"),
                 };
                 let merged = partials.into_iter().reduce(merge);
                 HandleKind::Bool(merged.expect("there are partial results"))

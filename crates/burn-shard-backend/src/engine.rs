@@ -24,6 +24,7 @@ use crate::{
     plan::{Plan, plan},
     rules::{self, Call, Rule},
     tensor::MeshTensor,
+    windows,
 };
 
 /// Where to put a tensor.
@@ -40,10 +41,14 @@ pub enum Target {
 /// Why a tensor has no value. It passes to whatever is computed from the tensor.
 type Failure = Arc<str>;
 
+/// By the name of the op.
+type Counts = BTreeMap<&'static str, u64>;
+
 pub(crate) struct Engine<B: MemberBackend> {
     members: Members<B>,
     tensors: HashMap<TensorId, Result<MeshTensor<B>, Failure>>,
-    fallbacks: BTreeMap<String, u64>,
+    calls: Counts,
+    fallbacks: Counts,
     keys: Generator,
     strict: bool,
     stress: Option<Generator>,
@@ -54,7 +59,8 @@ impl<B: MemberBackend> Engine<B> {
         Self {
             members: Members::new(devices),
             tensors: HashMap::new(),
-            fallbacks: BTreeMap::new(),
+            calls: Counts::new(),
+            fallbacks: Counts::new(),
             keys: Generator::new(IdGenerator::generate()),
             strict: false,
             stress: None,
@@ -70,6 +76,7 @@ impl<B: MemberBackend> Engine<B> {
         for member in self.members.all() {
             member.ledger.reset();
         }
+        self.calls.clear();
         self.fallbacks.clear();
         self.seed(IdGenerator::generate());
         (self.strict, self.stress) = (false, None);
@@ -89,9 +96,16 @@ impl<B: MemberBackend> Engine<B> {
 
     pub fn report(&self) -> Report {
         let members = self.members.all().iter();
+        let owned = |counts: &Counts| {
+            counts
+                .iter()
+                .map(|(op, n)| ((*op).to_owned(), *n))
+                .collect()
+        };
         Report {
             members: members.map(|member| member.ledger.report()).collect(),
-            fallbacks: self.fallbacks.clone(),
+            fallbacks: owned(&self.fallbacks),
+            calls: owned(&self.calls),
         }
     }
 
@@ -164,6 +178,7 @@ impl<B: MemberBackend> Engine<B> {
         }
         let outputs = self.take(op.inputs()).and_then(|inputs| {
             let call = rules::lookup(&op);
+            *self.calls.entry(call.name).or_default() += 1;
             let operands: Vec<_> = (inputs.iter())
                 .map(|input| (input.shape.clone(), input.placement.clone()))
                 .collect();
@@ -257,17 +272,18 @@ impl<B: MemberBackend> Engine<B> {
         let operands: Vec<_> = inputs.iter().map(MeshTensor::operand).collect();
         let plan = plan(call, &factors, &operands, &outputs, self.members.count());
 
-        let is_spread = |input: &MeshTensor<B>| {
-            input.placement.partition().is_some() && input.shape.num_elements() > 1
-        };
-        if plan == Plan::Whole && out.shape.num_elements() > 0 && inputs.iter().any(is_spread) {
+        let gathers = plan == Plan::Whole && inputs.iter().any(MeshTensor::is_spread);
+        if gathers && out.shape.num_elements() > 0 {
             if call.rule == Rule::Reshape {
                 return self.reshape_through_flat(op, call, inputs);
+            }
+            if let Some(output) = windows::execute(op, &inputs, &self.members) {
+                return Ok(vec![output]);
             }
             if self.strict {
                 return Err("it would have to gather and run whole, and the mesh is strict".into());
             }
-            *self.fallbacks.entry(call.name.to_owned()).or_default() += 1;
+            *self.fallbacks.entry(call.name).or_default() += 1;
         }
         Ok(execute(op, &plan, call.combine(), inputs, &self.members))
     }

@@ -19,6 +19,8 @@ pub struct Report {
     pub members: Vec<MemberReport>,
     /// How often each op had to gather its sharded inputs and run whole on every member.
     pub fallbacks: BTreeMap<String, u64>,
+    /// How often each op was called, fallbacks included.
+    pub calls: BTreeMap<String, u64>,
 }
 
 /// One member's part of a [`Report`].

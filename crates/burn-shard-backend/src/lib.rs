@@ -18,6 +18,7 @@ mod plan;
 mod router;
 mod rules;
 mod tensor;
+mod windows;
 
 pub use engine::Target;
 pub use ledger::{MemberReport, Report};

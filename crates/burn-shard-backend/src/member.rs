@@ -4,7 +4,8 @@ use std::{ops::Range, sync::Arc};
 
 use burn_backend::{DType, Shape, Slice, StreamId, TensorData, TensorMetadata};
 use burn_ir::{
-    FloatOperationIr, HandleKind, IrVisitorMut, OperationIr, TensorId, TensorIr, TensorStatus,
+    BaseOperationIr, FloatOperationIr, HandleKind, IrVisitorMut, OperationIr, TensorId, TensorIr,
+    TensorStatus,
 };
 use burn_router::TensorInterpreter;
 use burn_shard_kernels::{Kernel, MemberBackend};
@@ -182,6 +183,11 @@ impl<B: MemberBackend> Member<B> {
                 let product = floats(inputs).reduce(B::member_matmul);
                 product.into_iter().map(HandleKind::Float).collect()
             }
+            // Burn's interpreter lacks this op.
+            OperationIr::BaseInt(BaseOperationIr::Cast(cast)) => {
+                let cast = |tensor| as_declared(tensor, cast.out.dtype);
+                inputs.into_iter().map(cast).collect()
+            }
             _ => {
                 // One interpreter per op costs a small map, and a panic leaves nothing behind.
                 let mut interpreter = TensorInterpreter::<B>::new(self.device.clone());
@@ -192,11 +198,22 @@ impl<B: MemberBackend> Member<B> {
                 interpreter.register_op(op);
                 let take = |mut ir: TensorIr| {
                     ir.status = TensorStatus::ReadWrite;
-                    interpreter.get_tensor(&ir)
+                    as_declared(interpreter.get_tensor(&ir), ir.dtype)
                 };
                 outputs.into_iter().map(take).collect()
             }
         }
+    }
+}
+
+/// Gives an integer tensor the dtype that the IR declares. A backend may choose its own for indices,
+/// and slices of different dtypes could not be joined.
+fn as_declared<B: MemberBackend>(tensor: HandleKind<B>, dtype: DType) -> HandleKind<B> {
+    match tensor {
+        HandleKind::Int(tensor) if tensor.dtype() != dtype => {
+            HandleKind::Int(B::int_cast(tensor, dtype.into()))
+        }
+        other => other,
     }
 }
 

@@ -157,3 +157,9 @@ impl Region {
         (0..outer).map(move |index| run.start + index * stride..run.end + index * stride)
     }
 }
+
+/// The rows of `wanted` that lie in `within`, counted from the start of `within`.
+pub(crate) fn overlap(wanted: &Range<usize>, within: &Range<usize>) -> Option<Range<usize>> {
+    let (start, end) = (wanted.start.max(within.start), wanted.end.min(within.end));
+    (start < end).then(|| start - within.start..end - within.start)
+}

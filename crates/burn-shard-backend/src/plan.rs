@@ -3,6 +3,7 @@
 
 use crate::{
     Partition, Placement,
+    placement::overlap,
     rules::{Call, Factor},
 };
 
@@ -59,9 +60,10 @@ impl Division {
                 (None, _) => 0,
                 (Some(_), None) => size * working - size * working / members,
                 (Some(held), Some(wanted)) if held.dim() == wanted.dim() => {
-                    let kept = held.ranges().zip(wanted.ranges()).map(|(held, wanted)| {
-                        (held.end.min(wanted.end)).saturating_sub(held.start.max(wanted.start))
-                    });
+                    let kept = held
+                        .ranges()
+                        .zip(wanted.ranges())
+                        .map(|(held, wanted)| overlap(&wanted, &held).map_or(0, |rows| rows.len()));
                     size - size / held.len() * kept.sum::<usize>()
                 }
                 (Some(_), Some(_)) => size - size / members,

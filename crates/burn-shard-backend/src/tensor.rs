@@ -7,7 +7,7 @@ use crate::{
     Partition, Placement,
     deferred::Recipe,
     member::{Member, Members, Shard},
-    placement::Region,
+    placement::{Region, overlap},
     plan::Operand,
 };
 
@@ -44,6 +44,11 @@ impl<B: MemberBackend> MeshTensor<B> {
         }
     }
 
+    /// Whether running an op on the whole of it would take a gather worth the name.
+    pub fn is_spread(&self) -> bool {
+        self.placement.partition().is_some() && self.shape.num_elements() > 1
+    }
+
     /// Gets one member any part of the tensor, from wherever it is.
     pub fn fetch(&self, member: &Member<B>, region: &Region) -> Shard<B> {
         let shards = match &self.content {
@@ -58,10 +63,7 @@ impl<B: MemberBackend> MeshTensor<B> {
         let pieces = match region {
             Region::Slice(dim, wanted) if *dim == held.dim() => present
                 .filter_map(|shard| {
-                    let range = held.range(shard.member());
-                    let (start, end) = (range.start.max(wanted.start), range.end.min(wanted.end));
-                    (start < end)
-                        .then(|| shard.narrow(*dim, start - range.start..end - range.start))
+                    Some(shard.narrow(*dim, overlap(wanted, &held.range(shard.member()))?))
                 })
                 .collect(),
             _ => present.map(|shard| shard.within(region)).collect(),

@@ -15,6 +15,7 @@ pub(crate) use table::lookup;
 /// How the members' partial results make the result, when the shared loop is a reduction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Combine {
+    /// For booleans, any.
     Sum,
     /// Weighted by the length of each member's slice.
     Mean,

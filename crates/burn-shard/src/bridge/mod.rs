@@ -6,6 +6,7 @@
 
 mod mailbox;
 mod pool;
+mod relay;
 mod server;
 
 use burn::{

@@ -2,7 +2,8 @@
 
 use std::{
     fmt::Display,
-    net::{Ipv4Addr, TcpListener},
+    io,
+    net::{Ipv4Addr, SocketAddr, TcpListener},
     sync::LazyLock,
 };
 
@@ -10,6 +11,7 @@ use burn::{
     backend::{
         DispatchDevice, Flex,
         ir::{CustomOpIr, HandleContainer, OperationIr},
+        ops::IntTensorOps,
     },
     remote::RemoteHost,
     tensor::Device,
@@ -23,6 +25,7 @@ use tokio::runtime::{Builder, Runtime};
 use super::{
     Link, REQUEST,
     mailbox::{Mailbox, Reply, Request},
+    relay::{INT_CAST, relay},
 };
 use crate::Error;
 
@@ -93,14 +96,18 @@ fn probe(device: &Device) -> Result<(), Error> {
 }
 
 fn serve<B: MemberBackend>(devices: Vec<B::Device>, members: Vec<Device>) -> Result<Link, Error> {
-    static RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
+    static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
         let mut builder = Builder::new_multi_thread();
         builder.worker_threads(1).thread_name("burn-shard-bridge");
         builder.enable_all().build()
     });
     let runtime = RUNTIME.as_ref().map_err(no_connection)?;
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map_err(no_connection)?;
-    let address = listener.local_addr().map_err(no_connection)?;
+    let (listener, server_address) = listen().map_err(no_connection)?;
+    let (relay_listener, address) = listen().map_err(no_connection)?;
+    let relay_listener = {
+        let _in_runtime = runtime.enter();
+        tokio::net::TcpListener::from_std(relay_listener).map_err(no_connection)?
+    };
     let token = format!("{:032x}", rand::random::<u128>());
 
     let group = Group::<B>::new(devices);
@@ -115,10 +122,20 @@ fn serve<B: MemberBackend>(devices: Vec<B::Device>, members: Vec<Device>) -> Res
     server = server.with_custom_op(REQUEST, move |handles, op, _| {
         answer(&client, &requests, handles, op);
     });
+    server = server.with_custom_op(INT_CAST, |handles, op, _| {
+        let ([input], [output]) = op.as_fixed();
+        let tensor = handles.get_tensor_handle(input).handle;
+        handles.register_handle(
+            output.id,
+            Sharded::<B>::int_cast(tensor, output.dtype.into()),
+        );
+    });
+    let relaying = runtime.spawn(relay(relay_listener, server_address));
     let serving = runtime.spawn(server.serve_async(WebSocketTransport::from_listener(listener)));
 
     let host = RemoteHost::websocket(&format!("ws://{address}")).with_credential(token.as_str());
     let device = Device::remote_options(&host).init().map_err(|error| {
+        relaying.abort();
         serving.abort();
         no_connection(error)
     })?;
@@ -132,6 +149,13 @@ fn serve<B: MemberBackend>(devices: Vec<B::Device>, members: Vec<Device>) -> Res
         mailbox,
         control: Box::new(group),
     })
+}
+
+fn listen() -> io::Result<(TcpListener, SocketAddr)> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    listener.set_nonblocking(true)?;
+    let address = listener.local_addr()?;
+    Ok((listener, address))
 }
 
 fn no_connection(error: impl Display) -> Error {

@@ -1,0 +1,126 @@
+//! What a mesh does to its process: threads, descriptors, sockets and memory. They are read from
+//! `/proc`, and one test runs at a time.
+#![cfg(target_os = "linux")]
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    net::Ipv4Addr,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
+
+use burn::{
+    module::Param,
+    prelude::*,
+    remote::{ConnectError, RemoteHost},
+};
+use burn_shard::{Mesh, download, upload};
+
+fn alone() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn descriptors() -> Vec<String> {
+    let entries = fs::read_dir("/proc/self/fd").unwrap().flatten();
+    let targets = entries.filter_map(|entry| fs::read_link(entry.path()).ok());
+    targets.map(|target| target.display().to_string()).collect()
+}
+
+/// The addresses in one of the kernel's socket tables that this process has bound, with their state.
+fn own_sockets(table: &str) -> BTreeSet<(String, String)> {
+    let own = descriptors();
+    let table = fs::read_to_string(format!("/proc/self/net/{table}")).unwrap_or_default();
+    let rows = table
+        .lines()
+        .skip(1)
+        .map(|row| row.split_whitespace().collect::<Vec<_>>());
+    rows.filter(|row| own.contains(&format!("socket:[{}]", row[9])))
+        .map(|row| (row[1].to_owned(), row[3].to_owned()))
+        .collect()
+}
+
+fn use_mesh(members: usize) {
+    let mesh = Mesh::cpu(members).unwrap();
+    let x = mesh.split(Tensor::<2>::ones([300, 100], &mesh.device()));
+    assert_eq!(x.sum().into_scalar::<f32>(), 30_000.0);
+}
+
+/// Each device that Burn has connected polls in a thread of its own, so bounding the threads bounds
+/// the CPU that an idle process uses.
+#[test]
+fn two_hundred_meshes_need_no_more_threads_or_descriptors_than_four() {
+    let _alone = alone();
+    let count = || {
+        [
+            fs::read_dir("/proc/self/task").unwrap().count(),
+            descriptors().len(),
+        ]
+    };
+    (1..=4).for_each(use_mesh);
+    let [threads, files] = count();
+    (0..200).for_each(|index| use_mesh(index % 4 + 1));
+    let [threads_after, files_after] = count();
+    // The test harness may start its next thread meanwhile.
+    assert!(
+        threads_after <= threads + 2,
+        "{threads} threads became {threads_after}"
+    );
+    assert_eq!(files_after, files);
+}
+
+#[test]
+fn a_mesh_listens_on_loopback_only_and_needs_its_token() {
+    const LISTENING: &str = "0A";
+    let _alone = alone();
+    let before = own_sockets("tcp");
+    let _mesh = Mesh::cpu(9).unwrap();
+    for table in ["tcp6", "udp", "udp6"] {
+        assert_eq!(own_sockets(table), BTreeSet::new());
+    }
+    let sockets = &own_sockets("tcp") - &before;
+    let listeners: Vec<_> = sockets
+        .iter()
+        .filter(|(_, state)| state == LISTENING)
+        .collect();
+    assert!(!listeners.is_empty());
+
+    for (address, _) in listeners {
+        let (host, port) = address.split_once(':').unwrap();
+        let host = Ipv4Addr::from(u32::from_str_radix(host, 16).unwrap().to_ne_bytes());
+        assert_eq!(host, Ipv4Addr::LOCALHOST);
+        let url = format!("ws://{host}:{}", u16::from_str_radix(port, 16).unwrap());
+        for host in [
+            RemoteHost::websocket(&url),
+            RemoteHost::websocket(&url).with_credential("a guess"),
+        ] {
+            let refusal = Device::remote_options(&host).init().unwrap_err();
+            assert!(
+                matches!(refusal, ConnectError::Unauthorized { .. }),
+                "{refusal}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_weight_of_more_than_a_gibibyte_goes_to_a_mesh_and_back() {
+    const SHAPE: [usize; 2] = [16_387, 16_384];
+    let _alone = alone();
+    let (three, two) = (Mesh::cpu(3).unwrap(), Mesh::cpu(2).unwrap());
+    let marks = [0, 5463 * SHAPE[1] + 7, SHAPE[0] * SHAPE[1] - 1];
+    let mut values = vec![0.0f32; SHAPE[0] * SHAPE[1]];
+    for (index, mark) in marks.into_iter().zip([1.0, 2.0, 4.0]) {
+        values[index] = mark;
+    }
+    assert!(size_of_val(values.as_slice()) > 1 << 30);
+
+    let weight = upload::<2>(TensorData::new(values, SHAPE), &three.device()).unwrap();
+    let weight = two.shard(Param::from_tensor(weight)).unwrap().val();
+    assert_eq!(weight.clone().sum().into_scalar::<f32>(), 7.0);
+    let data = download(&weight).unwrap();
+    assert_eq!(
+        marks.map(|index| data.as_slice::<f32>().unwrap()[index]),
+        [1.0, 2.0, 4.0]
+    );
+}

@@ -1,0 +1,79 @@
+//! Every op, under every placement of each input, on 1 to 5 members: values and gradients against a
+//! plain device of the same backend.
+
+mod harness;
+mod layers;
+mod movement;
+mod pointwise;
+mod reductions;
+
+use std::collections::BTreeSet;
+
+use burn::tensor::Device;
+use burn_shard::Mesh;
+
+use harness::{Case, Sweep, sweep};
+
+const FAMILIES: [&[Case]; 4] = [
+    pointwise::CASES,
+    reductions::CASES,
+    movement::CASES,
+    layers::CASES,
+];
+
+macro_rules! on_device {
+    ($module:ident, $device:expr, $sweep:expr) => {
+        mod $module {
+            use super::*;
+            on_device!($device, $sweep; pointwise, reductions, movement, layers);
+        }
+    };
+    ($device:expr, $sweep:expr; $($family:ident),*) => {
+        $(#[test]
+        fn $family() {
+            sweep($family::CASES, &$device, $sweep);
+        })*
+    };
+}
+
+on_device!(flex, Device::flex(), Sweep::Full);
+#[cfg(feature = "wgpu")]
+on_device!(wgpu, Device::wgpu(Default::default()), Sweep::Sample);
+#[cfg(feature = "cuda")]
+on_device!(cuda, Device::cuda(0), Sweep::Sample);
+
+/// Ops of the IR that no `Tensor` method sends, because Burn decomposes them before a backend sees
+/// them, and those that other tests cover.
+const NOT_SENT_HERE: &[&str] = &[
+    "Linear",
+    "LinearXBackward",
+    "LinearWeightBackward",
+    "LinearBiasBackward",
+    "IsNan",
+    "IsInf",
+    "CtcLoss",
+    "CtcLossBackward",
+    // `bridge`
+    "Quantize",
+    "Dequantize",
+    // `random`
+    "Random",
+    "IntRandom",
+    // `optimizer`
+    "AdamW",
+    "SumSquares",
+];
+
+#[test]
+fn the_cases_call_every_op() {
+    let mesh = Mesh::cpu(2).unwrap();
+    for case in FAMILIES.into_iter().flatten() {
+        case.call_ops(&mesh);
+    }
+    let called = mesh.report().unwrap().calls;
+    let uncalled: BTreeSet<_> = burn_shard_backend::rule_table()
+        .map(|(_, op, _)| op)
+        .filter(|op| !called.contains_key(*op))
+        .collect();
+    assert_eq!(uncalled, NOT_SENT_HERE.iter().copied().collect());
+}
