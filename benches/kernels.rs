@@ -1,2 +1,33 @@
-//! x
-fn main() {}
+//! Each CPU kernel beside its version in plain tensor operations.
+
+mod calls;
+
+use burn::backend::{DType, Flex, FlexDevice, tensor::FloatTensor};
+use burn_shard_kernels::{Kernel, Kernels, reference};
+use divan::{Bencher, counter::BytesCount};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+type Tensors = Vec<FloatTensor<Flex>>;
+
+fn bench(bencher: Bencher<'_, '_>, id: &str, run: fn(&Kernel, Tensors) -> Tensors) {
+    bencher
+        .with_inputs(|| calls::call::<Flex>(id, 4, DType::F32, &FlexDevice))
+        .input_counter(|(_, inputs)| BytesCount::new(calls::bytes(inputs)))
+        .bench_local_values(|(kernel, inputs)| run(&kernel, inputs));
+}
+
+#[divan::bench(args = Kernel::IDS, sample_count = 9, sample_size = 1)]
+fn fused(bencher: Bencher<'_, '_>, id: &str) {
+    bench(bencher, id, Flex::run_kernel);
+}
+
+#[divan::bench(args = Kernel::IDS, sample_count = 9, sample_size = 1)]
+fn plain(bencher: Bencher<'_, '_>, id: &str) {
+    bench(bencher, id, reference::run::<Flex>);
+}
+
+fn main() {
+    divan::main();
+}

@@ -1,36 +1,26 @@
 //! The language models on a mesh, against a plain device. The command's tests check them against
 //! PyTorch.
 
-use std::path::Path;
-
 use burn::prelude::*;
 use burn_shard::{Gradients, Mesh, download};
 use burn_shard_llm::Pretrained;
 
 use crate::support::*;
 
-fn open(name: &str) -> Pretrained {
-    Pretrained::open(
-        Path::new(env!("CARGO_MANIFEST_DIR"))
-            .join("cases")
-            .join(name),
-    )
-    .unwrap()
-}
-
 fn pass(source: &Pretrained, mesh: Option<&Mesh>, shape: [usize; 2]) -> Named {
     let device = mesh.map_or_else(plain, |mesh| mesh.device().autodiff());
     let model = source.load(&device).unwrap();
-    let weights = Tensor::full(shape, 0.1, &device);
     let batch = (
         indices(shape, 263, 0, &device),
         indices(shape, 263, 1, &device),
-        weights,
     );
-    let (ids, targets, weights) = mesh.map_or(batch.clone(), |mesh| mesh.split(batch));
+    let (ids, targets) = mesh.map_or(batch.clone(), |mesh| mesh.split(batch));
 
     let logits = model.valid().forward(ids.clone().without_autodiff());
-    let grads = Gradients::of(&model, model.loss(ids, targets, weights).backward());
+    let grads = Gradients::of(
+        &model,
+        (model.token_losses(ids, targets).sum() * 0.1).backward(),
+    );
     if let Some(mesh) = mesh {
         assert_none_whole(mesh, &model, None);
         assert_none_whole(mesh, &model, Some(&grads));

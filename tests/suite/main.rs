@@ -2,11 +2,18 @@
 
 mod bridge;
 mod chains;
+mod checkpoints;
 mod conformance;
+mod editing;
+mod freezing;
+mod fused_ops;
 mod language_models;
 mod memory;
 mod modules;
+mod moves;
 mod optimizer;
+mod perturbation;
+mod precision;
 mod random;
 mod rule_table;
 mod scenarios;

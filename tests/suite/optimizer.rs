@@ -104,6 +104,7 @@ fn a_non_finite_gradient_leaves_the_model_and_the_state_alone() {
                 );
                 let grad = grads.remove::<2>(model.output.weight.id).unwrap();
                 grads.register(model.output.weight.id, grad.slice_fill([12..13, 3..4], bad));
+                let grads = Gradients::from_params(&model, grads).unwrap();
                 let rejected = optimizer.step(0.1, model, grads).unwrap_err();
                 assert!(
                     matches!(rejected.error(), Error::NonFiniteGradient { name, .. } if name == "output.weight")
@@ -141,9 +142,6 @@ fn a_step_that_would_do_nothing_is_an_error() {
     let mesh = Mesh::cpu(2).unwrap();
     let moved = model.clone().to_device(&mesh.device());
     assert!(refusal(0.1, moved, grads()).contains("`hidden.weight`: it is the result of an op"));
-    assert!(
-        refusal(0.1, mesh.shard(model.clone()).unwrap(), grads()).contains("but its gradient on")
-    );
 }
 
 #[test]

@@ -1,16 +1,19 @@
 //! What the tests share: inputs that are the same on every device, and comparisons.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::Path};
 
 use burn::{
     backend::DispatchTensor,
-    module::{ModuleMapper, ModuleVisitor, Param, ParamId},
-    nn::{Linear, LinearConfig},
+    module::{ModuleMapper, ModuleVisitor, Param, ParamGroup, ParamId},
+    nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig},
     optim::GradientsParams,
     prelude::*,
     tensor::{DType, activation::tanh},
 };
-use burn_shard::{Gradients, Mesh, Placement, download};
+use burn_shard::{
+    AdamWConfig, Gradients, Mesh, NamedParams, Optimizer, Placement, Policy, download,
+};
+use burn_shard_llm::Pretrained;
 
 /// A fixed pseudo-random number for a pair of integers.
 pub fn hash(first: usize, second: usize) -> usize {
@@ -38,6 +41,16 @@ pub fn indices<const D: usize>(
     let value = |index| (hash(seed, index) % bound) as i32;
     let values = (0..shape.iter().product()).map(value).collect();
     Tensor::from_data(TensorData::new::<i32, _>(values, shape), device)
+}
+
+/// One of the tiny models in `cases`, whose vocabulary has 263 tokens.
+pub fn open(name: &str) -> Pretrained {
+    Pretrained::open(
+        Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("cases")
+            .join(name),
+    )
+    .unwrap()
 }
 
 pub fn plain() -> Device {
@@ -228,5 +241,138 @@ impl Mlp {
 
     pub fn gradients(&self, x: Tensor<2>) -> Gradients {
         Gradients::of(self, self.loss(x).backward())
+    }
+}
+
+/// A way to put a module on a device, and that device with autodiff.
+pub struct Site {
+    pub mesh: Option<Mesh>,
+    pub device: Device,
+    policy: Policy,
+}
+
+impl Site {
+    pub fn plain() -> Self {
+        Self {
+            mesh: None,
+            device: plain(),
+            policy: Policy::Stored,
+        }
+    }
+
+    pub fn mesh(members: usize, policy: Policy) -> Self {
+        Self::on(Mesh::cpu(members).unwrap(), policy)
+    }
+
+    fn on(mesh: Mesh, policy: Policy) -> Self {
+        mesh.set_strict(true).unwrap();
+        Self {
+            device: mesh.device().autodiff(),
+            mesh: Some(mesh),
+            policy,
+        }
+    }
+
+    /// A plain device, and meshes under both policies. None of them may fall back.
+    pub fn all() -> Vec<Self> {
+        vec![
+            Self::plain(),
+            Self::mesh(4, Policy::Stored),
+            Self::mesh(3, Policy::Whole),
+            #[cfg(feature = "wgpu")]
+            Self::on(
+                Mesh::new(vec![Device::wgpu(Default::default()); 3]).unwrap(),
+                Policy::Stored,
+            ),
+            #[cfg(feature = "cuda")]
+            Self::on(Mesh::new(vec![Device::cuda(0); 3]).unwrap(), Policy::Stored),
+        ]
+    }
+
+    pub fn put<M: Module>(&self, mut module: M) -> M {
+        module.move_to(&self.device).unwrap();
+        module.set_policy(ParamGroup::all(), self.policy).unwrap();
+        module
+    }
+
+    pub fn mlp(&self) -> Mlp {
+        self.put(Mlp::new(&plain()))
+    }
+
+    /// An input for [`Mlp`].
+    pub fn batch(&self, seed: usize) -> Tensor<2> {
+        self.split(noise([5, 7], seed, &self.device))
+    }
+
+    pub fn split<T: burn_shard::Batch>(&self, batch: T) -> T {
+        self.mesh
+            .iter()
+            .fold(batch, |batch, mesh| mesh.split(batch))
+    }
+
+    pub fn train(
+        &self,
+        model: Mlp,
+        optimizer: &mut Optimizer,
+        steps: std::ops::Range<usize>,
+    ) -> Mlp {
+        steps.fold(model, |model, step| {
+            let grads = model.gradients(self.batch(step));
+            optimizer.step(0.05, model, grads).unwrap()
+        })
+    }
+}
+
+pub fn adamw() -> Optimizer {
+    AdamWConfig::new()
+        .with_weight_decay(0.5)
+        .init()
+        .with_clip(0.3)
+}
+
+pub fn regex(pattern: &str) -> ParamGroup {
+    ParamGroup::from_regex(pattern).unwrap()
+}
+
+pub fn floats(data: &TensorData) -> Vec<f32> {
+    data.iter().collect()
+}
+
+#[track_caller]
+pub fn assert_says<T>(result: Result<T, impl ToString>, expected: &str) {
+    let Err(error) = result else {
+        panic!("no error, where one was to say: {expected}");
+    };
+    assert!(
+        error.to_string().contains(expected),
+        "{}",
+        error.to_string()
+    );
+}
+
+/// Weights, running statistics and an integer counter.
+#[derive(Module, Debug)]
+pub struct Normed {
+    pub layer: Linear,
+    pub norm: BatchNorm,
+    pub seen: Param<Tensor<1, Int>>,
+}
+
+impl Normed {
+    pub fn new(device: &Device) -> Self {
+        seeded(Self {
+            layer: LinearConfig::new(7, 13).with_bias(false).init(device),
+            norm: BatchNormConfig::new(13).init(device),
+            seen: Param::initialized(ParamId::new(), Tensor::from_ints([0], device)),
+        })
+    }
+
+    pub fn gradients(&self, x: Tensor<2>) -> Gradients {
+        Gradients::of(
+            self,
+            tanh(self.norm.forward(self.layer.forward(x)))
+                .mean()
+                .backward(),
+        )
     }
 }

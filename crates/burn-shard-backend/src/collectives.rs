@@ -3,7 +3,7 @@
 
 use burn_backend::{Scalar, Shape, TensorMetadata};
 use burn_ir::HandleKind;
-use burn_shard_kernels::MemberBackend;
+use burn_shard_kernels::{MemberBackend, reference};
 
 use crate::{
     member::{Member, Shard},
@@ -57,7 +57,7 @@ impl<B: MemberBackend> Member<B> {
                 let merge = match combine {
                     Combine::Sum | Combine::Max => B::bool_or,
                     Combine::Prod | Combine::Min => B::bool_and,
-                    Combine::Mean => unreachable!("booleans have no mean"),
+                    Combine::Mean | Combine::LogSumExp => unreachable!("only for floats"),
                 };
                 let merged = partials.into_iter().reduce(merge);
                 HandleKind::Bool(merged.expect("there are partial results"))
@@ -97,7 +97,7 @@ fn reduce_floats<B: MemberBackend>(
         Combine::Sum => return B::sum_shards(partials),
         Combine::Mean => {
             let dtype = partials[0].dtype();
-            let wide = burn_shard_kernels::reference::accumulator(dtype);
+            let wide = reference::accumulator(dtype);
             let weighted = partials.into_iter().zip(shares).map(|(mean, share)| {
                 B::float_mul_scalar(B::float_cast(mean, wide), Scalar::Float(*share))
             });
@@ -106,6 +106,7 @@ fn reduce_floats<B: MemberBackend>(
         Combine::Prod => B::float_prod_dim,
         Combine::Max => B::float_max_dim,
         Combine::Min => B::float_min_dim,
+        Combine::LogSumExp => reference::log_sum_exp::<B>,
     };
     // The backend's own reduction, so that NaN is treated as on one device.
     let row = |partial| B::float_reshape(partial, Shape::new([1, shape.num_elements()]));
@@ -123,7 +124,7 @@ fn reduce_ints<B: MemberBackend>(
         Combine::Prod => B::int_prod_dim,
         Combine::Max => B::int_max_dim,
         Combine::Min => B::int_min_dim,
-        Combine::Mean => unreachable!("an integer mean is never divided"),
+        Combine::Mean | Combine::LogSumExp => unreachable!("only for floats"),
     };
     let row = |partial| B::int_reshape(partial, Shape::new([1, shape.num_elements()]));
     let rows = B::int_cat(partials.into_iter().map(row).collect(), 0);

@@ -18,8 +18,9 @@ use burn_std::id::IdGenerator;
 use crate::{
     Partition, Placement, Report,
     deferred::{Generator, Recipe},
+    embedding,
     execute::execute,
-    host,
+    host::{self, Pieces},
     member::Members,
     plan::{Plan, plan},
     rules::{self, Call, Rule},
@@ -94,6 +95,10 @@ impl<B: MemberBackend> Engine<B> {
         self.keys = Generator::new(seed);
     }
 
+    pub fn generator(&mut self) -> &mut Generator {
+        &mut self.keys
+    }
+
     pub fn report(&self) -> Report {
         let members = self.members.all().iter();
         let owned = |counts: &Counts| {
@@ -126,6 +131,12 @@ impl<B: MemberBackend> Engine<B> {
         let tensor = self.take([ir].into_iter()).map_err(failed)?.remove(0);
         guarded(&self.members, || host::read(&tensor, &self.members))
             .map_err(|reason| failed(format!("reading {tensor} failed: {reason}").into()))?
+    }
+
+    pub fn pieces(&self, id: TensorId) -> Result<Pieces, ExecutionError> {
+        let tensor = self.get(id).map_err(failed)?;
+        guarded(&self.members, || host::pieces(tensor, &self.members))
+            .map_err(ExecutionError::with_context)
     }
 
     pub fn alias(&mut self, new: TensorId, source: TensorId) {
@@ -225,7 +236,22 @@ impl<B: MemberBackend> Engine<B> {
                             MeshTensor::deferred(input.shape.clone(), input.dtype, Recipe::Blank);
                     }
                 }
-                self.divide(op, call, inputs)
+                if windows::fills_a_row(op, &inputs) {
+                    let at_rest = Placement::at_rest(&inputs[0].shape, self.members.count());
+                    inputs[0] = inputs[0].clone().place(at_rest, &self.members);
+                }
+                let is_matrix = |tensor: &MeshTensor<B>| Placement::is_matrix(&tensor.shape);
+                let from_matrix = call.rule != Rule::Reshape && inputs.iter().any(is_matrix);
+                let outputs = self.divide(op, call, inputs)?;
+                // A vector that is made from a stored matrix, such as one token's activations, is
+                // replicated like any other: most ops could not divide it.
+                let settle = |output: MeshTensor<B>| match output.placement {
+                    Placement::Stored(_) if from_matrix && !is_matrix(&output) => {
+                        output.place(Placement::Replicated, &self.members)
+                    }
+                    _ => output,
+                };
+                Ok(outputs.into_iter().map(settle).collect())
             }
         }
     }
@@ -269,6 +295,9 @@ impl<B: MemberBackend> Engine<B> {
                 recipe,
             )]);
         }
+        if let Some(output) = embedding::execute(op, &inputs, &self.members) {
+            return Ok(vec![output]);
+        }
         let operands: Vec<_> = inputs.iter().map(MeshTensor::operand).collect();
         let plan = plan(call, &factors, &operands, &outputs, self.members.count());
 
@@ -285,7 +314,7 @@ impl<B: MemberBackend> Engine<B> {
             }
             *self.fallbacks.entry(call.name).or_default() += 1;
         }
-        Ok(execute(op, &plan, call.combine(), inputs, &self.members))
+        Ok(execute(op, &plan, call, inputs, &self.members))
     }
 
     /// Shapes such as `[3, 4]` and `[4, 3]` share no factor, but each shares one with `[12]`.

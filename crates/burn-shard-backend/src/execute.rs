@@ -1,15 +1,17 @@
 //! Carries out a plan: fetches each member's operands, runs the op, and combines partial results.
 
+use std::ops::Range;
+
 use burn_backend::Shape;
 use burn_ir::{OperationIr, TensorIr};
-use burn_shard_kernels::MemberBackend;
+use burn_shard_kernels::{Kernel, MemberBackend};
 
 use crate::{
     Partition, Placement,
     member::{Members, Shard},
     placement::Region,
     plan::{Division, Plan},
-    rules::Combine,
+    rules::{Call, Combine, Rule},
     tensor::{Content, MeshTensor, regions},
 };
 
@@ -24,7 +26,7 @@ enum Source<B: MemberBackend> {
 pub(crate) fn execute<B: MemberBackend>(
     op: &OperationIr,
     plan: &Plan,
-    combine: Combine,
+    call: &Call,
     mut inputs: Vec<MeshTensor<B>>,
     members: &Members<B>,
 ) -> Vec<MeshTensor<B>> {
@@ -53,17 +55,42 @@ pub(crate) fn execute<B: MemberBackend>(
             Shape::from(region.unwrap_or(Region::Whole).shape(&ir.shape))
         });
         let shapes: Vec<_> = shapes.collect();
-        Some(member.run(op, operands.collect(), &shapes).into_iter())
+        let kernel = division.and_then(|division| localized_kernel(op, division, member.index));
+        Some(
+            member
+                .run(kernel.as_ref().unwrap_or(op), operands.collect(), &shapes)
+                .into_iter(),
+        )
     });
-    drop(inputs);
+    // An activation's gradient goes where the activation is. A contraction's sum is a weight's.
+    let homes: Vec<_> = (inputs.into_iter())
+        .filter(|input| matches!(input.placement, Placement::Split(_)))
+        .filter(|_| !matches!(call.rule, Rule::Contraction(_)))
+        .map(|input| (input.shape, input.placement))
+        .collect();
 
     let mut results = results;
-    let assemble = |(ir, partition): (&TensorIr, Option<Partition>)| {
-        let shards = results.iter_mut().map(|own| own.as_mut()?.next()).collect();
+    let assemble = |(index, (ir, partition)): (usize, (&TensorIr, Option<Partition>))| {
+        let shards: Vec<_> = results.iter_mut().map(|own| own.as_mut()?.next()).collect();
         let (placement, shards) = match (division, partition) {
             (None, _) => (Placement::Replicated, shards),
             (Some(division), Some(partition)) => (division.placement(partition), shards),
-            (Some(division), None) => reduce(shards, &ir.shape, division, combine, members),
+            (Some(division), None) => {
+                let home = homes.iter().find(|(shape, _)| *shape == ir.shape);
+                let placement = match home {
+                    Some((_, placement)) => placement.clone(),
+                    None => Placement::at_rest(&ir.shape, members.count()),
+                };
+                let share = |turns: Range<usize>| turns.len() as f64 / division.factor.len as f64;
+                let shares = division.turns.ranges().map(share);
+                let partials = shards
+                    .into_iter()
+                    .zip(shares)
+                    .map(|(s, share)| Some((s?, share)));
+                let combine = call.combine(index);
+                let shards = reduce(partials.collect(), &ir.shape, &placement, combine, members);
+                (placement, shards)
+            }
         };
         MeshTensor {
             shape: ir.shape.clone(),
@@ -72,7 +99,23 @@ pub(crate) fn execute<B: MemberBackend>(
             content: Content::Shards(shards),
         }
     };
-    outputs.into_iter().map(assemble).collect()
+    outputs.into_iter().enumerate().map(assemble).collect()
+}
+
+/// A kernel's op with the offsets of one member's slices.
+fn localized_kernel(op: &OperationIr, division: &Division, member: usize) -> Option<OperationIr> {
+    let OperationIr::Custom(custom) = op else {
+        return None;
+    };
+    let mut kernel = Kernel::from_ir(custom)?;
+    for (index, input) in custom.inputs.iter().enumerate() {
+        if let Some(slices) = division.apply(division.factor.inputs[index], &input.shape) {
+            kernel = kernel.within(index, &input.shape, slices.dim(), slices.range(member));
+        }
+    }
+    let mut custom = custom.clone();
+    custom.scalars = kernel.encode().1;
+    Some(OperationIr::Custom(custom))
 }
 
 /// The sources of each member's operands, or `None` for a member with no turns.
@@ -105,26 +148,26 @@ fn sources<B: MemberBackend>(
     jobs
 }
 
-/// Combines partial results at once, so that no member keeps a whole gradient: a reduce-scatter
-/// for a matrix, and an all-reduce for anything smaller.
-fn reduce<B: MemberBackend>(
-    partials: Vec<Option<Shard<B>>>,
+/// Combines partial results at once, so that no member keeps a whole gradient: a reduce-scatter into
+/// slices, or an all-reduce. Each partial result comes with its share of the reduced length.
+pub(crate) fn reduce<B: MemberBackend>(
+    partials: Vec<Option<(Shard<B>, f64)>>,
     shape: &Shape,
-    division: &Division,
+    placement: &Placement,
     combine: Combine,
     members: &Members<B>,
-) -> (Placement, Vec<Option<Shard<B>>>) {
-    let placement = Placement::at_rest(shape, members.count());
+) -> Vec<Option<Shard<B>>> {
     if members.count() == 1 {
-        return (placement, partials);
+        return partials
+            .into_iter()
+            .map(|partial| Some(partial?.0))
+            .collect();
     }
-    let share = |member| division.turns.range(member).len() as f64 / division.factor.len as f64;
     let regions = regions(placement.partition(), members.count());
-    let shards = members.each(regions, shape.num_elements(), |member, region| {
+    members.each(regions, shape.num_elements(), |member, region| {
         let region = region?;
         let parts = partials.iter().flatten();
-        let parts = parts.map(|partial| (partial.within(&region), share(partial.member())));
+        let parts = parts.map(|(partial, share)| (partial.within(&region), *share));
         Some(member.reduce(parts.collect(), combine))
-    });
-    (placement, shards)
+    })
 }

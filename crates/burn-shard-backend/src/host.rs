@@ -6,11 +6,40 @@ use burn_shard_kernels::MemberBackend;
 use burn_std::future::block_on;
 
 use crate::{
+    Placement,
     deferred::Recipe,
     member::{Members, Shard},
     placement::Region,
     tensor::{Content, MeshTensor},
 };
+
+/// Reads what one member holds of a tensor. It keeps that value alive and unchanged until then, and
+/// may be called on any thread while the mesh works on.
+pub type Piece = Box<dyn FnOnce() -> Result<TensorData, ExecutionError> + Send>;
+
+/// A tensor's placement, with a piece for each slice that is not empty, or else one for all of it.
+pub type Pieces = (Placement, Vec<Piece>);
+
+pub(crate) fn pieces<B: MemberBackend>(mut tensor: MeshTensor<B>, members: &Members<B>) -> Pieces {
+    if tensor.placement == Placement::Deferred {
+        let at_rest = Placement::at_rest(&tensor.shape, members.count());
+        tensor = tensor.place(at_rest, members);
+    }
+    let Content::Shards(mut shards) = tensor.content else {
+        unreachable!("a placed tensor has shards");
+    };
+    if tensor.placement == Placement::Replicated {
+        shards.truncate(1);
+    }
+    let (stream, dtype) = (members.stream(), tensor.dtype);
+    let piece = |shard: Shard<B>| -> Piece {
+        Box::new(move || Ok(stream.executes(|| download(shard))?.convert_dtype(dtype)))
+    };
+    (
+        tensor.placement,
+        shards.into_iter().flatten().map(piece).collect(),
+    )
+}
 
 /// Copies a region out of a whole value.
 pub(crate) fn cut(data: &TensorData, region: &Region) -> TensorData {

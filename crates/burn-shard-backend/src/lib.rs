@@ -4,10 +4,11 @@
 //! correspond, the planner picks one to divide among the members, and each member runs the op on
 //! its own slices. Whatever a member lacks is fetched from the others for that op alone.
 //!
-//! This crate is a part of `burn-shard`, which is the one to depend on.
+//! This crate is an internal part of `burn-shard`, which is the one to depend on.
 
 mod collectives;
 mod deferred;
+mod embedding;
 mod engine;
 mod execute;
 mod host;
@@ -20,8 +21,10 @@ mod rules;
 mod tensor;
 mod windows;
 
+pub use deferred::Generator;
 pub use engine::Target;
+pub use host::{Piece, Pieces};
 pub use ledger::{MemberReport, Report};
-pub use placement::{Partition, Placement};
+pub use placement::{Partition, Placement, weight_placement};
 pub use router::{Group, MeshChannel, MeshClient, MeshDevice, Sharded, ShardedTensor};
 pub use rules::rule_table;

@@ -72,6 +72,17 @@ impl<B: MemberBackend> Shard<B> {
     pub fn into_tensor(self) -> HandleKind<B> {
         self.tensor
     }
+
+    pub fn into_float(self) -> B::FloatTensorPrimitive {
+        float(self.tensor)
+    }
+}
+
+fn float<B: MemberBackend>(tensor: HandleKind<B>) -> B::FloatTensorPrimitive {
+    match tensor {
+        HandleKind::Float(tensor) => tensor,
+        other => panic!("expected a float tensor, not {}", other.name()),
+    }
 }
 
 fn metadata<B: MemberBackend>(tensor: &HandleKind<B>) -> (Shape, DType) {
@@ -167,16 +178,11 @@ impl<B: MemberBackend> Member<B> {
     }
 
     fn interpret(&self, op: OperationIr, inputs: Vec<HandleKind<B>>) -> Vec<HandleKind<B>> {
-        let floats = |inputs: Vec<HandleKind<B>>| {
-            inputs.into_iter().map(|input| match input {
-                HandleKind::Float(tensor) => tensor,
-                other => panic!("expected a float tensor, not {}", other.name()),
-            })
-        };
+        let floats = |inputs: Vec<HandleKind<B>>| inputs.into_iter().map(float);
         match &op {
             OperationIr::Custom(custom) => {
                 let kernel = Kernel::from_ir(custom).expect("other custom ops are refused");
-                let outputs = kernel.run::<B>(floats(inputs).collect());
+                let outputs = B::run_kernel(&kernel, floats(inputs).collect());
                 outputs.into_iter().map(HandleKind::Float).collect()
             }
             OperationIr::Float(_, FloatOperationIr::Matmul(_)) => {

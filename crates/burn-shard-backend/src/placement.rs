@@ -24,13 +24,17 @@ impl Placement {
         }
     }
 
+    /// Whether a shape has elements, and two dimensions longer than 1.
+    pub(crate) fn is_matrix(shape: &[usize]) -> bool {
+        shape.iter().filter(|len| **len > 1).count() >= 2 && !shape.contains(&0)
+    }
+
     /// The placement of a weight and of its gradient.
     ///
     /// The longest dimension balances best, and a transposed gradient picks the same one.
     pub(crate) fn at_rest(shape: &[usize], members: usize) -> Self {
-        let long = || shape.iter().enumerate().filter(|(_, len)| **len > 1);
-        match long().rev().max_by_key(|(_, len)| **len) {
-            Some((dim, len)) if long().count() >= 2 && !shape.contains(&0) => {
+        match shape.iter().enumerate().rev().max_by_key(|(_, len)| **len) {
+            Some((dim, len)) if Self::is_matrix(shape) => {
                 Self::Stored(Partition::even(dim, *len, members))
             }
             _ => Self::Replicated,
@@ -162,4 +166,9 @@ impl Region {
 pub(crate) fn overlap(wanted: &Range<usize>, within: &Range<usize>) -> Option<Range<usize>> {
     let (start, end) = (wanted.start.max(within.start), wanted.end.min(within.end));
     (start < end).then(|| start - within.start..end - within.start)
+}
+
+/// Where a weight of this shape is put, and its gradient and optimizer state.
+pub fn weight_placement(shape: &[usize], members: usize) -> Placement {
+    Placement::at_rest(shape, members)
 }

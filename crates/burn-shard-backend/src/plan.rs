@@ -4,7 +4,7 @@
 use crate::{
     Partition, Placement,
     placement::overlap,
-    rules::{Call, Factor},
+    rules::{Call, Factor, Rule},
 };
 
 /// An input, as far as planning goes.
@@ -122,7 +122,13 @@ pub(crate) fn plan(
         .iter()
         .filter(|factor| factor.outputs.iter().all(Option::is_some));
 
-    let division = if split {
+    let division = if matches!(call.rule, Rule::Head(..)) && inputs.iter().any(is_sliced) {
+        // The weight's gradient is stored, and whatever follows the batch is split.
+        cheapest_of_all().map(|division| Division {
+            split: division.factor.inputs[1].is_none(),
+            ..division
+        })
+    } else if split {
         // Work follows the batch even where moving the batch to the weights would be cheaper:
         // activations then stay put for the whole pass.
         cheapest(following(&is_split)).or_else(cheapest_of_all)
@@ -151,7 +157,6 @@ pub(crate) fn plan(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::rules::Rule;
 
     const MATMUL: Rule = Rule::Contraction("..mk ..kn -> ..mn");
 

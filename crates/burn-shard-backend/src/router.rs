@@ -22,7 +22,7 @@ use burn_router::{
 use burn_shard_kernels::MemberBackend;
 use burn_std::future::{DynFut, block_on};
 
-use crate::{Placement, Report, Target, engine::Engine};
+use crate::{Generator, Pieces, Placement, Report, Target, engine::Engine};
 
 /// The backend whose device is a [`Group`] of `B`'s devices.
 pub type Sharded<B> = BackendRouter<MeshChannel<B>>;
@@ -153,6 +153,16 @@ impl<B: MemberBackend> MeshClient<B> {
     pub fn read(&self, tensor: ShardedTensor<B>) -> Result<TensorData, ExecutionError> {
         let ir = tensor.into_ir();
         self.engine().read(&ir)
+    }
+
+    /// A snapshot of a tensor, to be read a slice at a time.
+    pub fn pieces(&self, tensor: &ShardedTensor<B>) -> Result<Pieces, ExecutionError> {
+        self.engine().pieces(tensor.id())
+    }
+
+    /// Reads or sets the source of the keys of random tensors.
+    pub fn with_generator<R>(&self, access: impl FnOnce(&mut Generator) -> R) -> R {
+        access(self.engine().generator())
     }
 
     /// What the members hold and have moved.

@@ -113,3 +113,17 @@ fn assigning(op: &OperationIr, dim: usize, rows: Range<usize>, len: usize) -> Op
     }
     op
 }
+
+/// Whether the op writes a vector into a matrix that is not built yet. That is the gradient of one
+/// row of a weight, which is to be stored although nothing that makes it is in slices.
+pub(crate) fn fills_a_row<B: MemberBackend>(op: &OperationIr, inputs: &[MeshTensor<B>]) -> bool {
+    let OperationIr::BaseFloat(BaseOperationIr::SliceAssign(assign)) = op else {
+        return false;
+    };
+    let is_unbuilt_matrix =
+        |x: &MeshTensor<B>| x.placement == Placement::Deferred && Placement::is_matrix(&x.shape);
+    is_unbuilt_matrix(&inputs[0])
+        && inputs[1].placement == Placement::Replicated
+        && !Placement::is_matrix(&inputs[1].shape)
+        && assign.ranges.iter().all(|slice| slice.step == 1)
+}

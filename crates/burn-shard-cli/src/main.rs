@@ -1,48 +1,60 @@
 //! The `burn-shard` command.
 
 mod args;
+mod checkpoints;
+mod config_file;
+mod finetune;
+mod inspect;
 mod progress;
 
 use std::{
+    error::Error,
+    fmt::Display,
     io::{self, Write},
+    ops::ControlFlow,
     process::ExitCode,
 };
 
 use clap::Parser;
+use serde_json::json;
 
 use args::{Cli, Command};
-use progress::Progress;
 
 /// The system allocator returns every large tensor to the kernel, which zeroes it again for the next.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-fn main() -> ExitCode {
-    let Command::Finetune(args) = Cli::parse().command;
-    let settings = args.into_settings();
-    let mut progress = Progress::default();
-    let result = settings.run(|event| progress.show(event));
-    let losses = progress.finish();
+type Outcome = Result<ExitCode, Box<dyn Error>>;
 
-    // A closed pipe is no reason to panic, or to call a finished run a failure.
-    match result {
-        Ok(summary) => {
-            for (op, count) in &summary.fallbacks {
-                progress::warn(&format!("{op} ran unsharded {count} times"));
-            }
-            if let Some((first, last)) = losses {
-                let _ = writeln!(io::stdout(), "loss   {first:.4} -> {last:.4}");
-            }
-            let _ = writeln!(
-                io::stdout(),
-                "model  {}",
-                settings.out.join("model").display()
-            );
-            ExitCode::SUCCESS
+fn main() -> ExitCode {
+    run().unwrap_or_else(|error| {
+        progress::note(&format!("error: {error}"));
+        ExitCode::FAILURE
+    })
+}
+
+fn run() -> Outcome {
+    match Cli::parse_from(config_file::expand(std::env::args_os().collect())?).command {
+        Command::Finetune(args) => return finetune::run(*args),
+        Command::Eval(args) => say(json!(args.into_settings().run(progress::warn)?)),
+        Command::Generate(args) => {
+            let mut stdout = io::stdout();
+            args.into_settings().run(|text| {
+                match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
+                    Ok(()) => ControlFlow::Continue(()),
+                    Err(_) => ControlFlow::Break(()),
+                }
+            })?;
+            say("");
         }
-        Err(error) => {
-            let _ = writeln!(io::stderr(), "error: {error}");
-            ExitCode::FAILURE
-        }
+        Command::Inspect { path, json } => inspect::run(&path, json)?,
+        Command::Verify { checkpoint } => return checkpoints::verify(&checkpoint),
+        Command::Consolidate(args) => checkpoints::consolidate(&args)?,
     }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Prints a result. A closed pipe is no reason to panic, or to call finished work a failure.
+fn say(result: impl Display) {
+    let _ = writeln!(io::stdout(), "{result}");
 }

@@ -1,60 +1,74 @@
-//! Progress and warnings, on standard error.
+//! Progress and warnings, on standard error. Without a terminal there, the steps are not shown.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 
 use burn_shard_llm::{Event, StepMetrics};
 use indicatif::{ProgressBar, ProgressStyle};
 
-/// About this many steps leave a line, so that the fall of the loss stays on the screen or in a log.
+/// About this many steps leave a line, so that the fall of the loss stays on the screen.
 const LINES: usize = 20;
 
 #[derive(Default)]
 pub struct Progress {
-    /// Draws nothing unless standard error is a terminal.
     bar: Option<ProgressBar>,
     steps: usize,
-    /// The first loss and the latest.
-    losses: Option<(f64, f64)>,
+    /// The first and the latest, in training and in evaluation.
+    losses: [Option<(f64, f64)>; 2],
 }
 
 impl Progress {
     pub fn show(&mut self, event: Event<'_>) {
         match event {
-            Event::Status(text) => self.above_bar(|| note(text)),
-            Event::Warning(text) => self.above_bar(|| warn(text)),
-            Event::Started {
-                steps,
-                parameters,
-                rows,
-                ..
-            } => {
-                let millions = parameters as f64 / 1e6;
-                note(&format!(
-                    "training {millions:.2} M parameters on {rows} rows for {steps} steps"
-                ));
+            Event::Status(text) => self.above_bar(text),
+            Event::Warning(text) => self.above_bar(&format!("warning: {text}")),
+            Event::Planned(plan) => self.above_bar(&plan.to_string()),
+            Event::Started { done, steps, .. } if io::stderr().is_terminal() => {
                 let style =
                     ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}  {eta} left");
                 let bar =
                     ProgressBar::new(steps as u64).with_style(style.expect("a valid template"));
-                bar.tick();
+                bar.set_position(done as u64);
+                bar.reset_eta();
                 (self.bar, self.steps) = (Some(bar), steps);
             }
             Event::Step(metrics) => self.step(metrics),
+            Event::Evaluated {
+                step, evaluation, ..
+            } => {
+                self.record(1, evaluation.loss);
+                if self.bar.is_some() {
+                    self.above_bar(&format!(
+                        "after step {step}, the evaluation loss is {:.4}",
+                        evaluation.loss
+                    ));
+                }
+            }
             _ => {}
         }
     }
 
-    /// Removes the bar, and returns the first loss and the last.
-    pub fn finish(self) -> Option<(f64, f64)> {
+    /// Removes the bar, and returns a line for each kind of loss, from its first value to its last.
+    pub fn finish(self) -> Vec<String> {
         self.bar.inspect(ProgressBar::finish_and_clear);
-        self.losses
+        let line = |(name, losses): (_, Option<_>)| {
+            losses.map(|(first, last)| format!("{name}     {first:.4} -> {last:.4}"))
+        };
+        ["loss", "eval"]
+            .into_iter()
+            .zip(self.losses)
+            .filter_map(line)
+            .collect()
+    }
+
+    fn record(&mut self, kind: usize, loss: f64) {
+        self.losses[kind] = Some((self.losses[kind].map_or(loss, |(first, _)| first), loss));
     }
 
     fn step(&mut self, metrics: &StepMetrics) {
-        let Some(bar) = &self.bar else { return };
-        bar.inc(1);
+        self.bar.iter().for_each(|bar| bar.inc(1));
         let Some(loss) = metrics.loss else { return };
-        self.losses = Some((self.losses.map_or(loss, |(first, _)| first), loss));
+        self.record(0, loss);
+        let Some(bar) = &self.bar else { return };
 
         let (step, steps) = (metrics.step, self.steps);
         let status = format!(
@@ -63,15 +77,15 @@ impl Progress {
         );
         if step == 1 || step == steps || step.is_multiple_of(steps.div_ceil(LINES)) {
             let width = steps.to_string().len();
-            bar.suspend(|| note(&format!("step {step:>width$}/{steps}  {status}")));
+            self.above_bar(&format!("step {step:>width$}/{steps}  {status}"));
         }
         bar.set_message(status);
     }
 
-    fn above_bar(&self, print: impl FnOnce()) {
+    fn above_bar(&self, text: &str) {
         match &self.bar {
-            Some(bar) => bar.suspend(print),
-            None => print(),
+            Some(bar) => bar.suspend(|| note(text)),
+            None => note(text),
         }
     }
 }
@@ -80,7 +94,7 @@ pub fn warn(text: &str) {
     note(&format!("warning: {text}"));
 }
 
-fn note(text: &str) {
+pub fn note(text: &str) {
     // Training goes on when nobody reads its progress.
     let _ = writeln!(io::stderr(), "{text}");
 }

@@ -3,7 +3,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-/// A failure to read or write weights. Each names its file.
+use crate::VERSION;
+
+/// A failure to read or write weights or a checkpoint. Each names its file.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -24,6 +26,17 @@ pub enum Error {
         path: PathBuf,
         /// What is wrong.
         problem: String,
+    },
+    /// A checkpoint has a version of the format that only a later release can read.
+    #[error("{}: has format version {version}, but this release reads up to {VERSION}: upgrade burn-shard", path.display())]
+    #[non_exhaustive]
+    Newer {
+        /// The manifest.
+        path: PathBuf,
+        /// Its version.
+        version: u64,
+        /// Whether its checksum is right, so that the version is not itself damage.
+        is_intact: bool,
     },
 }
 

@@ -1,9 +1,31 @@
-//! Weight files for burn-shard, read and written one tensor at a time and without Burn.
+//! The files of burn-shard, read and written without Burn: safetensors weights, and checkpoints with
+//! their verification and consolidation. `docs/checkpoint-format.md` specifies the format.
+//!
+//! This crate is an internal part of `burn-shard`, which is the one to depend on.
 
+mod checkpoint;
+mod consolidate;
+mod disk;
 mod error;
-mod reader;
-mod writer;
+mod header;
+mod manifest;
+mod run;
+mod save;
+mod stream;
+mod validate;
+mod weights;
 
+pub use checkpoint::Checkpoint;
+pub use consolidate::{Consolidation, Precision};
 pub use error::Error;
-pub use reader::{INDEX_FILE, WEIGHTS_FILE, Weights, indexed_files};
-pub use writer::Writer;
+pub use manifest::{
+    Adapter, Export, ExportTensor, FileRecord, MANIFEST_FILE, Manifest, OptimizerRecord,
+    ParamRecord, PieceRecord, RandomRecord, Scalar, StateRecord, TensorRecord, VERSION,
+};
+pub use run::Run;
+pub use safetensors::Dtype;
+pub use save::{Draft, Piece, PieceBytes};
+pub use weights::{INDEX_FILE, WEIGHTS_FILE, Weights, indexed_files, write_weights};
+
+#[cfg(test)]
+mod tests;

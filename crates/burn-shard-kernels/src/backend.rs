@@ -2,19 +2,13 @@ use burn_backend::{Backend, tensor::FloatTensor};
 use burn_fusion::{Fusion, FusionBackend};
 use burn_ir::{BackendIr, HandleKind};
 
-use crate::{AdamWStep, reference};
+use crate::{Kernel, reference};
 
-/// The fused operations of a backend. The defaults are made of plain tensor operations.
+/// The fused operations of a backend.
 pub trait Kernels: Backend {
-    /// Turns `[weight, gradient, moment_1, moment_2]` into the next `[weight, moment_1, moment_2]`,
-    /// in place where a tensor is not shared.
-    fn adamw(step: &AdamWStep, tensors: [FloatTensor<Self>; 4]) -> [FloatTensor<Self>; 3] {
-        reference::adamw::<Self>(step, tensors)
-    }
-
-    /// The sum of the squared elements, with shape `[1]`.
-    fn sum_squares(tensor: FloatTensor<Self>) -> FloatTensor<Self> {
-        reference::sum_squares::<Self>(tensor)
+    /// Runs a kernel. The default is made of plain tensor operations.
+    fn run_kernel(kernel: &Kernel, inputs: Vec<FloatTensor<Self>>) -> Vec<FloatTensor<Self>> {
+        reference::run::<Self>(kernel, inputs)
     }
 }
 

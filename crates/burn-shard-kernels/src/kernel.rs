@@ -1,143 +1,131 @@
-use burn_backend::{Backend, DType, Shape, tensor::FloatTensor};
-use burn_ir::{CustomOpIr, ScalarIr, TensorId, TensorIr};
+use std::ops::Range;
 
-use crate::{Kernels, reference};
+use burn_backend::{DType, Shape};
 
-/// The scalars of one AdamW update.
+use crate::{AdamWStep, Noise, reference::accumulator};
+
+/// A call of a fused operation, as data. Its inputs and outputs are float tensors, and it computes
+/// in at least `f32` whatever their dtype.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct AdamWStep {
-    /// The learning rate.
-    pub lr: f64,
-    /// The decay rate of the first moment.
-    pub beta_1: f64,
-    /// The decay rate of the second moment.
-    pub beta_2: f64,
-    /// Added to the root of the second moment.
-    pub epsilon: f64,
-    /// Decoupled weight decay.
-    pub weight_decay: f64,
-    /// Multiplies the gradient first, which is how a clip is applied without another pass.
-    pub grad_scale: f64,
-    /// The number of this update, from 1.
-    pub time: u64,
-}
-
-/// An [`AdamWStep`] as the factors of
-///
-/// ```text
-/// m = beta_1 m + gain_1 g
-/// v = beta_2 v + gain_2 g²            where g = grad_scale gradient
-/// w = shrink w - rate m / (unbias √v + epsilon)
-/// ```
-pub(crate) struct AdamWFactors<T> {
-    pub grad_scale: T,
-    pub beta_1: T,
-    pub gain_1: T,
-    pub beta_2: T,
-    pub gain_2: T,
-    pub shrink: T,
-    pub rate: T,
-    pub unbias: T,
-    pub epsilon: T,
-}
-
-impl AdamWStep {
-    /// Works in `f64` and rounds last: `1 - 0.999` in `f32` is off in the fifth digit.
-    pub(crate) fn factors<T>(&self, round: impl Fn(f64) -> T) -> AdamWFactors<T> {
-        let bias = |beta: f64| 1.0 - beta.powf(self.time as f64);
-        AdamWFactors {
-            grad_scale: round(self.grad_scale),
-            beta_1: round(self.beta_1),
-            gain_1: round(1.0 - self.beta_1),
-            beta_2: round(self.beta_2),
-            gain_2: round(1.0 - self.beta_2),
-            shrink: round(1.0 - self.lr * self.weight_decay),
-            rate: round(self.lr / bias(self.beta_1)),
-            unbias: round(bias(self.beta_2).sqrt().recip()),
-            epsilon: round(self.epsilon),
-        }
-    }
-}
-
-/// A call of a fused operation as data, so that it can travel as a custom op of Burn's IR.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Kernel {
-    /// See [`Kernels::adamw`].
+    /// `[weight, gradient, moment_1, moment_2]` to the next `[weight, moment_1, moment_2]`, in place
+    /// where a tensor is not shared.
     AdamW(AdamWStep),
-    /// See [`Kernels::sum_squares`].
+    /// The sum of the squared elements, with shape `[1]`.
     SumSquares,
+    /// `[base, direction]` to `base + scale × direction`.
+    Perturb {
+        /// The length of the move.
+        scale: f64,
+        /// If set, each element's move is also multiplied by `(|base| + floor)²`.
+        floor: Option<f64>,
+    },
+    /// A tensor with normal noise added.
+    AddNoise(Noise),
+    /// `[x, weight]` to `x` over its root mean square along the last dimension, times `weight`.
+    RmsNorm {
+        /// Added to the mean square.
+        epsilon: f64,
+    },
+    /// `[x, weight, dy]` to `[dx, dweight]`.
+    RmsNormBackward {
+        /// Added to the mean square.
+        epsilon: f64,
+    },
+    /// Turns pairs from the two halves of each head. The inputs are `[rows, tokens, heads, width]`,
+    /// and the cosines and the sines as `[tokens, width / 2]`.
+    Rotary {
+        /// Whether to turn the other way, which is also the backward pass.
+        inverse: bool,
+    },
+    /// `[gate, up]` to `silu(gate) × up`.
+    SwiGlu,
+    /// `[gate, up, dy]` to `[dgate, dup]`.
+    SwiGluBackward,
+    /// Causal attention of `[q, k, v]`, each `[rows, tokens, heads, width]`. A head of `k` and `v`
+    /// serves a group of consecutive heads of `q`.
+    Attention(Causal),
+    /// `[q, k, v, dy]` to `[dq, dk, dv]`.
+    AttentionBackward(Causal),
+    /// `[hidden, weight, targets]` to the log-sum-exp of each row of `hidden × weightᵀ`, and its
+    /// target's logit, which is 0 if that class is not here. Both are `[rows]`, like the targets.
+    CrossEntropy {
+        /// The class of the weight's first row.
+        first_class: usize,
+    },
+    /// `[hidden, weight, targets, log_sum_exp, dloss]` to the wanted ones of `[dhidden, dweight]`.
+    CrossEntropyBackward {
+        /// The class of the weight's first row.
+        first_class: usize,
+        /// Which gradients to compute.
+        wanted: Gradient,
+    },
 }
 
-const ADAMW: &str = "AdamW";
-const SUM_SQUARES: &str = "SumSquares";
+/// The options of causal attention.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Causal {
+    /// Multiplies the scores.
+    pub scale: f64,
+    /// The position of the first query. A query sees the keys up to its own position.
+    pub offset: usize,
+}
+
+/// The inputs of [`Kernel::CrossEntropy`] that need a gradient.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Gradient {
+    /// The hidden states.
+    pub hidden: bool,
+    /// The weight.
+    pub weight: bool,
+}
 
 impl Kernel {
-    /// The ids of all the custom ops that [`Kernel::to_ir`] makes.
-    pub const IDS: [&str; 2] = [ADAMW, SUM_SQUARES];
-
-    /// Runs the backend's own version.
-    pub fn run<B: Kernels>(&self, inputs: Vec<FloatTensor<B>>) -> Vec<FloatTensor<B>> {
+    /// The shape and dtype of each output, given those of the inputs.
+    pub(crate) fn outputs(&self, inputs: &[(Shape, DType)]) -> Vec<(Shape, DType)> {
+        let like = |indices: &[usize]| indices.iter().map(|i| inputs[*i].clone()).collect();
+        let sums = |len| (Shape::new([len]), accumulator(inputs[0].1).into());
         match self {
-            Self::AdamW(step) => B::adamw(step, fixed(inputs)).into(),
-            Self::SumSquares => fixed::<_, 1>(inputs).map(B::sum_squares).into(),
-        }
-    }
-
-    /// Runs the version made of plain tensor operations.
-    pub fn run_reference<B: Backend>(&self, inputs: Vec<FloatTensor<B>>) -> Vec<FloatTensor<B>> {
-        match self {
-            Self::AdamW(step) => reference::adamw::<B>(step, fixed(inputs)).into(),
-            Self::SumSquares => fixed::<_, 1>(inputs)
-                .map(reference::sum_squares::<B>)
-                .into(),
-        }
-    }
-
-    /// Describes the call, taking an id for each output from `new_id`.
-    pub fn to_ir(&self, inputs: &[TensorIr], mut new_id: impl FnMut() -> TensorId) -> CustomOpIr {
-        let mut output = |shape: Shape, dtype: DType| TensorIr::uninit(new_id(), shape, dtype);
-        match self {
-            Self::AdamW(step) => {
-                let outputs = [0, 2, 3].map(|i| output(inputs[i].shape.clone(), inputs[i].dtype));
-                let scalars = vec![
-                    ScalarIr::Float(step.lr),
-                    ScalarIr::Float(step.beta_1),
-                    ScalarIr::Float(step.beta_2),
-                    ScalarIr::Float(step.epsilon),
-                    ScalarIr::Float(step.weight_decay),
-                    ScalarIr::Float(step.grad_scale),
-                    ScalarIr::UInt(step.time),
-                ];
-                CustomOpIr::with_scalars(ADAMW, inputs, &outputs, scalars)
-            }
-            Self::SumSquares => {
-                let dtype = reference::accumulator(inputs[0].dtype).into();
-                CustomOpIr::new(SUM_SQUARES, inputs, &[output(Shape::new([1]), dtype)])
+            Self::AdamW(_) => like(&[0, 2, 3]),
+            Self::SumSquares => vec![sums(1)],
+            Self::Perturb { .. }
+            | Self::AddNoise(_)
+            | Self::RmsNorm { .. }
+            | Self::Rotary { .. }
+            | Self::SwiGlu
+            | Self::Attention(_) => like(&[0]),
+            Self::RmsNormBackward { .. } | Self::SwiGluBackward => like(&[0, 1]),
+            Self::AttentionBackward(_) => like(&[0, 1, 2]),
+            Self::CrossEntropy { .. } => vec![sums(inputs[0].0[0]); 2],
+            Self::CrossEntropyBackward { wanted, .. } => {
+                like(&[0, 1][usize::from(!wanted.hidden)..1 + usize::from(wanted.weight)])
             }
         }
     }
 
-    /// The call that `op` describes, if it is one of ours.
-    pub fn from_ir(op: &CustomOpIr) -> Option<Self> {
-        match (op.id.as_str(), op.scalars.as_slice()) {
-            (ADAMW, [lr, beta_1, beta_2, epsilon, weight_decay, grad_scale, time]) => {
-                Some(Self::AdamW(AdamWStep {
-                    lr: lr.elem(),
-                    beta_1: beta_1.elem(),
-                    beta_2: beta_2.elem(),
-                    epsilon: epsilon.elem(),
-                    weight_decay: weight_decay.elem(),
-                    grad_scale: grad_scale.elem(),
-                    time: time.elem(),
-                }))
+    /// The call for a member that has only `rows`, along `dim`, of an input of shape `whole`. Most
+    /// kernels do not depend on where an element is.
+    #[must_use]
+    pub fn within(mut self, input: usize, whole: &[usize], dim: usize, rows: Range<usize>) -> Self {
+        match (&mut self, input, dim) {
+            (Self::AddNoise(noise), 0, _) => noise.narrow(whole, dim, rows),
+            (Self::Attention(causal) | Self::AttentionBackward(causal), 0, 1) => {
+                causal.offset += rows.start;
             }
-            (SUM_SQUARES, []) => Some(Self::SumSquares),
-            _ => None,
+            (
+                Self::CrossEntropy { first_class } | Self::CrossEntropyBackward { first_class, .. },
+                1,
+                0,
+            ) => *first_class += rows.start,
+            _ => {}
         }
+        self
     }
 }
 
-fn fixed<T, const N: usize>(inputs: Vec<T>) -> [T; N] {
+/// The inputs of a kernel as an array.
+pub(crate) fn fixed<T, const N: usize>(inputs: Vec<T>) -> [T; N] {
     inputs.try_into().unwrap_or_else(|inputs: Vec<T>| {
         panic!("the kernel takes {N} tensors, not {}", inputs.len())
     })

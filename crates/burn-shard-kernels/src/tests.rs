@@ -7,7 +7,9 @@ use burn_flex::{Flex, FlexDevice};
 use burn_ir::HandleKind;
 use burn_std::future::block_on;
 
-use crate::{AdamWStep, Buffer, Kernel, MemberBackend, reference};
+use crate::{
+    AdamWStep, Buffer, Causal, Gradient, Kernel, Kernels, MemberBackend, Noise, reference,
+};
 
 const STEP: AdamWStep = AdamWStep {
     lr: 0.01,
@@ -58,44 +60,191 @@ fn adamw_inputs<B: MemberBackend>(shape: [usize; 2], on: &B::Device) -> [FloatTe
     ]
 }
 
-fn adamw_matches_the_reference<B: MemberBackend>(device: &B::Device) {
+/// Calls of every kernel, with sizes below a vector, odd, and over several blocks.
+pub(crate) fn calls<B: MemberBackend>(
+    on: &B::Device,
+    dtype: DType,
+) -> Vec<(Kernel, Vec<FloatTensor<B>>)> {
+    let from = |values: Vec<f32>, shape: &[usize], dtype| {
+        B::float_from_data(
+            TensorData::new(values, shape.to_vec()).convert_dtype(dtype),
+            on,
+        )
+    };
+    let new = |shape: &[usize], phase| from(wave(shape.iter().product(), phase), shape, dtype);
+    let wide =
+        |shape: &[usize], phase| from(wave(shape.iter().product(), phase), shape, DType::F32);
+    let mut calls = Vec::new();
+
     for shape in SHAPES {
-        let got = B::adamw(&STEP, adamw_inputs::<B>(shape, device));
-        let want = reference::adamw::<Flex>(&STEP, adamw_inputs::<Flex>(shape, &FlexDevice));
-        for (got, want) in got.into_iter().zip(want) {
-            assert_close(&values::<B>(got), &values::<Flex>(want), 1e-6);
+        let (x, weight) = (|phase| new(&shape, phase), || new(&shape[1..], 5));
+        let transposed = || B::float_transpose(new(&[shape[1], shape[0]], 1));
+        let noise = Kernel::AddNoise(Noise::new(0x1234_5678_9abc_def0, 0.3, 0.9));
+        let whole = [shape[0], shape[1] + 5];
+        calls.extend([
+            (Kernel::AdamW(STEP), adamw_inputs::<B>(shape, on).into()),
+            (Kernel::SumSquares, vec![transposed()]),
+            (
+                Kernel::Perturb {
+                    scale: 0.3,
+                    floor: None,
+                },
+                vec![x(0), transposed()],
+            ),
+            (
+                Kernel::Perturb {
+                    scale: -2.0,
+                    floor: Some(0.01),
+                },
+                vec![x(0), x(1)],
+            ),
+            (noise, vec![x(0)]),
+            (noise.within(0, &whole, 1, 2..2 + shape[1]), vec![x(0)]),
+            (
+                Kernel::RmsNorm { epsilon: 0.01 },
+                vec![transposed(), weight()],
+            ),
+            (
+                Kernel::RmsNormBackward { epsilon: 0.01 },
+                vec![x(0), weight(), transposed()],
+            ),
+            (
+                Kernel::SwiGlu,
+                vec![B::float_mul_scalar(x(0), 16.0.into()), transposed()],
+            ),
+            (
+                Kernel::SwiGluBackward,
+                vec![B::float_mul_scalar(x(0), 4.0.into()), x(1), x(2)],
+            ),
+        ]);
+    }
+    for [rows, queries, keys, heads, groups, width] in [
+        [1, 1, 1, 1, 1, 2],
+        [2, 37, 37, 6, 2, 8],
+        [3, 5, 24, 3, 1, 6],
+    ] {
+        let (q, k) = (
+            |p| new(&[rows, queries, heads, width], p),
+            |p| new(&[rows, keys, groups, width], p),
+        );
+        let table = |phase| wide(&[queries, width / 2], phase);
+        // The last keys of the third case are later than every query.
+        let causal = Causal {
+            scale: 0.7,
+            offset: (keys - queries) / 2,
+        };
+        calls.extend([
+            (
+                Kernel::Rotary { inverse: false },
+                vec![q(0), table(1), table(2)],
+            ),
+            (
+                Kernel::Rotary { inverse: true },
+                vec![q(0), table(1), table(2)],
+            ),
+            (Kernel::Attention(causal), vec![q(0), k(1), k(2)]),
+            (
+                Kernel::AttentionBackward(causal),
+                vec![q(0), k(1), k(2), q(3)],
+            ),
+        ]);
+    }
+    for [rows, classes, width] in [[1, 1, 1], [37, 263, 5], [8, 64, 4]] {
+        // Some targets belong to the classes before these, and some to those after.
+        let targets = (0..rows)
+            .map(|row| (row * 53 % (classes + 20)) as f32)
+            .collect();
+        let inputs = vec![
+            new(&[rows, width], 0),
+            new(&[classes, width], 1),
+            from(targets, &[rows], DType::F32),
+        ];
+        calls.push((Kernel::CrossEntropy { first_class: 9 }, inputs.clone()));
+        for (hidden, weight) in [(true, true), (true, false), (false, true)] {
+            let total = B::float_add_scalar(wide(&[rows], 2), 6.0.into());
+            let inputs = [inputs.clone(), vec![total, wide(&[rows], 3)]].concat();
+            let wanted = Gradient { hidden, weight };
+            calls.push((
+                Kernel::CrossEntropyBackward {
+                    first_class: 9,
+                    wanted,
+                },
+                inputs,
+            ));
         }
     }
+    calls
+}
+
+/// The reference runs on Flex in `f64`, from the same rounded inputs.
+fn match_the_reference<B: MemberBackend>(device: &B::Device, dtype: DType, tolerance: f32) {
+    for (kernel, inputs) in calls::<B>(device, dtype) {
+        let described: Vec<_> = inputs.iter().map(|x| (x.shape(), x.dtype())).collect();
+        let exact = inputs.iter().map(|x| {
+            let data = block_on(B::float_into_data(x.clone())).unwrap();
+            Flex::float_from_data(data.convert_dtype(DType::F64), &FlexDevice)
+        });
+        let want = reference::run::<Flex>(&kernel, exact.collect());
+        let got = B::run_kernel(&kernel, inputs);
+
+        println!("{kernel:?} of {described:?}");
+        let declared: Vec<_> = got.iter().map(|x| (x.shape(), x.dtype())).collect();
+        assert_eq!(declared, kernel.outputs(&described));
+        for (got, want) in got.into_iter().zip(want) {
+            assert_close(&values::<B>(got), &values::<Flex>(want), tolerance);
+        }
+    }
+}
+
+fn every_kernel_matches_the_reference<B: MemberBackend>(device: &B::Device) {
+    match_the_reference::<B>(device, DType::F32, 2e-5);
+}
+
+fn every_kernel_matches_in_half_precision<B: MemberBackend>(device: &B::Device) {
+    // Eight units in the last place: a GPU rounds between the products of attention.
+    for (dtype, unit) in [(DType::F16, 1.0 / 1024.0), (DType::BF16, 1.0 / 128.0)] {
+        if B::supports_dtype(device, dtype) {
+            match_the_reference::<B>(device, dtype, 8.0 * unit);
+        }
+    }
+}
+
+fn shards_are_added_in_f32<B: MemberBackend>(device: &B::Device) {
+    let shard = |value: f32| {
+        B::float_from_data(
+            TensorData::new(vec![value; 12], [3, 4]).convert_dtype(DType::F16),
+            device,
+        )
+    };
+    // In `f16`, 2048 + 1 is 2048.
+    let sum = B::sum_shards([2048.0, 1.0, 1.0, 1.0, 1.0].map(shard).into());
+    assert_eq!(
+        (sum.dtype(), values::<B>(sum)),
+        (DType::F16, vec![2052.0; 12])
+    );
 }
 
 fn adamw_works_in_place<B: MemberBackend>(device: &B::Device) {
     let inputs = adamw_inputs::<B>([32, 16], device);
     let before = [0, 2, 3].map(|i| buffer::<B>(&inputs[i]));
-    let outputs = B::adamw(&STEP, inputs);
-    assert_eq!(outputs.each_ref().map(buffer::<B>), before);
+    let outputs = B::run_kernel(&Kernel::AdamW(STEP), inputs.into());
+    assert!(outputs.iter().map(buffer::<B>).eq(before));
 }
 
 fn adamw_leaves_a_clone_alone<B: MemberBackend>(device: &B::Device) {
     let inputs = adamw_inputs::<B>([32, 16], device);
     let clone = inputs[0].clone();
-    let [weight, ..] = B::adamw(&STEP, inputs);
+    let weight = B::run_kernel(&Kernel::AdamW(STEP), inputs.into()).remove(0);
     assert_ne!(values::<B>(weight), wave(512, 0));
     assert_eq!(values::<B>(clone), wave(512, 0));
-}
-
-fn sum_squares_matches_the_reference<B: MemberBackend>(device: &B::Device) {
-    for shape in SHAPES {
-        let got = B::sum_squares(B::float_transpose(tensor::<B>(shape, 1, device)));
-        let want = reference::sum_squares::<Flex>(tensor::<Flex>(shape, 1, &FlexDevice));
-        assert_close(&values::<B>(got), &values::<Flex>(want), 1e-5);
-    }
 }
 
 fn sum_squares_keeps_a_non_finite_value<B: MemberBackend>(device: &B::Device) {
     for bad in [f32::NAN, f32::NEG_INFINITY] {
         let mut data = wave(1000, 0);
         data[777] = bad;
-        let sum = B::sum_squares(B::float_from_data(TensorData::new(data, [1000]), device));
+        let tensor = B::float_from_data(TensorData::new(data, [1000]), device);
+        let sum = B::run_kernel(&Kernel::SumSquares, vec![tensor]).remove(0);
         assert!(!values::<B>(sum)[0].is_finite());
     }
 }
@@ -111,8 +260,9 @@ fn a_copy_of_a_slice_holds_only_the_slice<B: MemberBackend>(device: &B::Device) 
 
 macro_rules! on_backend {
     ($module:ident, $backend:ty, $device:expr) => {
-        on_backend!($module, $backend, $device; adamw_matches_the_reference, adamw_works_in_place,
-            adamw_leaves_a_clone_alone, sum_squares_matches_the_reference,
+        on_backend!($module, $backend, $device; every_kernel_matches_the_reference, every_kernel_matches_in_half_precision,
+            shards_are_added_in_f32, adamw_works_in_place,
+            adamw_leaves_a_clone_alone,
             sum_squares_keeps_a_non_finite_value, a_copy_of_a_slice_holds_only_the_slice);
     };
     ($module:ident, $backend:ty, $device:expr; $($test:ident),*) => {
@@ -150,7 +300,7 @@ fn the_reference_adamw_follows_the_definition() {
         let w = f64::from(w[i]);
         (w - 0.01 * (m / (v.sqrt() + 1e-8) + 0.3 * w)) as f32
     });
-    let [got, ..] = reference::adamw::<Flex>(&STEP, inputs);
+    let got = reference::run::<Flex>(&Kernel::AdamW(STEP), inputs.into()).remove(0);
     assert_close(&values::<Flex>(got), &want.collect::<Vec<_>>(), 1e-6);
 }
 
@@ -158,7 +308,7 @@ fn the_reference_adamw_follows_the_definition() {
 fn a_half_precision_weight_keeps_f32_moments() {
     let [weight, grad, moment_1, moment_2] = adamw_inputs::<Flex>([7, 13], &FlexDevice);
     let [weight, grad] = [weight, grad].map(|t| Flex::float_cast(t, FloatDType::BF16));
-    let outputs = Kernel::AdamW(STEP).run::<Flex>(vec![weight, grad, moment_1, moment_2]);
+    let outputs = Flex::run_kernel(&Kernel::AdamW(STEP), vec![weight, grad, moment_1, moment_2]);
     let dtypes: Vec<_> = outputs.iter().map(TensorMetadata::dtype).collect();
     assert_eq!(dtypes, [DType::BF16, DType::F32, DType::F32]);
 }
@@ -207,5 +357,49 @@ fn shards_of_any_layout_add_up_and_join() {
                 assert_eq!(values::<Flex>(got), values::<Flex>(want));
             }
         }
+    }
+}
+
+#[test]
+fn every_call_survives_the_ir() {
+    let mut ids = std::collections::BTreeSet::new();
+    for (kernel, _) in calls::<Flex>(&FlexDevice, DType::F32) {
+        let (id, scalars) = kernel.encode();
+        let op = burn_ir::CustomOpIr::with_scalars(id, &[], &[], scalars);
+        assert_eq!(Kernel::from_ir(&op), Some(kernel));
+        ids.insert(id);
+    }
+    assert_eq!(ids, Kernel::IDS.iter().copied().collect());
+}
+
+#[test]
+fn noise_is_standard_normal_and_independent() {
+    const COUNT: usize = 100_000;
+    let draw = |key| {
+        let zeros = Flex::float_zeros([COUNT].into(), &FlexDevice, FloatDType::F32);
+        let kernel = Kernel::AddNoise(Noise::new(key, 1.0, 1.0));
+        values::<Flex>(Flex::run_kernel(&kernel, vec![zeros]).remove(0))
+    };
+    let (z, other) = (draw(0x0123_4567_89ab_cdef), draw(0xfedc_ba98_7654_3211));
+    let mean =
+        |f: &dyn Fn(usize) -> f32| (0..COUNT).map(|i| f64::from(f(i))).sum::<f64>() / COUNT as f64;
+    // Five standard errors of a variable with a variance of 1.
+    let limit = 5.0 / (COUNT as f64).sqrt();
+    assert!(mean(&|i| z[i]).abs() < limit);
+    assert!((mean(&|i| z[i].powi(2)) - 1.0).abs() < limit * 2f64.sqrt());
+    assert!((mean(&|i| z[i].powi(4)) - 3.0).abs() < limit * 96f64.sqrt());
+    assert!(mean(&|i| z[i] * z[(i + 1) % COUNT]).abs() < limit);
+    assert!(mean(&|i| z[i] * other[i]).abs() < limit);
+}
+
+#[test]
+fn a_nan_reaches_the_outputs_of_every_cpu_kernel() {
+    for (kernel, mut inputs) in calls::<Flex>(&FlexDevice, DType::F32) {
+        inputs[0] = Flex::float_mul_scalar(inputs[0].clone(), f32::NAN.into());
+        let first = Flex::run_kernel(&kernel, inputs).remove(0);
+        assert!(
+            values::<Flex>(first).iter().any(|value| value.is_nan()),
+            "{kernel:?}"
+        );
     }
 }

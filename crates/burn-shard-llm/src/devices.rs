@@ -1,9 +1,9 @@
 use std::{fmt, str::FromStr};
 
-use burn::tensor::Device;
-use burn_shard::Mesh;
+use burn::tensor::{Device, FloatDType};
+use burn_shard::{Mesh, NamedParams, Report, View};
 
-use crate::Error;
+use crate::{CausalLm, Error, names::named};
 
 /// Where to train, written as `cpu:N`, `cuda:0,1`, `wgpu:0,0` or `plain`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,6 +17,70 @@ pub enum Devices {
     Cuda(Vec<usize>),
     /// One member on each of these wgpu adapters, which may repeat.
     Wgpu(Vec<usize>),
+}
+
+/// The dtype of the forward and backward passes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Precision {
+    /// That of the weights.
+    F32,
+    /// Weights are cast at each use. Sums, norms and rotary angles are still `f32`.
+    Bf16,
+}
+
+named!(Precision { F32 = "f32", Bf16 = "bf16" });
+
+/// The devices of a job, which can compute in its precision.
+pub(crate) struct Hardware {
+    pub mesh: Option<Mesh>,
+    /// Without autodiff.
+    pub device: Device,
+    dtype: FloatDType,
+}
+
+impl Hardware {
+    pub fn new(devices: &Devices, precision: Precision) -> Result<Self, Error> {
+        let mesh = devices.mesh()?;
+        let device = mesh.as_ref().map_or_else(Device::flex, Mesh::device);
+        let dtype = if precision == Precision::F32 {
+            FloatDType::F32
+        } else {
+            FloatDType::BF16
+        };
+        if !mesh
+            .iter()
+            .flat_map(Mesh::members)
+            .all(|member| member.supports_dtype(dtype))
+        {
+            return Err(Error::Setting(format!(
+                "{devices} does not support {precision}"
+            )));
+        }
+        Ok(Self {
+            mesh,
+            device,
+            dtype,
+        })
+    }
+
+    pub fn members(&self) -> usize {
+        self.mesh.as_ref().map_or(1, |mesh| mesh.members().len())
+    }
+
+    pub fn view<'a>(&self, model: &'a CausalLm) -> Result<View<'a, CausalLm>, Error> {
+        Ok(model.in_precision(self.dtype)?)
+    }
+
+    /// The mesh's ledger once all work is done. Without a mesh it is empty.
+    pub fn report(&self) -> Result<Report, Error> {
+        Ok(self
+            .mesh
+            .as_ref()
+            .map(Mesh::report)
+            .transpose()?
+            .unwrap_or_default())
+    }
 }
 
 impl Devices {

@@ -35,6 +35,9 @@ pub enum Error {
     /// A setting makes no sense, or asks for a device that is not there.
     #[error("{0}")]
     Setting(String),
+    /// A loss or a logit is a NaN or an infinity.
+    #[error("{0}")]
+    NonFinite(String),
     /// A step could not be taken. The weights are as they were before it.
     #[error("stopped at step {step}, before it reached the weights: {problem}")]
     #[non_exhaustive]
@@ -44,7 +47,7 @@ pub enum Error {
         /// What went wrong.
         problem: String,
     },
-    /// The mesh or a device failed.
+    /// The mesh or a device failed, a checkpoint did, or a parameter was misnamed.
     #[error(transparent)]
     Mesh(#[from] burn_shard::Error),
 }

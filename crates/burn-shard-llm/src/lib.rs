@@ -1,15 +1,26 @@
-//! Language models for burn-shard: Llama 2 and 3, SmolLM2, Qwen2 and GPT-2 as ordinary Burn modules,
-//! Hugging Face folders, datasets, and the training loop of `burn-shard finetune`.
+//! Language models for burn-shard: Llama 2 and 3, SmolLM2, Mistral, Qwen2, Qwen3 and GPT-2 as ordinary
+//! Burn modules, Hugging Face folders, datasets, and what the `burn-shard` command runs.
 
 mod data;
 mod devices;
 mod error;
+mod evaluate;
 mod finetune;
+mod generate;
 mod hf;
+mod lora;
 mod model;
+mod names;
 
-pub use devices::Devices;
+pub use data::RowFormat;
+pub use devices::{Devices, Precision};
 pub use error::Error;
-pub use finetune::{Event, Finetune, MemberSummary, Schedule, StepMetrics, Summary};
+pub use evaluate::{Evaluate, Evaluation};
+pub use finetune::{
+    Event, Finetune, FrozenSlice, MemberSummary, Method, Outcome, Plan, Schedule, Shard,
+    StepMetrics, Summary,
+};
+pub use generate::Generate;
 pub use hf::Pretrained;
+pub use lora::Lora;
 pub use model::CausalLm;

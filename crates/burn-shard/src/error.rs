@@ -1,8 +1,10 @@
-use std::fmt;
+use std::{fmt, ops::RangeBounds};
 
 use burn::tensor::ExecutionError;
 
-/// What can go wrong on a mesh or in an optimizer step.
+use crate::Mismatches;
+
+/// What can go wrong.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -24,6 +26,21 @@ pub enum Error {
         /// What is wrong with it.
         problem: String,
     },
+    /// A name or a pattern matches no parameter.
+    #[error("no parameter matches `{pattern}`; the nearest names are `{}`", nearest.join("`, `"))]
+    #[non_exhaustive]
+    NoMatch {
+        /// What was asked for.
+        pattern: String,
+        /// The names that are most like it.
+        nearest: Vec<String>,
+    },
+    /// A checkpoint could not be written or read. The message names the file.
+    #[error("{0}")]
+    Checkpoint(String),
+    /// A checkpoint has other parameters than the module.
+    #[error("the checkpoint does not fit the module; {0}")]
+    Mismatch(Mismatches),
     /// A gradient holds a NaN or an infinity, or is so large that its norm overflows.
     #[error("the gradient of `{name}` is not finite")]
     #[non_exhaustive]
@@ -40,6 +57,23 @@ impl Error {
             problem: problem.to_string(),
         }
     }
+
+    pub(crate) fn into_execution(self) -> ExecutionError {
+        ExecutionError::with_context(self.to_string())
+    }
+}
+
+pub(crate) fn require(what: &str, value: f64, range: impl RangeBounds<f64>) -> Result<(), Error> {
+    match range.contains(&value) {
+        true => Ok(()),
+        false => Err(Error::InvalidArgument(format!("{what} cannot be {value}"))),
+    }
+}
+
+impl From<burn_shard_format::Error> for Error {
+    fn from(error: burn_shard_format::Error) -> Self {
+        Self::Checkpoint(error.to_string())
+    }
 }
 
 impl From<ExecutionError> for Error {
@@ -51,13 +85,18 @@ impl From<ExecutionError> for Error {
 /// An error together with the module that the failed call took, unchanged.
 pub struct Rejected<M> {
     module: Box<M>,
-    error: Error,
+    error: Box<Error>,
 }
 
 impl<M> Rejected<M> {
-    pub(crate) fn new(module: M, error: Error) -> Self {
-        let module = Box::new(module);
-        Self { module, error }
+    pub(crate) fn unless(result: Result<(), Error>, module: M) -> Result<M, Self> {
+        match result {
+            Ok(()) => Ok(module),
+            Err(error) => Err(Self {
+                module: Box::new(module),
+                error: Box::new(error),
+            }),
+        }
     }
 
     /// Why the call failed.
@@ -73,7 +112,7 @@ impl<M> Rejected<M> {
 
 impl<M> From<Rejected<M>> for Error {
     fn from(rejected: Rejected<M>) -> Self {
-        rejected.error
+        *rejected.error
     }
 }
 

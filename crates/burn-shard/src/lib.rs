@@ -2,6 +2,8 @@
 //!
 //! A [`Mesh`] makes several devices act as one Burn device. Weights, gradients and optimizer state
 //! are stored in slices across its members, and a program means what it means on one device.
+//! [`NamedParams`] reads, edits, freezes and moves parameters by name, [`Perturbation`] moves them
+//! for a pass, and [`Checkpoints`] saves them. All but the mesh also work on a plain device.
 //!
 //! ```
 //! use burn::{nn::LinearConfig, prelude::*, tensor::Distribution};
@@ -26,17 +28,23 @@
 
 mod batch;
 mod bridge;
+mod checkpoint;
 mod error;
-mod kernels;
 mod mesh;
+pub mod ops;
 mod optim;
 mod params;
-mod shard;
+mod perturb;
+mod tensor;
 mod transfer;
 
 pub use batch::Batch;
 pub use burn_shard_backend::{MemberReport, Partition, Placement, Report};
+pub use burn_shard_format::{Consolidation, Precision};
+pub use checkpoint::{Checkpoint, Checkpoints, Export, FrozenSet, Mismatches, Saving, Snapshot};
 pub use error::{Error, Rejected};
 pub use mesh::Mesh;
 pub use optim::{AdamWConfig, Gradients, Optimizer};
+pub use params::{NamedParams, ParamInfo, ParamTable, Part, Policy, View};
+pub use perturb::{FreeLb, Mezo, MezoStep, Perturbation, Perturbed};
 pub use transfer::{download, upload};

@@ -7,7 +7,7 @@ use burn::{
 };
 use burn_shard_backend::Target;
 
-use crate::{Batch, Error, Placement, Report, bridge::Lease, shard};
+use crate::{Batch, Error, Placement, Rejected, Report, bridge::Lease, params};
 
 /// Several devices, its members, that act as one Burn device.
 ///
@@ -55,8 +55,8 @@ impl Mesh {
     /// The module may be on this mesh, on another or on a plain device, and keeps its ids, its
     /// autodiff settings and its frozen parameters. Weights are initialised and moved one at a time.
     /// Fields that share a `ParamId` become one tensor, which is frozen if any of them was.
-    pub fn shard<M: Module>(&self, module: M) -> Result<M, Error> {
-        shard::shard(module, &self.link)
+    pub fn shard<M: Module>(&self, mut module: M) -> Result<M, Rejected<M>> {
+        Rejected::unless(params::shard(&mut module, &self.link.device), module)
     }
 
     /// Puts a batch on the mesh, divided among the members along its first dimension that is longer

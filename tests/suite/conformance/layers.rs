@@ -10,6 +10,10 @@ cases! {
         let (table, ids) = (t.float([7, 4]), t.int([3, 5], 7));
         t.check(embedding(table, ids));
     };
+    gradients "embedding of fewer tokens than rows" => |t| {
+        let (table, ids) = (t.float([11, 3]), t.int([2, 4], 11));
+        t.check(embedding(table, ids));
+    };
     gradients "linear" => |t| {
         let (x, weight, bias) = (t.float([3, 2, 5]), t.float([5, 4]), t.float([4]));
         t.check(linear(x.clone().slice([0..1]), weight.clone(), None));

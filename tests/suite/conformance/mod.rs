@@ -1,6 +1,7 @@
 //! Every op, under every placement of each input, on 1 to 5 members: values and gradients against a
 //! plain device of the same backend.
 
+mod fused;
 mod harness;
 mod layers;
 mod movement;
@@ -14,7 +15,8 @@ use burn_shard::Mesh;
 
 use harness::{Case, Sweep, sweep};
 
-const FAMILIES: [&[Case]; 4] = [
+const FAMILIES: [&[Case]; 5] = [
+    fused::CASES,
     pointwise::CASES,
     reductions::CASES,
     movement::CASES,
@@ -25,7 +27,7 @@ macro_rules! on_device {
     ($module:ident, $device:expr, $sweep:expr) => {
         mod $module {
             use super::*;
-            on_device!($device, $sweep; pointwise, reductions, movement, layers);
+            on_device!($device, $sweep; pointwise, reductions, movement, layers, fused);
         }
     };
     ($device:expr, $sweep:expr; $($family:ident),*) => {
@@ -62,6 +64,9 @@ const NOT_SENT_HERE: &[&str] = &[
     // `optimizer`
     "AdamW",
     "SumSquares",
+    // `perturbation`
+    "Perturb",
+    "AddNoise",
 ];
 
 #[test]

@@ -9,7 +9,7 @@ use burn_backend::{Distribution, Shape, TensorData};
 use burn_ir::OperationIr;
 use burn_shard_kernels::MemberBackend;
 
-pub(crate) use random::Generator;
+pub use random::Generator;
 
 use crate::{
     Placement, host,

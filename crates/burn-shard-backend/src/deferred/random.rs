@@ -9,24 +9,26 @@ use rayon::prelude::*;
 use crate::placement::Region;
 
 /// A stream of keys, or of any other 64-bit values: SplitMix64 (Steele, Lea and Flood, 2014).
-#[derive(Clone, Debug)]
-pub(crate) struct Generator {
-    seed: u64,
-    drawn: u64,
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Generator {
+    /// Chooses the stream.
+    pub seed: u64,
+    /// How many values have been taken.
+    pub drawn: u64,
 }
 
 impl Generator {
-    pub fn new(seed: u64) -> Self {
+    pub(crate) fn new(seed: u64) -> Self {
         Self { seed, drawn: 0 }
     }
 
-    pub fn next(&mut self) -> u64 {
+    pub(crate) fn next(&mut self) -> u64 {
         self.drawn += 1;
         nth(self.seed, self.drawn)
     }
 
     /// A number in `0..bound`.
-    pub fn below(&mut self, bound: usize) -> usize {
+    pub(crate) fn below(&mut self, bound: usize) -> usize {
         (self.next() % bound as u64) as usize
     }
 

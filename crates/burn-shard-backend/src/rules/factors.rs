@@ -103,7 +103,7 @@ impl Call {
                 let target = off_axes(inputs[0]);
                 vec![target.clone(), vec![None], target.clone(), target]
             }
-            Rule::Factors(spec) | Rule::Contraction(spec) => {
+            Rule::Factors(spec) | Rule::Contraction(spec) | Rule::Head(spec, _) => {
                 notation::labels(spec, self.unrestricted, inputs, outputs)
             }
             Rule::Random | Rule::Fallback | Rule::Refused(_) => Vec::new(),

@@ -24,6 +24,7 @@ pub(crate) enum Combine {
     Max,
     /// For booleans, all.
     Min,
+    LogSumExp,
 }
 
 /// The rule of a family of ops. Several take the dimensions that the op names, its [`Call::axes`].
@@ -48,6 +49,9 @@ pub(crate) enum Rule {
     /// Like `Factors`, for an op that applies a weight or makes a weight's gradient. It is worth
     /// dividing even when no input is split.
     Contraction(&'static str),
+    /// Like `Factors`, for the output layer, whose second operand is its weight. That is usually
+    /// larger than the batch, so the batch may go to it. The first output is combined as given.
+    Head(&'static str, Combine),
     /// Pointwise in the placement of the optimizer state. The first operand is a weight, and
     /// returns to the placement it had.
     Update,
@@ -71,9 +75,9 @@ pub(crate) struct Call {
 }
 
 impl Call {
-    pub fn combine(&self) -> Combine {
+    pub fn combine(&self, output: usize) -> Combine {
         match self.rule {
-            Rule::Reduce(combine) => combine,
+            Rule::Reduce(combine) | Rule::Head(_, combine) if output == 0 => combine,
             _ => Combine::Sum,
         }
     }
@@ -96,6 +100,7 @@ impl fmt::Display for Rule {
         match self {
             Self::Factors(spec) => write!(f, "Factors `{spec}`"),
             Self::Contraction(spec) => write!(f, "Contraction `{spec}`"),
+            Self::Head(spec, _) => write!(f, "Head `{spec}`"),
             Self::Refused(reason) => write!(f, "Refused: {reason}"),
             other => write!(f, "{other:?}"),
         }

@@ -3,8 +3,8 @@
 
 use burn_backend::{Slice, tensor::IndexingUpdateOp};
 use burn_ir::{
-    ActivationOperationIr, BaseOperationIr, BoolOperationIr, FloatOperationIr, IntOperationIr,
-    ModuleOperationIr, NumericOperationIr, OperationIr, TensorIr,
+    ActivationOperationIr, BaseOperationIr, BoolOperationIr, CustomOpIr, FloatOperationIr,
+    IntOperationIr, ModuleOperationIr, NumericOperationIr, OperationIr, TensorIr,
 };
 use burn_shard_kernels::Kernel;
 
@@ -140,8 +140,36 @@ rules! { module, MODULE, ModuleOperationIr;
     DeformableConv2d | DeformableConv2dBackward => Fallback, {};
 }
 
-const ADAMW: (&str, Rule) = ("AdamW", Update);
-const SUM_SQUARES: (&str, Rule) = ("SumSquares", Reduce(Sum));
+const KERNELS: &[(&str, Rule)] = &[
+    ("AdamW", Update),
+    ("SumSquares", Reduce(Sum)),
+    // Not `Pointwise`, which may be deferred: these have several outputs, or depend on the index.
+    ("Perturb", Along),
+    ("AddNoise", Along),
+    ("SwiGlu", Along),
+    ("SwiGluBackward", Along),
+    ("RmsNorm", Factors(".._ _ -> .._")),
+    ("RmsNormBackward", Factors(".._ _ .._ -> .._ _")),
+    ("Rotary", Factors("bsh_ s_ s_ -> bsh_")),
+    ("CausalAttention", Factors("bsh_ b_h_ b_h_ -> bsh_")),
+    (
+        "CausalAttentionBackward",
+        Factors("bsh_ b_h_ b_h_ bsh_ -> bsh_ b_h_ b_h_"),
+    ),
+    ("CrossEntropy", Head("n_ v_ n -> n n", LogSumExp)),
+    ("CrossEntropyBackward", Head("n_ v_ n n n -> n_ v_", Sum)),
+];
+
+fn kernel(op: &CustomOpIr) -> Option<Call> {
+    let (name, rule) = *KERNELS.iter().find(|(name, _)| *name == op.id)?;
+    Some(match Kernel::from_ir(op)? {
+        Kernel::SumSquares => call(name, rule, all(&op.inputs[0]), true),
+        Kernel::CrossEntropyBackward { wanted, .. } if !wanted.hidden => {
+            call(name, Head("n_ v_ n n n -> v_", Sum), [], true)
+        }
+        _ => call(name, rule, [], true),
+    })
+}
 
 pub(super) const ROWS: [(&str, &[(&str, Rule)]); 8] = [
     ("Base", BASE),
@@ -151,7 +179,7 @@ pub(super) const ROWS: [(&str, &[(&str, Rule)]); 8] = [
     ("Bool", BOOL),
     ("Activation", ACTIVATION),
     ("Module", MODULE),
-    ("Kernel", &[ADAMW, SUM_SQUARES]),
+    ("Kernel", KERNELS),
 ];
 
 pub(crate) fn lookup(op: &OperationIr) -> Call {
@@ -173,13 +201,9 @@ pub(crate) fn lookup(op: &OperationIr) -> Call {
         OperationIr::Bool(op) => boolean(op),
         OperationIr::Activation(op) => activation(op),
         OperationIr::Module(op) => module(op),
-        OperationIr::Custom(op) => match Kernel::from_ir(op) {
-            Some(Kernel::AdamW(_)) => call(ADAMW.0, ADAMW.1, [], true),
-            Some(Kernel::SumSquares) => {
-                call(SUM_SQUARES.0, SUM_SQUARES.1, all(&op.inputs[0]), true)
-            }
-            None => call("Custom", Refused("a mesh has no such op"), [], true),
-        },
+        OperationIr::Custom(op) => {
+            kernel(op).unwrap_or_else(|| call("Custom", Refused("a mesh has no such op"), [], true))
+        }
         OperationIr::Distributed(_) => {
             let reason = "a mesh is one device, and reduces its own gradients";
             call("AllReduce", Refused(reason), [], true)

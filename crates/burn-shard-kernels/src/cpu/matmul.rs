@@ -4,7 +4,7 @@
 //! inner dimension. Members already share that pool, so here the output is cut into independent
 //! tiles, which idle threads can take over.
 
-use burn_backend::{Shape, TensorMetadata, ops::FloatTensorOps};
+use burn_backend::{DType, FloatDType, Shape, TensorMetadata, ops::FloatTensorOps};
 use burn_flex::{Flex, FlexTensor};
 use rayon::prelude::*;
 
@@ -15,6 +15,10 @@ use super::{from_values, is_f32};
 const TILE: [usize; 2] = [512, 768];
 
 pub(super) fn matmul(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
+    let dtype = lhs.dtype();
+    if matches!(dtype, DType::BF16 | DType::F16) && rhs.dtype() == dtype {
+        return Flex::float_cast(matmul(widen(lhs), widen(rhs)), dtype.into());
+    }
     let suits = |tensor: &FlexTensor| {
         is_f32(tensor) && tensor.rank() == 2 && tensor.layout().num_elements() > 0
     };
@@ -43,6 +47,16 @@ pub(super) fn matmul(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
             }
         });
     from_values(values, Shape::new([rows, columns]))
+}
+
+/// Casts a transposed matrix in its memory order, which spares a transposition.
+fn widen(tensor: FlexTensor) -> FlexTensor {
+    let cast = |tensor| Flex::float_cast(tensor, FloatDType::F32);
+    if tensor.rank() == 2 && !tensor.is_contiguous() {
+        cast(tensor.transpose(0, 1)).transpose(0, 1)
+    } else {
+        cast(tensor)
+    }
 }
 
 struct Output(*mut f32);

@@ -1,35 +1,57 @@
 //! The kernels for Flex: `f32` loops, spread by rayon and compiled by `pulp` for the vector
-//! instructions found at run time. Other dtypes take the reference path.
+//! instructions found at run time. Half-precision inputs are widened, and `f64` takes the reference path.
 
-mod adamw;
+mod attention;
+mod cross_entropy;
+mod lanes;
+mod layers;
 mod matmul;
+mod matrix;
 mod shards;
-mod sum_squares;
+mod weights;
 
 use burn_backend::{Bytes, DType, Shape};
 use burn_flex::{Flex, FlexTensor, Layout};
 use burn_ir::HandleKind;
 
-use crate::{AdamWStep, Buffer, Kernels, MemberBackend, reference};
+use crate::{Buffer, Kernel, Kernels, MemberBackend, kernel::fixed, reference};
 
 /// Elements in one rayon task. Fixed, so that sums do not depend on the number of threads.
 const CHUNK: usize = 1 << 15;
 
 impl Kernels for Flex {
-    fn adamw(step: &AdamWStep, tensors: [FlexTensor; 4]) -> [FlexTensor; 3] {
-        if tensors.iter().all(is_f32) {
-            adamw::adamw(step, tensors)
-        } else {
-            reference::adamw::<Self>(step, tensors)
+    fn run_kernel(kernel: &Kernel, inputs: Vec<FlexTensor>) -> Vec<FlexTensor> {
+        let has_kernel = |x: &FlexTensor| x.dtype() != DType::F64 && x.layout().num_elements() > 0;
+        if !inputs.iter().all(has_kernel) {
+            return reference::run::<Self>(kernel, inputs);
         }
+        reference::widened::<Self>(kernel, inputs, |x| {
+            run(kernel, x.into_iter().map(dense).collect())
+        })
     }
+}
 
-    fn sum_squares(tensor: FlexTensor) -> FlexTensor {
-        if is_f32(&tensor) {
-            sum_squares::sum_squares(tensor)
-        } else {
-            reference::sum_squares::<Self>(tensor)
+/// Most kernels write to an input. `storage_mut` copies one that is shared, so no clone sees that.
+fn run(kernel: &Kernel, x: Vec<FlexTensor>) -> Vec<FlexTensor> {
+    match *kernel {
+        Kernel::AdamW(step) => weights::adamw(&step, fixed(x)).into(),
+        Kernel::SumSquares => vec![weights::sum_squares(fixed(x))],
+        Kernel::Perturb { scale, floor } => vec![weights::perturb(scale, floor, fixed(x))],
+        Kernel::AddNoise(noise) => vec![weights::add_noise(&noise, fixed(x))],
+        Kernel::RmsNorm { epsilon } => vec![layers::rms_norm(epsilon, fixed(x))],
+        Kernel::RmsNormBackward { epsilon } => layers::rms_norm_backward(epsilon, fixed(x)).into(),
+        Kernel::Rotary { inverse } => vec![layers::rotary(inverse, fixed(x))],
+        Kernel::SwiGlu => vec![layers::swiglu(fixed(x))],
+        Kernel::SwiGluBackward => layers::swiglu_backward(fixed(x)).into(),
+        Kernel::Attention(causal) => vec![attention::attention(causal, fixed(x))],
+        Kernel::AttentionBackward(causal) => attention::attention_backward(causal, fixed(x)).into(),
+        Kernel::CrossEntropy { first_class } => {
+            cross_entropy::cross_entropy(first_class, fixed(x)).into()
         }
+        Kernel::CrossEntropyBackward {
+            first_class,
+            wanted,
+        } => cross_entropy::cross_entropy_backward(first_class, wanted, fixed(x)),
     }
 }
 

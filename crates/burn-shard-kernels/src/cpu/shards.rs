@@ -3,7 +3,7 @@
 use burn_backend::{TensorMetadata, ops::FloatTensorOps};
 use burn_flex::{Flex, FlexTensor};
 
-use super::{dense, from_values};
+use super::{dense, from_values, lanes::vectorised};
 
 /// Joins transposed matrices in their memory order, which is a copy and not a transposition.
 pub(super) fn join(shards: Vec<FlexTensor>, dim: usize) -> FlexTensor {
@@ -33,21 +33,18 @@ pub(super) fn sum(shards: Vec<FlexTensor>) -> FlexTensor {
     let shards: Vec<Rows> = shards.into_iter().map(Rows::new).collect();
     let mut sum: Vec<f32> = Vec::with_capacity(shape.num_elements());
 
-    pulp::Arch::new().dispatch(
-        #[inline(always)]
-        || {
-            for row in 0..shape.num_elements() / columns.max(1) {
-                let (first, second) = (shards[0].row(row, columns), shards[1].row(row, columns));
-                sum.extend(first.iter().zip(second).map(|(a, b)| a + b));
-                for shard in &shards[2..] {
-                    let values = shard.row(row, columns);
-                    for (sum, value) in sum[row * columns..].iter_mut().zip(values) {
-                        *sum += value;
-                    }
+    vectorised!({
+        for row in 0..shape.num_elements() / columns.max(1) {
+            let (first, second) = (shards[0].row(row, columns), shards[1].row(row, columns));
+            sum.extend(first.iter().zip(second).map(|(a, b)| a + b));
+            for shard in &shards[2..] {
+                let values = shard.row(row, columns);
+                for (sum, value) in sum[row * columns..].iter_mut().zip(values) {
+                    *sum += value;
                 }
             }
-        },
-    );
+        }
+    });
     from_values(sum, shape)
 }
 

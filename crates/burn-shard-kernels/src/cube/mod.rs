@@ -1,29 +1,60 @@
-//! The CubeCL kernels, for `f32`. Other dtypes take the reference path.
+//! The CubeCL kernels. They load `f32`, `f16` or `bf16`, and compute in `f32`.
 
-mod adamw;
-mod sum_squares;
+#[cfg(all(test, feature = "cuda-source"))]
+mod cuda_source;
+mod launch;
+mod layers;
+mod rows;
+mod softmax;
+mod weights;
 
-use burn_backend::{DType, TensorMetadata, cubecl::dtype_to_storage_type};
+use burn_backend::{DType, TensorMetadata};
 use burn_cubecl::{CubeBackend, kernel::into_contiguous, tensor::CubeTensor};
 use burn_ir::HandleKind;
-use cubecl::prelude::VectorSize;
 
-use crate::{AdamWStep, Buffer, Kernels, MemberBackend, reference};
+use crate::{Buffer, Kernel, Kernels, MemberBackend, blocked, kernel::fixed, reference};
+use launch::dense_copy;
+use softmax::Fused;
 
 impl Kernels for CubeBackend {
-    fn adamw(step: &AdamWStep, tensors: [CubeTensor; 4]) -> [CubeTensor; 3] {
-        if tensors.iter().all(has_kernel) {
-            adamw::adamw(step, tensors)
-        } else {
-            reference::adamw::<Self>(step, tensors)
+    fn run_kernel(kernel: &Kernel, inputs: Vec<CubeTensor>) -> Vec<CubeTensor> {
+        if !inputs.iter().all(has_kernel) {
+            return reference::run::<Self>(kernel, inputs);
         }
-    }
-
-    fn sum_squares(tensor: CubeTensor) -> CubeTensor {
-        if has_kernel(&tensor) {
-            sum_squares::sum_squares(tensor)
-        } else {
-            reference::sum_squares::<Self>(tensor)
+        let dense = |inputs: Vec<CubeTensor>| inputs.into_iter().map(into_contiguous).collect();
+        // The kernels that walk weights are for `f32`, in which weights are kept.
+        let wide = |inputs, run: &dyn Fn(Vec<CubeTensor>) -> Vec<CubeTensor>| {
+            reference::widened::<Self>(kernel, inputs, |inputs| run(dense(inputs)))
+        };
+        match *kernel {
+            Kernel::AdamW(step) => wide(inputs, &|x| weights::adamw(&step, fixed(x)).into()),
+            Kernel::SumSquares => wide(inputs, &|x| vec![weights::sum_squares(fixed(x))]),
+            Kernel::Perturb { scale, floor } => {
+                wide(inputs, &|x| vec![weights::perturb(scale, floor, fixed(x))])
+            }
+            Kernel::AddNoise(noise) => {
+                wide(inputs, &|x| vec![weights::add_noise(&noise, fixed(x))])
+            }
+            Kernel::RmsNorm { epsilon } => vec![layers::rms_norm(epsilon, fixed(dense(inputs)))],
+            Kernel::RmsNormBackward { epsilon } => {
+                layers::rms_norm_backward(epsilon, fixed(dense(inputs))).into()
+            }
+            Kernel::Rotary { inverse } => vec![layers::rotary(inverse, fixed(dense(inputs)))],
+            Kernel::SwiGlu => vec![layers::swiglu(fixed(dense(inputs)))],
+            Kernel::SwiGluBackward => layers::swiglu_backward(fixed(dense(inputs))).into(),
+            Kernel::Attention(causal) => {
+                vec![blocked::attention::<Self, Fused>(causal, fixed(inputs))]
+            }
+            Kernel::AttentionBackward(causal) => {
+                blocked::attention_backward::<Self, Fused>(causal, fixed(inputs)).into()
+            }
+            Kernel::CrossEntropy { first_class } => {
+                blocked::cross_entropy::<Self, Fused>(first_class, fixed(inputs)).into()
+            }
+            Kernel::CrossEntropyBackward {
+                first_class,
+                wanted,
+            } => blocked::cross_entropy_backward::<Self, Fused>(first_class, wanted, fixed(inputs)),
         }
     }
 }
@@ -50,34 +81,17 @@ impl MemberBackend for CubeBackend {
             HandleKind::Quantized(_) => unreachable!("a mesh holds no quantized tensors"),
         }
     }
-}
 
-fn has_kernel(tensor: &CubeTensor) -> bool {
-    tensor.dtype == DType::F32 && tensor.shape().num_elements() > 0
-}
-
-fn dense_copy(tensor: CubeTensor) -> CubeTensor {
-    let (client, device, dtype) = (tensor.client.clone(), tensor.device.clone(), tensor.dtype);
-    let element = dtype_to_storage_type(dtype);
-    let copy = cubecl::std::tensor::into_contiguous(&client, tensor.binding(), element);
-    CubeTensor::new(client, copy.handle, *copy.metadata, device, dtype)
-}
-
-/// The tensor in a dense buffer that nothing else reads.
-fn writable(tensor: CubeTensor) -> CubeTensor {
-    if tensor.can_mut() {
-        into_contiguous(tensor)
-    } else {
-        dense_copy(tensor)
+    fn sum_shards(shards: Vec<CubeTensor>) -> CubeTensor {
+        if shards.iter().all(has_kernel) {
+            weights::sum_shards(shards.into_iter().map(into_contiguous).collect())
+        } else {
+            reference::sum_shards::<Self>(shards)
+        }
     }
 }
 
-/// The widest vector that the device loads at once and that divides a dense tensor.
-fn vector_size(tensor: &CubeTensor) -> VectorSize {
-    let len = tensor.shape().num_elements();
-    let sizes = tensor.client.io_optimized_vector_sizes(size_of::<f32>());
-    sizes
-        .filter(|size| len.is_multiple_of(*size))
-        .max()
-        .unwrap_or(1)
+fn has_kernel(tensor: &CubeTensor) -> bool {
+    matches!(tensor.dtype, DType::F32 | DType::F16 | DType::BF16)
+        && tensor.shape().num_elements() > 0
 }

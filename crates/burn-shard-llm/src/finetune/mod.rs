@@ -1,24 +1,27 @@
 //! A fine-tuning run, from a model and a data file to a folder of results.
 
+mod identity;
 mod order;
 mod output;
+mod plan;
+mod plot;
+mod results;
 mod schedule;
+mod session;
 mod settings;
+mod setup;
 mod trainer;
 
-use std::time::Instant;
+use std::{path::PathBuf, sync::atomic::AtomicBool};
 
-use burn::tensor::Device;
-use burn_shard::Mesh;
-
-use order::Order;
-use output::Output;
-pub use output::{MemberSummary, StepMetrics, Summary};
+pub use plan::Plan;
+pub use results::{MemberSummary, StepMetrics, Summary};
 pub use schedule::Schedule;
-pub use settings::Finetune;
-use trainer::Trainer;
+use session::{Inputs, Session};
+pub use settings::{Finetune, Method, Shard};
+pub use setup::FrozenSlice;
 
-use crate::{Error, Pretrained, data::Dataset};
+use crate::{Error, Evaluation};
 
 /// What a run tells its caller as it goes.
 #[derive(Debug)]
@@ -28,125 +31,65 @@ pub enum Event<'a> {
     Status(&'a str),
     /// Something that the user should know, although the run goes on.
     Warning(&'a str),
-    /// All input is checked, and the model is loaded.
+    /// All input is checked, and the weights are yet to be loaded.
+    Planned(&'a Plan),
+    /// The model is loaded.
     #[non_exhaustive]
     Started {
-        /// The number of steps to come.
+        /// The steps that a resumed run has behind it.
+        done: usize,
+        /// The number of the last step.
         steps: usize,
-        /// The number of weights' elements.
-        parameters: usize,
-        /// The number of rows in the data.
-        rows: usize,
     },
     /// A step is done.
     Step(&'a StepMetrics),
+    /// The evaluation data was measured.
+    #[non_exhaustive]
+    Evaluated {
+        /// The steps so far.
+        step: usize,
+        /// The result.
+        evaluation: Evaluation,
+    },
+}
+
+/// How a run ended.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// It took every step, and wrote the model.
+    Finished(Summary),
+    /// It was asked to stop.
+    #[non_exhaustive]
+    Stopped {
+        /// The steps that it has taken.
+        step: usize,
+        /// The checkpoint of that step, unless that is 0.
+        checkpoint: Option<PathBuf>,
+    },
 }
 
 impl Finetune {
-    /// Trains, and writes `metrics.jsonl`, `summary.json` and `model` into the output folder. That
-    /// folder is not touched until the settings, the devices, the model and every row are checked.
-    pub fn run(&self, mut notify: impl FnMut(Event<'_>)) -> Result<Summary, Error> {
-        self.validate()?;
-        Output::check_free(&self.out)?;
-        let mesh = self.devices.mesh()?;
-
-        notify(Event::Status(&format!("opening {}", self.model.display())));
-        let pretrained = Pretrained::open(&self.model)?;
-        let data = self.read_data(&pretrained, &mut |text| notify(Event::Warning(text)))?;
-        let order = Order::new(self, data.rows.len())?;
-        let warmup = self
-            .warmup
-            .unwrap_or(self.schedule.default_warmup(order.steps()));
-
-        let device = mesh
-            .as_ref()
-            .map_or_else(Device::flex, Mesh::device)
-            .autodiff();
-        let model = pretrained.load_noting(&device, &mut |name| {
-            notify(Event::Warning(&format!(
-                "`{name}` holds a NaN or an infinity"
-            )));
-        })?;
-        let mut output = Output::create(&self.out)?;
-        let (steps, parameters) = (order.steps(), pretrained.parameters());
-        notify(Event::Started {
-            steps,
-            parameters,
-            rows: data.rows.len(),
-        });
-
-        let mut trainer = Trainer::new(self, model, device, mesh);
-        for (indices, step) in order.zip(1..) {
-            let start = Instant::now();
-            let rows: Vec<_> = indices.into_iter().map(|index| &data.rows[index]).collect();
-            let lr = self.lr * self.schedule.factor(step, steps, warmup);
-            let outcome;
-            (trainer, outcome) = trainer
-                .step(&rows, lr)
-                .map_err(|problem| Error::Step { step, problem })?;
-            if outcome.tokens == 0 {
-                notify(Event::Warning(&format!(
-                    "step {step} has no token to predict, and is skipped"
-                )));
-            }
-            let metrics = StepMetrics {
-                step,
-                loss: outcome.loss,
-                grad_norm: outcome.grad_norm,
-                lr,
-                tokens: outcome.tokens,
-                seconds: start.elapsed().as_secs_f64(),
-            };
-            output.record(&metrics)?;
-            notify(Event::Step(&metrics));
-        }
-
-        let (model, summary) = trainer.finish(parameters)?;
-        notify(Event::Status(&format!(
-            "writing {}",
-            output.model_folder().display()
-        )));
-        pretrained.export(&model, output.model_folder())?;
-        output.finish(&summary)?;
-        Ok(summary)
+    /// Checks the settings, the devices, the model's headers and every row, and says what a run would
+    /// do. It loads no weights and writes nothing.
+    pub fn plan(&self, mut notify: impl FnMut(Event<'_>)) -> Result<Plan, Error> {
+        Ok(Inputs::read(self, &mut notify)?.plan)
     }
 
-    fn read_data(&self, model: &Pretrained, warn: &mut dyn FnMut(&str)) -> Result<Dataset, Error> {
-        let context = model.config.model.context;
-        let max_tokens = self.seq_len.unwrap_or(context);
-        if max_tokens > context {
-            return Err(Error::Setting(format!(
-                "the sequence length {max_tokens} is more than the model's {context} positions"
-            )));
-        }
-        let data = Dataset::read(&self.data, model, max_tokens)?;
+    /// Trains, and writes the results into the output folder. That folder is not touched until all
+    /// that [`Finetune::plan`] checks has passed.
+    pub fn run(&self, notify: impl FnMut(Event<'_>)) -> Result<Outcome, Error> {
+        self.run_until(&AtomicBool::new(false), notify)
+    }
 
-        let longest = data
-            .rows
-            .iter()
-            .map(|row| row.inputs.len())
-            .max()
-            .unwrap_or(0);
-        if let Some(window) = model.config.window.filter(|window| longest > *window) {
-            return Err(Error::Setting(format!(
-                "rows are longer than the model's sliding window, which is not implemented: set \
-                 the sequence length to {window} or less"
-            )));
-        }
-        let (rows, truncated) = (data.rows.len(), data.truncated);
-        if truncated > 0 {
-            warn(&format!(
-                "{truncated} of {rows} rows are cut to {max_tokens} tokens"
-            ));
-        }
-        let empty = data
-            .rows
-            .iter()
-            .filter(|row| row.targets.is_empty())
-            .count();
-        if empty > 0 {
-            warn(&format!("{empty} of {rows} rows have no token to predict"));
-        }
-        Ok(data)
+    /// Like [`Finetune::run`]. Once `stop` is set, it finishes its step, saves, and returns.
+    pub fn run_until(
+        &self,
+        stop: &AtomicBool,
+        mut notify: impl FnMut(Event<'_>),
+    ) -> Result<Outcome, Error> {
+        let inputs = Inputs::read(self, &mut notify)?;
+        notify(Event::Planned(&inputs.plan));
+        Session::start(self, &inputs, &mut notify)?.run(stop)
     }
 }

@@ -6,6 +6,7 @@ use crate::Error;
 /// The rows of each step: consecutive runs of one pass over the data after another.
 pub(super) struct Order {
     batch_size: usize,
+    steps: usize,
     /// Rows in the whole run. When it counts epochs, the last step may be short.
     total: usize,
     taken: usize,
@@ -15,22 +16,46 @@ pub(super) struct Order {
 }
 
 impl Order {
-    pub fn new(settings: &Finetune, rows: usize) -> Result<Self, Error> {
-        let total = match settings.steps {
-            Some(steps) => steps.checked_mul(settings.batch_size),
-            None => settings.epochs.unwrap_or(1).checked_mul(rows),
+    /// The order that follows `done` steps, which took `taken` rows.
+    pub fn new(settings: &Finetune, rows: usize, done: usize, taken: usize) -> Result<Self, Error> {
+        let left = match settings.steps {
+            Some(steps) => (steps as i128 - done as i128) * settings.batch_size as i128,
+            None => settings.epochs.unwrap_or(1) as i128 * rows as i128 - taken as i128,
         };
-        Ok(Self {
+        if left < 0 {
+            return Err(Error::Setting(format!(
+                "the checkpoint of step {done} is past the end of this run"
+            )));
+        }
+        let total = usize::try_from(left + taken as i128)
+            .map_err(|_| Error::Setting("the run is too long to count".into()))?;
+        let mut order = Self {
             batch_size: settings.batch_size,
-            total: total.ok_or_else(|| Error::Setting("the run is too long to count".into()))?,
+            steps: done + (total - taken).div_ceil(settings.batch_size),
+            total,
             taken: 0,
             pass: (0..rows).collect(),
             shuffler: (settings.shuffle).then(|| Xoshiro256PlusPlus::seed_from_u64(settings.seed)),
-        })
+        };
+        while order.taken < taken {
+            order.next_row();
+        }
+        Ok(order)
     }
 
+    /// The number of the last step.
     pub fn steps(&self) -> usize {
-        self.total.div_ceil(self.batch_size)
+        self.steps
+    }
+
+    pub fn taken(&self) -> usize {
+        self.taken
+    }
+
+    pub fn next_rows(&mut self) -> Vec<usize> {
+        (0..self.batch_size.min(self.total - self.taken))
+            .map(|_| self.next_row())
+            .collect()
     }
 
     fn next_row(&mut self) -> usize {
@@ -44,14 +69,5 @@ impl Order {
         }
         self.taken += 1;
         self.pass[position]
-    }
-}
-
-impl Iterator for Order {
-    type Item = Vec<usize>;
-
-    fn next(&mut self) -> Option<Vec<usize>> {
-        let count = self.batch_size.min(self.total - self.taken);
-        (count > 0).then(|| (0..count).map(|_| self.next_row()).collect())
     }
 }

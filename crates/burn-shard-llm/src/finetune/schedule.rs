@@ -1,6 +1,6 @@
-use std::{f64::consts::PI, fmt, str::FromStr};
+use std::f64::consts::PI;
 
-use crate::Error;
+use crate::names::named;
 
 /// How the learning rate falls after the warm-up. No step has a rate of zero: the warm-up starts one
 /// step above it, and the fall would reach it one step after the last.
@@ -37,24 +37,4 @@ impl Schedule {
     }
 }
 
-impl FromStr for Schedule {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let mut all = [Self::Constant, Self::Linear, Self::Cosine].into_iter();
-        all.find(|schedule| schedule.to_string() == text)
-            .ok_or_else(|| {
-                Error::Setting(format!("`{text}` is not `constant`, `linear` or `cosine`"))
-            })
-    }
-}
-
-impl fmt::Display for Schedule {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Constant => "constant",
-            Self::Linear => "linear",
-            Self::Cosine => "cosine",
-        })
-    }
-}
+named!(Schedule { Constant = "constant", Linear = "linear", Cosine = "cosine" });

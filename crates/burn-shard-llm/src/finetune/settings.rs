@@ -1,24 +1,33 @@
 use std::path::PathBuf;
 
-use super::Schedule;
-use crate::{Devices, Error};
+use super::{FrozenSlice, Schedule};
+use crate::{Devices, Error, Lora, Precision, RowFormat, names::named};
 
 /// The settings of a fine-tuning run. [`Finetune::run`] carries it out.
 ///
 /// A step minimises the mean cross-entropy over all the target tokens of its rows, with AdamW and a
-/// global clip. Its result does not depend on the devices or the micro-batch, beyond rounding.
+/// global clip. Its result does not depend on the devices, the sharding or the micro-batch, beyond
+/// rounding. Tensor names and layouts are Hugging Face's.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Finetune {
     /// A model's folder or hub id.
     pub model: PathBuf,
-    /// A JSONL file with rows of `text`, or of `input_ids` and optionally `labels`.
+    /// A file of JSON, CSV, Parquet or text, which may be gzipped.
     pub data: PathBuf,
+    /// The kind of its rows, if their fields leave that open.
+    pub data_format: Option<RowFormat>,
     /// The folder for the results, which must hold no other run.
     pub out: PathBuf,
     /// Where to train.
     pub devices: Devices,
-    /// The number of steps. The rows wrap round.
+    /// What is in slices.
+    pub shard: Shard,
+    /// The dtype of the passes. Weights and moments are `f32` in any case.
+    pub precision: Precision,
+    /// Whether the backward pass runs each block again, in place of keeping its activations.
+    pub recompute: bool,
+    /// The number of steps, in all. The rows wrap round.
     pub steps: Option<usize>,
     /// The number of passes over the data, in place of `steps`. With neither, there is one.
     pub epochs: Option<usize>,
@@ -28,8 +37,8 @@ pub struct Finetune {
     pub micro_batch: Option<usize>,
     /// The most tokens kept of a row. By default, the model's number of positions.
     pub seq_len: Option<usize>,
-    /// The peak learning rate.
-    pub lr: f64,
+    /// The peak learning rate. By default 5e-5, or 2e-4 with LoRA, or 1e-6 with MeZO.
+    pub lr: Option<f64>,
     /// How the learning rate falls after the warm-up.
     pub schedule: Schedule,
     /// Steps of linear warm-up. By default 3% of the steps, or none if the schedule is constant.
@@ -38,11 +47,74 @@ pub struct Finetune {
     pub weight_decay: f64,
     /// The limit of the gradient's global norm, or 0 for none.
     pub clip: f64,
-    /// Decides the order of the rows.
+    /// Decides the order of the rows, the adapters' start, and any noise.
     pub seed: u64,
     /// Whether each pass over the data takes a new order, rather than the file's.
     pub shuffle: bool,
+    /// Regular expressions. A weight is frozen if one is found in any of its names.
+    pub freeze: Vec<String>,
+    /// Parts of weights to freeze.
+    pub freeze_slices: Vec<FrozenSlice>,
+    /// Adapters to train in place of the model.
+    pub lora: Option<Lora>,
+    /// A perturbation for each step.
+    pub perturb: Option<Method>,
+    /// A regular expression for the weights that it moves. By default, FGM and PGD move the input
+    /// embedding and the others everything.
+    pub perturb_params: Option<String>,
+    /// Its size. By default, the method's own.
+    pub perturb_eps: Option<f64>,
+    /// The length of a step of PGD or FreeLB.
+    pub perturb_alpha: Option<f64>,
+    /// The number of those steps.
+    pub perturb_steps: Option<usize>,
+    /// The size of FreeLB's random start.
+    pub perturb_init: Option<f64>,
+    /// Data to evaluate before the first step and after the last.
+    pub eval_data: Option<PathBuf>,
+    /// Steps between further evaluations.
+    pub eval_every: Option<usize>,
+    /// Steps between checkpoints. With this or with `resume`, the last step is saved too.
+    pub save_every: Option<usize>,
+    /// How many checkpoints to keep. By default, all.
+    pub keep: Option<usize>,
+    /// Whether to go on from the latest intact checkpoint in `out`, if there is one.
+    pub resume: bool,
 }
+
+/// What the members of a mesh hold in slices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Shard {
+    /// Weights, gradients and moments (ZeRO-3).
+    Full,
+    /// Gradients and moments (ZeRO-2).
+    Optimizer,
+}
+
+named!(Shard { Full = "full", Optimizer = "optimizer" });
+
+/// A way to perturb a step. [`burn_shard::Perturbation`] defines the first five.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Method {
+    /// The fast gradient method.
+    Fgm,
+    /// Projected gradient ascent.
+    Pgd,
+    /// Adversarial weight perturbation.
+    Awp,
+    /// Sharpness-aware minimisation.
+    Sam,
+    /// Adaptive SAM.
+    Asam,
+    /// See [`burn_shard::FreeLb`].
+    FreeLb,
+    /// See [`burn_shard::Mezo`]. It takes the place of AdamW and the clip.
+    Mezo,
+}
+
+named!(Method { Fgm = "fgm", Pgd = "pgd", Awp = "awp", Sam = "sam", Asam = "asam", FreeLb = "freelb", Mezo = "mezo" });
 
 impl Finetune {
     /// The default settings, whose fields can then be changed.
@@ -54,21 +126,52 @@ impl Finetune {
         Self {
             model: model.into(),
             data: data.into(),
+            data_format: None,
             out: out.into(),
             devices: Devices::Cpu(1),
+            shard: Shard::Full,
+            precision: Precision::F32,
+            recompute: false,
             steps: None,
             epochs: None,
             batch_size: 8,
             micro_batch: None,
             seq_len: None,
-            lr: 5e-5,
+            lr: None,
             schedule: Schedule::Cosine,
             warmup: None,
             weight_decay: 0.0,
             clip: 1.0,
             seed: 0,
             shuffle: true,
+            freeze: Vec::new(),
+            freeze_slices: Vec::new(),
+            lora: None,
+            perturb: None,
+            perturb_params: None,
+            perturb_eps: None,
+            perturb_alpha: None,
+            perturb_steps: None,
+            perturb_init: None,
+            eval_data: None,
+            eval_every: None,
+            save_every: None,
+            keep: None,
+            resume: false,
         }
+    }
+
+    pub(super) fn peak_lr(&self) -> f64 {
+        self.lr.unwrap_or(match (self.perturb, &self.lora) {
+            (Some(Method::Mezo), _) => 1e-6,
+            (_, Some(_)) => 2e-4,
+            _ => 5e-5,
+        })
+    }
+
+    pub(super) fn rows_per_pass(&self) -> usize {
+        self.micro_batch
+            .map_or(self.batch_size, |rows| rows.min(self.batch_size))
     }
 
     pub(super) fn validate(&self) -> Result<(), Error> {
@@ -80,19 +183,21 @@ impl Finetune {
         if self.batch_size > MAX_BATCH_SIZE {
             return invalid(format!("the batch size must be at most {MAX_BATCH_SIZE}"));
         }
-        for (what, value, least) in [
-            ("the number of steps", self.steps, 1),
-            ("the number of epochs", self.epochs, 1),
-            ("the batch size", Some(self.batch_size), 1),
-            ("the micro-batch", self.micro_batch, 1),
-            ("the sequence length", self.seq_len, 2),
+        for (what, value) in [
+            ("the number of steps", self.steps),
+            ("the number of epochs", self.epochs),
+            ("the batch size", Some(self.batch_size)),
+            ("the micro-batch", self.micro_batch),
+            ("the steps between evaluations", self.eval_every),
+            ("the steps between checkpoints", self.save_every),
+            ("the number of checkpoints to keep", self.keep),
         ] {
-            if let Some(value) = value.filter(|value| *value < least) {
-                return invalid(format!("{what} must be at least {least}, not {value}"));
+            if value == Some(0) {
+                return invalid(format!("{what} must be at least 1, not 0"));
             }
         }
         for (what, value) in [
-            ("the learning rate", self.lr),
+            ("the learning rate", self.peak_lr()),
             ("the weight decay", self.weight_decay),
             ("the clip", self.clip),
         ] {
@@ -100,6 +205,51 @@ impl Finetune {
                 return invalid(format!(
                     "{what} must be finite and not negative, not {value}"
                 ));
+            }
+        }
+        // A setting that would do nothing is more likely a mistake than not.
+        let is = |methods: &[Method]| self.perturb.is_some_and(|method| methods.contains(&method));
+        let (any, iterates) = (self.perturb.is_some(), is(&[Method::Pgd, Method::FreeLb]));
+        for (flag, is_set, applies, needs) in [
+            (
+                "--perturb-params",
+                self.perturb_params.is_some(),
+                any && !is(&[Method::FreeLb]),
+                "a --perturb that moves weights",
+            ),
+            (
+                "--perturb-eps",
+                self.perturb_eps.is_some(),
+                any,
+                "--perturb",
+            ),
+            (
+                "--perturb-alpha",
+                self.perturb_alpha.is_some(),
+                iterates,
+                "--perturb pgd or freelb",
+            ),
+            (
+                "--perturb-steps",
+                self.perturb_steps.is_some(),
+                iterates,
+                "--perturb pgd or freelb",
+            ),
+            (
+                "--perturb-init",
+                self.perturb_init.is_some(),
+                is(&[Method::FreeLb]),
+                "--perturb freelb",
+            ),
+            (
+                "--eval-every",
+                self.eval_every.is_some(),
+                self.eval_data.is_some(),
+                "--eval-data",
+            ),
+        ] {
+            if is_set && !applies {
+                return invalid(format!("{flag} does nothing without {needs}"));
             }
         }
         Ok(())

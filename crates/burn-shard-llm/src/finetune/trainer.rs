@@ -1,160 +1,276 @@
-//! One step: forward and backward over each micro-batch, then the update.
+//! One step: its passes over each micro-batch, then the update.
 
-use burn::prelude::*;
-use burn_shard::{AdamWConfig, Gradients, Mesh, Optimizer, Report};
+use burn::{module::ParamGroup, prelude::*};
+use burn_shard::{
+    AdamWConfig, Checkpoint, FreeLb, Gradients, NamedParams, Optimizer, Policy, Report, download,
+};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{Finetune, MemberSummary, Summary};
-use crate::{CausalLm, Error, data::Row};
+use super::{Finetune, MemberSummary, Shard, StepMetrics, Summary, setup::Training};
+use crate::{
+    CausalLm, Error,
+    data::{Row, collate},
+    devices::Hardware,
+};
 
-pub(super) struct Trainer {
-    model: CausalLm,
-    optimizer: Optimizer,
-    device: Device,
-    mesh: Option<Mesh>,
+pub(super) struct Trainer<'a> {
+    settings: &'a Finetune,
+    hardware: &'a Hardware,
+    training: Training,
+    /// Out only during an update, which can work in place only on a model that it owns.
+    model: Option<CausalLm>,
+    pub optimizer: Optimizer,
+    pub summary: Summary,
+}
+
+/// The rows of a step.
+struct Batch<'a> {
+    hardware: &'a Hardware,
+    rows: &'a [Row],
     micro_batch: usize,
-    summary: Summary,
+    tokens: usize,
 }
 
-#[derive(Default)]
-pub(super) struct Outcome {
-    pub loss: Option<f64>,
-    pub grad_norm: Option<f64>,
-    pub tokens: usize,
+/// The parts of a pass's loss, which are read only once all passes are under way.
+type Loss = Vec<Tensor<1>>;
+
+impl Batch<'_> {
+    /// Each micro-batch's share of the step's mean loss.
+    fn loss(
+        &self,
+        model: &CausalLm,
+        rows: &[Row],
+        device: &Device,
+        offset: Option<Tensor<3>>,
+    ) -> Tensor<1> {
+        let (ids, targets) = collate(rows, device, self.hardware.mesh.as_ref());
+        let model = self
+            .hardware
+            .view(model)
+            .expect("the device was checked for the precision");
+        model.offset_losses(ids, targets, offset).sum() / self.tokens as f64
+    }
+
+    fn without_gradients(&self, model: &CausalLm) -> Loss {
+        let parts = self.rows.chunks(self.micro_batch);
+        parts
+            .map(|rows| self.loss(model, rows, &self.hardware.device, None))
+            .collect()
+    }
+
+    fn with_gradients(&self, model: &CausalLm, losses: &mut Vec<Loss>) -> Gradients {
+        let (mut grads, mut parts) = (Gradients::new(), Vec::new());
+        for rows in self.rows.chunks(self.micro_batch) {
+            let loss = self.loss(model, rows, &self.hardware.device.clone().autodiff(), None);
+            grads.accumulate(model, loss.backward());
+            parts.push(loss.without_autodiff());
+        }
+        losses.push(parts);
+        grads
+    }
+
+    /// FreeLB has no clean pass of its own, so one without gradients gives the loss to report.
+    fn freelb(
+        &self,
+        freelb: &FreeLb,
+        model: &CausalLm,
+        seed: u64,
+        losses: &mut Vec<Loss>,
+    ) -> Result<Gradients, Error> {
+        losses.push(self.without_gradients(&model.valid()));
+        let (device, mut grads, mut parts) = (
+            self.hardware.device.clone().autodiff(),
+            Gradients::new(),
+            Vec::new(),
+        );
+        for (rows, first) in self
+            .rows
+            .chunks(self.micro_batch)
+            .zip((0..).step_by(self.micro_batch))
+        {
+            let len = rows.iter().map(|row| row.inputs.len()).max().unwrap_or(0);
+            let tokens = rows
+                .iter()
+                .flat_map(|row| (0..len).map(|position| position < row.inputs.len()));
+            let tokens = Tensor::from_data(
+                TensorData::new(tokens.collect(), [rows.len(), len]),
+                &device,
+            );
+            let mut last = None;
+            let loss = |offset| {
+                let loss = self.loss(model, rows, &device, Some(offset));
+                last = Some(loss.clone().without_autodiff());
+                loss
+            };
+            grads.merge(freelb.gradients(
+                model,
+                tokens,
+                model.config().width,
+                seed.wrapping_add(first),
+                loss,
+            )?);
+            parts.extend(last);
+        }
+        losses.push(parts);
+        Ok(grads)
+    }
 }
 
-impl Trainer {
-    pub fn new(settings: &Finetune, model: CausalLm, device: Device, mesh: Option<Mesh>) -> Self {
+fn read(loss: Loss, what: &str) -> Result<f64, Error> {
+    match download(&Tensor::cat(loss, 0))?.iter::<f64>().sum::<f64>() {
+        loss if loss.is_finite() => Ok(loss),
+        loss => Err(Error::NonFinite(format!(
+            "the {what} is not finite ({loss})"
+        ))),
+    }
+}
+
+impl<'a> Trainer<'a> {
+    pub fn new(
+        settings: &'a Finetune,
+        hardware: &'a Hardware,
+        model: CausalLm,
+    ) -> Result<Self, Error> {
         let mut optimizer = AdamWConfig::new()
             .with_weight_decay(settings.weight_decay)
             .init();
         if settings.clip > 0.0 {
             optimizer = optimizer.with_clip(settings.clip);
         }
-        let members = mesh.as_ref().map_or(0, |mesh| mesh.members().len());
-        Self {
-            model,
+        let training = settings.training(model.config())?;
+        Ok(Self {
+            settings,
+            hardware,
+            training,
+            model: Some(model),
             optimizer,
-            device,
-            mesh,
-            micro_batch: settings.micro_batch.unwrap_or(settings.batch_size),
-            summary: Summary {
-                members: vec![MemberSummary::default(); members],
-                ..Summary::default()
-            },
-        }
+            summary: Summary::default(),
+        })
     }
 
-    /// Takes the trainer by value, because the optimizer can only work in place on a model it owns.
-    pub fn step(mut self, rows: &[&Row], lr: f64) -> Result<(Self, Outcome), String> {
-        let failed = |error: burn_shard::Error| error.to_string();
-        let rows: Vec<_> = rows
-            .iter()
-            .copied()
-            .filter(|row| !row.targets.is_empty())
-            .collect();
-        let tokens = rows.iter().map(|row| row.target_count()).sum();
+    pub fn model(&self) -> &CausalLm {
+        self.model.as_ref().expect("no update is under way")
+    }
+
+    pub fn resume(&mut self, checkpoint: Checkpoint) -> Result<(), Error> {
+        Ok(checkpoint.load(
+            self.model.as_mut().expect("no update is under way"),
+            &mut self.optimizer,
+        )?)
+    }
+
+    pub fn set_policy(&mut self) -> Result<(), Error> {
+        if let (Shard::Optimizer, Some(model)) = (self.settings.shard, &mut self.model) {
+            model.set_policy(ParamGroup::all(), Policy::Whole)?;
+        }
+        Ok(())
+    }
+
+    /// Takes rows that have targets. `before_update` is called before any weight changes.
+    pub fn step(
+        &mut self,
+        step: usize,
+        rows: &[Row],
+        lr: f64,
+        before_update: &mut dyn FnMut() -> Result<(), Error>,
+    ) -> Result<StepMetrics, Error> {
+        let tokens = rows.iter().map(Row::target_count).sum();
+        let mut metrics = StepMetrics {
+            step,
+            lr,
+            tokens,
+            ..StepMetrics::default()
+        };
         if tokens == 0 {
-            return Ok((self, Outcome::default()));
+            return before_update().map(|()| metrics);
         }
+        let batch = Batch {
+            hardware: self.hardware,
+            rows,
+            micro_batch: self.settings.rows_per_pass(),
+            tokens,
+        };
+        let failed = |error: Error| Error::Step {
+            step,
+            problem: error.to_string(),
+        };
 
-        let before = self.report().map_err(failed)?;
-        let (loss, grads) = self.gradients(&rows, tokens).map_err(failed)?;
-        if !loss.is_finite() {
-            return Err(format!("the loss is not finite ({loss})"));
+        let before = self.hardware.report()?;
+        let grads = self.passes(&batch, &mut metrics).map_err(failed)?;
+        let with_grads = self.hardware.report()?;
+        before_update()?;
+        self.update(&batch, grads, &mut metrics).map_err(failed)?;
+        self.measure([before, with_grads, self.hardware.report()?]);
+        Ok(metrics)
+    }
+
+    fn passes(&mut self, batch: &Batch<'_>, metrics: &mut StepMetrics) -> Result<Gradients, Error> {
+        let (model, mut losses) = (
+            self.model.as_mut().expect("no update is under way"),
+            Vec::new(),
+        );
+        let grads = match &self.training {
+            Training::Plain => batch.with_gradients(model, &mut losses),
+            Training::Weights(method) => {
+                method.gradients(model, |model| batch.with_gradients(model, &mut losses))?
+            }
+            Training::FreeLb(freelb) => {
+                let seed =
+                    xxh3_64_with_seed(&(metrics.step as u64).to_le_bytes(), self.settings.seed);
+                batch.freelb(freelb, model, seed, &mut losses)?
+            }
+            Training::Mezo(_) => {
+                losses.push(batch.without_gradients(&model.valid()));
+                Gradients::new()
+            }
+        };
+        metrics.loss = Some(read(losses.remove(0), "loss")?);
+        metrics.perturbed_loss = losses
+            .pop()
+            .map(|loss| read(loss, "perturbed loss"))
+            .transpose()?;
+        Ok(grads)
+    }
+
+    fn update(
+        &mut self,
+        batch: &Batch<'_>,
+        grads: Gradients,
+        metrics: &mut StepMetrics,
+    ) -> Result<(), Error> {
+        let mut model = self.model.take().expect("no update is under way");
+        if let Training::Mezo(mezo) = &self.training {
+            let loss = |model: &CausalLm| Tensor::cat(batch.without_gradients(model), 0);
+            let measured = mezo.step(metrics.step as u64, metrics.lr, &mut model, loss)?;
+            (metrics.perturbed_loss, metrics.grad_norm) =
+                (Some(measured.losses[1]), Some(measured.slope.abs()));
+        } else {
+            model = self
+                .optimizer
+                .step(metrics.lr, model, grads)
+                .map_err(burn_shard::Error::from)?;
+            metrics.grad_norm = self.optimizer.grad_norm();
         }
-        let with_grads = self.report().map_err(failed)?;
-        let stepped = self.optimizer.step(lr, self.model, grads);
-        self.model = stepped.map_err(|rejected| rejected.to_string())?;
-        let after = self.report().map_err(failed)?;
+        self.model = Some(model);
+        Ok(())
+    }
 
-        // The ledger holds weights and moments after a step, and grew by the gradients during it.
-        for (index, member) in self.summary.members.iter_mut().enumerate() {
-            let [before, with_grads, after] =
-                [&before, &with_grads, &after].map(|report| report.members[index].held_bytes);
+    /// The ledger holds weights and moments after a step, and grew by the gradients during it.
+    fn measure(&mut self, reports: [Report; 3]) {
+        let ([before, with_grads, after], summary) = (&reports, &mut self.summary);
+        summary
+            .members
+            .resize(after.members.len(), MemberSummary::default());
+        for (index, member) in summary.members.iter_mut().enumerate() {
+            let held = |report: &Report| report.members[index].held_bytes;
             member.state_bytes = member
                 .state_bytes
-                .max(after + with_grads.saturating_sub(before));
+                .max(held(after) + held(with_grads).saturating_sub(held(before)));
+            member.peak_bytes = after.members[index].peak_bytes;
         }
-        let moved = after.moved_bytes() - before.moved_bytes();
-        self.summary.bytes_moved_per_step = self.summary.bytes_moved_per_step.max(moved);
-
-        let (loss, grad_norm) = (Some(loss), self.optimizer.grad_norm());
-        Ok((
-            self,
-            Outcome {
-                loss,
-                grad_norm,
-                tokens,
-            },
-        ))
+        summary.bytes_moved_per_step = summary
+            .bytes_moved_per_step
+            .max(after.moved_bytes() - before.moved_bytes());
+        summary.fallbacks = after.fallbacks.clone();
     }
-
-    /// Drops the optimizer's state, and returns the model.
-    pub fn finish(mut self, parameters: usize) -> Result<(CausalLm, Summary), Error> {
-        let report = self.report()?;
-        for (member, counts) in self.summary.members.iter_mut().zip(&report.members) {
-            member.peak_bytes = counts.peak_bytes;
-        }
-        let fallbacks = report.fallbacks;
-        Ok((
-            self.model,
-            Summary {
-                parameters,
-                fallbacks,
-                ..self.summary
-            },
-        ))
-    }
-
-    /// The mean loss over `tokens` targets, and its gradients.
-    fn gradients(
-        &self,
-        rows: &[&Row],
-        tokens: usize,
-    ) -> Result<(f64, Gradients), burn_shard::Error> {
-        let (mut grads, mut losses) = (Gradients::new(), Vec::new());
-        for rows in rows.chunks(self.micro_batch) {
-            let mut batch = collate(rows, (tokens as f32).recip(), &self.device);
-            if let Some(mesh) = &self.mesh {
-                batch = mesh.split(batch);
-            }
-            let (ids, targets, weights) = batch;
-            let loss = self.model.loss(ids, targets, weights);
-            grads.accumulate(&self.model, loss.backward());
-            losses.push(loss.without_autodiff());
-        }
-        let losses = burn_shard::download(&Tensor::cat(losses, 0))?;
-        Ok((losses.iter::<f64>().sum(), grads))
-    }
-
-    /// The mesh's ledger once all work is done. Without a mesh it is empty.
-    fn report(&self) -> Result<Report, burn_shard::Error> {
-        self.mesh
-            .as_ref()
-            .map_or_else(|| Ok(Report::default()), Mesh::report)
-    }
-}
-
-/// Pads rows on the right, into ids, targets, and the weight of each target in the loss.
-fn collate(
-    rows: &[&Row],
-    weight: f32,
-    device: &Device,
-) -> (Tensor<2, Int>, Tensor<2, Int>, Tensor<2>) {
-    let len = rows.iter().map(|row| row.inputs.len()).max().unwrap_or(0);
-    let (mut ids, mut targets, mut weights) = (Vec::new(), Vec::new(), Vec::new());
-    for row in rows {
-        for position in 0..len {
-            let target = row.targets.get(position).copied().flatten();
-            ids.push(row.inputs.get(position).copied().unwrap_or(0));
-            targets.push(target.unwrap_or(0));
-            weights.push(target.map_or(0.0, |_| weight));
-        }
-    }
-    let shape = [rows.len(), len];
-    (
-        Tensor::from_data(TensorData::new(ids, shape), device),
-        Tensor::from_data(TensorData::new(targets, shape), device),
-        Tensor::from_data(TensorData::new(weights, shape), device),
-    )
 }

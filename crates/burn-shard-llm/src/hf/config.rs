@@ -21,9 +21,8 @@ const MAX_SIZE: u64 = 1 << 28;
 #[derive(Debug)]
 pub(crate) struct Config {
     pub model: ModelConfig,
-    pub eos_token: Option<u64>,
-    /// The window of sliding attention, which equals full attention only on rows that fit into it.
-    pub window: Option<usize>,
+    /// The first ends a text.
+    pub eos_tokens: Vec<u32>,
     source: Object,
 }
 
@@ -43,11 +42,11 @@ impl Config {
         }
         let kind = keys.text("model_type")?.ok_or("has no `model_type`")?;
         let model = match kind {
-            "llama" | "qwen2" => llama(keys, kind == "qwen2")?,
+            "llama" | "mistral" | "qwen2" | "qwen3" => llama(keys, kind)?,
             "gpt2" => gpt2(keys)?,
             other => {
                 return Err(format!(
-                    "the architecture `{other}` is not supported; `llama`, `qwen2` and `gpt2` are"
+                    "the architecture `{other}` is not supported; `llama`, `mistral`, `qwen2`, `qwen3` and `gpt2` are"
                 ));
             }
         };
@@ -59,16 +58,10 @@ impl Config {
                 ));
             }
         }
-        let window = match kind == "qwen2" && keys.flag("use_sliding_window", false)? {
-            true if slides(keys, model.layers) => Some(keys.size("sliding_window", 4096)?),
-            _ => None,
-        };
-        let eos = keys.get("eos_token_id");
-        let eos_token = eos.and_then(|id| id.as_u64().or(id[0].as_u64()));
+        let eos_tokens = keys.get("eos_token_id").map(token_ids).unwrap_or_default();
         Ok(Self {
             model,
-            eos_token,
-            window,
+            eos_tokens,
             source,
         })
     }
@@ -111,12 +104,33 @@ impl Config {
     }
 }
 
-fn llama(keys: Keys<'_>, is_qwen: bool) -> Result<ModelConfig, String> {
-    let pick = |llama, qwen| if is_qwen { qwen } else { llama };
+/// One id, or a list of them.
+pub(super) fn token_ids(value: &Value) -> Vec<u32> {
+    let listed = value
+        .as_array()
+        .map_or(std::slice::from_ref(value), Vec::as_slice);
+    listed
+        .iter()
+        .filter_map(|id| id.as_u64()?.try_into().ok())
+        .collect()
+}
+
+fn llama(keys: Keys<'_>, kind: &str) -> Result<ModelConfig, String> {
+    let pick = |llama, mistral, qwen| match kind {
+        "llama" => llama,
+        "mistral" => mistral,
+        _ => qwen,
+    };
     let width = keys.size("hidden_size", 4096)?;
     let heads = keys.size("num_attention_heads", 32)?;
-    let kv_heads = keys.size("num_key_value_heads", heads)?;
-    let head_dim = keys.size("head_dim", width / heads)?;
+    let kv_heads = match keys.0.get("num_key_value_heads") {
+        Some(Value::Null) => heads,
+        _ => keys.size("num_key_value_heads", pick(heads, 8, 32))?,
+    };
+    let head_dim = keys.size(
+        "head_dim",
+        if kind == "qwen3" { 128 } else { width / heads },
+    )?;
     if !heads.is_multiple_of(kv_heads) {
         return Err(format!(
             "`num_attention_heads` ({heads}) is no multiple of `num_key_value_heads` ({kv_heads})"
@@ -127,25 +141,37 @@ fn llama(keys: Keys<'_>, is_qwen: bool) -> Result<ModelConfig, String> {
             "rotary embedding needs an even `head_dim`, not {head_dim}"
         ));
     }
-    let context = keys.size("max_position_embeddings", pick(2048, 32768))?;
-    let attention_bias = !is_qwen && keys.flag("attention_bias", false)?;
+    let context = keys.size("max_position_embeddings", pick(2048, 131_072, 32768))?;
+    let attention_bias = matches!(kind, "llama" | "qwen3") && keys.flag("attention_bias", false)?;
+    let layers = keys.size("num_hidden_layers", 32)?;
+    let may_slide = match kind {
+        "llama" => false,
+        "mistral" => true,
+        _ => keys.flag("use_sliding_window", false)? && slides(keys, layers),
+    };
+    // Here a null is not a missing key: it says that there is no window.
+    let has_window = may_slide && keys.0.get("sliding_window") != Some(&Value::Null);
     Ok(ModelConfig {
-        vocab_size: keys.size("vocab_size", pick(32000, 151_936))?,
+        vocab_size: keys.size("vocab_size", pick(32000, 32000, 151_936))?,
         width,
-        layers: keys.size("num_hidden_layers", 32)?,
+        layers,
         context,
+        window: has_window
+            .then(|| keys.size("sliding_window", 4096))
+            .transpose()?,
         tied: keys.flag("tie_word_embeddings", false)?,
         family: Family::Llama(LlamaConfig {
             heads,
             kv_heads,
             head_dim,
-            inner_width: keys.size("intermediate_size", pick(11008, 22016))?,
+            inner_width: keys.size("intermediate_size", pick(11008, 14336, 22016))?,
             norm_epsilon: keys.number("rms_norm_eps")?.unwrap_or(1e-6),
             activation: keys.activation("hidden_act", "silu")?,
             rotary: rotary(keys, context)?,
-            qkv_bias: is_qwen || attention_bias,
+            qkv_bias: kind == "qwen2" || attention_bias,
             output_bias: attention_bias,
-            mlp_bias: !is_qwen && keys.flag("mlp_bias", false)?,
+            mlp_bias: kind == "llama" && keys.flag("mlp_bias", false)?,
+            head_norms: kind == "qwen3",
         }),
     })
 }
@@ -198,7 +224,7 @@ fn rotary(keys: Keys<'_>, context: usize) -> Result<RotaryConfig, String> {
     Ok(RotaryConfig { theta, scaling })
 }
 
-/// Whether any layer of a Qwen2 that may slide does.
+/// Whether any layer of a Qwen that may slide does.
 fn slides(keys: Keys<'_>, layers: usize) -> bool {
     match keys.get("layer_types").and_then(Value::as_array) {
         Some(types) => types.iter().any(|kind| kind != "full_attention"),
@@ -229,6 +255,7 @@ fn gpt2(keys: Keys<'_>) -> Result<ModelConfig, String> {
         width,
         layers: size("n_layer", "num_hidden_layers", 12)?,
         context: size("n_positions", "max_position_embeddings", 1024)?,
+        window: None,
         tied: keys.flag("tie_word_embeddings", true)?,
         family: Family::Gpt2(Gpt2Config {
             heads,

@@ -1,117 +1,95 @@
+//! A model as a folder for transformers, by way of a checkpoint.
+
 use std::{
-    collections::HashSet,
     fs::{self, File},
     io::{self, Write},
     path::Path,
-    slice,
 };
 
-use burn::{
-    module::{ModuleVisitor, Param, ParamId},
-    prelude::*,
-};
-use burn_shard_format::{WEIGHTS_FILE, Writer};
+use burn::prelude::*;
+use burn_shard::{Checkpoint, Checkpoints, Consolidation, Export, NamedParams, Snapshot};
 
-use super::{
-    COMPANION_FILES, CONFIG_FILE, Pretrained,
-    tensors::{Weight, transpose},
-};
+use super::{COMPANION_FILES, CONFIG_FILE, Pretrained};
 use crate::{CausalLm, Error, error::InFile};
+
+impl Pretrained {
+    /// A snapshot that consolidates into a folder like this one, with any adapters merged at this scale.
+    pub(crate) fn snapshot(
+        &self,
+        model: &CausalLm,
+        lora_scale: Option<f64>,
+    ) -> Result<Snapshot, Error> {
+        if *model.config() != self.config.model {
+            return Err(Error::Setting(
+                "the model to export has another config".to_owned(),
+            ));
+        }
+        let (mut export, table) = (Export::new(), model.param_table()?);
+        export.add_file(
+            CONFIG_FILE,
+            format!("{:#}\n", self.config.exported()).into_bytes(),
+        );
+        for name in COMPANION_FILES {
+            let path = self.folder.join(name);
+            match fs::read(&path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                content => export.add_file(name, content.in_file(&path)?),
+            }
+        }
+        for weight in &self.tensors.weights {
+            let scale =
+                lora_scale.filter(|_| table.get(&format!("{}.lora.a", weight.param)).is_some());
+            for stored in &weight.stored {
+                match scale {
+                    Some(scale) => export.add_merged(stored.unwrapped_name(), &weight.param, scale),
+                    None => export.add_param(stored.unwrapped_name(), &weight.param),
+                }
+            }
+        }
+        for extra in &self.tensors.extras {
+            let values = TensorData::new(self.weights.read_f32(&extra.name)?, extra.shape.clone());
+            export.add_constant(extra.unwrapped_name(), values);
+        }
+        Ok(Snapshot::of(model)?.with_export(export)?)
+    }
+}
 
 pub(super) fn export(source: &Pretrained, model: &CausalLm, folder: &Path) -> Result<(), Error> {
     if folder.exists() {
         return Err(Error::file(folder, "already exists"));
     }
-    let staging = folder.with_added_extension("partial");
-    if let Some(parent) = staging.parent() {
-        fs::create_dir_all(parent).in_file(parent)?;
+    let table = model.param_table()?;
+    let is_adapted = |name: &String| table.get(&format!("{name}.lora.a")).is_some();
+    let mut tied = table.iter().filter(|row| !row.aliases.is_empty());
+    if let Some(row) = tied.find(|row| is_adapted(&row.name) || row.aliases.iter().any(is_adapted))
+    {
+        return Err(Error::Setting(format!(
+            "`{}` is tied, so its adapters cannot be merged",
+            row.name
+        )));
     }
-    fs::create_dir(&staging).in_file(&staging)?;
-    let written = write_folder(source, model, &staging);
-    let written = written.and_then(|()| fs::rename(&staging, folder).in_file(folder));
-    if written.is_err() {
-        // The first error is the one to report.
-        let _ = fs::remove_dir_all(&staging);
-    }
-    written
+    // The folder has no place for an adapter's factors, so they are merged into their weights.
+    consolidate(source.snapshot(&model.valid().materialize(), None)?, folder)
 }
 
-fn write_folder(source: &Pretrained, model: &CausalLm, folder: &Path) -> Result<(), Error> {
-    let config = format!("{:#}\n", source.config.exported());
-    write_synced(&folder.join(CONFIG_FILE), config.as_bytes())?;
-    for name in COMPANION_FILES {
-        let path = source.folder.join(name);
-        match fs::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            content => write_synced(&folder.join(name), &content.in_file(&path)?)?,
-        }
-    }
-
-    let (weights, extras) = (&source.tensors.weights, &source.tensors.extras);
-    let stored = weights
-        .iter()
-        .flat_map(|weight| &weight.stored)
-        .chain(extras);
-    let tensors = stored.map(|stored| (stored.unwrapped_name().to_owned(), stored.shape.clone()));
-    let mut exporter = Exporter {
-        writer: Writer::create(folder.join(WEIGHTS_FILE), tensors)?,
-        pending: weights.iter(),
-        seen: HashSet::new(),
-        result: Ok(()),
-    };
-    // An adapter's factors have no place in the folder, so they are merged into their weights.
-    model.valid().materialize().visit(&mut exporter);
-    exporter.result?;
-    for extra in extras {
-        exporter
-            .writer
-            .write(&source.weights.read_f32(&extra.name)?)?;
-    }
-    Ok(exporter.writer.finish()?)
+/// Writes a snapshot's folder through a checkpoint that is deleted afterwards.
+pub(crate) fn consolidate(snapshot: Snapshot, folder: &Path) -> Result<(), Error> {
+    let absolute = std::path::absolute(folder).in_file(folder)?;
+    let parent = absolute.parent().unwrap_or(&absolute);
+    fs::create_dir_all(parent).in_file(parent)?;
+    let prefix = absolute.with_added_extension("staging-");
+    let mut builder = tempfile::Builder::new();
+    let staging = builder
+        .prefix(prefix.file_name().unwrap_or_default())
+        .tempdir_in(parent)
+        .in_file(parent)?;
+    let saved = Checkpoints::new(staging.path()).write(0, snapshot)?;
+    Ok(Checkpoint::open(saved)?.consolidate(folder, Consolidation::new())?)
 }
 
-fn write_synced(path: &Path, content: &[u8]) -> Result<(), Error> {
+pub(crate) fn write_synced(path: &Path, content: &[u8]) -> Result<(), Error> {
     let mut file = File::create_new(path).in_file(path)?;
     file.write_all(content)
         .and_then(|()| file.sync_all())
         .in_file(path)
-}
-
-struct Exporter<'a> {
-    writer: Writer,
-    pending: slice::Iter<'a, Weight>,
-    seen: HashSet<ParamId>,
-    result: Result<(), Error>,
-}
-
-impl Exporter<'_> {
-    fn write<const D: usize>(&mut self, tensor: &Tensor<D>) -> Result<(), Error> {
-        let mut shape = tensor.dims();
-        let weight = self.pending.next();
-        if weight.is_some_and(|weight| weight.transposed) {
-            shape.reverse();
-        }
-        let Some(weight) = weight.filter(|weight| weight.stored[0].shape == shape) else {
-            return Err(Error::Setting(
-                "the model to export has another config".to_owned(),
-            ));
-        };
-        let data = burn_shard::download(tensor)?.convert::<f32>();
-        let mut values: Vec<f32> = data.try_into_vec().expect("the data is f32");
-        if weight.transposed {
-            values = transpose(values, [shape[1], shape[0]]);
-        }
-        for _ in &weight.stored {
-            self.writer.write(&values)?;
-        }
-        Ok(())
-    }
-}
-
-impl ModuleVisitor for Exporter<'_> {
-    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        if self.result.is_ok() && self.seen.insert(param.id) {
-            self.result = self.write(&param.val());
-        }
-    }
 }

@@ -9,7 +9,20 @@ use crate::Error;
 /// The folder itself, or the cache's folder for a hub id.
 pub(super) fn locate(folder_or_id: &Path) -> Result<PathBuf, Error> {
     if folder_or_id.is_dir() {
-        return Ok(folder_or_id.to_owned());
+        let has = |path: &str| folder_or_id.join(path).exists();
+        return match has(CONFIG_FILE) {
+            // A run's folder means the model that it made.
+            false if has("model/config.json") => Ok(folder_or_id.join("model")),
+            false if has("adapter_config.json") => Err(Error::file(
+                folder_or_id,
+                "is an adapter: name a merged model",
+            )),
+            false if has("manifest.json") || has("checkpoints") => Err(Error::file(
+                folder_or_id,
+                "holds checkpoints, but no model: `burn-shard consolidate` makes one",
+            )),
+            _ => Ok(folder_or_id.to_owned()),
+        };
     }
     if folder_or_id.exists() {
         return Err(Error::file(

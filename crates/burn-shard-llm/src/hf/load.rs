@@ -6,10 +6,7 @@ use burn::{
     prelude::*,
 };
 
-use super::{
-    Pretrained,
-    tensors::{Weight, transpose},
-};
+use super::{Pretrained, tensors::Weight};
 use crate::{CausalLm, Error};
 
 pub(super) fn load(
@@ -43,7 +40,7 @@ impl Loader<'_> {
     fn next<const D: usize>(&mut self, shape: Shape) -> Result<Tensor<D>, Error> {
         let weight = self.pending.next().expect("every weight was matched");
         let (first, copies) = weight.stored.split_first().expect("none is missing");
-        let mut values = self.source.weights.read_f32(&first.name)?;
+        let values = self.source.weights.read_f32(&first.name)?;
         for copy in copies {
             let other = self.source.weights.read_f32(&copy.name)?;
             if !other
@@ -62,9 +59,7 @@ impl Loader<'_> {
         if !values.iter().all(|value| value.is_finite()) {
             (self.non_finite)(&first.name);
         }
-        if weight.transposed {
-            values = transpose(values, [shape[1], shape[0]]);
-        }
+
         let tensor = burn_shard::upload(TensorData::new(values, shape), self.device)?;
         Ok(tensor.set_require_grad(self.device.is_autodiff()))
     }

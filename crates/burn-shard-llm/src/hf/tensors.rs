@@ -1,14 +1,9 @@
 //! Which tensor of a folder is which parameter of the model.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    path::Path,
-};
+use std::{collections::BTreeMap, path::Path};
 
-use burn::{
-    module::{ModuleVisitor, Param, ParamId},
-    prelude::*,
-};
+use burn::tensor::Device;
+use burn_shard::NamedParams;
 use burn_shard_format::Weights;
 
 use crate::{
@@ -32,8 +27,8 @@ pub(super) struct Tensors {
 pub(super) struct Weight {
     /// Its tensors in the folder: one, or for a tied weight possibly two.
     pub stored: Vec<Stored>,
-    /// Whether the folder has it as `[out, in]` where Burn has `[in, out]`.
-    pub transposed: bool,
+    /// Its first name in the model.
+    pub param: String,
 }
 
 #[derive(Clone, Debug)]
@@ -86,15 +81,12 @@ impl Tensors {
             }
         }
 
-        let mut expected = Expected::default();
-        config.init(&Device::flex()).visit(&mut expected);
         let (mut found, mut missing) = (Vec::new(), Vec::new());
-        for (names, mut shape) in expected.weights {
-            // GPT-2 keeps its linear layers as Burn does.
-            let transposed = is_llama && names[0].ends_with("_proj.weight");
-            if transposed {
-                shape.reverse();
-            }
+        for param in config.init(&Device::flex()).param_table()?.iter() {
+            let (names, shape) = (
+                [std::slice::from_ref(&param.name), &param.aliases].concat(),
+                &param.shape,
+            );
             let stored: Vec<_> = names
                 .iter()
                 .filter_map(|name| unclaimed.remove(name))
@@ -102,7 +94,7 @@ impl Tensors {
             if let Some(Stored {
                 name,
                 shape: actual,
-            }) = stored.iter().find(|s| s.shape != shape)
+            }) = stored.iter().find(|s| s.shape != *shape)
             {
                 return fail(format!(
                     "`{name}` has shape {actual:?}, but the config gives {shape:?}"
@@ -111,7 +103,10 @@ impl Tensors {
             if stored.is_empty() {
                 missing.push(names[0].clone());
             }
-            found.push(Weight { stored, transposed });
+            found.push(Weight {
+                stored,
+                param: param.name.clone(),
+            });
         }
         if !missing.is_empty() {
             return fail(format!("missing from the weights: {}", listed(&missing)));
@@ -139,16 +134,6 @@ impl Tensors {
     }
 }
 
-/// Turns a row-major `[rows, columns]` matrix into its transpose.
-pub(super) fn transpose(values: Vec<f32>, [rows, columns]: [usize; 2]) -> Vec<f32> {
-    let matrix = Tensor::<2>::from_data(TensorData::new(values, [rows, columns]), &Device::flex());
-    matrix
-        .transpose()
-        .into_data()
-        .try_into_vec()
-        .expect("the values are f32")
-}
-
 fn listed(names: &[String]) -> String {
     const SHOWN: usize = 5;
     let shown: Vec<_> = names
@@ -159,36 +144,5 @@ fn listed(names: &[String]) -> String {
     match names.len().saturating_sub(SHOWN) {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
-    }
-}
-
-/// Collects each weight's Hugging Face names and its shape in Burn.
-#[derive(Default)]
-struct Expected {
-    path: Vec<String>,
-    index: HashMap<ParamId, usize>,
-    weights: Vec<(Vec<String>, Vec<usize>)>,
-}
-
-impl ModuleVisitor for Expected {
-    fn enter_module(&mut self, name: &str, _container: &str) {
-        let name = match name {
-            "gamma" => "weight",
-            "beta" => "bias",
-            name => name,
-        };
-        self.path.push(name.to_owned());
-    }
-
-    fn exit_module(&mut self, _name: &str, _container: &str) {
-        self.path.pop();
-    }
-
-    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        let index = *self.index.entry(param.id).or_insert(self.weights.len());
-        if index == self.weights.len() {
-            self.weights.push((Vec::new(), param.lazy_shape().to_vec()));
-        }
-        self.weights[index].0.push(self.path.join("."));
     }
 }

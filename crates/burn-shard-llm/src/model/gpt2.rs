@@ -1,11 +1,12 @@
-use burn::{
-    nn::{Embedding, EmbeddingConfig, LayerNorm, LayerNormConfig, Linear, LinearConfig},
-    prelude::*,
+use burn::prelude::*;
+
+use super::{
+    Activation, ModelConfig, Table,
+    blocks::{Mode, Past, attend, by_head},
+    layers::{Layout, Linear, Norm, matrix},
 };
 
-use super::{Activation, ModelConfig, attention::CausalAttention};
-
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Gpt2Config {
     pub heads: usize,
     pub inner_width: usize,
@@ -19,19 +20,19 @@ pub(crate) struct Gpt2Config {
 
 #[derive(Module, Debug)]
 pub(super) struct Gpt2 {
-    wte: Embedding,
-    wpe: Embedding,
+    pub wte: Table,
+    wpe: Table,
     h: Vec<Block>,
-    ln_f: LayerNorm,
+    ln_f: Norm,
     #[module(skip)]
     config: Gpt2Config,
 }
 
 #[derive(Module, Debug)]
 struct Block {
-    ln_1: LayerNorm,
+    ln_1: Norm,
     attn: Attention,
-    ln_2: LayerNorm,
+    ln_2: Norm,
     mlp: Mlp,
 }
 
@@ -49,14 +50,10 @@ struct Mlp {
 }
 
 impl Gpt2Config {
-    pub(super) fn init(&self, model: &ModelConfig, wte: Embedding, device: &Device) -> Gpt2 {
+    pub(super) fn init(self, model: &ModelConfig, wte: Table, device: &Device) -> Gpt2 {
         let width = model.width;
-        let linear = |from, to| LinearConfig::new(from, to).init(device);
-        let norm = || {
-            LayerNormConfig::new(width)
-                .with_epsilon(self.norm_epsilon)
-                .init(device)
-        };
+        let linear = |from, to| Linear::new([from, to], Layout::InOut, true, device);
+        let norm = || Norm::layer(width, self.norm_epsilon, device);
         let block = |_| Block {
             ln_1: norm(),
             attn: Attention {
@@ -71,50 +68,57 @@ impl Gpt2Config {
         };
         Gpt2 {
             wte,
-            wpe: EmbeddingConfig::new(model.context, width).init(device),
+            wpe: Table {
+                weight: matrix([model.context, width], device),
+            },
             h: (0..model.layers).map(block).collect(),
             ln_f: norm(),
-            config: self.clone(),
+            config: self,
         }
     }
 }
 
 impl Gpt2 {
-    /// The final hidden states, as `[rows × tokens, width]`.
-    pub fn forward(&self, ids: Tensor<2, Int>) -> Tensor<2> {
-        let (config, device) = (&self.config, ids.device());
-        let attention = CausalAttention::new(ids.dims(), &device);
-        let [context, width] = self.wpe.weight.dims();
-        let (tokens, head_dim) = (attention.tokens, width / config.heads);
-        assert!(
-            tokens <= context,
-            "a row has {tokens} tokens, but GPT-2 has {context} positions"
-        );
+    /// From embedded tokens to the final hidden states, as `[rows × tokens, width]`.
+    pub fn forward(&self, embedded: Tensor<3>, mode: Mode<'_>) -> Tensor<2> {
+        let ([rows, tokens, _], config) = (embedded.dims(), self.config);
+        let positions = self
+            .wpe
+            .weight
+            .val()
+            .narrow(0, mode.start(), tokens)
+            .unsqueeze();
+        let forward = move |block: &Block, index, hidden, past: Option<&mut Past>| {
+            block.forward(&config, rows, index, hidden, past)
+        };
+        self.ln_f
+            .forward(mode.run(&self.h, (embedded + positions).flatten(0, 1), forward))
+    }
+}
 
-        let positions = self.wpe.weight.val().narrow(0, 0, tokens).unsqueeze();
-        let mut hidden: Tensor<2> = (self.wte.forward(ids) + positions).flatten(0, 1);
-        for (block, depth) in self.h.iter().zip(1u32..) {
-            let mut scale = 1.0;
-            if config.scale_by_width {
-                scale /= (head_dim as f64).sqrt();
-            }
-            if config.scale_by_depth {
-                scale /= f64::from(depth);
-            }
-            let qkv = block
-                .attn
-                .c_attn
-                .forward(block.ln_1.forward(hidden.clone()));
-            let qkv = [0, 1, 2].map(|part| qkv.clone().narrow(1, part * width, width));
-            hidden = hidden
-                + block
-                    .attn
-                    .c_proj
-                    .forward(attention.forward(qkv, head_dim, scale));
-
-            let inner = block.mlp.c_fc.forward(block.ln_2.forward(hidden.clone()));
-            hidden = hidden + block.mlp.c_proj.forward(config.activation.apply(inner));
+impl Block {
+    fn forward(
+        &self,
+        config: &Gpt2Config,
+        rows: usize,
+        index: usize,
+        hidden: Tensor<2>,
+        past: Option<&mut Past>,
+    ) -> Tensor<2> {
+        let width = hidden.dims()[1];
+        let (head_dim, mut scale) = (width / config.heads, 1.0);
+        if config.scale_by_width {
+            scale /= (head_dim as f64).sqrt();
         }
-        self.ln_f.forward(hidden)
+        if config.scale_by_depth {
+            scale /= (index + 1) as f64;
+        }
+        let qkv = self.attn.c_attn.forward(self.ln_1.forward(hidden.clone()));
+        let qkv = [0, 1, 2]
+            .map(|part| by_head(qkv.clone().narrow(1, part * width, width), rows, head_dim));
+        let hidden = hidden + self.attn.c_proj.forward(attend(qkv, scale, past));
+
+        let inner = self.mlp.c_fc.forward(self.ln_2.forward(hidden.clone()));
+        hidden + self.mlp.c_proj.forward(config.activation.apply(inner))
     }
 }

@@ -1,13 +1,15 @@
-//! Llama 2 and 3, SmolLM2 and Qwen2, which differ only in their configuration.
+//! Llama 2 and 3, SmolLM2, Mistral, Qwen2 and Qwen3, which differ only in their configuration.
 
-use burn::{
-    nn::{Embedding, Linear, LinearConfig, RmsNorm, RmsNormConfig},
-    prelude::*,
+use burn::prelude::*;
+use burn_shard::ops;
+
+use super::{
+    Activation, ModelConfig, RotaryConfig, Table,
+    blocks::{Mode, Past, attend, by_head},
+    layers::{Layout, Linear, Norm},
 };
 
-use super::{Activation, ModelConfig, RotaryConfig, attention::CausalAttention, rotary::Rotary};
-
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct LlamaConfig {
     pub heads: usize,
     pub kv_heads: usize,
@@ -19,22 +21,24 @@ pub(crate) struct LlamaConfig {
     pub qkv_bias: bool,
     pub output_bias: bool,
     pub mlp_bias: bool,
+    /// Whether each head of the queries and keys is normalised.
+    pub head_norms: bool,
 }
 
 #[derive(Module, Debug)]
 pub(super) struct Llama {
-    embed_tokens: Embedding,
+    pub embed_tokens: Table,
     layers: Vec<Block>,
-    norm: RmsNorm,
+    norm: Norm,
     #[module(skip)]
     config: LlamaConfig,
 }
 
 #[derive(Module, Debug)]
 struct Block {
-    input_layernorm: RmsNorm,
+    input_layernorm: Norm,
     self_attn: Attention,
-    post_attention_layernorm: RmsNorm,
+    post_attention_layernorm: Norm,
     mlp: Mlp,
 }
 
@@ -44,6 +48,8 @@ struct Attention {
     k_proj: Linear,
     v_proj: Linear,
     o_proj: Linear,
+    q_norm: Option<Norm>,
+    k_norm: Option<Norm>,
 }
 
 #[derive(Module, Debug)]
@@ -54,29 +60,22 @@ struct Mlp {
 }
 
 impl LlamaConfig {
-    pub(super) fn init(
-        &self,
-        model: &ModelConfig,
-        embed_tokens: Embedding,
-        device: &Device,
-    ) -> Llama {
+    pub(super) fn init(self, model: &ModelConfig, embed_tokens: Table, device: &Device) -> Llama {
         let (width, inner) = (model.width, self.inner_width);
         let (queries, keys) = (self.heads * self.head_dim, self.kv_heads * self.head_dim);
-        let linear = |from, to, bias| LinearConfig::new(from, to).with_bias(bias).init(device);
-        let norm = || {
-            RmsNormConfig::new(width)
-                .with_epsilon(self.norm_epsilon)
-                .init(device)
-        };
+        let linear = |from, to, bias| Linear::new([from, to], Layout::OutIn, bias, device);
+        let norm = |width| Norm::rms(width, self.norm_epsilon, device);
         let block = |_| Block {
-            input_layernorm: norm(),
+            input_layernorm: norm(width),
             self_attn: Attention {
                 q_proj: linear(width, queries, self.qkv_bias),
                 k_proj: linear(width, keys, self.qkv_bias),
                 v_proj: linear(width, keys, self.qkv_bias),
                 o_proj: linear(queries, width, self.output_bias),
+                q_norm: self.head_norms.then(|| norm(self.head_dim)),
+                k_norm: self.head_norms.then(|| norm(self.head_dim)),
             },
-            post_attention_layernorm: norm(),
+            post_attention_layernorm: norm(width),
             mlp: Mlp {
                 gate_proj: linear(width, inner, self.mlp_bias),
                 up_proj: linear(width, inner, self.mlp_bias),
@@ -86,43 +85,64 @@ impl LlamaConfig {
         Llama {
             embed_tokens,
             layers: (0..model.layers).map(block).collect(),
-            norm: norm(),
-            config: self.clone(),
+            norm: norm(width),
+            config: self,
         }
     }
 }
 
 impl Llama {
-    /// The final hidden states, as `[rows × tokens, width]`.
-    pub fn forward(&self, ids: Tensor<2, Int>) -> Tensor<2> {
-        let (config, device) = (&self.config, ids.device());
-        let attention = CausalAttention::new(ids.dims(), &device);
-        let rotary = Rotary::new(&config.rotary, attention.tokens, config.head_dim, &device);
-        let scale = (config.head_dim as f64).sqrt().recip();
-
-        let mut hidden: Tensor<2> = self.embed_tokens.forward(ids).flatten(0, 1);
-        for block in &self.layers {
-            let Attention {
-                q_proj,
-                k_proj,
-                v_proj,
-                o_proj,
-            } = &block.self_attn;
+    /// From embedded tokens to the final hidden states, as `[rows × tokens, width]`.
+    pub fn forward(&self, embedded: Tensor<3>, mode: Mode<'_>) -> Tensor<2> {
+        let ([rows, tokens, _], config) = (embedded.dims(), self.config);
+        let positions = mode.start()..mode.start() + tokens;
+        let angles = config
+            .rotary
+            .tables(positions, config.head_dim, &embedded.device());
+        let forward = move |block: &Block, _, hidden: Tensor<2>, past: Option<&mut Past>| {
             let x = block.input_layernorm.forward(hidden.clone());
-            let q = rotary.forward(q_proj.forward(x.clone()));
-            let k = rotary.forward(k_proj.forward(x.clone()));
-            let mixed = attention.forward([q, k, v_proj.forward(x)], config.head_dim, scale);
-            hidden = hidden + o_proj.forward(mixed);
-
-            let Mlp {
-                gate_proj,
-                up_proj,
-                down_proj,
-            } = &block.mlp;
+            let hidden = hidden
+                + block
+                    .self_attn
+                    .forward(x, rows, config.head_dim, &angles, past);
             let x = block.post_attention_layernorm.forward(hidden.clone());
-            let gate = config.activation.apply(gate_proj.forward(x.clone()));
-            hidden = hidden + down_proj.forward(gate * up_proj.forward(x));
-        }
-        self.norm.forward(hidden)
+            hidden + block.mlp.forward(x, config.activation)
+        };
+        self.norm
+            .forward(mode.run(&self.layers, embedded.flatten(0, 1), forward))
+    }
+}
+
+impl Attention {
+    fn forward(
+        &self,
+        x: Tensor<2>,
+        rows: usize,
+        head_dim: usize,
+        [cos, sin]: &[Tensor<2>; 2],
+        past: Option<&mut Past>,
+    ) -> Tensor<2> {
+        let heads = |linear: &Linear| by_head(linear.forward(x.clone()), rows, head_dim);
+        let turned = |linear, norm: &Option<Norm>| {
+            let normalised = norm.iter().fold(heads(linear), |x, norm| norm.forward(x));
+            ops::rotary(normalised, cos.clone(), sin.clone())
+        };
+        let qkv = [
+            turned(&self.q_proj, &self.q_norm),
+            turned(&self.k_proj, &self.k_norm),
+            heads(&self.v_proj),
+        ];
+        self.o_proj
+            .forward(attend(qkv, (head_dim as f64).sqrt().recip(), past))
+    }
+}
+
+impl Mlp {
+    fn forward(&self, x: Tensor<2>, activation: Activation) -> Tensor<2> {
+        let (gate, up) = (self.gate_proj.forward(x.clone()), self.up_proj.forward(x));
+        self.down_proj.forward(match activation {
+            Activation::Silu => ops::swiglu(gate, up),
+            other => other.apply(gate) * up,
+        })
     }
 }

@@ -1,41 +1,57 @@
-//! The models. They know nothing of sharding, and their fields have Hugging Face's names.
+//! The models. They know nothing of sharding, and their parameters have Hugging Face's names and
+//! layouts.
 //!
-//! Between blocks, activations are `[rows × tokens, width]`. With three dimensions, Burn's `Linear`
-//! may compute a whole weight gradient for every row before it adds them up.
+//! Between blocks, activations are `[rows × tokens, width]`. With three dimensions, Burn may compute
+//! a whole weight gradient for every row before it adds them up.
 
-mod attention;
+mod blocks;
 mod gpt2;
+mod layers;
 mod llama;
 mod rotary;
 
 use burn::{
     module::Param,
-    nn::EmbeddingConfig,
     prelude::*,
-    tensor::activation::{gelu, gelu_approximate, relu, silu},
+    tensor::{
+        activation::{gelu, gelu_approximate, relu, silu},
+        module::embedding,
+    },
 };
+use burn_shard::{NamedParams, ops};
 
+pub(crate) use blocks::Cache;
+use blocks::Mode;
 use gpt2::Gpt2;
 pub(crate) use gpt2::Gpt2Config;
+pub(crate) use layers::Layout;
 use llama::Llama;
 pub(crate) use llama::LlamaConfig;
 pub(crate) use rotary::{RotaryConfig, RotaryScaling};
 
 /// A decoder-only language model of the Llama family or of GPT-2's. It has no dropout.
 ///
-/// A parameter's path is its Hugging Face name, except that Burn's norms call their weight `gamma`
-/// and their bias `beta`. Get one from [`Pretrained::load`](crate::Pretrained::load).
+/// A parameter's path and shape are those that transformers gives it. Get one from
+/// [`Pretrained::load`](crate::Pretrained::load). It computes on the device of its input, and fetches
+/// any weight that is elsewhere.
+///
+/// # Panics
+///
+/// A forward pass panics on rows that are longer than GPT-2's positions, or than a sliding window.
 #[derive(Module, Debug)]
 pub struct CausalLm {
     // Exactly one is present. An enum would put its variant's name into every path.
     model: Option<Llama>,
     transformer: Option<Gpt2>,
-    lm_head: Head,
+    lm_head: Table,
+    #[module(skip)]
+    config: ModelConfig,
+    recompute: bool,
 }
 
-/// The output layer, in an embedding's layout, so that the two can be one weight.
+/// An embedding or the output layer, which have one layout so that they can be one weight.
 #[derive(Module, Debug)]
-struct Head {
+struct Table {
     weight: Param<Tensor<2>>,
 }
 
@@ -46,6 +62,8 @@ pub(crate) struct ModelConfig {
     pub layers: usize,
     /// The most tokens in a row that the model was made for.
     pub context: usize,
+    /// The window of sliding attention, which equals full attention only on rows that fit into it.
+    pub window: Option<usize>,
     pub tied: bool,
     pub family: Family,
 }
@@ -59,59 +77,147 @@ pub(crate) enum Family {
 impl ModelConfig {
     /// The model with lazy parameters, which hold no memory yet.
     pub fn init(&self, device: &Device) -> CausalLm {
-        let table = || EmbeddingConfig::new(self.vocab_size, self.width).init(device);
-        let embedding = table();
-        let weight = if self.tied {
-            embedding.weight.clone()
-        } else {
-            table().weight
+        let table = || Table {
+            weight: layers::matrix([self.vocab_size, self.width], device),
         };
-        let (model, transformer) = match &self.family {
+        let embedding = table();
+        let lm_head = if self.tied {
+            embedding.clone()
+        } else {
+            table()
+        };
+        let (model, transformer) = match self.family {
             Family::Llama(llama) => (Some(llama.init(self, embedding, device)), None),
             Family::Gpt2(gpt2) => (None, Some(gpt2.init(self, embedding, device))),
         };
         CausalLm {
             model,
             transformer,
-            lm_head: Head { weight },
+            lm_head,
+            config: self.clone(),
+            recompute: false,
+        }
+    }
+
+    /// The name of the input embedding's weight.
+    pub fn embedding(&self) -> &'static str {
+        match self.family {
+            Family::Llama(_) => "model.embed_tokens.weight",
+            Family::Gpt2(_) => "transformer.wte.weight",
+        }
+    }
+
+    pub fn layout(&self) -> Layout {
+        match self.family {
+            Family::Llama(_) => Layout::OutIn,
+            Family::Gpt2(_) => Layout::InOut,
+        }
+    }
+
+    /// About how many values a block keeps for each token until the backward pass.
+    pub fn activations(&self) -> usize {
+        match self.family {
+            Family::Llama(llama) => {
+                4 * self.width
+                    + 2 * (llama.heads + llama.kv_heads) * llama.head_dim
+                    + 3 * llama.inner_width
+            }
+            Family::Gpt2(gpt2) => 12 * self.width + 6 * gpt2.inner_width,
         }
     }
 }
 
 impl CausalLm {
+    /// Keeps only each block's input for the backward pass, which runs the block again.
+    #[must_use]
+    pub fn with_recompute(self, recompute: bool) -> Self {
+        Self { recompute, ..self }
+    }
+
+    pub(crate) fn config(&self) -> &ModelConfig {
+        &self.config
+    }
+
     /// The logits `[rows, tokens, vocabulary]` of the token after each of `ids`. Attention is causal,
     /// so padding on the right changes nothing before it.
     pub fn forward(&self, ids: Tensor<2, Int>) -> Tensor<3> {
         let [rows, tokens] = ids.dims();
-        let logits = self.flat_logits(ids);
-        let [_, vocabulary] = logits.dims();
-        logits.reshape([rows, tokens, vocabulary])
+        let (hidden, head) = self.hidden(ids, None, None);
+        ops::project(hidden, head).reshape([rows, tokens, self.config.vocab_size])
     }
 
-    /// The sum of `weights` times the cross-entropy of `targets`, the token that should follow each
-    /// of `ids`. All three are `[rows, tokens]`, and a target with no weight may be any valid token.
-    pub fn loss(
+    /// The mean cross-entropy of each token after the first, given those before it.
+    pub fn loss(&self, ids: Tensor<2, Int>) -> Tensor<1> {
+        let len = ids.dims()[1] - 1;
+        self.token_losses(ids.clone().narrow(1, 0, len), ids.narrow(1, 1, len))
+            .mean()
+    }
+
+    /// The cross-entropy of `targets`, the token that should follow each of `ids`, without ever
+    /// holding all the logits. All are `[rows, tokens]`, and a negative target has a loss of 0.
+    pub fn token_losses(&self, ids: Tensor<2, Int>, targets: Tensor<2, Int>) -> Tensor<2> {
+        self.offset_losses(ids, targets, None)
+    }
+
+    /// Like [`CausalLm::token_losses`], with an offset on the embedded tokens.
+    pub(crate) fn offset_losses(
         &self,
         ids: Tensor<2, Int>,
         targets: Tensor<2, Int>,
-        weights: Tensor<2>,
-    ) -> Tensor<1> {
-        let logits = self.flat_logits(ids);
-        let [count, _] = logits.dims();
-        // Only the targets' log-probabilities are formed, which spares passes over all the logits.
-        let max = logits.clone().detach().max_dim(1);
-        let target = logits.clone().gather(1, targets.reshape([count, 1])) - max.clone();
-        let entropy = (logits - max).exp().sum_dim(1).log() - target;
-        (entropy * weights.reshape([count, 1])).sum()
+        offset: Option<Tensor<3>>,
+    ) -> Tensor<2> {
+        let (shape, (hidden, head)) = (ids.dims(), self.hidden(ids, offset, None));
+        ops::linear_cross_entropy(hidden, head, targets.flatten(0, 1)).reshape(shape)
     }
 
-    fn flat_logits(&self, ids: Tensor<2, Int>) -> Tensor<2> {
-        let hidden = match (&self.model, &self.transformer) {
-            (Some(llama), _) => llama.forward(ids),
-            (_, Some(gpt2)) => gpt2.forward(ids),
+    /// The logits `[1, vocabulary]` after one row of tokens that follow those in the cache.
+    pub(crate) fn next_logits(&self, ids: Tensor<2, Int>, cache: &mut Cache) -> Tensor<2> {
+        let (tokens, (hidden, head)) = (ids.dims()[1], self.hidden(ids, None, Some(cache)));
+        cache.tokens += tokens;
+        ops::project(hidden.narrow(0, tokens - 1, 1), head)
+    }
+
+    /// The final hidden states, and the output layer's weight.
+    fn hidden(
+        &self,
+        ids: Tensor<2, Int>,
+        offset: Option<Tensor<3>>,
+        cache: Option<&mut Cache>,
+    ) -> (Tensor<2>, Tensor<2>) {
+        let mode = match cache {
+            Some(cache) => Mode::Cached(cache),
+            None if self.recompute => Mode::Recompute,
+            None => Mode::Plain,
+        };
+        let (end, device) = (mode.start() + ids.dims()[1], ids.device());
+        let limit = self
+            .transformer
+            .as_ref()
+            .map(|_| self.config.context)
+            .or(self.config.window);
+        assert!(
+            limit.is_none_or(|limit| end <= limit),
+            "a row has {end} tokens, but the model takes {limit:?}"
+        );
+
+        let is_elsewhere = self.devices().iter().any(|own| *own != device);
+        let view = is_elsewhere.then(|| {
+            self.on_device(&device)
+                .expect("the model has only float weights")
+        });
+        let this = view.as_deref().unwrap_or(self);
+        let embed = |table: &Table| {
+            let embedded = embedding(table.weight.val(), ids);
+            offset.into_iter().fold(embedded, |embedded, offset| {
+                offset.cast(embedded.dtype()) + embedded
+            })
+        };
+        let hidden = match (&this.model, &this.transformer) {
+            (Some(llama), _) => llama.forward(embed(&llama.embed_tokens), mode),
+            (_, Some(gpt2)) => gpt2.forward(embed(&gpt2.wte), mode),
             (None, None) => unreachable!("a model has a backbone"),
         };
-        hidden.matmul(self.lm_head.weight.val().transpose())
+        (hidden, this.lm_head.weight.val())
     }
 }
 

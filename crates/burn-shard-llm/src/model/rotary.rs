@@ -1,6 +1,6 @@
-use std::f64::consts::TAU;
+use std::{f64::consts::TAU, ops::Range};
 
-use burn::prelude::*;
+use burn::{prelude::*, tensor::DType};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct RotaryConfig {
@@ -43,43 +43,60 @@ impl RotaryConfig {
             }
         }
     }
-}
 
-/// Rotary position embedding that pairs the two halves of a head, as Hugging Face weights expect.
-pub(super) struct Rotary {
-    /// Both are `[1, tokens, 1, 2, head_dim / 2]`, and the sines of the first half are negated.
-    cos: Tensor<5>,
-    sin: Tensor<5>,
-}
-
-impl Rotary {
-    pub fn new(config: &RotaryConfig, tokens: usize, head_dim: usize, device: &Device) -> Self {
-        let half = head_dim / 2;
-        let frequencies: Vec<_> = (0..half)
-            .map(|pair| config.frequency(pair, head_dim))
+    /// The cosines and the sines at these positions, as `[positions, head_dim / 2]`. They are `f32` in
+    /// any precision, like the angles that the models were trained with.
+    pub fn tables(
+        &self,
+        positions: Range<usize>,
+        head_dim: usize,
+        device: &Device,
+    ) -> [Tensor<2>; 2] {
+        let frequencies: Vec<_> = (0..head_dim / 2)
+            .map(|pair| self.frequency(pair, head_dim) as f32)
             .collect();
-        let table = |value: fn(f32) -> f32, first_sign: f32| {
-            let mut values = Vec::with_capacity(tokens * head_dim);
-            for position in 0..tokens {
-                for sign in [first_sign, 1.0] {
-                    // In `f32`, like the angles that the models were trained with.
-                    let angles = frequencies.iter().map(|f| position as f32 * *f as f32);
-                    values.extend(angles.map(|angle| sign * value(angle)));
-                }
-            }
-            Tensor::from_data(TensorData::new(values, [1, tokens, 1, 2, half]), device)
-        };
-        Self {
-            cos: table(f32::cos, 1.0),
-            sin: table(f32::sin, -1.0),
-        }
+        [f32::cos, f32::sin].map(|function| {
+            let row = |position: usize| {
+                frequencies
+                    .iter()
+                    .map(move |f| function(position as f32 * f))
+            };
+            let values = positions.clone().flat_map(row).collect();
+            Tensor::from_data(
+                TensorData::new(values, [positions.len(), head_dim / 2]),
+                (device, DType::F32),
+            )
+        })
     }
+}
 
-    /// Takes and returns `[rows × tokens, heads × head_dim]`.
-    pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        let ([count, width], [_, tokens, _, _, half]) = (x.dims(), self.cos.dims());
-        let x = x.reshape([count / tokens, tokens, width / (2 * half), 2, half]);
-        let turned = x.clone() * self.cos.clone() + x.flip([3]) * self.sin.clone();
-        turned.reshape([count, width])
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// huggingface/transformers#29496: positions were rounded to bf16, so 256 and 257 were the same.
+    #[test]
+    fn angles_are_computed_in_f32_under_bf16() {
+        let (config, device) = (
+            RotaryConfig {
+                theta: 1e4,
+                scaling: RotaryScaling::None,
+            },
+            Device::flex(),
+        );
+        let [cos, sin] = config.tables(0..4096, 2, &device);
+        let units = Tensor::<1>::from_floats([1.0, 0.0], &device)
+            .expand([1, 4096, 1, 2])
+            .cast(DType::BF16);
+        let turned: Vec<f64> = burn_shard::ops::rotary(units, cos, sin)
+            .into_data()
+            .iter()
+            .collect();
+        for position in [256, 257, 4095] {
+            let (sin, cos) = (position as f64).sin_cos();
+            assert!(
+                (turned[2 * position] - cos).hypot(turned[2 * position + 1] - sin) < 1.0 / 256.0
+            );
+        }
     }
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use burn::tensor::{ExecutionError, TensorData};
-use burn_shard_backend::{Placement, Target};
+use burn_shard_backend::{Generator, Pieces, Placement, Target};
 
 pub(super) enum Request {
     Upload(TensorData),
@@ -16,12 +16,16 @@ pub(super) enum Request {
     Place(Target),
     /// Gets no reply.
     PlaceLater(Target),
+    Pieces,
+    /// Gets no reply.
+    GeneratorLater(Box<dyn FnOnce(&mut Generator) + Send>),
 }
 
 pub(super) enum Reply {
     Done,
     Data(TensorData),
     Placement(Placement),
+    Pieces(Vec<Result<Pieces, ExecutionError>>),
 }
 
 #[derive(Clone, Default)]

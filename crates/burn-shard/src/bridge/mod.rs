@@ -14,10 +14,10 @@ use burn::{
         BackendTensor, DispatchKindConversion, DispatchTensor, Remote, RemoteDevice,
         ir::{CustomOpIr, ScalarIr, TensorIr},
     },
-    tensor::{DType, Device, TensorData},
+    tensor::{DType, Device, ExecutionError, TensorData},
 };
 use burn_remote::CustomOpClient;
-use burn_shard_backend::{Placement, Target};
+use burn_shard_backend::{Generator, Pieces, Placement, Target};
 use burn_shard_kernels::Kernel;
 
 use mailbox::{Mailbox, Reply, Request};
@@ -77,6 +77,23 @@ impl Link {
     /// Like [`Link::place`], without waiting. A tensor that has failed keeps its failure.
     pub fn place_later(&self, tensor: DispatchTensor, target: Target) {
         self.send(Request::PlaceLater(target), &[into_ir(tensor)], &[]);
+    }
+
+    /// Snapshots of tensors, to be read a slice at a time and on any thread.
+    pub fn pieces(
+        &self,
+        tensors: Vec<DispatchTensor>,
+    ) -> Result<Vec<Result<Pieces, ExecutionError>>, Error> {
+        let inputs: Vec<_> = tensors.into_iter().map(into_ir).collect();
+        match self.ask(Request::Pieces, &inputs, &[])?.0 {
+            Reply::Pieces(pieces) => Ok(pieces),
+            _ => unreachable!("a snapshot is answered with pieces"),
+        }
+    }
+
+    /// Reads or sets the random counter in order with the ops, without waiting for them.
+    pub fn with_generator_later(&self, access: impl FnOnce(&mut Generator) + Send + 'static) {
+        self.send(Request::GeneratorLater(Box::new(access)), &[], &[]);
     }
 
     pub fn run(&self, kernel: Kernel, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {

@@ -18,7 +18,7 @@ use burn::{
 };
 use burn_remote::server::{BackendServer, TokenAuthorizer, WebSocketTransport};
 use burn_router::RouterClient;
-use burn_shard_backend::{Group, MeshClient, Report, Sharded, ShardedTensor, Target};
+use burn_shard_backend::{Generator, Group, MeshClient, Report, Sharded, ShardedTensor, Target};
 use burn_shard_kernels::{Kernel, MemberBackend};
 use tokio::runtime::{Builder, Runtime};
 
@@ -36,6 +36,8 @@ pub(crate) trait Control: Send + Sync {
     fn reset(&self);
     fn set_strict(&self, strict: bool);
     fn set_stress(&self, seed: Option<u64>);
+    fn generator(&self) -> Generator;
+    fn set_generator(&self, generator: Generator);
 }
 
 impl<B: MemberBackend> Control for Group<B> {
@@ -57,6 +59,14 @@ impl<B: MemberBackend> Control for Group<B> {
 
     fn set_stress(&self, seed: Option<u64>) {
         self.client().set_stress(seed);
+    }
+
+    fn generator(&self) -> Generator {
+        self.client().with_generator(|now| *now)
+    }
+
+    fn set_generator(&self, generator: Generator) {
+        self.client().with_generator(|now| *now = generator);
     }
 }
 
@@ -114,7 +124,7 @@ fn serve<B: MemberBackend>(devices: Vec<B::Device>, members: Vec<Device>) -> Res
     let mailbox = Mailbox::default();
     let mut server = BackendServer::<Sharded<B>>::new([group.client().device()])
         .with_authorizer(TokenAuthorizer::new(token.as_str()).map_err(no_connection)?);
-    for id in Kernel::IDS {
+    for &id in Kernel::IDS {
         let client = group.client().clone();
         server = server.with_custom_op(id, move |handles, op, _| forward(&client, handles, op));
     }
@@ -207,6 +217,10 @@ fn answer<B: MemberBackend>(
         Request::Download => client.read(inputs.remove(0)).map(Reply::Data),
         Request::Placement => client.placement(&inputs[0]).map(Reply::Placement),
         Request::Place(target) => client.place(&inputs[0], target).map(|()| Reply::Done),
+        Request::Pieces => Ok(Reply::Pieces(
+            inputs.iter().map(|input| client.pieces(input)).collect(),
+        )),
+        Request::GeneratorLater(access) => return client.with_generator(access),
         Request::PlaceLater(target) => return drop(client.place(&inputs[0], target)),
     };
     mailbox.answer(ticket, reply);

@@ -1,13 +1,7 @@
-use std::collections::BTreeMap;
+use burn_shard_kernels::AdamWStep;
 
-use burn::{
-    backend::{DispatchTensor, TensorMetadata},
-    tensor::{DType, Device, Shape, Tensor},
-};
-use burn_shard_kernels::{AdamWStep, Kernel, reference::accumulator};
-
-use super::{Optimizer, require};
-use crate::{Error, kernels, transfer::copy_to};
+use super::{Optimizer, Rule};
+use crate::{Error, error::require};
 
 /// AdamW (Loshchilov and Hutter, 2019) as one fused kernel per weight, with PyTorch's arithmetic.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -65,12 +59,7 @@ impl AdamWConfig {
 
     /// An optimizer with no state yet and no clip.
     pub fn init(&self) -> Optimizer {
-        Optimizer {
-            config: *self,
-            clip: None,
-            state: BTreeMap::new(),
-            grad_norm: None,
-        }
+        Optimizer::with_rule(Rule::Fused(*self))
     }
 
     pub(super) fn validate(&self) -> Result<(), Error> {
@@ -85,66 +74,22 @@ impl AdamWConfig {
         require("the weight decay", self.weight_decay, 0.0..f64::INFINITY)
     }
 
-    /// Takes tensors without autodiff, and returns the new weight and state.
-    pub(super) fn update<const D: usize>(
-        &self,
-        lr: f64,
-        grad_scale: f64,
-        weight: Tensor<D>,
-        grad: Tensor<D>,
-        state: Option<Moments>,
-    ) -> (Tensor<D>, Moments) {
-        let Moments { tensors, time } = state.unwrap_or_else(|| Moments::zeros(&weight));
-        let step = AdamWStep {
+    pub(super) fn step(&self, lr: f64, grad_scale: f64, rank: usize, time: u64) -> AdamWStep {
+        let Self {
+            beta_1,
+            beta_2,
+            epsilon,
+            ..
+        } = *self;
+        let weight_decay = if rank >= 2 { self.weight_decay } else { 0.0 };
+        AdamWStep {
             lr,
-            beta_1: self.beta_1,
-            beta_2: self.beta_2,
-            epsilon: self.epsilon,
-            weight_decay: if D >= 2 { self.weight_decay } else { 0.0 },
+            beta_1,
+            beta_2,
+            epsilon,
+            weight_decay,
             grad_scale,
-            time: time + 1,
-        };
-        let inputs = [weight.into_dispatch(), grad.into_dispatch()];
-        let outputs = kernels::run(
-            Kernel::AdamW(step),
-            inputs.into_iter().chain(tensors).collect(),
-        );
-        let [weight, tensors @ ..]: [_; 3] = outputs.try_into().expect("AdamW has three outputs");
-        let time = step.time;
-        (Tensor::from_dispatch(weight), Moments { tensors, time })
-    }
-}
-
-/// AdamW's state for one weight.
-#[derive(Clone, Debug)]
-pub(super) struct Moments {
-    tensors: [DispatchTensor; 2],
-    /// The updates that this weight has had.
-    time: u64,
-}
-
-impl Moments {
-    fn zeros<const D: usize>(weight: &Tensor<D>) -> Self {
-        let (device, dtype) = (weight.device(), DType::from(accumulator(weight.dtype())));
-        let zeros = || Tensor::<D>::zeros(weight.shape(), (&device, dtype)).into_dispatch();
-        Self {
-            tensors: [zeros(), zeros()],
-            time: 0,
+            time,
         }
-    }
-
-    pub fn shape(&self) -> Shape {
-        self.tensors[0].shape()
-    }
-
-    /// Follows a weight that has moved to another device.
-    pub fn move_to<const D: usize>(&mut self, device: &Device) -> Result<(), Error> {
-        for moment in &mut self.tensors {
-            let tensor = Tensor::<D>::from_dispatch(moment.clone());
-            if tensor.device() != *device {
-                *moment = copy_to(&tensor, device)?.into_dispatch();
-            }
-        }
-        Ok(())
     }
 }

@@ -1,15 +1,27 @@
+use std::collections::HashMap;
+
 use burn::{
     module::{Module, ModuleVisitor, Param, ParamId},
     optim::GradientsParams,
-    tensor::{self, Tensor},
+    tensor::{self, Tensor, TensorData},
+};
+
+use crate::{
+    Error, Part,
+    params::{Entry, Params},
+    tensor::AnyTensor,
 };
 
 /// The gradients of a module's weights.
 ///
 /// Unlike Burn's `GradientsParams`, which keeps the gradient of only one field of a tied weight
 /// once those fields are separate tensors, this adds them up.
-#[derive(Debug, Default)]
-pub struct Gradients(pub(super) GradientsParams);
+#[derive(Clone, Debug, Default)]
+pub struct Gradients {
+    pub(super) sums: HashMap<ParamId, AnyTensor>,
+    /// Weights that were the results of ops in the module that was asked, and so had none.
+    pub(super) stranded: Vec<ParamId>,
+}
 
 impl Gradients {
     /// No gradients yet.
@@ -24,41 +36,148 @@ impl Gradients {
         grads
     }
 
-    /// Adds the module's gradients from another backward pass.
-    pub fn accumulate<M: Module>(&mut self, module: &M, backward: tensor::Gradients) {
-        let sums = &mut self.0;
-        module.visit(&mut Accumulator { sums, backward });
+    /// Takes over Burn's gradients of the module, as `TrainStep::optimize` gets them.
+    pub fn from_params<M: Module>(module: &M, mut params: GradientsParams) -> Result<Self, Error> {
+        let mut grads = Self::new();
+        for entry in Params::of(module)?.weights() {
+            if let Some(grad) = entry.fields[0].param.take_gradient(&mut params) {
+                grads.add_one(entry.id, grad);
+            }
+        }
+        check_none_foreign(params.len()).map(|()| grads)
     }
 
-    /// The gradient of the parameter with this id, whose rank is `D`.
+    /// These gradients as Burn's optimizers and `TrainOutput` take them.
+    pub fn into_params<M: Module>(mut self, module: &M) -> Result<GradientsParams, Error> {
+        let mut params = GradientsParams::new();
+        for entry in Params::of(module)?.weights() {
+            if let Some(grad) = self.sums.remove(&entry.id) {
+                entry.fields[0].param.register_gradient(&mut params, grad);
+            }
+        }
+        check_none_foreign(self.sums.len()).map(|()| params)
+    }
+
+    /// Adds the module's gradients from another backward pass.
+    pub fn accumulate<M: Module>(&mut self, module: &M, backward: tensor::Gradients) {
+        module.visit(&mut Accumulator {
+            grads: self,
+            backward,
+        });
+    }
+
+    /// Adds other gradients of the same module.
+    pub fn merge(&mut self, other: Self) {
+        other
+            .sums
+            .into_iter()
+            .for_each(|(id, grad)| self.add_one(id, grad));
+        self.stranded.extend(other.stranded);
+    }
+
+    /// The gradient of the parameter with this id, if it has one and its rank is `D`.
     pub fn get<const D: usize>(&self, id: ParamId) -> Option<Tensor<D>> {
-        self.0.get(id)
+        self.sums
+            .get(&id)
+            .filter(|grad| grad.shape().len() == D)
+            .map(|grad| grad.clone().typed())
+    }
+
+    /// Copies a weight's gradient, or a part of it, to the host. It is summed over all members.
+    pub fn read<M: Module>(&self, module: &M, part: impl Into<Part>) -> Result<TensorData, Error> {
+        let (part, params) = (part.into(), Params::of(module)?);
+        let entry = &params.entries[params.entry_of(&part)?];
+        part.in_companion(entry, &entry.shape)?
+            .read(self.required(entry)?)
+    }
+
+    /// Replaces a trainable weight's gradient, or a part of it. A missing one starts as zeros.
+    pub fn write<M: Module>(
+        &mut self,
+        module: &M,
+        part: impl Into<Part>,
+        values: impl Into<TensorData>,
+    ) -> Result<(), Error> {
+        let (part, params) = (part.into(), Params::of(module)?);
+        let entry = &params.entries[params.entry_of(&part)?];
+        let old = match entry.is_trainable() && !self.sums.contains_key(&entry.id) {
+            true => AnyTensor::zeros(&entry.shape, entry.dtype(), &entry.device()),
+            false => self.required(entry)?,
+        };
+        let new = part
+            .in_companion(entry, &entry.shape)?
+            .write(old, values.into())?;
+        self.sums.insert(entry.id, new);
+        Ok(())
+    }
+
+    pub(crate) fn contains(&self, entry: &Entry) -> bool {
+        self.sums.contains_key(&entry.id)
+    }
+
+    /// A trainable weight's gradient, on the weight's device and zero where the weight is frozen.
+    pub(crate) fn required(&self, entry: &Entry) -> Result<AnyTensor, Error> {
+        let grad = match self.sums.get(&entry.id) {
+            _ if entry.frozen => Err("it is frozen, so it has no gradient"),
+            _ if !entry.is_trainable() => Err("it is a buffer, so it has no gradient"),
+            grad => grad.ok_or("it has no gradient: did the loss depend on it?"),
+        };
+        fitted(grad.map_err(|problem| entry.error(problem))?.clone(), entry)
+    }
+
+    fn add_one(&mut self, id: ParamId, grad: AnyTensor) {
+        let sum = match self.sums.remove(&id) {
+            // The weight may have moved since the earlier pass.
+            Some(sum) if sum.device() != grad.device() => {
+                AnyTensor::from(sum.float().to_device(&grad.device())).plus(grad.plain())
+            }
+            Some(sum) => sum.plus(grad.plain()),
+            None => grad.plain(),
+        };
+        self.sums.insert(id, sum);
     }
 }
 
-impl From<GradientsParams> for Gradients {
-    fn from(grads: GradientsParams) -> Self {
-        Self(grads)
+pub(super) fn fitted(grad: AnyTensor, entry: &Entry) -> Result<AnyTensor, Error> {
+    if grad.shape() != entry.shape {
+        let (own, other) = (&entry.shape, grad.shape());
+        return Err(entry.error(format!(
+            "its shape is {own:?}, but its gradient has {other:?}"
+        )));
+    }
+    let device = entry.device();
+    let grad = if grad.device() == device {
+        grad
+    } else {
+        grad.on(&device)?
+    };
+    Ok(grad.zero_where(entry.mask()))
+}
+
+pub(super) fn check_none_foreign(count: usize) -> Result<(), Error> {
+    match count {
+        0 => Ok(()),
+        _ => Err(Error::InvalidArgument(format!(
+            "{count} of the gradients belong to no parameter of this module"
+        ))),
     }
 }
 
 struct Accumulator<'a> {
-    sums: &'a mut GradientsParams,
+    grads: &'a mut Gradients,
     backward: tensor::Gradients,
 }
 
 impl ModuleVisitor for Accumulator<'_> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        if !param.is_require_grad() {
+        if !param.is_initialized() || !param.is_tracked() {
             return;
         }
+        if !param.is_require_grad() {
+            self.grads.stranded.push(param.id);
         // Removing a leaf's gradient means that fields which share the leaf count it once.
-        if let Some(grad) = param.grad_remove(&mut self.backward) {
-            let sum = match self.sums.remove::<D>(param.id) {
-                Some(sum) => sum + grad,
-                None => grad,
-            };
-            self.sums.register(param.id, sum);
+        } else if let Some(grad) = param.grad_remove(&mut self.backward) {
+            self.grads.add_one(param.id, grad.into());
         }
     }
 }

@@ -1,0 +1,80 @@
+"""Run burn-shard and its peers as processes of their own, and measure them. Needs Linux."""
+
+import json
+import os
+import random
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+
+
+@dataclass(frozen=True)
+class Process:
+    output: str
+    seconds: float
+    peak_mib: float
+
+
+@dataclass(frozen=True)
+class Step:
+    """The median step after the first, and the peak resident memory of all processes."""
+
+    seconds: float
+    peak_mib: float
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.2f} s, {self.peak_mib:.0f} MiB"
+
+    def over(self, other: "Step") -> str:
+        time_ratio, memory = self.seconds / other.seconds, self.peak_mib / other.peak_mib
+        return f"{time_ratio:.2f} of the time, {memory:.2f} of the memory"
+
+
+def run(*command: object) -> Process:
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        start = time.perf_counter()
+        child = subprocess.Popen([str(part) for part in command], stdout=output, stderr=errors)
+        _, status, usage = os.wait4(child.pid, 0)
+        seconds = time.perf_counter() - start
+        child.returncode = os.waitstatus_to_exitcode(status)
+        output.seek(0)
+        errors.seek(0)
+        if child.returncode:
+            raise RuntimeError(f"{child.args!r} failed:\n{output.read()}{errors.read()[-3000:]}")
+        return Process(output.read(), seconds, usage.ru_maxrss / 1024)
+
+
+def peer(model: object, rows: int, tokens: int, steps: int, flags: str) -> dict[str, Any]:
+    sizes = ["--batch-size", rows, "--seq-len", tokens, "--steps", steps]
+    process = run(sys.executable, HERE / "peer_bench.py", "--model", model, *sizes, *flags.split())
+    return dict(json.loads(process.output))
+
+
+def finetune(binary: Path, model: object, rows: int, tokens: int, steps: int, flags: str) -> Step:
+    """Train on random tokens, with as many inputs a row as the peers have, and no clip like them."""
+    with tempfile.TemporaryDirectory() as folder:
+        data, out, draws = Path(folder, "rows.jsonl"), Path(folder, "out"), random.Random(0)
+        ids = ([draws.randrange(256) for _ in range(tokens + 1)] for _ in range(rows * steps))
+        data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in ids))
+        paths = ["--model", model, "--data", data, "--out", out]
+        sizes = ["--batch-size", rows, "--steps", steps, "--lr", "1e-4", "--clip", 0]
+        process = run(binary, "finetune", *paths, *sizes, *flags.split())
+        lines = (out / "metrics.jsonl").read_text().splitlines()
+        seconds = statistics.median(json.loads(line)["seconds"] for line in lines[1:])
+        return Step(seconds, process.peak_mib)
+
+
+def build(*arguments: str) -> dict[str, Path]:
+    """Run a cargo command, and return the executables that it made by their target's name."""
+    cargo = [shutil.which("cargo") or "cargo", *arguments, "--message-format", "json"]
+    output = subprocess.run(cargo, cwd=HERE.parent, check=True, stdout=subprocess.PIPE).stdout
+    messages = (json.loads(line) for line in output.splitlines())
+    return {m["target"]["name"]: Path(m["executable"]) for m in messages if m.get("executable")}

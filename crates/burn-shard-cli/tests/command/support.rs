@@ -1,0 +1,155 @@
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use burn_shard_format::Weights;
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// A file or a tiny model that PyTorch's results were recorded for.
+pub fn case(name: &str) -> String {
+    let cases = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/cases");
+    cases.join(name).to_str().unwrap().to_owned()
+}
+
+/// A folder to run the command in. In its arguments, `@name` stands for [`case`].
+pub struct Scratch(TempDir);
+
+impl Scratch {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    pub fn json(&self, name: &str) -> Value {
+        serde_json::from_slice(&fs::read(self.path(name)).unwrap()).unwrap()
+    }
+
+    /// Copies a tiny model, with its config edited.
+    pub fn copy_model(&self, model: &str, name: &str, edit: impl FnOnce(&mut Value)) {
+        fs::create_dir_all(self.path(name)).unwrap();
+        for entry in fs::read_dir(case(model)).unwrap().map(Result::unwrap) {
+            fs::write(
+                self.path(name).join(entry.file_name()),
+                fs::read(entry.path()).unwrap(),
+            )
+            .unwrap();
+        }
+        let mut config = self.json(&format!("{name}/config.json"));
+        edit(&mut config);
+        self.write(&format!("{name}/config.json"), config.to_string());
+    }
+
+    pub fn command(&self, args: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_burn-shard"));
+        command
+            .current_dir(self.0.path())
+            .env("HF_HUB_OFFLINE", "1");
+        command.args(
+            args.split_whitespace()
+                .map(|arg| arg.strip_prefix('@').map_or(arg.to_owned(), case)),
+        );
+        command
+    }
+
+    /// Expects success, and returns standard output and standard error.
+    #[track_caller]
+    pub fn run(&self, args: &str) -> (String, String) {
+        let output = self.command(args).output().unwrap();
+        let [out, error] =
+            [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        assert!(output.status.success(), "{args}: {error}");
+        (out, error)
+    }
+
+    #[track_caller]
+    pub fn refuses(&self, args: &str, cause: &str) {
+        let output = self.command(args).output().unwrap();
+        let error = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            matches!(output.status.code(), Some(1 | 2)),
+            "{args}: {}: {error}",
+            output.status
+        );
+        assert!(
+            error.contains(cause) && !error.contains("panicked"),
+            "{args}: {error}"
+        );
+    }
+
+    #[track_caller]
+    pub fn eval(&self, args: &str) -> Value {
+        serde_json::from_str(&self.run(&format!("eval {args}")).0).unwrap()
+    }
+
+    /// The lines of a run's metrics, without their times.
+    pub fn metrics(&self, out: &str) -> Vec<Value> {
+        let text = fs::read_to_string(self.path(out).join("metrics.jsonl")).unwrap();
+        let line = |line| {
+            let mut line: Value = serde_json::from_str(line).unwrap();
+            assert!(
+                line.as_object_mut()
+                    .unwrap()
+                    .remove("seconds")
+                    .unwrap()
+                    .as_f64()
+                    .unwrap()
+                    > 0.0
+            );
+            line
+        };
+        text.lines().map(line).collect()
+    }
+
+    pub fn column(&self, out: &str, key: &str) -> Vec<f64> {
+        self.metrics(out)
+            .iter()
+            .map(|line| line[key].as_f64().unwrap())
+            .collect()
+    }
+
+    pub fn weights(&self, out: &str) -> Tensors {
+        tensors(self.path(out).join("model"))
+    }
+
+    pub fn names(&self, folder: &str) -> Vec<String> {
+        let names = fs::read_dir(self.path(folder))
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name());
+        let mut names: Vec<_> = names.map(|name| name.into_string().unwrap()).collect();
+        names.sort();
+        names
+    }
+}
+
+pub type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
+
+pub fn tensors(path: impl AsRef<Path>) -> Tensors {
+    let weights = Weights::open(path).unwrap();
+    let tensor = |(name, shape): (&str, &[usize])| {
+        (
+            name.to_owned(),
+            (shape.to_vec(), weights.read_f32(name).unwrap()),
+        )
+    };
+    weights.shapes().map(tensor).collect()
+}
+
+#[track_caller]
+pub fn assert_near(got: &[f64], want: &[f64], tolerance: f64) {
+    let is_near = |(got, want): (&f64, &f64)| (got - want).abs() <= tolerance * want.abs();
+    assert!(
+        got.len() == want.len() && got.iter().zip(want).all(is_near),
+        "{got:?} is not {want:?}"
+    );
+}

@@ -1,0 +1,154 @@
+use std::path::{Path, PathBuf};
+
+use rayon::prelude::*;
+
+use crate::{
+    Error, MANIFEST_FILE, Manifest, Run, TensorRecord,
+    stream::{Span, TensorStream, spans},
+};
+
+/// A checkpoint's folder, with a manifest that has been checked. Every read checks its bytes.
+#[derive(Clone, Debug)]
+pub struct Checkpoint {
+    folder: PathBuf,
+    manifest: Manifest,
+}
+
+impl Checkpoint {
+    /// Opens a `step-N` folder, or the latest one in a folder of them or in its `checkpoints`.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = path.as_ref();
+        path.metadata().map_err(Error::io(path))?;
+        if path.ends_with(MANIFEST_FILE) {
+            return Self::open_folder(path.parent().unwrap_or(path));
+        }
+        if !path.is_dir() {
+            return Err(Error::invalid(
+                path,
+                "is a file: name the checkpoint's folder",
+            ));
+        }
+        let is_step = path
+            .file_name()
+            .is_some_and(|name| name.to_string_lossy().starts_with("step-"));
+        if is_step || path.join(MANIFEST_FILE).exists() {
+            return Self::open_folder(path);
+        }
+        for folder in [path.to_owned(), path.join("checkpoints")] {
+            if let Some((_, latest)) = Run::new(folder).steps()?.pop() {
+                return Self::open_folder(&latest);
+            }
+        }
+        Err(Error::invalid(
+            path,
+            "holds no checkpoint: no manifest.json, and no step-N folder",
+        ))
+    }
+
+    pub(crate) fn open_folder(folder: &Path) -> Result<Self, Error> {
+        let manifest = Manifest::read(&folder.join(MANIFEST_FILE))?;
+        Ok(Self {
+            folder: folder.to_owned(),
+            manifest,
+        })
+    }
+
+    /// The `step-N` folder.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// What the checkpoint holds.
+    pub fn manifest(&self) -> &Manifest {
+        &self.manifest
+    }
+
+    /// Reads a whole tensor, in row-major order.
+    pub fn read(&self, key: &str) -> Result<(&TensorRecord, Vec<u8>), Error> {
+        let (tensor, mut stream) = self.stream(key)?;
+        let mut bytes = vec![0; tensor.bytes() as usize];
+        stream.read(&mut bytes)?;
+        Ok((tensor, bytes))
+    }
+
+    /// Checks every byte of every file, and returns the first fault of each damaged one.
+    pub fn faults(&self) -> Vec<Error> {
+        let files = self.manifest.files.par_iter();
+        files
+            .filter_map(|(name, _)| self.verify_file(name).err())
+            .collect()
+    }
+
+    /// Checks these tensors, and reads no others.
+    pub fn verify_tensors(&self, keys: &[&str]) -> Result<(), Error> {
+        let verify = |key: &&str| {
+            let spans = spans(&self.folder, key, self.tensor(key)?);
+            spans.into_iter().try_for_each(Span::verify)
+        };
+        keys.par_iter()
+            .map(verify)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .collect()
+    }
+
+    pub(crate) fn stream(&self, key: &str) -> Result<(&TensorRecord, TensorStream), Error> {
+        let tensor = self.tensor(key)?;
+        Ok((tensor, TensorStream::new(&self.folder, key, tensor)))
+    }
+
+    /// A tensor whose files have their recorded lengths, so that its size can be believed.
+    pub(crate) fn tensor(&self, key: &str) -> Result<&TensorRecord, Error> {
+        let missing = || Error::invalid(&self.folder, format!("has no tensor `{key}`"));
+        let tensor = self.manifest.tensors.get(key).ok_or_else(missing)?;
+        tensor
+            .pieces
+            .iter()
+            .try_for_each(|piece| self.check_length(&piece.file))?;
+        Ok(tensor)
+    }
+
+    fn check_length(&self, name: &str) -> Result<(), Error> {
+        let (path, recorded) = (self.folder.join(name), self.manifest.files[name].bytes);
+        let problem = match path.metadata() {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => "is missing".to_owned(),
+            Err(error) => return Err(Error::io(&path)(error)),
+            Ok(found) if !found.is_file() => "is not a file".to_owned(),
+            Ok(found) if found.len() < recorded => {
+                format!("is truncated: it has {} of {recorded} bytes", found.len())
+            }
+            Ok(found) if found.len() > recorded => {
+                format!("is damaged: it has {} bytes, not {recorded}", found.len())
+            }
+            Ok(_) => return Ok(()),
+        };
+        Err(Error::invalid(&path, problem))
+    }
+
+    fn verify_file(&self, name: &str) -> Result<(), Error> {
+        self.check_length(name)?;
+        let (path, file) = (self.folder.join(name), &self.manifest.files[name]);
+        Span::new(
+            path,
+            "its header".into(),
+            0,
+            file.header_bytes,
+            &file.header_checksum,
+        )
+        .verify()?;
+        for (key, tensor) in &self.manifest.tensors {
+            for piece in tensor.pieces.iter().filter(|piece| piece.file == name) {
+                let (path, bytes) = (self.folder.join(name), tensor.piece_bytes(piece));
+                Span::new(
+                    path,
+                    format!("`{key}`"),
+                    piece.offset,
+                    bytes,
+                    &piece.checksum,
+                )
+                .verify()?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,341 @@
+//! A checkpoint's weights as plain safetensors, a block at a time.
+
+use std::{fs, path::Path, str::FromStr};
+
+use half::{bf16, f16};
+use safetensors::Dtype;
+use serde_json::{Map, Value, json};
+
+use crate::{
+    Adapter, Checkpoint, Error, Export, ExportTensor, INDEX_FILE, TensorRecord, WEIGHTS_FILE,
+    disk::Disk,
+    header::{element_bytes, header},
+    validate::is_float,
+    weights::decode,
+};
+
+/// Elements in memory at a time.
+const BLOCK: usize = if cfg!(test) { 10 } else { 1 << 18 };
+
+/// The dtype of consolidated floats.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Precision {
+    #[default]
+    F32,
+    Bf16,
+    F16,
+}
+
+impl FromStr for Precision {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.to_lowercase().as_str() {
+            "f32" | "fp32" | "float32" => Ok(Self::F32),
+            "bf16" | "bfloat16" => Ok(Self::Bf16),
+            "f16" | "fp16" | "float16" => Ok(Self::F16),
+            _ => Err(format!("`{text}` is not `f32`, `bf16` or `f16`")),
+        }
+    }
+}
+
+/// How to consolidate. By default, into one file of `f32`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Consolidation {
+    precision: Precision,
+    max_file_bytes: Option<u64>,
+}
+
+impl Consolidation {
+    /// One file of `f32`.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the dtype of floats. Integers and booleans keep theirs.
+    #[must_use]
+    pub fn with_precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
+    }
+
+    /// Writes several files and an index where the tensors exceed this size. A larger tensor gets a
+    /// file to itself.
+    #[must_use]
+    pub fn with_max_file_bytes(self, bytes: u64) -> Self {
+        Self {
+            max_file_bytes: Some(bytes),
+            ..self
+        }
+    }
+
+    fn dtype(&self, stored: Dtype) -> Dtype {
+        match self.precision {
+            _ if !is_float(stored) => stored,
+            Precision::F32 => Dtype::F32,
+            Precision::Bf16 => Dtype::BF16,
+            Precision::F16 => Dtype::F16,
+        }
+    }
+
+    fn bytes(&self, tensor: &TensorRecord) -> u64 {
+        tensor.bytes() / element_bytes(tensor.dtype) as u64
+            * element_bytes(self.dtype(tensor.dtype)) as u64
+    }
+}
+
+impl Checkpoint {
+    /// Writes the weights and buffers into a new or empty folder, which appears only once it is
+    /// complete. The optimizer's state is not read.
+    pub fn consolidate(
+        &self,
+        folder: impl AsRef<Path>,
+        options: Consolidation,
+    ) -> Result<(), Error> {
+        // Drops a trailing slash or dot, which would confuse the staging folder's name.
+        let folder = std::path::absolute(&folder).map_err(Error::io(folder.as_ref()))?;
+        let folder: std::path::PathBuf = folder.components().collect();
+        if folder.exists() && fs::read_dir(&folder).map_or(true, |mut names| names.next().is_some())
+        {
+            return Err(Error::invalid(
+                &folder,
+                "already exists, and is not an empty folder",
+            ));
+        }
+        let export = self.export()?;
+        let staging = folder.with_added_extension(format!("partial-{}", std::process::id()));
+        let disk = Disk::default();
+        let commit = || {
+            disk.create_folder(&staging)?;
+            self.write_export(&export, &staging, options, &disk)?;
+            disk.sync_folder(&staging)?;
+            // Not every system can rename onto an empty folder.
+            let _ = fs::remove_dir(&folder);
+            disk.rename(&staging, &folder)?;
+            disk.sync_folder(folder.parent().unwrap_or(&folder))
+        };
+        // The first error is the one to report.
+        commit().inspect_err(|_| drop(fs::remove_dir_all(&staging)))
+    }
+
+    fn export(&self) -> Result<Export, Error> {
+        let manifest = self.manifest();
+        let omitted: Vec<_> = manifest
+            .params
+            .iter()
+            .filter(|param| param.value.is_none())
+            .collect();
+        if let [first, others @ ..] = &omitted[..] {
+            let problem = format!(
+                "was saved without its frozen weights (`{}` and {} more), so it is not a whole model",
+                first.name,
+                others.len()
+            );
+            return Err(Error::invalid(self.folder(), problem));
+        }
+        // A tied weight is written under each name, so that a strict loader finds them all.
+        let tensors = manifest.params.iter().flat_map(|param| {
+            param
+                .names()
+                .filter_map(|name| Some(ExportTensor::new(name, param.value.as_ref()?)))
+        });
+        Ok(manifest.export.clone().unwrap_or_else(|| Export {
+            tensors: tensors.collect(),
+            ..Export::default()
+        }))
+    }
+
+    fn write_export(
+        &self,
+        export: &Export,
+        folder: &Path,
+        options: Consolidation,
+        disk: &Disk,
+    ) -> Result<(), Error> {
+        for (name, key) in &export.files {
+            let mut content = self.read(key)?.1;
+            if name == "config.json" {
+                content = with_dtype(content, options.precision);
+            }
+            disk.write_file(&folder.join(name), &content)?;
+        }
+
+        let (mut files, mut size, mut total) = (vec![Vec::new()], 0, 0);
+        for exported in &export.tensors {
+            let tensor = self.tensor(&exported.value)?;
+            let bytes = options.bytes(tensor);
+            if size > 0
+                && options
+                    .max_file_bytes
+                    .is_some_and(|most| size + bytes > most)
+            {
+                files.push(Vec::new());
+                size = 0;
+            }
+            (size, total) = (size + bytes, total + bytes);
+            files
+                .last_mut()
+                .expect("there is a file")
+                .push((exported, tensor));
+        }
+        let (count, mut index) = (files.len(), Map::new());
+        for (mut tensors, number) in files.into_iter().zip(1..) {
+            let name = match count {
+                1 => WEIGHTS_FILE.to_owned(),
+                _ => format!("model-{number:05}-of-{count:05}.safetensors"),
+            };
+            tensors.sort_by_key(|(_, t)| std::cmp::Reverse(element_bytes(options.dtype(t.dtype))));
+            let path = folder.join(&name);
+            let described = tensors
+                .iter()
+                .map(|(e, t)| (e.name.as_str(), options.dtype(t.dtype), &t.shape[..]));
+            let mut file = disk.create(&path)?;
+            disk.write(&path, &mut file, &header(&path, described)?)?;
+            for (exported, tensor) in tensors {
+                let dtype = options.dtype(tensor.dtype);
+                self.convert(exported, dtype, &mut |bytes| {
+                    disk.write(&path, &mut file, bytes)
+                })?;
+                index.insert(exported.name.clone(), json!(name));
+            }
+            disk.sync(&path, &file)?;
+        }
+        if count > 1 {
+            let index = json!({"metadata": {"total_size": total}, "weight_map": index});
+            disk.write_file(&folder.join(INDEX_FILE), format!("{index:#}\n").as_bytes())?;
+        }
+        Ok(())
+    }
+
+    fn convert(
+        &self,
+        exported: &ExportTensor,
+        dtype: Dtype,
+        write: &mut dyn FnMut(&[u8]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let (tensor, mut stream) = self.stream(&exported.value)?;
+        let update = exported
+            .adapter
+            .as_ref()
+            .map(|adapter| LowRank::read(self, adapter))
+            .transpose()?;
+        let (size, elements) = (
+            element_bytes(tensor.dtype),
+            tensor.shape.iter().product::<usize>(),
+        );
+        let (mut bytes, mut values) = (Vec::new(), Vec::new());
+
+        for start in (0..elements).step_by(BLOCK) {
+            bytes.resize(BLOCK.min(elements - start) * size, 0);
+            stream.read(&mut bytes)?;
+            if dtype != tensor.dtype || update.is_some() {
+                values.clear();
+                decode(&bytes, tensor.dtype, &mut values);
+                update
+                    .iter()
+                    .for_each(|update| update.add_to(&mut values, start));
+                if let Err(value) = encode(&values, dtype, &mut bytes) {
+                    let problem =
+                        format!("`{}` holds {value}, which {dtype:?} cannot", exported.name);
+                    return Err(Error::invalid(self.folder(), problem));
+                }
+            }
+            write(&bytes)?;
+        }
+        Ok(())
+    }
+}
+
+/// Fails with the first finite value that would become infinite.
+fn encode(values: &[f32], dtype: Dtype, bytes: &mut Vec<u8>) -> Result<(), f32> {
+    bytes.clear();
+    if dtype == Dtype::F32 {
+        bytes.extend_from_slice(bytemuck::cast_slice(values));
+        return Ok(());
+    }
+    for value in values {
+        let (encoded, is_finite) = match dtype {
+            Dtype::F16 => (
+                f16::from_f32(*value).to_le_bytes(),
+                f16::from_f32(*value).is_finite(),
+            ),
+            _ => (
+                bf16::from_f32(*value).to_le_bytes(),
+                bf16::from_f32(*value).is_finite(),
+            ),
+        };
+        if value.is_finite() && !is_finite {
+            return Err(*value);
+        }
+        bytes.extend(encoded);
+    }
+    Ok(())
+}
+
+/// A Hugging Face config that states the dtype of the weights beside it.
+fn with_dtype(config: Vec<u8>, precision: Precision) -> Vec<u8> {
+    let name = match precision {
+        Precision::F32 => "float32",
+        Precision::Bf16 => "bfloat16",
+        Precision::F16 => "float16",
+    };
+    let Ok(mut object) = serde_json::from_slice::<Map<String, Value>>(&config) else {
+        return config;
+    };
+    for key in ["dtype", "torch_dtype"] {
+        object.entry(key).and_modify(|value| *value = json!(name));
+    }
+    format!("{:#}\n", Value::Object(object)).into_bytes()
+}
+
+/// An adapter's factors, of which the product is never formed whole.
+struct LowRank {
+    /// Already scaled.
+    left: Vec<f32>,
+    right: Vec<f32>,
+    columns: usize,
+}
+
+impl LowRank {
+    fn read(checkpoint: &Checkpoint, adapter: &Adapter) -> Result<Self, Error> {
+        let factor = |key| {
+            let ((tensor, bytes), mut values) = (checkpoint.read(key)?, Vec::new());
+            decode(&bytes, tensor.dtype, &mut values);
+            Ok::<_, Error>((values, tensor.shape[1]))
+        };
+        let ((mut left, _), (right, columns)) = (factor(&adapter.left)?, factor(&adapter.right)?);
+        left.iter_mut()
+            .for_each(|value| *value *= adapter.scale as f32);
+        Ok(Self {
+            left,
+            right,
+            columns,
+        })
+    }
+
+    /// Adds the product's elements from the row-major index `start` on.
+    fn add_to(&self, mut values: &mut [f32], mut start: usize) {
+        let (rank, mut update) = (self.right.len() / self.columns, Vec::new());
+        while !values.is_empty() {
+            let (row, column) = (start / self.columns, start % self.columns);
+            let len = values.len().min(self.columns - column);
+            update.clear();
+            update.resize(len, 0.0f32);
+            for (factor, right) in self.left[row * rank..][..rank]
+                .iter()
+                .zip(self.right.chunks(self.columns))
+            {
+                update
+                    .iter_mut()
+                    .zip(&right[column..])
+                    .for_each(|(sum, value)| *sum += factor * value);
+            }
+            values
+                .iter_mut()
+                .zip(&update)
+                .for_each(|(value, update)| *value += update);
+            (values, start) = (&mut values[len..], start + len);
+        }
+    }
+}

@@ -1,0 +1,316 @@
+//! `manifest.json`: what a checkpoint holds, and where.
+
+use std::{collections::BTreeMap, fs::File, io::Read, path::Path};
+
+use safetensors::Dtype;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::{Error, header::element_bytes, validate::validate};
+
+/// The name of a checkpoint's manifest.
+pub const MANIFEST_FILE: &str = "manifest.json";
+/// The version of the format that this release writes, and the latest that it reads.
+pub const VERSION: u64 = 1;
+
+const FORMAT: &str = "burn-shard checkpoint";
+const MAX_BYTES: u64 = 256 << 20;
+const CHECKSUM_KEY: &str = "\"checksum\": \"";
+const UNSEALED: &str = "0000000000000000";
+
+/// The description of a checkpoint. Its records name tensors by their key in [`Manifest::tensors`].
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Manifest {
+    /// The number that the checkpoint was saved under.
+    pub step: u64,
+    /// Whether the caller chose to leave the values of wholly frozen weights out.
+    pub frozen_omitted: bool,
+    /// Every weight and buffer, in the module's order.
+    pub params: Vec<ParamRecord>,
+    /// The optimizer's state, if it was saved.
+    pub optimizer: Option<OptimizerRecord>,
+    /// The random counter of each mesh that the module was on.
+    pub random: Vec<RandomRecord>,
+    /// The caller's own state.
+    pub state: Value,
+    /// What consolidation writes, if not simply every parameter under each of its names.
+    pub export: Option<Export>,
+    /// Every tensor, by its key.
+    pub tensors: BTreeMap<String, TensorRecord>,
+    /// Every safetensors file, by its name.
+    pub files: BTreeMap<String, FileRecord>,
+}
+
+/// A weight or a buffer.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ParamRecord {
+    /// Its path in the module.
+    pub name: String,
+    /// The paths of the other fields that share it.
+    pub aliases: Vec<String>,
+    /// Its whole shape.
+    pub shape: Vec<usize>,
+    /// The type of its elements.
+    pub dtype: Dtype,
+    /// Where it was, in words. Loading does not depend on it.
+    pub placement: String,
+    /// Whether it is not a weight, but running statistics, integers or booleans.
+    pub buffer: bool,
+    /// Whether it is a weight that is wholly frozen.
+    pub frozen: bool,
+    /// How many elements are frozen.
+    pub frozen_elements: u64,
+    /// Its values, unless they were left out.
+    pub value: Option<String>,
+    /// Booleans that are true where a partly frozen weight is frozen.
+    pub mask: Option<String>,
+}
+
+impl ParamRecord {
+    /// A trainable weight, as yet without a value.
+    pub fn new(name: impl Into<String>, shape: Vec<usize>, dtype: Dtype) -> Self {
+        Self {
+            name: name.into(),
+            aliases: Vec::new(),
+            shape,
+            dtype,
+            placement: String::new(),
+            buffer: false,
+            frozen: false,
+            frozen_elements: 0,
+            value: None,
+            mask: None,
+        }
+    }
+
+    /// Its name and its aliases.
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        [&self.name].into_iter().chain(&self.aliases)
+    }
+}
+
+/// An optimizer's state.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct OptimizerRecord {
+    /// Which optimizer it is.
+    pub kind: String,
+    /// By the name of the weight.
+    pub state: BTreeMap<String, StateRecord>,
+}
+
+/// An optimizer's state for one weight.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct StateRecord {
+    /// Tensors, by the optimizer's name for each.
+    pub tensors: BTreeMap<String, String>,
+    /// Numbers, such as the count of updates.
+    pub scalars: BTreeMap<String, Scalar>,
+}
+
+/// A number of an optimizer's state.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[allow(missing_docs)]
+pub enum Scalar {
+    Int(i64),
+    Uint(u64),
+    Float(f64),
+    Bool(bool),
+}
+
+/// The position of a mesh in its stream of random keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RandomRecord {
+    /// Chooses the stream.
+    pub seed: u64,
+    /// How many keys were taken.
+    pub drawn: u64,
+}
+
+/// The content of a consolidated folder.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Export {
+    /// The tensors, in order.
+    pub tensors: Vec<ExportTensor>,
+    /// Files to put beside them: a tensor of bytes for each name.
+    pub files: BTreeMap<String, String>,
+}
+
+/// A tensor of a consolidated folder.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ExportTensor {
+    /// Its name there.
+    pub name: String,
+    /// Its values.
+    pub value: String,
+    /// What is added to them.
+    pub adapter: Option<Adapter>,
+}
+
+impl ExportTensor {
+    /// A tensor that is written as it is.
+    pub fn new(name: impl Into<String>, value: impl Into<String>) -> Self {
+        Self {
+            name: name.into(),
+            value: value.into(),
+            adapter: None,
+        }
+    }
+}
+
+/// The low-rank matrix `scale × left × right`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Adapter {
+    pub left: String,
+    pub right: String,
+    pub scale: f64,
+}
+
+/// A tensor, in consecutive slices of one dimension.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TensorRecord {
+    /// The type of its elements.
+    pub dtype: Dtype,
+    /// Its whole shape.
+    pub shape: Vec<usize>,
+    /// The dimension that is cut.
+    pub dim: usize,
+    /// The slices, in order.
+    pub pieces: Vec<PieceRecord>,
+}
+
+impl TensorRecord {
+    /// The size of the whole tensor.
+    pub fn bytes(&self) -> u64 {
+        self.shape.iter().product::<usize>() as u64 * element_bytes(self.dtype) as u64
+    }
+
+    /// The length of the dimension that is cut. A tensor of rank 0 has one row.
+    pub(crate) fn rows(&self) -> usize {
+        self.shape.get(self.dim).copied().unwrap_or(1)
+    }
+
+    pub(crate) fn piece_bytes(&self, piece: &PieceRecord) -> u64 {
+        self.bytes() / self.rows() as u64 * (piece.end - piece.start) as u64
+    }
+}
+
+/// A slice of a tensor, in row-major order.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PieceRecord {
+    /// Its first index along the dimension that is cut.
+    pub start: usize,
+    /// The index after its last.
+    pub end: usize,
+    /// The file that holds it.
+    pub file: String,
+    /// Where it begins, from the start of that file.
+    pub offset: u64,
+    /// The XXH3-64 of its bytes, in hexadecimal.
+    pub checksum: String,
+}
+
+/// A safetensors file.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct FileRecord {
+    /// Its length.
+    pub bytes: u64,
+    /// The length of all that precedes its first tensor.
+    pub header_bytes: u64,
+    /// The XXH3-64 of those bytes, in hexadecimal.
+    pub header_checksum: String,
+}
+
+pub(crate) fn hexadecimal(checksum: u64) -> String {
+    format!("{checksum:016x}")
+}
+
+#[derive(Serialize)]
+struct Sealed<'a> {
+    format: &'a str,
+    version: u64,
+    checksum: &'a str,
+    #[serde(flatten)]
+    manifest: &'a Manifest,
+}
+
+/// What every version of the format begins with.
+#[derive(Deserialize)]
+struct Preamble {
+    format: String,
+    version: u64,
+}
+
+impl Manifest {
+    /// The file's content. Its checksum is that of the same text with zeros in the checksum's place.
+    pub(crate) fn to_text(&self) -> String {
+        let sealed = Sealed {
+            format: FORMAT,
+            version: VERSION,
+            checksum: UNSEALED,
+            manifest: self,
+        };
+        let text = serde_json::to_string_pretty(&sealed).expect("keys are strings") + "\n";
+        text.replacen(UNSEALED, &hexadecimal(xxh3_64(text.as_bytes())), 1)
+    }
+
+    pub(crate) fn read(path: &Path) -> Result<Self, Error> {
+        let metadata = path.metadata().map_err(Error::io(path))?;
+        if !metadata.is_file() || metadata.len() > MAX_BYTES {
+            return Err(Error::invalid(path, "is not a file of at most 256 MiB"));
+        }
+        let mut bytes = Vec::new();
+        let read = File::open(path).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes));
+        read.map_err(Error::io(path))?;
+        Self::parse(bytes, path)
+    }
+
+    pub(crate) fn parse(bytes: Vec<u8>, path: &Path) -> Result<Self, Error> {
+        let damaged = |problem: &dyn ToString| {
+            Error::invalid(path, format!("is damaged: {}", problem.to_string()))
+        };
+        let mut text = String::from_utf8(bytes).map_err(|error| damaged(&error))?;
+        let Preamble { format, version } = serde_json::from_str(&text).map_err(|e| damaged(&e))?;
+        if format != FORMAT || text.len() as u64 > MAX_BYTES {
+            return Err(Error::invalid(
+                path,
+                "is not the manifest of a burn-shard checkpoint",
+            ));
+        }
+        let start = text.find(CHECKSUM_KEY).map(|key| key + CHECKSUM_KEY.len());
+        let place = start.map(|start| start..start + UNSEALED.len());
+        let is_intact = place.is_some_and(|place| {
+            text.get(place.clone())
+                .map(str::to_owned)
+                .is_some_and(|recorded| {
+                    text.replace_range(place, UNSEALED);
+                    recorded == hexadecimal(xxh3_64(text.as_bytes()))
+                })
+        });
+        if version > VERSION {
+            return Err(Error::Newer {
+                path: path.to_owned(),
+                version,
+                is_intact,
+            });
+        }
+        // What is wrong with the content says more than a checksum does, so it comes first.
+        let manifest: Self = serde_json::from_str(&text).map_err(|error| damaged(&error))?;
+        validate(&manifest).map_err(|problem| damaged(&problem))?;
+        match is_intact && version == VERSION {
+            true => Ok(manifest),
+            false => Err(damaged(&"it does not match its checksum")),
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! A folder of checkpoints.
+//!
+//! A folder gets the name `step-N` only by a rename, once all of it is durable, and loses it by a
+//! rename before any of it is deleted. So whenever a process dies, every `step-N` is complete.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io,
+    num::NonZero,
+    path::{Path, PathBuf},
+};
+
+use crate::{Checkpoint, Draft, Error, disk::Disk};
+
+/// Being written.
+const PARTIAL: &str = "partial";
+/// Complete, and about to be replaced. It stands in for its step until the new one is there.
+const REPLACED: &str = "replaced";
+/// Being deleted.
+const DELETED: &str = "deleted";
+
+/// A folder of `step-N` folders.
+#[derive(Clone, Debug)]
+pub struct Run {
+    folder: PathBuf,
+}
+
+impl Run {
+    /// The folder need not exist yet.
+    pub fn new(folder: impl Into<PathBuf>) -> Self {
+        Self {
+            folder: folder.into(),
+        }
+    }
+
+    /// The complete checkpoints, by rising step.
+    pub fn steps(&self) -> Result<Vec<(u64, PathBuf)>, Error> {
+        let mut steps = BTreeMap::new();
+        for (step, state, path) in self.entries()? {
+            if state.is_empty() || state == REPLACED && !steps.contains_key(&step) {
+                steps.insert(step, path);
+            }
+        }
+        Ok(steps.into_iter().collect())
+    }
+
+    /// The latest checkpoint that has no fault, and the first fault of each later one.
+    ///
+    /// It is an error if there are only damaged checkpoints, or one that a later release wrote.
+    pub fn latest_intact(&self) -> Result<(Option<Checkpoint>, Vec<Error>), Error> {
+        let mut faults = Vec::new();
+        for (_, path) in self.steps()?.into_iter().rev() {
+            match Checkpoint::open_folder(&path).map(|opened| (opened.faults(), opened)) {
+                Ok((found, checkpoint)) if found.is_empty() => {
+                    return Ok((Some(checkpoint), faults));
+                }
+                Ok((mut found, _)) => faults.push(found.remove(0)),
+                Err(
+                    error @ Error::Newer {
+                        is_intact: true, ..
+                    },
+                ) => return Err(error),
+                Err(error) => faults.push(error),
+            }
+        }
+        if faults.is_empty() {
+            return Ok((None, faults));
+        }
+        let faults: Vec<_> = faults.iter().map(Error::to_string).collect();
+        let problem = format!("has only damaged checkpoints: {}", faults.join("; "));
+        Err(Error::invalid(&self.folder, problem))
+    }
+
+    /// Saves a checkpoint, in place of any with that step. Once it is durable, and given `keep`, it
+    /// deletes earlier ones until that many are left up to this step.
+    pub fn save(
+        &self,
+        step: u64,
+        draft: Draft,
+        keep: Option<NonZero<usize>>,
+    ) -> Result<PathBuf, Error> {
+        self.save_on(&Disk::default(), step, draft, keep)
+    }
+
+    pub(crate) fn save_on(
+        &self,
+        disk: &Disk,
+        step: u64,
+        mut draft: Draft,
+        keep: Option<NonZero<usize>>,
+    ) -> Result<PathBuf, Error> {
+        let new = self
+            .folder
+            .ancestors()
+            .take_while(|path| *path != Path::new("") && !path.exists());
+        let new: Vec<_> = new.collect();
+        disk.create_folder(&self.folder)?;
+        new.iter()
+            .filter_map(|path| path.parent())
+            .try_for_each(|path| disk.sync_folder(path))?;
+        let _lock = self.lock()?;
+        self.tidy(disk)?;
+
+        let path = self.folder.join(format!("step-{step}"));
+        let (partial, replaced) = (path.with_extension(PARTIAL), path.with_extension(REPLACED));
+        draft.manifest.step = step;
+        let commit = || {
+            disk.create_folder(&partial)?;
+            draft.write(&partial, disk)?;
+            if path.exists() {
+                disk.rename(&path, &replaced)?;
+            }
+            disk.rename(&partial, &path)?;
+            disk.sync_folder(&self.folder)
+        };
+        if let Err(error) = commit() {
+            // Gives a full disk its space back. The first error is the one to report.
+            let _ = self.tidy(disk);
+            return Err(error);
+        }
+        let earlier = self
+            .steps()?
+            .into_iter()
+            .rev()
+            .filter(|(other, _)| *other <= step);
+        for (_, old) in earlier.skip(keep.map_or(usize::MAX, NonZero::get)) {
+            disk.rename(&old, &old.with_extension(DELETED))?;
+        }
+        self.tidy(disk)?;
+        Ok(path)
+    }
+
+    /// Waits until no other save is at work here, in any process.
+    fn lock(&self) -> Result<File, Error> {
+        let lock = || {
+            let file = match cfg!(unix) {
+                true => File::open(&self.folder)?,
+                false => File::create(self.folder.join(".lock"))?,
+            };
+            match file.lock() {
+                // Some network file systems have no locks, and must still take checkpoints.
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => Err(error),
+                _ => Ok(file),
+            }
+        };
+        lock().map_err(Error::io(&self.folder))
+    }
+
+    /// Finishes or undoes whatever a save left half done.
+    fn tidy(&self, disk: &Disk) -> Result<(), Error> {
+        for (_, state, path) in self.entries()? {
+            match state.as_str() {
+                REPLACED if !path.with_extension("").exists() => {
+                    disk.rename(&path, &path.with_extension(""))?;
+                }
+                PARTIAL | REPLACED | DELETED => {
+                    // The rename that put it out of use must be durable before its files go.
+                    disk.sync_folder(&self.folder)?;
+                    disk.remove_folder(&path)?;
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Every folder named `step-N` or `step-N.STATE`.
+    fn entries(&self) -> Result<Vec<(u64, String, PathBuf)>, Error> {
+        let entries = match fs::read_dir(&self.folder) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries.map_err(Error::io(&self.folder))?,
+        };
+        let mut found = Vec::new();
+        for entry in entries {
+            let path = entry.map_err(Error::io(&self.folder))?.path();
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            let (stem, state) = name.split_once('.').unwrap_or((&name, ""));
+            if let Some(step) = stem
+                .strip_prefix("step-")
+                .and_then(|step| step.parse().ok())
+                && stem == format!("step-{step}")
+                && path.is_dir()
+            {
+                found.push((step, state.to_owned(), path.clone()));
+            }
+        }
+        Ok(found)
+    }
+}

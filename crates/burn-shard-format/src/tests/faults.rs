@@ -1,0 +1,160 @@
+//! Saves that fail, and files that go bad.
+
+use std::{fs, num::NonZero, path::Path, sync::atomic::Ordering::SeqCst};
+
+use super::{Fault, draft, saved, seed_of};
+use crate::{Checkpoint, Consolidation, Dtype, Piece, Run, disk::Disk};
+
+fn names(folder: &Path) -> Vec<String> {
+    let names = fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name());
+    let mut names: Vec<_> = names.map(|name| name.into_string().unwrap()).collect();
+    names.sort();
+    names
+}
+
+/// NVIDIA-NeMo/Automodel#3254: after a kill during a save, that step could not be saved again.
+#[test]
+fn a_failure_or_a_kill_at_any_operation_leaves_a_whole_checkpoint() {
+    for (step, kills) in [(2, false), (2, true), (3, false), (3, true)] {
+        for at in 0.. {
+            let folder = tempfile::tempdir().unwrap();
+            let run = Run::new(folder.path());
+            run.save(1, draft(1.0), None).unwrap();
+            run.save(2, draft(2.0), None).unwrap();
+
+            let disk = Disk {
+                fault: Fault {
+                    at: Some(at),
+                    kills,
+                    ..Fault::default()
+                },
+            };
+            let result = run.save_on(&disk, step, draft(9.0), NonZero::new(1));
+            let was_struck = disk.fault.operations.load(SeqCst) > at;
+            assert_eq!(result.is_err(), was_struck, "operation {at}");
+
+            let seeds = run.steps().unwrap().into_iter();
+            let seeds: Vec<_> = seeds
+                .map(|(_, path)| seed_of(&Checkpoint::open(path).unwrap()))
+                .collect();
+            let latest = seed_of(&Checkpoint::open(folder.path()).unwrap());
+            assert!(
+                latest == 9.0 || was_struck && seeds == [1.0, 2.0],
+                "operation {at}: {seeds:?}"
+            );
+
+            run.save(step, draft(5.0), NonZero::new(1)).unwrap();
+            assert_eq!(names(folder.path()), [format!("step-{step}")]);
+            assert_eq!(seed_of(&Checkpoint::open(folder.path()).unwrap()), 5.0);
+            if !was_struck {
+                assert!(at > 25, "a save has only {at} operations");
+                break;
+            }
+        }
+    }
+}
+
+#[test]
+fn a_tensor_that_cannot_be_read_fails_the_save() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut broken = draft(1.0);
+    let read = Box::new(|| Err("the device is gone".to_owned()));
+    broken.add_tensor(
+        "lost",
+        Dtype::F32,
+        &[1],
+        0,
+        vec![Piece {
+            file: "model-0".into(),
+            rows: 0..1,
+            read,
+        }],
+    );
+    let error = Run::new(folder.path()).save(1, broken, None).unwrap_err();
+    assert!(
+        error
+            .to_string()
+            .contains("`lost` could not be read: the device is gone")
+    );
+    assert!(names(folder.path()).is_empty());
+}
+
+#[test]
+fn keeping_counts_by_number_and_spares_later_steps_and_other_folders() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::create_dir(folder.path().join("step-1.mine")).unwrap();
+    for step in [100, 8, 9, 10, 11] {
+        Run::new(folder.path())
+            .save(step, draft(0.0), NonZero::new(2))
+            .unwrap();
+    }
+    assert_eq!(
+        names(folder.path()),
+        ["step-1.mine", "step-10", "step-100", "step-11"]
+    );
+}
+
+#[test]
+fn any_flipped_truncated_or_missing_file_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = saved(folder.path(), draft(1.0)).folder().to_owned();
+    let fault = || match Checkpoint::open(&path) {
+        Ok(checkpoint) => checkpoint.faults().remove(0).to_string(),
+        Err(error) => error.to_string(),
+    };
+    for name in names(&path) {
+        let (file, intact) = (path.join(&name), fs::read(path.join(&name)).unwrap());
+        let flips = (0..intact.len()).map(|at| {
+            let mut bytes = intact.clone();
+            bytes[at] ^= 1 << (at % 8);
+            bytes
+        });
+        let lengths = [0, 7, intact.len() / 2, intact.len() - 1].map(|len| intact[..len].to_vec());
+        for bytes in flips.chain(lengths).chain([[&intact[..], b" "].concat()]) {
+            fs::write(&file, bytes).unwrap();
+            assert!(fault().contains(&name), "{}", fault());
+        }
+        fs::remove_file(&file).unwrap();
+        assert!(fault().contains(&name), "{}", fault());
+        fs::write(&file, intact).unwrap();
+    }
+}
+
+#[test]
+fn a_damaged_checkpoint_is_passed_over_but_never_for_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = Run::new(folder.path().join("run"));
+    assert!(run.latest_intact().unwrap().0.is_none());
+    let damage = |path: &Path| {
+        let mut bytes = fs::read(path.join("model-1.safetensors")).unwrap();
+        *bytes.last_mut().unwrap() ^= 1;
+        fs::write(path.join("model-1.safetensors"), bytes).unwrap();
+    };
+    let [first, second] = [1, 2].map(|step| run.save(step, draft(step as f32), None).unwrap());
+    damage(&second);
+    let (checkpoint, faults) = run.latest_intact().unwrap();
+    assert_eq!(seed_of(&checkpoint.unwrap()), 1.0);
+    assert!(
+        faults[0]
+            .to_string()
+            .contains("step-2/model-1.safetensors: is damaged: `middle`")
+    );
+
+    let out = folder.path().join("out");
+    let error = Checkpoint::open(&second)
+        .unwrap()
+        .consolidate(out, Consolidation::new())
+        .unwrap_err();
+    assert!(error.to_string().contains("model-1.safetensors"));
+    assert_eq!(names(folder.path()), ["run"]);
+
+    damage(&first);
+    assert!(
+        run.latest_intact()
+            .unwrap_err()
+            .to_string()
+            .contains("has only damaged checkpoints")
+    );
+}

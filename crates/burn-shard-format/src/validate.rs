@@ -1,0 +1,196 @@
+//! Checks that a manifest makes sense, before anything is allocated or opened on its word.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    ops::Range,
+};
+
+use safetensors::Dtype::{self, *};
+
+use crate::{Export, MANIFEST_FILE, Manifest, TensorRecord, header::element_bytes};
+
+const MAX_RANK: usize = 16;
+/// 256 TiB, so that no sum of sizes overflows.
+const MAX_BYTES: u64 = 1 << 48;
+const DTYPES: [Dtype; 13] = [
+    F64, F32, F16, BF16, I64, I32, I16, I8, U64, U32, U16, U8, BOOL,
+];
+
+pub(crate) fn is_float(dtype: Dtype) -> bool {
+    matches!(dtype, F64 | F32 | F16 | BF16)
+}
+
+/// Whether it names a file directly in its folder, on any system.
+pub(crate) fn is_plain_name(name: &str) -> bool {
+    !name.is_empty() && !name.starts_with('.') && !name.contains(['/', '\\', ':', '\0'])
+}
+
+pub(crate) fn validate(manifest: &Manifest) -> Result<(), String> {
+    let mut spans: BTreeMap<&str, Vec<Range<u64>>> = BTreeMap::new();
+    for (name, file) in &manifest.files {
+        if !is_plain_name(name) || name == MANIFEST_FILE {
+            return Err(format!(
+                "the file `{name}` is outside the checkpoint's folder"
+            ));
+        }
+        if file.bytes > MAX_BYTES {
+            return Err(format!("the file `{name}` has an absurd size"));
+        }
+        spans.entry(name).or_default().push(0..file.header_bytes);
+    }
+    for (key, tensor) in &manifest.tensors {
+        check_slices(tensor).map_err(|problem| format!("`{key}` {problem}"))?;
+        for piece in &tensor.pieces {
+            let unlisted = || {
+                format!(
+                    "`{key}` is in `{}`, which is not one of its files",
+                    piece.file
+                )
+            };
+            let span = piece.offset..piece.offset.saturating_add(tensor.piece_bytes(piece));
+            spans
+                .get_mut(piece.file.as_str())
+                .ok_or_else(unlisted)?
+                .push(span);
+        }
+    }
+    for (name, mut spans) in spans {
+        spans.sort_by_key(|span| (span.start, span.end));
+        let end = spans
+            .iter()
+            .try_fold(0, |end, span| (span.start == end).then_some(span.end));
+        if end != Some(manifest.files[name].bytes) {
+            return Err(format!("the slices in `{name}` overlap, or do not fill it"));
+        }
+    }
+    check_records(manifest)?;
+    manifest
+        .export
+        .iter()
+        .try_for_each(|export| check_export(manifest, export))
+}
+
+fn check_size(shape: &[usize], dtype: Dtype) -> Result<(), String> {
+    if !DTYPES.contains(&dtype) {
+        return Err(format!("has the unsupported dtype {dtype:?}"));
+    }
+    let bytes = (shape.iter()).try_fold(element_bytes(dtype) as u64, |bytes, len| {
+        bytes
+            .checked_mul(*len.max(&1) as u64)
+            .filter(|bytes| *bytes <= MAX_BYTES)
+    });
+    match bytes {
+        Some(_) if shape.len() <= MAX_RANK => Ok(()),
+        _ => Err("has an absurd shape".to_owned()),
+    }
+}
+
+fn check_slices(tensor: &TensorRecord) -> Result<(), String> {
+    check_size(&tensor.shape, tensor.dtype)?;
+    if tensor.dim >= tensor.shape.len().max(1) {
+        return Err(format!("has no dimension {}", tensor.dim));
+    }
+    let mut pieces = tensor.pieces.iter();
+    let end = pieces.try_fold(0, |end, p| (p.start == end && p.end > end).then_some(p.end));
+    match end
+        == Some(if tensor.bytes() == 0 {
+            0
+        } else {
+            tensor.rows()
+        }) {
+        true => Ok(()),
+        false => Err("has overlapping or missing slices".to_owned()),
+    }
+}
+
+fn tensor<'a>(manifest: &'a Manifest, key: &str) -> Result<&'a TensorRecord, String> {
+    manifest
+        .tensors
+        .get(key)
+        .ok_or_else(|| format!("the tensor `{key}` is missing"))
+}
+
+fn check_records(manifest: &Manifest) -> Result<(), String> {
+    let mut names = HashSet::new();
+    for param in &manifest.params {
+        let problem = |problem: &str| Err(format!("`{}` {problem}", param.name));
+        if !param.names().all(|name| names.insert(name)) {
+            return problem("shares a name with another parameter");
+        }
+        check_size(&param.shape, param.dtype).or_else(|reason| problem(&reason))?;
+        match param
+            .value
+            .as_ref()
+            .map(|key| tensor(manifest, key))
+            .transpose()?
+        {
+            Some(value) if (&value.shape, value.dtype) == (&param.shape, param.dtype) => {}
+            Some(_) => return problem("differs from its tensor in shape or dtype"),
+            None if param.frozen && manifest.frozen_omitted => {}
+            None => return problem("has no value"),
+        }
+        let mask = param
+            .mask
+            .as_ref()
+            .map(|key| tensor(manifest, key))
+            .transpose()?;
+        let elements = |shape: &[usize]| shape.iter().product::<usize>();
+        if mask.is_some_and(|mask| {
+            mask.dtype != BOOL || elements(&mask.shape) != elements(&param.shape)
+        }) {
+            return problem("has a mask that does not fit");
+        }
+    }
+    let states = manifest
+        .optimizer
+        .iter()
+        .flat_map(|optimizer| optimizer.state.values());
+    states
+        .flat_map(|state| state.tensors.values())
+        .try_for_each(|key| tensor(manifest, key).map(drop))
+}
+
+fn check_export(manifest: &Manifest, export: &Export) -> Result<(), String> {
+    for (name, key) in &export.files {
+        if !is_plain_name(name) || name.contains(".safetensors") {
+            return Err(format!(
+                "the export's file `{name}` is outside its folder, or is reserved"
+            ));
+        }
+        tensor(manifest, key)?;
+    }
+    let mut names = HashSet::new();
+    for exported in &export.tensors {
+        if !names.insert(&exported.name) {
+            return Err(format!("the export has `{}` twice", exported.name));
+        }
+        // The value of a frozen weight may have been left out, which consolidation then reports.
+        if manifest.frozen_omitted && !manifest.tensors.contains_key(&exported.value) {
+            continue;
+        }
+        let value = tensor(manifest, &exported.value)?;
+        if let Some(adapter) = &exported.adapter {
+            let (left, right) = (
+                tensor(manifest, &adapter.left)?,
+                tensor(manifest, &adapter.right)?,
+            );
+            let fits = match (&left.shape[..], &right.shape[..]) {
+                ([rows, rank], [inner, columns]) => {
+                    rank == inner && *rank > 0 && value.shape == [*rows, *columns]
+                }
+                _ => false,
+            };
+            if !fits
+                || ![value, left, right]
+                    .iter()
+                    .all(|tensor| is_float(tensor.dtype))
+            {
+                return Err(format!(
+                    "the adapter of `{}` does not fit it",
+                    exported.name
+                ));
+            }
+        }
+    }
+    Ok(())
+}

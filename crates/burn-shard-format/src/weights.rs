@@ -1,0 +1,230 @@
+//! Plain safetensors weights, as Hugging Face folders have them.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::{self, File},
+    io::{Read, Seek, SeekFrom},
+    path::{Path, PathBuf},
+};
+
+use half::{bf16, f16};
+use safetensors::{Dtype, tensor::Metadata};
+use serde::Deserialize;
+
+use crate::{
+    Error,
+    disk::Disk,
+    header::{element_bytes, header},
+    validate::is_float,
+};
+
+/// The name of a folder's weights when they are in one file.
+pub const WEIGHTS_FILE: &str = "model.safetensors";
+/// The name of the list of files when there are several.
+pub const INDEX_FILE: &str = "model.safetensors.index.json";
+
+/// The limit that the safetensors format sets.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// A multiple of every element size.
+const BLOCK_BYTES: usize = 1 << 20;
+
+/// The tensors of a folder of safetensors files. Opening it checks every header and every file's
+/// length, and reads no values.
+#[derive(Debug)]
+pub struct Weights {
+    folder: PathBuf,
+    tensors: BTreeMap<String, Entry>,
+}
+
+#[derive(Debug)]
+struct Entry {
+    file: PathBuf,
+    dtype: Dtype,
+    shape: Vec<usize>,
+    start: u64,
+    bytes: usize,
+}
+
+impl Weights {
+    /// Opens one file, or a folder's [`WEIGHTS_FILE`], or else the files that [`INDEX_FILE`] lists.
+    pub fn open(folder: impl AsRef<Path>) -> Result<Self, Error> {
+        let folder = folder.as_ref();
+        if folder.is_file() {
+            let tensors = read_header(folder)?.into_iter().collect();
+            return Ok(Self {
+                folder: folder.to_owned(),
+                tensors,
+            });
+        }
+        let files = if folder.join(WEIGHTS_FILE).exists() {
+            BTreeSet::from([WEIGHTS_FILE.to_owned()])
+        } else if folder.join(INDEX_FILE).exists() {
+            indexed_files(&folder.join(INDEX_FILE))?
+        } else {
+            let pickles = ["pytorch_model.bin", "pytorch_model.bin.index.json"];
+            let hint = if pickles.iter().any(|name| folder.join(name).exists()) {
+                "; its pickled weights cannot be read, so save them again as safetensors"
+            } else {
+                ""
+            };
+            let problem = format!("has neither {WEIGHTS_FILE} nor {INDEX_FILE}{hint}");
+            return Err(Error::invalid(folder, problem));
+        };
+
+        let mut tensors = BTreeMap::<String, Entry>::new();
+        for file in files {
+            for (name, entry) in read_header(&folder.join(file))? {
+                if let Some(other) = tensors.get(&name) {
+                    let problem = format!("`{name}` is also in {}", other.file.display());
+                    return Err(Error::invalid(&entry.file, problem));
+                }
+                tensors.insert(name, entry);
+            }
+        }
+        let folder = folder.to_owned();
+        Ok(Self { folder, tensors })
+    }
+
+    /// Every tensor's name and shape, sorted by name.
+    pub fn shapes(&self) -> impl ExactSizeIterator<Item = (&str, &[usize])> {
+        let tensors = self.tensors.iter();
+        tensors.map(|(name, entry)| (name.as_str(), entry.shape.as_slice()))
+    }
+
+    /// The dtype of a tensor in its file.
+    pub fn dtype(&self, name: &str) -> Option<Dtype> {
+        self.tensors.get(name).map(|entry| entry.dtype)
+    }
+
+    /// Reads one floating-point tensor as `f32`, in row-major order.
+    pub fn read_f32(&self, name: &str) -> Result<Vec<f32>, Error> {
+        let missing = || Error::invalid(&self.folder, format!("has no tensor `{name}`"));
+        let entry = self.tensors.get(name).ok_or_else(missing)?;
+        if !is_float(entry.dtype) {
+            let problem = format!("`{name}` is {:?}, not F32, F16, BF16 or F64", entry.dtype);
+            return Err(Error::invalid(&entry.file, problem));
+        }
+        let failed = Error::io(&entry.file);
+        let mut file = File::open(&entry.file).map_err(&failed)?;
+        file.seek(SeekFrom::Start(entry.start)).map_err(&failed)?;
+
+        let mut values = Vec::with_capacity(entry.bytes / element_bytes(entry.dtype));
+        let mut block = vec![0; entry.bytes.min(BLOCK_BYTES)];
+        for start in (0..entry.bytes).step_by(BLOCK_BYTES) {
+            let block = &mut block[..BLOCK_BYTES.min(entry.bytes - start)];
+            file.read_exact(block).map_err(&failed)?;
+            decode(block, entry.dtype, &mut values);
+        }
+        Ok(values)
+    }
+}
+
+/// Appends floats of any width as `f32`.
+pub(crate) fn decode(bytes: &[u8], dtype: Dtype, values: &mut Vec<f32>) {
+    let halves = bytes.as_chunks().0.iter().copied();
+    match dtype {
+        Dtype::F16 => values.extend(halves.map(|bytes| f16::from_le_bytes(bytes).to_f32())),
+        Dtype::BF16 => values.extend(halves.map(|bytes| bf16::from_le_bytes(bytes).to_f32())),
+        Dtype::F64 => values.extend(
+            bytes
+                .as_chunks()
+                .0
+                .iter()
+                .map(|b| f64::from_le_bytes(*b) as f32),
+        ),
+        _ => values.extend(bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes)),
+    }
+}
+
+/// Writes and syncs a new file of a few tensors, each a name, a shape and row-major values.
+pub fn write_weights(path: &Path, tensors: &[(String, Vec<usize>, Vec<f32>)]) -> Result<(), Error> {
+    let described = tensors
+        .iter()
+        .map(|(name, shape, _)| (name.as_str(), Dtype::F32, &shape[..]));
+    let mut bytes = header(path, described)?;
+    for (name, shape, values) in tensors {
+        if values.len() != shape.iter().product::<usize>() {
+            return Err(Error::invalid(
+                path,
+                format!("`{name}` does not have the shape {shape:?}"),
+            ));
+        }
+        bytes.extend_from_slice(bytemuck::cast_slice(values));
+    }
+    Disk::default().write_file(path, &bytes)
+}
+
+/// The names of the files that an [`INDEX_FILE`] lists. They must lie beside it.
+pub fn indexed_files(index: &Path) -> Result<BTreeSet<String>, Error> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+
+    let text = fs::read_to_string(index).map_err(Error::io(index))?;
+    let Index { weight_map } = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|error| Error::invalid(index, format!("is not an index of weights: {error}")))?;
+    let files: BTreeSet<_> = weight_map.into_values().collect();
+    let is_beside = |file: &&String| Path::new(file).file_name() == Some(file.as_ref());
+    match files.iter().find(|file| !is_beside(file)) {
+        Some(file) => Err(Error::invalid(
+            index,
+            format!("`{file}` is outside its folder"),
+        )),
+        None => Ok(files),
+    }
+}
+
+fn read_header(path: &Path) -> Result<Vec<(String, Entry)>, Error> {
+    let failed = Error::io(path);
+    let invalid = |problem: String| Err(Error::invalid(path, problem));
+    let mut file = File::open(path).map_err(&failed)?;
+    let len = file.metadata().map_err(&failed)?.len();
+
+    let mut prefix = [0; 8];
+    if len < 8 {
+        return invalid(format!("is truncated: it has only {len} bytes"));
+    }
+    file.read_exact(&mut prefix).map_err(&failed)?;
+    let header_len = u64::from_le_bytes(prefix);
+    if &prefix == b"version " {
+        return invalid("is a Git LFS pointer, not the weights: run `git lfs pull`".into());
+    } else if header_len > MAX_HEADER_BYTES {
+        return invalid("is not a safetensors file".into());
+    } else if header_len > len - 8 {
+        return invalid("is truncated inside its header".into());
+    }
+
+    let mut header = vec![0; header_len as usize];
+    file.read_exact(&mut header).map_err(&failed)?;
+    // Parsing also checks that the tensors fill the data, each with the bytes that its shape needs.
+    let metadata: Metadata = match serde_json::from_slice(&header) {
+        Ok(metadata) => metadata,
+        Err(error) => return invalid(format!("has a damaged header: {error}")),
+    };
+    let (data_start, data_len) = (8 + header_len, len - 8 - header_len);
+
+    let mut entries = Vec::new();
+    for name in metadata.offset_keys() {
+        let info = metadata.info(&name).expect("the name is the header's");
+        let (start, end) = info.data_offsets;
+        if end as u64 > data_len {
+            let missing = metadata.data_len() as u64 - data_len;
+            return invalid(format!(
+                "is truncated: {missing} bytes are missing, from `{name}` on"
+            ));
+        }
+        let entry = Entry {
+            file: path.to_owned(),
+            dtype: info.dtype,
+            shape: info.shape.clone(),
+            start: data_start + start as u64,
+            bytes: end - start,
+        };
+        entries.push((name, entry));
+    }
+    match data_len - metadata.data_len() as u64 {
+        0 => Ok(entries),
+        extra => invalid(format!("has {extra} bytes after its last tensor")),
+    }
+}

@@ -1,0 +1,222 @@
+//! Attention and cross-entropy as a backend's own matrix products, a block at a time, with row-wise
+//! steps between them.
+
+use std::ops::Range;
+
+use burn_backend::{Backend, Shape, Slice, TensorMetadata, tensor::FloatTensor};
+
+use crate::{
+    Causal, Gradient,
+    reference::{accumulator, log_sum_exp, widen},
+};
+
+/// Queries whose scores exist at once.
+const QUERIES: usize = if cfg!(test) { 16 } else { 512 };
+/// Logits that exist at once.
+const LOGITS: usize = if cfg!(test) { 1 << 11 } else { 1 << 25 };
+
+/// The steps between the products. Each works along the last dimension.
+pub(crate) trait RowSteps<B: Backend> {
+    /// Row `r` of each matrix has the position `causal.offset + r / group`.
+    fn causal_softmax(scores: FloatTensor<B>, causal: Causal, group: usize) -> FloatTensor<B>;
+
+    /// The gradient of the scores before they were scaled.
+    fn softmax_backward(probs: FloatTensor<B>, grad: FloatTensor<B>, scale: f64) -> FloatTensor<B>;
+
+    /// The log-sum-exp of each row and its target's logit, both `[rows, 1]`.
+    fn logit_sums(
+        logits: FloatTensor<B>,
+        targets: FloatTensor<B>,
+        first_class: usize,
+    ) -> [FloatTensor<B>; 2];
+
+    /// `rows` holds the targets, the log-sum-exp and the loss's gradient, each `[rows]`.
+    fn logit_gradients(
+        logits: FloatTensor<B>,
+        rows: [FloatTensor<B>; 3],
+        first_class: usize,
+    ) -> FloatTensor<B>;
+}
+
+/// The sizes of an attention, in which each of `groups` key heads serves `group` query heads.
+#[derive(Clone, Copy)]
+pub(crate) struct Heads {
+    pub rows: usize,
+    pub queries: usize,
+    pub keys: usize,
+    pub groups: usize,
+    pub group: usize,
+    pub width: usize,
+}
+
+impl Heads {
+    pub fn of(q: &impl TensorMetadata, k: &impl TensorMetadata) -> Self {
+        let ([rows, queries, heads, width], [_, keys, groups, _]) =
+            (q.shape().dims(), k.shape().dims());
+        Self {
+            rows,
+            queries,
+            keys,
+            groups,
+            group: heads / groups,
+            width,
+        }
+    }
+
+    /// Some tokens of `[rows, tokens, heads, width]` as `[rows, groups, tokens × group, width]`.
+    fn by_group<B: Backend>(&self, x: &FloatTensor<B>, tokens: Range<usize>) -> FloatTensor<B> {
+        let (len, group) = (tokens.len(), x.shape()[2] / self.groups);
+        let x = narrow::<B>(x, 1, tokens);
+        let x = B::float_reshape(
+            x,
+            Shape::new([self.rows, len, self.groups, group * self.width]),
+        );
+        let shape = Shape::new([self.rows, self.groups, len * group, self.width]);
+        B::float_reshape(B::float_swap_dims(x, 1, 2), shape)
+    }
+
+    /// The inverse of [`Heads::by_group`].
+    fn by_token<B: Backend>(&self, x: FloatTensor<B>, group: usize) -> FloatTensor<B> {
+        let len = x.shape()[2] / group;
+        let x = B::float_reshape(
+            x,
+            Shape::new([self.rows, self.groups, len, group * self.width]),
+        );
+        let shape = Shape::new([self.rows, len, self.groups * group, self.width]);
+        B::float_reshape(B::float_swap_dims(x, 1, 2), shape)
+    }
+}
+
+pub(crate) fn blocks(len: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..len)
+        .step_by(size)
+        .map(move |start| start..len.min(start + size))
+}
+
+fn slices(tensor: &impl TensorMetadata, dim: usize, rows: Range<usize>) -> Vec<Slice> {
+    let mut slices: Vec<Slice> = tensor.shape().iter().map(|len| (0..*len).into()).collect();
+    slices[dim] = rows.into();
+    slices
+}
+
+pub(crate) fn narrow<B: Backend>(
+    tensor: &FloatTensor<B>,
+    dim: usize,
+    rows: Range<usize>,
+) -> FloatTensor<B> {
+    match rows.len() == tensor.shape()[dim] {
+        true => tensor.clone(),
+        false => B::float_slice(tensor.clone(), &slices(tensor, dim, rows)),
+    }
+}
+
+fn join<B: Backend>(mut parts: Vec<FloatTensor<B>>, dim: usize) -> FloatTensor<B> {
+    match parts.len() {
+        1 => parts.remove(0),
+        _ => B::float_cat(parts, dim),
+    }
+}
+
+pub(crate) fn attention<B: Backend, S: RowSteps<B>>(
+    causal: Causal,
+    [q, k, v]: [FloatTensor<B>; 3],
+) -> FloatTensor<B> {
+    let heads = Heads::of(&q, &k);
+    let [k, v] = [k, v].map(|x| heads.by_group::<B>(&x, 0..heads.keys));
+    let block = |tokens: Range<usize>| {
+        let [k, v] = [&k, &v].map(|x| narrow::<B>(x, 2, 0..causal.offset + tokens.end));
+        let causal = Causal {
+            offset: causal.offset + tokens.start,
+            ..causal
+        };
+        let scores = B::float_matmul(heads.by_group::<B>(&q, tokens), B::float_transpose(k));
+        let probs = S::causal_softmax(scores, causal, heads.group);
+        heads.by_token::<B>(B::float_matmul(probs, v), heads.group)
+    };
+    join::<B>(blocks(heads.queries, QUERIES).map(block).collect(), 1)
+}
+
+pub(crate) fn attention_backward<B: Backend, S: RowSteps<B>>(
+    causal: Causal,
+    [q, k, v, dy]: [FloatTensor<B>; 4],
+) -> [FloatTensor<B>; 3] {
+    let (heads, dtype) = (Heads::of(&q, &k), q.dtype());
+    let [k, v] = [k, v].map(|x| heads.by_group::<B>(&x, 0..heads.keys));
+    let zeros = || B::float_zeros(k.shape(), &k.device(), accumulator(dtype));
+    let (mut dq, mut dk, mut dv) = (Vec::new(), zeros(), zeros());
+    let add = |sum: FloatTensor<B>, part: FloatTensor<B>| {
+        let seen = 0..part.shape()[2];
+        let part = B::float_add(widen::<B>(part), narrow::<B>(&sum, 2, seen.clone()));
+        let slices = slices(&sum, 2, seen);
+        B::float_slice_assign(sum, &slices, part)
+    };
+    for tokens in blocks(heads.queries, QUERIES) {
+        let [k, v] = [&k, &v].map(|x| narrow::<B>(x, 2, 0..causal.offset + tokens.end));
+        let [q, dy] = [&q, &dy].map(|x| heads.by_group::<B>(x, tokens.clone()));
+        let causal = Causal {
+            offset: causal.offset + tokens.start,
+            ..causal
+        };
+
+        let scores = B::float_matmul(q.clone(), B::float_transpose(k.clone()));
+        let probs = S::causal_softmax(scores, causal, heads.group);
+        dv = add(
+            dv,
+            B::float_matmul(B::float_transpose(probs.clone()), dy.clone()),
+        );
+        let dprobs = B::float_matmul(dy, B::float_transpose(v));
+        let dscores = S::softmax_backward(probs, dprobs, causal.scale);
+        dk = add(dk, B::float_matmul(B::float_transpose(dscores.clone()), q));
+        dq.push(heads.by_token::<B>(B::float_matmul(dscores, k), heads.group));
+    }
+    let [dk, dv] = [dk, dv].map(|x| heads.by_token::<B>(B::float_cast(x, dtype.into()), 1));
+    [join::<B>(dq, 1), dk, dv]
+}
+
+/// Blocks of the weight's rows, each with the class of its first row and its logits.
+fn logits<'a, B: Backend>(
+    hidden: &'a FloatTensor<B>,
+    weight: &'a FloatTensor<B>,
+    first_class: usize,
+) -> impl Iterator<Item = (usize, FloatTensor<B>, FloatTensor<B>)> + 'a {
+    // A multiple of 64 suits every matrix kernel.
+    let size = (LOGITS / hidden.shape()[0]).max(1).next_multiple_of(64);
+    blocks(weight.shape()[0], size).map(move |classes| {
+        let block = narrow::<B>(weight, 0, classes.clone());
+        let logits = B::float_matmul(hidden.clone(), B::float_transpose(block.clone()));
+        (first_class + classes.start, block, logits)
+    })
+}
+
+pub(crate) fn cross_entropy<B: Backend, S: RowSteps<B>>(
+    first_class: usize,
+    [hidden, weight, targets]: [FloatTensor<B>; 3],
+) -> [FloatTensor<B>; 2] {
+    let (totals, picked): (Vec<_>, Vec<_>) = logits::<B>(&hidden, &weight, first_class)
+        .map(|(first, _, logits)| S::logit_sums(logits, targets.clone(), first).into())
+        .unzip();
+    let total = log_sum_exp::<B>(join::<B>(totals, 1), 1);
+    let picked = B::float_sum_dim(join::<B>(picked, 1), 1);
+    [total, picked].map(|column| B::float_reshape(column, targets.shape()))
+}
+
+pub(crate) fn cross_entropy_backward<B: Backend, S: RowSteps<B>>(
+    first_class: usize,
+    wanted: Gradient,
+    [hidden, weight, rows @ ..]: [FloatTensor<B>; 5],
+) -> Vec<FloatTensor<B>> {
+    let (mut dhidden, mut dweight) = (None, Vec::new());
+    for (first, block, logits) in logits::<B>(&hidden, &weight, first_class) {
+        let dlogits = S::logit_gradients(logits, rows.clone(), first);
+        if wanted.hidden {
+            let part = widen::<B>(B::float_matmul(dlogits.clone(), block));
+            dhidden = dhidden.into_iter().chain([part]).reduce(B::float_add);
+        }
+        if wanted.weight {
+            dweight.push(B::float_matmul(B::float_transpose(dlogits), hidden.clone()));
+        }
+    }
+    let dhidden = dhidden.map(|sum| B::float_cast(sum, hidden.dtype().into()));
+    let dweight = wanted.weight.then(|| join::<B>(dweight, 0));
+    dhidden.into_iter().chain(dweight).collect()
+}

@@ -1,0 +1,225 @@
+//! The output layer and its loss, in tiles of logits that stay in the cache. Each task takes a run
+//! of classes, and their results are merged in order.
+
+use std::ops::Range;
+
+use burn_backend::{Shape, TensorMetadata};
+use burn_flex::FlexTensor;
+use rayon::prelude::*;
+
+use super::{
+    from_values,
+    lanes::{exp, exponentiate, vectorised},
+    matrix::{Matrix, Write},
+};
+use crate::{Gradient, blocked::blocks};
+
+/// The most rows and classes in a tile.
+const TILE: [usize; 2] = if cfg!(test) { [16, 24] } else { [512, 512] };
+/// Fixed, so that sums do not depend on the number of threads.
+const TASKS: usize = 8;
+
+struct Head<'a> {
+    hidden: &'a [f32],
+    weight: &'a [f32],
+    targets: &'a [f32],
+    width: usize,
+    first_class: usize,
+}
+
+impl<'a> Head<'a> {
+    fn new(first_class: usize, [hidden, weight, targets]: [&'a FlexTensor; 3]) -> Self {
+        let width = hidden.shape()[1];
+        let [hidden, weight, targets] = [hidden, weight, targets].map(FlexTensor::storage);
+        Self {
+            hidden,
+            weight,
+            targets,
+            width,
+            first_class,
+        }
+    }
+
+    fn classes_per_task(&self) -> usize {
+        (self.weight.len() / self.width)
+            .div_ceil(TASKS)
+            .next_multiple_of(TILE[1])
+    }
+
+    fn tasks(&self) -> Vec<Range<usize>> {
+        blocks(self.weight.len() / self.width, self.classes_per_task()).collect()
+    }
+
+    fn matrix(&self, values: &'a [f32], rows: &Range<usize>) -> Matrix<'a> {
+        Matrix::dense(
+            &values[rows.start * self.width..rows.end * self.width],
+            self.width,
+        )
+    }
+
+    /// Gives `work` the rows, the classes and the logits of each tile of a task.
+    fn each_tile(
+        &self,
+        task: &Range<usize>,
+        mut work: impl FnMut(Range<usize>, Range<usize>, &mut [f32]),
+    ) {
+        let mut logits = Vec::new();
+        for classes in blocks(task.len(), TILE[1]) {
+            let classes = task.start + classes.start..task.start + classes.end;
+            for rows in blocks(self.targets.len(), TILE[0]) {
+                logits.resize(rows.len() * classes.len(), 0.0);
+                let weight = self.matrix(self.weight, &classes).transposed();
+                let hidden = self.matrix(self.hidden, &rows);
+                hidden.multiply(weight, 1.0, Write::Replace, &mut logits, classes.len());
+                work(rows, classes.clone(), &mut logits);
+            }
+        }
+    }
+
+    /// The column of a tile that holds a row's target, if one does.
+    #[inline(always)]
+    fn target(&self, row: usize, classes: &Range<usize>) -> Option<usize> {
+        let column = self.targets[row] as i64 - (self.first_class + classes.start) as i64;
+        usize::try_from(column)
+            .ok()
+            .filter(|column| *column < classes.len())
+    }
+}
+
+/// A sum of exponentials as `sum × exp(max)`, and the target's logit.
+#[derive(Clone, Copy)]
+struct Total {
+    max: f32,
+    sum: f64,
+    picked: f32,
+}
+
+impl Total {
+    const ZERO: Self = Self {
+        max: f32::MIN,
+        sum: 0.0,
+        picked: 0.0,
+    };
+
+    fn add(&mut self, other: Self) {
+        let max = self.max.max(other.max);
+        let scaled = |total: &Self| total.sum * f64::from(exp(total.max - max));
+        *self = Self {
+            max,
+            sum: scaled(self) + scaled(&other),
+            picked: self.picked + other.picked,
+        };
+    }
+}
+
+pub(super) fn cross_entropy(first_class: usize, inputs: [FlexTensor; 3]) -> [FlexTensor; 2] {
+    let head = Head::new(first_class, inputs.each_ref());
+    let run = |task: Range<usize>| {
+        let mut totals = vec![Total::ZERO; head.targets.len()];
+        head.each_tile(&task, |rows, classes, logits| {
+            vectorised!({
+                for (row, logits) in rows.zip(logits.chunks_exact_mut(classes.len())) {
+                    let picked = head
+                        .target(row, &classes)
+                        .map_or(0.0, |column| logits[column]);
+                    let (max, sum) = exponentiate(logits);
+                    totals[row].add(Total {
+                        max,
+                        sum: sum.into(),
+                        picked,
+                    });
+                }
+            });
+        });
+        totals
+    };
+    let mut totals = vec![Total::ZERO; head.targets.len()];
+    for part in head.tasks().into_par_iter().map(run).collect::<Vec<_>>() {
+        totals
+            .iter_mut()
+            .zip(part)
+            .for_each(|(total, part)| total.add(part));
+    }
+    let column = |value: fn(&Total) -> f32| {
+        from_values(
+            totals.iter().map(value).collect(),
+            Shape::new([totals.len()]),
+        )
+    };
+    [
+        column(|total| (f64::from(total.max) + total.sum.ln()) as f32),
+        column(|total| total.picked),
+    ]
+}
+
+pub(super) fn cross_entropy_backward(
+    first_class: usize,
+    wanted: Gradient,
+    [hidden, weight, targets, totals, dloss]: [FlexTensor; 5],
+) -> Vec<FlexTensor> {
+    let head = Head::new(first_class, [&hidden, &weight, &targets]);
+    let (totals, dloss, width) = (totals.storage::<f32>(), dloss.storage::<f32>(), head.width);
+    let mut dweight = vec![0.0; head.weight.len() * usize::from(wanted.weight)];
+    let mut parts = dweight.chunks_mut(head.classes_per_task() * width);
+    let tasks: Vec<_> = head
+        .tasks()
+        .into_iter()
+        .map(|task| (task, parts.next()))
+        .collect();
+
+    let run = |(task, mut dweight): (Range<usize>, Option<&mut [f32]>)| {
+        let mut dhidden = vec![0.0; head.hidden.len() * usize::from(wanted.hidden)];
+        head.each_tile(&task, |rows, classes, logits| {
+            vectorised!({
+                for (row, logits) in rows.clone().zip(logits.chunks_exact_mut(classes.len())) {
+                    let (total, dloss) = (totals[row], dloss[row]);
+                    logits
+                        .iter_mut()
+                        .for_each(|logit| *logit = exp(*logit - total) * dloss);
+                    if let Some(column) = head.target(row, &classes) {
+                        logits[column] -= dloss;
+                    }
+                }
+            });
+            let dlogits = Matrix::dense(logits, classes.len());
+            if wanted.hidden {
+                let out = &mut dhidden[rows.start * width..];
+                dlogits.multiply(
+                    head.matrix(head.weight, &classes),
+                    1.0,
+                    Write::Add,
+                    out,
+                    width,
+                );
+            }
+            if let Some(dweight) = &mut dweight {
+                let out = &mut dweight[(classes.start - task.start) * width..];
+                let write = if rows.start == 0 {
+                    Write::Replace
+                } else {
+                    Write::Add
+                };
+                dlogits.transposed().multiply(
+                    head.matrix(head.hidden, &rows),
+                    1.0,
+                    write,
+                    out,
+                    width,
+                );
+            }
+        });
+        dhidden
+    };
+    let parts: Vec<Vec<f32>> = tasks.into_par_iter().map(run).collect();
+    let dhidden = parts.into_iter().reduce(|mut sum, part| {
+        sum.iter_mut()
+            .zip(part)
+            .for_each(|(sum, value)| *sum += value);
+        sum
+    });
+    let dhidden = dhidden
+        .filter(|_| wanted.hidden)
+        .map(|sum| from_values(sum, hidden.shape()));
+    let dweight = wanted.weight.then(|| from_values(dweight, weight.shape()));
+    dhidden.into_iter().chain(dweight).collect()
+}

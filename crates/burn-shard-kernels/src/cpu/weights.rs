@@ -1,0 +1,88 @@
+//! Passes over whole weights: the update, norms and perturbations.
+
+use burn_backend::Shape;
+use burn_flex::FlexTensor;
+use rayon::prelude::*;
+
+use super::{
+    CHUNK, from_values,
+    lanes::{dot, ln, sin_pi, vectorised},
+};
+use crate::{AdamWStep, Noise};
+
+pub(super) fn adamw(step: &AdamWStep, tensors: [FlexTensor; 4]) -> [FlexTensor; 3] {
+    let k = step.factors(|value| value as f32);
+    let [mut weight, grad, mut moment_1, mut moment_2] = tensors;
+    let chunks = (
+        weight.storage_mut::<f32>().par_chunks_mut(CHUNK),
+        grad.storage::<f32>().par_chunks(CHUNK),
+        moment_1.storage_mut::<f32>().par_chunks_mut(CHUNK),
+        moment_2.storage_mut::<f32>().par_chunks_mut(CHUNK),
+    );
+    chunks.into_par_iter().for_each(|(w, g, m, v)| {
+        vectorised!({
+            // A copy, which the compiler knows that no write below can change.
+            let k = k;
+            for (((w, g), m), v) in w.iter_mut().zip(g).zip(m).zip(v) {
+                let g = k.grad_scale * g;
+                *m = k.beta_1 * *m + k.gain_1 * g;
+                *v = k.beta_2 * *v + k.gain_2 * (g * g);
+                *w = k.shrink * *w - k.rate * *m / (k.unbias * v.sqrt() + k.epsilon);
+            }
+        });
+    });
+    [weight, moment_1, moment_2]
+}
+
+pub(super) fn sum_squares([tensor]: [FlexTensor; 1]) -> FlexTensor {
+    let chunks = tensor.storage::<f32>().par_chunks(CHUNK);
+    let partials: Vec<f32> = chunks
+        .map(|chunk| vectorised!({ dot(chunk, chunk) }))
+        .collect();
+    let sum: f64 = partials.into_iter().map(f64::from).sum();
+    from_values(vec![sum as f32], Shape::new([1]))
+}
+
+pub(super) fn perturb(
+    scale: f64,
+    floor: Option<f64>,
+    [mut base, direction]: [FlexTensor; 2],
+) -> FlexTensor {
+    let chunks = (
+        base.storage_mut::<f32>().par_chunks_mut(CHUNK),
+        direction.storage::<f32>().par_chunks(CHUNK),
+    );
+    chunks.into_par_iter().for_each(|(base, direction)| {
+        vectorised!({
+            let (scale, floor) = (scale as f32, floor.map(|floor| floor as f32));
+            for (base, direction) in base.iter_mut().zip(direction) {
+                let size = floor.map_or(1.0, |floor| base.abs() + floor);
+                *base += direction * (size * size) * scale;
+            }
+        });
+    });
+    base
+}
+
+pub(super) fn add_noise(noise: &Noise, [mut tensor]: [FlexTensor; 1]) -> FlexTensor {
+    let runs = tensor
+        .storage_mut::<f32>()
+        .par_chunks_mut(noise.run)
+        .enumerate();
+    runs.for_each(|(run, values)| {
+        values
+            .par_chunks_mut(CHUNK)
+            .enumerate()
+            .for_each(|(chunk, values)| {
+                let first = noise.index(run * noise.run + chunk * CHUNK);
+                vectorised!({
+                    let (noise, scale, shrink) = (*noise, noise.scale as f32, noise.shrink as f32);
+                    for (index, value) in values.iter_mut().enumerate() {
+                        let (u, v) = noise.uniforms(first.wrapping_add(index as u32));
+                        *value = shrink * *value + scale * ((-2.0 * ln(u)).sqrt() * sin_pi(v));
+                    }
+                });
+            });
+    });
+    tensor
+}

@@ -1,0 +1,63 @@
+//! Compiles kernels to CUDA C++, which takes no GPU. They are defined by launching them on wgpu.
+
+use std::{cell::RefCell, collections::BTreeMap, env, fs, path::Path};
+
+use burn_backend::{DType, FloatDType, ops::FloatTensorOps};
+use burn_cubecl::CubeBackend;
+use cubecl::{Compiler, CubeKernel};
+use cubecl_cpp::{shared::CppCompiler, target::Cuda};
+
+use crate::{Kernels, MemberBackend, tests::calls};
+
+thread_local! {
+    /// Each kernel's source by its name, on the thread that asks for them.
+    static SOURCES: RefCell<Option<BTreeMap<&'static str, String>>> = const { RefCell::new(None) };
+}
+
+pub(super) fn record(name: &'static str, kernel: impl CubeKernel) {
+    SOURCES.with_borrow_mut(|sources| {
+        if let Some(sources) = sources {
+            let compiled =
+                CppCompiler::<Cuda>::default().compile(kernel.define(), &Default::default());
+            let source = compiled.unwrap_or_else(|error| panic!("{name}: {error}"));
+            sources.insert(name, source.to_string());
+        }
+    });
+}
+
+/// With `CUDA_SOURCES` set to a folder, it also writes the sources there, for a CUDA compiler.
+#[test]
+fn every_kernel_compiles_to_cuda() {
+    let files = [
+        include_str!("layers.rs"),
+        include_str!("softmax.rs"),
+        include_str!("weights.rs"),
+    ];
+    let kernels: usize = files
+        .iter()
+        .map(|file| file.matches("#[cube(launch").count())
+        .sum();
+    let device = cubecl::wgpu::WgpuDevice::default().into();
+
+    for (dtype, spelling) in [(DType::F32, "float"), (DType::F16, "__half")] {
+        SOURCES.set(Some(BTreeMap::new()));
+        for (kernel, inputs) in calls::<CubeBackend>(&device, dtype) {
+            let shard = CubeBackend::float_cast(inputs[0].clone(), FloatDType::from(dtype));
+            CubeBackend::sum_shards(vec![shard; 3]);
+            CubeBackend::run_kernel(&kernel, inputs);
+        }
+        let sources = SOURCES.take().unwrap();
+        assert_eq!(sources.len(), kernels, "{:?}", sources.keys());
+        assert!(sources["swiglu_kernel"].contains(spelling));
+        for (name, source) in sources {
+            assert!(source.contains("__global__"), "{name}");
+            if let Some(folder) = env::var_os("CUDA_SOURCES") {
+                fs::write(
+                    Path::new(&folder).join(format!("{name}_{dtype:?}.cu")),
+                    source,
+                )
+                .unwrap();
+            }
+        }
+    }
+}

@@ -1,0 +1,111 @@
+use std::path::PathBuf;
+
+use burn::prelude::*;
+use burn_shard::download;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    CausalLm, Devices, Error, Precision, Pretrained, RowFormat,
+    data::{Dataset, collate},
+    devices::Hardware,
+};
+
+/// The settings of an evaluation. [`Evaluate::run`] carries it out.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Evaluate {
+    /// A model's folder or hub id.
+    pub model: PathBuf,
+    /// A data file, as for fine-tuning.
+    pub data: PathBuf,
+    /// The kind of its rows, if their fields leave that open.
+    pub data_format: Option<RowFormat>,
+    /// Where to compute.
+    pub devices: Devices,
+    /// The dtype to compute in.
+    pub precision: Precision,
+    /// Rows a pass, over all members.
+    pub batch_size: usize,
+    /// The most tokens kept of a row. By default, the model's number of positions.
+    pub seq_len: Option<usize>,
+}
+
+/// How well a model predicts the targets of a dataset.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Evaluation {
+    /// The mean cross-entropy over all target tokens.
+    pub loss: f64,
+    /// Its exponential.
+    pub perplexity: f64,
+    /// The number of those tokens.
+    pub tokens: usize,
+}
+
+impl Evaluate {
+    /// The default settings, whose fields can then be changed.
+    pub fn new(model: impl Into<PathBuf>, data: impl Into<PathBuf>) -> Self {
+        Self {
+            model: model.into(),
+            data: data.into(),
+            data_format: None,
+            devices: Devices::Cpu(1),
+            precision: Precision::F32,
+            batch_size: 8,
+            seq_len: None,
+        }
+    }
+
+    /// Evaluates every row once. `warn` gets what the user should know about the data.
+    pub fn run(&self, mut warn: impl FnMut(&str)) -> Result<Evaluation, Error> {
+        if self.batch_size == 0 {
+            return Err(Error::Setting(
+                "the batch size must be at least 1, not 0".into(),
+            ));
+        }
+        let hardware = Hardware::new(&self.devices, self.precision)?;
+        let pretrained = Pretrained::open(&self.model)?;
+        let data = Dataset::read(
+            &self.data,
+            &pretrained,
+            self.data_format,
+            self.seq_len,
+            &mut warn,
+        )?;
+        evaluate(
+            &pretrained.load_warning(&hardware.device, &mut warn)?,
+            &data,
+            &hardware,
+            self.batch_size,
+        )
+    }
+}
+
+pub(crate) fn evaluate(
+    model: &CausalLm,
+    data: &Dataset,
+    hardware: &Hardware,
+    batch_size: usize,
+) -> Result<Evaluation, Error> {
+    let (model, mut total) = (model.valid(), 0.0);
+    let model = hardware.view(&model)?;
+    for start in (0..data.len()).step_by(batch_size) {
+        let rows = data.rows(start..data.len().min(start.saturating_add(batch_size)))?;
+        if !rows.is_empty() {
+            let (ids, targets) = collate(&rows, &hardware.device, hardware.mesh.as_ref());
+            total += download(&model.token_losses(ids, targets))?
+                .iter::<f64>()
+                .sum::<f64>();
+        }
+    }
+    match total / data.targets as f64 {
+        loss if loss.is_finite() => Ok(Evaluation {
+            loss,
+            perplexity: loss.exp().min(f64::MAX),
+            tokens: data.targets,
+        }),
+        loss => Err(Error::NonFinite(format!(
+            "the evaluation loss is not finite ({loss})"
+        ))),
+    }
+}

@@ -1,0 +1,59 @@
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Evaluation;
+
+/// One line of `metrics.jsonl`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct StepMetrics {
+    /// From 1.
+    pub step: usize,
+    /// The mean cross-entropy of the clean weights before the update, unless the step had no target.
+    pub loss: Option<f64>,
+    /// The global norm of what the optimizer got, before clipping. For MeZO, the slope's size.
+    pub grad_norm: Option<f64>,
+    /// The loss of the last perturbed pass.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub perturbed_loss: Option<f64>,
+    /// The learning rate.
+    pub lr: f64,
+    /// The number of target tokens.
+    pub tokens: usize,
+    /// From taking the rows to the finished update.
+    pub seconds: f64,
+    /// The loss on the evaluation data after the update, at the steps that measure it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_loss: Option<f64>,
+}
+
+/// The content of `summary.json`. After a resume, its measurements are those of the last process.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The number of weights' elements, counting a tied weight once.
+    pub parameters: usize,
+    /// How many of them are not frozen.
+    pub trainable_parameters: usize,
+    /// How often each op had to gather its inputs and run whole.
+    pub fallbacks: BTreeMap<String, u64>,
+    /// The most bytes that the members together received in one step.
+    pub bytes_moved_per_step: u64,
+    /// One entry per member, so none without a mesh.
+    pub members: Vec<MemberSummary>,
+    /// The last result on the evaluation data.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval: Option<Evaluation>,
+}
+
+/// The memory of one member, in bytes of tensors.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct MemberSummary {
+    /// Weights, the step's gradients and moments, at their largest.
+    pub state_bytes: u64,
+    /// Everything, with activations and gathered weights, at its largest.
+    pub peak_bytes: u64,
+}

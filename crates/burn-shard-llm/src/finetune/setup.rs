@@ -1,0 +1,146 @@
+//! From the settings to a model that is ready to train, and to the way in which it is trained.
+
+use std::{ops::Range, str::FromStr};
+
+use burn::module::{ParamGroup, ParamGroupError};
+use burn_shard::{FreeLb, Mezo, NamedParams, Part, Perturbation};
+
+use super::{Finetune, Method};
+use crate::{CausalLm, Error, model::ModelConfig};
+
+/// Some indices of one dimension of a weight, written as `NAME:DIM:START..END`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FrozenSlice {
+    name: String,
+    dim: usize,
+    range: Range<usize>,
+}
+
+impl FrozenSlice {
+    /// The name and the layout are Hugging Face's.
+    pub fn new(name: impl Into<String>, dim: usize, range: Range<usize>) -> Self {
+        Self {
+            name: name.into(),
+            dim,
+            range,
+        }
+    }
+}
+
+impl FromStr for FrozenSlice {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let parse = || {
+            let (rest, range) = text.rsplit_once(':')?;
+            let ((name, dim), (start, end)) = (rest.rsplit_once(':')?, range.split_once("..")?);
+            Some(Self::new(
+                name,
+                dim.parse().ok()?,
+                start.parse().ok()?..end.parse().ok()?,
+            ))
+        };
+        parse().ok_or_else(|| Error::Setting(format!("`{text}` is not NAME:DIM:START..END")))
+    }
+}
+
+/// How a step gets its gradient or, for MeZO, does without.
+pub(super) enum Training {
+    Plain,
+    Weights(Perturbation),
+    FreeLb(FreeLb),
+    Mezo(Mezo),
+}
+
+impl Training {
+    pub fn check(&self, model: &CausalLm) -> Result<(), Error> {
+        Ok(match self {
+            Self::Plain => Ok(()),
+            Self::Weights(perturbation) => perturbation.check(model),
+            Self::FreeLb(freelb) => freelb.check(),
+            Self::Mezo(mezo) => mezo.check(model),
+        }?)
+    }
+}
+
+fn group(pattern: &str) -> Result<ParamGroup, Error> {
+    ParamGroup::from_regex(pattern)
+        .map_err(|ParamGroupError::InvalidPatternError(problem)| Error::Setting(problem))
+}
+
+/// Applies a builder's setter if there is a value.
+fn with<B, T>(builder: B, value: Option<T>, set: fn(B, T) -> B) -> B {
+    value.into_iter().fold(builder, set)
+}
+
+impl Finetune {
+    /// Adds the adapters and freezes. It initialises no lazy weight.
+    pub(super) fn set_up(&self, model: CausalLm) -> Result<CausalLm, Error> {
+        let mut model = model.with_recompute(self.recompute);
+        if let Some(lora) = &self.lora {
+            model = lora.apply(model, self.seed)?;
+        }
+        let table = model.param_table()?;
+        for pattern in &self.freeze {
+            let group = group(pattern)?;
+            model.freeze_matching(group.clone())?;
+            // An adapter would change the merged weight that was to stay.
+            let base = |name: &str| table.get(name.rsplit_once(".lora.")?.0);
+            let factors = table.iter().filter(|row| {
+                base(&row.name).is_some_and(|base| group.matches(&base.id, Some(&base.name)))
+            });
+            let factors: Vec<_> = factors.map(|row| row.id).collect();
+            if !factors.is_empty() {
+                model.freeze_matching(ParamGroup::from_ids(factors))?;
+            }
+        }
+        for FrozenSlice { name, dim, range } in &self.freeze_slices {
+            if table.get(&format!("{name}.lora.a")).is_some() {
+                return Err(Error::Setting(format!(
+                    "a slice of `{name}` cannot be frozen, because its adapter changes all of it: leave it out of the LoRA targets"
+                )));
+            }
+            model.freeze_part(Part::of(name).slice(*dim, range.clone()))?;
+        }
+        Ok(model)
+    }
+
+    pub(super) fn training(&self, config: &ModelConfig) -> Result<Training, Error> {
+        let params = self.perturb_params.as_deref().map(group).transpose()?;
+        let embedding = ParamGroup::from_path(config.embedding());
+        let perturbation = match self.perturb {
+            None => return Ok(Training::Plain),
+            Some(Method::FreeLb) => {
+                let freelb = with(FreeLb::new(), self.perturb_eps, FreeLb::with_eps);
+                let freelb = with(freelb, self.perturb_alpha, FreeLb::with_alpha);
+                let freelb = with(freelb, self.perturb_init, FreeLb::with_init);
+                return Ok(Training::FreeLb(with(
+                    freelb,
+                    self.perturb_steps,
+                    FreeLb::with_steps,
+                )));
+            }
+            Some(Method::Mezo) => {
+                let mezo = with(
+                    Mezo::new(self.seed).with_weight_decay(self.weight_decay),
+                    params,
+                    Mezo::with_params,
+                );
+                return Ok(Training::Mezo(with(mezo, self.perturb_eps, Mezo::with_eps)));
+            }
+            Some(Method::Fgm) => Perturbation::fgm(embedding),
+            Some(Method::Pgd) => Perturbation::pgd(embedding),
+            Some(Method::Awp) => Perturbation::awp(),
+            Some(Method::Sam) => Perturbation::sam(),
+            Some(Method::Asam) => Perturbation::asam(),
+        };
+        let perturbation = with(perturbation, params, Perturbation::with_params);
+        let perturbation = with(perturbation, self.perturb_eps, Perturbation::with_eps);
+        let perturbation = with(perturbation, self.perturb_alpha, Perturbation::with_alpha);
+        Ok(Training::Weights(with(
+            perturbation,
+            self.perturb_steps,
+            Perturbation::with_steps,
+        )))
+    }
+}

@@ -1,0 +1,234 @@
+use std::{ops::ControlFlow, path::PathBuf};
+
+use burn::prelude::*;
+use burn_shard::download;
+use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus};
+use serde_json::{Value, json};
+
+use crate::{
+    Devices, Error, Precision, Pretrained, devices::Hardware, error::InFile, model::Cache,
+};
+
+/// The settings of a reply. [`Generate::run`] writes it, with a cache of keys and values.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Generate {
+    /// A model's folder or hub id.
+    pub model: PathBuf,
+    /// The user's message, or for a model without a chat template, a text to continue.
+    pub prompt: String,
+    /// A system message.
+    pub system: Option<String>,
+    /// Whether to continue the prompt as it is, even if the model has a chat template.
+    pub raw: bool,
+    /// Where to compute.
+    pub devices: Devices,
+    /// The dtype to compute in.
+    pub precision: Precision,
+    /// The most tokens to add. The model's context may end the reply sooner.
+    pub max_tokens: usize,
+    /// Divides the logits before a token is drawn. With 0, the likeliest is taken.
+    pub temperature: f64,
+    /// Draws only from the likeliest tokens that together have this probability.
+    pub top_p: f64,
+    /// Decides the draws.
+    pub seed: u64,
+}
+
+impl Generate {
+    /// The default settings, whose fields can then be changed.
+    pub fn new(model: impl Into<PathBuf>, prompt: impl Into<String>) -> Self {
+        Self {
+            model: model.into(),
+            prompt: prompt.into(),
+            system: None,
+            raw: false,
+            devices: Devices::Cpu(1),
+            precision: Precision::F32,
+            max_tokens: 128,
+            temperature: 0.0,
+            top_p: 1.0,
+            seed: 0,
+        }
+    }
+
+    /// Gives `write` each piece of the reply as it comes, until that breaks off. It returns the ids of
+    /// the reply's tokens.
+    pub fn run(&self, mut write: impl FnMut(&str) -> ControlFlow<()>) -> Result<Vec<u32>, Error> {
+        let invalid = |problem: String| Err(Error::Setting(problem));
+        if !(0.0..f64::INFINITY).contains(&self.temperature) {
+            return invalid(format!(
+                "the temperature must be finite and not negative, not {}",
+                self.temperature
+            ));
+        } else if !(f64::MIN_POSITIVE..=1.0).contains(&self.top_p) {
+            return invalid(format!(
+                "top-p must be above 0 and at most 1, not {}",
+                self.top_p
+            ));
+        }
+        let hardware = Hardware::new(&self.devices, self.precision)?;
+        let pretrained = Pretrained::open(&self.model)?;
+        let (tokenizer, config) = (pretrained.tokenizer()?, &pretrained.config.model);
+        let (text, adds_special) = self.text(&pretrained)?;
+        let mut pending = tokenizer
+            .encode_fast(text, adds_special)
+            .in_file(pretrained.folder())?
+            .get_ids()
+            .to_vec();
+        let limit = config.context.min(config.window.unwrap_or(usize::MAX));
+        if !(1..=limit).contains(&pending.len()) {
+            return invalid(format!(
+                "the prompt has {} tokens, but the model takes 1 to {limit}",
+                pending.len()
+            ));
+        } else if let Some(id) = pending.iter().find(|id| **id as usize >= config.vocab_size) {
+            return invalid(format!(
+                "the tokenizer's id {id} is outside the vocabulary of {} tokens",
+                config.vocab_size
+            ));
+        }
+
+        let (stops, model) = (
+            pretrained.stop_tokens(&tokenizer)?,
+            pretrained.load(&hardware.device)?,
+        );
+        let (model, mut cache) = (hardware.view(&model)?, Cache::default());
+        let (mut draws, mut reply) = (Xoshiro256PlusPlus::seed_from_u64(self.seed), Vec::new());
+        // How a token is spelled can depend on those before it, so the prompt's last ones lead in.
+        let mut shown = Shown::new(&tokenizer, &pending);
+        while reply.len() < self.max_tokens && cache.tokens + pending.len() <= limit {
+            let ids = Tensor::from_data(
+                TensorData::new(pending.clone(), [1, pending.len()]),
+                &hardware.device,
+            );
+            let logits: Vec<f64> = download(&model.next_logits(ids, &mut cache))?
+                .iter()
+                .collect();
+            if !logits.iter().all(|logit| logit.is_finite()) {
+                return Err(Error::NonFinite("the model's logits are not finite".into()));
+            }
+            let token = self.choose(
+                &logits,
+                (draws.next_u64() >> 11) as f64 / (1u64 << 53) as f64,
+            );
+            if stops.contains(&token) {
+                break;
+            }
+            reply.push(token);
+            pending = vec![token];
+            if write(&shown.advance(Some(token))).is_break() {
+                return Ok(reply);
+            }
+        }
+        let _ = write(&shown.advance(None));
+        Ok(reply)
+    }
+
+    /// The text to continue, and whether the tokenizer is to add its special tokens.
+    fn text(&self, pretrained: &Pretrained) -> Result<(String, bool), Error> {
+        let template = if self.raw {
+            None
+        } else {
+            pretrained.chat_template()?
+        };
+        let Some(template) = template else {
+            return match self.system {
+                Some(_) => Err(Error::Setting(
+                    "a system message needs the model's chat template".into(),
+                )),
+                None => Ok((self.prompt.clone(), true)),
+            };
+        };
+        let system = self
+            .system
+            .iter()
+            .map(|system| json!({"role": "system", "content": system}));
+        let messages: Vec<_> = system
+            .chain([json!({"role": "user", "content": self.prompt})])
+            .collect();
+        Ok((
+            template
+                .render(&messages, &Value::Null, true)
+                .map_err(Error::Setting)?,
+            false,
+        ))
+    }
+
+    /// `draw` is uniform in `[0, 1)`.
+    fn choose(&self, logits: &[f64], draw: f64) -> u32 {
+        let mut ranked: Vec<_> = (0..).zip(logits.iter().copied()).collect();
+        ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
+        if self.temperature == 0.0 {
+            return ranked[0].0;
+        }
+        let weights = ranked
+            .iter()
+            .map(|(_, logit)| ((logit - ranked[0].1) / self.temperature).exp());
+        let sums = weights.scan(0.0, |sum, weight| {
+            *sum += weight;
+            Some(*sum)
+        });
+        let sums: Vec<f64> = sums.collect();
+        let last = sums.partition_point(|sum| *sum < self.top_p * sums[sums.len() - 1]);
+        ranked[sums
+            .partition_point(|sum| *sum <= draw * sums[last])
+            .min(last)]
+        .0
+    }
+}
+
+/// The text of the tokens so far, and how much of it was given out.
+struct Shown<'a> {
+    tokenizer: &'a tokenizers::Tokenizer,
+    ids: Vec<u32>,
+    bytes: usize,
+}
+
+impl<'a> Shown<'a> {
+    fn new(tokenizer: &'a tokenizers::Tokenizer, prompt: &[u32]) -> Self {
+        let mut shown = Self {
+            tokenizer,
+            ids: prompt[prompt.len().saturating_sub(8)..].to_vec(),
+            bytes: 0,
+        };
+        shown.advance(None);
+        shown
+    }
+
+    /// The new text. A character that is not complete yet waits for the next token, if there is one.
+    fn advance(&mut self, token: Option<u32>) -> String {
+        self.ids.extend(token);
+        let text = self.tokenizer.decode(&self.ids, true).unwrap_or_default();
+        let text = if token.is_some() {
+            text.trim_end_matches('\u{fffd}')
+        } else {
+            &text
+        };
+        let new = text.get(self.bytes..).unwrap_or_default().to_owned();
+        self.bytes = self.bytes.max(text.len());
+        new
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn draws_follow_the_tempered_and_trimmed_probabilities() {
+        let mut settings = Generate::new("", "");
+        let logits = [0.1, 0.6, 0.3].map(|probability: f64| 2.0 * probability.ln());
+        assert_eq!(settings.choose(&logits, 0.99), 1);
+        settings.temperature = 2.0;
+        assert_eq!(
+            [0.0, 0.59, 0.61, 0.89, 0.91].map(|draw| settings.choose(&logits, draw)),
+            [1, 1, 2, 2, 0]
+        );
+        settings.top_p = 0.8;
+        assert_eq!(
+            [0.66, 0.67, 0.999].map(|draw| settings.choose(&logits, draw)),
+            [1, 2, 2]
+        );
+    }
+}

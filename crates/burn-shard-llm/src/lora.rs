@@ -1,0 +1,221 @@
+//! LoRA on a language model's linear layers, and its export for PEFT.
+
+use std::{collections::HashMap, path::Path};
+
+use burn::{
+    module::{LoraAdapter, Param, Reparameterizer},
+    prelude::*,
+};
+use burn_shard::{NamedParams, ParamInfo, upload};
+use burn_shard_format::write_weights;
+use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus};
+use serde_json::json;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::{CausalLm, Error, Pretrained, error::InFile, hf::write_synced, model::Layout};
+
+/// Low-rank adapters (Hu et al., 2021) on a frozen model.
+///
+/// They are Burn's `LoraAdapter`s, so the factors of a weight `W` are the parameters `W.lora.a` and
+/// `W.lora.b`. They start as PEFT's do, and the model never forms their dense product.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Lora {
+    /// The inner dimension of the factors.
+    pub rank: usize,
+    /// The product is scaled by this over the rank.
+    pub alpha: f64,
+    /// The linear layers to adapt, each by the end of its name, such as `q_proj`. None means all those
+    /// in the blocks.
+    pub targets: Vec<String>,
+}
+
+impl Lora {
+    /// An alpha of twice the rank, on every linear layer in the blocks.
+    pub fn new(rank: usize) -> Self {
+        Self {
+            rank,
+            alpha: 2.0 * rank as f64,
+            targets: Vec::new(),
+        }
+    }
+
+    /// Freezes the model and adds the adapters, whose start depends only on the seed and their names.
+    pub fn apply(&self, model: CausalLm, seed: u64) -> Result<CausalLm, Error> {
+        let mut adapters = HashMap::new();
+        for weight in self.adapted(&model)? {
+            let [rows, columns] = [weight.shape[0], weight.shape[1]];
+            let is_a_first = model.config().layout() == Layout::InOut;
+            let bound = (if is_a_first { rows } else { columns } as f64)
+                .sqrt()
+                .recip();
+            let mut draws =
+                Xoshiro256PlusPlus::seed_from_u64(xxh3_64_with_seed(weight.name.as_bytes(), seed));
+            // The factor that meets the input is random and the other is zero, so nothing changes yet.
+            let mut factor = |shape: [usize; 2], is_first: bool| {
+                let mut draw = || {
+                    (bound * ((draws.next_u64() >> 11) as f64 / (1u64 << 52) as f64 - 1.0)) as f32
+                };
+                let values = (0..shape[0] * shape[1]).map(|_| if is_first { draw() } else { 0.0 });
+                upload(TensorData::new(values.collect(), shape), &weight.device)
+                    .map(Param::from_tensor)
+            };
+            let (a, b) = (
+                factor([rows, self.rank], is_a_first)?,
+                factor([self.rank, columns], !is_a_first)?,
+            );
+            adapters.insert(
+                weight.name,
+                LoraAdapter {
+                    a,
+                    b,
+                    scale: self.scale(),
+                },
+            );
+        }
+        Ok(model.no_grad().apply_reparameterization(Attach(adapters)))
+    }
+
+    /// Writes the adapters that this added to a model from `base` into a new folder that PEFT loads.
+    pub fn export(
+        &self,
+        model: &CausalLm,
+        base: &Pretrained,
+        folder: impl AsRef<Path>,
+    ) -> Result<(), Error> {
+        let (folder, table, mut tensors) = (folder.as_ref(), model.param_table()?, Vec::new());
+        let is_transposed = model.config().layout() == Layout::InOut;
+        let mut layers = Vec::new();
+        for layer in table
+            .iter()
+            .filter_map(|row| row.name.strip_suffix(".weight.lora.a"))
+        {
+            let factors = if is_transposed {
+                [("A", "a"), ("B", "b")]
+            } else {
+                [("A", "b"), ("B", "a")]
+            };
+            for (theirs, ours) in factors {
+                let data = model.read_param(format!("{layer}.weight.lora.{ours}"))?;
+                let factor = Tensor::<2>::from_data(data, &Device::flex());
+                let factor = if is_transposed {
+                    factor.transpose()
+                } else {
+                    factor
+                };
+                let name = format!("base_model.model.{layer}.lora_{theirs}.weight");
+                tensors.push((
+                    name,
+                    factor.dims().to_vec(),
+                    factor.into_data().iter::<f32>().collect(),
+                ));
+            }
+            layers.push(layer);
+        }
+        if tensors.is_empty()
+            || tensors
+                .iter()
+                .step_by(2)
+                .any(|(_, shape, _)| shape[0] != self.rank)
+        {
+            return Err(Error::Setting(format!(
+                "the model has no adapters of rank {}",
+                self.rank
+            )));
+        }
+        let config = json!({
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": base.source().to_string_lossy(),
+            "r": self.rank,
+            "lora_alpha": self.alpha,
+            "lora_dropout": 0.0,
+            "target_modules": layers,
+            "fan_in_fan_out": is_transposed,
+            "bias": "none",
+            "inference_mode": true,
+        });
+        std::fs::create_dir_all(folder).in_file(folder)?;
+        write_weights(&folder.join("adapter_model.safetensors"), &tensors)?;
+        write_synced(
+            &folder.join("adapter_config.json"),
+            format!("{config:#}\n").as_bytes(),
+        )
+    }
+
+    pub(crate) fn scale(&self) -> f64 {
+        self.alpha / self.rank as f64
+    }
+
+    fn adapted(&self, model: &CausalLm) -> Result<Vec<ParamInfo>, Error> {
+        let invalid = |problem: String| Err(Error::Setting(problem));
+        let table = model.param_table()?;
+        if let Some(row) = table.iter().find(|row| row.name.contains(".lora.")) {
+            return invalid(format!(
+                "the model has adapters already, such as `{}`",
+                row.name
+            ));
+        }
+        let is_linear = |row: &&ParamInfo| {
+            row.shape.len() == 2
+                && [".layers.", ".h."]
+                    .iter()
+                    .any(|part| row.name.contains(part))
+        };
+        let layer = |row: &ParamInfo| format!(".{}", row.name.trim_end_matches(".weight"));
+        let is_hit = |row: &ParamInfo, target: &String| layer(row).ends_with(&format!(".{target}"));
+        let linears: Vec<_> = table.iter().filter(is_linear).collect();
+        if let Some(target) = self
+            .targets
+            .iter()
+            .find(|target| !linears.iter().any(|row| is_hit(row, target)))
+        {
+            let mut names: Vec<_> = linears
+                .iter()
+                .filter_map(|row| row.name.rsplit('.').nth(1))
+                .collect();
+            names.sort_unstable();
+            names.dedup();
+            return invalid(format!(
+                "the LoRA target `{target}` is none of the linear layers {}",
+                names.join(", ")
+            ));
+        }
+        let widest = linears
+            .iter()
+            .flat_map(|row| &row.shape)
+            .max()
+            .copied()
+            .unwrap_or(0);
+        if !(1..=widest).contains(&self.rank) {
+            return invalid(format!(
+                "the LoRA rank must be from 1 to {widest}, not {}",
+                self.rank
+            ));
+        }
+        if !(self.alpha > 0.0 && self.alpha.is_finite()) {
+            return invalid(format!(
+                "the LoRA alpha must be finite and positive, not {}",
+                self.alpha
+            ));
+        }
+        let is_target = |row: &&ParamInfo| {
+            self.targets.is_empty() || self.targets.iter().any(|t| is_hit(row, t))
+        };
+        Ok(linears.into_iter().filter(is_target).cloned().collect())
+    }
+}
+
+struct Attach(HashMap<String, LoraAdapter>);
+
+impl Reparameterizer for Attach {
+    type Reparam = LoraAdapter;
+
+    fn reparameterize<const D: usize>(
+        &mut self,
+        path: &str,
+        param: Param<Tensor<D>>,
+    ) -> (Param<Tensor<D>>, Option<LoraAdapter>) {
+        (param, self.0.remove(path))
+    }
+}

@@ -1,0 +1,109 @@
+//! Layers with Hugging Face's parameter names and layouts.
+
+use burn::{
+    module::Param,
+    nn::Initializer,
+    prelude::*,
+    tensor::{DType, module::layer_norm},
+};
+use burn_shard::ops;
+
+/// How a linear layer keeps its weight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Layout {
+    OutIn,
+    /// As GPT-2 does.
+    InOut,
+}
+
+#[derive(Module, Debug)]
+pub(super) struct Linear {
+    weight: Param<Tensor<2>>,
+    bias: Option<Param<Tensor<1>>>,
+    #[module(skip)]
+    layout: Layout,
+}
+
+/// A lazy matrix, which a load replaces before it is ever drawn.
+pub(super) fn matrix(shape: [usize; 2], device: &Device) -> Param<Tensor<2>> {
+    Initializer::Normal {
+        mean: 0.0,
+        std: 0.02,
+    }
+    .init(shape, device)
+}
+
+impl Linear {
+    pub fn new([from, to]: [usize; 2], layout: Layout, bias: bool, device: &Device) -> Self {
+        Self {
+            weight: matrix(
+                if layout == Layout::OutIn {
+                    [to, from]
+                } else {
+                    [from, to]
+                },
+                device,
+            ),
+            bias: bias.then(|| Initializer::Zeros.init([to], device)),
+            layout,
+        }
+    }
+
+    pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
+        let apply = match self.layout {
+            Layout::OutIn => ops::project,
+            Layout::InOut => Tensor::matmul,
+        };
+        let y = match self.weight.adapter() {
+            None => apply(x, self.weight.val()),
+            // `val` would form the dense update.
+            Some(lora) => {
+                let [first, second] = match self.layout {
+                    Layout::OutIn => [&lora.b, &lora.a],
+                    Layout::InOut => [&lora.a, &lora.b],
+                };
+                let low_rank = apply(x.clone(), first.val()) * lora.scale;
+                apply(x, self.weight.base()) + apply(low_rank, second.val())
+            }
+        };
+        self.bias
+            .iter()
+            .fold(y, |y, bias| y + bias.val().unsqueeze())
+    }
+}
+
+/// LayerNorm if it has a bias, and otherwise RMSNorm. Either is computed in `f32`.
+#[derive(Module, Debug)]
+pub(super) struct Norm {
+    weight: Param<Tensor<1>>,
+    bias: Option<Param<Tensor<1>>>,
+    epsilon: f64,
+}
+
+impl Norm {
+    pub fn rms(width: usize, epsilon: f64, device: &Device) -> Self {
+        Self {
+            weight: Initializer::Ones.init([width], device),
+            bias: None,
+            epsilon,
+        }
+    }
+
+    pub fn layer(width: usize, epsilon: f64, device: &Device) -> Self {
+        Self {
+            bias: Some(Initializer::Zeros.init([width], device)),
+            ..Self::rms(width, epsilon, device)
+        }
+    }
+
+    pub fn forward<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
+        let Some(bias) = &self.bias else {
+            return ops::rms_norm(x, self.weight.val(), self.epsilon);
+        };
+        let ([weight, bias], dtype) = (
+            [&self.weight, bias].map(|p| p.val().cast(DType::F32)),
+            x.dtype(),
+        );
+        layer_norm(x.cast(DType::F32), weight, Some(bias), self.epsilon).cast(dtype)
+    }
+}

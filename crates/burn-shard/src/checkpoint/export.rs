@@ -1,0 +1,50 @@
+use burn::tensor::TensorData;
+
+/// What [`Checkpoint::consolidate`](crate::Checkpoint::consolidate) is to write, where that is not
+/// simply every parameter under each of its names. It is saved with the checkpoint, so that a folder
+/// for another framework can be made later without the model's code.
+#[derive(Clone, Debug, Default)]
+pub struct Export {
+    pub(super) tensors: Vec<(String, Source)>,
+    pub(super) files: Vec<(String, Vec<u8>)>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Source {
+    /// With the scale of its LoRA factors, if they are to be merged.
+    Param(String, Option<f64>),
+    Constant(TensorData),
+}
+
+impl Export {
+    /// Nothing yet. Every parameter must be added, under at least one name.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Writes a parameter under this name.
+    pub fn add_param(&mut self, name: &str, param: &str) {
+        self.tensors
+            .push((name.to_owned(), Source::Param(param.to_owned(), None)));
+    }
+
+    /// Writes a weight that has one of Burn's LoRA adapters, with `scale × a × b` added.
+    pub fn add_merged(&mut self, name: &str, param: &str, scale: f64) {
+        self.tensors.push((
+            name.to_owned(),
+            Source::Param(param.to_owned(), Some(scale)),
+        ));
+    }
+
+    /// Writes a tensor that the module does not have.
+    pub fn add_constant(&mut self, name: &str, values: TensorData) {
+        self.tensors
+            .push((name.to_owned(), Source::Constant(values)));
+    }
+
+    /// Puts a file beside the tensors. In a `config.json`, any `dtype` and `torch_dtype` are set to
+    /// those of the tensors.
+    pub fn add_file(&mut self, name: &str, content: Vec<u8>) {
+        self.files.push((name.to_owned(), content));
+    }
+}

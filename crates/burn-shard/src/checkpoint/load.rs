@@ -1,0 +1,364 @@
+use std::{collections::BTreeMap, path::Path};
+
+use burn::{
+    module::Module,
+    tensor::{DType, Device, TensorData},
+};
+use burn_shard_backend::Generator;
+use burn_shard_format::{Consolidation, Manifest, ParamRecord, StateRecord};
+use serde::de::DeserializeOwned;
+
+use super::{
+    convert::{loaded_dtype, loaded_scalar},
+    matching::{Mismatches, match_up},
+    snapshot::meshes,
+};
+use crate::{
+    Error, Optimizer,
+    optim::{Named, Rule, State},
+    params::{Entry, Params, Role, checked_data},
+    tensor::AnyTensor,
+};
+
+/// One saved step, which loads on any mesh or plain device.
+///
+/// A load checks every name, shape and byte first, so one that fails leaves the module and the
+/// optimizer as they were. Then it brings in one tensor at a time, and a lazy module is never
+/// initialised. The module keeps its own ids, devices and policies.
+#[derive(Clone, Debug)]
+pub struct Checkpoint {
+    files: burn_shard_format::Checkpoint,
+    frozen: Option<FrozenSet>,
+    is_verified: bool,
+}
+
+/// What is frozen after a load.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FrozenSet {
+    /// The weights and elements that were frozen when the checkpoint was saved.
+    AsSaved,
+    /// Those that are frozen in the module now.
+    AsInModule,
+}
+
+impl Checkpoint {
+    /// Opens a `step-N` folder, or the latest in a folder of them. It reads only the manifest.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
+        Ok(Self {
+            is_verified: false,
+            ..Self::verified(burn_shard_format::Checkpoint::open(path)?)
+        })
+    }
+
+    pub(super) fn verified(files: burn_shard_format::Checkpoint) -> Self {
+        Self {
+            files,
+            frozen: None,
+            is_verified: true,
+        }
+    }
+
+    /// The number that it was saved under.
+    pub fn step(&self) -> u64 {
+        self.manifest().step
+    }
+
+    /// Its `step-N` folder.
+    pub fn folder(&self) -> &Path {
+        self.files.folder()
+    }
+
+    /// The caller's state, from [`Snapshot::with_state`](crate::Snapshot::with_state).
+    pub fn state<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        T::deserialize(&self.manifest().state)
+            .map_err(|error| self.error(format!("has no such state: {error}")))
+    }
+
+    /// Checks every byte of every file.
+    pub fn verify(&self) -> Result<(), Error> {
+        self.files
+            .faults()
+            .into_iter()
+            .next()
+            .map_or(Ok(()), |fault| Err(fault.into()))
+    }
+
+    /// Says what is to be frozen after a load. Without this, a load that resumes an optimizer fails
+    /// if the checkpoint and the module differ in that, and any other leaves the module's as it is.
+    #[must_use]
+    pub fn with_frozen_set(self, frozen: FrozenSet) -> Self {
+        Self {
+            frozen: Some(frozen),
+            ..self
+        }
+    }
+
+    /// Resumes: loads every weight and buffer, the optimizer's state and the random counters. The
+    /// optimizer keeps its own settings.
+    pub fn load<M: Module>(&self, module: &mut M, optimizer: &mut Optimizer) -> Result<(), Error> {
+        Params::edit(module, |params| {
+            self.load_params(params, Some(optimizer), false)
+        })
+        .map(drop)
+    }
+
+    /// Loads every weight and buffer, and nothing else.
+    pub fn load_weights<M: Module>(&self, module: &mut M) -> Result<(), Error> {
+        Params::edit(module, |params| self.load_params(params, None, false)).map(drop)
+    }
+
+    /// Loads what fits, as one of those two would, and returns what did not.
+    pub fn load_partial<M: Module>(
+        &self,
+        module: &mut M,
+        optimizer: Option<&mut Optimizer>,
+    ) -> Result<Mismatches, Error> {
+        Params::edit(module, |params| self.load_params(params, optimizer, true))
+    }
+
+    /// Writes the weights and buffers, frozen or not, as plain safetensors in a new folder. It needs
+    /// no device, little memory, and does not read the optimizer's state.
+    pub fn consolidate(
+        &self,
+        folder: impl AsRef<Path>,
+        options: Consolidation,
+    ) -> Result<(), Error> {
+        Ok(self.files.consolidate(folder, options)?)
+    }
+
+    fn manifest(&self) -> &Manifest {
+        self.files.manifest()
+    }
+
+    fn error(&self, problem: String) -> Error {
+        Error::Checkpoint(format!("{}: {problem}", self.folder().display()))
+    }
+
+    fn load_params(
+        &self,
+        params: &mut Params,
+        optimizer: Option<&mut Optimizer>,
+        partial: bool,
+    ) -> Result<Mismatches, Error> {
+        let (pairs, mismatches) = match_up(params, self.manifest());
+        if !mismatches.is_empty() && (!partial || pairs.is_empty()) {
+            return Err(Error::Mismatch(mismatches));
+        }
+        let frozen = self
+            .frozen
+            .or(optimizer.is_none().then_some(FrozenSet::AsInModule));
+        for (index, record) in &pairs {
+            self.check(&params.entries[*index], record, frozen)?;
+        }
+        if !self.is_verified {
+            let keys = pairs
+                .iter()
+                .flat_map(|(_, record)| record.value.iter().chain(&record.mask));
+            self.files
+                .verify_tensors(&keys.map(String::as_str).collect::<Vec<_>>())?;
+        }
+        let adopts = frozen == Some(FrozenSet::AsSaved);
+        let state = optimizer
+            .as_ref()
+            .map(|optimizer| self.read_states(&optimizer.rule, params, &pairs, adopts));
+        let state = state.transpose()?;
+
+        for (index, record) in pairs {
+            self.load_entry(&mut params.entries[index], record, adopts)?;
+        }
+        if let Some((optimizer, state)) = optimizer.zip(state) {
+            optimizer.state = state;
+            for (link, saved) in meshes(params).iter().zip(&self.manifest().random) {
+                link.control()?.set_generator(Generator {
+                    seed: saved.seed,
+                    drawn: saved.drawn,
+                });
+            }
+        }
+        Ok(mismatches)
+    }
+
+    fn check(
+        &self,
+        entry: &Entry,
+        record: &ParamRecord,
+        frozen: Option<FrozenSet>,
+    ) -> Result<(), Error> {
+        if entry.role == Role::Table && record.value.is_some() {
+            self.read_value(entry, record)?;
+        }
+        AnyTensor::check_dtype(self.dtype_for(entry, record), &entry.device())
+            .map_err(|e| entry.error(e))?;
+        let mask = record
+            .mask
+            .as_ref()
+            .filter(|_| frozen != Some(FrozenSet::AsInModule));
+        let mask = mask.map(|key| self.read(key)).transpose()?;
+        if mask
+            .as_ref()
+            .is_some_and(|mask| mask.shape().as_slice() != entry.shape)
+        {
+            return Err(entry.error("its mask in the checkpoint has another shape"));
+        }
+        let own = || {
+            entry
+                .mask()
+                .filter(|_| !entry.frozen)
+                .map(AnyTensor::download)
+                .transpose()
+        };
+        let elements =
+            |mask: Option<TensorData>| mask.map(|mask| mask.iter::<bool>().collect::<Vec<_>>());
+        match frozen {
+            Some(FrozenSet::AsSaved) if mask.is_some() => entry.check_maskable(),
+            None if entry.frozen != record.frozen || elements(own()?) != elements(mask) => Err(entry.error(format!(
+                "{} of its elements are frozen in the module, and {} in the checkpoint, or not the same \
+                 ones: say which are to be with `Checkpoint::with_frozen_set`",
+                entry.frozen_elements()?,
+                record.frozen_elements,
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    fn read(&self, key: &str) -> Result<TensorData, Error> {
+        let (tensor, bytes) = self.files.read(key)?;
+        let dtype = loaded_dtype(tensor.dtype);
+        if dtype.is_bool() {
+            // Not every byte is a `bool`.
+            return Ok(TensorData::new(
+                bytes.into_iter().map(|byte| byte != 0).collect(),
+                tensor.shape.clone(),
+            ));
+        }
+        Ok(TensorData::from_bytes_vec(
+            bytes,
+            tensor.shape.clone(),
+            dtype,
+        ))
+    }
+
+    fn dtype_for(&self, entry: &Entry, record: &ParamRecord) -> DType {
+        if entry.is_initialized() {
+            entry.dtype()
+        } else {
+            loaded_dtype(record.dtype)
+        }
+    }
+
+    fn read_value(&self, entry: &Entry, record: &ParamRecord) -> Result<TensorData, Error> {
+        let data = self.read(record.value.as_ref().expect("the record has a value"))?;
+        match self.dtype_for(entry, record) {
+            dtype if dtype.is_float() => Ok(data.convert_dtype(dtype)),
+            dtype => {
+                checked_data(data, &record.shape, dtype).map_err(|problem| entry.error(problem))
+            }
+        }
+    }
+
+    fn load_entry(
+        &self,
+        entry: &mut Entry,
+        record: &ParamRecord,
+        adopts: bool,
+    ) -> Result<(), Error> {
+        let (device, policy) = (entry.device(), entry.policy()?);
+        if adopts && entry.role == Role::Weight {
+            let mask = record
+                .mask
+                .as_ref()
+                .map(|key| AnyTensor::upload(self.read(key)?, &device));
+            entry.set_mask(mask.transpose()?);
+            entry.set_frozen(record.frozen);
+        }
+        if record.value.is_some() {
+            let saved =
+                AnyTensor::upload(self.read_value(entry, record)?, &device)?.in_context_of(&device);
+            entry
+                .fields
+                .iter_mut()
+                .for_each(|field| field.param.load_saved(saved.clone()));
+            entry.set(entry.value(), &device);
+            entry.set_policy(policy);
+        }
+        Ok(())
+    }
+
+    fn read_states(
+        &self,
+        rule: &Rule,
+        params: &Params,
+        pairs: &[(usize, &ParamRecord)],
+        adopts: bool,
+    ) -> Result<BTreeMap<String, State>, Error> {
+        let saved = self.manifest().optimizer.as_ref();
+        let saved = saved
+            .ok_or_else(|| self.error("holds no optimizer's state: use `load_weights`".into()))?;
+        if saved.kind != rule.kind() {
+            return Err(self.error(format!(
+                "holds the state of {}, not of {}",
+                saved.kind,
+                rule.kind()
+            )));
+        }
+        let mut states = BTreeMap::new();
+        for (entry, record) in pairs
+            .iter()
+            .map(|(index, record)| (&params.entries[*index], record))
+        {
+            if let Some(state) = saved.state.get(&record.name) {
+                // Burn's optimizers take their state from the host, where a frozen weight's waits.
+                let waits = matches!(rule, Rule::Burn { .. })
+                    || if adopts { record.frozen } else { entry.frozen };
+                let device = if waits {
+                    Device::flex()
+                } else {
+                    entry.device()
+                };
+                let state = rule.state_from(self.read_named(state, &device)?, &entry.shape);
+                states.insert(
+                    entry.name().to_owned(),
+                    state.map_err(|error| entry.error(error))?,
+                );
+            }
+        }
+        // The optimizer may also serve weights of another module, which were not saved with it.
+        let is_foreign = |name: &String| {
+            !self
+                .manifest()
+                .params
+                .iter()
+                .any(|param| param.name == *name)
+        };
+        for (name, state) in saved.state.iter().filter(|(name, _)| is_foreign(name)) {
+            let named = self.read_named(state, &Device::flex())?;
+            if let Some(shape) = named.tensors.values().map(AnyTensor::shape).max() {
+                states.insert(
+                    name.clone(),
+                    rule.state_from(named, &shape)
+                        .map_err(|e| Error::param(name, e))?,
+                );
+            }
+        }
+        Ok(states)
+    }
+
+    fn read_named(&self, state: &StateRecord, device: &Device) -> Result<Named, Error> {
+        let tensor = |(name, key): (&String, &String)| {
+            Ok((name.clone(), AnyTensor::upload(self.read(key)?, device)?))
+        };
+        Ok(Named {
+            tensors: state
+                .tensors
+                .iter()
+                .map(tensor)
+                .collect::<Result<_, Error>>()?,
+            scalars: state
+                .scalars
+                .iter()
+                .map(|(name, value)| (name.clone(), loaded_scalar(*value)))
+                .collect(),
+        })
+    }
+}

@@ -1,0 +1,140 @@
+//! Which parameter of a checkpoint is which of a module.
+
+use std::{collections::HashMap, fmt};
+
+use burn::tensor::DType;
+use burn_shard_format::{Manifest, ParamRecord};
+
+use super::convert::loaded_dtype;
+use crate::{
+    params::{Entry, Params, Role},
+    tensor::AnyTensor,
+};
+
+/// The ways in which a checkpoint and a module differ, by name.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Mismatches {
+    /// In the module, but without a value in the checkpoint.
+    pub missing: Vec<String>,
+    /// In the checkpoint only.
+    pub unexpected: Vec<String>,
+    /// In both, with how their shapes, dtypes or ties differ.
+    pub misshapen: Vec<(String, String)>,
+}
+
+impl Mismatches {
+    /// Whether they do not differ.
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+impl fmt::Display for Mismatches {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let quoted = |names: &[String]| {
+            names
+                .iter()
+                .map(|name| format!("`{name}`"))
+                .collect::<Vec<_>>()
+        };
+        let misshapen = self
+            .misshapen
+            .iter()
+            .map(|(name, how)| format!("`{name}` ({how})"))
+            .collect();
+        let kinds = [
+            ("missing", quoted(&self.missing)),
+            ("unexpected", quoted(&self.unexpected)),
+            ("misshapen", misshapen),
+        ];
+        let listed = kinds.iter().filter(|(_, names)| !names.is_empty());
+        let listed: Vec<_> = listed
+            .map(|(kind, names)| format!("{kind}: {}", names.join(", ")))
+            .collect();
+        f.write_str(&listed.join("; "))
+    }
+}
+
+/// The entries that have a record which fits, although it may lack its value, and what is left over.
+pub(super) fn match_up<'a>(
+    params: &Params,
+    manifest: &'a Manifest,
+) -> (Vec<(usize, &'a ParamRecord)>, Mismatches) {
+    let by_name = manifest
+        .params
+        .iter()
+        .flat_map(|record| record.names().map(move |name| (name.as_str(), record)));
+    let by_name: HashMap<_, _> = by_name.collect();
+    let (mut pairs, mut mismatches) = (Vec::new(), Mismatches::default());
+    for (index, entry) in params.entries.iter().enumerate() {
+        let records: Vec<_> = entry
+            .names()
+            .filter_map(|name| by_name.get(name).copied())
+            .collect();
+        match records
+            .first()
+            .map(|record| (record, misfit(entry, &records)))
+        {
+            None => mismatches.missing.push(entry.name().to_owned()),
+            Some((_, Some(how))) => mismatches.misshapen.push((entry.name().to_owned(), how)),
+            Some((record, None)) => {
+                mismatches
+                    .missing
+                    .extend(record.value.is_none().then(|| entry.name().to_owned()));
+                pairs.push((index, *record));
+            }
+        }
+    }
+    let known: Vec<_> = params.entries.iter().flat_map(Entry::names).collect();
+    let unexpected = manifest
+        .params
+        .iter()
+        .filter(|record| !record.names().any(|name| known.contains(&name.as_str())));
+    mismatches.unexpected = unexpected.map(|record| record.name.clone()).collect();
+    (pairs, mismatches)
+}
+
+fn misfit(entry: &Entry, records: &[&ParamRecord]) -> Option<String> {
+    let (record, own) = (records[0], entry.dtype());
+    if let Some(other) = records.iter().find(|other| other.name != record.name) {
+        return Some(format!(
+            "tied to `{}` in the module, but not in the checkpoint",
+            other.name
+        ));
+    }
+    let shape = saved_shape(entry);
+    if shape != record.shape {
+        return Some(format!(
+            "{:?} in the checkpoint, {shape:?} in the module",
+            record.shape
+        ));
+    }
+    let saved = loaded_dtype(record.dtype);
+    let fits = match entry.role {
+        Role::Table => {
+            !saved.is_float() && (saved.is_bool() == own.is_bool() || !entry.is_initialized())
+        }
+        // A lazy weight takes the checkpoint's dtype. Any other must be able to hold its values.
+        _ => {
+            saved.is_float()
+                && (!entry.is_initialized()
+                    || saved == own
+                    || own == DType::Flex32
+                    || own.is_float() && own.size() > saved.size())
+        }
+    };
+    (!fits).then(|| format!("{saved:?} in the checkpoint, {own:?} in the module"))
+}
+
+/// A parameter may have another layout in files, as `Linear` does with `LinearLayout::Col`.
+fn saved_shape(entry: &Entry) -> Vec<usize> {
+    let param = &entry.fields[0].param;
+    let value = match entry.is_initialized() {
+        true if matches!(entry.dtype(), DType::QFloat(_)) => return entry.shape.clone(),
+        true => entry.value(),
+        false if entry.role == Role::Table => return entry.shape.clone(),
+        false => AnyTensor::zeros(&entry.shape, entry.dtype(), &entry.device()),
+    };
+    param.to_saved(value.in_context_of(&entry.device())).shape()
+}

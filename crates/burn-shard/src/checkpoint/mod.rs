@@ -1,0 +1,163 @@
+//! Checkpoints of any module, its optimizer and the caller's own state.
+
+mod convert;
+mod export;
+mod load;
+mod matching;
+mod snapshot;
+
+use std::{
+    io::{self, Write},
+    num::NonZero,
+    path::PathBuf,
+    thread::{self, JoinHandle},
+};
+
+use burn::module::Module;
+use burn_shard_format::Run;
+
+pub use export::Export;
+pub use load::{Checkpoint, FrozenSet};
+pub use matching::Mismatches;
+pub use snapshot::Snapshot;
+
+use crate::{Error, Optimizer};
+
+/// A folder of checkpoints, each in a folder `step-N`.
+///
+/// A checkpoint gets that name only when all of it is on the disk, so a crash, a kill or a full disk
+/// at any moment leaves the earlier ones whole.
+///
+/// ```
+/// use burn::nn::LinearConfig;
+/// use burn_shard::{AdamWConfig, Checkpoint, Checkpoints, Mesh};
+///
+/// # fn main() -> Result<(), burn_shard::Error> {
+/// # let temporary = tempfile::tempdir().unwrap();
+/// # let run = temporary.path();
+/// let (four, three) = (Mesh::cpu(4)?, Mesh::cpu(3)?);
+/// let model = four.shard(LinearConfig::new(9, 5).init(&four.device().autodiff()))?;
+/// let mut optimizer = AdamWConfig::new().init();
+/// Checkpoints::new(run).with_keep(2).save(100, &model, &optimizer)?;
+///
+/// let mut model = LinearConfig::new(9, 5).init(&three.device().autodiff());
+/// Checkpoint::open(run)?.load(&mut model, &mut optimizer)?;
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Checkpoints {
+    run: Run,
+    keep: Option<usize>,
+}
+
+impl Checkpoints {
+    /// The folder is made by the first save.
+    pub fn new(folder: impl Into<PathBuf>) -> Self {
+        Self {
+            run: Run::new(folder),
+            keep: None,
+        }
+    }
+
+    /// Once a checkpoint is durable, deletes earlier ones until this many are left. Checkpoints of
+    /// later steps are neither counted nor deleted.
+    #[must_use]
+    pub fn with_keep(self, keep: usize) -> Self {
+        Self {
+            keep: Some(keep),
+            ..self
+        }
+    }
+
+    /// Saves every weight and buffer, frozen or not, and the optimizer's state, in place of any
+    /// checkpoint of that step. It returns the checkpoint's folder once that is durable.
+    pub fn save<M: Module>(
+        &self,
+        step: u64,
+        module: &M,
+        optimizer: &Optimizer,
+    ) -> Result<PathBuf, Error> {
+        self.write(step, Snapshot::of(module)?.with_optimizer(optimizer)?)
+    }
+
+    /// Like [`Checkpoints::save`], for a snapshot that holds more or less than that.
+    pub fn write(&self, step: u64, snapshot: Snapshot) -> Result<PathBuf, Error> {
+        let none = || Error::InvalidArgument("at least one checkpoint must be kept".to_owned());
+        let keep = self
+            .keep
+            .map(|keep| NonZero::new(keep).ok_or_else(none))
+            .transpose()?;
+        Ok(self.run.save(step, snapshot.draft, keep)?)
+    }
+
+    /// Writes on another thread while training goes on. The snapshot does not see later steps.
+    pub fn write_in_background(&self, step: u64, snapshot: Snapshot) -> Saving {
+        let checkpoints = self.clone();
+        Saving(Some(thread::spawn(move || {
+            checkpoints.write(step, snapshot)
+        })))
+    }
+
+    /// The steps that have a complete checkpoint, in order.
+    pub fn steps(&self) -> Result<Vec<u64>, Error> {
+        Ok(self
+            .run
+            .steps()?
+            .into_iter()
+            .map(|(step, _)| step)
+            .collect())
+    }
+
+    /// The latest checkpoint of which every byte is right, or `None` if there are none yet.
+    /// `on_damaged` gets the fault of each later one.
+    ///
+    /// # Errors
+    ///
+    /// If all are damaged, or the latest is from a later release: starting afresh would lose them.
+    pub fn latest_intact(
+        &self,
+        on_damaged: impl FnMut(Error),
+    ) -> Result<Option<Checkpoint>, Error> {
+        let (checkpoint, faults) = self.run.latest_intact()?;
+        faults.into_iter().map(Error::from).for_each(on_damaged);
+        Ok(checkpoint.map(Checkpoint::verified))
+    }
+}
+
+/// A save that is under way. Dropping it waits too, and prints any error to standard error.
+#[derive(Debug)]
+#[must_use = "`wait` says whether the checkpoint was written"]
+pub struct Saving(Option<JoinHandle<Result<PathBuf, Error>>>);
+
+impl Saving {
+    /// Whether [`Saving::wait`] would return at once.
+    pub fn is_finished(&self) -> bool {
+        self.0.as_ref().is_none_or(JoinHandle::is_finished)
+    }
+
+    /// Waits until the checkpoint is durable, and returns its folder.
+    pub fn wait(mut self) -> Result<PathBuf, Error> {
+        self.join().expect("only `wait` and `drop` take the thread")
+    }
+
+    fn join(&mut self) -> Option<Result<PathBuf, Error>> {
+        let panicked = |_| {
+            Err(Error::Checkpoint(
+                "the thread that saves panicked".to_owned(),
+            ))
+        };
+        Some(self.0.take()?.join().unwrap_or_else(panicked))
+    }
+}
+
+impl Drop for Saving {
+    fn drop(&mut self) {
+        if let Some(Err(error)) = self.join() {
+            let _ = writeln!(
+                io::stderr(),
+                "burn-shard: a checkpoint was not saved: {error}"
+            );
+        }
+    }
+}

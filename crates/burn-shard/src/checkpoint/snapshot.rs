@@ -1,0 +1,304 @@
+use std::sync::Arc;
+
+use burn::{
+    module::Module,
+    tensor::{Device, TensorData},
+};
+use burn_shard_backend::Pieces;
+use burn_shard_format::{
+    Adapter, Draft, ExportTensor, OptimizerRecord, ParamRecord, Piece, PieceBytes, RandomRecord,
+    StateRecord,
+};
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{
+    convert::{loaded_dtype, saved_dtype, saved_scalar},
+    export::{Export, Source},
+};
+use crate::{
+    Error, Optimizer, Placement,
+    bridge::{self, Link},
+    params::{Params, Role},
+    tensor::AnyTensor,
+};
+
+/// The content of a checkpoint, as it is at one moment.
+///
+/// It copies nothing: it shares the tensors, and an update that comes before one is written makes
+/// its own copy. Only the state of one of Burn's optimizers is copied, to the host.
+#[derive(Debug)]
+pub struct Snapshot {
+    pub(super) draft: Draft,
+}
+
+/// The meshes that a module is on, in the order of its parameters.
+pub(super) fn meshes(params: &Params) -> Vec<Arc<Link>> {
+    let mut links: Vec<Arc<Link>> = Vec::new();
+    for link in params
+        .entries
+        .iter()
+        .filter_map(|entry| bridge::find(&entry.device()))
+    {
+        if !links.iter().any(|other| Arc::ptr_eq(other, &link)) {
+            links.push(link);
+        }
+    }
+    links
+}
+
+fn value_key(name: &str) -> String {
+    format!("param/{name}")
+}
+
+impl Snapshot {
+    /// Every weight and buffer, with ties, frozen state, masks and LoRA factors, and the random
+    /// counter of each mesh.
+    pub fn of<M: Module>(module: &M) -> Result<Self, Error> {
+        Self::of_params(&Params::of(module)?)
+    }
+
+    fn of_params(params: &Params) -> Result<Self, Error> {
+        let (mut snapshot, mut tensors) = (
+            Self {
+                draft: Draft::default(),
+            },
+            Vec::new(),
+        );
+        for entry in &params.entries {
+            let param = &entry.fields[0].param;
+            let dtype =
+                saved_dtype(param.value().dtype()).ok_or_else(|| entry.error("it is quantized"))?;
+            let value = param
+                .to_saved(entry.value().in_context_of(&entry.device()))
+                .plain();
+            let mut record = ParamRecord::new(entry.name(), value.shape(), dtype);
+            record.aliases = entry.names().skip(1).map(str::to_owned).collect();
+            (record.buffer, record.frozen) = (entry.role != Role::Weight, entry.frozen);
+            record.frozen_elements = entry.frozen_elements()? as u64;
+            record.value = Some(value_key(entry.name()));
+            tensors.push((value_key(entry.name()), value));
+            if let Some(mask) = entry.mask().filter(|_| !entry.frozen) {
+                let key = record.mask.insert(format!("mask/{}", entry.name()));
+                tensors.push((key.clone(), mask.clone()));
+            }
+            snapshot.draft.manifest.params.push(record);
+        }
+        let mut placements = snapshot.add("model", tensors)?.into_iter();
+        for record in &mut snapshot.draft.manifest.params {
+            let placement = placements.next().flatten();
+            record.placement =
+                placement.map_or("plain".to_owned(), |placement| placement.to_string());
+            record.mask.as_ref().map(|_| placements.next());
+        }
+        for link in meshes(params) {
+            let generator = link.control()?.generator();
+            snapshot.draft.manifest.random.push(RandomRecord {
+                seed: generator.seed,
+                drawn: generator.drawn,
+            });
+        }
+        Ok(snapshot)
+    }
+
+    /// Adds the optimizer's state, also that of weights which are frozen for now.
+    pub fn with_optimizer(mut self, optimizer: &Optimizer) -> Result<Self, Error> {
+        if self.draft.manifest.optimizer.is_some() {
+            return Err(Error::InvalidArgument(
+                "a snapshot holds one optimizer".to_owned(),
+            ));
+        }
+        let (mut saved, mut tensors) = (OptimizerRecord::default(), Vec::new());
+        saved.kind = optimizer.rule.kind().to_owned();
+        for (name, state) in &optimizer.state {
+            let named = optimizer
+                .rule
+                .to_named(state)
+                .map_err(|error| Error::param(name, error))?;
+            let record: &mut StateRecord = saved.state.entry(name.clone()).or_default();
+            record.scalars.extend(
+                named
+                    .scalars
+                    .into_iter()
+                    .map(|(key, value)| (key, saved_scalar(value))),
+            );
+            for (own_key, tensor) in named.tensors {
+                let key = format!("optimizer/{name}/{own_key}");
+                record.tensors.insert(own_key, key.clone());
+                tensors.push((key, tensor));
+            }
+        }
+        self.add("optimizer", tensors)?;
+        self.draft.manifest.optimizer = Some(saved);
+        Ok(self)
+    }
+
+    /// Adds the caller's own state, such as the position in the data, which must survive JSON.
+    pub fn with_state<T: Serialize + DeserializeOwned>(mut self, state: &T) -> Result<Self, Error> {
+        let invalid =
+            |error| Error::InvalidArgument(format!("the state does not survive JSON: {error}"));
+        self.draft.manifest.state = serde_json::to_value(state).map_err(invalid)?;
+        T::deserialize(&self.draft.manifest.state).map_err(invalid)?;
+        Ok(self)
+    }
+
+    /// Leaves the values of wholly frozen weights out, and records that. Such a checkpoint loads
+    /// only through [`Checkpoint::load_partial`](crate::Checkpoint::load_partial), and cannot be
+    /// consolidated. Nothing else ever omits a tensor.
+    #[must_use]
+    pub fn without_frozen(mut self) -> Self {
+        let frozen = self
+            .draft
+            .manifest
+            .params
+            .iter_mut()
+            .filter(|param| param.frozen);
+        for key in frozen
+            .filter_map(|param| param.value.take())
+            .collect::<Vec<_>>()
+        {
+            self.draft.remove_tensor(&key);
+        }
+        self.draft.manifest.frozen_omitted = true;
+        self
+    }
+
+    /// Sets what consolidation writes. It is an error if that would leave a parameter out.
+    pub fn with_export(mut self, export: Export) -> Result<Self, Error> {
+        if self.draft.manifest.export.is_some() {
+            return Err(Error::InvalidArgument(
+                "a snapshot holds one export".to_owned(),
+            ));
+        }
+        let (params, mut used) = (&self.draft.manifest.params, Vec::new());
+        let mut key_of = |name: &str| {
+            let param = params
+                .iter()
+                .find(|param| param.names().any(|own| own == name));
+            let param = param.ok_or_else(|| {
+                Error::param(name, "the export names it, but the module has none")
+            })?;
+            used.push(&param.name);
+            Ok::<_, Error>(value_key(&param.name))
+        };
+        let (mut saved, mut constants) = (burn_shard_format::Export::default(), Vec::new());
+        for (name, source) in export.tensors {
+            let mut tensor = ExportTensor::new(&name, format!("constant/{name}"));
+            match source {
+                Source::Constant(data) => constants.push((tensor.value.clone(), data)),
+                Source::Param(param, scale) => {
+                    tensor.value = key_of(&param)?;
+                    if let Some(scale) = scale {
+                        let (left, right) = (
+                            key_of(&format!("{param}.lora.a"))?,
+                            key_of(&format!("{param}.lora.b"))?,
+                        );
+                        tensor.adapter = Some(Adapter { left, right, scale });
+                    }
+                }
+            }
+            saved.tensors.push(tensor);
+        }
+        if let Some(param) = params.iter().find(|param| !used.contains(&&param.name)) {
+            return Err(Error::param(&param.name, "the export would leave it out"));
+        }
+        for (name, content) in export.files {
+            let (key, len) = (format!("file/{name}"), content.len());
+            constants.push((key.clone(), TensorData::new(content, [len])));
+            saved.files.insert(name, key);
+        }
+        let on_host = |(key, data)| Ok((key, AnyTensor::upload(data, &Device::flex())?));
+        self.add(
+            "export",
+            constants
+                .into_iter()
+                .map(on_host)
+                .collect::<Result<_, Error>>()?,
+        )?;
+        self.draft.manifest.export = Some(saved);
+        Ok(self)
+    }
+
+    /// Adds tensors to the files `GROUP-MEMBER`, and returns the placement of each that is on a mesh.
+    fn add(
+        &mut self,
+        group: &str,
+        tensors: Vec<(String, AnyTensor)>,
+    ) -> Result<Vec<Option<Placement>>, Error> {
+        let (mut placements, mut file_sizes) = (Vec::new(), Vec::new());
+        for run in tensors.chunk_by(|(_, a), (_, b)| a.device() == b.device()) {
+            let link = bridge::find(&run[0].1.device());
+            let members = link.as_ref().map_or(1, |link| link.members.len());
+            file_sizes.resize(file_sizes.len().max(members), 0);
+            let all = run.iter().map(|(_, tensor)| tensor.0.clone());
+            let mut on_mesh = link
+                .map(|link| link.pieces(all.collect()))
+                .transpose()?
+                .map(Vec::into_iter);
+
+            for (key, tensor) in run {
+                let found = on_mesh.as_mut().and_then(Iterator::next).transpose();
+                let found = found
+                    .map_err(|error| Error::Execution(format!("`{key}`: {}", error.reason())))?;
+                placements.push(found.as_ref().map(|(placement, _)| placement.clone()));
+                self.add_tensor(group, key, tensor, found, &mut file_sizes[..members])?;
+            }
+        }
+        Ok(placements)
+    }
+
+    fn add_tensor(
+        &mut self,
+        group: &str,
+        key: &str,
+        tensor: &AnyTensor,
+        on_mesh: Option<Pieces>,
+        file_sizes: &mut [usize],
+    ) -> Result<(), Error> {
+        let (shape, whole) = (tensor.shape(), tensor.clone());
+        let dtype =
+            saved_dtype(tensor.dtype()).ok_or_else(|| Error::param(key, "it is quantized"))?;
+        let (placement, readers) = on_mesh.unwrap_or_else(|| {
+            (
+                Placement::Replicated,
+                vec![Box::new(move || {
+                    whole.download().map_err(Error::into_execution)
+                })],
+            )
+        });
+        let (dim, owners): (_, Vec<_>) = match placement.partition() {
+            Some(slices) => (
+                slices.dim(),
+                slices
+                    .ranges()
+                    .enumerate()
+                    .filter(|(_, rows)| !rows.is_empty())
+                    .collect(),
+            ),
+            // Every member has it, so the one with the least to write takes it.
+            None => {
+                let member = (0..file_sizes.len()).min_by_key(|member| file_sizes[*member]);
+                (
+                    0,
+                    vec![(member.unwrap_or(0), 0..shape.first().copied().unwrap_or(1))],
+                )
+            }
+        };
+        let mut pieces = Vec::new();
+        for ((member, rows), read) in owners.iter().cloned().zip(readers) {
+            file_sizes[member] += shape.iter().product::<usize>() / owners.len();
+            let read = Box::new(move || match read() {
+                Ok(data) => Ok(
+                    Box::new(data.convert_dtype(loaded_dtype(dtype)).into_bytes()) as PieceBytes,
+                ),
+                Err(error) => Err(error.reason().to_owned()),
+            });
+            pieces.push(Piece {
+                file: format!("{group}-{member}"),
+                rows,
+                read,
+            });
+        }
+        self.draft.add_tensor(key, dtype, &shape, dim, pieces);
+        Ok(())
+    }
+}

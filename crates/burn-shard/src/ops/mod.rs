@@ -1,0 +1,253 @@
+//! Fused ops for any Burn model, on a mesh or on a plain device.
+//!
+//! Each has a backward pass of its own that keeps only the op's inputs, and computes in at least
+//! `f32` whatever their dtype. Like Burn's own ops, they panic if the shapes, the dtypes or the
+//! devices of their inputs do not fit.
+
+mod autodiff;
+mod recompute;
+
+use burn::{
+    backend::Dispatch,
+    tensor::{FloatDType, Int, Tensor},
+};
+use burn_shard_kernels::{Causal, Gradient, Kernel, reference};
+
+use autodiff::{attach, can_attach, context};
+pub use recompute::recompute;
+
+use crate::tensor::{AnyTensor, run};
+
+/// `x × weightᵀ`, for a weight that is kept as `[out, in]`. Unlike with `matmul` and `transpose`, the
+/// weight's gradient comes out in the weight's own layout.
+pub fn project(x: Tensor<2>, weight: Tensor<2>) -> Tensor<2> {
+    if !can_attach(&x.device()) {
+        return x.matmul(weight.transpose());
+    }
+    let inputs = [x.clone().into(), weight.clone().into()];
+    let [x, weight] = [x, weight].map(Tensor::without_autodiff);
+    let y = x.clone().matmul(weight.clone().transpose());
+    // Under a frozen weight, the input is not needed again.
+    let x = AnyTensor::is_tracked(&inputs[1]).then_some(x);
+    attach(&inputs, y.into(), move |dy, tracked| {
+        let dy: Tensor<2> = dy.typed();
+        let dx = tracked[0].then(|| dy.clone().matmul(weight).into());
+        vec![dx, x.map(|x| dy.transpose().matmul(x).into())]
+    })
+    .typed()
+}
+
+/// `x` over its root mean square along the last dimension, times `weight`.
+pub fn rms_norm<const D: usize>(x: Tensor<D>, weight: Tensor<1>, epsilon: f64) -> Tensor<D> {
+    assert_eq!(
+        [x.dims()[D - 1]],
+        weight.dims(),
+        "rms_norm: the weight must be as long as a row"
+    );
+    let inputs = vec![x.into(), weight.into()];
+    with_backward(
+        Kernel::RmsNorm { epsilon },
+        Kernel::RmsNormBackward { epsilon },
+        inputs,
+    )
+    .typed()
+}
+
+/// `silu(gate) × up`.
+pub fn swiglu<const D: usize>(gate: Tensor<D>, up: Tensor<D>) -> Tensor<D> {
+    assert_eq!(
+        (gate.dims(), gate.dtype()),
+        (up.dims(), up.dtype()),
+        "swiglu: the inputs must be alike"
+    );
+    with_backward(
+        Kernel::SwiGlu,
+        Kernel::SwiGluBackward,
+        vec![gate.into(), up.into()],
+    )
+    .typed()
+}
+
+/// Rotary position embedding of `[rows, tokens, heads, width]`. Element `i` of a head turns with
+/// element `i + width / 2`, as in Hugging Face's Llama. The tables are `[tokens, width / 2]`, get no
+/// gradient, and may be `f32` when `x` is not.
+pub fn rotary(x: Tensor<4>, cos: Tensor<2>, sin: Tensor<2>) -> Tensor<4> {
+    let [_, tokens, _, width] = x.dims();
+    assert!(
+        width.is_multiple_of(2) && [cos.dims(), sin.dims()] == [[tokens, width / 2]; 2],
+        "rotary: tables of {:?} and {:?} do not fit {:?}",
+        cos.dims(),
+        sin.dims(),
+        x.dims(),
+    );
+    assert!(
+        !cos.is_tracked() && !sin.is_tracked(),
+        "rotary: the tables get no gradient"
+    );
+    fused(
+        Kernel::Rotary { inverse: false },
+        vec![x.into(), cos.into(), sin.into()],
+        |inputs, _| {
+            let tables = inputs[1..].to_vec();
+            move |dy, _: &[bool]| {
+                let dx = run(
+                    Kernel::Rotary { inverse: true },
+                    [dy].into_iter().chain(tables),
+                );
+                vec![dx.into_iter().next(), None, None]
+            }
+        },
+    )
+    .typed()
+}
+
+/// Causal attention that keeps no matrix of scores for the backward pass.
+///
+/// All are `[rows, tokens, heads, width]`. `k` and `v` may have fewer heads, each of which serves a
+/// group of consecutive query heads, and more tokens, of which the queries are then the last.
+pub fn causal_attention(q: Tensor<4>, k: Tensor<4>, v: Tensor<4>, scale: f64) -> Tensor<4> {
+    let ([rows, queries, heads, width], [_, keys, groups, _]) = (q.dims(), k.dims());
+    assert!(
+        [k.dims(), v.dims()] == [[rows, keys, groups, width]; 2]
+            && keys >= queries
+            && heads.is_multiple_of(groups),
+        "causal_attention: keys of {:?} and values of {:?} do not fit queries of {:?}",
+        k.dims(),
+        v.dims(),
+        q.dims(),
+    );
+    assert_eq!(
+        [k.dtype(), v.dtype()],
+        [q.dtype(); 2],
+        "causal_attention: the dtypes must agree"
+    );
+    let causal = Causal {
+        scale,
+        offset: keys - queries,
+    };
+    let inputs = vec![q.into(), k.into(), v.into()];
+    with_backward(
+        Kernel::Attention(causal),
+        Kernel::AttentionBackward(causal),
+        inputs,
+    )
+    .typed()
+}
+
+/// The cross-entropy of each row's target under the logits `hidden × weightᵀ`, in at least `f32`.
+///
+/// `weight` is `[classes, width]`, like an embedding, with at most 2²⁴ classes. The logits exist only
+/// a tile at a time, and on a mesh a weight that is larger than the batch is not gathered. A negative
+/// target is ignored: its loss is 0. One that is too large gives NaN.
+pub fn linear_cross_entropy(
+    hidden: Tensor<2>,
+    weight: Tensor<2>,
+    targets: Tensor<1, Int>,
+) -> Tensor<1> {
+    let ([rows, width], [classes, _]) = (hidden.dims(), weight.dims());
+    assert!(
+        weight.dims()[1] == width && targets.dims() == [rows] && classes <= 1 << 24,
+        "linear_cross_entropy: a weight of {:?} and targets of {:?} do not fit {:?}",
+        weight.dims(),
+        targets.dims(),
+        hidden.dims(),
+    );
+    assert_eq!(
+        hidden.dtype(),
+        weight.dtype(),
+        "linear_cross_entropy: the dtypes must agree"
+    );
+    // Kernels take floats, and every class is exact in `f32`.
+    let targets = targets.without_autodiff().cast(FloatDType::F32);
+    let inputs = vec![hidden.into(), weight.into(), targets.clone().into()];
+    let losses = fused(
+        Kernel::CrossEntropy { first_class: 0 },
+        inputs,
+        |inputs, outputs| {
+            let saved = [inputs, &outputs[..1]].concat();
+            move |dloss, tracked: &[bool]| {
+                let wanted = Gradient {
+                    hidden: tracked[0],
+                    weight: tracked[1],
+                };
+                let kernel = Kernel::CrossEntropyBackward {
+                    first_class: 0,
+                    wanted,
+                };
+                let mut grads = run(kernel, saved.into_iter().chain([dloss])).into_iter();
+                tracked
+                    .iter()
+                    .map(|tracked| tracked.then(|| grads.next()).flatten())
+                    .collect()
+            }
+        },
+    );
+    let losses = losses
+        .float()
+        .mask_fill(targets.clone().lower_scalar(0), 0.0);
+    losses.mask_fill(targets.greater_equal_scalar(classes as f64), f32::NAN)
+}
+
+/// The weight, with a gradient that is zero where the mask is true.
+pub(crate) fn mask_gradient(weight: AnyTensor, mask: &AnyTensor) -> AnyTensor {
+    if !weight.is_tracked() {
+        return weight;
+    }
+    let (value, mask) = (weight.clone().plain(), mask.clone());
+    if !can_attach(&weight.device()) {
+        return weight.replace_where(&mask, value);
+    }
+    attach(&[weight], value, move |grad, _| {
+        vec![Some(grad.zero_where(Some(&mask)))]
+    })
+}
+
+/// A kernel whose backward kernel takes its inputs and the output's gradient.
+fn with_backward(forward: Kernel, backward: Kernel, inputs: Vec<AnyTensor>) -> AnyTensor {
+    fused(forward, inputs, |inputs, _| {
+        let saved = inputs.to_vec();
+        move |dy, _: &[bool]| {
+            run(backward, saved.into_iter().chain([dy]))
+                .into_iter()
+                .map(Some)
+                .collect()
+        }
+    })
+}
+
+/// Runs a kernel, whose result is its first output less any second. `derivative` gets the inputs and
+/// the outputs without autodiff, keeps what it needs, and returns the backward pass.
+fn fused<F>(
+    kernel: Kernel,
+    inputs: Vec<AnyTensor>,
+    derivative: impl FnOnce(&[AnyTensor], &[AnyTensor]) -> F,
+) -> AnyTensor
+where
+    F: FnOnce(AnyTensor, &[bool]) -> Vec<Option<AnyTensor>> + Send + 'static,
+{
+    let context = context(&inputs);
+    assert!(
+        inputs.iter().all(|input| input.device() == context),
+        "{kernel:?}: the inputs must be on one device"
+    );
+    let result = |outputs: Vec<AnyTensor>| {
+        let difference = outputs
+            .into_iter()
+            .map(AnyTensor::float)
+            .reduce(Tensor::sub);
+        AnyTensor::from(difference.expect("a kernel has an output"))
+    };
+    if !inputs.iter().any(AnyTensor::is_tracked) {
+        return result(run(kernel, inputs.into_iter().map(AnyTensor::plain)))
+            .in_context_of(&context);
+    }
+    if !can_attach(&context) {
+        let outputs =
+            reference::run::<Dispatch>(&kernel, inputs.into_iter().map(|x| x.0).collect());
+        return result(outputs.into_iter().map(AnyTensor).collect());
+    }
+    let plain: Vec<_> = inputs.iter().cloned().map(AnyTensor::plain).collect();
+    let outputs = run(kernel, plain.clone());
+    let derivative = derivative(&plain, &outputs);
+    attach(&inputs, result(outputs), derivative)
+}

@@ -1,0 +1,133 @@
+//! A step, in two halves: one that checks everything and changes no weight, and one that cannot fail.
+
+use burn::tensor::Device;
+use burn_shard_backend::Target;
+
+use super::{
+    Gradients, Optimizer, Rule,
+    gradients::{check_none_foreign, fitted},
+};
+use crate::{
+    Error, Placement,
+    params::{Entry, Params, Role},
+    tensor::{AnyTensor, read_numbers},
+};
+
+struct Update {
+    entry: usize,
+    grad: AnyTensor,
+    /// Where the weight must return to. The fused kernel's rule sees to that without being told.
+    home: Option<Placement>,
+}
+
+impl Optimizer {
+    pub(super) fn step_params(
+        &mut self,
+        lr: f64,
+        params: &mut Params,
+        grads: Gradients,
+    ) -> Result<(), Error> {
+        let updates = self.survey(params, grads)?;
+        let squares = read_numbers(
+            updates
+                .iter()
+                .map(|update| update.grad.sum_squares())
+                .collect(),
+        )?;
+        if let Some(index) = squares.iter().position(|square| !square.is_finite()) {
+            let name = params.entries[updates[index].entry].name().to_owned();
+            return Err(Error::NonFiniteGradient { name });
+        }
+        let norm = squares.iter().sum::<f64>().sqrt();
+        let scale = self
+            .clip
+            .map_or(1.0, |clip| (clip / (norm + 1e-6)).min(1.0));
+        self.grad_norm = Some(norm);
+
+        for update in updates {
+            self.apply(lr, scale, &mut params.entries[update.entry], update);
+        }
+        for entry in params.entries.iter_mut().filter(|entry| entry.frozen) {
+            if entry.fields.len() > 1 {
+                // Burn's own freezing may have reached only one field.
+                entry.set_frozen(true);
+            }
+            if let Some(state) = self.state.get_mut(entry.name()) {
+                // It waits on the host for the weight to be unfrozen, or else where it is.
+                let _ = self.rule.move_to(state, &Device::flex());
+            }
+        }
+        Ok(())
+    }
+
+    fn survey(&mut self, params: &Params, mut grads: Gradients) -> Result<Vec<Update>, Error> {
+        let mut updates = Vec::new();
+        for (index, entry) in params
+            .entries
+            .iter()
+            .enumerate()
+            .filter(|(_, e)| e.role == Role::Weight)
+        {
+            let grad = grads.sums.remove(&entry.id);
+            if entry.frozen {
+                continue;
+            }
+            if entry.stranded || grads.stranded.contains(&entry.id) {
+                return Err(entry.error(
+                    "it is the result of an op, such as `to_device`, so it gets no gradient; move \
+                     modules with `move_to` or `Mesh::shard`",
+                ));
+            }
+            let Some(grad) = grad else { continue };
+            let grad = fitted(grad, entry)?;
+            if let Some(state) = self.state.get_mut(entry.name()) {
+                if state.shape != entry.shape {
+                    let (own, other) = (&entry.shape, &state.shape);
+                    return Err(entry.error(format!(
+                        "its shape is {own:?}, but its optimizer state has {other:?}"
+                    )));
+                }
+                self.rule
+                    .move_to(state, &entry.device())
+                    .map_err(|error| entry.error(error))?;
+            }
+            let is_placed_by_rule = matches!(self.rule, Rule::Fused(_)) && entry.mask().is_none();
+            let home = if is_placed_by_rule {
+                None
+            } else {
+                entry.value().placement()?
+            };
+            updates.push(Update {
+                entry: index,
+                grad,
+                home,
+            });
+        }
+        check_none_foreign(grads.sums.len())?;
+        if updates.is_empty() {
+            let reason = "no trainable parameter has a gradient: is the module frozen, or on a device without autodiff?";
+            return Err(Error::InvalidArgument(reason.to_owned()));
+        }
+        Ok(updates)
+    }
+
+    fn apply(&mut self, lr: f64, scale: f64, entry: &mut Entry, update: Update) {
+        if update.home.is_some() {
+            // The state of Burn's optimizers takes the placement of the gradient.
+            update.grad.place(Target::Weight);
+        }
+        let (weight, context) = entry.take();
+        let kept = entry.mask().map(|mask| (mask, weight.clone()));
+        let state = self.state.remove(entry.name());
+        let (mut weight, state) = self.rule.update(lr, scale, weight, update.grad, state);
+        if let Some((mask, kept)) = kept {
+            weight = weight.replace_where(mask, kept);
+        }
+        if update.home.is_some() {
+            weight.place_as(update.home);
+        }
+        self.state
+            .extend(state.map(|state| (entry.name().to_owned(), state)));
+        entry.set(weight, &context);
+    }
+}

@@ -1,0 +1,173 @@
+//! One `Param` of a module, of any rank and kind.
+
+use std::{any::Any, convert::identity};
+
+use burn::{
+    module::{Module, Param, ParamId, ParamMapper, Parameter},
+    optim::GradientsParams,
+    tensor::{Device, Shape, Tensor, kind::Basic},
+};
+
+use crate::tensor::AnyTensor;
+
+pub(crate) struct Field {
+    pub name: String,
+    pub slot: Slot,
+    pub param: Box<dyn AnyParam>,
+}
+
+/// What a `Param` has as its one reparameterization.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Slot {
+    Free,
+    Overlay,
+    /// Another one, such as Burn's LoRA, by name.
+    Taken(String),
+}
+
+pub(crate) trait AnyParam {
+    fn is_initialized(&self) -> bool;
+
+    fn device(&self) -> Device;
+
+    /// Initialises it if need be.
+    fn value(&self) -> AnyTensor;
+
+    /// Gives up the value until the next [`AnyParam::set`], so that it can change in place.
+    fn release(&mut self);
+
+    fn set(&mut self, value: AnyTensor);
+
+    fn set_trainable(&mut self, trainable: bool);
+
+    /// A value in the layout that Burn's records have for this parameter.
+    fn to_saved(&self, value: AnyTensor) -> AnyTensor;
+
+    /// Sets it from such a value, without initialising it first.
+    fn load_saved(&mut self, saved: AnyTensor);
+
+    fn take_gradient(&self, grads: &mut GradientsParams) -> Option<AnyTensor>;
+
+    fn register_gradient(&self, grads: &mut GradientsParams, grad: AnyTensor);
+
+    /// The `Param` itself, unless it is released.
+    fn take_param(&mut self) -> Option<Box<dyn Any>>;
+}
+
+pub(super) struct Typed<const D: usize, K: Basic>
+where
+    Tensor<D, K>: Parameter,
+{
+    id: ParamId,
+    param: Option<Param<Tensor<D, K>>>,
+    released: Option<ParamMapper<Tensor<D, K>>>,
+}
+
+impl<const D: usize, K: Basic> Typed<D, K>
+where
+    Tensor<D, K>: Parameter,
+{
+    pub fn new(param: &Param<Tensor<D, K>>) -> Self {
+        Self {
+            id: param.id,
+            param: Some(param.clone()),
+            released: None,
+        }
+    }
+
+    fn param(&self) -> &Param<Tensor<D, K>> {
+        self.param.as_ref().expect("the parameter is not released")
+    }
+}
+
+impl<const D: usize, K: Basic + 'static> AnyParam for Typed<D, K>
+where
+    Tensor<D, K>: Parameter,
+{
+    fn is_initialized(&self) -> bool {
+        self.param().is_initialized()
+    }
+
+    fn device(&self) -> Device {
+        self.param().lazy_device()
+    }
+
+    fn value(&self) -> AnyTensor {
+        self.param().base().into()
+    }
+
+    fn release(&mut self) {
+        if let Some(param) = self.param.take() {
+            self.released = Some(param.consume().2);
+        }
+    }
+
+    fn set(&mut self, value: AnyTensor) {
+        self.release();
+        let mapper = self.released.take().expect("it was just released");
+        self.param = Some(Param::from_mapped_value(self.id, value.typed(), mapper));
+    }
+
+    fn set_trainable(&mut self, trainable: bool) {
+        self.param = self
+            .param
+            .take()
+            .map(|param| param.set_require_grad(trainable));
+    }
+
+    fn to_saved(&self, value: AnyTensor) -> AnyTensor {
+        let holding = self.param().clone().load_mapper(identity);
+        holding
+            .transform_for_load(value.typed(), self.id)
+            .transform_for_save()
+            .base()
+            .into()
+    }
+
+    fn load_saved(&mut self, saved: AnyTensor) {
+        self.param = self
+            .param
+            .take()
+            .map(|param| param.transform_for_load(saved.typed(), self.id));
+    }
+
+    fn take_gradient(&self, grads: &mut GradientsParams) -> Option<AnyTensor> {
+        grads.remove::<D>(self.id).map(AnyTensor::from)
+    }
+
+    fn register_gradient(&self, grads: &mut GradientsParams, grad: AnyTensor) {
+        grads.register::<D>(self.id, grad.typed());
+    }
+
+    fn take_param(&mut self) -> Option<Box<dyn Any>> {
+        Some(Box::new(self.param.take()?))
+    }
+}
+
+/// Whether the user wants the weight trained. Burn keeps that apart from the tensor, and shows it
+/// only by acting on it, so a lazy weight, one in inference mode, or one that `to_device` has made
+/// the result of an op, is asked through a stand-in of one element.
+pub(super) fn is_trainable<const D: usize>(param: &Param<Tensor<D>>) -> bool {
+    if param.is_initialized()
+        && param.is_autodiff()
+        && param.is_tracked() == param.is_require_grad()
+    {
+        return param.is_require_grad();
+    }
+    let stand_in = Tensor::empty([1; D], &param.lazy_device());
+    let holding = param
+        .clone()
+        .load_mapper(identity)
+        .transform_for_load(stand_in, param.id);
+    holding.train().is_require_grad()
+}
+
+/// A lazy parameter reports the shape that it has in files, which for `LinearLayout::Col` is not its own.
+pub(super) fn true_shape<const D: usize>(param: &Param<Tensor<D>>) -> Shape {
+    // Only `Debug` tells whether there is a mapper, without which a stand-in would be wasted.
+    if param.is_initialized() || !format!("{param:?}").contains("load: true") {
+        return param.lazy_shape();
+    }
+    let stand_in = Tensor::empty(param.lazy_shape(), &param.lazy_device());
+    param.clone().transform_for_load(stand_in, param.id).shape()
+}

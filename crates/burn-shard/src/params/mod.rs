@@ -1,0 +1,233 @@
+//! A module's parameters by name. Whatever reads or changes a module takes it apart into [`Params`],
+//! in which a tied weight is one [`Entry`], and puts it together again.
+
+mod field;
+mod freeze;
+mod moves;
+mod named;
+mod overlay;
+mod part;
+mod select;
+mod table;
+mod view;
+mod walk;
+
+use burn::{
+    module::{Module, ParamId},
+    tensor::{DType, Device},
+};
+
+pub(crate) use field::{Field, Slot};
+pub use moves::Policy;
+pub(crate) use moves::shard;
+pub use named::NamedParams;
+pub(crate) use overlay::PerUse;
+pub use part::Part;
+pub(crate) use part::checked_data;
+pub use table::{ParamInfo, ParamTable};
+pub use view::View;
+
+use crate::{Error, tensor::AnyTensor};
+
+pub(crate) struct Params {
+    /// In the order in which a visit first meets them.
+    pub entries: Vec<Entry>,
+    /// The entry and the alias of each field, in the order of a visit.
+    order: Vec<(usize, usize)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    Weight,
+    /// A `RunningState`, which all clones of the module share.
+    Running,
+    /// Integers or booleans.
+    Table,
+}
+
+/// A weight or a buffer, with every field that shares its id.
+pub(crate) struct Entry {
+    pub id: ParamId,
+    pub role: Role,
+    pub shape: Vec<usize>,
+    /// A weight is frozen if any of its fields is.
+    pub frozen: bool,
+    /// Whether it is the result of an op, and so cut off from its gradient.
+    pub stranded: bool,
+    pub fields: Vec<Field>,
+    /// True where a partly frozen weight is frozen.
+    mask: Option<AnyTensor>,
+    mask_changed: bool,
+    /// What a view adds to each use.
+    per_use: Option<PerUse>,
+}
+
+impl Params {
+    /// Initialises nothing.
+    pub fn of<M: Module>(module: &M) -> Result<Self, Error> {
+        walk::collect(module)
+    }
+
+    /// Lets `change` be the only holder of the module's tensors, so that it can free them one by
+    /// one or update them in place. It must check all that it can before it changes anything.
+    pub fn edit<M: Module, R>(
+        module: &mut M,
+        change: impl FnOnce(&mut Self) -> Result<R, Error>,
+    ) -> Result<R, Error> {
+        /// Also on an error or a panic.
+        struct PutBack<'a, M: Module>(&'a mut M, Params);
+        impl<M: Module> Drop for PutBack<'_, M> {
+            fn drop(&mut self) {
+                *self.0 = walk::put(&mut self.1, self.0.clone());
+            }
+        }
+        let params = Self::of(module)?;
+        *module = walk::hollow(module.clone(), &params.ids(Role::Running));
+        let mut taken = PutBack(module, params);
+        change(&mut taken.1)
+    }
+
+    /// A clone of the module that these came from, with their changes.
+    pub fn into_clone_of<M: Module>(mut self, module: &M) -> M {
+        walk::put(&mut self, module.clone())
+    }
+
+    pub fn weights(&self) -> impl Iterator<Item = &Entry> {
+        self.entries
+            .iter()
+            .filter(|entry| entry.role == Role::Weight)
+    }
+
+    fn ids(&self, role: Role) -> Vec<ParamId> {
+        self.entries
+            .iter()
+            .filter(|entry| entry.role == role)
+            .map(|entry| entry.id)
+            .collect()
+    }
+}
+
+impl Entry {
+    pub fn name(&self) -> &str {
+        &self.fields[0].name
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.fields.iter().map(|field| field.name.as_str())
+    }
+
+    pub fn error(&self, problem: impl std::fmt::Display) -> Error {
+        Error::param(self.name(), problem)
+    }
+
+    pub fn is_trainable(&self) -> bool {
+        self.role == Role::Weight && !self.frozen
+    }
+
+    pub fn is_initialized(&self) -> bool {
+        self.fields[0].param.is_initialized()
+    }
+
+    /// With its autodiff settings.
+    pub fn device(&self) -> Device {
+        self.fields[0].param.device()
+    }
+
+    /// A lazy parameter is taken to have its device's default.
+    pub fn dtype(&self) -> DType {
+        match (self.is_initialized(), self.role) {
+            (true, _) => self.fields[0].param.value().dtype(),
+            (false, Role::Table) => self.device().settings().int_dtype.into(),
+            (false, _) => self.device().settings().float_dtype.into(),
+        }
+    }
+
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Without autodiff. It is initialised if need be.
+    pub fn value(&self) -> AnyTensor {
+        self.fields[0].param.value().plain()
+    }
+
+    /// Takes the value out until the next [`Entry::set`], with the device and its settings.
+    pub fn take(&mut self) -> (AnyTensor, Device) {
+        let taken = (self.value(), self.device());
+        self.fields
+            .iter_mut()
+            .for_each(|field| field.param.release());
+        taken
+    }
+
+    /// Makes a tensor without autodiff the one leaf of every field.
+    pub fn set(&mut self, value: AnyTensor, context: &Device) {
+        let trainable = self.is_trainable();
+        let mut value = value.in_context_of(context);
+        if trainable && context.is_autodiff() && value.dtype().is_float() {
+            value = value.float().require_grad().into();
+        }
+        for field in &mut self.fields {
+            field.param.set(value.clone());
+            field.param.set_trainable(trainable);
+        }
+        self.stranded = false;
+    }
+
+    /// Sets a value in the place of the present one.
+    pub fn replace(&mut self, value: AnyTensor) -> Result<(), Error> {
+        value.place_as(self.value().placement()?);
+        self.set(value, &self.device());
+        Ok(())
+    }
+
+    /// Freezes or unfreezes every field. A lazy weight stays lazy.
+    pub fn set_frozen(&mut self, frozen: bool) {
+        self.frozen = frozen;
+        if self.is_initialized() {
+            self.set(self.value(), &self.device());
+        } else {
+            self.fields
+                .iter_mut()
+                .for_each(|field| field.param.set_trainable(!frozen));
+        }
+    }
+
+    pub fn mask(&self) -> Option<&AnyTensor> {
+        self.mask.as_ref()
+    }
+
+    /// [`Entry::check_maskable`] must have passed.
+    pub fn set_mask(&mut self, mask: Option<AnyTensor>) {
+        self.mask_changed |= self.mask.is_some() || mask.is_some();
+        self.mask = mask;
+    }
+
+    pub fn check_maskable(&self) -> Result<(), Error> {
+        match self
+            .fields
+            .iter()
+            .find(|field| matches!(field.slot, Slot::Taken(_)))
+        {
+            Some(Field {
+                slot: Slot::Taken(other),
+                ..
+            }) => Err(self.error(format!(
+                "it cannot be frozen in part, because it has the reparameterization `{other}`"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn frozen_elements(&self) -> Result<usize, Error> {
+        Ok(match &self.mask {
+            _ if self.frozen => self.elements(),
+            Some(mask) => mask
+                .download()?
+                .iter::<bool>()
+                .filter(|frozen| *frozen)
+                .count(),
+            None => 0,
+        })
+    }
+}

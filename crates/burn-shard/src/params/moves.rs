@@ -1,0 +1,118 @@
+//! Moves between devices, and between placements on a mesh.
+
+use burn::{
+    module::{Module, ParamGroup},
+    tensor::{DType, Device},
+};
+use burn_shard_backend::Target;
+
+use super::{Entry, Params, Role, walk};
+use crate::{Error, Placement, bridge, tensor::AnyTensor};
+
+/// What the members of a mesh keep of a weight. Its gradient and its optimizer state are in slices
+/// under either policy.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Policy {
+    /// A slice each, gathered for every use (ZeRO-3).
+    #[default]
+    Stored,
+    /// All of it, gathered once after each update (ZeRO-2).
+    Whole,
+}
+
+impl Policy {
+    fn target(self) -> Target {
+        match self {
+            Self::Stored => Target::Weight,
+            Self::Whole => Target::Exact(Placement::Replicated),
+        }
+    }
+}
+
+impl Entry {
+    /// Whether it is on a mesh as a whole matrix. A vector is replicated under either policy.
+    pub(crate) fn policy(&self) -> Result<Policy, Error> {
+        let is_matrix = self.shape.iter().filter(|len| **len > 1).count() >= 2;
+        let placement = (is_matrix && self.is_initialized()).then(|| self.value().placement());
+        Ok(match placement.transpose()?.flatten() {
+            Some(Placement::Replicated) => Policy::Whole,
+            _ => Policy::Stored,
+        })
+    }
+
+    pub(crate) fn set_policy(&self, policy: Policy) {
+        if bridge::find(&self.device()).is_some() {
+            self.value().place(policy.target());
+        }
+    }
+
+    fn move_to(&mut self, device: &Device, policy: Option<Policy>) -> Result<(), Error> {
+        let policy = policy.map_or_else(|| self.policy(), Ok)?;
+        let mask = self.mask().map(|mask| mask.on(device)).transpose()?;
+        let value = self.value().on(device)?;
+        mask.iter().for_each(|mask| mask.place(Target::Weight));
+        value.place(policy.target());
+        // Reports a failure by name, and keeps a lazy model from being queued whole.
+        value.placement()?;
+        self.set(value, &self.device());
+        self.set_mask(mask);
+        Ok(())
+    }
+}
+
+impl Params {
+    /// Moves one entry at a time, so that only one is ever on both devices.
+    fn move_entries(
+        &mut self,
+        indices: &[usize],
+        device: &Device,
+        policy: Option<Policy>,
+    ) -> Result<(), Error> {
+        for entry in indices.iter().map(|index| &self.entries[*index]) {
+            if !matches!(entry.dtype(), DType::QFloat(_)) || bridge::find(device).is_some() {
+                AnyTensor::check_dtype(entry.dtype(), device)
+                    .map_err(|error| entry.error(error))?;
+            }
+        }
+        indices.iter().try_for_each(|index| {
+            let entry = &mut self.entries[*index];
+            entry
+                .move_to(device, policy)
+                .map_err(|error| entry.error(error))
+        })
+    }
+
+    pub(super) fn move_group(&mut self, group: &ParamGroup, device: &Device) -> Result<(), Error> {
+        self.move_entries(&self.select(group)?, device, None)
+    }
+
+    pub(super) fn set_policy(&self, group: &ParamGroup, policy: Policy) -> Result<(), Error> {
+        let selected = self.select_weights(group)?;
+        selected
+            .into_iter()
+            .for_each(|index| self.entries[index].set_policy(policy));
+        Ok(())
+    }
+}
+
+/// Moves everything. Without a policy, each weight keeps its own.
+pub(super) fn move_all<M: Module>(
+    module: &mut M,
+    device: &Device,
+    policy: Option<Policy>,
+) -> Result<(), Error> {
+    let mut params = Params::edit(module, |params| {
+        params.move_entries(&Vec::from_iter(0..params.entries.len()), device, policy)
+    })
+    .and_then(|()| Params::of(module))?;
+    // Only `to_device` reaches the plain `Tensor` fields of a module, which no visitor sees. It
+    // would cut weights off from their gradients, so they are out of the module meanwhile.
+    let moved = walk::hollow(module.clone(), &params.ids(Role::Running)).to_device(device);
+    *module = walk::put(&mut params, moved);
+    Ok(())
+}
+
+pub(crate) fn shard<M: Module>(module: &mut M, mesh: &Device) -> Result<(), Error> {
+    move_all(module, mesh, Some(Policy::Stored))
+}

@@ -1,0 +1,185 @@
+use burn::{
+    module::{Module, ParamGroup},
+    tensor::{Device, FloatDType, Tensor, TensorData},
+};
+
+use super::{ParamTable, Params, Part, Policy, View, moves};
+use crate::{
+    Error, Perturbed,
+    tensor::{AnyTensor, read_numbers},
+};
+
+/// Lists, reads, edits, freezes and moves the parameters of any module by name, on a mesh or on a
+/// plain device.
+///
+/// A name is a parameter's path in the module, and fields that share a `ParamId` are one weight with
+/// several names. A call that fails names the parameter, and leaves the module as it was.
+///
+/// ```
+/// use burn::{nn::LinearConfig, prelude::*};
+/// use burn_shard::{Mesh, NamedParams, Part};
+///
+/// # fn main() -> Result<(), burn_shard::Error> {
+/// let mesh = Mesh::cpu(3)?;
+/// let mut layer = mesh.shard(LinearConfig::new(8, 5).init(&mesh.device().autodiff()))?;
+/// let rows = Part::of("weight").slice(0, 2..4);
+/// layer.write_param(rows.clone(), [[0.5; 5]; 2])?;
+/// layer.freeze_part(rows)?;
+/// assert_eq!(layer.param_table()?[0].frozen_elements, 10);
+/// # Ok(())
+/// # }
+/// ```
+pub trait NamedParams: Module {
+    /// Describes every weight and buffer. It initialises and gathers nothing.
+    fn param_table(&self) -> Result<ParamTable, Error> {
+        ParamTable::of(&Params::of(self)?)
+    }
+
+    /// Copies a weight or a buffer, or a part of one, to the host.
+    fn read_param(&self, part: impl Into<Part>) -> Result<TensorData, Error> {
+        let (part, params) = (part.into(), Params::of(self)?);
+        let entry = &params.entries[params.entry_of(&part)?];
+        part.in_value(entry)?.read(entry.value())
+    }
+
+    /// Replaces it, frozen or not, by finite values of the part's shape. The next forward pass, step
+    /// and checkpoint all see them. Its optimizer state stays.
+    fn write_param(
+        &mut self,
+        part: impl Into<Part>,
+        values: impl Into<TensorData>,
+    ) -> Result<(), Error> {
+        let (part, values) = (part.into(), values.into());
+        Params::edit(self, |params| {
+            let index = params.entry_of(&part)?;
+            let entry = &mut params.entries[index];
+            let written = part.in_value(entry)?.write(entry.value(), values)?;
+            entry.set(written, &entry.device());
+            Ok(())
+        })
+    }
+
+    /// Replaces floats of rank `D` by a function of them, without a copy on the host.
+    fn edit_param<const D: usize>(
+        &mut self,
+        part: impl Into<Part>,
+        edit: impl FnOnce(Tensor<D>) -> Tensor<D>,
+    ) -> Result<(), Error> {
+        let part = part.into();
+        Params::edit(self, |params| {
+            params.edit_part(&part, D, Box::new(|old| edit(old.typed()).into()))
+        })
+    }
+
+    /// Freezes the weights in the group, which then get no gradient. Like Burn's `freeze_group`, it
+    /// also turns off the training flags in the group, such as a batch norm's.
+    ///
+    /// It is an error to leave nothing to train: exclude what is to stay from the group.
+    fn freeze_matching(&mut self, group: ParamGroup) -> Result<(), Error> {
+        Params::edit(self, |params| params.set_group_frozen(&group, true))?;
+        *self = self.clone().freeze_group(group);
+        Ok(())
+    }
+
+    /// Makes every element of the weights in the group trainable, and turns its flags on.
+    fn unfreeze_matching(&mut self, group: ParamGroup) -> Result<(), Error> {
+        Params::edit(self, |params| params.set_group_frozen(&group, false))?;
+        *self = self.clone().unfreeze_group(group);
+        Ok(())
+    }
+
+    /// Freezes a part of a weight, beside what is frozen already. Its gradient is zero there, and
+    /// [`Optimizer`](crate::Optimizer) keeps those elements bit-equal under decay and momentum.
+    fn freeze_part(&mut self, part: impl Into<Part>) -> Result<(), Error> {
+        Params::edit(self, |params| params.set_part_frozen(&part.into(), true))
+    }
+
+    /// Makes a part of a weight trainable, and leaves the rest as it is.
+    fn unfreeze_part(&mut self, part: impl Into<Part>) -> Result<(), Error> {
+        Params::edit(self, |params| params.set_part_frozen(&part.into(), false))
+    }
+
+    /// Freezes a weight where a mask of its shape is true, beside what is frozen already.
+    fn freeze_where(&mut self, name: &str, mask: impl Into<TensorData>) -> Result<(), Error> {
+        Params::edit(self, |params| params.freeze_where(name, mask.into()))
+    }
+
+    /// Moves the module to a plain device or a mesh's, one weight at a time.
+    ///
+    /// Unlike Burn's `to_device`, it keeps every weight trainable or frozen as it was, and tied. Ids,
+    /// masks, autodiff settings and, between meshes, each [`Policy`] stay too. An optimizer's state
+    /// follows at its next step.
+    fn move_to(&mut self, device: &Device) -> Result<(), Error> {
+        moves::move_all(self, device, None)
+    }
+
+    /// Moves the parameters in the group alone. To compute with a module that is on several devices,
+    /// move its activations between them, or use [`NamedParams::on_device`].
+    fn move_matching(&mut self, group: ParamGroup, device: &Device) -> Result<(), Error> {
+        Params::edit(self, |params| params.move_group(&group, device))
+    }
+
+    /// Sets what members keep of the weights in the group. On a plain device there is no difference.
+    fn set_policy(&mut self, group: ParamGroup, policy: Policy) -> Result<(), Error> {
+        Params::of(self)?.set_policy(&group, policy)
+    }
+
+    /// The module with each weight cast at each use, for mixed precision. On a mesh the cast comes
+    /// before the gather. The weights, their gradients and buffers keep their own dtype.
+    fn in_precision(&self, dtype: FloatDType) -> Result<View<'_, Self>, Error> {
+        View::in_precision(self, dtype)
+    }
+
+    /// The module with each weight that is elsewhere brought to this device at each use.
+    fn on_device(&self, device: &Device) -> Result<View<'_, Self>, Error> {
+        View::on_device(self, device)
+    }
+
+    /// Adds deltas to parts of weights, until the result is restored or dropped. Frozen elements of
+    /// a trainable weight do not move, and a wholly frozen weight is an error.
+    fn perturb<P: Into<Part>>(
+        &mut self,
+        deltas: impl IntoIterator<Item = (P, TensorData)>,
+    ) -> Result<Perturbed<'_, Self>, Error> {
+        let deltas = deltas.into_iter().map(|(part, delta)| (part.into(), delta));
+        Perturbed::by_deltas(self, deltas.collect())
+    }
+}
+
+impl<M: Module> NamedParams for M {}
+
+impl Params {
+    fn edit_part(
+        &mut self,
+        part: &Part,
+        rank: usize,
+        edit: Box<dyn FnOnce(AnyTensor) -> AnyTensor + '_>,
+    ) -> Result<(), Error> {
+        let index = self.entry_of(part)?;
+        let entry = &mut self.entries[index];
+        let (located, old) = (part.in_value(entry)?, entry.value());
+        if !old.dtype().is_float() || entry.shape.len() != rank {
+            let (dtype, shape) = (old.dtype(), &entry.shape);
+            return Err(located.error(format!(
+                "it is {dtype:?} of shape {shape:?}, not floats of rank {rank}"
+            )));
+        }
+        if located.shape().contains(&0) {
+            return Ok(());
+        }
+        let new = edit(located.of(old.clone()))
+            .on(&old.device())
+            .map_err(|e| located.error(e))?;
+        if new.shape() != located.shape() {
+            let (new, wanted) = (new.shape(), located.shape());
+            return Err(located.error(format!("the values have the shape {new:?}, not {wanted:?}")));
+        }
+        let new = AnyTensor::from(new.float().cast(old.dtype()));
+        // Zero times a value is zero, unless the value is not finite.
+        let zeros = AnyTensor::from(new.clone().float() * 0.0);
+        if read_numbers(vec![zeros.sum_squares()]).map_err(|e| located.error(e))? != [0.0] {
+            return Err(located.error("a value is not finite"));
+        }
+        entry.replace(located.replace(old, new))
+    }
+}

@@ -1,0 +1,178 @@
+use std::{fmt, ops::Deref};
+
+use burn::{
+    module::ParamId,
+    tensor::{DType, Device},
+};
+
+use super::{Entry, Params, Role};
+use crate::{Error, Placement, bridge};
+
+/// A module's weights and buffers, in its order. It prints as a table, and dereferences to a slice.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ParamTable(Vec<ParamInfo>);
+
+/// A weight or a buffer. Fields that are tied have one row between them.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ParamInfo {
+    /// Its path in the module.
+    pub name: String,
+    /// The paths of the other fields that share it.
+    pub aliases: Vec<String>,
+    /// Burn's id.
+    pub id: ParamId,
+    /// The shape of all of it, however it is sliced.
+    pub shape: Vec<usize>,
+    /// For a lazy parameter, its device's default.
+    pub dtype: DType,
+    /// Where it is, or will be made.
+    pub device: Device,
+    /// Whether it has a value yet.
+    pub is_initialized: bool,
+    /// Its placement, if it has a value on a mesh.
+    pub placement: Option<Placement>,
+    /// The bytes that each member holds of it. A plain device is one member.
+    pub member_bytes: Vec<u64>,
+    /// How many of a weight's elements are frozen.
+    pub frozen_elements: usize,
+    /// Whether it is running statistics, integers or booleans, which are never trained.
+    pub is_buffer: bool,
+}
+
+impl ParamInfo {
+    fn of(entry: &Entry) -> Result<Self, Error> {
+        let (is_initialized, dtype) = (entry.is_initialized(), entry.dtype());
+        let placement = is_initialized
+            .then(|| entry.value().placement())
+            .transpose()?
+            .flatten();
+        let bytes = (entry.elements() * dtype.size()) as u64;
+        let members = bridge::find(&entry.device()).map_or(1, |link| link.members.len());
+        let member_bytes = match placement
+            .as_ref()
+            .map(|placement| (placement, placement.partition()))
+        {
+            Some((_, Some(slices))) => {
+                let row = bytes / entry.shape[slices.dim()] as u64;
+                slices
+                    .ranges()
+                    .map(|rows| rows.len() as u64 * row)
+                    .collect()
+            }
+            Some((Placement::Deferred, _)) => vec![0; members],
+            _ => vec![bytes * u64::from(is_initialized); members],
+        };
+        Ok(Self {
+            name: entry.name().to_owned(),
+            aliases: entry.names().skip(1).map(str::to_owned).collect(),
+            id: entry.id,
+            shape: entry.shape.clone(),
+            dtype,
+            device: entry.device(),
+            is_initialized,
+            placement,
+            member_bytes,
+            frozen_elements: entry.frozen_elements()?,
+            is_buffer: entry.role != Role::Weight,
+        })
+    }
+
+    /// The number of its elements.
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The number of its elements that an optimizer may change.
+    pub fn trainable_elements(&self) -> usize {
+        if self.is_buffer {
+            0
+        } else {
+            self.elements() - self.frozen_elements
+        }
+    }
+
+    fn cells(&self) -> [String; 7] {
+        let placement = match &self.placement {
+            Some(placement) => placement.to_string(),
+            None if self.is_initialized => "plain".to_owned(),
+            None => "lazy".to_owned(),
+        };
+        let frozen = match self.frozen_elements {
+            _ if self.is_buffer => "buffer".to_owned(),
+            0 => "no".to_owned(),
+            count if count == self.elements() => "all".to_owned(),
+            count => format!("{count} of {}", self.elements()),
+        };
+        [
+            self.name.clone(),
+            format!("{:?}", self.shape),
+            self.dtype.name().to_owned(),
+            placement,
+            format!("{:?}", self.member_bytes),
+            frozen,
+            self.aliases.join(", "),
+        ]
+    }
+}
+
+impl ParamTable {
+    pub(super) fn of(params: &Params) -> Result<Self, Error> {
+        params
+            .entries
+            .iter()
+            .map(ParamInfo::of)
+            .collect::<Result<_, _>>()
+            .map(Self)
+    }
+
+    /// The row that has this name or alias.
+    pub fn get(&self, name: &str) -> Option<&ParamInfo> {
+        self.iter()
+            .find(|row| row.name == name || row.aliases.iter().any(|alias| alias == name))
+    }
+}
+
+impl Deref for ParamTable {
+    type Target = [ParamInfo];
+
+    fn deref(&self) -> &[ParamInfo] {
+        &self.0
+    }
+}
+
+impl fmt::Display for ParamTable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let titles = [
+            "name",
+            "shape",
+            "dtype",
+            "placement",
+            "bytes per member",
+            "frozen",
+            "tied to",
+        ];
+        let rows = [titles.map(str::to_owned)]
+            .into_iter()
+            .chain(self.iter().map(ParamInfo::cells));
+        let rows: Vec<_> = rows.collect();
+        let width = |column: usize| {
+            rows.iter()
+                .map(|row| row[column].chars().count())
+                .max()
+                .unwrap_or(0)
+        };
+        let widths: Vec<_> = (0..titles.len()).map(width).collect();
+        for row in &rows {
+            let cells = row
+                .iter()
+                .zip(&widths)
+                .map(|(cell, width)| format!("{cell:width$}  "));
+            writeln!(f, "{}", cells.collect::<String>().trim_end())?;
+        }
+        let weights = || self.iter().filter(|row| !row.is_buffer);
+        let total: usize = weights().map(ParamInfo::elements).sum();
+        let trainable: usize = weights().map(ParamInfo::trainable_elements).sum();
+        write!(f, "{total} parameters, {trainable} of them trainable")
+    }
+}

@@ -1,0 +1,169 @@
+use burn::{
+    module::{Module, ParamGroup},
+    tensor::{Tensor, TensorData},
+};
+use burn_shard_kernels::Noise;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::trainable;
+use crate::{
+    Error, download,
+    error::require,
+    params::{Entry, Params, PerUse},
+    tensor::AnyTensor,
+};
+
+/// MeZO (Malladi et al., 2023): training from two forward passes a step, with no gradients and no
+/// optimizer state.
+///
+/// With `z` standard normal, `c = (L(w + eps z) - L(w - eps z)) / 2 eps` and the update is
+/// `w - lr (c z + decay w)`. `z` is a function of the seed, the step, the weight's name and the
+/// element's index, so it is the same on any device. It is added each time that a weight is used:
+/// there is no second copy of the weights, and nothing to undo.
+#[derive(Clone, Debug)]
+pub struct Mezo {
+    seed: u64,
+    eps: f64,
+    weight_decay: f64,
+    params: Option<ParamGroup>,
+}
+
+/// What a step of [`Mezo`] measured.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct MezoStep {
+    /// The losses at `w + eps z` and at `w - eps z`.
+    pub losses: [f64; 2],
+    /// `c`, the estimate of the gradient's product with `z`.
+    pub slope: f64,
+}
+
+impl Mezo {
+    /// An `eps` of 1e-3, no decay, and every trainable weight.
+    pub fn new(seed: u64) -> Self {
+        Self {
+            seed,
+            eps: 1e-3,
+            weight_decay: 0.0,
+            params: None,
+        }
+    }
+
+    /// Sets the size of the two moves.
+    #[must_use]
+    pub fn with_eps(self, eps: f64) -> Self {
+        Self { eps, ..self }
+    }
+
+    /// Sets the decay of weights with two or more dimensions.
+    #[must_use]
+    pub fn with_weight_decay(self, weight_decay: f64) -> Self {
+        Self {
+            weight_decay,
+            ..self
+        }
+    }
+
+    /// Trains only the trainable weights in this group.
+    #[must_use]
+    pub fn with_params(self, params: ParamGroup) -> Self {
+        Self {
+            params: Some(params),
+            ..self
+        }
+    }
+
+    /// Checks the settings against a module, as a step does first.
+    pub fn check<M: Module>(&self, module: &M) -> Result<(), Error> {
+        self.chosen(&Params::of(module)?).map(drop)
+    }
+
+    /// Takes the step with this number. `loss` gets the module in inference mode, so its batch must
+    /// be without autodiff too, and returns one number. If it is not finite, no weight changes.
+    pub fn step<M: Module>(
+        &self,
+        step: u64,
+        lr: f64,
+        module: &mut M,
+        mut loss: impl FnMut(&M) -> Tensor<1>,
+    ) -> Result<MezoStep, Error> {
+        require("the learning rate", lr, 0.0..f64::INFINITY)?;
+        let chosen = self.chosen(&Params::of(module)?)?;
+        let mut losses = [self.eps, -self.eps];
+        for value in &mut losses {
+            let inference = module.valid();
+            let mut params = Params::of(&inference)?;
+            for index in &chosen {
+                let noise = self.noise(step, &params.entries[*index], *value, 1.0);
+                params.entries[*index].at_each_use(noise);
+            }
+            *value = download(&loss(&params.into_clone_of(&inference)))?
+                .iter::<f64>()
+                .sum();
+            require("a perturbed loss", *value, f64::MIN..=f64::MAX)?;
+        }
+        let slope = (losses[0] - losses[1]) / (2.0 * self.eps);
+        Params::edit(module, |params| {
+            for index in chosen {
+                let entry = &mut params.entries[index];
+                let decay = if entry.shape.len() >= 2 {
+                    self.weight_decay
+                } else {
+                    0.0
+                };
+                if lr * slope != 0.0 || lr * decay != 0.0 {
+                    let home = entry
+                        .mask()
+                        .map(|_| entry.value().placement())
+                        .transpose()?;
+                    let (weight, context) = entry.take();
+                    let update = self.noise(step, entry, -lr * slope, 1.0 - lr * decay);
+                    let weight = update.apply(weight, entry.mask());
+                    home.into_iter().for_each(|home| weight.place_as(home));
+                    entry.set(weight, &context);
+                }
+            }
+            Ok(MezoStep { losses, slope })
+        })
+    }
+
+    /// The `z` of one weight at one step. It is zero where the weight is frozen.
+    pub fn direction<M: Module>(
+        &self,
+        step: u64,
+        module: &M,
+        name: &str,
+    ) -> Result<TensorData, Error> {
+        let params = Params::of(module)?;
+        let index = params.find(name)?;
+        let entry = &params.entries[index];
+        if !self.chosen(&params)?.contains(&index) {
+            return Err(entry.error("it is not among the weights that MeZO trains"));
+        }
+        let zeros = AnyTensor::zeros(&entry.shape, entry.dtype(), &entry.device());
+        zeros.place_as(entry.value().placement()?);
+        self.noise(step, entry, 1.0, 1.0)
+            .apply(zeros, entry.mask())
+            .download()
+    }
+
+    fn chosen(&self, params: &Params) -> Result<Vec<usize>, Error> {
+        require(
+            "the perturbation's eps",
+            self.eps,
+            f64::MIN_POSITIVE..f64::INFINITY,
+        )?;
+        require("the weight decay", self.weight_decay, 0.0..f64::INFINITY)?;
+        trainable(params, self.params.as_ref())
+    }
+
+    fn noise(&self, step: u64, entry: &Entry, scale: f64, shrink: f64) -> PerUse {
+        let key = [
+            &self.seed.to_le_bytes(),
+            &step.to_le_bytes(),
+            entry.name().as_bytes(),
+        ]
+        .concat();
+        PerUse::AddNoise(Noise::new(xxh3_64(&key), scale, shrink))
+    }
+}

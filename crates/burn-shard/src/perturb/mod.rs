@@ -1,0 +1,142 @@
+//! Moving weights for a pass or two, and taking them back exactly.
+
+mod freelb;
+mod methods;
+mod mezo;
+
+use std::ops::Deref;
+
+use burn::{
+    module::{Module, ParamGroup},
+    tensor::TensorData,
+};
+
+pub use freelb::FreeLb;
+pub use methods::Perturbation;
+pub use mezo::{Mezo, MezoStep};
+
+use crate::{
+    Error, Part,
+    params::{Params, Role, checked_data},
+    tensor::AnyTensor,
+};
+
+/// A module with some weights moved. It dereferences to the module's own type, for forward passes
+/// and [`Gradients::of`](crate::Gradients::of), but is no `Module`, so it cannot be stepped or saved.
+///
+/// The clean weights are never written to, so restoring is bit-exact. Dropping it restores too.
+#[derive(Debug)]
+#[must_use = "dropping it restores the module at once"]
+pub struct Perturbed<'a, M: Module> {
+    module: M,
+    clean: &'a mut M,
+    running: RunningStates,
+}
+
+impl<'a, M: Module> Perturbed<'a, M> {
+    /// Gives the clean module back to its owner, with the running statistics that it had.
+    pub fn restore(self) {}
+
+    fn new(clean: &'a mut M, params: Params) -> Self {
+        Self {
+            running: RunningStates::in_params(&params),
+            module: params.into_clone_of(clean),
+            clean,
+        }
+    }
+
+    pub(crate) fn by_deltas(
+        clean: &'a mut M,
+        deltas: Vec<(Part, TensorData)>,
+    ) -> Result<Self, Error> {
+        if deltas.is_empty() {
+            return Err(Error::InvalidArgument(
+                "there is no delta to add".to_owned(),
+            ));
+        }
+        let mut params = Params::of(clean)?;
+        for (part, delta) in deltas {
+            let index = params.entry_of(&part)?;
+            let entry = &mut params.entries[index];
+            let (located, old) = (part.in_value(entry)?, entry.value());
+            if !entry.is_trainable() {
+                return Err(located.error("it is frozen or a buffer, so it cannot be perturbed"));
+            }
+            let delta =
+                checked_data(delta, &located.shape(), old.dtype()).map_err(|e| located.error(e))?;
+            if !located.shape().contains(&0) {
+                let moved = located
+                    .of(old.clone())
+                    .plus(AnyTensor::upload(delta, &old.device())?);
+                let new = located.replace(old.clone(), moved);
+                let new = entry
+                    .mask()
+                    .into_iter()
+                    .fold(new, |new, mask| new.replace_where(mask, old.clone()));
+                entry.replace(new)?;
+            }
+        }
+        Ok(Self::new(clean, params))
+    }
+}
+
+impl<M: Module> Deref for Perturbed<'_, M> {
+    type Target = M;
+
+    fn deref(&self) -> &M {
+        &self.module
+    }
+}
+
+impl<M: Module> Drop for Perturbed<'_, M> {
+    fn drop(&mut self) {
+        self.running.restore(self.clean);
+    }
+}
+
+/// The values of a module's running statistics. Its clones share them, so an extra pass over any
+/// clone changes them.
+#[derive(Debug)]
+pub(crate) struct RunningStates(Vec<AnyTensor>);
+
+impl RunningStates {
+    pub fn of<M: Module>(module: &M) -> Self {
+        Params::of(module).map_or(Self(Vec::new()), |params| Self::in_params(&params))
+    }
+
+    fn in_params(params: &Params) -> Self {
+        let running = params
+            .entries
+            .iter()
+            .filter(|entry| entry.role == Role::Running);
+        Self(running.map(|entry| entry.value()).collect())
+    }
+
+    pub fn restore<M: Module>(&self, module: &mut M) {
+        if self.0.is_empty() {
+            return;
+        }
+        // A module that could be taken apart before can be again.
+        let _ = Params::edit(module, |params| {
+            let running = params
+                .entries
+                .iter_mut()
+                .filter(|entry| entry.role == Role::Running);
+            running
+                .zip(&self.0)
+                .for_each(|(entry, value)| entry.set(value.clone(), &entry.device()));
+            Ok(())
+        });
+    }
+}
+
+/// The trainable weights in the group, or in the module.
+fn trainable(params: &Params, group: Option<&ParamGroup>) -> Result<Vec<usize>, Error> {
+    let mut chosen = params.select_weights(group.unwrap_or(&ParamGroup::all()))?;
+    let first = &params.entries[chosen[0]];
+    chosen.retain(|index| params.entries[*index].is_trainable());
+    match chosen.is_empty() {
+        true => Err(first.error("it is frozen, like every weight that is to be perturbed")),
+        false => Ok(chosen),
+    }
+}

@@ -1,0 +1,533 @@
+//! Saving, loading and consolidating any module. The format's own tests fail every file operation,
+//! and the command's tests kill and resume whole processes.
+
+use std::{collections::BTreeMap, fs, path::Path};
+
+use burn::{
+    module::{Lora, Param},
+    nn::{DropoutConfig, LinearConfig, LinearLayout},
+    optim::{self, SgdConfig, momentum::MomentumConfig},
+    prelude::*,
+    store::{ModuleSnapshot, SafetensorsStore},
+    tensor::DType,
+};
+use burn_shard::{
+    Checkpoint, Checkpoints, Consolidation, Error, Export, FrozenSet, Gradients, Mesh, NamedParams,
+    Optimizer, Part, Policy, Snapshot, download,
+};
+use burn_shard_llm::Pretrained;
+use tempfile::{TempDir, tempdir};
+
+use crate::support::*;
+
+fn lazy_mlp(device: &Device) -> Mlp {
+    Mlp {
+        hidden: LinearConfig::new(7, 13).init(device),
+        output: LinearConfig::new(13, 11).init(device),
+    }
+}
+
+fn saved(snapshot: Snapshot) -> (Checkpoint, TempDir) {
+    let folder = tempdir().unwrap();
+    (
+        Checkpoint::open(Checkpoints::new(folder.path()).write(1, snapshot).unwrap()).unwrap(),
+        folder,
+    )
+}
+
+fn with_optimizer(model: &impl Module, optimizer: &Optimizer) -> Snapshot {
+    Snapshot::of(model)
+        .unwrap()
+        .with_optimizer(optimizer)
+        .unwrap()
+}
+
+fn state(model: &impl Module, optimizer: &Optimizer) -> Named {
+    let mut all = weights(&model.valid());
+    for row in model.param_table().unwrap().iter() {
+        all.insert(
+            format!("{} frozen", row.name),
+            TensorData::from([row.frozen_elements as i32]),
+        );
+        for key in optimizer.state_keys(model, &row.name).unwrap() {
+            all.insert(
+                format!("{} {key}", row.name),
+                optimizer.read_state(model, &row.name, &key).unwrap(),
+            );
+        }
+    }
+    all
+}
+
+fn freeze_some(model: &mut Mlp) {
+    model.freeze_matching(regex("hidden.bias")).unwrap();
+    model
+        .freeze_part(Part::of("output.weight").slice(0, 3..8))
+        .unwrap();
+}
+
+/// deepspeedai/DeepSpeed#3090 and #3810: frozen weights were not restored, and another number of ranks
+/// needed a converter.
+#[test]
+fn any_checkpoint_resumes_anywhere() {
+    let sites = Site::all();
+    for fresh in [
+        adamw(),
+        Optimizer::new(
+            SgdConfig::new()
+                .with_momentum(Some(MomentumConfig::new()))
+                .build(),
+        ),
+        Optimizer::new(optim::AdamConfig::new().with_amsgrad(true).build()),
+        Optimizer::new(optim::AdafactorConfig::new().build()),
+    ] {
+        for (from, source) in sites.iter().enumerate() {
+            let mut optimizer = fresh.clone();
+            let mut model = source.train(source.mlp(), &mut optimizer, 0..1);
+            freeze_some(&mut model);
+            let model = source.train(model, &mut optimizer, 1..2);
+            let (want, (checkpoint, _folder)) = (
+                state(&model, &optimizer),
+                saved(with_optimizer(&model, &optimizer)),
+            );
+            let unbroken = weights(&source.train(model, &mut optimizer, 2..4));
+
+            for (to, site) in sites.iter().enumerate() {
+                let (mut model, mut optimizer) = (site.put(lazy_mlp(&site.device)), fresh.clone());
+                let placements = |model: &Mlp| {
+                    model
+                        .param_table()
+                        .unwrap()
+                        .iter()
+                        .map(|row| row.placement.clone())
+                        .collect::<Vec<_>>()
+                };
+                let before = placements(&model);
+                checkpoint
+                    .clone()
+                    .with_frozen_set(FrozenSet::AsSaved)
+                    .load(&mut model, &mut optimizer)
+                    .unwrap();
+                assert_eq!(
+                    (state(&model, &optimizer), placements(&model)),
+                    (want.clone(), before)
+                );
+                let resumed = weights(&site.train(model, &mut optimizer, 2..4));
+                assert_all_close(&resumed, &unbroken, if from == to { 0.0 } else { 2e-5 });
+            }
+        }
+    }
+}
+
+#[test]
+fn saving_and_loading_gather_nothing() {
+    let (four, three) = (Site::mesh(4, Policy::Stored), Mesh::cpu(3).unwrap());
+    let (mesh, mut optimizer) = (four.mesh.as_ref().unwrap(), adamw());
+    let model = four.train(four.mlp(), &mut optimizer, 0..1);
+    let before = mesh.report().unwrap().members;
+    let (checkpoint, _folder) = saved(with_optimizer(&model, &optimizer));
+    assert_eq!(mesh.report().unwrap().members, before);
+    assert_eq!(
+        fs::read_dir(checkpoint.folder()).unwrap().count(),
+        1 + 2 * 4
+    );
+
+    let (mut model, mut optimizer) = (lazy_mlp(&three.device().autodiff()), adamw());
+    checkpoint.load(&mut model, &mut optimizer).unwrap();
+    for (member, rows) in three.report().unwrap().members.iter().zip([5, 4, 4]) {
+        assert_eq!(
+            [member.held_bytes, member.peak_bytes],
+            [3 * 4 * (rows * 18 + 24); 2]
+        );
+    }
+}
+
+#[test]
+fn the_frozen_set_may_change_at_a_resume_but_never_by_accident() {
+    let site = Site::mesh(3, Policy::Stored);
+    let (mut optimizer, mut unbroken_optimizer) = (adamw(), adamw());
+    let mut model = site.train(site.mlp(), &mut optimizer, 0..2);
+    let (checkpoint, _first) = saved(with_optimizer(&model, &optimizer));
+
+    // Frozen for one resume, and unfrozen for the next.
+    freeze_some(&mut model);
+    assert_says(
+        checkpoint.load(&mut model, &mut optimizer),
+        "`hidden.bias`: 13 of its elements are frozen in the module, and 0",
+    );
+    checkpoint
+        .with_frozen_set(FrozenSet::AsInModule)
+        .load(&mut model, &mut optimizer)
+        .unwrap();
+    let model = site.train(model, &mut optimizer, 2..3);
+    let (checkpoint, _second) = saved(with_optimizer(&model, &optimizer));
+    let (mut model, mut optimizer) = (lazy_mlp(&site.device), adamw());
+    checkpoint
+        .with_frozen_set(FrozenSet::AsInModule)
+        .load(&mut model, &mut optimizer)
+        .unwrap();
+
+    let mut unbroken = site.train(site.mlp(), &mut unbroken_optimizer, 0..2);
+    freeze_some(&mut unbroken);
+    unbroken = site.train(unbroken, &mut unbroken_optimizer, 2..3);
+    unbroken.unfreeze_matching(regex(".")).unwrap();
+    assert_eq!(
+        weights(&site.train(model, &mut optimizer, 3..5)),
+        weights(&site.train(unbroken, &mut unbroken_optimizer, 3..5))
+    );
+}
+
+#[test]
+fn a_background_save_is_of_its_moment_and_reports_its_error() {
+    for site in Site::all() {
+        let (folder, mut optimizer) = (tempdir().unwrap(), adamw());
+        let model = site.train(site.mlp(), &mut optimizer, 0..1);
+        let (want, snapshot) = (
+            state(&model, &optimizer),
+            with_optimizer(&model, &optimizer),
+        );
+        let model = site.train(model, &mut optimizer, 1..2);
+        let saving = Checkpoints::new(folder.path()).write_in_background(1, snapshot);
+        let mut model = site.train(model, &mut optimizer, 2..4);
+        let path = saving.wait().unwrap();
+        Checkpoint::open(&path)
+            .unwrap()
+            .load(&mut model, &mut optimizer)
+            .unwrap();
+        assert_eq!(state(&model, &optimizer), want);
+
+        let blocked = Checkpoints::new(path.join("manifest.json"));
+        assert_says(
+            blocked
+                .write_in_background(2, Snapshot::of(&model).unwrap())
+                .wait(),
+            "manifest.json",
+        );
+    }
+}
+
+#[test]
+fn random_draws_and_the_callers_state_go_on() {
+    let draw = |mesh: &Mesh| {
+        download(&DropoutConfig::new(0.5).init().forward(noise(
+            [5, 7],
+            0,
+            &mesh.device().autodiff(),
+        )))
+    };
+    let (four, two) = (Mesh::cpu(4).unwrap(), Mesh::cpu(2).unwrap());
+    let model = four.shard(Mlp::new(&plain())).unwrap();
+    draw(&four).unwrap();
+    let own = BTreeMap::from([("best".to_owned(), (0.1 + 0.2, u64::MAX))]);
+    let (checkpoint, _folder) = saved(with_optimizer(&model, &adamw()).with_state(&own).unwrap());
+    checkpoint
+        .load(&mut lazy_mlp(&two.device().autodiff()), &mut adamw())
+        .unwrap();
+    assert_eq!(draw(&two), draw(&four));
+    assert_eq!(checkpoint.state(), Ok(own));
+    assert_says(
+        Snapshot::of(&model).unwrap().with_state(&f64::NAN),
+        "does not survive JSON",
+    );
+}
+
+#[test]
+fn differences_are_listed_and_a_failed_load_changes_nothing() {
+    let matrix = |shape| Param::from_tensor(noise::<2>(shape, 1, &plain()));
+    let (checkpoint, _folder) = saved(
+        Snapshot::of(&(
+            matrix([2, 3]),
+            matrix([4, 5]),
+            Some(matrix([6, 7])),
+            None::<Mlp>,
+        ))
+        .unwrap(),
+    );
+    let zeros = |shape| Param::from_tensor(Tensor::<2>::zeros(shape, &plain()));
+    let mut other = (
+        zeros([2, 3]),
+        zeros([5, 4]),
+        None::<Mlp>,
+        Some(zeros([1, 1])),
+    );
+    let before = weights(&other);
+    let error = checkpoint.load_weights(&mut other).unwrap_err();
+    let expected = "missing: `3`; unexpected: `2`; misshapen: `1` ([4, 5] in the checkpoint, [5, 4] in the module)";
+    assert!(error.to_string().ends_with(expected), "{error}");
+    assert_eq!(weights(&other), before);
+
+    assert_eq!(
+        Error::Mismatch(checkpoint.load_partial(&mut other, None).unwrap()),
+        error
+    );
+    assert_eq!(
+        (&weights(&other)["0"], &weights(&other)["1"]),
+        (&matrix([2, 3]).to_data(), &before["1"])
+    );
+
+    let (mut model, site) = (Mlp::new(&plain()), Site::mesh(3, Policy::Stored));
+    let mut optimizer = adamw();
+    let (checkpoint, _folder) = saved(with_optimizer(
+        &site.train(site.mlp(), &mut optimizer, 0..1),
+        &optimizer,
+    ));
+    assert_says(
+        checkpoint.load(&mut model, &mut Optimizer::new(SgdConfig::new().build())),
+        "of FusedAdamW, not of Sgd",
+    );
+    for name in ["model-2.safetensors", "optimizer-1.safetensors"] {
+        let (path, mut fresh) = (checkpoint.folder().join(name), adamw());
+        let intact = fs::read(&path).unwrap();
+        fs::write(
+            &path,
+            [&intact[..intact.len() - 1], &[!intact[intact.len() - 1]]].concat(),
+        )
+        .unwrap();
+        assert_says(checkpoint.load(&mut model, &mut fresh), name);
+        assert_eq!(state(&model, &fresh), state(&Mlp::new(&plain()), &adamw()));
+        fs::write(&path, intact).unwrap();
+    }
+}
+
+#[test]
+fn frozen_weights_are_left_out_only_on_request_and_never_unnoticed() {
+    let mut model = Site::mesh(3, Policy::Stored).mlp();
+    model.freeze_matching(regex("hidden")).unwrap();
+    let (checkpoint, folder) = saved(Snapshot::of(&model).unwrap().without_frozen());
+    let mut other = lazy_mlp(&plain());
+    assert_says(
+        checkpoint.load_weights(&mut other),
+        "missing: `hidden.weight`, `hidden.bias`",
+    );
+    assert_says(
+        checkpoint.consolidate(folder.path().join("out"), Consolidation::new()),
+        "without its frozen weights",
+    );
+    assert_eq!(
+        checkpoint
+            .load_partial(&mut other, None)
+            .unwrap()
+            .missing
+            .len(),
+        2
+    );
+    assert_eq!(weights(&other.output), weights(&model.output));
+
+    let mut export = Export::new();
+    export.add_param("w", "output.weight");
+    assert_says(
+        Snapshot::of(&model).unwrap().with_export(export),
+        "`hidden.weight`: the export would leave it out",
+    );
+}
+
+/// Consolidates a module, and loads the result strictly through burn-store.
+fn consolidated<M: Module>(model: &M, mut blank: M) -> M {
+    let (checkpoint, folder) = saved(Snapshot::of(model).unwrap());
+    checkpoint
+        .consolidate(folder.path().join("out"), Consolidation::new())
+        .unwrap();
+    let applied = blank
+        .load_from(&mut SafetensorsStore::from_file(
+            folder.path().join("out/model.safetensors"),
+        ))
+        .unwrap();
+    assert!(applied.missing.is_empty() && applied.unused.is_empty());
+    blank
+}
+
+/// deepspeedai/DeepSpeed#1101: buffers were left out, and integers became floats.
+#[test]
+fn consolidation_keeps_buffers_and_integers() {
+    let site = Site::mesh(4, Policy::Stored);
+    let mut model = site.put(Normed::new(&plain()));
+    model.gradients(site.batch(0));
+    model.write_param("seen", [16_777_217]).unwrap();
+    model.freeze_matching(regex("layer")).unwrap();
+    let loaded = consolidated(&model, Normed::new(&plain()));
+    assert_eq!(weights(&loaded), weights(&model.valid()));
+    assert_ne!(floats(&weights(&loaded)["norm.running_mean"]), [0.0; 13]);
+    assert_eq!(
+        loaded.seen.val().into_data(),
+        TensorData::from([16_777_217i32])
+    );
+}
+
+/// deepspeedai/DeepSpeed#1317: padding ended up in the export.
+#[test]
+fn consolidation_keeps_odd_sizes_under_mixed_policies_and_layouts() {
+    let blank = || {
+        let layer = |(from, to, layout)| {
+            LinearConfig::new(from, to)
+                .with_layout(layout)
+                .init(&plain())
+        };
+        [
+            (1, 7, LinearLayout::Row),
+            (7, 13, LinearLayout::Col),
+            (13, 1, LinearLayout::Row),
+            (2, 3, LinearLayout::Row),
+        ]
+        .map(layer)
+        .to_vec()
+    };
+    let mut model = Site::mesh(4, Policy::Stored).put(blank());
+    model.set_policy(regex("^3"), Policy::Whole).unwrap();
+    assert_eq!(weights(&consolidated(&model, blank())), weights(&model));
+    let (mut loaded, (checkpoint, _folder)) = (blank(), saved(Snapshot::of(&model).unwrap()));
+    checkpoint.load_weights(&mut loaded).unwrap();
+    assert_eq!(weights(&loaded), weights(&model));
+}
+
+/// deepspeedai/DeepSpeed#1896 and verl-project/verl#7834: an export lost a tied head, and a lazy load
+/// untied it.
+#[test]
+fn a_tie_is_saved_once_and_comes_back_as_one_weight() {
+    let site = Site::mesh(3, Policy::Stored);
+    let step = |model: burn_shard_llm::CausalLm| {
+        let grads = Gradients::of(
+            &model,
+            model
+                .loss(indices([3, 6], 263, 0, &model.devices()[0]))
+                .backward(),
+        );
+        adamw().step(0.01, model, grads).unwrap()
+    };
+    let model = step(open("gpt2").load(&site.device).unwrap());
+    assert_eq!(
+        weights(&consolidated(&model, open("gpt2").load(&plain()).unwrap())),
+        weights(&model)
+    );
+
+    let (checkpoint, _folder) = saved(Snapshot::of(&model).unwrap());
+    assert!(
+        !fs::read_to_string(checkpoint.folder().join("manifest.json"))
+            .unwrap()
+            .contains("param/lm_head")
+    );
+    let (mesh, tied) = (Mesh::cpu(2).unwrap(), weights(&step(model)));
+    let mut loaded = open("gpt2").load(&mesh.device().autodiff()).unwrap();
+    let before = held(&mesh);
+    checkpoint.load_weights(&mut loaded).unwrap();
+    assert_eq!(held(&mesh), before);
+    assert_close(
+        &weights(&step(loaded))["lm_head.weight"],
+        &tied["transformer.wte.weight"],
+        2e-5,
+        "head",
+    );
+}
+
+/// huggingface/trl#4416: an adapter was saved as empty tensors.
+#[test]
+fn lora_of_rank_two_on_four_members_is_saved_reloaded_and_merged() {
+    let (site, source, ids) = (
+        Site::mesh(4, Policy::Stored),
+        open("qwen2"),
+        |device: &Device| indices([2, 6], 263, 0, device),
+    );
+    let adapted = |device| {
+        burn_shard_llm::Lora::new(2)
+            .apply(source.load(device).unwrap(), 0)
+            .unwrap()
+    };
+    let mut model = site.put(seeded(adapted(&site.device)));
+    let want = model.forward(ids(&site.device)).into_data();
+    model
+        .move_matching(regex(r"layers\.0"), &Device::flex())
+        .unwrap();
+
+    let (device, (checkpoint, folder)) = (plain(), saved(Snapshot::of(&model).unwrap()));
+    let mut loaded = adapted(&device);
+    checkpoint.load_weights(&mut loaded).unwrap();
+    assert_close(
+        &loaded.forward(ids(&device)).into_data(),
+        &want,
+        2e-5,
+        "reloaded",
+    );
+    assert_says(
+        checkpoint.load_weights(&mut source.load(&device).unwrap()),
+        "unexpected: `model.layers.0.self_attn.q_proj.weight.lora.a`",
+    );
+
+    source.export(&model, folder.path().join("merged")).unwrap();
+    let merged = Pretrained::open(folder.path().join("merged"))
+        .unwrap()
+        .load(&device)
+        .unwrap();
+    assert_close(
+        &merged.forward(ids(&device)).into_data(),
+        &want,
+        2e-5,
+        "merged",
+    );
+}
+
+#[derive(Module, Debug)]
+struct Everything {
+    adapted: Mlp,
+    normed: Normed,
+    first: Param<Tensor<2>>,
+    last: Param<Tensor<2>>,
+}
+
+impl Everything {
+    fn new(device: &Device) -> Self {
+        let first = Param::from_tensor(noise([5, 3], 1, device));
+        let adapted = seeded(Mlp::new(device).apply_lora(Lora::new(2, 4.0)));
+        Self {
+            adapted,
+            normed: Normed::new(device),
+            last: first.clone(),
+            first,
+        }
+    }
+}
+
+/// What users saved with a release must open in every later one, so this folder never changes. It was
+/// saved on three members, after one step on a gradient of 0.5 for `first`.
+#[test]
+fn a_version_1_checkpoint_opens() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("checkpoints/v1");
+    let (mut want, mut want_optimizer, mut grads) = (
+        Everything::new(&plain()),
+        burn_shard::AdamWConfig::new().init(),
+        Gradients::new(),
+    );
+    want.freeze_part(Part::of("last").slice(0, 1..3)).unwrap();
+    want.write_param("normed.seen", [7]).unwrap();
+    want.write_param("normed.norm.running_var", [2.0; 13])
+        .unwrap();
+    grads.write(&want, "first", [[0.5; 3]; 5]).unwrap();
+    let want = want_optimizer.step(0.1, want, grads).unwrap();
+
+    let checkpoint = Checkpoint::open(folder)
+        .unwrap()
+        .with_frozen_set(FrozenSet::AsSaved);
+    checkpoint.verify().unwrap();
+    let (mut model, mut optimizer) = (
+        Site::mesh(2, Policy::Stored).put(Everything::new(&plain())),
+        adamw(),
+    );
+    model
+        .edit_param("adapted.hidden.weight", |old: Tensor<2>| old * 0.0)
+        .unwrap();
+    checkpoint.load(&mut model, &mut optimizer).unwrap();
+    assert_all_close(
+        &state(&model, &optimizer),
+        &state(&want, &want_optimizer),
+        1e-7,
+    );
+    assert_eq!(
+        model
+            .read_param("normed.seen")
+            .unwrap()
+            .convert_dtype(DType::I32),
+        TensorData::from([7])
+    );
+    assert_eq!(
+        (checkpoint.step(), checkpoint.state()),
+        (1, Ok(("epoch".to_owned(), 3)))
+    );
+}
