@@ -72,8 +72,14 @@ class Comparison:
             saves = json.loads(run(measure, "saves", self.model, small).output)
             theirs = dcp["save_synced_seconds"]
             for name in ("synced", "pause"):
-                print(f"{name}: {saves[name]:.3f} s, {saves[name] / theirs:.3f} of DCP's {theirs} s")
-            print("a step beside a save: {step_beside:.2f} s, alone {step_alone:.2f} s".format(**saves))
+                print(
+                    f"{name}: {saves[name]:.3f} s, {saves[name] / theirs:.3f} of DCP's {theirs} s"
+                )
+            print(
+                "a step beside a save: {step_beside:.2f} s, alone {step_alone:.2f} s".format(
+                    **saves
+                )
+            )
 
             theirs, peak = dcp["consolidate_process_seconds"], dcp["consolidate_peak_rss_mib"]
             ours = run(command, "consolidate", small, out)

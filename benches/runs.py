@@ -59,7 +59,7 @@ def peer(model: object, rows: int, tokens: int, steps: int, flags: str) -> dict[
 
 
 def finetune(binary: Path, model: object, rows: int, tokens: int, steps: int, flags: str) -> Step:
-    """Train on random tokens, with as many inputs a row as the peers have, and no clip like them."""
+    """Train as the peers do: on random tokens, with as many inputs a row, and with no clip."""
     with tempfile.TemporaryDirectory() as folder:
         data, out, draws = Path(folder, "rows.jsonl"), Path(folder, "out"), random.Random(0)
         ids = ([draws.randrange(256) for _ in range(tokens + 1)] for _ in range(rows * steps))

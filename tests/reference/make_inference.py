@@ -38,7 +38,10 @@ def chat_loss(model: Any, tokenizer: Any, chats: list[Any]) -> tuple[float, int]
         )
         for index, message in enumerate(messages):
             if message["role"] == "assistant":
-                start, end = len(ids(messages[:index], True)), len(ids(messages[: index + 1], False))
+                start, end = (
+                    len(ids(messages[:index], True)),
+                    len(ids(messages[: index + 1], False)),
+                )
                 total += losses[start - 1 : end - 1].sum().item()
                 count += end - start
     return total / count, count
@@ -51,7 +54,9 @@ def record(cases: Path, name: str) -> dict[str, Any]:
     lines = (cases / "chats.jsonl").read_text().splitlines()
     loss, tokens = chat_loss(model, tokenizer, [json.loads(line)["messages"] for line in lines])
     messages = [{"role": "user", "content": "Hello"}]
-    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    prompt = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt"
+    )
     ids = model.generate(**prompt, max_new_tokens=16, do_sample=False)
     reply = tokenizer.decode(ids[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
     return {"model": name, "loss": loss, "tokens": tokens, "reply": reply}

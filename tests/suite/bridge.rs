@@ -37,28 +37,28 @@ fn a_bad_index_names_the_op_and_leaves_the_mesh_usable() {
 #[test]
 fn a_fallback_is_right_and_counted_or_in_strict_mode_an_error() {
     let mesh = Mesh::cpu(3).unwrap();
-    let sorted = |x: Tensor<1>| download(&x.sort(0));
+    let scanned = |x: Tensor<1>| download(&x.cumsum(0));
     let x = noise([7], 0, &Device::flex());
-    assert_eq!(sorted(mesh.split(x.clone())), sorted(x.clone()));
+    assert_eq!(scanned(mesh.split(x.clone())), scanned(x.clone()));
 
     let report = mesh.report().unwrap();
-    assert_eq!(report.fallbacks, [("Sort".to_owned(), 1)].into());
+    assert_eq!(report.fallbacks, [("CumSum".to_owned(), 1)].into());
     let table =
         "member        held        peak    received\n     0         0 B        68 B        16 B\n";
     assert!(report.to_string().starts_with(table), "{report}");
     assert!(
-        report.to_string().ends_with("fallbacks: Sort × 1"),
+        report.to_string().ends_with("fallbacks: CumSum × 1"),
         "{report}"
     );
 
     mesh.set_strict(true).unwrap();
-    let message = sorted(mesh.split(x.clone())).unwrap_err().to_string();
+    let message = scanned(mesh.split(x.clone())).unwrap_err().to_string();
     assert!(
-        message.contains("Sort of ([7] split") && message.contains("strict"),
+        message.contains("CumSum of ([7] split") && message.contains("strict"),
         "{message}"
     );
     mesh.set_strict(false).unwrap();
-    assert_eq!(sorted(mesh.split(x.clone())), sorted(x));
+    assert_eq!(scanned(mesh.split(x.clone())), scanned(x));
 }
 
 #[test]
@@ -131,4 +131,14 @@ fn data_that_looks_like_an_op_is_left_alone() {
     let data = TensorData::new(b"\x81\xa7BaseInt\x81\xa4Cast\x92\x01\x02".to_vec(), [18]);
     let bytes = Tensor::<1, Int>::from_data(data.clone(), (&mesh.device(), data.dtype()));
     assert_eq!(bytes.into_data(), data);
+}
+
+#[test]
+fn floats_and_booleans_are_permuted_and_flipped_under_fusion_too() {
+    let moved = |x: Tensor<2>| {
+        let x = x.permute([1, 0]).flip([0]);
+        [download(&x), download(&x.greater_scalar(0).permute([1, 0]))]
+    };
+    let x = noise([5, 4], 0, &Device::flex());
+    assert_eq!(moved(Mesh::cpu(3).unwrap().split(x.clone())), moved(x));
 }

@@ -2,8 +2,8 @@
 //! PyTorch.
 
 use burn::prelude::*;
-use burn_shard::{Gradients, Mesh, download};
-use burn_shard_llm::Pretrained;
+use burn_shard::{Gradients, Mesh, Policy, download};
+use burn_shard_llm::{CausalLm, Lora, Pretrained};
 
 use crate::support::*;
 
@@ -32,7 +32,7 @@ fn pass(source: &Pretrained, mesh: Option<&Mesh>, shape: [usize; 2]) -> Named {
 
 #[test]
 fn no_op_falls_back_and_no_gradient_is_whole() {
-    for name in ["llama", "qwen2", "gpt2"] {
+    for name in ["llama", "qwen2", "gpt2", "recent/qwen3"] {
         let source = open(name);
         // Uneven slices, fewer rows than members, one row, and one token.
         for (members, shape) in [
@@ -97,4 +97,39 @@ fn an_export_loads_to_the_same_weights() {
             .contains("another config")
     );
     assert_eq!(folder.path().read_dir().unwrap().count(), 3);
+}
+
+#[test]
+fn low_rank_gradients_are_those_of_the_merged_weight() {
+    for name in ["llama", "gpt2"] {
+        let site = Site::mesh(3, Policy::Stored);
+        let adapted = seeded(
+            Lora::new(2)
+                .apply(open(name).load(&plain()).unwrap(), 0)
+                .unwrap(),
+        );
+        let (merged, adapted) = (adapted.clone().materialize().unfreeze(), site.put(adapted));
+        let grads = |model: &CausalLm| {
+            let loss = model.loss(indices([4, 7], 263, 0, &model.devices()[0]));
+            gradients(model, &Gradients::of(model, loss.backward()))
+        };
+        let (got, dense, factors) = (grads(&adapted), grads(&merged), weights(&adapted));
+        let matrix = |data: &TensorData| Tensor::<2>::from_data(data.clone(), &Device::flex());
+        let mut want = Named::new();
+        for weight in factors
+            .keys()
+            .filter_map(|name| name.strip_suffix(".lora.a"))
+        {
+            let [a, b] = ["a", "b"].map(|factor| format!("{weight}.lora.{factor}"));
+            let grad = matrix(&dense[weight]) * 2.0;
+            want.insert(
+                a.clone(),
+                grad.clone()
+                    .matmul(matrix(&factors[&b]).transpose())
+                    .into_data(),
+            );
+            want.insert(b, matrix(&factors[&a]).transpose().matmul(grad).into_data());
+        }
+        assert_all_close(&got, &want, 2e-5);
+    }
 }

@@ -70,6 +70,7 @@ const NOT_SENT_HERE: &[&str] = &[
 ];
 
 #[test]
+#[cfg_attr(feature = "fusion", ignore = "fusion decomposes other ops")]
 fn the_cases_call_every_op() {
     let mesh = Mesh::cpu(2).unwrap();
     for case in FAMILIES.into_iter().flatten() {

@@ -1,7 +1,7 @@
 //! Layers with Hugging Face's parameter names and layouts.
 
 use burn::{
-    module::Param,
+    module::{Param, ParamId},
     nn::Initializer,
     prelude::*,
     tensor::{DType, module::layer_norm},
@@ -14,6 +14,15 @@ pub(crate) enum Layout {
     OutIn,
     /// As GPT-2 does.
     InOut,
+}
+
+impl Layout {
+    fn apply(self, x: Tensor<2>, weight: Tensor<2>) -> Tensor<2> {
+        match self {
+            Self::OutIn => ops::project(x, weight),
+            Self::InOut => x.matmul(weight),
+        }
+    }
 }
 
 #[derive(Module, Debug)]
@@ -50,20 +59,37 @@ impl Linear {
     }
 
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        let apply = match self.layout {
-            Layout::OutIn => ops::project,
-            Layout::InOut => Tensor::matmul,
-        };
+        self.forward_with(x.clone(), |first| self.layout.apply(x, first.val()))
+    }
+
+    /// `forward(swiglu(gate, up))`. Under a frozen weight only an adapter would keep that input, the
+    /// widest of a block, so it makes the input again instead.
+    pub fn forward_gated(&self, gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
+        let layout = self.layout;
+        self.forward_with(ops::swiglu(gate.clone(), up.clone()), |first| {
+            let inputs = (first.clone(), Param::initialized(ParamId::new(), up));
+            ops::recompute(&inputs, gate, move |(first, up), gate| {
+                layout.apply(ops::swiglu(gate, up.val()), first.val())
+            })
+        })
+    }
+
+    /// `reduce` applies an adapter's first factor to `x`.
+    fn forward_with(
+        &self,
+        x: Tensor<2>,
+        reduce: impl FnOnce(&Param<Tensor<2>>) -> Tensor<2>,
+    ) -> Tensor<2> {
         let y = match self.weight.adapter() {
-            None => apply(x, self.weight.val()),
+            None => self.layout.apply(x, self.weight.val()),
             // `val` would form the dense update.
             Some(lora) => {
                 let [first, second] = match self.layout {
                     Layout::OutIn => [&lora.b, &lora.a],
                     Layout::InOut => [&lora.a, &lora.b],
                 };
-                let low_rank = apply(x.clone(), first.val()) * lora.scale;
-                apply(x, self.weight.base()) + apply(low_rank, second.val())
+                self.layout.apply(x, self.weight.base())
+                    + self.layout.apply(reduce(first) * lora.scale, second.val())
             }
         };
         self.bias

@@ -140,9 +140,9 @@ impl Attention {
 impl Mlp {
     fn forward(&self, x: Tensor<2>, activation: Activation) -> Tensor<2> {
         let (gate, up) = (self.gate_proj.forward(x.clone()), self.up_proj.forward(x));
-        self.down_proj.forward(match activation {
-            Activation::Silu => ops::swiglu(gate, up),
-            other => other.apply(gate) * up,
-        })
+        match activation {
+            Activation::Silu => self.down_proj.forward_gated(gate, up),
+            other => self.down_proj.forward(other.apply(gate) * up),
+        }
     }
 }
