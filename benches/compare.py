@@ -1,6 +1,6 @@
 """Measure burn-shard on the CPU beside PyTorch's FSDP2 and DCP, and beside itself.
 
-    python benches/compare.py [step] [scaling] [methods] [recompute] [checkpoint]
+    python benches/compare.py [step] [overhead] [scaling] [methods] [recompute] [checkpoint]
 
 It builds the release binaries first. The Python that runs it needs torch and transformers, and
 the checkpoint part needs 15 GB in the temporary folder. The workload is a full fp32 fine-tune on
@@ -45,9 +45,20 @@ class Comparison:
         print(f"  beside FSDP2: {self.two_members.over(fsdp2)}")
         single = peer(self.model, ROWS, TOKENS, self.steps, "--engine single --no-save")
         print(f"unsharded PyTorch: {Step(single['step_seconds'], single['train_peak_rss_mib'])}")
-        plain = self.ours("--devices plain")
-        print(f"  cpu:2 beside it: {self.two_members.over(plain)}")
-        print(f"  beside plain: {self.ours('--devices cpu:1').over(plain)}")
+
+    def overhead(self) -> None:
+        """The differences are smaller than a shared machine's drift, so the runs take turns."""
+        runs: dict[str, list[Step]] = {"plain": [], "cpu:1": [], "cpu:2": []}
+        for _ in range(3):
+            for devices, results in runs.items():
+                results.append(self.ours(f"--devices {devices}"))
+        medians = {
+            devices: sorted(results, key=lambda step: step.seconds)[1]
+            for devices, results in runs.items()
+        }
+        plain = medians.pop("plain")
+        for devices, median in medians.items():
+            print(f"  {devices} beside plain: {median.over(plain)}")
 
     def scaling(self) -> None:
         base = self.two_members
@@ -93,7 +104,7 @@ class Comparison:
 
 
 def main() -> None:
-    parts = ["step", "scaling", "methods", "recompute", "checkpoint"]
+    parts = ["step", "overhead", "scaling", "methods", "recompute", "checkpoint"]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -14,7 +14,9 @@ use burn::{
     prelude::*,
     remote::{ConnectError, RemoteHost},
 };
-use burn_shard::{Mesh, download, upload};
+use burn_shard::{
+    Checkpoint, Checkpoints, Consolidation, Mesh, NamedParams, Snapshot, download, upload,
+};
 
 fn alone() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
@@ -38,6 +40,16 @@ fn own_sockets(table: &str) -> BTreeSet<(String, String)> {
     rows.filter(|row| own.contains(&format!("socket:[{}]", row[9])))
         .map(|row| (row[1].to_owned(), row[3].to_owned()))
         .collect()
+}
+
+/// Writing 5 to `clear_refs` starts it afresh.
+fn peak_resident_kib() -> u64 {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let line = status
+        .lines()
+        .find(|line| line.starts_with("VmHWM"))
+        .unwrap();
+    line.split_whitespace().nth(1).unwrap().parse().unwrap()
 }
 
 fn use_mesh(members: usize) {
@@ -104,7 +116,7 @@ fn a_mesh_listens_on_loopback_only_and_needs_its_token() {
 }
 
 #[test]
-fn a_weight_of_more_than_a_gibibyte_goes_to_a_mesh_and_back() {
+fn a_weight_of_more_than_a_gibibyte_is_moved_saved_consolidated_and_loaded() {
     const SHAPE: [usize; 2] = [16_387, 16_384];
     let _alone = alone();
     let (three, two) = (Mesh::cpu(3).unwrap(), Mesh::cpu(2).unwrap());
@@ -116,7 +128,22 @@ fn a_weight_of_more_than_a_gibibyte_goes_to_a_mesh_and_back() {
     assert!(size_of_val(values.as_slice()) > 1 << 30);
 
     let weight = upload::<2>(TensorData::new(values, SHAPE), &three.device()).unwrap();
-    let weight = two.shard(Param::from_tensor(weight)).unwrap().val();
+    let mut weight = two.shard(Param::from_tensor(weight)).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let saved = Checkpoints::new(folder.path()).write(1, Snapshot::of(&weight).unwrap());
+    let checkpoint = Checkpoint::open(saved.unwrap()).unwrap();
+
+    // deepspeedai/DeepSpeed#4025: consolidation needed more memory than the model.
+    fs::write("/proc/self/clear_refs", "5").unwrap();
+    let before = peak_resident_kib();
+    checkpoint
+        .consolidate(folder.path().join("out"), Consolidation::new())
+        .unwrap();
+    assert!(peak_resident_kib() < before + 32 * 1024);
+
+    weight.edit_param("", |old: Tensor<2>| old * 0.0).unwrap();
+    checkpoint.load_weights(&mut weight).unwrap();
+    let weight = weight.val();
     assert_eq!(weight.clone().sum().into_scalar::<f32>(), 7.0);
     let data = download(&weight).unwrap();
     assert_eq!(

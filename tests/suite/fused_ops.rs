@@ -185,7 +185,7 @@ fn a_token_outside_a_sharded_table_is_an_error() {
     for id in [-1, 11] {
         assert_says(
             download(&table.forward(Tensor::from_ints([[0, id]], &mesh.device()))),
-            "Embedding of",
+            "of ([11, 3] stored",
         );
     }
 }

@@ -122,3 +122,11 @@ fn a_device_without_bf16_refuses_it() {
         device.supports_dtype(DType::BF16)
     );
 }
+
+#[test]
+fn running_statistics_are_refused_by_name() {
+    assert_says(
+        Normed::new(&plain()).in_precision(BF16),
+        "`norm.running_mean`: running statistics",
+    );
+}

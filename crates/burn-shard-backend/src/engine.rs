@@ -23,6 +23,7 @@ use crate::{
     host::{self, Pieces},
     member::Members,
     plan::{Plan, plan},
+    repair::repaired,
     rules::{self, Call, Rule},
     tensor::MeshTensor,
     windows,
@@ -187,6 +188,7 @@ impl<B: MemberBackend> Engine<B> {
             OperationIr::Drop(ir) => return drop(self.tensors.remove(&ir.id)),
             _ => {}
         }
+        let op = repaired(op);
         let outputs = self.take(op.inputs()).and_then(|inputs| {
             let call = rules::lookup(&op);
             *self.calls.entry(call.name).or_default() += 1;

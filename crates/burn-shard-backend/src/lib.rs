@@ -16,6 +16,7 @@ mod ledger;
 mod member;
 mod placement;
 mod plan;
+mod repair;
 mod router;
 mod rules;
 mod tensor;

@@ -154,8 +154,8 @@ impl<B: MemberBackend> Member<B> {
     /// Runs an op on this member's own shards. The op's shapes and slices become the local ones:
     /// the shapes of `inputs`, and `outputs`.
     pub fn run(&self, op: &OperationIr, inputs: Vec<Shard<B>>, outputs: &[Shape]) -> Vec<Shard<B>> {
-        let mut op = with_true_kind(op.clone());
-let whole = op.inputs().next().map(|input| input.shape.clone());
+        let mut op = op.clone();
+        let whole = op.inputs().next().map(|input| input.shape.clone());
         let shapes: Vec<_> = inputs.iter().map(Shard::shape).collect();
         op.visit_mut(&mut Localize {
             inputs: &shapes,
@@ -209,21 +209,6 @@ let whole = op.inputs().next().map(|input| input.shape.clone());
                 outputs.into_iter().map(take).collect()
             }
         }
-    }
-}
-
-/// Burn 0.22.1's fusion sends the permutations and flips of every kind of tensor as integer ops.
-fn with_true_kind(op: OperationIr) -> OperationIr {
-    let dtype = op.outputs().next().map(|output| output.dtype);
-    match (op, dtype) {
-        (OperationIr::BaseInt(op @ (BaseOperationIr::Permute(_) | BaseOperationIr::Flip(_))), Some(dtype)) => {
-            match dtype {
-                DType::Bool(_) => OperationIr::BaseBool(op),
-                dtype if dtype.is_float() => OperationIr::BaseFloat(op),
-                _ => OperationIr::BaseInt(op),
-            }
-        }
-        (op, _) => op,
     }
 }
 

@@ -123,7 +123,7 @@ pub(crate) fn fills_a_row<B: MemberBackend>(op: &OperationIr, inputs: &[MeshTens
     let is_unbuilt_matrix =
         |x: &MeshTensor<B>| x.placement == Placement::Deferred && Placement::is_matrix(&x.shape);
     is_unbuilt_matrix(&inputs[0])
-        && inputs[1].placement == Placement::Replicated
+        && !inputs[1].is_spread()
         && !Placement::is_matrix(&inputs[1].shape)
         && assign.ranges.iter().all(|slice| slice.step == 1)
 }

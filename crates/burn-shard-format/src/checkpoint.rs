@@ -28,9 +28,10 @@ impl Checkpoint {
                 "is a file: name the checkpoint's folder",
             ));
         }
-        let is_step = path
-            .file_name()
-            .is_some_and(|name| name.to_string_lossy().starts_with("step-"));
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let is_step = name
+            .strip_prefix("step-")
+            .is_some_and(|step| step.parse::<u64>().is_ok());
         if is_step || path.join(MANIFEST_FILE).exists() {
             return Self::open_folder(path);
         }

@@ -51,7 +51,6 @@ const NOT_SENT_HERE: &[&str] = &[
     "LinearXBackward",
     "LinearWeightBackward",
     "LinearBiasBackward",
-    "IsNan",
     "IsInf",
     "CtcLoss",
     "CtcLossBackward",

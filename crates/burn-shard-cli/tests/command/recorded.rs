@@ -134,7 +134,6 @@ fn with_whole_weights_on_two_members() {
     check("--devices cpu:2 --shard optimizer", |_| true);
 }
 
-/// meta-pytorch/torchtune#1875: micro-batches with few targets weighed as much as those with many.
 #[test]
 fn in_micro_batches_on_three_members() {
     check("--devices cpu:3 --micro-batch 2", |_| true);

@@ -277,3 +277,39 @@ fn both_spellings_of_a_config_give_the_same_model() {
     assert_eq!(loss("old"), loss("@llama"));
     assert_ne!(loss("unscaled"), loss("@llama"));
 }
+
+/// meta-pytorch/torchtune#1875: a micro-batch with one target weighed as much as one with nine.
+#[test]
+fn every_target_weighs_the_same_however_the_rows_are_divided() {
+    let scratch = Scratch::new();
+    let rows = [
+        json!({"input_ids": [5, 6]}),
+        json!({"input_ids": Vec::from_iter(10..20)}),
+    ];
+    let [one, nine] = rows.clone().map(|row| {
+        scratch.write("row.jsonl", row.to_string());
+        scratch.eval("--model @llama --data row.jsonl")["loss"]
+            .as_f64()
+            .unwrap()
+    });
+    scratch.write("rows.jsonl", json!(rows).to_string());
+    for (out, flags) in [
+        ("whole", "--devices plain"),
+        ("members", "--devices cpu:3"),
+        ("passes", "--micro-batch 1"),
+    ] {
+        scratch.run(&format!(
+            "finetune --model @llama --data rows.jsonl --out {out} {flags}"
+        ));
+        assert_near(
+            &scratch.column(out, "loss"),
+            &[(one + 9.0 * nine) / 10.0],
+            1e-6,
+        );
+        assert_near(
+            &scratch.column(out, "grad_norm"),
+            &scratch.column("whole", "grad_norm"),
+            1e-5,
+        );
+    }
+}

@@ -29,7 +29,7 @@ const LISTS: [&str; 7] = [
 const END: &str = "\u{1}end\u{1}";
 
 pub(super) struct Header {
-    lines_above: usize,
+    pub lines_above: usize,
     separator: u8,
     pub columns: usize,
     names: Vec<String>,

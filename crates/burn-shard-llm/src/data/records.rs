@@ -126,14 +126,13 @@ pub(super) fn open(path: &Path) -> Result<Records, Error> {
     if ["json", "jsonl", "ndjson"].contains(&extension) || opens(b'{', b"\"") || opens(b'[', b"{") {
         return Ok(json_objects(text, path));
     }
+    let is_named_text = ["txt", "md", "text"].contains(&extension);
     match delimited::find_header(&head) {
-        // A first line that is just the word "text" makes no table of a text file.
-        Some(header) if header.columns > 1 || !["txt", "md", "text"].contains(&extension) => {
+        // Prose may hold a line that reads like a header, which makes no table of it.
+        Some(header) if !is_named_text || (header.columns > 1 && header.lines_above == 0) => {
             delimited::rows(text, header, path)
         }
-        _ if ["txt", "md", "text"].contains(&extension) || start.is_empty() => {
-            Ok(lines(text, path))
-        }
+        _ if is_named_text || start.is_empty() => Ok(lines(text, path)),
         _ => Err(Error::file(
             &path,
             "has no header with the columns `text`, `prompt` and `completion`, `instruction` and `output`, \

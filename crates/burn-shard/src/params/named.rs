@@ -125,7 +125,8 @@ pub trait NamedParams: Module {
     }
 
     /// The module with each weight cast at each use, for mixed precision. On a mesh the cast comes
-    /// before the gather. The weights, their gradients and buffers keep their own dtype.
+    /// before the gather. The weights and their gradients keep their own dtype. A module with running
+    /// statistics is refused.
     fn in_precision(&self, dtype: FloatDType) -> Result<View<'_, Self>, Error> {
         View::in_precision(self, dtype)
     }

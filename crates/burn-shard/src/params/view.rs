@@ -32,9 +32,12 @@ impl<'a, M: Module> View<'a, M> {
         for entry in params
             .entries
             .iter_mut()
-            .filter(|entry| entry.role == Role::Weight)
+            .filter(|entry| entry.role != Role::Table)
         {
             if entry.dtype() != DType::from(dtype) {
+                if entry.role == Role::Running {
+                    return Err(entry.error("running statistics are not cast, so their layer would mix dtypes: take the view of the other submodules"));
+                }
                 AnyTensor::check_dtype(dtype.into(), &entry.device())
                     .map_err(|e| entry.error(e))?;
                 entry.at_each_use(PerUse::Cast(dtype));

@@ -1,0 +1,28 @@
+//! Ops that Burn 0.22.1 sends in a form that a member would get wrong.
+
+use burn_backend::DType;
+use burn_ir::{BaseOperationIr, FloatOperationIr, OperationIr, TensorStatus, UnaryOpIr};
+
+pub(crate) fn repaired(op: OperationIr) -> OperationIr {
+    let dtype = op.outputs().next().map(|output| output.dtype);
+    match op {
+        // Fusion sends the permutations and flips of every kind of tensor as integer ops.
+        OperationIr::BaseInt(op @ (BaseOperationIr::Permute(_) | BaseOperationIr::Flip(_))) => {
+            match dtype {
+                Some(DType::Bool(_)) => OperationIr::BaseBool(op),
+                Some(dtype) if dtype.is_float() => OperationIr::BaseFloat(op),
+                _ => OperationIr::BaseInt(op),
+            }
+        }
+        // The router spells `is_nan` as `x != x`, which on wgpu is false for a NaN too.
+        OperationIr::BaseFloat(BaseOperationIr::NotEqual(op)) if op.lhs.id == op.rhs.id => {
+            let is_last_use = op.lhs.status == TensorStatus::ReadWrite;
+            let input = if is_last_use { op.lhs } else { op.rhs };
+            OperationIr::Float(
+                input.dtype,
+                FloatOperationIr::IsNan(UnaryOpIr { input, out: op.out }),
+            )
+        }
+        op => op,
+    }
+}
