@@ -107,10 +107,7 @@ fn a_mesh_listens_on_loopback_only_and_needs_its_token() {
             RemoteHost::websocket(&url).with_credential("a guess"),
         ] {
             let refusal = Device::remote_options(&host).init().unwrap_err();
-            assert!(
-                matches!(refusal, ConnectError::Unauthorized { .. }),
-                "{refusal}"
-            );
+            assert!(matches!(refusal, ConnectError::Unauthorized), "{refusal}");
         }
     }
 }

@@ -120,7 +120,7 @@ fn causal_attention() {
 
 #[test]
 fn linear_cross_entropy() {
-    let targets = |device| indices([9], 700, 0, &device).slice_fill([4..5], -100);
+    let targets = |device| indices([9], 700, 0, &device).slice_fill(4..5, -100);
     assert_alike(
         [9 * 3, 700 * 3],
         |[x, weight]| {

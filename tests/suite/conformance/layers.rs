@@ -16,7 +16,7 @@ cases! {
     };
     gradients "linear" => |t| {
         let (x, weight, bias) = (t.float([3, 2, 5]), t.float([5, 4]), t.float([4]));
-        t.check(linear(x.clone().slice([0..1]), weight.clone(), None));
+        t.check(linear(x.clone().slice(0..1), weight.clone(), None));
         t.check(linear(x, weight, Some(bias)));
     };
     gradients "conv1d" => |t| {

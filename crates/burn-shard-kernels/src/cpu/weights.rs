@@ -22,6 +22,7 @@ pub(super) fn adamw(step: &AdamWStep, tensors: [FlexTensor; 4]) -> [FlexTensor; 
     chunks.into_par_iter().for_each(|(w, g, m, v)| {
         vectorised!({
             // A copy, which the compiler knows that no write below can change.
+            #[allow(clippy::redundant_locals)]
             let k = k;
             for (((w, g), m), v) in w.iter_mut().zip(g).zip(m).zip(v) {
                 let g = k.grad_scale * g;

@@ -108,6 +108,7 @@ fn rms_norm_input_gradient_kernel<E: Float, N: Size>(
 }
 
 /// Each unit adds up one vector of columns over a run of rows.
+#[allow(clippy::needless_range_loop, reason = "kernels have no iterators")]
 #[cube(launch, create_dummy_kernel, address_type = "dynamic")]
 fn rms_norm_weight_gradient_kernel<E: Float, N: Size>(
     x: &[Vector<E, N>],

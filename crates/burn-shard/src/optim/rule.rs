@@ -46,6 +46,7 @@ pub(crate) struct State {
 }
 
 #[derive(Clone)]
+#[allow(clippy::large_enum_variant, reason = "the large one is the usual one")]
 enum Values {
     Moments { tensors: [AnyTensor; 2], time: u64 },
     Burn(DynState),
