@@ -127,6 +127,7 @@ fn a_text_is_its_tokens_and_the_end_of_text() {
         ("a.jsonl", "{\"text\": \"abc\"}\n{\"text\": \"d\"}"),
         ("a.txt", "abc\r\n\r\nd\r\n"),
         ("a.csv", "text,label\nabc,1\nd,0"),
+        ("a.csv", "label, text\n1, abc\n0, d"),
     ] {
         assert_eq!(eval(name, content), want, "{name}");
     }
@@ -234,6 +235,11 @@ fn a_broken_file_names_its_line_and_its_cause() {
             "a.csv",
             b"text\na\n\"b\nc\n".to_vec(),
             "a.csv, line 3: a quote in the row that starts here is never closed",
+        ),
+        (
+            "a.csv",
+            b"label, text\n1, \"a\"\n".to_vec(),
+            "a.csv, line 2: a space stands between a separator and a quote",
         ),
         (
             "a.csv",

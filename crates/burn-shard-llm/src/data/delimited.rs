@@ -31,6 +31,8 @@ const END: &str = "\u{1}end\u{1}";
 pub(super) struct Header {
     pub lines_above: usize,
     separator: u8,
+    /// Whether a space follows each separator, and so belongs to no cell.
+    is_spaced: bool,
     pub columns: usize,
     names: Vec<String>,
 }
@@ -60,6 +62,7 @@ pub(super) fn find_header(head: &[u8]) -> Option<Header> {
             is_header.then_some(Header {
                 lines_above,
                 separator: *separator,
+                is_spaced: cells.iter().skip(1).all(|cell| cell.starts_with(' ')),
                 columns: names.len(),
                 names,
             })
@@ -72,6 +75,7 @@ pub(super) fn rows(text: Bytes, header: Header, path: PathBuf) -> Result<Records
     let Header {
         lines_above,
         separator,
+        is_spaced,
         names,
         ..
     } = header;
@@ -112,7 +116,7 @@ pub(super) fn rows(text: Bytes, header: Header, path: PathBuf) -> Result<Records
                 return Ok(None);
             }
             if let Some(fields) =
-                fields(&names, &cells).map_err(|problem| place.error(&path, problem))?
+                fields(&names, &cells, is_spaced).map_err(|problem| place.error(&path, problem))?
             {
                 return Ok(Some(Record { place, fields }));
             }
@@ -121,12 +125,22 @@ pub(super) fn rows(text: Bytes, header: Header, path: PathBuf) -> Result<Records
 }
 
 /// `None` for an empty row, or for the header again, as where files were joined.
-fn fields(names: &[String], cells: &ByteRecord) -> Result<Option<Map<String, Value>>, String> {
-    let cells: Vec<_> = cells
+fn fields(
+    names: &[String],
+    cells: &ByteRecord,
+    is_spaced: bool,
+) -> Result<Option<Map<String, Value>>, String> {
+    let mut cells: Vec<_> = cells
         .iter()
         .map(str::from_utf8)
         .collect::<Result<_, _>>()
         .map_err(|_| NOT_UTF8)?;
+    for cell in cells.iter_mut().skip(1).filter(|_| is_spaced) {
+        if cell.starts_with(" \"") {
+            return Err("a space stands between a separator and a quote: remove it".into());
+        }
+        *cell = cell.strip_prefix(' ').unwrap_or(cell);
+    }
     let is_blank = |cell: &&str| cell.trim().is_empty();
     if cells.iter().all(is_blank)
         || names.len() > 1
