@@ -133,7 +133,9 @@ cases! {
         t.check(x.clone().cast(DType::F16).cast(DType::F32));
         t.check(x.clone().int().float());
         t.check(x.clone().int().cast(DType::I64).add_scalar(1i64 << 40));
- t.check(x.clone().abs().int().cast(DType::U8));
+        // WGSL has no bytes.
+        let narrow = if x.device().supports_dtype(DType::U8) { DType::U8 } else { DType::U32 };
+        t.check(x.clone().abs().int().cast(narrow));
         t.check(x.clone().greater_scalar(0).int());
         t.check(x.lower_scalar(0).float());
     };

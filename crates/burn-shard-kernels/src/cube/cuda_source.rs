@@ -1,5 +1,4 @@
-//! Compiles kernels to CUDA C++, which takes no GPU. They are defined by launching them on wgpu,
-//! whose results are not looked at, so it need not support their dtype.
+//! Compiles kernels to CUDA C++, which takes no GPU. They are defined by launching them on wgpu.
 
 use std::{cell::RefCell, collections::BTreeMap, env, fs, path::Path};
 
@@ -40,7 +39,7 @@ fn every_kernel_compiles_to_cuda() {
         .sum();
     let device = cubecl::wgpu::WgpuDevice::default().into();
 
-    for (dtype, spelling) in [(DType::F32, "float"), (DType::BF16, "__nv_bfloat16")] {
+    for (dtype, spelling) in [(DType::F32, "float"), (DType::F16, "__half")] {
         SOURCES.set(Some(BTreeMap::new()));
         for (kernel, inputs) in calls::<CubeBackend>(&device, dtype) {
             let shard = CubeBackend::float_cast(inputs[0].clone(), FloatDType::from(dtype));
