@@ -13,6 +13,8 @@ use super::{from_values, is_f32};
 /// The most rows and columns in a tile. The inner dimension is never cut, so that a result does not
 /// depend on the number of threads.
 const TILE: [usize; 2] = [512, 768];
+/// Below this, packing the operands once more costs more than another thread gains.
+const SHORTEST_SIDE: usize = 128;
 
 pub(super) fn matmul(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
     let dtype = lhs.dtype();
@@ -28,8 +30,10 @@ pub(super) fn matmul(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
     let ([rows, inner], [rhs_inner, columns]) = (lhs.shape().dims(), rhs.shape().dims());
     assert_eq!(inner, rhs_inner, "matmul: inner dimensions must match");
 
-    let even = |len: usize, most: usize| len.div_ceil(len.div_ceil(most));
-    let (height, width) = (even(rows, TILE[0]), even(columns, TILE[1]));
+    // Within the pool, at least one other member is at work beside this one.
+    let sharers = 1 + usize::from(rayon::current_thread_index().is_some());
+    let threads = rayon::current_num_threads().div_ceil(sharers);
+    let [height, width] = tile([rows, columns], threads);
     let across = columns.div_ceil(width);
     let mut values = vec![0.0f32; rows * columns];
     let out = Output(values.as_mut_ptr());
@@ -47,6 +51,20 @@ pub(super) fn matmul(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
             }
         });
     from_values(values, Shape::new([rows, columns]))
+}
+
+/// The size of the tiles of an output, which keep `threads` equally busy where it is large enough.
+fn tile(shape: [usize; 2], threads: usize) -> [usize; 2] {
+    let mut cuts = [0, 1].map(|dim| shape[dim].div_ceil(TILE[dim]));
+    loop {
+        let sides = [0, 1].map(|dim| shape[dim].div_ceil(cuts[dim]));
+        let (tiles, longer) = (cuts[0] * cuts[1], usize::from(sides[1] > sides[0]));
+        let is_balanced = tiles.is_multiple_of(threads) || tiles >= 4 * threads;
+        if is_balanced || shape[longer] / (cuts[longer] + 1) < SHORTEST_SIDE {
+            return sides;
+        }
+        cuts[longer] += 1;
+    }
 }
 
 /// Casts a transposed matrix in its memory order, which spares a transposition.
@@ -107,5 +125,18 @@ unsafe fn multiply(lhs: &FlexTensor, rhs: &FlexTensor, out: *mut f32, stride: us
             false,
             gemm::Parallelism::None,
         );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::tile;
+
+    #[test]
+    fn every_thread_gets_a_tile_unless_they_would_be_tiny() {
+        assert_eq!(tile([512, 576], 1), [512, 576]);
+        assert_eq!(tile([512, 576], 2), [512, 288]);
+        assert_eq!(tile([512, 576], 4), [256, 288]);
+        assert_eq!(tile([200, 7], 16), [200, 7]);
     }
 }
