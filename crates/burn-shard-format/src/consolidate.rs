@@ -256,14 +256,14 @@ fn encode(values: &[f32], dtype: Dtype, bytes: &mut Vec<u8>) -> Result<(), f32> 
     }
     for value in values {
         let (encoded, is_finite) = match dtype {
-            Dtype::F16 => (
-                f16::from_f32(*value).to_le_bytes(),
-                f16::from_f32(*value).is_finite(),
-            ),
-            _ => (
-                bf16::from_f32(*value).to_le_bytes(),
-                bf16::from_f32(*value).is_finite(),
-            ),
+            Dtype::F16 => {
+                let half = f16::from_f32(*value);
+                (half.to_le_bytes(), half.is_finite())
+            }
+            _ => {
+                let half = bf16::from_f32(*value);
+                (half.to_le_bytes(), half.is_finite())
+            }
         };
         if value.is_finite() && !is_finite {
             return Err(*value);

@@ -88,7 +88,10 @@ impl Snapshot {
             let placement = placements.next().flatten();
             record.placement =
                 placement.map_or("plain".to_owned(), |placement| placement.to_string());
-            record.mask.as_ref().map(|_| placements.next());
+            if record.mask.is_some() {
+                // The mask follows its weight, and its placement is not recorded.
+                placements.next();
+            }
         }
         for link in meshes(params) {
             let generator = link.control()?.generator();

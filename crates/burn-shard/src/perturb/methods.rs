@@ -133,11 +133,11 @@ impl Perturbation {
             Gradients::new()
         };
         let mut offsets = Offsets::new();
-        for _ in 0..if self.method == Method::Pgd {
-            self.steps
-        } else {
-            1
-        } {
+        let moves = match self.method {
+            Method::Pgd => self.steps,
+            _ => 1,
+        };
+        for _ in 0..moves {
             let params = self.moved(
                 Params::of(module)?,
                 &std::mem::take(&mut grads),
