@@ -120,6 +120,34 @@ fn a_non_finite_gradient_leaves_the_model_and_the_state_alone() {
 }
 
 #[test]
+fn a_step_reports_the_loss_that_came_with_the_gradients_and_refuses_a_bad_one() {
+    everywhere(|device, shard| {
+        let (model, mut optimizer) = (shard(Mlp::new(&device)), adamw());
+        let with_loss = |model: &Mlp, terms: [f32; 2]| {
+            let mut grads = model.gradients(noise([5, 7], 0, &device));
+            grads.add_loss(Tensor::from_data(terms, &device));
+            let mut other = Gradients::new();
+            other.add_loss(Tensor::from_data([0.25], &plain()));
+            grads.merge(other);
+            grads
+        };
+        let (before, grads) = (weights(&model), with_loss(&model, [1.0, f32::INFINITY]));
+        let rejected = optimizer.step(0.1, model, grads).unwrap_err();
+        assert_eq!(rejected.to_string(), "the loss is not finite (inf)");
+        let model = rejected.into_module();
+        assert_eq!((weights(&model), optimizer.loss()), (before, None));
+
+        let (mut bare, grads) = (adamw(), model.gradients(noise([5, 7], 0, &device)));
+        let want = bare.step(0.1, model.clone(), grads).unwrap();
+        let grads = with_loss(&model, [1.0, 2.0]);
+        let model = optimizer.step(0.1, model, grads).unwrap();
+        assert_eq!((optimizer.loss(), bare.loss()), (Some(3.25), None));
+        assert_eq!(optimizer.grad_norm(), bare.grad_norm());
+        assert_eq!(weights(&model), weights(&want));
+    });
+}
+
+#[test]
 fn a_step_that_would_do_nothing_is_an_error() {
     let (device, x) = (plain(), noise([5, 7], 0, &plain()));
     let refusal = |lr, model: Mlp, grads: Gradients| {

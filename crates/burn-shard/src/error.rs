@@ -48,6 +48,13 @@ pub enum Error {
         /// The first such parameter.
         name: String,
     },
+    /// The loss that came with the gradients is a NaN or an infinity.
+    #[error("the loss is not finite ({loss})")]
+    #[non_exhaustive]
+    NonFiniteLoss {
+        /// Its value.
+        loss: f64,
+    },
 }
 
 impl Error {

@@ -230,7 +230,7 @@ fn slices(ranges: &[Range<usize>]) -> Vec<Slice> {
 /// Reads single numbers, with one read for each run of them on a device.
 pub(crate) fn read_numbers(numbers: Vec<Tensor<1>>) -> Result<Vec<f64>, Error> {
     let mut values = Vec::new();
-    for run in numbers.chunk_by(|a, b| a.device() == b.device()) {
+    for run in numbers.chunk_by(|a, b| a.device() == b.device() && a.dtype() == b.dtype()) {
         values.extend(
             AnyTensor::from(Tensor::cat(run.to_vec(), 0))
                 .download()?

@@ -208,9 +208,9 @@ impl<'a> Session<'a> {
         let lr = self.settings.peak_lr() * self.settings.schedule.factor(step, steps, warmup);
         // A save overlaps the passes. Waiting for it before the update means that nothing is copied.
         let (saving, saved) = (&mut self.saving, &mut self.saved);
-        let mut metrics = self
-            .trainer
-            .step(step, &rows, lr, &mut || wait(saving, saved, step - 1))?;
+        let mut metrics = self.trainer.step(step, step == steps, &rows, lr, &mut || {
+            wait(saving, saved, step - 1)
+        })?;
         (self.step, metrics.seconds) = (step, start.elapsed().as_secs_f64());
 
         self.warn_about(&metrics);

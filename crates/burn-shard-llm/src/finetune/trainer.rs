@@ -21,6 +21,8 @@ pub(super) struct Trainer<'a> {
     model: Option<CausalLm>,
     pub optimizer: Optimizer,
     pub summary: Summary,
+    /// The most tokens, with padding, of a step that was measured.
+    measured_size: usize,
 }
 
 /// The rows of a step.
@@ -35,6 +37,11 @@ struct Batch<'a> {
 type Loss = Vec<Tensor<1>>;
 
 impl Batch<'_> {
+    fn padded_size(&self) -> usize {
+        let parts = self.rows.chunks(self.micro_batch);
+        parts.map(|rows| rows.len() * longest(rows)).sum()
+    }
+
     /// Each micro-batch's share of the step's mean loss.
     fn loss(
         &self,
@@ -48,7 +55,9 @@ impl Batch<'_> {
             .hardware
             .view(model)
             .expect("the device was checked for the precision");
-        model.offset_losses(ids, targets, offset).sum() / self.tokens as f64
+        // On a GPU, `sum` takes atomics, whose order would change the bits between runs.
+        let losses = model.offset_losses(ids, targets, offset).flatten(0, 1);
+        losses.sum_dim(0) / self.tokens as f64
     }
 
     fn without_gradients(&self, model: &CausalLm) -> Loss {
@@ -88,7 +97,7 @@ impl Batch<'_> {
             .chunks(self.micro_batch)
             .zip((0..).step_by(self.micro_batch))
         {
-            let len = rows.iter().map(|row| row.inputs.len()).max().unwrap_or(0);
+            let len = longest(rows);
             let tokens = rows
                 .iter()
                 .flat_map(|row| (0..len).map(|position| position < row.inputs.len()));
@@ -114,6 +123,10 @@ impl Batch<'_> {
         losses.push(parts);
         Ok(grads)
     }
+}
+
+fn longest(rows: &[Row]) -> usize {
+    rows.iter().map(|row| row.inputs.len()).max().unwrap_or(0)
 }
 
 fn read(loss: Loss, what: &str) -> Result<f64, Error> {
@@ -145,6 +158,7 @@ impl<'a> Trainer<'a> {
             model: Some(model),
             optimizer,
             summary: Summary::default(),
+            measured_size: 0,
         })
     }
 
@@ -170,6 +184,7 @@ impl<'a> Trainer<'a> {
     pub fn step(
         &mut self,
         step: usize,
+        is_last: bool,
         rows: &[Row],
         lr: f64,
         before_update: &mut dyn FnMut() -> Result<(), Error>,
@@ -182,6 +197,11 @@ impl<'a> Trainer<'a> {
             ..StepMetrics::default()
         };
         if tokens == 0 {
+            if is_last {
+                // The peaks and the fallbacks, for the steps since the last report.
+                let report = self.hardware.report()?;
+                self.measure([report.clone(), report.clone(), report]);
+            }
             return before_update().map(|()| metrics);
         }
         let batch = Batch {
@@ -195,12 +215,20 @@ impl<'a> Trainer<'a> {
             problem: error.to_string(),
         };
 
-        let before = self.hardware.report()?;
+        // A report waits for the devices, so only the steps that can add to the summary take any.
+        let (size, hardware) = (batch.padded_size(), self.hardware);
+        let is_measured = is_last || size > self.measured_size;
+        self.measured_size = self.measured_size.max(size);
+        let report = || is_measured.then(|| hardware.report()).transpose();
+
+        let before = report()?;
         let grads = self.passes(&batch, &mut metrics).map_err(failed)?;
-        let with_grads = self.hardware.report()?;
+        let with_grads = report()?;
         before_update()?;
         self.update(&batch, grads, &mut metrics).map_err(failed)?;
-        self.measure([before, with_grads, self.hardware.report()?]);
+        if let (Some(before), Some(with_grads), Some(after)) = (before, with_grads, report()?) {
+            self.measure([before, with_grads, after]);
+        }
         Ok(metrics)
     }
 
@@ -209,7 +237,7 @@ impl<'a> Trainer<'a> {
             self.model.as_mut().expect("no update is under way"),
             Vec::new(),
         );
-        let grads = match &self.training {
+        let mut grads = match &self.training {
             Training::Plain => batch.with_gradients(model, &mut losses),
             Training::Weights(method) => {
                 method.gradients(model, |model| batch.with_gradients(model, &mut losses))?
@@ -220,15 +248,17 @@ impl<'a> Trainer<'a> {
                 batch.freelb(freelb, model, seed, &mut losses)?
             }
             Training::Mezo(_) => {
-                losses.push(batch.without_gradients(&model.valid()));
-                Gradients::new()
+                metrics.loss = Some(read(batch.without_gradients(&model.valid()), "loss")?);
+                return Ok(Gradients::new());
             }
         };
-        metrics.loss = Some(read(losses.remove(0), "loss")?);
-        metrics.perturbed_loss = losses
-            .pop()
-            .map(|loss| read(loss, "perturbed loss"))
-            .transpose()?;
+        let clean = losses.remove(0);
+        if let Some(perturbed) = losses.pop() {
+            // If the model itself is at fault, the error should not blame the perturbation.
+            let read_clean = |error| read(clean.clone(), "loss").and(Err(error));
+            metrics.perturbed_loss = Some(read(perturbed, "perturbed loss").or_else(read_clean)?);
+        }
+        clean.into_iter().for_each(|part| grads.add_loss(part));
         Ok(grads)
     }
 
@@ -249,7 +279,7 @@ impl<'a> Trainer<'a> {
                 .optimizer
                 .step(metrics.lr, model, grads)
                 .map_err(burn_shard::Error::from)?;
-            metrics.grad_norm = self.optimizer.grad_norm();
+            (metrics.loss, metrics.grad_norm) = (self.optimizer.loss(), self.optimizer.grad_norm());
         }
         self.model = Some(model);
         Ok(())

@@ -5,6 +5,7 @@ use burn::{
     optim::GradientsParams,
     tensor::{self, Tensor, TensorData},
 };
+use burn_shard_kernels::reference::accumulator;
 
 use crate::{
     Error, Part,
@@ -21,6 +22,8 @@ pub struct Gradients {
     pub(super) sums: HashMap<ParamId, AnyTensor>,
     /// Weights that were the results of ops in the module that was asked, and so had none.
     pub(super) stranded: Vec<ParamId>,
+    /// The terms of the loss, one number each.
+    pub(super) loss: Vec<Tensor<1>>,
 }
 
 impl Gradients {
@@ -73,6 +76,15 @@ impl Gradients {
             .into_iter()
             .for_each(|(id, grad)| self.add_one(id, grad));
         self.stranded.extend(other.stranded);
+        self.loss.extend(other.loss);
+    }
+
+    /// Adds to the loss that the step checks and [reports](crate::Optimizer::loss). The step reads it
+    /// together with the gradients' norm, so that it waits for the device only once.
+    pub fn add_loss(&mut self, loss: Tensor<1>) {
+        let loss = loss.without_autodiff();
+        let wide = accumulator(loss.dtype());
+        self.loss.push(loss.cast(wide).sum_dim(0));
     }
 
     /// The gradient of the parameter with this id, if it has one and its rank is `D`.

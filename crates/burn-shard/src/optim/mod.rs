@@ -32,6 +32,7 @@ pub struct Optimizer {
     pub(crate) state: BTreeMap<String, State>,
     clip: Option<f64>,
     grad_norm: Option<f64>,
+    loss: Option<f64>,
 }
 
 impl Optimizer {
@@ -51,6 +52,7 @@ impl Optimizer {
             state: BTreeMap::new(),
             clip: None,
             grad_norm: None,
+            loss: None,
         }
     }
 
@@ -67,6 +69,11 @@ impl Optimizer {
         self.grad_norm
     }
 
+    /// The loss of the last step that was taken, if it [came with the gradients](Gradients::add_loss).
+    pub fn loss(&self) -> Option<f64> {
+        self.loss
+    }
+
     /// Takes one step. Frozen elements, and weights that got no gradient, stay bit-equal. The state
     /// of a weight that is frozen for now leaves the device, and waits on the host.
     ///
@@ -76,8 +83,8 @@ impl Optimizer {
     /// # Errors
     ///
     /// Everything is checked before the first weight changes, and the error hands the module back:
-    /// a gradient that is not finite or does not fit its weight, gradients of another module, no
-    /// gradients at all, or a weight that `to_device` has cut off from its gradient.
+    /// a loss or a gradient that is not finite, a gradient that does not fit its weight, gradients of
+    /// another module, no gradients at all, or a weight that `to_device` has cut off from its gradient.
     pub fn step<M: Module>(
         &mut self,
         lr: f64,

@@ -25,15 +25,18 @@ impl Optimizer {
         &mut self,
         lr: f64,
         params: &mut Params,
-        grads: Gradients,
+        mut grads: Gradients,
     ) -> Result<(), Error> {
+        let terms = std::mem::take(&mut grads.loss);
         let updates = self.survey(params, grads)?;
-        let squares = read_numbers(
-            updates
-                .iter()
-                .map(|update| update.grad.sum_squares())
-                .collect(),
-        )?;
+        let squares = updates.iter().map(|update| update.grad.sum_squares());
+        let numbers = read_numbers(squares.chain(terms).collect())?;
+        let (squares, terms) = numbers.split_at(updates.len());
+
+        let loss = terms.iter().copied().reduce(|sum, term| sum + term);
+        if let Some(loss) = loss.filter(|loss| !loss.is_finite()) {
+            return Err(Error::NonFiniteLoss { loss });
+        }
         if let Some(index) = squares.iter().position(|square| !square.is_finite()) {
             let name = params.entries[updates[index].entry].name().to_owned();
             return Err(Error::NonFiniteGradient { name });
@@ -42,7 +45,7 @@ impl Optimizer {
         let scale = self
             .clip
             .map_or(1.0, |clip| (clip / (norm + 1e-6)).min(1.0));
-        self.grad_norm = Some(norm);
+        (self.grad_norm, self.loss) = (Some(norm), loss);
 
         for update in updates {
             self.apply(lr, scale, &mut params.entries[update.entry], update);
