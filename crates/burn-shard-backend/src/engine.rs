@@ -20,6 +20,7 @@ use crate::{
     deferred::{Generator, Recipe},
     embedding,
     execute::execute,
+    gather::Gather,
     host::{self, Pieces},
     member::Members,
     plan::{Plan, plan},
@@ -181,20 +182,48 @@ impl<B: MemberBackend> Engine<B> {
         Ok(())
     }
 
-    /// Runs an op. If it fails, its outputs carry the failure, and the mesh goes on.
-    pub fn register(&mut self, op: OperationIr) {
+    /// Where a tensor is, unless it has failed or does not exist.
+    pub fn placement_of(&self, id: TensorId) -> Option<&Placement> {
+        Some(&self.tensors.get(&id)?.as_ref().ok()?.placement)
+    }
+
+    /// On the CPU a gather would only take a core from the members. Stress mode tests it there too.
+    pub fn gathers_ahead(&self) -> bool {
+        self.members.count() > 1 && (!B::SYNCHRONOUS || self.stress.is_some())
+    }
+
+    /// If a gather fails here or in [`Engine::finish`], the op tries again, and reports the failure.
+    pub fn begin_gather(&self, id: TensorId) -> Option<Gather<B>> {
+        let stored = self.get(id).ok()?;
+        guarded(&self.members, || Gather::begin(stored, &self.members)).ok()
+    }
+
+    pub fn finish(&self, gather: Gather<B>) -> Option<MeshTensor<B>> {
+        guarded(&self.members, || gather.finish(&self.members)).ok()
+    }
+
+    /// Runs an op, one of whose inputs may have been `gathered`. If it fails, its outputs carry the
+    /// failure, and the mesh goes on.
+    pub fn register(&mut self, op: OperationIr, gathered: Option<(TensorId, MeshTensor<B>)>) {
         match &op {
             OperationIr::Init(_) => return,
             OperationIr::Drop(ir) => return drop(self.tensors.remove(&ir.id)),
             _ => {}
         }
         let op = repaired(op);
-        let outputs = self.take(op.inputs()).and_then(|inputs| {
+        let outputs = self.take(op.inputs()).and_then(|mut inputs| {
             let call = rules::lookup(&op);
             *self.calls.entry(call.name).or_default() += 1;
             let operands: Vec<_> = (inputs.iter())
                 .map(|input| (input.shape.clone(), input.placement.clone()))
                 .collect();
+            // Work follows a split batch wherever the weight is. Any other plan would change.
+            if let Some((id, whole)) = gathered
+                && let Some(index) = op.inputs().position(|ir| ir.id == id)
+                && (inputs.iter()).any(|input| matches!(input.placement, Placement::Split(_)))
+            {
+                inputs[index] = whole;
+            }
             let stream = self.members.stream();
             let run = AssertUnwindSafe(|| stream.executes(|| self.run(&op, &call, inputs)));
             let outputs = catch_unwind(run).unwrap_or_else(|panic| Err(message(panic)));

@@ -8,7 +8,7 @@ use burn_shard_kernels::{Kernel, MemberBackend};
 
 use crate::{
     Partition, Placement,
-    member::{Members, Shard},
+    member::{Member, Members, Shard},
     placement::Region,
     plan::{Division, Plan},
     rules::{Call, Combine, Rule},
@@ -42,26 +42,29 @@ pub(crate) fn execute<B: MemberBackend>(
         .collect();
     let jobs = sources(&mut inputs, division, members.count());
 
-    let sizes = op.nodes().into_iter().map(|ir| ir.shape.num_elements());
-    let results = members.each(jobs, sizes.max().unwrap_or(0), |member, sources| {
+    let fetch = |member: &Member<B>, sources: Option<Vec<Source<B>>>| {
         let operands = sources?.into_iter().zip(&inputs);
         let operands = operands.map(|(source, input)| match source {
             Source::Own(shard) => shard,
             Source::Fetch(region) => input.fetch(member, &region),
             Source::Zeros => member.blank(input.shape.clone(), input.dtype),
         });
+        Some(operands.collect())
+    };
+    let run = |member: &Member<B>, operands: Option<Vec<Shard<B>>>| {
+        let operands = operands?;
         let shapes = outputs.iter().map(|(ir, partition)| {
             let region = partition.as_ref().and_then(|p| p.region(member.index));
             Shape::from(region.unwrap_or(Region::Whole).shape(&ir.shape))
         });
         let shapes: Vec<_> = shapes.collect();
         let kernel = division.and_then(|division| localized_kernel(op, division, member.index));
-        Some(
-            member
-                .run(kernel.as_ref().unwrap_or(op), operands.collect(), &shapes)
-                .into_iter(),
-        )
-    });
+        let results = member.run(kernel.as_ref().unwrap_or(op), operands, &shapes);
+        Some(results.into_iter())
+    };
+    let sizes = op.nodes().into_iter().map(|ir| ir.shape.num_elements());
+    let mut results = members.fetch_and_run(jobs, sizes.max().unwrap_or(0), fetch, run);
+
     // An activation's gradient goes where the activation is. A contraction's sum is a weight's.
     let homes: Vec<_> = (inputs.into_iter())
         .filter(|input| matches!(input.placement, Placement::Split(_)))
@@ -69,7 +72,6 @@ pub(crate) fn execute<B: MemberBackend>(
         .map(|input| (input.shape, input.placement))
         .collect();
 
-    let mut results = results;
     let assemble = |(index, (ir, partition)): (usize, (&TensorIr, Option<Partition>))| {
         let shards: Vec<_> = results.iter_mut().map(|own| own.as_mut()?.next()).collect();
         let (placement, shards) = match (division, partition) {

@@ -136,19 +136,21 @@ impl<B: MemberBackend> Member<B> {
         zero
     }
 
-    /// Brings a shard to this member's device. The result may still view the sender's memory, so it
-    /// is only ever the input of an op that copies.
-    pub fn receive(&self, shard: Shard<B>) -> HandleKind<B> {
+    /// Begins to bring a shard to this member's device. The result may still view the sender's
+    /// memory, so it is only ever the input of an op that copies.
+    pub fn request(&self, shard: Shard<B>) -> (Shard<B>, Option<B::Sending>) {
         if shard.member == self.index {
-            return shard.tensor;
+            return (shard, None);
         }
         let (shape, dtype) = metadata(&shard.tensor);
         self.ledger.receive(shape.num_elements() * dtype.size());
-        map_kind!(
-            shard.tensor,
-            [B::float_to_device, B::int_to_device, B::bool_to_device],
-            &self.device
-        )
+        let (copy, sending) = B::send(shard.tensor, &self.device);
+        (self.adopt_view(copy, &[shard.allocation]), sending)
+    }
+
+    /// Like [`Member::request`], for a shard that is needed at once.
+    pub fn receive(&self, shard: Shard<B>) -> HandleKind<B> {
+        self.request(shard).0.tensor
     }
 
     /// Runs an op on this member's own shards. The op's shapes and slices become the local ones:
@@ -300,6 +302,25 @@ impl<B: MemberBackend> Members<B> {
             self.members.par_iter().zip(jobs).map(work).collect()
         } else {
             self.members.iter().zip(jobs).map(work).collect()
+        }
+    }
+
+    /// Like [`Members::each`], for a job that starts by fetching from the others.
+    pub fn fetch_and_run<J: Send, F: Send, R: Send>(
+        &self,
+        jobs: Vec<J>,
+        elements: usize,
+        fetch: impl Fn(&Member<B>, J) -> F + Sync,
+        run: impl Fn(&Member<B>, F) -> R + Sync,
+    ) -> Vec<R> {
+        if B::SYNCHRONOUS {
+            // Only the members that are at work then hold what they have fetched.
+            self.each(jobs, elements, |member, job| {
+                run(member, fetch(member, job))
+            })
+        } else {
+            // A GPU sends after all that it has queued, so the members would otherwise take turns.
+            self.each(self.each(jobs, elements, fetch), elements, run)
         }
     }
 }

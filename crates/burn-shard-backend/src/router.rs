@@ -22,7 +22,7 @@ use burn_router::{
 use burn_shard_kernels::MemberBackend;
 use burn_std::future::{DynFut, block_on};
 
-use crate::{Generator, Pieces, Placement, Report, Target, engine::Engine};
+use crate::{Generator, Pieces, Placement, Report, Target, engine::Engine, lookahead::Lookahead};
 
 /// The backend whose device is a [`Group`] of `B`'s devices.
 pub type Sharded<B> = BackendRouter<MeshChannel<B>>;
@@ -48,7 +48,7 @@ impl<B: MemberBackend> Group<B> {
         let first = members.first().expect("a group has a member").clone();
         let shared = Arc::new(Shared {
             first,
-            engine: Mutex::new(Engine::new(members)),
+            ops: Mutex::new(Lookahead::new(Engine::new(members))),
             graphs: Mutex::default(),
             tensors: AtomicU64::new(0),
         });
@@ -126,7 +126,7 @@ impl<B: MemberBackend> DeviceOps for MeshDevice<B> {
 struct Shared<B: MemberBackend> {
     /// The member that answers for all about dtypes.
     first: B::Device,
-    engine: Mutex<Engine<B>>,
+    ops: Mutex<Lookahead<B>>,
     graphs: Mutex<HashMap<GraphId, Graph>>,
     tensors: AtomicU64,
 }
@@ -141,57 +141,57 @@ pub struct MeshClient<B: MemberBackend> {
 impl<B: MemberBackend> MeshClient<B> {
     /// Moves a tensor's elements between members. Its clones move with it.
     pub fn place(&self, tensor: &ShardedTensor<B>, target: Target) -> Result<(), ExecutionError> {
-        self.engine().place(tensor.id(), target)
+        self.lock().engine().place(tensor.id(), target)
     }
 
     /// Where a tensor is.
     pub fn placement(&self, tensor: &ShardedTensor<B>) -> Result<Placement, ExecutionError> {
-        self.engine().placement(tensor.id())
+        self.lock().engine().placement(tensor.id())
     }
 
     /// Reads a tensor's whole value.
     pub fn read(&self, tensor: ShardedTensor<B>) -> Result<TensorData, ExecutionError> {
         let ir = tensor.into_ir();
-        self.engine().read(&ir)
+        self.lock().engine().read(&ir)
     }
 
     /// A snapshot of a tensor, to be read a slice at a time.
     pub fn pieces(&self, tensor: &ShardedTensor<B>) -> Result<Pieces, ExecutionError> {
-        self.engine().pieces(tensor.id())
+        self.lock().engine().pieces(tensor.id())
     }
 
     /// Reads or sets the source of the keys of random tensors.
     pub fn with_generator<R>(&self, access: impl FnOnce(&mut Generator) -> R) -> R {
-        access(self.engine().generator())
+        access(self.lock().engine().generator())
     }
 
     /// What the members hold and have moved.
     pub fn report(&self) -> Report {
-        self.engine().report()
+        self.lock().engine().report()
     }
 
     /// Whether no tensor is left.
     pub fn is_idle(&self) -> bool {
-        self.engine().is_idle()
+        self.lock().engine().is_idle()
     }
 
     /// Starts the counts, the seed and the modes afresh.
     pub fn reset(&self) {
-        self.engine().reset();
+        self.lock().engine().reset();
     }
 
     /// Makes an op that would fall back fail instead.
     pub fn set_strict(&self, strict: bool) {
-        self.engine().set_strict(strict);
+        self.lock().engine().set_strict(strict);
     }
 
     /// Gives every new tensor a pseudo-random placement, drawn from this seed.
     pub fn set_stress(&self, seed: Option<u64>) {
-        self.engine().set_stress(seed);
+        self.lock().engine().set_stress(seed);
     }
 
-    fn engine(&self) -> MutexGuard<'_, Engine<B>> {
-        lock(&self.shared.engine)
+    fn lock(&self) -> MutexGuard<'_, Lookahead<B>> {
+        lock(&self.shared.ops)
     }
 }
 
@@ -203,18 +203,20 @@ impl<B: MemberBackend> RouterClient for MeshClient<B> {
     type Device = MeshDevice<B>;
 
     fn register_op(&self, op: OperationIr) {
-        self.engine().register(op);
+        self.lock().register(op);
     }
 
     fn read_tensor_async(&self, tensor: TensorIr) -> DynFut<Result<TensorData, ExecutionError>> {
-        Box::pin(std::future::ready(self.engine().read(&tensor)))
+        Box::pin(std::future::ready(self.lock().engine().read(&tensor)))
     }
 
     fn sync(&self) -> Result<(), ExecutionError> {
-        self.engine().sync()
+        self.lock().engine().sync()
     }
 
-    fn flush(&self) {}
+    fn flush(&self) {
+        self.lock().engine();
+    }
 
     fn create_empty_handle(&self) -> TensorId {
         TensorId::new(self.shared.tensors.fetch_add(1, Relaxed))
@@ -226,7 +228,7 @@ impl<B: MemberBackend> RouterClient for MeshClient<B> {
             data.shape().clone(),
             data.dtype(),
         );
-        self.engine().write(id, data);
+        self.lock().engine().write(id, data);
         RouterTensor::new(id, shape, dtype, self.clone())
     }
 
@@ -235,7 +237,7 @@ impl<B: MemberBackend> RouterClient for MeshClient<B> {
     }
 
     fn seed(&self, seed: u64) {
-        self.engine().seed(seed);
+        self.lock().engine().seed(seed);
     }
 
     fn dtype_usage(&self, dtype: DType) -> DTypeUsageSet {
@@ -260,7 +262,7 @@ impl<B: MemberBackend> RouterClient for MeshClient<B> {
     }
 
     fn register_alias(&self, new_id: TensorId, src_id: TensorId) {
-        self.engine().alias(new_id, src_id);
+        self.lock().engine().alias(new_id, src_id);
     }
 }
 

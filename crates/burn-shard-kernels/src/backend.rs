@@ -29,6 +29,15 @@ pub trait MemberBackend: Kernels + BackendIr {
     /// Whether operations compute on the calling thread, so that members need a thread each.
     const SYNCHRONOUS: bool;
 
+    /// Lets a copy between devices run beside the sender's later work, until it is dropped.
+    type Sending: Send;
+
+    /// Begins a copy to a device. The result may view the original, and may only be read.
+    fn send(
+        tensor: HandleKind<Self>,
+        to: &Self::Device,
+    ) -> (HandleKind<Self>, Option<Self::Sending>);
+
     /// The allocation that `tensor` keeps alive.
     fn buffer(tensor: &HandleKind<Self>) -> Buffer;
 
@@ -45,8 +54,7 @@ pub trait MemberBackend: Kernels + BackendIr {
         Self::float_cat(shards, dim)
     }
 
-    /// A matrix product that runs while other members compute theirs.
-    fn member_matmul(lhs: FloatTensor<Self>, rhs: FloatTensor<Self>) -> FloatTensor<Self> {
-        Self::float_matmul(lhs, rhs)
-    }
+    /// A matrix product in the full precision of its operands, which runs while other members
+    /// compute theirs.
+    fn member_matmul(lhs: FloatTensor<Self>, rhs: FloatTensor<Self>) -> FloatTensor<Self>;
 }

@@ -15,8 +15,12 @@ const QUERIES: usize = if cfg!(test) { 16 } else { 512 };
 /// Logits that exist at once.
 const LOGITS: usize = if cfg!(test) { 1 << 11 } else { 1 << 25 };
 
-/// The steps between the products. Each works along the last dimension.
+/// The products, and the steps between them, which work along the last dimension.
 pub(crate) trait RowSteps<B: Backend> {
+    fn matmul(lhs: FloatTensor<B>, rhs: FloatTensor<B>) -> FloatTensor<B> {
+        B::float_matmul(lhs, rhs)
+    }
+
     /// Row `r` of each matrix has the position `causal.offset + r / group`.
     fn causal_softmax(scores: FloatTensor<B>, causal: Causal, group: usize) -> FloatTensor<B>;
 
@@ -129,9 +133,9 @@ pub(crate) fn attention<B: Backend, S: RowSteps<B>>(
             offset: causal.offset + tokens.start,
             ..causal
         };
-        let scores = B::float_matmul(heads.by_group::<B>(&q, tokens), B::float_transpose(k));
+        let scores = S::matmul(heads.by_group::<B>(&q, tokens), B::float_transpose(k));
         let probs = S::causal_softmax(scores, causal, heads.group);
-        heads.by_token::<B>(B::float_matmul(probs, v), heads.group)
+        heads.by_token::<B>(S::matmul(probs, v), heads.group)
     };
     join::<B>(blocks(heads.queries, QUERIES).map(block).collect(), 1)
 }
@@ -158,23 +162,20 @@ pub(crate) fn attention_backward<B: Backend, S: RowSteps<B>>(
             ..causal
         };
 
-        let scores = B::float_matmul(q.clone(), B::float_transpose(k.clone()));
+        let scores = S::matmul(q.clone(), B::float_transpose(k.clone()));
         let probs = S::causal_softmax(scores, causal, heads.group);
-        dv = add(
-            dv,
-            B::float_matmul(B::float_transpose(probs.clone()), dy.clone()),
-        );
-        let dprobs = B::float_matmul(dy, B::float_transpose(v));
+        dv = add(dv, S::matmul(B::float_transpose(probs.clone()), dy.clone()));
+        let dprobs = S::matmul(dy, B::float_transpose(v));
         let dscores = S::softmax_backward(probs, dprobs, causal.scale);
-        dk = add(dk, B::float_matmul(B::float_transpose(dscores.clone()), q));
-        dq.push(heads.by_token::<B>(B::float_matmul(dscores, k), heads.group));
+        dk = add(dk, S::matmul(B::float_transpose(dscores.clone()), q));
+        dq.push(heads.by_token::<B>(S::matmul(dscores, k), heads.group));
     }
     let [dk, dv] = [dk, dv].map(|x| heads.by_token::<B>(B::float_cast(x, dtype.into()), 1));
     [join::<B>(dq, 1), dk, dv]
 }
 
 /// Blocks of the weight's rows, each with the class of its first row and its logits.
-fn logits<'a, B: Backend>(
+fn logits<'a, B: Backend, S: RowSteps<B>>(
     hidden: &'a FloatTensor<B>,
     weight: &'a FloatTensor<B>,
     first_class: usize,
@@ -183,7 +184,7 @@ fn logits<'a, B: Backend>(
     let size = (LOGITS / hidden.shape()[0]).max(1).next_multiple_of(64);
     blocks(weight.shape()[0], size).map(move |classes| {
         let block = narrow::<B>(weight, 0, classes.clone());
-        let logits = B::float_matmul(hidden.clone(), B::float_transpose(block.clone()));
+        let logits = S::matmul(hidden.clone(), B::float_transpose(block.clone()));
         (first_class + classes.start, block, logits)
     })
 }
@@ -192,7 +193,7 @@ pub(crate) fn cross_entropy<B: Backend, S: RowSteps<B>>(
     first_class: usize,
     [hidden, weight, targets]: [FloatTensor<B>; 3],
 ) -> [FloatTensor<B>; 2] {
-    let (totals, picked): (Vec<_>, Vec<_>) = logits::<B>(&hidden, &weight, first_class)
+    let (totals, picked): (Vec<_>, Vec<_>) = logits::<B, S>(&hidden, &weight, first_class)
         .map(|(first, _, logits)| S::logit_sums(logits, targets.clone(), first).into())
         .unzip();
     let total = log_sum_exp::<B>(join::<B>(totals, 1), 1);
@@ -206,14 +207,14 @@ pub(crate) fn cross_entropy_backward<B: Backend, S: RowSteps<B>>(
     [hidden, weight, rows @ ..]: [FloatTensor<B>; 5],
 ) -> Vec<FloatTensor<B>> {
     let (mut dhidden, mut dweight) = (None, Vec::new());
-    for (first, block, logits) in logits::<B>(&hidden, &weight, first_class) {
+    for (first, block, logits) in logits::<B, S>(&hidden, &weight, first_class) {
         let dlogits = S::logit_gradients(logits, rows.clone(), first);
         if wanted.hidden {
-            let part = widen::<B>(B::float_matmul(dlogits.clone(), block));
+            let part = widen::<B>(S::matmul(dlogits.clone(), block));
             dhidden = dhidden.into_iter().chain([part]).reduce(B::float_add);
         }
         if wanted.weight {
-            dweight.push(B::float_matmul(B::float_transpose(dlogits), hidden.clone()));
+            dweight.push(S::matmul(B::float_transpose(dlogits), hidden.clone()));
         }
     }
     let dhidden = dhidden.map(|sum| B::float_cast(sum, hidden.dtype().into()));

@@ -224,6 +224,13 @@ fn shards_are_added_in_f32<B: MemberBackend>(device: &B::Device) {
     );
 }
 
+fn a_product_keeps_every_bit_of_f32<B: MemberBackend>(device: &B::Device) {
+    let ones = (0..64 * 64).map(|at| f32::from(at / 64 == at % 64));
+    let identity = B::float_from_data(TensorData::new(ones.collect(), [64, 64]), device);
+    let product = B::member_matmul(tensor::<B>([64, 64], 0, device), identity);
+    assert_eq!(values::<B>(product), wave(64 * 64, 0));
+}
+
 fn adamw_works_in_place<B: MemberBackend>(device: &B::Device) {
     let inputs = adamw_inputs::<B>([32, 16], device);
     let before = [0, 2, 3].map(|i| buffer::<B>(&inputs[i]));
@@ -261,7 +268,7 @@ fn a_copy_of_a_slice_holds_only_the_slice<B: MemberBackend>(device: &B::Device) 
 macro_rules! on_backend {
     ($module:ident, $backend:ty, $device:expr) => {
         on_backend!($module, $backend, $device; every_kernel_matches_the_reference, every_kernel_matches_in_half_precision,
-            shards_are_added_in_f32, adamw_works_in_place,
+            shards_are_added_in_f32, a_product_keeps_every_bit_of_f32, adamw_works_in_place,
             adamw_leaves_a_clone_alone,
             sum_squares_keeps_a_non_finite_value, a_copy_of_a_slice_holds_only_the_slice);
     };

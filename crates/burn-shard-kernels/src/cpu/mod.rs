@@ -11,7 +11,7 @@ mod shards;
 mod weights;
 
 use burn_backend::{Bytes, DType, Shape};
-use burn_flex::{Flex, FlexTensor, Layout};
+use burn_flex::{Flex, FlexDevice, FlexTensor, Layout};
 use burn_ir::HandleKind;
 
 use crate::{Buffer, Kernel, Kernels, MemberBackend, kernel::fixed, reference};
@@ -57,6 +57,12 @@ fn run(kernel: &Kernel, x: Vec<FlexTensor>) -> Vec<FlexTensor> {
 
 impl MemberBackend for Flex {
     const SYNCHRONOUS: bool = true;
+
+    type Sending = ();
+
+    fn send(tensor: HandleKind<Self>, _: &FlexDevice) -> (HandleKind<Self>, Option<()>) {
+        (tensor, None)
+    }
 
     fn buffer(tensor: &HandleKind<Self>) -> Buffer {
         let bytes = match tensor {

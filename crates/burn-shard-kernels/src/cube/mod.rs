@@ -4,17 +4,20 @@
 mod cuda_source;
 mod launch;
 mod layers;
+mod matmul;
 mod rows;
 mod softmax;
+mod transfer;
 mod weights;
 
 use burn_backend::{DType, TensorMetadata};
-use burn_cubecl::{CubeBackend, kernel::into_contiguous, tensor::CubeTensor};
+use burn_cubecl::{CubeBackend, CubeDevice, kernel::into_contiguous, tensor::CubeTensor};
 use burn_ir::HandleKind;
 
 use crate::{Buffer, Kernel, Kernels, MemberBackend, blocked, kernel::fixed, reference};
 use launch::dense_copy;
 use softmax::Fused;
+use transfer::Sending;
 
 impl Kernels for CubeBackend {
     fn run_kernel(kernel: &Kernel, inputs: Vec<CubeTensor>) -> Vec<CubeTensor> {
@@ -62,6 +65,14 @@ impl Kernels for CubeBackend {
 impl MemberBackend for CubeBackend {
     const SYNCHRONOUS: bool = false;
 
+    type Sending = Sending;
+
+    fn send(tensor: HandleKind<Self>, to: &CubeDevice) -> (HandleKind<Self>, Option<Sending>) {
+        let (tensor, kind) = unwrap(tensor);
+        let (copy, sending) = transfer::send(tensor, to);
+        (kind(copy), sending)
+    }
+
     fn buffer(tensor: &HandleKind<Self>) -> Buffer {
         let (HandleKind::Float(tensor)
         | HandleKind::Int(tensor)
@@ -74,12 +85,8 @@ impl MemberBackend for CubeBackend {
     }
 
     fn copy(tensor: HandleKind<Self>) -> HandleKind<Self> {
-        match tensor {
-            HandleKind::Float(tensor) => HandleKind::Float(dense_copy(tensor)),
-            HandleKind::Int(tensor) => HandleKind::Int(dense_copy(tensor)),
-            HandleKind::Bool(tensor) => HandleKind::Bool(dense_copy(tensor)),
-            HandleKind::Quantized(_) => unreachable!("a mesh holds no quantized tensors"),
-        }
+        let (tensor, kind) = unwrap(tensor);
+        kind(dense_copy(tensor))
     }
 
     fn sum_shards(shards: Vec<CubeTensor>) -> CubeTensor {
@@ -88,6 +95,22 @@ impl MemberBackend for CubeBackend {
         } else {
             reference::sum_shards::<Self>(shards)
         }
+    }
+
+    fn member_matmul(lhs: CubeTensor, rhs: CubeTensor) -> CubeTensor {
+        matmul::matmul(lhs, rhs)
+    }
+}
+
+/// The tensor, and what gives another its kind.
+fn unwrap(
+    tensor: HandleKind<CubeBackend>,
+) -> (CubeTensor, fn(CubeTensor) -> HandleKind<CubeBackend>) {
+    match tensor {
+        HandleKind::Float(tensor) => (tensor, HandleKind::Float),
+        HandleKind::Int(tensor) => (tensor, HandleKind::Int),
+        HandleKind::Bool(tensor) => (tensor, HandleKind::Bool),
+        HandleKind::Quantized(_) => unreachable!("a mesh holds no quantized tensors"),
     }
 }
 

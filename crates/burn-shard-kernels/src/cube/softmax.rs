@@ -6,6 +6,7 @@ use cubecl::prelude::*;
 
 use super::{
     launch::{Grid, buffer, element, empty, launch, vector_size, writable},
+    matmul::matmul,
     rows::{UNITS, lane_sum, over_cube, widen},
 };
 use crate::{Causal, blocked::RowSteps};
@@ -180,6 +181,10 @@ fn logit_gradients_kernel<E: Float, N: Size>(
 pub(super) struct Fused;
 
 impl RowSteps<CubeBackend> for Fused {
+    fn matmul(lhs: CubeTensor, rhs: CubeTensor) -> CubeTensor {
+        matmul(lhs, rhs)
+    }
+
     fn causal_softmax(scores: CubeTensor, causal: Causal, group: usize) -> CubeTensor {
         let scores = writable(into_contiguous(scores));
         let (grid, rows, width) = Grid::rowwise(&scores);

@@ -95,14 +95,24 @@ pub(super) fn connect(members: Vec<Device>) -> Result<Link, Error> {
     )))
 }
 
-/// CubeCL panics when it first touches a device that is not there.
+/// CubeCL panics when it first touches a device that is not there. Where it cannot compile at all,
+/// it skips every kernel, and reads give whatever was in memory.
 #[cfg(feature = "cube")]
 fn probe(device: &Device) -> Result<(), Error> {
-    match std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| device.sync())) {
-        Ok(Ok(())) => Ok(()),
-        Ok(Err(error)) => Err(Error::Members(format!("{device:?}: {}", error.reason()))),
-        Err(_) => Err(Error::Members(format!("{device:?} is not available"))),
-    }
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
+    let doubled = || (burn::Tensor::<1>::from_data([1.5, -2.0], device) * 2).try_into_data();
+    let problem = match catch_unwind(AssertUnwindSafe(doubled)) {
+        Ok(Ok(data)) if data.iter::<f32>().eq([3.0, -4.0]) => return Ok(()),
+        Ok(Ok(_)) => {
+            "runs no kernels: CUDA needs NVRTC on the library path, and its headers under \
+                      /usr/local/cuda or CUDA_PATH"
+                .to_owned()
+        }
+        Ok(Err(error)) => format!("runs no kernels: {error}"),
+        Err(_) => "is not available".to_owned(),
+    };
+    Err(Error::Members(format!("{device:?} {problem}")))
 }
 
 fn serve<B: MemberBackend>(devices: Vec<B::Device>, members: Vec<Device>) -> Result<Link, Error> {
