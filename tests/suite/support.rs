@@ -63,7 +63,9 @@ pub fn plain() -> Device {
 pub fn assert_close(got: &TensorData, want: &TensorData, tolerance: f64, what: &str) {
     assert_eq!(got.shape(), want.shape(), "{what}");
     // Flex returns some indices as `I64` where Burn's IR, which a mesh follows, declares `I32`.
-    if !(got.dtype().is_int() && want.dtype() == DType::I64) {
+    // Backends also store booleans in different ways.
+    let are_bool = got.dtype().is_bool() && want.dtype().is_bool();
+    if !(are_bool || got.dtype().is_int() && want.dtype() == DType::I64) {
         assert_eq!(got.dtype(), want.dtype(), "{what}");
     }
     for (index, (got, want)) in got.iter::<f64>().zip(want.iter::<f64>()).enumerate() {

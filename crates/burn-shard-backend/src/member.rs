@@ -206,7 +206,7 @@ impl<B: MemberBackend> Member<B> {
                 interpreter.register_op(op);
                 let take = |mut ir: TensorIr| {
                     ir.status = TensorStatus::ReadWrite;
-                    as_declared(interpreter.get_tensor(&ir), ir.dtype)
+                    B::repair(as_declared(interpreter.get_tensor(&ir), ir.dtype))
                 };
                 outputs.into_iter().map(take).collect()
             }

@@ -38,6 +38,11 @@ pub trait MemberBackend: Kernels + BackendIr {
         to: &Self::Device,
     ) -> (HandleKind<Self>, Option<Self::Sending>);
 
+    /// The result of one of the backend's ops, in a form that all its other ops read rightly.
+    fn repair(tensor: HandleKind<Self>) -> HandleKind<Self> {
+        tensor
+    }
+
     /// The allocation that `tensor` keeps alive.
     fn buffer(tensor: &HandleKind<Self>) -> Buffer;
 

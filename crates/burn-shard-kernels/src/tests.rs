@@ -231,6 +231,14 @@ fn a_product_keeps_every_bit_of_f32<B: MemberBackend>(device: &B::Device) {
     assert_eq!(values::<B>(product), wave(64 * 64, 0));
 }
 
+fn a_sum_of_one_matrix_is_that_matrix<B: MemberBackend>(device: &B::Device) {
+    let batch = B::float_reshape(tensor::<B>([28, 35], 0, device), [1, 28, 35].into());
+    let HandleKind::Float(batch) = B::repair(HandleKind::Float(batch)) else {
+        panic!("a repair keeps the kind");
+    };
+    assert_eq!(values::<B>(B::float_sum_dim(batch, 0)), wave(28 * 35, 0));
+}
+
 fn adamw_works_in_place<B: MemberBackend>(device: &B::Device) {
     let inputs = adamw_inputs::<B>([32, 16], device);
     let before = [0, 2, 3].map(|i| buffer::<B>(&inputs[i]));
@@ -268,7 +276,8 @@ fn a_copy_of_a_slice_holds_only_the_slice<B: MemberBackend>(device: &B::Device) 
 macro_rules! on_backend {
     ($module:ident, $backend:ty, $device:expr) => {
         on_backend!($module, $backend, $device; every_kernel_matches_the_reference, every_kernel_matches_in_half_precision,
-            shards_are_added_in_f32, a_product_keeps_every_bit_of_f32, adamw_works_in_place,
+            shards_are_added_in_f32, a_product_keeps_every_bit_of_f32,
+            a_sum_of_one_matrix_is_that_matrix, adamw_works_in_place,
             adamw_leaves_a_clone_alone,
             sum_squares_keeps_a_non_finite_value, a_copy_of_a_slice_holds_only_the_slice);
     };

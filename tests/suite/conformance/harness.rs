@@ -150,13 +150,14 @@ impl Case {
     }
 }
 
-pub fn sweep(cases: &[Case], member: &Device, sweep: Sweep) {
+/// The members take turns among the `devices`.
+pub fn sweep(cases: &[Case], reference: &Device, devices: &[Device], sweep: Sweep) {
     let counts = if sweep == Sweep::Full { 1..=5 } else { 3..=3 };
-    let mesh = |count| Mesh::new(vec![member.clone(); count]).unwrap();
+    let mesh = |count| Mesh::new(devices.iter().cycle().take(count).cloned()).unwrap();
     let meshes: Vec<_> = counts.map(mesh).collect();
 
     for case in cases {
-        for plain in case.devices(member.clone()) {
+        for plain in case.devices(reference.clone()) {
             let (shapes, want) = case.run(&plain, None);
             assert!(!want.is_empty(), "{} checks nothing", case.name);
             for mesh in &meshes {

@@ -1,5 +1,5 @@
 //! Every op, under every placement of each input, on 1 to 5 members: values and gradients against a
-//! plain device of the same backend.
+//! plain device.
 
 mod fused;
 mod harness;
@@ -23,26 +23,37 @@ const FAMILIES: [&[Case]; 5] = [
     layers::CASES,
 ];
 
-macro_rules! on_device {
-    ($module:ident, $device:expr, $sweep:expr) => {
+macro_rules! on_devices {
+    ($module:ident, $reference:expr, $devices:expr, $sweep:expr) => {
         mod $module {
             use super::*;
-            on_device!($device, $sweep; pointwise, reductions, movement, layers, fused);
+            on_devices!($reference, $devices, $sweep; pointwise, reductions, movement, layers, fused);
         }
     };
-    ($device:expr, $sweep:expr; $($family:ident),*) => {
+    ($reference:expr, $devices:expr, $sweep:expr; $($family:ident),*) => {
         $(#[test]
         fn $family() {
-            sweep($family::CASES, &$device, $sweep);
+            sweep($family::CASES, &$reference, &$devices, $sweep);
         })*
     };
 }
 
-on_device!(flex, Device::flex(), Sweep::Full);
+on_devices!(flex, Device::flex(), [Device::flex()], Sweep::Full);
 #[cfg(feature = "wgpu")]
-on_device!(wgpu, Device::wgpu(Default::default()), Sweep::Sample);
+on_devices!(
+    wgpu,
+    Device::wgpu(Default::default()),
+    [Device::wgpu(Default::default())],
+    Sweep::Sample
+);
+// A plain CUDA device multiplies in TF32, which is too coarse for a reference.
 #[cfg(feature = "cuda")]
-on_device!(cuda, Device::cuda(0), Sweep::Sample);
+on_devices!(
+    cuda,
+    Device::flex(),
+    Device::enumerate(burn::tensor::DeviceType::Cuda).into_vec(),
+    Sweep::Sample
+);
 
 /// Ops of the IR that no `Tensor` method sends, because Burn decomposes them before a backend sees
 /// them, and those that other tests cover.

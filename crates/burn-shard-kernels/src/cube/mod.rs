@@ -7,6 +7,7 @@ mod layers;
 mod matmul;
 mod rows;
 mod softmax;
+mod strides;
 mod transfer;
 mod weights;
 
@@ -87,6 +88,11 @@ impl MemberBackend for CubeBackend {
     fn copy(tensor: HandleKind<Self>) -> HandleKind<Self> {
         let (tensor, kind) = unwrap(tensor);
         kind(dense_copy(tensor))
+    }
+
+    fn repair(tensor: HandleKind<Self>) -> HandleKind<Self> {
+        let (tensor, kind) = unwrap(tensor);
+        kind(strides::cover_padding(tensor))
     }
 
     fn sum_shards(shards: Vec<CubeTensor>) -> CubeTensor {
