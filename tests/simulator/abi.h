@@ -1,0 +1,27 @@
+// What the driver and a compiled kernel know of each other.
+#pragma once
+
+struct Dim3 {
+    unsigned x, y, z;
+};
+
+struct Parameter {
+    bool is_buffer, is_written;
+};
+
+struct Entry {
+    void (*call)(void** arguments);
+    const Parameter* parameters;
+    int count;
+};
+
+extern "C" {
+extern Dim3 threadIdx, blockIdx, blockDim, gridDim;
+extern char shared_memory[];
+
+void __syncthreads();
+void __syncwarp();
+
+// Waits for the warp, and gives every lane's bits. `active` gets the lanes that took part.
+const unsigned long long* exchange(unsigned long long bits, unsigned* active);
+}

@@ -1,0 +1,315 @@
+// The parts of libcuda, NVRTC and NCCL that CubeCL calls. README.md says what it can show.
+
+#include <dlfcn.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <fstream>
+#include <map>
+#include <mutex>
+#include <regex>
+#include <thread>
+
+#include "blocks.h"
+#include "streams.h"
+
+namespace {
+
+constexpr int DEVICES = 3, OK = 0, INVALID_VALUE = 1, INVALID_DEVICE = 101;
+
+struct Kernel {
+    std::string name;
+    const Entry* entry;
+    bool waits;
+};
+
+struct Message {
+    std::string bytes;
+    Clock clock;
+};
+
+struct Communicator {
+    long group;
+    int rank;
+};
+
+struct Allocation {
+    size_t bytes;
+    int device;
+};
+
+struct Copy2D {
+    struct Side {
+        size_t x, y;
+        int memory;
+        char *host, *device, *array;
+        size_t pitch;
+    } from, to;
+    size_t width, height;
+};
+
+// Never destroyed, as CubeCL's threads outlive `main`.
+struct Machine {
+    std::mutex mutex;
+    std::condition_variable sent;
+    Order order;
+    std::map<const char*, Allocation> allocations;
+    std::map<std::tuple<long, int, int>, std::deque<Message>> messages;
+    // The stream and tick of each device's transfers since its last matrix product.
+    std::vector<std::pair<size_t, unsigned long>> received[DEVICES];
+    size_t streams = 0;
+    long groups = 0, launches = 0, reads = 0, transfers = 0, overlapped = 0;
+}& machine = *new Machine;
+
+thread_local int device;
+
+using Lock = std::unique_lock<std::mutex>;
+
+std::string setting(const char* name) {
+    const char* value = getenv(name);
+    if (!value) fail(std::string(name) + " is not set: use run.py");
+    return value;
+}
+
+void touch(Stream* stream, const void* buffer, size_t bytes, bool writes, const char* by) {
+    auto start = static_cast<const char*>(buffer);
+    if (!start || !bytes) return;
+    auto after = machine.allocations.upper_bound(start);
+    if (after == machine.allocations.begin()) fail(std::string(by) + " uses unallocated memory");
+    auto [base, allocation] = *--after;
+    if (start + bytes > base + allocation.bytes || allocation.device != stream->device)
+        fail(std::string(by) + " uses memory that is not on its device");
+    machine.order.access(stream, buffer, bytes, writes, by);
+}
+
+// A real GPU is behind the host. So a wait ends only once the host has stopped launching kernels,
+// lest it hide a race.
+int wait_for(const Clock& clock) {
+    Lock lock(machine.mutex);
+    Clock awaited = clock;
+    for (long launches = -1; launches != machine.launches && machine.transfers > 0;) {
+        launches = machine.launches;
+        lock.unlock();
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+        lock.lock();
+    }
+    machine.order.host_waits_for(awaited);
+    return OK;
+}
+
+int copy(const Copy2D& copy, Stream* stream) {
+    Lock lock(machine.mutex);
+    machine.order.issue(stream);
+    auto start = [&](const Copy2D::Side& side, bool writes) {
+        if (!side.device) return side.host;
+        touch(stream, side.device, side.pitch * (copy.height - 1) + copy.width, writes, "a copy");
+        return side.device;
+    };
+    char *from = start(copy.from, false), *to = start(copy.to, true);
+    machine.reads += !copy.to.device;
+    for (size_t row = 0; row < copy.height; row++)
+        memcpy(to + row * copy.to.pitch, from + row * copy.from.pitch, copy.width);
+    return OK;
+}
+
+// Keeps the source as it is for NVRTC to check, and compiles it for the CPU.
+const Entry* compile(const std::string& source, const std::string& name) {
+    auto path = setting("SIMULATOR_KERNELS") + "/" + name.substr(0, 100) + "-" +
+                std::to_string(std::hash<std::string>()(source));
+    if (access((path + ".so").c_str(), F_OK) != 0) {
+        auto own = path + "." + std::to_string(gettid());
+        auto text = std::regex_replace(source, std::regex("#include <.*>"), "");
+        text = std::regex_replace(text, std::regex(R"(extern __shared__ .* char (\w+)\[\];)"),
+                                  "char* const $1 = shared_memory;");
+        auto atomic_add = R"re(asm volatile\("atom.relaxed.add.[fu](32|64) .*"l"\((\w+)\), "."\((\w+)\) \);)re";
+        text = std::regex_replace(text, std::regex(atomic_add), "result = fetch_and_add($2, $3);");
+        std::ofstream(own) << text << "ENTRY(" << name << ")\n";
+        auto command = setting("SIMULATOR_COMPILE") + " '" + own + "' -o '" + own + ".out'";
+        if (system(command.c_str()) != 0) fail("cannot compile " + own);
+        std::ofstream(own) << source;
+        rename(own.c_str(), (path + ".cu").c_str());
+        rename((own + ".out").c_str(), (path + ".so").c_str());
+    }
+    void* library = dlopen((path + ".so").c_str(), RTLD_NOW);
+    if (!library) fail(dlerror());
+    std::ofstream(setting("SIMULATOR_LOG"), std::ios::app) << "{\"kernel\": \"" + path + ".cu\"}\n";
+    return static_cast<const Entry*>(dlsym(library, "entry"));
+}
+
+size_t nccl_bytes(size_t count, int dtype) {
+    constexpr size_t SIZES[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
+    return count * SIZES[dtype];
+}
+
+[[gnu::destructor]] void log_counts() {
+    if (machine.launches == 0) return;
+    std::ofstream(setting("SIMULATOR_LOG"), std::ios::app)
+        << "{\"launches\": " << machine.launches << ", \"reads\": " << machine.reads
+        << ", \"transfers\": " << machine.transfers << ", \"overlapped\": " << machine.overlapped
+        << "}\n";
+}
+
+}  // namespace
+
+extern "C" {
+
+int cuInit(unsigned) { return OK; }
+int cuDriverGetVersion(int* version) { return *version = 12080, OK; }
+int cuDeviceGetCount(int* count) { return *count = DEVICES, OK; }
+int cuDeviceGet(int* handle, int index) { return *handle = index, index < DEVICES ? OK : INVALID_DEVICE; }
+int cuDeviceGetName(char* name, int, int) { return strcpy(name, "Simulated A100"), OK; }
+int cuDeviceGetPCIBusId(char*, int, int) { return INVALID_VALUE; }
+int cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = 8ul << 30, OK; }
+int cuDevicePrimaryCtxRetain(long* context, int index) { return *context = index + 1, OK; }
+int cuCtxSetCurrent(long context) { return device = context - 1, OK; }
+int cuCtxGetStreamPriorityRange(int* least, int* most) { return *least = *most = 0, OK; }
+int cuGetErrorName(int, const char** name) { return *name = "an error of the simulator", OK; }
+int cuGetErrorString(int code, const char** text) { return cuGetErrorName(code, text); }
+
+int cuDeviceGetAttribute(int* value, int attribute, int) {
+    // Threads a block, its three sizes, the grid's three, the warp, processors, the compute
+    // capability, and shared memory.
+    static const auto& values = *new std::map<int, int>{
+        {1, MAX_THREADS}, {2, 1024},  {3, 1024}, {4, 64}, {5, 0x7fffffff}, {6, 65535},
+        {7, 65535},       {10, WARP}, {16, 108}, {75, 8}, {76, 0},         {97, SHARED_BYTES}};
+    return values.contains(attribute) ? *value = values.at(attribute), OK : INVALID_VALUE;
+}
+
+int cuMemAlloc_v2(char** memory, size_t bytes) {
+    Lock lock(machine.mutex);
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    *memory = static_cast<char*>(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, -1, 0));
+    machine.allocations[*memory] = {bytes, device};
+    return OK;
+}
+
+// The addresses stay reserved, so that a later use fails.
+int cuMemFree_v2(char* memory) {
+    Lock lock(machine.mutex);
+    madvise(memory, machine.allocations.at(memory).bytes, MADV_DONTNEED);
+    machine.allocations.erase(memory);
+    return OK;
+}
+
+int cuMemAllocAsync(char** memory, size_t bytes, Stream*) { return cuMemAlloc_v2(memory, bytes); }
+int cuMemFreeAsync(char* memory, Stream*) { return cuMemFree_v2(memory); }
+int cuMemAllocHost_v2(void** memory, size_t bytes) { return posix_memalign(memory, 4096, bytes); }
+int cuMemFreeHost(void* memory) { return free(memory), OK; }
+
+int cuMemcpy2DAsync_v2(const Copy2D* layout, Stream* stream) { return copy(*layout, stream); }
+
+int cuMemcpyHtoDAsync_v2(char* to, char* from, size_t bytes, Stream* stream) {
+    return copy({{.host = from}, {.device = to}, bytes, 1}, stream);
+}
+
+int cuMemcpyDtoHAsync_v2(char* to, char* from, size_t bytes, Stream* stream) {
+    return copy({{.device = from}, {.host = to}, bytes, 1}, stream);
+}
+
+int cuMemcpyDtoDAsync_v2(char* to, char* from, size_t bytes, Stream* stream) {
+    return copy({{.device = from}, {.device = to}, bytes, 1}, stream);
+}
+
+int cuStreamCreate(Stream** stream, unsigned) {
+    Lock lock(machine.mutex);
+    return *stream = new Stream{machine.streams++, device, {}}, OK;
+}
+
+int cuStreamCreateWithPriority(Stream** stream, unsigned, int) { return cuStreamCreate(stream, 0); }
+int cuStreamDestroy_v2(Stream*) { return OK; }
+int cuStreamSynchronize(Stream* stream) { return wait_for(stream->clock); }
+int cuEventCreate(Clock** event, unsigned) { return *event = new Clock, OK; }
+int cuEventDestroy_v2(Clock* event) { return delete event, OK; }
+int cuEventSynchronize(Clock* event) { return wait_for(*event); }
+
+int cuEventRecord(Clock* event, Stream* stream) {
+    Lock lock(machine.mutex);
+    return *event = stream->clock, OK;
+}
+
+int cuStreamWaitEvent(Stream* stream, Clock* event, unsigned) {
+    Lock lock(machine.mutex);
+    return stream->clock.join(*event), OK;
+}
+
+// The source passes for its own PTX.
+int nvrtcCreateProgram(std::string** program, const char* source, ...) {
+    return *program = new std::string(source), OK;
+}
+
+int nvrtcCompileProgram(std::string*, int, const char**) { return OK; }
+int nvrtcGetPTXSize(std::string* program, size_t* size) { return *size = program->size() + 1, OK; }
+int nvrtcGetPTX(std::string* program, char* text) { return strcpy(text, program->c_str()), OK; }
+int cuModuleLoadData(std::string** module, const char* text) { return nvrtcCreateProgram(module, text); }
+int cuFuncSetAttribute(Kernel*, int, int) { return OK; }
+
+int cuModuleGetFunction(Kernel** kernel, std::string* source, const char* name) {
+    bool waits = source->find("_sync") != std::string::npos;
+    return *kernel = new Kernel{name, compile(*source, name), waits}, OK;
+}
+
+int cuLaunchKernel(Kernel* kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned x,
+                   unsigned y, unsigned z, unsigned shared, Stream* stream, void** arguments, void**) {
+    if (x * y * z > MAX_THREADS || z > 64 || std::max(grid_y, grid_z) > 65535 || shared > SHARED_BYTES)
+        return INVALID_VALUE;
+    Lock lock(machine.mutex);
+    machine.launches++;
+    machine.order.issue(stream);
+    for (int index = 0; index < kernel->entry->count; index++) {
+        auto [is_buffer, is_written] = kernel->entry->parameters[index];
+        if (is_buffer)
+            touch(stream, *static_cast<void**>(arguments[index]), 1, is_written, kernel->name.c_str());
+    }
+    if (kernel->name.starts_with("matmul")) {
+        for (auto [other, tick] : machine.received[stream->device])
+            machine.overlapped += stream->clock[other] < tick;
+        machine.received[stream->device].clear();
+    }
+    blocks::run(kernel->entry, kernel->waits, {grid_x, grid_y, grid_z}, {x, y, z}, shared, arguments);
+    return OK;
+}
+
+struct UniqueId {
+    long group;
+    char rest[120];
+};
+
+int ncclGetUniqueId(UniqueId* id) {
+    Lock lock(machine.mutex);
+    return id->group = machine.groups++, OK;
+}
+
+int ncclCommInitRank(Communicator** communicator, int, UniqueId id, int rank) {
+    return *communicator = new Communicator{id.group, rank}, OK;
+}
+
+int ncclSend(const char* buffer, size_t count, int dtype, int peer, Communicator* own, Stream* stream) {
+    Lock lock(machine.mutex);
+    size_t bytes = nccl_bytes(count, dtype);
+    machine.order.issue(stream);
+    touch(stream, buffer, bytes, false, "a send");
+    machine.messages[{own->group, own->rank, peer}].push_back({{buffer, bytes}, stream->clock});
+    machine.sent.notify_all();
+    return OK;
+}
+
+int ncclRecv(char* buffer, size_t count, int dtype, int peer, Communicator* own, Stream* stream) {
+    Lock lock(machine.mutex);
+    auto& queue = machine.messages[{own->group, peer, own->rank}];
+    if (!machine.sent.wait_for(lock, std::chrono::minutes(5), [&] { return !queue.empty(); }))
+        fail("a receive has no send");
+    const Message& message = queue.front();
+    if (message.bytes.size() != nccl_bytes(count, dtype)) fail("a receive differs from its send");
+    stream->clock.join(message.clock);
+    machine.order.issue(stream);
+    touch(stream, buffer, message.bytes.size(), true, "a receive");
+    message.bytes.copy(buffer, message.bytes.size());
+    queue.pop_front();
+    machine.transfers++;
+    machine.received[stream->device].emplace_back(stream->index, stream->clock[stream->index]);
+    return OK;
+}
+}
