@@ -264,6 +264,14 @@ fn sum_squares_keeps_a_non_finite_value<B: MemberBackend>(device: &B::Device) {
     }
 }
 
+fn sum_squares_loses_no_digits_over_millions<B: MemberBackend>(device: &B::Device) {
+    for len in [9_000_001, 1 << 23] {
+        let tensor = B::float_from_data(TensorData::new(vec![0.3f32; len], [len]), device);
+        let sum = B::run_kernel(&Kernel::SumSquares, vec![tensor]).remove(0);
+        assert_close(&values::<B>(sum), &[(0.09 * len as f64) as f32], 2e-5);
+    }
+}
+
 fn a_copy_of_a_slice_holds_only_the_slice<B: MemberBackend>(device: &B::Device) {
     let slice = B::float_slice(tensor::<B>([256, 64], 0, device), &[(64..128).into()]);
     let HandleKind::Float(copy) = B::copy(HandleKind::Float(slice)) else {
@@ -278,7 +286,7 @@ macro_rules! on_backend {
         on_backend!($module, $backend, $device; every_kernel_matches_the_reference, every_kernel_matches_in_half_precision,
             shards_are_added_in_f32, a_product_keeps_every_bit_of_f32,
             a_sum_of_one_matrix_is_that_matrix, adamw_works_in_place,
-            adamw_leaves_a_clone_alone,
+            adamw_leaves_a_clone_alone, sum_squares_loses_no_digits_over_millions,
             sum_squares_keeps_a_non_finite_value, a_copy_of_a_slice_holds_only_the_slice);
     };
     ($module:ident, $backend:ty, $device:expr; $($test:ident),*) => {

@@ -77,33 +77,43 @@ fn sum_squares_kernel<N: Size>(
     partials: &mut [Vector<f32, N>],
     vectors: usize,
     units: usize,
+    #[comptime] squares: bool,
 ) {
     if ABSOLUTE_POS < units {
         let mut sum = Vector::<f32, N>::new(0.0f32);
         let mut at = ABSOLUTE_POS;
         while at < vectors {
-            sum += input[at] * input[at];
+            if comptime![squares] {
+                sum += input[at] * input[at];
+            } else {
+                sum += input[at];
+            }
             at += units;
         }
         partials[ABSOLUTE_POS] = sum;
     }
 }
 
+/// In passes, because Burn's sums do not serve: `float_sum` takes atomics, whose order would change
+/// the bits between runs, and `float_sum_dim` gives a whole vector to one unit.
 pub(super) fn sum_squares([tensor]: [CubeTensor; 1]) -> CubeTensor {
-    let (Grid { vector_size, .. }, vectors) = Grid::elementwise(&tensor);
-    let units = vectors.div_ceil(VECTORS_PER_UNIT);
-    let partials = empty(&tensor, Shape::new([units * vector_size]), DType::F32);
-    let grid = Grid::units(&tensor, units, vector_size);
-    launch!(
-        sum_squares_kernel,
-        grid,
-        buffer(&tensor),
-        buffer(&partials),
-        vectors,
-        units
-    );
-    // Unlike `float_sum`, this takes no atomics, whose order would change the bits between runs.
-    CubeBackend::float_sum_dim(partials, 0)
+    let (Grid { vector_size, .. }, mut vectors) = Grid::elementwise(&tensor);
+    let (mut terms, mut squares) = (tensor, true);
+    while squares || vectors > VECTORS_PER_UNIT {
+        let units = vectors.div_ceil(VECTORS_PER_UNIT);
+        let partials = empty(&terms, Shape::new([units * vector_size]), DType::F32);
+        launch!(
+            sum_squares_kernel,
+            Grid::units(&terms, units, vector_size),
+            buffer(&terms),
+            buffer(&partials),
+            vectors,
+            units,
+            squares,
+        );
+        (terms, vectors, squares) = (partials, units, false);
+    }
+    CubeBackend::float_sum_dim(terms, 0)
 }
 
 #[cube(launch, create_dummy_kernel, address_type = "dynamic")]
