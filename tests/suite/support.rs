@@ -61,21 +61,25 @@ pub fn plain() -> Device {
 /// relative to that value if it is above 1.
 #[track_caller]
 pub fn assert_close(got: &TensorData, want: &TensorData, tolerance: f64, what: &str) {
-    assert_eq!(got.shape(), want.shape(), "{what}");
-    // Flex returns some indices as `I64` where Burn's IR, which a mesh follows, declares `I32`.
-    // Backends also store booleans in different ways.
-    let are_bool = got.dtype().is_bool() && want.dtype().is_bool();
-    if !(are_bool || got.dtype().is_int() && want.dtype() == DType::I64) {
-        assert_eq!(got.dtype(), want.dtype(), "{what}");
+    if let Some(difference) = difference(got, want, tolerance) {
+        panic!("{what}: {difference}");
     }
-    for (index, (got, want)) in got.iter::<f64>().zip(want.iter::<f64>()).enumerate() {
+}
+
+/// Why [`assert_close`] would fail.
+pub fn difference(got: &TensorData, want: &TensorData, tolerance: f64) -> Option<String> {
+    // Flex returns some indices as `I64` where Burn's IR, which a mesh follows, declares `I32`.
+    let is_index = got.dtype().is_int() && want.dtype() == DType::I64;
+    if got.shape() != want.shape() || got.dtype() != want.dtype() && !is_index {
+        let [got, want] = [got, want].map(|data| (data.shape(), data.dtype()));
+        return Some(format!("it is {got:?}, not {want:?}"));
+    }
+    let mut pairs = got.iter::<f64>().zip(want.iter::<f64>()).enumerate();
+    pairs.find_map(|(index, (got, want))| {
         let same = got == want || got.is_nan() && want.is_nan();
         let close = want.is_finite() && (got - want).abs() <= tolerance * want.abs().max(1.0);
-        assert!(
-            same || close,
-            "{what}: element {index} is {got}, not {want}"
-        );
-    }
+        (!same && !close).then(|| format!("element {index} is {got}, not {want}"))
+    })
 }
 
 pub type Named = BTreeMap<String, TensorData>;

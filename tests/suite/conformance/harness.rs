@@ -6,7 +6,7 @@ use burn::{
 };
 use burn_shard::{Mesh, Partition, Placement, download};
 
-use crate::support::{assert_close, hash, indices, noise};
+use crate::support::{assert_close, difference, hash, indices, noise};
 
 /// A small program. It takes its inputs from a [`Run`], and gives that run its results.
 pub struct Case {
@@ -38,6 +38,8 @@ pub enum Sweep {
     /// A few random placements on three members, for devices that compile a kernel for each shape.
     Sample,
 }
+
+const TOLERANCE: f64 = 2e-5;
 
 type Results = Vec<(String, TensorData)>;
 type GradientOf = Box<dyn Fn(&Gradients) -> Option<TensorData>>;
@@ -150,25 +152,31 @@ impl Case {
     }
 }
 
-/// The members take turns among the `devices`.
-pub fn sweep(cases: &[Case], reference: &Device, devices: &[Device], sweep: Sweep) {
+/// The members take turns among the `devices`, and the first of them is the reference. A result
+/// that differs from it must match that of the `second_reference`.
+pub fn sweep(cases: &[Case], devices: &[Device], second_reference: Option<Device>, sweep: Sweep) {
     let counts = if sweep == Sweep::Full { 1..=5 } else { 3..=3 };
     let mesh = |count| Mesh::new(devices.iter().cycle().take(count).cloned()).unwrap();
     let meshes: Vec<_> = counts.map(mesh).collect();
 
     for case in cases {
-        for plain in case.devices(reference.clone()) {
+        for plain in case.devices(devices[0].clone()) {
             let (shapes, want) = case.run(&plain, None);
             assert!(!want.is_empty(), "{} checks nothing", case.name);
+            let second = (second_reference.clone())
+                .map(|device| case.run(&device.with_autodiff_context_from(&plain), None).1);
             for mesh in &meshes {
                 let device = mesh.device().with_autodiff_context_from(&plain);
                 for placements in choices(&shapes, mesh.members().len(), sweep) {
                     let (_, got) = case.run(&device, Some((mesh, &placements)));
                     let shown: Vec<_> = placements.iter().map(Placement::to_string).collect();
                     assert_eq!(got.len(), want.len(), "{} with {shown:?}", case.name);
-                    for ((what, got), (_, want)) in got.iter().zip(&want) {
+                    for (index, (what, got)) in got.iter().enumerate() {
                         let what = format!("{}: {what} with {shown:?}", case.name);
-                        assert_close(got, want, 2e-5, &what);
+                        let matches =
+                            |want: &&Results| difference(got, &want[index].1, TOLERANCE).is_none();
+                        let want = second.as_ref().filter(matches).unwrap_or(&want);
+                        assert_close(got, &want[index].1, TOLERANCE, &what);
                     }
                 }
             }

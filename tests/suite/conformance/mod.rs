@@ -1,5 +1,5 @@
 //! Every op, under every placement of each input, on 1 to 5 members: values and gradients against a
-//! plain device.
+//! plain device of the same backend.
 
 mod fused;
 mod harness;
@@ -24,34 +24,34 @@ const FAMILIES: [&[Case]; 5] = [
 ];
 
 macro_rules! on_devices {
-    ($module:ident, $reference:expr, $devices:expr, $sweep:expr) => {
+    ($module:ident, $devices:expr, $second:expr, $sweep:expr) => {
         mod $module {
             use super::*;
-            on_devices!($reference, $devices, $sweep; pointwise, reductions, movement, layers, fused);
+            on_devices!($devices, $second, $sweep; pointwise, reductions, movement, layers, fused);
         }
     };
-    ($reference:expr, $devices:expr, $sweep:expr; $($family:ident),*) => {
+    ($devices:expr, $second:expr, $sweep:expr; $($family:ident),*) => {
         $(#[test]
         fn $family() {
-            sweep($family::CASES, &$reference, &$devices, $sweep);
+            sweep($family::CASES, &$devices, $second, $sweep);
         })*
     };
 }
 
-on_devices!(flex, Device::flex(), [Device::flex()], Sweep::Full);
+on_devices!(flex, [Device::flex()], None, Sweep::Full);
 #[cfg(feature = "wgpu")]
 on_devices!(
     wgpu,
-    Device::wgpu(Default::default()),
     [Device::wgpu(Default::default())],
+    None,
     Sweep::Sample
 );
-// A plain CUDA device multiplies in TF32, which is too coarse for a reference.
+// A plain CUDA device multiplies matrices in TF32, where a mesh agrees with the CPU.
 #[cfg(feature = "cuda")]
 on_devices!(
     cuda,
-    Device::flex(),
     Device::enumerate(burn::tensor::DeviceType::Cuda).into_vec(),
+    Some(Device::flex()),
     Sweep::Sample
 );
 
