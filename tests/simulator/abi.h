@@ -24,4 +24,10 @@ void __syncwarp();
 
 // Waits for the warp, and gives every lane's bits. `active` gets the lanes that took part.
 const unsigned long long* exchange(unsigned long long bits, unsigned* active);
+
+// Waits for the warp, all of whose lanes must come, and gives up to eight words from each.
+using Words = unsigned[8];
+const Words* gather_warp(const unsigned* words, unsigned long bytes);
+
+extern const bool mma_is_broken;
 }

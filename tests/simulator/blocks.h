@@ -10,7 +10,8 @@
 
 #include "abi.h"
 
-constexpr unsigned WARP = 32, MAX_THREADS = 1024, SHARED_BYTES = 163 << 10;
+// The shared memory of sm_86 and sm_89, which have the least since sm_80.
+constexpr unsigned WARP = 32, MAX_THREADS = 1024, SHARED_BYTES = 99 << 10;
 
 Dim3 threadIdx, blockIdx, blockDim, gridDim;
 alignas(1024) char shared_memory[SHARED_BYTES];
@@ -122,5 +123,16 @@ const unsigned long long* exchange(unsigned long long bits, unsigned* active) {
     lanes[blocks::current % WARP] = bits;
     __syncwarp();
     *active = blocks::released;
+    return lanes;
+}
+
+const Words* gather_warp(const unsigned* words, unsigned long bytes) {
+    // A lane may come to the next call before another has read this one's.
+    static Words buffers[2][WARP];
+    static unsigned char calls[MAX_THREADS];
+    Words* lanes = buffers[calls[blocks::current]++ % 2];
+    memcpy(lanes[blocks::current % WARP], words, bytes);
+    __syncwarp();
+    if (blocks::released != ~0u) __builtin_trap();
     return lanes;
 }

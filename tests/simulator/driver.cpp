@@ -1,4 +1,4 @@
-// The parts of libcuda, NVRTC and NCCL that CubeCL calls. README.md says what it can show.
+// The parts of libcuda, NVRTC, cuBLAS and NCCL that are called. README.md says what it can show.
 
 #include <dlfcn.h>
 #include <sys/mman.h>
@@ -11,14 +11,17 @@
 #include <map>
 #include <mutex>
 #include <regex>
+#include <sstream>
 #include <thread>
 
 #include "blocks.h"
+#include "cublas.h"
 #include "streams.h"
 
 namespace {
 
-constexpr int DEVICES = 3, OK = 0, INVALID_VALUE = 1, INVALID_DEVICE = 101;
+constexpr int DEVICES = 3, OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_DEVICE = 101;
+constexpr int COMPILATION_FAILED = 6;
 
 struct Kernel {
     std::string name;
@@ -33,7 +36,17 @@ struct Message {
 
 struct Communicator {
     long group;
-    int rank;
+    int rank, device;
+};
+
+struct Event {
+    Clock clock;
+    std::chrono::steady_clock::time_point time;
+};
+
+struct Blas {
+    int device;
+    Stream* stream;
 };
 
 struct Allocation {
@@ -61,7 +74,8 @@ struct Machine {
     // The stream and tick of each device's transfers since its last matrix product.
     std::vector<std::pair<size_t, unsigned long>> received[DEVICES];
     size_t streams = 0;
-    long groups = 0, launches = 0, reads = 0, transfers = 0, overlapped = 0;
+    size_t held[DEVICES] = {};
+    long groups = 0, launches = 0, products = 0, uploaded = 0, reads = 0, transfers = 0, overlapped = 0;
 }& machine = *new Machine;
 
 thread_local int device;
@@ -73,6 +87,14 @@ std::string setting(const char* name) {
     if (!value) fail(std::string(name) + " is not set: use run.py");
     return value;
 }
+
+bool is_broken(const char* part) { return setting("SIMULATOR_BROKEN") == part; }
+
+// A count of launches at a real size need not wait for their work. Small ones still run, such as
+// the checks of the fast paths.
+bool skips(double work, double limit) { return work > limit && setting("SIMULATOR_SKIP_LARGE") == "1"; }
+
+size_t capacity(int index) { return std::stoul(setting(("SIMULATOR_MEMORY_" + std::to_string(index)).c_str())); }
 
 void touch(Stream* stream, const void* buffer, size_t bytes, bool writes, const char* by) {
     auto start = static_cast<const char*>(buffer);
@@ -110,9 +132,34 @@ int copy(const Copy2D& copy, Stream* stream) {
     };
     char *from = start(copy.from, false), *to = start(copy.to, true);
     machine.reads += !copy.to.device;
+    if (!copy.from.device) machine.uploaded += copy.width * copy.height;
     for (size_t row = 0; row < copy.height; row++)
         memcpy(to + row * copy.to.pitch, from + row * copy.from.pitch, copy.width);
     return OK;
+}
+
+void begin_product(Stream* stream) {
+    for (auto [other, tick] : machine.received[stream->device]) machine.overlapped += stream->clock[other] < tick;
+    machine.received[stream->device].clear();
+}
+
+// Turns the PTX that kernel.h knows into calls, with the outputs first.
+std::string without_ptx(const std::string& line) {
+    static const auto& calls = *new std::vector<std::pair<const char*, const char*>>{
+        {"\"ex2.approx.ftz.f32 ", "ex2"},
+        {"\"ldmatrix.sync.aligned.m8n8.x4.shared", "ldmatrix<false>"},
+        {"\"ldmatrix.sync.aligned.m8n8.x4.trans.shared", "ldmatrix<true>"},
+        {"\"mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 ", "mma<Half>"},
+        {"\"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 ", "mma<Brain>"}};
+    static const auto& operand = *new std::regex(R"re("=?[rf]"\(([\w.]+)\))re");
+    for (auto [instruction, function] : calls) {
+        if (line.find(instruction) == std::string::npos) continue;
+        std::string arguments;
+        for (std::sregex_iterator at(line.begin(), line.end(), operand), end; at != end; ++at)
+            arguments += ", " + at->str(1);
+        return line.substr(0, line.find("asm")) + function + "(" + arguments.substr(2) + ");";
+    }
+    return line;
 }
 
 // Keeps the source as it is for NVRTC to check, and compiles it for the CPU.
@@ -126,7 +173,10 @@ const Entry* compile(const std::string& source, const std::string& name) {
                                   "char* const $1 = shared_memory;");
         auto atomic_add = R"re(asm volatile\("atom.relaxed.add.[fu](32|64) .*"l"\((\w+)\), "."\((\w+)\) \);)re";
         text = std::regex_replace(text, std::regex(atomic_add), "result = fetch_and_add($2, $3);");
-        std::ofstream(own) << text << "ENTRY(" << name << ")\n";
+        std::ofstream file(own);
+        std::istringstream lines(text);
+        for (std::string line; std::getline(lines, line);) file << without_ptx(line) << "\n";
+        file << "ENTRY(" << name << ")" << std::endl;
         auto command = setting("SIMULATOR_COMPILE") + " '" + own + "' -o '" + own + ".out'";
         if (system(command.c_str()) != 0) fail("cannot compile " + own);
         std::ofstream(own) << source;
@@ -147,7 +197,8 @@ size_t nccl_bytes(size_t count, int dtype) {
 [[gnu::destructor]] void log_counts() {
     if (machine.launches == 0) return;
     std::ofstream(setting("SIMULATOR_LOG"), std::ios::app)
-        << "{\"launches\": " << machine.launches << ", \"reads\": " << machine.reads
+        << "{\"launches\": " << machine.launches << ", \"products\": " << machine.products
+        << ", \"uploaded\": " << machine.uploaded << ", \"reads\": " << machine.reads
         << ", \"transfers\": " << machine.transfers << ", \"overlapped\": " << machine.overlapped
         << "}\n";
 }
@@ -156,13 +207,15 @@ size_t nccl_bytes(size_t count, int dtype) {
 
 extern "C" {
 
+const bool mma_is_broken = is_broken("mma");
+
 int cuInit(unsigned) { return OK; }
 int cuDriverGetVersion(int* version) { return *version = 12080, OK; }
 int cuDeviceGetCount(int* count) { return *count = DEVICES, OK; }
 int cuDeviceGet(int* handle, int index) { return *handle = index, index < DEVICES ? OK : INVALID_DEVICE; }
-int cuDeviceGetName(char* name, int, int) { return strcpy(name, "Simulated A100"), OK; }
+int cuDeviceGetName(char* name, int, int) { return strcpy(name, "Simulated GPU"), OK; }
 int cuDeviceGetPCIBusId(char*, int, int) { return INVALID_VALUE; }
-int cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = 8ul << 30, OK; }
+int cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = std::max({capacity(0), capacity(1), capacity(2)}), OK; }
 int cuDevicePrimaryCtxRetain(long* context, int index) { return *context = index + 1, OK; }
 int cuCtxSetCurrent(long context) { return device = context - 1, OK; }
 int cuCtxGetStreamPriorityRange(int* least, int* most) { return *least = *most = 0, OK; }
@@ -174,12 +227,15 @@ int cuDeviceGetAttribute(int* value, int attribute, int) {
     // capability, and shared memory.
     static const auto& values = *new std::map<int, int>{
         {1, MAX_THREADS}, {2, 1024},  {3, 1024}, {4, 64}, {5, 0x7fffffff}, {6, 65535},
-        {7, 65535},       {10, WARP}, {16, 108}, {75, 8}, {76, 0},         {97, SHARED_BYTES}};
+        {7, 65535},       {10, WARP}, {16, 108}, {75, std::stoi(setting("SIMULATOR_ARCHITECTURE")) / 10},
+        {76, 0},          {97, SHARED_BYTES}};
     return values.contains(attribute) ? *value = values.at(attribute), OK : INVALID_VALUE;
 }
 
 int cuMemAlloc_v2(char** memory, size_t bytes) {
     Lock lock(machine.mutex);
+    if (machine.held[device] + bytes > capacity(device)) return OUT_OF_MEMORY;
+    machine.held[device] += bytes;
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
     *memory = static_cast<char*>(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, -1, 0));
     machine.allocations[*memory] = {bytes, device};
@@ -189,7 +245,9 @@ int cuMemAlloc_v2(char** memory, size_t bytes) {
 // The addresses stay reserved, so that a later use fails.
 int cuMemFree_v2(char* memory) {
     Lock lock(machine.mutex);
-    madvise(memory, machine.allocations.at(memory).bytes, MADV_DONTNEED);
+    auto [bytes, owner] = machine.allocations.at(memory);
+    madvise(memory, bytes, MADV_DONTNEED);
+    machine.held[owner] -= bytes;
     machine.allocations.erase(memory);
     return OK;
 }
@@ -221,18 +279,22 @@ int cuStreamCreate(Stream** stream, unsigned) {
 int cuStreamCreateWithPriority(Stream** stream, unsigned, int) { return cuStreamCreate(stream, 0); }
 int cuStreamDestroy_v2(Stream*) { return OK; }
 int cuStreamSynchronize(Stream* stream) { return wait_for(stream->clock); }
-int cuEventCreate(Clock** event, unsigned) { return *event = new Clock, OK; }
-int cuEventDestroy_v2(Clock* event) { return delete event, OK; }
-int cuEventSynchronize(Clock* event) { return wait_for(*event); }
+int cuEventCreate(Event** event, unsigned) { return *event = new Event, OK; }
+int cuEventDestroy_v2(Event* event) { return delete event, OK; }
+int cuEventSynchronize(Event* event) { return wait_for(event->clock); }
 
-int cuEventRecord(Clock* event, Stream* stream) {
+int cuEventRecord(Event* event, Stream* stream) {
     Lock lock(machine.mutex);
-    return *event = stream->clock, OK;
+    return *event = {stream->clock, std::chrono::steady_clock::now()}, OK;
 }
 
-int cuStreamWaitEvent(Stream* stream, Clock* event, unsigned) {
+int cuEventElapsedTime_v2(float* milliseconds, Event* start, Event* end) {
+    return *milliseconds = std::chrono::duration<float, std::milli>(end->time - start->time).count(), OK;
+}
+
+int cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
     Lock lock(machine.mutex);
-    return stream->clock.join(*event), OK;
+    return stream->clock.join(event->clock), OK;
 }
 
 // The source passes for its own PTX.
@@ -240,9 +302,15 @@ int nvrtcCreateProgram(std::string** program, const char* source, ...) {
     return *program = new std::string(source), OK;
 }
 
-int nvrtcCompileProgram(std::string*, int, const char**) { return OK; }
+int nvrtcCompileProgram(std::string* program, int, const char**) {
+    if (!is_broken("cuda_bf16.h") || program->find("<cuda_bf16.h>") == std::string::npos) return OK;
+    return *program = "cannot open source file \"cuda_bf16.h\"", COMPILATION_FAILED;
+}
+
 int nvrtcGetPTXSize(std::string* program, size_t* size) { return *size = program->size() + 1, OK; }
 int nvrtcGetPTX(std::string* program, char* text) { return strcpy(text, program->c_str()), OK; }
+int nvrtcGetProgramLogSize(std::string* program, size_t* size) { return nvrtcGetPTXSize(program, size); }
+int nvrtcGetProgramLog(std::string* program, char* text) { return nvrtcGetPTX(program, text); }
 int cuModuleLoadData(std::string** module, const char* text) { return nvrtcCreateProgram(module, text); }
 int cuFuncSetAttribute(Kernel*, int, int) { return OK; }
 
@@ -263,32 +331,49 @@ int cuLaunchKernel(Kernel* kernel, unsigned grid_x, unsigned grid_y, unsigned gr
         if (is_buffer)
             touch(stream, *static_cast<void**>(arguments[index]), 1, is_written, kernel->name.c_str());
     }
-    if (kernel->name.starts_with("matmul")) {
-        for (auto [other, tick] : machine.received[stream->device])
-            machine.overlapped += stream->clock[other] < tick;
-        machine.received[stream->device].clear();
-    }
+    if (kernel->name.starts_with("matmul")) begin_product(stream);
+    if (skips(1.0 * grid_x * grid_y * grid_z * x * y * z, 1 << 16)) return OK;
     blocks::run(kernel->entry, kernel->waits, {grid_x, grid_y, grid_z}, {x, y, z}, shared, arguments);
     return OK;
 }
 
-struct UniqueId {
-    long group;
-    char rest[120];
-};
+int cublasCreate_v2(Blas** handle) { return *handle = new Blas{device, nullptr}, OK; }
+int cublasSetStream_v2(Blas* handle, Stream* stream) { return handle->stream = stream, OK; }
 
-int ncclGetUniqueId(UniqueId* id) {
+// The others would let it round f32 operands to TF32.
+int cublasSetMathMode(Blas*, int mode) { return mode == 0 || mode == 16 ? OK : blas::NOT_SUPPORTED; }
+
+int cublasGemmStridedBatchedEx(Blas* handle, int op_a, int op_b, int m, int n, int k, const float* alpha,
+                               char* start_a, int type_a, int lda, long stride_a, char* start_b, int type_b,
+                               int ldb, long stride_b, const float* beta, char* start_c, int type_c, int ldc,
+                               long stride_c, int count, int compute, int algorithm) {
+    blas::Matrices a{start_a, type_a, op_a, m, k, lda, stride_a}, b{start_b, type_b, op_b, k, n, ldb, stride_b},
+        c{start_c, type_c, blas::OP_N, m, n, ldc, stride_c};
+    if (auto status = blas::validate(a, b, c, count, compute, algorithm)) return status;
+    Stream* stream = handle->stream;
+    if (!stream || handle->device != device || stream->device != device)
+        fail("cuBLAS's handle, its stream and the context are not of one device");
     Lock lock(machine.mutex);
-    return id->group = machine.groups++, OK;
+    machine.launches++, machine.products++;
+    machine.order.issue(stream);
+    for (auto* operand : {&a, &b, &c}) touch(stream, operand->start, operand->bytes(count), operand == &c, "cuBLAS");
+    begin_product(stream);
+    if (skips(1.0 * m * n * k, 1 << 24)) return OK;
+    blas::multiply(is_broken("cublas") ? *alpha / 2 : *alpha, a, b, *beta, c, count);
+    return OK;
 }
 
-int ncclCommInitRank(Communicator** communicator, int, UniqueId id, int rank) {
-    return *communicator = new Communicator{id.group, rank}, OK;
+int ncclCommInitAll(Communicator** communicators, int count, const int* devices) {
+    Lock lock(machine.mutex);
+    long group = machine.groups++;
+    for (int rank = 0; rank < count; rank++) communicators[rank] = new Communicator{group, rank, devices[rank]};
+    return OK;
 }
 
 int ncclSend(const char* buffer, size_t count, int dtype, int peer, Communicator* own, Stream* stream) {
     Lock lock(machine.mutex);
     size_t bytes = nccl_bytes(count, dtype);
+    if (own->device != stream->device) fail("a send is on another device's stream");
     machine.order.issue(stream);
     touch(stream, buffer, bytes, false, "a send");
     machine.messages[{own->group, own->rank, peer}].push_back({{buffer, bytes}, stream->clock});
@@ -306,7 +391,7 @@ int ncclRecv(char* buffer, size_t count, int dtype, int peer, Communicator* own,
     stream->clock.join(message.clock);
     machine.order.issue(stream);
     touch(stream, buffer, message.bytes.size(), true, "a receive");
-    message.bytes.copy(buffer, message.bytes.size());
+    if (!is_broken("nccl")) message.bytes.copy(buffer, message.bytes.size());
     queue.pop_front();
     machine.transfers++;
     machine.received[stream->device].emplace_back(stream->index, stream->clock[stream->index]);

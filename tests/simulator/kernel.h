@@ -3,6 +3,7 @@
 #pragma once
 
 #include "abi.h"
+#include "half.h"
 
 #define __global__
 #define __device__
@@ -13,38 +14,6 @@
 #define __restrict__
 
 using size_t = decltype(sizeof 0);
-
-// Half-precision numbers compute in `float`, and round after every operation.
-template <typename Format>
-struct Narrow {
-    unsigned short bits;
-
-    Narrow() = default;
-    Narrow(float value) : bits(Format::round(value)) {}
-    template <typename T>
-        requires(!__is_class(T))
-    explicit Narrow(T value) : Narrow(float(value)) {}
-    operator float() const { return Format::widen(bits); }
-
-    friend Narrow operator-(Narrow a) { return -float(a); }
-    friend Narrow operator+(Narrow a, Narrow b) { return float(a) + float(b); }
-    friend Narrow operator-(Narrow a, Narrow b) { return float(a) - float(b); }
-    friend Narrow operator*(Narrow a, Narrow b) { return float(a) * float(b); }
-    friend Narrow operator/(Narrow a, Narrow b) { return float(a) / float(b); }
-};
-
-struct Half {
-    static unsigned short round(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
-    static float widen(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
-};
-
-struct Brain {
-    static unsigned short round(float x) {
-        auto bits = __builtin_bit_cast(unsigned, x);
-        return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    }
-    static float widen(unsigned short bits) { return __builtin_bit_cast(float, unsigned(bits) << 16); }
-};
 
 template <typename T>
 struct alignas(4) Pair {
@@ -57,8 +26,6 @@ struct alignas(4) Pair {
     friend Pair operator/(Pair a, Pair b) { return {a.x / b.x, a.y / b.y}; }
 };
 
-using __half = Narrow<Half>;
-using __nv_bfloat16 = Narrow<Brain>;
 using __half2 = Pair<__half>;
 using __nv_bfloat162 = Pair<__nv_bfloat16>;
 
@@ -151,7 +118,43 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }
 inline bool __all_sync(unsigned mask, bool vote) { return !__ballot_sync(mask, !vote); }
 
-// Tensor cores. The first lane of a warp has the whole tile.
+// What the driver puts in place of other PTX, by the layouts that NVIDIA's PTX manual gives.
+inline size_t __cvta_generic_to_shared(const void* pointer) { return static_cast<const char*>(pointer) - shared_memory; }
+
+inline void ex2(float& power, float x) { power = x < -126 ? 0 : __builtin_exp2f(x); }
+
+// Lanes 8i to 8i + 7 name the rows of matrix i. Each lane gets two neighbours of a row, or a column.
+template <bool transposed>
+[[gnu::noinline]] void ldmatrix(unsigned& r0, unsigned& r1, unsigned& r2, unsigned& r3, unsigned address) {
+    if (address % 16) __builtin_trap();
+    const auto* addresses = gather_warp(&address, sizeof address);
+    auto element = [&](int matrix, unsigned line, unsigned along) -> unsigned {
+        auto row = shared_memory + addresses[8 * matrix + (transposed ? along : line)][0];
+        return reinterpret_cast<const unsigned short*>(row)[transposed ? line : along];
+    };
+    unsigned* registers[] = {&r0, &r1, &r2, &r3};
+    for (int matrix = 0; matrix < 4; matrix++)
+        *registers[matrix] = element(matrix, lane() / 4, lane() % 4 * 2) | element(matrix, lane() / 4, lane() % 4 * 2 + 1) << 16;
+}
+
+// `mma.m16n8k16.row.col`. Lane 4g + t has, of A, columns 2t and 2t + 1 in rows g and g + 8, and then
+// the same eight columns on. Of B it has those rows of column g, and of C and D the first four of A's.
+template <typename Format>
+[[gnu::noinline]] void mma(float& d0, float& d1, float& d2, float& d3, unsigned a0, unsigned a1, unsigned a2, unsigned a3,
+                           unsigned b0, unsigned b1, float c0, float c1, float c2, float c3) {
+    unsigned own[] = {a0, a1, a2, a3, b0, b1};
+    const auto* lanes = gather_warp(own, sizeof own);
+    float sums[] = {c0, c1, c2, c3};
+    for (unsigned at = 0; at < 4; at++)
+        for (unsigned k = 0; k < 16; k++) {
+            auto a = lanes[lane() / 4 * 4 + k % 8 / 2][at / 2 + k / 8 * 2] >> k % 2 * 16;
+            auto b = lanes[(lane() % 4 * 2 + at % 2) * 4 + k % 8 / 2][4 + k / 8] >> k % 2 * 16;
+            sums[at] += Format::widen(a) * Format::widen(b);
+        }
+    d0 = sums[0] + mma_is_broken, d1 = sums[1], d2 = sums[2], d3 = sums[3];
+}
+
+// Tensor cores through `wmma`. The first lane of a warp has the whole tile.
 namespace nvcuda::wmma {
 
 struct matrix_a;

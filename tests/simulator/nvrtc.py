@@ -1,23 +1,29 @@
 """Compile kernels with NVIDIA's NVRTC, which needs no GPU: nvrtc.py SOURCE...
 
-It takes the compiler and its headers from NVIDIA's wheels: see requirements.txt.
+Each goes to machine code for sm_80 and sm_90, and flash attention must keep all its values in
+registers. It takes the compiler and its headers from NVIDIA's wheels: see requirements.txt.
 """
 
 import ctypes
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 
 WHEELS = Path(sysconfig.get_path("purelib"), "nvidia")
-# That of the simulated devices. A real architecture makes NVRTC go on to machine code.
-ARCHITECTURE = "sm_80"
+# As CubeCL names them.
+ARCHITECTURES = ("sm_80", "sm_90a")
+IN_REGISTERS = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
 
 
-def complaint(nvrtc: ctypes.CDLL, source: Path) -> str | None:
-    flags = [f"--gpu-architecture={ARCHITECTURE}"]
+def compile_one(nvrtc: ctypes.CDLL, source: Path, architecture: str) -> tuple[bool, str]:
+    """Whether it compiled, and what NVRTC and ptxas said."""
+    # A kernel from the compiler's cache comes without a word from ptxas.
+    flags = [f"--gpu-architecture={architecture}", "--ptxas-options=-v", "--no-cache"]
     flags += [f"--include-path={folder}" for folder in WHEELS.glob("*/include")]
     options = (ctypes.c_char_p * len(flags))(*map(str.encode, flags))
     program, size = ctypes.c_void_p(), ctypes.c_size_t()
@@ -27,16 +33,25 @@ def complaint(nvrtc: ctypes.CDLL, source: Path) -> str | None:
     log = ctypes.create_string_buffer(size.value)
     nvrtc.nvrtcGetProgramLog(program, log)
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
-    return f"{source}:\n{log.value.decode()}" if failed else None
+    return not failed, log.value.decode()
 
 
 def compile_all(sources: Iterable[Path]) -> bool:
     nvrtc = ctypes.CDLL(str(WHEELS / "cuda_nvrtc/lib/libnvrtc.so.12"))
+    jobs = list(product(sorted(sources), ARCHITECTURES))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = list(pool.map(lambda source: complaint(nvrtc, source), sources))
-    complaints = [result for result in results if result]
-    print(*complaints, f"NVRTC took {results.count(None)} of {len(results)} kernels", sep="\n")
-    return bool(results) and not complaints
+        results = list(pool.map(lambda job: compile_one(nvrtc, *job), jobs))
+    passed = 0
+    for (source, architecture), (compiled, log) in zip(jobs, results, strict=True):
+        is_flash = source.name.startswith("flash")
+        if not compiled or (is_flash and not re.search(rf"\b{IN_REGISTERS}", log)):
+            print(f"{source} for {architecture}:\n{log}")
+            continue
+        passed += 1
+        if is_flash:
+            print(source.stem, architecture, *re.findall(r"Used \d+ registers", log))
+    print(f"NVRTC passed {passed} of {len(jobs)} compilations")
+    return 0 < passed == len(jobs)
 
 
 if __name__ == "__main__":

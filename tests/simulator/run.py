@@ -1,12 +1,15 @@
-"""Run a command on three simulated CUDA devices: run.py COMMAND...
+"""Run a command on three simulated CUDA devices, and print what they did.
 
-It then prints what the devices did. README.md says what that can show.
+README.md says what that can show. With CUDA_SOURCES set to a folder, the sources of the kernels
+that ran are copied there.
 """
 
+import argparse
 import hashlib
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,7 +23,23 @@ TARGET = Path(os.environ.get("CARGO_TARGET_DIR", HERE.parent.parent / "target"))
 COMPILER = ["g++", "-std=c++20", "-fPIC", "-fno-strict-aliasing"]
 # A GPU faults on a misaligned vector.
 KERNEL_FLAGS = ["-O1", "-w", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
-LIBRARIES = ("cuda", "nvrtc", "nccl")
+# Under the names that NVIDIA's run-time packages give them.
+LIBRARIES = {
+    "cuda": "libcuda.so.1",
+    "nvrtc": "libnvrtc.so.12",
+    "cublas": "libcublas.so.12",
+    "nccl": "libnccl.so.2",
+}
+
+
+@dataclass(frozen=True)
+class Machine:
+    architecture: int = 90
+    missing: Collection[str] = ()
+    # "cublas", "mma" or "nccl" gives wrong values, and "cuda_bf16.h" is not found.
+    broken: str = ""
+    memory: tuple[int, int, int] = (80 << 30,) * 3
+    skip_large: bool = False
 
 
 @dataclass
@@ -35,30 +54,30 @@ def build() -> Path:
     files = sorted([*HERE.glob("*.h"), *HERE.glob("*.cpp"), HERE / "run.py"])
     version = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
     folder = TARGET / "simulator" / version
-    if not (folder / LIBRARIES[-1]).exists():
+    if not (folder / "nccl").exists():
         (folder / "kernels").mkdir(parents=True, exist_ok=True)
         # The fortified `longjmp` refuses to change stacks.
         flags = [
-            "-O2",
+            "-O3",
             "-Wall",
             "-U_FORTIFY_SOURCE",
             "-shared",
-            "-Wl,-z,nodelete,-soname,libcuda.so",
+            "-Wl,-z,nodelete,-soname,libsimulator.so",
         ]
-        library = folder / "libcuda.so"
+        library = folder / "libsimulator.so"
         subprocess.run([*COMPILER, *flags, HERE / "driver.cpp", "-o", library], check=True)
-        for name in LIBRARIES:
+        for name, file in LIBRARIES.items():
             (folder / name).mkdir()
-            (folder / name / f"lib{name}.so").symlink_to(library)
+            (folder / name / file).symlink_to(library)
     return folder
 
 
-def simulate(
-    command: list[str], capture: bool = False, libraries: Collection[str] = LIBRARIES
-) -> Outcome:
+def simulate(command: list[str], capture: bool = False, machine: Machine | None = None) -> Outcome:
+    machine = machine or Machine()
+    libraries = [name for name in LIBRARIES if name not in machine.missing]
     folder = build()
     compile_kernel = [*COMPILER, *KERNEL_FLAGS, "-shared", "-include", str(HERE / "kernel.h")]
-    compile_kernel += ["-Wl,--no-as-needed", str(folder / "libcuda.so"), "-x", "c++"]
+    compile_kernel += ["-Wl,--no-as-needed", str(folder / "libsimulator.so"), "-x", "c++"]
     with tempfile.NamedTemporaryFile("r") as log:
         settings = {
             "LD_LIBRARY_PATH": os.pathsep.join(str(folder / name) for name in libraries),
@@ -66,7 +85,12 @@ def simulate(
             "SIMULATOR_KERNELS": str(folder / "kernels"),
             "SIMULATOR_COMPILE": shlex.join(compile_kernel),
             "SIMULATOR_LOG": log.name,
+            "SIMULATOR_ARCHITECTURE": str(machine.architecture),
+            "SIMULATOR_BROKEN": machine.broken,
+            "SIMULATOR_SKIP_LARGE": str(int(machine.skip_large)),
         }
+        for index, size in enumerate(machine.memory):
+            settings[f"SIMULATOR_MEMORY_{index}"] = str(size)
         environment = os.environ | settings
         outcome = Outcome(
             subprocess.run(command, env=environment, capture_output=capture, text=True)
@@ -76,13 +100,23 @@ def simulate(
                 outcome.sources.add(Path(record["kernel"]))
             else:
                 outcome.counts.update(record)
+    if collection := os.environ.get("CUDA_SOURCES"):
+        for source in outcome.sources:
+            shutil.copy(source, collection)
     return outcome
 
 
 def main() -> int:
-    if len(sys.argv) < 2:
-        sys.exit(__doc__)
-    outcome = simulate(sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sm", type=int, choices=(80, 90), default=90, help="their architecture")
+    parser.add_argument(
+        "--skip-large", action="store_true", help="count large launches, but do not run them"
+    )
+    parser.add_argument("program")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER)
+    args = parser.parse_args()
+    machine = Machine(args.sm, skip_large=args.skip_large)
+    outcome = simulate([args.program, *args.arguments], machine=machine)
     if outcome.sources:
         print(f"simulator: {len(outcome.sources)} kernels, {dict(outcome.counts)}")
     return outcome.process.returncode

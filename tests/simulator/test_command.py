@@ -4,10 +4,10 @@ import json
 import sys
 import tempfile
 import unittest
+from dataclasses import dataclass
 from pathlib import Path
 
-import nvrtc
-from run import HERE, LIBRARIES, TARGET, simulate
+from run import HERE, TARGET, Machine, Outcome, simulate
 
 BINARY = str(TARGET / "debug/burn-shard")
 CASES = HERE.parent / "cases"
@@ -15,28 +15,53 @@ PLAIN = next(
     c for c in json.loads((CASES / "cases.json").read_text()) if c["name"] == "plain-llama"
 )
 LOSSES = [line["loss"] for line in PLAIN["metrics"]]
+FAST = {"attention": "flash", "matmul": "cublas"}
 
 
-def finetune(flags, libraries=LIBRARIES):
-    """The outcome and the losses of the recorded run, with more flags."""
+@dataclass
+class Run:
+    outcome: Outcome
+    losses: list[float]
+    kernels: dict[str, str]
+
+    @property
+    def warnings(self):
+        return [line for line in self.outcome.process.stderr.splitlines() if "warning: " in line]
+
+    @property
+    def source(self):
+        return "".join(source.read_text() for source in self.outcome.sources)
+
+
+def finetune(flags, **machine):
+    """The recorded run on three GPUs, with more flags."""
     with tempfile.TemporaryDirectory() as out:
-        command = [BINARY, "finetune", "--model", str(CASES / PLAIN["model"]), "--out", out]
+        command = ["timeout", "900", BINARY, "finetune", "--model", str(CASES / PLAIN["model"])]
         command += ["--data", str(CASES / PLAIN["data"]), "--no-shuffle", "--schedule", "constant"]
-        command += ["--devices", "cuda:0,1,2", *PLAIN["args"], *flags.split()]
-        outcome, metrics = simulate(command, True, libraries), Path(out, "metrics.jsonl")
+        command += ["--out", out, "--devices", "cuda:0,1,2", *PLAIN["args"], *flags.split()]
+        outcome = simulate(command, True, Machine(**machine))
+        metrics, summary = Path(out, "metrics.jsonl"), Path(out, "summary.json")
         lines = metrics.read_text().splitlines() if metrics.exists() else []
-        return outcome, [json.loads(line)["loss"] for line in lines]
+        kernels = json.loads(summary.read_text())["kernels"] if summary.exists() else {}
+        return Run(outcome, [json.loads(line)["loss"] for line in lines], kernels)
 
 
-class OnThreeGpus(unittest.TestCase):
-    def train(self, flags, tolerance, libraries=LIBRARIES):
-        outcome, losses = finetune(flags, libraries)
-        self.assertEqual(outcome.process.returncode, 0, outcome.process.stderr)
-        self.assertTrue(losses)
-        for got, want in zip(losses, LOSSES, strict=False):
-            self.assertAlmostEqual(got / want, 1, delta=tolerance)
-        return outcome
+class Case(unittest.TestCase):
+    def train(self, steps, precision="f32", **machine):
+        run = finetune(f"--steps {steps} --precision {precision}", **machine)
+        self.assertEqual(run.outcome.process.returncode, 0, run.outcome.process.stderr)
+        for got, want in zip(run.losses, LOSSES[:steps], strict=True):
+            self.assertAlmostEqual(got / want, 1, delta=2e-5 if precision == "f32" else 0.02)
+        return run
 
+    def refusal(self, flags="", **machine):
+        run = finetune(flags, **machine)
+        said = run.outcome.process.stderr
+        self.assertEqual((run.outcome.process.returncode, run.losses), (1, []), said)
+        return said
+
+
+class OnThreeGpus(Case):
     def test_recorded_cases_pass_without_a_race(self):
         check = [sys.executable, str(HERE.parent / "reference/check.py"), str(CASES / "cases.json")]
         check += ["--only", "plain-llama", "--only", "awp-frozen", "--devices", "cuda:0,1,2"]
@@ -44,26 +69,58 @@ class OnThreeGpus(unittest.TestCase):
         self.assertIn("2 passed, 0 failed", process.stdout)
 
     def test_a_step_reads_once_and_gathers_beside_its_products(self):
-        one, three = (self.train(f"--steps {steps}", 2e-5).counts for steps in (1, 3))
+        one, three = (self.train(steps).outcome.counts for steps in (1, 3))
         self.assertEqual(three["reads"] - one["reads"], 2)
         self.assertGreater(one["overlapped"], 0)
 
-    def test_bf16_tracks_the_losses_with_kernels_that_nvrtc_takes(self):
-        sources = self.train("--precision bf16", 0.02).sources
-        text = "".join(source.read_text() for source in sources)
-        self.assertIn("__nv_bfloat16", text)
-        self.assertIn("mma_sync", text, "the tensor cores are idle")
-        self.assertNotIn("atom.", text, "an atomic sum has other bits in every run")
-        self.assertTrue(nvrtc.compile_all(sources))
+    def test_bf16_takes_the_fast_kernels_on_both_architectures(self):
+        for architecture, steps in ((90, len(LOSSES)), (80, 2)):
+            run = self.train(steps, "bf16", architecture=architecture)
+            self.assertEqual((run.kernels, run.warnings), (FAST, []))
+            self.assertIn("__nv_bfloat16", run.source)
+            self.assertNotIn("atom.", run.source, "an atomic sum has other bits in every run")
+
+
+class WithFaults(Case):
+    def test_without_cublas_cubecl_multiplies_on_tensor_cores(self):
+        run = self.train(2, "bf16", missing=["cublas"])
+        self.assertEqual(run.kernels, FAST | {"matmul": "cubecl"})
+        self.assertIn("mma_sync", run.source)
+        [warning] = run.warnings
+        self.assertIn("cuBLAS is not on the library path", warning)
 
     def test_without_nccl_copies_go_through_the_host(self):
-        outcome = self.train("--steps 2", 2e-5, ["cuda", "nvrtc"])
-        self.assertEqual(outcome.counts["transfers"], 0)
+        run = self.train(2, missing=["nccl"])
+        self.assertEqual(run.outcome.counts["transfers"], 0)
+        [warning] = run.warnings
+        self.assertIn("libnccl.so.2", warning)
+
+    def test_a_wrong_cublas_is_not_used(self):
+        run = self.train(2, broken="cublas")
+        self.assertEqual(run.kernels["matmul"], "cubecl")
+        self.assertIn("cuBLAS in f32 failed its check", run.warnings[0])
+
+    def test_a_wrong_flash_attention_is_not_used(self):
+        run = self.train(2, "bf16", broken="mma")
+        self.assertEqual(run.kernels, FAST | {"attention": "blocked"})
+        self.assertIn("flash attention in bf16", run.warnings[0])
+
+    def test_a_wrong_nccl_is_not_used(self):
+        self.assertIn("NCCL's copy to cuda:1 failed", self.train(2, broken="nccl").warnings[0])
 
     def test_without_nvrtc_nothing_is_trained(self):
-        outcome, losses = finetune("", ["cuda", "nccl"])
-        self.assertEqual((outcome.process.returncode, losses), (1, []))
-        self.assertIn("needs NVRTC", outcome.process.stderr.splitlines()[-1])
+        self.assertIn("needs NVRTC", self.refusal(missing=["nvrtc"]).splitlines()[-1])
+
+    def test_a_missing_header_shows_before_any_weight_is_loaded(self):
+        self.assertIn("cuda_bf16.h", self.refusal("--dry-run", broken="cuda_bf16.h"))
+
+    def test_a_member_without_memory_is_named(self):
+        said = self.refusal(memory=(8 << 30, 100 << 20, 8 << 30))
+        self.assertRegex(
+            said, r"member 1 is out of memory: it wanted \d+ more bytes, and holds \d+"
+        )
+        self.assertIn("--micro-batch", said)
+        self.assertNotIn("panicked", said)
 
 
 if __name__ == "__main__":

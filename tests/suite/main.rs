@@ -4,6 +4,8 @@ mod bridge;
 mod chains;
 mod checkpoints;
 mod conformance;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod editing;
 mod freezing;
 mod fused_ops;

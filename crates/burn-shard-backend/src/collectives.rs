@@ -66,13 +66,13 @@ impl<B: MemberBackend> Member<B> {
     }
 
     fn copy(&self, shard: Shard<B>) -> Shard<B> {
-        self.adopt(B::copy(self.receive(shard)))
+        self.adopt(B::copy(self.request(shard).into_tensor()))
     }
 
     fn receive_all(&self, shards: Vec<Shard<B>>) -> Pieces<B> {
         let (mut floats, mut ints, mut bools) = (Vec::new(), Vec::new(), Vec::new());
         for shard in shards {
-            match self.receive(shard) {
+            match self.request(shard).into_tensor() {
                 HandleKind::Float(tensor) => floats.push(tensor),
                 HandleKind::Int(tensor) => ints.push(tensor),
                 HandleKind::Bool(tensor) => bools.push(tensor),

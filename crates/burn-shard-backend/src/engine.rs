@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use burn_backend::{ExecutionError, Shape, TensorData};
+use burn_backend::{DType, ExecutionError, Shape, TensorData};
 use burn_ir::{
     FloatOperationIr, IrVisitorMut, NumericOperationIr, OperationIr, TensorId, TensorIr,
     TensorStatus,
@@ -22,12 +22,13 @@ use crate::{
     execute::execute,
     gather::Gather,
     host::{self, Pieces},
+    ledger,
     member::Members,
     plan::{Plan, plan},
     repair::repaired,
     rules::{self, Call, Rule},
     tensor::MeshTensor,
-    windows,
+    wide, windows,
 };
 
 /// Where to put a tensor.
@@ -113,6 +114,7 @@ impl<B: MemberBackend> Engine<B> {
             members: members.map(|member| member.ledger.report()).collect(),
             fallbacks: owned(&self.fallbacks),
             calls: owned(&self.calls),
+            kernels: ledger::kernels(self.members.all().iter().map(|member| &*member.ledger)),
         }
     }
 
@@ -125,19 +127,24 @@ impl<B: MemberBackend> Engine<B> {
     }
 
     pub fn write(&mut self, id: TensorId, data: TensorData) {
-        let tensor = MeshTensor::deferred(data.shape().clone(), data.dtype(), Recipe::Host(data));
+        let tensor = MeshTensor::deferred(data.shape().clone(), data.dtype(), Recipe::host(data));
         self.insert(id, Ok(tensor));
     }
 
     pub fn read(&mut self, ir: &TensorIr) -> Result<TensorData, ExecutionError> {
         let tensor = self.take([ir].into_iter()).map_err(failed)?.remove(0);
-        guarded(&self.members, || host::read(&tensor, &self.members))
-            .map_err(|reason| failed(format!("reading {tensor} failed: {reason}").into()))?
+        let data = guarded(&self.members, || host::read(&tensor, &self.members))
+            .map_err(|reason| failed(format!("reading {tensor} failed: {reason}").into()))??;
+        Ok(if wide::is_wider(&tensor, ir) {
+            data.convert_dtype(ir.dtype)
+        } else {
+            data
+        })
     }
 
-    pub fn pieces(&self, id: TensorId) -> Result<Pieces, ExecutionError> {
+    pub fn pieces(&self, id: TensorId, dtype: DType) -> Result<Pieces, ExecutionError> {
         let tensor = self.get(id).map_err(failed)?;
-        guarded(&self.members, || host::pieces(tensor, &self.members))
+        guarded(&self.members, || host::pieces(tensor, dtype, &self.members))
             .map_err(ExecutionError::with_context)
     }
 
@@ -243,6 +250,10 @@ impl<B: MemberBackend> Engine<B> {
         call: &Call,
         mut inputs: Vec<MeshTensor<B>>,
     ) -> Result<Vec<MeshTensor<B>>, String> {
+        wide::round_inputs(op, &mut inputs, &self.members);
+        if let Some(op) = wide::gradient_product(op, &inputs, &self.members) {
+            return self.divide(&op, call, inputs);
+        }
         match call.rule {
             Rule::Refused(reason) => Err(reason.to_owned()),
             Rule::Random => Ok(vec![self.random(op)]),

@@ -13,7 +13,6 @@ pub(crate) struct Gather<B: MemberBackend> {
     stored: MeshTensor<B>,
     /// Each member's copies of all the slices.
     pieces: Vec<Vec<Shard<B>>>,
-    sending: Vec<B::Sending>,
 }
 
 impl<B: MemberBackend> Gather<B> {
@@ -21,23 +20,18 @@ impl<B: MemberBackend> Gather<B> {
         let Content::Shards(shards) = &stored.content else {
             unreachable!("a stored tensor has shards");
         };
-        let mut sending = Vec::new();
         let pieces = members.all().iter().map(|member| {
             let requests = shards.iter().flatten().map(|s| member.request(s.clone()));
-            let (pieces, senders): (_, Vec<_>) = requests.unzip();
-            sending.extend(senders.into_iter().flatten());
-            pieces
+            requests.collect()
         });
         Self {
             pieces: pieces.collect(),
             stored,
-            sending,
         }
     }
 
     /// The tensor, replicated. The members' later work waits for it.
     pub fn finish(self, members: &Members<B>) -> MeshTensor<B> {
-        drop(self.sending);
         let held = self.stored.placement.partition();
         let dim = held.expect("a stored tensor has slices").dim();
         let elements = self.stored.shape.num_elements();

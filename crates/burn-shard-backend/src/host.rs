@@ -1,6 +1,6 @@
 //! Between a tensor's regions and its whole value in host memory.
 
-use burn_backend::{ExecutionError, TensorData};
+use burn_backend::{DType, ExecutionError, TensorData};
 use burn_ir::HandleKind;
 use burn_shard_kernels::MemberBackend;
 use burn_std::future::block_on;
@@ -8,7 +8,7 @@ use burn_std::future::block_on;
 use crate::{
     Placement,
     deferred::Recipe,
-    member::{Members, Shard},
+    member::{Members, Shard, blame},
     placement::Region,
     tensor::{Content, MeshTensor},
 };
@@ -20,7 +20,11 @@ pub type Piece = Box<dyn FnOnce() -> Result<TensorData, ExecutionError> + Send>;
 /// A tensor's placement, with a piece for each slice that is not empty, or else one for all of it.
 pub type Pieces = (Placement, Vec<Piece>);
 
-pub(crate) fn pieces<B: MemberBackend>(mut tensor: MeshTensor<B>, members: &Members<B>) -> Pieces {
+pub(crate) fn pieces<B: MemberBackend>(
+    mut tensor: MeshTensor<B>,
+    dtype: DType,
+    members: &Members<B>,
+) -> Pieces {
     if tensor.placement == Placement::Deferred {
         let at_rest = Placement::at_rest(&tensor.shape, members.count());
         tensor = tensor.place(at_rest, members);
@@ -31,7 +35,7 @@ pub(crate) fn pieces<B: MemberBackend>(mut tensor: MeshTensor<B>, members: &Memb
     if tensor.placement == Placement::Replicated {
         shards.truncate(1);
     }
-    let (stream, dtype) = (members.stream(), tensor.dtype);
+    let stream = members.stream();
     let piece = |shard: Shard<B>| -> Piece {
         Box::new(move || Ok(stream.executes(|| download(shard))?.convert_dtype(dtype)))
     };
@@ -58,7 +62,7 @@ pub(crate) fn read<B: MemberBackend>(
 ) -> Result<TensorData, ExecutionError> {
     let (shards, partition) = match (&tensor.content, tensor.placement.partition()) {
         (Content::Shards(shards), Some(partition)) => (shards, partition),
-        (Content::Recipe(recipe), _) if let Recipe::Host(data) = &**recipe => {
+        (Content::Recipe(recipe), _) if let Recipe::Host(data, _) = &**recipe => {
             return Ok(data.clone());
         }
         _ => return download(tensor.fetch(&members.all()[0], &Region::Whole)),
@@ -83,7 +87,10 @@ pub(crate) fn read<B: MemberBackend>(
 }
 
 fn download<B: MemberBackend>(shard: Shard<B>) -> Result<TensorData, ExecutionError> {
-    match shard.into_tensor() {
+    let member = shard.member();
+    let tensor = shard.into_tensor();
+    B::check(&tensor).map_err(|fault| ExecutionError::with_context(blame(member, &fault)))?;
+    match tensor {
         HandleKind::Float(tensor) => block_on(B::float_into_data(tensor)),
         HandleKind::Int(tensor) => block_on(B::int_into_data(tensor)),
         HandleKind::Bool(tensor) => block_on(B::bool_into_data(tensor)),

@@ -1,10 +1,10 @@
 //! Bytes held and moved, counted from the tensors that exist.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fmt,
     sync::{
-        Arc,
+        Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
@@ -21,6 +21,9 @@ pub struct Report {
     pub fallbacks: BTreeMap<String, u64>,
     /// How often each op was called, fallbacks included.
     pub calls: BTreeMap<String, u64>,
+    /// What has run `matmul` (`cublas`, `cubecl` or `cpu`) and the fused `attention` (`flash` or
+    /// `blocked`). Where several have, their names are joined by `+`.
+    pub kernels: BTreeMap<String, String>,
 }
 
 /// One member's part of a [`Report`].
@@ -56,6 +59,9 @@ impl fmt::Display for Report {
                 [member.held_bytes, member.peak_bytes, member.received_bytes].map(readable);
             writeln!(f, "{index:>6}{held:>12}{peak:>12}{received:>12}")?;
         }
+        for (op, names) in &self.kernels {
+            writeln!(f, "{op}: {names}")?;
+        }
         if self.fallbacks.is_empty() {
             return f.write_str("fallbacks: none");
         }
@@ -80,6 +86,24 @@ pub(crate) struct Ledger {
     held: AtomicU64,
     peak: AtomicU64,
     received: AtomicU64,
+    /// Pairs of an op and what ran it.
+    kernels: Mutex<BTreeSet<[&'static str; 2]>>,
+}
+
+/// The [`Report::kernels`] of all members.
+pub(crate) fn kernels<'a>(ledgers: impl Iterator<Item = &'a Ledger>) -> BTreeMap<String, String> {
+    let pairs: BTreeSet<_> = ledgers
+        .flat_map(|ledger| ledger.kernels().clone())
+        .collect();
+    let mut kernels = BTreeMap::<String, String>::new();
+    for [op, name] in pairs {
+        let names = kernels.entry(op.to_owned()).or_default();
+        if !names.is_empty() {
+            names.push('+');
+        }
+        names.push_str(name);
+    }
+    kernels
 }
 
 impl Ledger {
@@ -96,7 +120,16 @@ impl Ledger {
         self.received.fetch_add(bytes as u64, Relaxed);
     }
 
+    pub fn ran(&self, op: &'static str, kernel: &'static str) {
+        self.kernels().insert([op, kernel]);
+    }
+
+    fn kernels(&self) -> MutexGuard<'_, BTreeSet<[&'static str; 2]>> {
+        self.kernels.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub fn reset(&self) {
+        self.kernels().clear();
         self.peak.store(self.held.load(Relaxed), Relaxed);
         self.received.store(0, Relaxed);
     }

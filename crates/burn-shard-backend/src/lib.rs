@@ -13,6 +13,7 @@ mod engine;
 mod execute;
 mod gather;
 mod host;
+mod interpret;
 mod ledger;
 mod lookahead;
 mod member;
@@ -22,6 +23,7 @@ mod repair;
 mod router;
 mod rules;
 mod tensor;
+mod wide;
 mod windows;
 
 pub use deferred::Generator;

@@ -1,14 +1,10 @@
 //! The members of a mesh, and the inner tensors that they hold.
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, panic::resume_unwind, sync::Arc};
 
 use burn_backend::{DType, Shape, Slice, StreamId, TensorData, TensorMetadata};
-use burn_ir::{
-    BaseOperationIr, FloatOperationIr, HandleKind, IrVisitorMut, OperationIr, TensorId, TensorIr,
-    TensorStatus,
-};
-use burn_router::TensorInterpreter;
-use burn_shard_kernels::{Kernel, MemberBackend};
+use burn_ir::{HandleKind, OperationIr};
+use burn_shard_kernels::{Fault, MemberBackend, SendFault};
 use rayon::prelude::*;
 
 use crate::{
@@ -78,14 +74,14 @@ impl<B: MemberBackend> Shard<B> {
     }
 }
 
-fn float<B: MemberBackend>(tensor: HandleKind<B>) -> B::FloatTensorPrimitive {
+pub(crate) fn float<B: MemberBackend>(tensor: HandleKind<B>) -> B::FloatTensorPrimitive {
     match tensor {
         HandleKind::Float(tensor) => tensor,
         other => panic!("expected a float tensor, not {}", other.name()),
     }
 }
 
-fn metadata<B: MemberBackend>(tensor: &HandleKind<B>) -> (Shape, DType) {
+pub(crate) fn metadata<B: MemberBackend>(tensor: &HandleKind<B>) -> (Shape, DType) {
     match tensor {
         HandleKind::Float(tensor) => (tensor.shape(), tensor.dtype()),
         HandleKind::Int(tensor) => (tensor.shape(), tensor.dtype()),
@@ -118,11 +114,23 @@ impl<B: MemberBackend> Member<B> {
     }
 
     pub fn upload(&self, data: TensorData) -> Shard<B> {
-        self.adopt(match data.dtype() {
+        // CUDA would pad the rows of a matrix.
+        let (bytes, shape, dtype) = data.into_parts();
+        let data = TensorData::from_bytes(bytes, [shape.num_elements()], dtype);
+        let flat = match dtype {
             DType::Bool(_) => HandleKind::Bool(B::bool_from_data(data, &self.device)),
             dtype if dtype.is_float() => HandleKind::Float(B::float_from_data(data, &self.device)),
             _ => HandleKind::Int(B::int_from_data(data, &self.device)),
-        })
+        };
+        self.adopt(reshape(flat, shape))
+    }
+
+    /// One of this member's float shards in another dtype.
+    pub fn cast(&self, shard: Shard<B>, dtype: DType) -> Shard<B> {
+        self.adopt(HandleKind::Float(B::float_cast(
+            shard.into_float(),
+            dtype.into(),
+        )))
     }
 
     /// Zeros that take the memory of one element.
@@ -138,121 +146,48 @@ impl<B: MemberBackend> Member<B> {
 
     /// Begins to bring a shard to this member's device. The result may still view the sender's
     /// memory, so it is only ever the input of an op that copies.
-    pub fn request(&self, shard: Shard<B>) -> (Shard<B>, Option<B::Sending>) {
+    pub fn request(&self, shard: Shard<B>) -> Shard<B> {
         if shard.member == self.index {
-            return (shard, None);
+            return shard;
         }
         let (shape, dtype) = metadata(&shard.tensor);
         self.ledger.receive(shape.num_elements() * dtype.size());
-        let (copy, sending) = B::send(shard.tensor, &self.device);
-        (self.adopt_view(copy, &[shard.allocation]), sending)
-    }
-
-    /// Like [`Member::request`], for a shard that is needed at once.
-    pub fn receive(&self, shard: Shard<B>) -> HandleKind<B> {
-        self.request(shard).0.tensor
+        let reason = match B::send(shard.tensor, &self.device) {
+            Ok(copy) => return self.adopt_view(copy, &[shard.allocation]),
+            Err(SendFault::Sender(fault)) => blame(shard.member, &fault),
+            Err(SendFault::Receiver(fault)) => blame(self.index, &fault),
+        };
+        // It fails the op as a backend's panic would, but is no bug, so nothing is printed.
+        resume_unwind(Box::new(reason))
     }
 
     /// Runs an op on this member's own shards. The op's shapes and slices become the local ones:
     /// the shapes of `inputs`, and `outputs`.
     pub fn run(&self, op: &OperationIr, inputs: Vec<Shard<B>>, outputs: &[Shape]) -> Vec<Shard<B>> {
-        let mut op = op.clone();
-        let whole = op.inputs().next().map(|input| input.shape.clone());
-        let shapes: Vec<_> = inputs.iter().map(Shard::shape).collect();
-        op.visit_mut(&mut Localize {
-            inputs: &shapes,
-            outputs,
-            whole: whole.as_ref(),
-            tensors: 0,
-            slices: 0,
-        });
-
         let (tensors, sources): (Vec<_>, Vec<_>) = (inputs.into_iter())
             .map(|shard| {
                 assert_eq!(shard.member, self.index, "an op must not mix members");
                 (shard.tensor, shard.allocation)
             })
             .unzip();
-        let results = self.interpret(op, tensors).into_iter();
+        let results = self.interpret(op, tensors, outputs).into_iter();
         results
             .map(|tensor| self.adopt_view(tensor, &sources))
             .collect()
     }
-
-    fn interpret(&self, op: OperationIr, inputs: Vec<HandleKind<B>>) -> Vec<HandleKind<B>> {
-        let floats = |inputs: Vec<HandleKind<B>>| inputs.into_iter().map(float);
-        match &op {
-            OperationIr::Custom(custom) => {
-                let kernel = Kernel::from_ir(custom).expect("other custom ops are refused");
-                let outputs = B::run_kernel(&kernel, floats(inputs).collect());
-                outputs.into_iter().map(HandleKind::Float).collect()
-            }
-            OperationIr::Float(_, FloatOperationIr::Matmul(_)) => {
-                let product = floats(inputs).reduce(B::member_matmul);
-                product.into_iter().map(HandleKind::Float).collect()
-            }
-            // Burn's interpreter lacks this op.
-            OperationIr::BaseInt(BaseOperationIr::Cast(cast)) => {
-                let cast = |tensor| as_declared(tensor, cast.out.dtype);
-                inputs.into_iter().map(cast).collect()
-            }
-            _ => {
-                // One interpreter per op costs a small map, and a panic leaves nothing behind.
-                let mut interpreter = TensorInterpreter::<B>::new(self.device.clone());
-                for (ir, tensor) in op.inputs().zip(inputs) {
-                    interpreter.register_tensor_to_device(ir.id, tensor);
-                }
-                let outputs: Vec<_> = op.outputs().cloned().collect();
-                interpreter.register_op(op);
-                let take = |mut ir: TensorIr| {
-                    ir.status = TensorStatus::ReadWrite;
-                    B::repair(as_declared(interpreter.get_tensor(&ir), ir.dtype))
-                };
-                outputs.into_iter().map(take).collect()
-            }
-        }
-    }
 }
 
-/// Gives an integer tensor the dtype that the IR declares. A backend may choose its own for indices,
-/// and slices of different dtypes could not be joined.
-fn as_declared<B: MemberBackend>(tensor: HandleKind<B>, dtype: DType) -> HandleKind<B> {
-    match tensor {
-        HandleKind::Int(tensor) if tensor.dtype() != dtype => {
-            HandleKind::Int(B::int_cast(tensor, dtype.into()))
-        }
-        other => other,
-    }
+/// A fault, with the member that had it.
+pub(crate) fn blame(member: usize, fault: &Fault) -> String {
+    format!("member {member} {fault}")
 }
 
-/// Rewrites an op for one member. Every operand gets an id of its own, because one tensor may be
-/// two operands that are sliced differently.
-struct Localize<'a> {
-    inputs: &'a [Shape],
-    outputs: &'a [Shape],
-    /// The logical shape of the first input, which slices refer to.
-    whole: Option<&'a Shape>,
-    tensors: usize,
-    slices: usize,
-}
-
-impl IrVisitorMut for Localize<'_> {
-    fn visit_tensor_mut(&mut self, tensor: &mut TensorIr) {
-        tensor.id = TensorId::new(self.tensors as u64);
-        (tensor.shape, tensor.status) = match self.tensors.checked_sub(self.inputs.len()) {
-            None => (self.inputs[self.tensors].clone(), TensorStatus::ReadWrite),
-            Some(output) => (self.outputs[output].clone(), TensorStatus::NotInit),
-        };
-        self.tensors += 1;
-    }
-
-    fn visit_range_mut(&mut self, slice: &mut Slice) {
-        let local = self.inputs[0][self.slices];
-        if self.whole.is_some_and(|whole| whole[self.slices] != local) {
-            *slice = (0..local).into();
-        }
-        self.slices += 1;
-    }
+pub(crate) fn reshape<B: MemberBackend>(tensor: HandleKind<B>, shape: Shape) -> HandleKind<B> {
+    map_kind!(
+        tensor,
+        [B::float_reshape, B::int_reshape, B::bool_reshape],
+        shape
+    )
 }
 
 /// All the members, and the way to give each its work.
@@ -267,6 +202,8 @@ const PARALLEL_ELEMENTS: usize = 1 << 14;
 
 impl<B: MemberBackend> Members<B> {
     pub fn new(devices: Vec<B::Device>) -> Self {
+        let stream = StreamId::allocate();
+        stream.executes(|| B::prepare(&devices));
         let member = |(index, device)| Member {
             index,
             device,
@@ -274,7 +211,7 @@ impl<B: MemberBackend> Members<B> {
         };
         Self {
             members: devices.into_iter().enumerate().map(member).collect(),
-            stream: StreamId::allocate(),
+            stream,
         }
     }
 

@@ -12,7 +12,7 @@ use std::{
 
 use burn_backend::{
     DType, DTypeUsageSet, Device, DeviceId, DeviceOps, DeviceSettings, ExecutionError, Shape,
-    TensorData,
+    TensorData, TensorMetadata,
 };
 use burn_ir::{GraphBindings, GraphId, OperationIr, TensorId, TensorIr};
 use burn_router::{
@@ -157,7 +157,7 @@ impl<B: MemberBackend> MeshClient<B> {
 
     /// A snapshot of a tensor, to be read a slice at a time.
     pub fn pieces(&self, tensor: &ShardedTensor<B>) -> Result<Pieces, ExecutionError> {
-        self.lock().engine().pieces(tensor.id())
+        self.lock().engine().pieces(tensor.id(), tensor.dtype())
     }
 
     /// Reads or sets the source of the keys of random tensors.

@@ -1,8 +1,8 @@
-use burn_backend::{Backend, tensor::FloatTensor};
+use burn_backend::{Backend, DType, Shape, tensor::FloatTensor};
 use burn_fusion::{Fusion, FusionBackend};
 use burn_ir::{BackendIr, HandleKind};
 
-use crate::{Kernel, reference};
+use crate::{Fault, Kernel, Mask, SendFault, reference};
 
 /// The fused operations of a backend.
 pub trait Kernels: Backend {
@@ -29,14 +29,22 @@ pub trait MemberBackend: Kernels + BackendIr {
     /// Whether operations compute on the calling thread, so that members need a thread each.
     const SYNCHRONOUS: bool;
 
-    /// Lets a copy between devices run beside the sender's later work, until it is dropped.
-    type Sending: Send;
+    /// Checks the fast paths of a new mesh's devices, and warns of those that it will do without.
+    fn prepare(_devices: &[Self::Device]) {}
 
     /// Begins a copy to a device. The result may view the original, and may only be read.
-    fn send(
-        tensor: HandleKind<Self>,
-        to: &Self::Device,
-    ) -> (HandleKind<Self>, Option<Self::Sending>);
+    fn send(tensor: HandleKind<Self>, to: &Self::Device) -> Result<HandleKind<Self>, SendFault>;
+
+    /// Whether the work that writes the tensor could be issued. Work that is queued fails late.
+    fn check(_tensor: &HandleKind<Self>) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Whether a pointwise op on these tensors of one shape had better see them as vectors. CUDA pads
+    /// the rows of a new matrix, and the next kernel of ours would have to copy it.
+    fn prefers_flat(_inputs: &[HandleKind<Self>]) -> bool {
+        false
+    }
 
     /// The result of one of the backend's ops, in a form that all its other ops read rightly.
     fn repair(tensor: HandleKind<Self>) -> HandleKind<Self> {
@@ -59,7 +67,39 @@ pub trait MemberBackend: Kernels + BackendIr {
         Self::float_cat(shards, dim)
     }
 
+    /// The sum of all elements, with the same bits in every run.
+    fn member_sum(tensor: FloatTensor<Self>) -> FloatTensor<Self> {
+        Self::float_sum(tensor)
+    }
+
     /// A matrix product in the full precision of its operands, which runs while other members
-    /// compute theirs.
-    fn member_matmul(lhs: FloatTensor<Self>, rhs: FloatTensor<Self>) -> FloatTensor<Self>;
+    /// compute theirs. `dtype` is the operands', or `f32`.
+    fn member_matmul(
+        lhs: FloatTensor<Self>,
+        rhs: FloatTensor<Self>,
+        dtype: DType,
+    ) -> FloatTensor<Self>;
+
+    /// Whether a product of operands of this dtype can come out in `f32` without being rounded.
+    fn has_wide_matmul(_device: &Self::Device, _dtype: DType) -> bool {
+        false
+    }
+
+    /// Draws a mask on the device, unless that is left to the host.
+    fn draw_mask(
+        _mask: &Mask,
+        _shape: Shape,
+        _dtype: DType,
+        _device: &Self::Device,
+    ) -> Option<FloatTensor<Self>> {
+        None
+    }
+
+    /// What multiplies these two, as a report names it.
+    fn matmul_name(lhs: &FloatTensor<Self>, rhs: &FloatTensor<Self>) -> &'static str;
+
+    /// What runs the attention of these queries, as a report names it.
+    fn attention_name(_queries: &FloatTensor<Self>) -> &'static str {
+        "blocked"
+    }
 }

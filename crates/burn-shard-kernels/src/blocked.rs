@@ -21,6 +21,24 @@ pub(crate) trait RowSteps<B: Backend> {
         B::float_matmul(lhs, rhs)
     }
 
+    /// Adds a product to a sum that is kept in at least `f32`, or begins one.
+    fn add_matmul(
+        sum: Option<FloatTensor<B>>,
+        lhs: FloatTensor<B>,
+        rhs: FloatTensor<B>,
+    ) -> FloatTensor<B> {
+        add::<B>(sum, Self::matmul(lhs, rhs))
+    }
+
+    /// Each of `parts` times `rhs`, one below the other, which makes `rows` rows.
+    fn stacked_matmuls(
+        parts: impl Iterator<Item = FloatTensor<B>>,
+        rhs: &FloatTensor<B>,
+        _rows: usize,
+    ) -> FloatTensor<B> {
+        join::<B>(parts.map(|lhs| Self::matmul(lhs, rhs.clone())).collect(), 0)
+    }
+
     /// Row `r` of each matrix has the position `causal.offset + r / group`.
     fn causal_softmax(scores: FloatTensor<B>, causal: Causal, group: usize) -> FloatTensor<B>;
 
@@ -114,6 +132,13 @@ pub(crate) fn narrow<B: Backend>(
     }
 }
 
+pub(crate) fn add<B: Backend>(sum: Option<FloatTensor<B>>, term: FloatTensor<B>) -> FloatTensor<B> {
+    match sum {
+        Some(sum) => B::float_add(sum, widen::<B>(term)),
+        None => widen::<B>(term),
+    }
+}
+
 fn join<B: Backend>(mut parts: Vec<FloatTensor<B>>, dim: usize) -> FloatTensor<B> {
     match parts.len() {
         1 => parts.remove(0),
@@ -148,7 +173,7 @@ pub(crate) fn attention_backward<B: Backend, S: RowSteps<B>>(
     let [k, v] = [k, v].map(|x| heads.by_group::<B>(&x, 0..heads.keys));
     let zeros = || B::float_zeros(k.shape(), &k.device(), accumulator(dtype));
     let (mut dq, mut dk, mut dv) = (Vec::new(), zeros(), zeros());
-    let add = |sum: FloatTensor<B>, part: FloatTensor<B>| {
+    let add_seen = |sum: FloatTensor<B>, part: FloatTensor<B>| {
         let seen = 0..part.shape()[2];
         let part = B::float_add(widen::<B>(part), narrow::<B>(&sum, 2, seen.clone()));
         let slices = slices(&sum, 2, seen);
@@ -164,10 +189,10 @@ pub(crate) fn attention_backward<B: Backend, S: RowSteps<B>>(
 
         let scores = S::matmul(q.clone(), B::float_transpose(k.clone()));
         let probs = S::causal_softmax(scores, causal, heads.group);
-        dv = add(dv, S::matmul(B::float_transpose(probs.clone()), dy.clone()));
+        dv = add_seen(dv, S::matmul(B::float_transpose(probs.clone()), dy.clone()));
         let dprobs = S::matmul(dy, B::float_transpose(v));
         let dscores = S::softmax_backward(probs, dprobs, causal.scale);
-        dk = add(dk, S::matmul(B::float_transpose(dscores.clone()), q));
+        dk = add_seen(dk, S::matmul(B::float_transpose(dscores.clone()), q));
         dq.push(heads.by_token::<B>(S::matmul(dscores, k), heads.group));
     }
     let [dk, dv] = [dk, dv].map(|x| heads.by_token::<B>(B::float_cast(x, dtype.into()), 1));
@@ -206,18 +231,21 @@ pub(crate) fn cross_entropy_backward<B: Backend, S: RowSteps<B>>(
     wanted: Gradient,
     [hidden, weight, rows @ ..]: [FloatTensor<B>; 5],
 ) -> Vec<FloatTensor<B>> {
-    let (mut dhidden, mut dweight) = (None, Vec::new());
-    for (first, block, logits) in logits::<B, S>(&hidden, &weight, first_class) {
+    let mut dhidden = None;
+    // Lazy, so that one block of logits exists at a time.
+    let parts = logits::<B, S>(&hidden, &weight, first_class).map(|(first, block, logits)| {
         let dlogits = S::logit_gradients(logits, rows.clone(), first);
         if wanted.hidden {
-            let part = widen::<B>(S::matmul(dlogits.clone(), block));
-            dhidden = dhidden.into_iter().chain([part]).reduce(B::float_add);
+            dhidden = Some(S::add_matmul(dhidden.take(), dlogits.clone(), block));
         }
-        if wanted.weight {
-            dweight.push(S::matmul(B::float_transpose(dlogits), hidden.clone()));
-        }
-    }
+        B::float_transpose(dlogits)
+    });
+    let dweight = if wanted.weight {
+        Some(S::stacked_matmuls(parts, &hidden, weight.shape()[0]))
+    } else {
+        parts.for_each(drop);
+        None
+    };
     let dhidden = dhidden.map(|sum| B::float_cast(sum, hidden.dtype().into()));
-    let dweight = wanted.weight.then(|| join::<B>(dweight, 0));
     dhidden.into_iter().chain(dweight).collect()
 }

@@ -12,15 +12,21 @@ mod blocked;
 mod cpu;
 #[cfg(feature = "cube")]
 mod cube;
+mod fault;
 mod ir;
 mod kernel;
 mod noise;
+mod random;
 pub mod reference;
 
 pub use adamw::AdamWStep;
 pub use backend::{Buffer, Kernels, MemberBackend};
+#[cfg(feature = "cuda")]
+pub use cube::observe_products;
+pub use fault::{Fault, SendFault};
 pub use kernel::{Causal, Gradient, Kernel};
 pub use noise::Noise;
+pub use random::{Mask, split_mix};
 
 #[cfg(test)]
 mod tests;

@@ -54,7 +54,7 @@ impl Noise {
 
 /// A bijection with the constants of Chris Wellons's `lowbias32`.
 #[inline(always)]
-fn mix(bits: u32) -> u32 {
+pub(crate) fn mix(bits: u32) -> u32 {
     let bits = (bits ^ (bits >> 16)).wrapping_mul(0x7feb_352d);
     let bits = (bits ^ (bits >> 15)).wrapping_mul(0x846c_a68b);
     bits ^ (bits >> 16)

@@ -227,8 +227,21 @@ fn shards_are_added_in_f32<B: MemberBackend>(device: &B::Device) {
 fn a_product_keeps_every_bit_of_f32<B: MemberBackend>(device: &B::Device) {
     let ones = (0..64 * 64).map(|at| f32::from(at / 64 == at % 64));
     let identity = B::float_from_data(TensorData::new(ones.collect(), [64, 64]), device);
-    let product = B::member_matmul(tensor::<B>([64, 64], 0, device), identity);
+    let product = B::member_matmul(tensor::<B>([64, 64], 0, device), identity, DType::F32);
     assert_eq!(values::<B>(product), wave(64 * 64, 0));
+}
+
+fn a_sum_is_added_up_in_f32<B: MemberBackend>(device: &B::Device) {
+    for dtype in [DType::F32, DType::F16] {
+        for shape in [[1, 1], [7, 13], [263, 301]] {
+            let data = TensorData::new(vec![0.25f32; shape[0] * shape[1]], shape);
+            let quarters = B::float_from_data(data.convert_dtype(dtype), device);
+            let sum = B::member_sum(B::float_transpose(quarters));
+            assert_eq!((sum.dtype(), sum.shape()), (dtype, [1].into()));
+            let want = TensorData::from([0.25 * (shape[0] * shape[1]) as f32]).convert_dtype(dtype);
+            assert_eq!(values::<B>(sum), want.iter().collect::<Vec<f32>>());
+        }
+    }
 }
 
 fn a_sum_of_one_matrix_is_that_matrix<B: MemberBackend>(device: &B::Device) {
@@ -285,7 +298,7 @@ macro_rules! on_backend {
     ($module:ident, $backend:ty, $device:expr) => {
         on_backend!($module, $backend, $device; every_kernel_matches_the_reference, every_kernel_matches_in_half_precision,
             shards_are_added_in_f32, a_product_keeps_every_bit_of_f32,
-            a_sum_of_one_matrix_is_that_matrix, adamw_works_in_place,
+            a_sum_is_added_up_in_f32, a_sum_of_one_matrix_is_that_matrix, adamw_works_in_place,
             adamw_leaves_a_clone_alone, sum_squares_loses_no_digits_over_millions,
             sum_squares_keeps_a_non_finite_value, a_copy_of_a_slice_holds_only_the_slice);
     };
@@ -359,7 +372,7 @@ fn the_tiled_matmul_matches_flex() {
             .zip(layouts([inner, columns], 1).into_iter().rev());
         for (lhs, rhs) in pairs {
             let want = Flex::float_matmul(lhs.to_contiguous(), rhs.to_contiguous());
-            let got = Flex::member_matmul(lhs, rhs);
+            let got = Flex::member_matmul(lhs, rhs, DType::F32);
             assert_close(&values::<Flex>(got), &values::<Flex>(want), 1e-5);
         }
     }

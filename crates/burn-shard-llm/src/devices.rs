@@ -72,14 +72,16 @@ impl Hardware {
         Ok(model.in_precision(self.dtype)?)
     }
 
-    /// The mesh's ledger once all work is done. Without a mesh it is empty.
+    /// The mesh's ledger once all work is done. Without a mesh it only names the CPU's kernels.
     pub fn report(&self) -> Result<Report, Error> {
-        Ok(self
-            .mesh
-            .as_ref()
-            .map(Mesh::report)
-            .transpose()?
-            .unwrap_or_default())
+        if let Some(mesh) = &self.mesh {
+            return Ok(mesh.report()?);
+        }
+        let mut report = Report::default();
+        for (op, name) in [("matmul", "cpu"), ("attention", "blocked")] {
+            report.kernels.insert(op.to_owned(), name.to_owned());
+        }
+        Ok(report)
     }
 }
 

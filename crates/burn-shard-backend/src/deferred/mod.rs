@@ -4,15 +4,17 @@
 //! once, they would be whole on every member.
 
 mod random;
+mod uploads;
 
 use burn_backend::{Distribution, Shape, TensorData};
-use burn_ir::OperationIr;
+use burn_ir::{HandleKind, OperationIr};
 use burn_shard_kernels::MemberBackend;
 
 pub use random::Generator;
+use uploads::Uploads;
 
 use crate::{
-    Placement, host,
+    Placement,
     member::{Member, Shard},
     placement::Region,
     rules::{Call, Factor, Rule},
@@ -23,7 +25,7 @@ use crate::{
 const MAX_STEPS: usize = 16;
 
 pub(crate) enum Recipe<B: MemberBackend> {
-    Host(TensorData),
+    Host(TensorData, Uploads<B>),
     Random {
         key: u64,
         distribution: Distribution,
@@ -40,6 +42,10 @@ pub(crate) enum Recipe<B: MemberBackend> {
 }
 
 impl<B: MemberBackend> Recipe<B> {
+    pub fn host(data: TensorData) -> Self {
+        Self::Host(data, Uploads::new())
+    }
+
     /// The size of the op's recipe, if it is better deferred than run.
     pub fn steps_if_deferred(call: &Call, inputs: &[MeshTensor<B>], out: &Shape) -> Option<usize> {
         let is_cheap = matches!(call.rule, Rule::Pointwise | Rule::Permute | Rule::Reshape);
@@ -61,8 +67,14 @@ impl<B: MemberBackend> Recipe<B> {
     pub fn build(&self, tensor: &MeshTensor<B>, member: &Member<B>, region: &Region) -> Shard<B> {
         let shape = Shape::from(region.shape(&tensor.shape));
         let (op, factors, inputs) = match self {
-            Self::Host(data) => return member.upload(host::cut(data, region)),
+            Self::Host(data, uploads) => return uploads.get(data, member, region),
             Self::Random { key, distribution } => {
+                if let Distribution::Bernoulli(chance) = *distribution
+                    && let mask = random::mask(*key, chance, &tensor.shape, region)
+                    && let Some(drawn) = B::draw_mask(&mask, shape, tensor.dtype, &member.device)
+                {
+                    return member.adopt(HandleKind::Float(drawn));
+                }
                 let data = random::draw(*key, *distribution, &tensor.shape, tensor.dtype, region);
                 return member.upload(data);
             }

@@ -4,11 +4,12 @@
 use std::f64::consts::TAU;
 
 use burn_backend::{DType, Distribution, Element, ElementConversion, TensorData, bf16, f16};
+use burn_shard_kernels::{Mask, split_mix};
 use rayon::prelude::*;
 
 use crate::placement::Region;
 
-/// A stream of keys, or of any other 64-bit values: SplitMix64 (Steele, Lea and Flood, 2014).
+/// A stream of keys, or of any other 64-bit values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Generator {
     /// Chooses the stream.
@@ -24,7 +25,7 @@ impl Generator {
 
     pub(crate) fn next(&mut self) -> u64 {
         self.drawn += 1;
-        nth(self.seed, self.drawn)
+        split_mix(self.seed, self.drawn)
     }
 
     /// A number in `0..bound`.
@@ -38,11 +39,17 @@ impl Generator {
     }
 }
 
-fn nth(seed: u64, index: u64) -> u64 {
-    let state = seed.wrapping_add(index.wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    let state = (state ^ (state >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let state = (state ^ (state >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    state ^ (state >> 31)
+/// The region of a Bernoulli tensor, in the form in which a device can draw the same values.
+pub(super) fn mask(key: u64, chance: f64, shape: &[usize], region: &Region) -> Mask {
+    let mut runs = region.runs(shape);
+    let first = runs.next().unwrap_or_default();
+    Mask {
+        key,
+        chance,
+        run: first.len(),
+        stride: runs.next().map_or(0, |second| second.start - first.start),
+        start: first.start,
+    }
 }
 
 pub(super) fn draw(
@@ -77,7 +84,8 @@ fn draw_as<E: Element>(
     shape: &[usize],
     region: &Region,
 ) -> TensorData {
-    let element = |index: usize| sample::<E>(Generator::new(nth(key, index as u64)), distribution);
+    let element =
+        |index: usize| sample::<E>(Generator::new(split_mix(key, index as u64)), distribution);
     let mut values = Vec::new();
     for run in region.runs(shape) {
         values.par_extend(run.into_par_iter().with_min_len(1 << 14).map(element));

@@ -121,6 +121,15 @@ fn check(flags: &str, wanted: impl Fn(&str) -> bool) {
         let scratch = Scratch::new();
         scratch.run(&format!("{} {flags}", args(recorded)));
         assert_matches(&scratch, recorded);
+        let matmul = if flags.contains("wgpu") {
+            "cubecl"
+        } else {
+            "cpu"
+        };
+        assert_eq!(
+            scratch.json("out/summary.json")["kernels"],
+            serde_json::json!({"attention": "blocked", "matmul": matmul})
+        );
     }
 }
 

@@ -14,7 +14,7 @@ use burn_backend::{Bytes, DType, Shape};
 use burn_flex::{Flex, FlexDevice, FlexTensor, Layout};
 use burn_ir::HandleKind;
 
-use crate::{Buffer, Kernel, Kernels, MemberBackend, kernel::fixed, reference};
+use crate::{Buffer, Kernel, Kernels, MemberBackend, SendFault, kernel::fixed, reference};
 
 /// Elements in one rayon task. Fixed, so that sums do not depend on the number of threads.
 const CHUNK: usize = 1 << 15;
@@ -58,10 +58,8 @@ fn run(kernel: &Kernel, x: Vec<FlexTensor>) -> Vec<FlexTensor> {
 impl MemberBackend for Flex {
     const SYNCHRONOUS: bool = true;
 
-    type Sending = ();
-
-    fn send(tensor: HandleKind<Self>, _: &FlexDevice) -> (HandleKind<Self>, Option<()>) {
-        (tensor, None)
+    fn send(tensor: HandleKind<Self>, _: &FlexDevice) -> Result<HandleKind<Self>, SendFault> {
+        Ok(tensor)
     }
 
     fn buffer(tensor: &HandleKind<Self>) -> Buffer {
@@ -100,8 +98,12 @@ impl MemberBackend for Flex {
         shards::join(shards, dim)
     }
 
-    fn member_matmul(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
-        matmul::matmul(lhs, rhs)
+    fn member_matmul(lhs: FlexTensor, rhs: FlexTensor, dtype: DType) -> FlexTensor {
+        reference::cast::<Self>(matmul::matmul(lhs, rhs), dtype)
+    }
+
+    fn matmul_name(_: &FlexTensor, _: &FlexTensor) -> &'static str {
+        "cpu"
     }
 }
 

@@ -7,7 +7,7 @@ use burn_cubecl::CubeBackend;
 use cubecl::{Compiler, CubeKernel};
 use cubecl_cpp::{shared::CppCompiler, target::Cuda};
 
-use crate::{Kernels, MemberBackend, tests::calls};
+use crate::{Kernels, Mask, MemberBackend, tests::calls};
 
 thread_local! {
     /// Each kernel's source by its name, on the thread that asks for them.
@@ -31,6 +31,8 @@ fn every_kernel_compiles_to_cuda() {
     let files = [
         include_str!("layers.rs"),
         include_str!("softmax.rs"),
+        include_str!("random.rs"),
+        include_str!("sums.rs"),
         include_str!("weights.rs"),
     ];
     let kernels: usize = files
@@ -46,6 +48,14 @@ fn every_kernel_compiles_to_cuda() {
             CubeBackend::sum_shards(vec![shard; 3]);
             CubeBackend::run_kernel(&kernel, inputs);
         }
+        let mask = Mask {
+            key: 1,
+            chance: 0.5,
+            run: 8,
+            stride: 8,
+            start: 0,
+        };
+        CubeBackend::draw_mask(&mask, [8].into(), dtype, &device);
         let sources = SOURCES.take().unwrap();
         assert_eq!(sources.len(), kernels, "{:?}", sources.keys());
         assert!(sources["swiglu_kernel"].contains(spelling));

@@ -68,18 +68,22 @@ impl Grid {
             tensor.shape().num_elements() / width,
             vector_size(tensor, width),
         );
-        let grid = Self {
-            count: CubeCountSelection::new(&tensor.client, rows as u32).cube_count(),
+        (Self::cubes(tensor, rows, size), rows, width / size)
+    }
+
+    /// At least this many cubes of [`UNITS`] units.
+    pub fn cubes(largest: &CubeTensor, cubes: usize, vector_size: VectorSize) -> Self {
+        Self {
+            count: CubeCountSelection::new(&largest.client, cubes as u32).cube_count(),
             dim: CubeDim::new_1d(UNITS as u32),
-            ..Self::units(tensor, rows, size)
-        };
-        (grid, rows, width / size)
+            ..Self::units(largest, cubes, vector_size)
+        }
     }
 }
 
 /// The widest vector that the device loads at once and that divides `len`.
 pub(super) fn vector_size(tensor: &CubeTensor, len: usize) -> VectorSize {
-    let sizes = tensor.client.io_optimized_vector_sizes(size_of::<f32>());
+    let sizes = tensor.client.io_optimized_vector_sizes(tensor.dtype.size());
     sizes
         .filter(|size| len.is_multiple_of(*size))
         .max()

@@ -32,14 +32,14 @@ fn inverse_rms<E: Float, N: Size>(
 }
 
 #[cube(launch, create_dummy_kernel, address_type = "dynamic")]
-fn rms_norm_kernel<E: Float, N: Size>(
+fn rms_norm_kernel<E: Float, W: Float, N: Size>(
     x: &[Vector<E, N>],
-    weight: &[Vector<f32, N>],
+    weight: &[Vector<W, N>],
     y: &mut [Vector<E, N>],
     rows: usize,
     width: usize,
     epsilon: f32,
-    #[define(E)] _dtype: ElemType,
+    #[define(E, W)] _dtypes: [ElemType; 2],
 ) {
     if CUBE_POS >= rows {
         terminate!();
@@ -48,13 +48,13 @@ fn rms_norm_kernel<E: Float, N: Size>(
     let inverse = Vector::<f32, N>::new(inverse_rms(x, start, width, epsilon));
     let mut at = UNIT_POS as usize;
     while at < width {
-        y[start + at] = Vector::cast_from(widen(x[start + at]) * inverse * weight[at]);
+        y[start + at] = Vector::cast_from(widen(x[start + at]) * inverse * widen(weight[at]));
         at += UNITS;
     }
 }
 
 pub(super) fn rms_norm(epsilon: f64, [x, weight]: [CubeTensor; 2]) -> CubeTensor {
-    let (weight, y) = (cast::<CubeBackend>(weight, DType::F32), empty_like(&x));
+    let y = empty_like(&x);
     let (grid, rows, width) = Grid::rowwise(&x);
     launch!(
         rms_norm_kernel,
@@ -65,23 +65,23 @@ pub(super) fn rms_norm(epsilon: f64, [x, weight]: [CubeTensor; 2]) -> CubeTensor
         rows,
         width,
         epsilon as f32,
-        element(&x)
+        [&x, &weight].map(element)
     );
     y
 }
 
 #[cube(launch, create_dummy_kernel, address_type = "dynamic")]
 #[allow(clippy::too_many_arguments)]
-fn rms_norm_input_gradient_kernel<E: Float, N: Size>(
+fn rms_norm_input_gradient_kernel<E: Float, W: Float, N: Size>(
     x: &[Vector<E, N>],
-    weight: &[Vector<f32, N>],
+    weight: &[Vector<W, N>],
     dy: &[Vector<E, N>],
     dx: &mut [Vector<E, N>],
     inverses: &mut [f32],
     rows: usize,
     width: usize,
     epsilon: f32,
-    #[define(E)] _dtype: ElemType,
+    #[define(E, W)] _dtypes: [ElemType; 2],
 ) {
     if CUBE_POS >= rows {
         terminate!();
@@ -91,14 +91,15 @@ fn rms_norm_input_gradient_kernel<E: Float, N: Size>(
     let mut products = Vector::<f32, N>::new(0.0f32);
     let mut at = UNIT_POS as usize;
     while at < width {
-        products += widen(dy[start + at]) * weight[at] * widen(x[start + at]);
+        products += widen(dy[start + at]) * widen(weight[at]) * widen(x[start + at]);
         at += UNITS;
     }
     let count = f32::cast_from(width * products.vector_size());
     let along = over_cube(lane_sum(products), false) * inverse * inverse / count;
     at = UNIT_POS as usize;
     while at < width {
-        let grad = widen(dy[start + at]) * weight[at] - widen(x[start + at]) * Vector::new(along);
+        let grad =
+            widen(dy[start + at]) * widen(weight[at]) - widen(x[start + at]) * Vector::new(along);
         dx[start + at] = Vector::cast_from(grad * Vector::new(inverse));
         at += UNITS;
     }
@@ -132,7 +133,7 @@ fn rms_norm_weight_gradient_kernel<E: Float, N: Size>(
 
 pub(super) fn rms_norm_backward(epsilon: f64, [x, weight, dy]: [CubeTensor; 3]) -> [CubeTensor; 2] {
     let (shape, dtype) = (weight.shape(), weight.dtype);
-    let (weight, dx) = (cast::<CubeBackend>(weight, DType::F32), empty_like(&x));
+    let dx = empty_like(&x);
     let (grid, rows, width) = Grid::rowwise(&x);
     let (size, runs) = (grid.vector_size, rows.div_ceil(ROWS_PER_UNIT));
     let inverses = empty(&x, Shape::new([rows]), DType::F32);
@@ -147,7 +148,7 @@ pub(super) fn rms_norm_backward(epsilon: f64, [x, weight, dy]: [CubeTensor; 3]) 
         rows,
         width,
         epsilon as f32,
-        element(&x),
+        [&x, &weight].map(element),
     );
     let partials = empty(&x, Shape::new([runs, shape[0]]), DType::F32);
     launch!(

@@ -1,6 +1,6 @@
-//! Matrix products that keep the precision of their operands.
+//! Matrix products that keep the precision of their operands: cuBLAS's, or else CubeCL's.
 
-use burn_backend::{DType, ops::FloatTensorOps};
+use burn_backend::{DType, Shape, TensorMetadata, ops::FloatTensorOps};
 use burn_cubecl::{CubeBackend, kernel::matmul::init_matmul_output, tensor::CubeTensor};
 use cubecl::ir::{ElemType, FloatKind};
 use cubek::{
@@ -12,11 +12,65 @@ use cubek::{
     std::InputBinding,
 };
 
-use super::{has_kernel, launch::element};
+#[cfg(feature = "cuda")]
+use super::cuda::cublas;
+use super::{
+    has_kernel,
+    launch::{element, empty},
+};
+use crate::{blocked, reference::cast};
+
+/// The product in `dtype`, which is the operands' or `f32`.
+pub(super) fn matmul(lhs: CubeTensor, rhs: CubeTensor, dtype: DType) -> CubeTensor {
+    #[cfg(feature = "cuda")]
+    if cublas::takes(&lhs, &rhs) {
+        return cublas::product(lhs, rhs, dtype);
+    }
+    cast::<CubeBackend>(cubecl_matmul(lhs, rhs), dtype)
+}
+
+/// As [`RowSteps::add_matmul`](blocked::RowSteps::add_matmul).
+pub(super) fn add_matmul(sum: Option<CubeTensor>, lhs: CubeTensor, rhs: CubeTensor) -> CubeTensor {
+    #[cfg(feature = "cuda")]
+    if let Some(sum) = sum.as_ref().filter(|_| cublas::takes(&lhs, &rhs)) {
+        cublas::multiply(lhs, rhs, sum, cublas::Output::Add);
+        return sum.clone();
+    }
+    blocked::add::<CubeBackend>(sum, matmul(lhs, rhs, DType::F32))
+}
+
+/// As [`RowSteps::stacked_matmuls`](blocked::RowSteps::stacked_matmuls).
+pub(super) fn stacked_matmuls(
+    parts: impl Iterator<Item = CubeTensor>,
+    rhs: &CubeTensor,
+    rows: usize,
+) -> CubeTensor {
+    let columns = rhs.shape()[1];
+    let mut out = empty(rhs, Shape::new([rows, columns]), rhs.dtype);
+    let mut first = 0;
+    for lhs in parts {
+        let block = first..first + lhs.shape()[0];
+        first = block.end;
+        #[cfg(feature = "cuda")]
+        if cublas::takes(&lhs, rhs) {
+            // Burn's `slice` would copy the rows, unless they start at a multiple of 512 bytes.
+            let mut view = out.clone();
+            view.handle = view
+                .handle
+                .offset_start((block.start * columns * rhs.dtype.size()) as u64);
+            view.meta.shape_mut()[0] = block.len();
+            cublas::multiply(lhs, rhs.clone(), &view, cublas::Output::Replace);
+            continue;
+        }
+        let product = cubecl_matmul(lhs, rhs.clone());
+        out = CubeBackend::float_slice_assign(out, &[block.into(), (0..columns).into()], product);
+    }
+    out
+}
 
 /// Where tensor cores have TF32, Burn's product rounds `f32` operands to its 11 bits. This one then
 /// does without them.
-pub(super) fn matmul(lhs: CubeTensor, rhs: CubeTensor) -> CubeTensor {
+fn cubecl_matmul(lhs: CubeTensor, rhs: CubeTensor) -> CubeTensor {
     let properties = lhs.client.properties();
     let has_tf32 = properties.supports_type(ElemType::Float(FloatKind::TF32));
     let is_f32 = |operand: &CubeTensor| operand.dtype == DType::F32 && has_kernel(operand);

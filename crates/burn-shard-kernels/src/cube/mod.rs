@@ -1,24 +1,35 @@
 //! The CubeCL kernels. They load `f32`, `f16` or `bf16`, and compute in `f32`.
 
+#[cfg(feature = "cuda")]
+mod cuda;
 #[cfg(all(test, feature = "cuda-source"))]
 mod cuda_source;
+mod fault;
 mod launch;
 mod layers;
 mod matmul;
+mod random;
 mod rows;
 mod softmax;
 mod strides;
+mod sums;
 mod transfer;
 mod weights;
 
-use burn_backend::{DType, TensorMetadata};
+use burn_backend::{Backend, DType, Shape, TensorMetadata};
 use burn_cubecl::{CubeBackend, CubeDevice, kernel::into_contiguous, tensor::CubeTensor};
 use burn_ir::HandleKind;
 
-use crate::{Buffer, Kernel, Kernels, MemberBackend, blocked, kernel::fixed, reference};
+use crate::{
+    Buffer, Fault, Kernel, Kernels, Mask, MemberBackend, SendFault, blocked, kernel::fixed,
+    reference,
+};
+#[cfg(feature = "cuda")]
+pub use cuda::cublas::observe_products;
+#[cfg(feature = "cuda")]
+use cuda::{cublas, flash};
 use launch::dense_copy;
 use softmax::Fused;
-use transfer::Sending;
 
 impl Kernels for CubeBackend {
     fn run_kernel(kernel: &Kernel, inputs: Vec<CubeTensor>) -> Vec<CubeTensor> {
@@ -32,7 +43,7 @@ impl Kernels for CubeBackend {
         };
         match *kernel {
             Kernel::AdamW(step) => wide(inputs, &|x| weights::adamw(&step, fixed(x)).into()),
-            Kernel::SumSquares => wide(inputs, &|x| vec![weights::sum_squares(fixed(x))]),
+            Kernel::SumSquares => vec![sums::sum_squares(fixed(inputs))],
             Kernel::Perturb { scale, floor } => {
                 wide(inputs, &|x| vec![weights::perturb(scale, floor, fixed(x))])
             }
@@ -46,6 +57,14 @@ impl Kernels for CubeBackend {
             Kernel::Rotary { inverse } => vec![layers::rotary(inverse, fixed(dense(inputs)))],
             Kernel::SwiGlu => vec![layers::swiglu(fixed(dense(inputs)))],
             Kernel::SwiGluBackward => layers::swiglu_backward(fixed(dense(inputs))).into(),
+            #[cfg(feature = "cuda")]
+            Kernel::Attention(causal) if flash::takes(&inputs[0]) => {
+                vec![flash::attention(causal, None, fixed(inputs))]
+            }
+            #[cfg(feature = "cuda")]
+            Kernel::AttentionBackward(causal) if flash::takes(&inputs[0]) => {
+                flash::attention_backward(causal, None, fixed(inputs)).into()
+            }
             Kernel::Attention(causal) => {
                 vec![blocked::attention::<Self, Fused>(causal, fixed(inputs))]
             }
@@ -66,22 +85,29 @@ impl Kernels for CubeBackend {
 impl MemberBackend for CubeBackend {
     const SYNCHRONOUS: bool = false;
 
-    type Sending = Sending;
+    #[cfg(feature = "cuda")]
+    fn prepare(devices: &[CubeDevice]) {
+        cuda::prepare(devices);
+    }
 
-    fn send(tensor: HandleKind<Self>, to: &CubeDevice) -> (HandleKind<Self>, Option<Sending>) {
+    fn send(tensor: HandleKind<Self>, to: &CubeDevice) -> Result<HandleKind<Self>, SendFault> {
         let (tensor, kind) = unwrap(tensor);
-        let (copy, sending) = transfer::send(tensor, to);
-        (kind(copy), sending)
+        transfer::send(tensor, to).map(kind)
+    }
+
+    fn check(tensor: &HandleKind<Self>) -> Result<(), Fault> {
+        fault::check(inner(tensor))
+    }
+
+    fn prefers_flat(inputs: &[HandleKind<Self>]) -> bool {
+        strides::prefers_flat(&inputs.iter().map(inner).collect::<Vec<_>>())
     }
 
     fn buffer(tensor: &HandleKind<Self>) -> Buffer {
-        let (HandleKind::Float(tensor)
-        | HandleKind::Int(tensor)
-        | HandleKind::Bool(tensor)
-        | HandleKind::Quantized(tensor)) = tensor;
+        let handle = &inner(tensor).handle;
         Buffer {
-            id: tensor.handle.memory.descriptor().id.value,
-            bytes: tensor.handle.size(),
+            id: handle.memory.descriptor().id.value,
+            bytes: handle.size(),
         }
     }
 
@@ -97,15 +123,59 @@ impl MemberBackend for CubeBackend {
 
     fn sum_shards(shards: Vec<CubeTensor>) -> CubeTensor {
         if shards.iter().all(has_kernel) {
-            weights::sum_shards(shards.into_iter().map(into_contiguous).collect())
+            sums::sum_shards(shards.into_iter().map(into_contiguous).collect())
         } else {
             reference::sum_shards::<Self>(shards)
         }
     }
 
-    fn member_matmul(lhs: CubeTensor, rhs: CubeTensor) -> CubeTensor {
-        matmul::matmul(lhs, rhs)
+    fn member_sum(tensor: CubeTensor) -> CubeTensor {
+        sums::sum(tensor)
     }
+
+    fn member_matmul(lhs: CubeTensor, rhs: CubeTensor, dtype: DType) -> CubeTensor {
+        matmul::matmul(lhs, rhs, dtype)
+    }
+
+    #[cfg(feature = "cuda")]
+    fn has_wide_matmul(device: &CubeDevice, dtype: DType) -> bool {
+        cublas::serves(device, dtype)
+    }
+
+    fn draw_mask(
+        mask: &Mask,
+        shape: Shape,
+        dtype: DType,
+        device: &CubeDevice,
+    ) -> Option<CubeTensor> {
+        let has_kernel = is_computed_in_f32(dtype) && Self::supports_dtype(device, DType::U64);
+        (has_kernel && shape.num_elements() > 0).then(|| random::draw(mask, shape, dtype, device))
+    }
+
+    fn matmul_name(_lhs: &CubeTensor, _rhs: &CubeTensor) -> &'static str {
+        #[cfg(feature = "cuda")]
+        if cublas::takes(_lhs, _rhs) {
+            return "cublas";
+        }
+        "cubecl"
+    }
+
+    #[cfg(feature = "cuda")]
+    fn attention_name(queries: &CubeTensor) -> &'static str {
+        if flash::takes(queries) {
+            "flash"
+        } else {
+            "blocked"
+        }
+    }
+}
+
+fn inner(tensor: &HandleKind<CubeBackend>) -> &CubeTensor {
+    let (HandleKind::Float(tensor)
+    | HandleKind::Int(tensor)
+    | HandleKind::Bool(tensor)
+    | HandleKind::Quantized(tensor)) = tensor;
+    tensor
 }
 
 /// The tensor, and what gives another its kind.
@@ -121,6 +191,9 @@ fn unwrap(
 }
 
 fn has_kernel(tensor: &CubeTensor) -> bool {
-    matches!(tensor.dtype, DType::F32 | DType::F16 | DType::BF16)
-        && tensor.shape().num_elements() > 0
+    is_computed_in_f32(tensor.dtype) && tensor.shape().num_elements() > 0
+}
+
+fn is_computed_in_f32(dtype: DType) -> bool {
+    matches!(dtype, DType::F32 | DType::F16 | DType::BF16)
 }

@@ -6,7 +6,7 @@ use cubecl::prelude::*;
 
 use super::{
     launch::{Grid, buffer, element, empty, launch, vector_size, writable},
-    matmul::matmul,
+    matmul::{add_matmul, matmul, stacked_matmuls},
     rows::{UNITS, lane_sum, over_cube, widen},
 };
 use crate::{Causal, blocked::RowSteps};
@@ -182,7 +182,20 @@ pub(super) struct Fused;
 
 impl RowSteps<CubeBackend> for Fused {
     fn matmul(lhs: CubeTensor, rhs: CubeTensor) -> CubeTensor {
-        matmul(lhs, rhs)
+        let dtype = lhs.dtype;
+        matmul(lhs, rhs, dtype)
+    }
+
+    fn add_matmul(sum: Option<CubeTensor>, lhs: CubeTensor, rhs: CubeTensor) -> CubeTensor {
+        add_matmul(sum, lhs, rhs)
+    }
+
+    fn stacked_matmuls(
+        parts: impl Iterator<Item = CubeTensor>,
+        rhs: &CubeTensor,
+        rows: usize,
+    ) -> CubeTensor {
+        stacked_matmuls(parts, rhs, rows)
     }
 
     fn causal_softmax(scores: CubeTensor, causal: Causal, group: usize) -> CubeTensor {

@@ -1,17 +1,10 @@
-//! Passes over whole weights: the update, norms, perturbations and the sum of the members' shards.
+//! Passes over whole weights: the update and perturbations.
 
-use burn_backend::{DType, Shape, TensorMetadata, ops::FloatTensorOps};
-use burn_cubecl::{CubeBackend, tensor::CubeTensor};
+use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 
-use super::{
-    launch::{Grid, buffer, element, empty, empty_like, launch, writable},
-    rows::widen,
-};
+use super::launch::{Grid, buffer, empty_like, launch, writable};
 use crate::{AdamWStep, Noise};
-
-/// Vectors that one unit adds up. Few enough for `f32`, and for the partial sums to cost little.
-const VECTORS_PER_UNIT: usize = 128;
 
 /// The formula is at [`AdamWFactors`](crate::adamw::AdamWFactors).
 #[cube(launch, create_dummy_kernel, address_type = "dynamic")]
@@ -68,52 +61,6 @@ pub(super) fn adamw(step: &AdamWStep, tensors: [CubeTensor; 4]) -> [CubeTensor; 
         k.epsilon,
     );
     [weight, moment_1, moment_2]
-}
-
-/// Neighbouring units read neighbouring vectors, so that their loads coalesce.
-#[cube(launch, create_dummy_kernel, address_type = "dynamic")]
-fn sum_squares_kernel<N: Size>(
-    input: &[Vector<f32, N>],
-    partials: &mut [Vector<f32, N>],
-    vectors: usize,
-    units: usize,
-    #[comptime] squares: bool,
-) {
-    if ABSOLUTE_POS < units {
-        let mut sum = Vector::<f32, N>::new(0.0f32);
-        let mut at = ABSOLUTE_POS;
-        while at < vectors {
-            if comptime![squares] {
-                sum += input[at] * input[at];
-            } else {
-                sum += input[at];
-            }
-            at += units;
-        }
-        partials[ABSOLUTE_POS] = sum;
-    }
-}
-
-/// In passes, because Burn's sums do not serve: `float_sum` takes atomics, whose order would change
-/// the bits between runs, and `float_sum_dim` gives a whole vector to one unit.
-pub(super) fn sum_squares([tensor]: [CubeTensor; 1]) -> CubeTensor {
-    let (Grid { vector_size, .. }, mut vectors) = Grid::elementwise(&tensor);
-    let (mut terms, mut squares) = (tensor, true);
-    while squares || vectors > VECTORS_PER_UNIT {
-        let units = vectors.div_ceil(VECTORS_PER_UNIT);
-        let partials = empty(&terms, Shape::new([units * vector_size]), DType::F32);
-        launch!(
-            sum_squares_kernel,
-            Grid::units(&terms, units, vector_size),
-            buffer(&terms),
-            buffer(&partials),
-            vectors,
-            units,
-            squares,
-        );
-        (terms, vectors, squares) = (partials, units, false);
-    }
-    CubeBackend::float_sum_dim(terms, 0)
 }
 
 #[cube(launch, create_dummy_kernel, address_type = "dynamic")]
@@ -215,43 +162,4 @@ pub(super) fn add_noise(noise: &Noise, [input]: [CubeTensor; 1]) -> CubeTensor {
         noise.shrink as f32,
     );
     output
-}
-
-#[cube(launch, create_dummy_kernel, address_type = "dynamic")]
-fn add_shard_kernel<S: Float, E: Float, O: Float, N: Size>(
-    sum: &[Vector<S, N>],
-    shard: &[Vector<E, N>],
-    output: &mut [Vector<O, N>],
-    vectors: usize,
-    #[define(S, E, O)] _dtypes: [ElemType; 3],
-) {
-    let at = ABSOLUTE_POS;
-    if at < vectors {
-        output[at] = Vector::cast_from(widen(sum[at]) + widen(shard[at]));
-    }
-}
-
-/// The running sum is `f32`, and only the last addition rounds to the shards' dtype.
-pub(super) fn sum_shards(shards: Vec<CubeTensor>) -> CubeTensor {
-    let mut sum = shards[0].clone();
-    for (index, shard) in shards.iter().enumerate().skip(1) {
-        let dtype = if index + 1 == shards.len() {
-            shard.dtype
-        } else {
-            DType::F32
-        };
-        let ((grid, vectors), output) =
-            (Grid::elementwise(shard), empty(shard, shard.shape(), dtype));
-        launch!(
-            add_shard_kernel,
-            grid,
-            buffer(&sum),
-            buffer(shard),
-            buffer(&output),
-            vectors,
-            [&sum, shard, &output].map(element),
-        );
-        sum = output;
-    }
-    sum
 }

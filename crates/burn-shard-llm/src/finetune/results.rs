@@ -39,6 +39,8 @@ pub struct Summary {
     pub trainable_parameters: usize,
     /// How often each op had to gather its inputs and run whole.
     pub fallbacks: BTreeMap<String, u64>,
+    /// What ran `matmul` and `attention`, as in a mesh's [report](burn_shard::Report::kernels).
+    pub kernels: BTreeMap<String, String>,
     /// The most bytes that the members together received in one step.
     pub bytes_moved_per_step: u64,
     /// One entry per member, so none without a mesh.

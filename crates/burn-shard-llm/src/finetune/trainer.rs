@@ -55,9 +55,7 @@ impl Batch<'_> {
             .hardware
             .view(model)
             .expect("the device was checked for the precision");
-        // On a GPU, `sum` takes atomics, whose order would change the bits between runs.
-        let losses = model.offset_losses(ids, targets, offset).flatten(0, 1);
-        losses.sum_dim(0) / self.tokens as f64
+        model.offset_losses(ids, targets, offset).sum() / self.tokens as f64
     }
 
     fn without_gradients(&self, model: &CausalLm) -> Loss {
@@ -302,5 +300,6 @@ impl<'a> Trainer<'a> {
             .bytes_moved_per_step
             .max(after.moved_bytes() - before.moved_bytes());
         summary.fallbacks = after.fallbacks.clone();
+        summary.kernels = after.kernels.clone();
     }
 }

@@ -101,15 +101,28 @@ pub(super) fn connect(members: Vec<Device>) -> Result<Link, Error> {
 fn probe(device: &Device) -> Result<(), Error> {
     use std::panic::{AssertUnwindSafe, catch_unwind};
 
-    let doubled = || (burn::Tensor::<1>::from_data([1.5, -2.0], device) * 2).try_into_data();
+    use burn::tensor::DType;
+
+    const NEEDS: &str = "CUDA needs NVRTC on the library path, and its headers under \
+                         /usr/local/cuda or CUDA_PATH";
+
+    let doubled = || {
+        let mut values = burn::Tensor::<1>::from_data([1.5, -2.0], device);
+        // A kernel that uses bf16 includes a header of its own.
+        if device.supports_dtype(DType::BF16) {
+            values = values.cast(DType::BF16).cast(DType::F32);
+        }
+        (values * 2).try_into_data()
+    };
     let problem = match catch_unwind(AssertUnwindSafe(doubled)) {
         Ok(Ok(data)) if data.iter::<f32>().eq([3.0, -4.0]) => return Ok(()),
-        Ok(Ok(_)) => {
-            "runs no kernels: CUDA needs NVRTC on the library path, and its headers under \
-                      /usr/local/cuda or CUDA_PATH"
-                .to_owned()
+        Ok(Ok(_)) => format!("runs no kernels: {NEEDS}"),
+        Ok(Err(error)) => {
+            // A compiler's complaint ends with the whole source.
+            let error = error.to_string();
+            let complaint = error.split("[Source]").next().unwrap_or_default();
+            format!("runs no kernels ({NEEDS}): {}", complaint.trim())
         }
-        Ok(Err(error)) => format!("runs no kernels: {error}"),
         Err(_) => "is not available".to_owned(),
     };
     Err(Error::Members(format!("{device:?} {problem}")))

@@ -1,0 +1,143 @@
+//! Runs one op on one member's device.
+
+use burn_backend::{DType, Shape, Slice, TensorMetadata};
+use burn_ir::{
+    BaseOperationIr, FloatOperationIr, HandleKind, IrVisitorMut, NumericOperationIr, OperationIr,
+    TensorId, TensorIr, TensorStatus,
+};
+use burn_router::TensorInterpreter;
+use burn_shard_kernels::{Kernel, MemberBackend};
+
+use crate::{
+    member::{Member, float, metadata, reshape},
+    rules::{self, Rule},
+};
+
+impl<B: MemberBackend> Member<B> {
+    /// Runs an op whose outputs have these shapes here.
+    pub fn interpret(
+        &self,
+        op: &OperationIr,
+        inputs: Vec<HandleKind<B>>,
+        outputs: &[Shape],
+    ) -> Vec<HandleKind<B>> {
+        let floats = |inputs: Vec<HandleKind<B>>| inputs.into_iter().map(float).collect::<Vec<_>>();
+        match op {
+            OperationIr::Custom(custom) => {
+                let kernel = Kernel::from_ir(custom).expect("other custom ops are refused");
+                let inputs = floats(inputs);
+                if let Kernel::Attention(_) = kernel {
+                    self.ledger.ran("attention", B::attention_name(&inputs[0]));
+                }
+                let outputs = B::run_kernel(&kernel, inputs);
+                outputs.into_iter().map(HandleKind::Float).collect()
+            }
+            OperationIr::Float(_, FloatOperationIr::Matmul(product)) => {
+                let mut inputs = floats(inputs);
+                let (lhs, rhs) = (inputs.remove(0), inputs.remove(0));
+                self.ledger.ran("matmul", B::matmul_name(&lhs, &rhs));
+                vec![HandleKind::Float(B::member_matmul(
+                    lhs,
+                    rhs,
+                    product.out.dtype,
+                ))]
+            }
+            OperationIr::NumericFloat(_, NumericOperationIr::Sum(_)) => {
+                vec![HandleKind::Float(B::member_sum(floats(inputs).remove(0)))]
+            }
+            // Burn's interpreter lacks this op.
+            OperationIr::BaseInt(BaseOperationIr::Cast(cast)) => {
+                let cast = |tensor| as_declared(tensor, cast.out.dtype);
+                inputs.into_iter().map(cast).collect()
+            }
+            _ if is_better_flat(op, &inputs, outputs) => {
+                let flat = Shape::new([outputs[0].num_elements()]);
+                let inputs = inputs.into_iter().map(|input| reshape(input, flat.clone()));
+                let result = self.by_burn(op, inputs.collect(), &[flat]).remove(0);
+                vec![reshape(result, outputs[0].clone())]
+            }
+            _ => self.by_burn(op, inputs, outputs),
+        }
+    }
+
+    fn by_burn(
+        &self,
+        op: &OperationIr,
+        inputs: Vec<HandleKind<B>>,
+        outputs: &[Shape],
+    ) -> Vec<HandleKind<B>> {
+        let mut op = op.clone();
+        let whole = op.inputs().next().map(|input| input.shape.clone());
+        let shapes: Vec<_> = inputs.iter().map(|input| metadata(input).0).collect();
+        op.visit_mut(&mut Localize {
+            inputs: &shapes,
+            outputs,
+            whole: whole.as_ref(),
+            tensors: 0,
+            slices: 0,
+        });
+        // One interpreter per op costs a small map, and a panic leaves nothing behind.
+        let mut interpreter = TensorInterpreter::<B>::new(self.device.clone());
+        for (ir, tensor) in op.inputs().zip(inputs) {
+            interpreter.register_tensor_to_device(ir.id, tensor);
+        }
+        let outputs: Vec<_> = op.outputs().cloned().collect();
+        interpreter.register_op(op);
+        let take = |mut ir: TensorIr| {
+            ir.status = TensorStatus::ReadWrite;
+            B::repair(as_declared(interpreter.get_tensor(&ir), ir.dtype))
+        };
+        outputs.into_iter().map(take).collect()
+    }
+}
+
+fn is_better_flat<B: MemberBackend>(
+    op: &OperationIr,
+    inputs: &[HandleKind<B>],
+    outputs: &[Shape],
+) -> bool {
+    B::prefers_flat(inputs)
+        && matches!(outputs, [shape] if inputs.iter().all(|input| metadata(input).0 == *shape))
+        && rules::lookup(op).rule == Rule::Pointwise
+}
+
+/// Gives an integer tensor the dtype that the IR declares. A backend may choose its own for indices,
+/// and slices of different dtypes could not be joined.
+fn as_declared<B: MemberBackend>(tensor: HandleKind<B>, dtype: DType) -> HandleKind<B> {
+    match tensor {
+        HandleKind::Int(tensor) if tensor.dtype() != dtype => {
+            HandleKind::Int(B::int_cast(tensor, dtype.into()))
+        }
+        other => other,
+    }
+}
+
+/// Rewrites an op for one member. Every operand gets an id of its own, because one tensor may be
+/// two operands that are sliced differently.
+struct Localize<'a> {
+    inputs: &'a [Shape],
+    outputs: &'a [Shape],
+    /// The logical shape of the first input, which slices refer to.
+    whole: Option<&'a Shape>,
+    tensors: usize,
+    slices: usize,
+}
+
+impl IrVisitorMut for Localize<'_> {
+    fn visit_tensor_mut(&mut self, tensor: &mut TensorIr) {
+        tensor.id = TensorId::new(self.tensors as u64);
+        (tensor.shape, tensor.status) = match self.tensors.checked_sub(self.inputs.len()) {
+            None => (self.inputs[self.tensors].clone(), TensorStatus::ReadWrite),
+            Some(output) => (self.outputs[output].clone(), TensorStatus::NotInit),
+        };
+        self.tensors += 1;
+    }
+
+    fn visit_range_mut(&mut self, slice: &mut Slice) {
+        let local = self.inputs[0][self.slices];
+        if self.whole.is_some_and(|whole| whole[self.slices] != local) {
+            *slice = (0..local).into();
+        }
+        self.slices += 1;
+    }
+}

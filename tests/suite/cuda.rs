@@ -1,0 +1,111 @@
+//! What only a CUDA mesh does, against a CPU mesh. Its three members share the first GPU.
+
+use burn::{
+    module::Param,
+    prelude::*,
+    tensor::{DType, Distribution, FloatDType::BF16},
+};
+use burn_shard::{Gradients, Mesh, NamedParams, Partition, Placement, download, ops};
+
+use crate::support::*;
+
+fn mesh() -> Mesh {
+    Mesh::new(vec![Device::cuda(0); 3]).unwrap()
+}
+
+/// Values that bf16 holds exactly.
+fn exact(shape: [usize; 2], seed: usize) -> Tensor<2> {
+    noise(shape, seed, &Device::flex())
+        .cast(BF16)
+        .cast(DType::F32)
+}
+
+#[test]
+fn masks_are_those_of_a_cpu_mesh_under_any_placement() {
+    let masks = |mesh: Mesh, placements: [Placement; 4]| {
+        mesh.device().seed(5);
+        placements.map(|placement| {
+            [
+                (DType::F32, 0.3),
+                (DType::BF16, 0.9),
+                (DType::F32, 0.0),
+                (DType::F32, 1.0),
+            ]
+            .map(|(dtype, chance)| {
+                let chance = Distribution::Bernoulli(chance);
+                let mask = Tensor::<3>::random([5, 7, 24], chance, (&mesh.device(), dtype));
+                mesh.place(&mask, placement.clone()).unwrap();
+                download(&mask).unwrap()
+            })
+        })
+    };
+    let split = |dim, lengths: [usize; 3]| Placement::Split(Partition::new(dim, lengths));
+    let placements = [
+        Placement::Replicated,
+        split(0, [2, 0, 3]),
+        split(1, [3, 1, 3]),
+        split(2, [8, 5, 11]),
+    ];
+    let whole = std::array::from_fn(|_| Placement::Replicated);
+    assert_eq!(
+        masks(mesh(), placements),
+        masks(Mesh::cpu(2).unwrap(), whole)
+    );
+}
+
+#[test]
+fn a_weight_gradient_is_never_rounded_to_bf16() {
+    let (mesh, [x, dy]) = (mesh(), [exact([50, 9], 0), exact([50, 7], 1)]);
+    let want = x.clone().transpose().matmul(dy.clone()).into_data();
+
+    let device = mesh.device().autodiff();
+    let weight = mesh
+        .shard(Param::from_tensor(noise([9, 7], 2, &device)))
+        .unwrap();
+    let [x, dy] = [x, dy].map(|x| {
+        mesh.split(Tensor::<2>::from_data(x.into_data(), &device))
+            .cast(BF16)
+    });
+    let y = x.matmul(weight.in_precision(BF16).unwrap().val());
+    let grads = Gradients::of(&weight, (y * dy).sum().backward());
+    let got = download(&grads.get::<2>(weight.id).unwrap()).unwrap();
+    assert_close(&got, &want, 1e-5, "gradient");
+}
+
+#[test]
+fn such_a_product_is_still_bf16_to_a_program() {
+    let (mesh, [x, dy]) = (mesh(), [exact([50, 9], 0), exact([50, 7], 1)]);
+    let want = x.clone().transpose().matmul(dy.clone()).cast(BF16);
+
+    let on_mesh = |x: Tensor<2>| Tensor::<2>::from_data(x.into_data(), &mesh.device());
+    let [x, dy] = [x, dy].map(|x| mesh.split(on_mesh(x)).cast(BF16));
+    let got = x.transpose().matmul(dy);
+    let read = download(&got).unwrap();
+    assert_close(&read, &want.into_data(), 1.0 / 128.0, "product");
+    assert_eq!(got.clone().into_data(), read);
+    assert_eq!(
+        download(&got.clone().transpose().transpose()).unwrap(),
+        read
+    );
+    assert_eq!(download(&(got.clone() + got.zeros_like())).unwrap(), read);
+}
+
+#[test]
+fn the_report_names_every_kernel_that_ran() {
+    let mesh = mesh();
+    let heads = mesh.split(noise([3, 5, 2, 8], 0, &mesh.device()));
+    let attend = |x: Tensor<4>| {
+        download(&ops::causal_attention(x.clone(), x.clone(), x, 0.3)).unwrap();
+        mesh.report().unwrap().kernels["attention"].clone()
+    };
+    assert_eq!(attend(heads.clone().cast(BF16)), "flash");
+    assert_eq!(attend(heads.clone()), "blocked+flash");
+
+    download(&heads.clone().matmul(heads.transpose())).unwrap();
+    assert!(
+        mesh.report()
+            .unwrap()
+            .to_string()
+            .contains("matmul: cublas\n")
+    );
+}
