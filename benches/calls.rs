@@ -1,45 +1,67 @@
-//! Each kernel, with inputs of the sizes that a step of SmolLM2-135M has for `rows` rows of 128 tokens.
+//! Each kernel, with random inputs of the sizes that a step of a Llama gives it.
 
 use burn::backend::{DType, Distribution, TensorMetadata, tensor::FloatTensor};
 use burn_shard_kernels::{AdamWStep, Causal, Gradient, Kernel, Kernels, Noise};
 
+/// A batch, and a model's shape.
+#[derive(Clone, Copy)]
+pub struct Sizes {
+    pub rows: usize,
+    pub tokens: usize,
+    pub width: usize,
+    pub inner_width: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub classes: usize,
+}
+
 pub fn call<B: Kernels>(
     id: &str,
-    rows: usize,
+    sizes: Sizes,
     dtype: DType,
     device: &B::Device,
 ) -> (Kernel, Vec<FloatTensor<B>>) {
-    let random = |shape: &[usize], dtype: DType| {
-        B::float_random(
-            shape.to_vec().into(),
-            Distribution::Default,
-            device,
-            dtype.into(),
-        )
+    let between = |low: f64, high: f64, shape: &[usize], dtype: DType| {
+        let uniform = Distribution::Uniform(low, high);
+        B::float_random(shape.to_vec().into(), uniform, device, dtype.into())
     };
-    let (new, wide) = (
-        |shape: &[usize]| random(shape, dtype),
-        |shape: &[usize]| random(shape, DType::F32),
-    );
-    let tokens = rows * 128;
-    let weights = |count| (0..count).map(|_| wide(&[576 * rows, 1536])).collect();
-    let inner = |count| (0..count).map(|_| new(&[tokens, 1536])).collect();
-    let (hidden, heads) = (|| new(&[tokens, 576]), |count| new(&[rows, 128, count, 64]));
-    let head = |columns| {
-        [hidden(), new(&[49152, 576])]
-            .into_iter()
-            .chain((0..columns).map(|_| wide(&[tokens])))
+    let new = |shape: &[usize]| between(-1.0, 1.0, shape, dtype);
+    let wide = |shape: &[usize]| between(0.0, 1.0, shape, DType::F32);
+    let Sizes {
+        rows,
+        width,
+        inner_width,
+        classes,
+        ..
+    } = sizes;
+    let (tokens, head_width) = (rows * sizes.tokens, width / sizes.heads);
+
+    let weights = |count| {
+        (0..count)
+            .map(|_| wide(&[width * rows, inner_width]))
             .collect()
     };
-    let (epsilon, causal) = (
-        1e-5,
-        Causal {
-            scale: 0.125,
-            offset: 0,
-        },
-    );
+    let inner = |count| (0..count).map(|_| new(&[tokens, inner_width])).collect();
+    let hidden = || new(&[tokens, width]);
+    let queries = || new(&[rows, sizes.tokens, sizes.heads, head_width]);
+    let keys = || new(&[rows, sizes.tokens, sizes.kv_heads, head_width]);
+    let angles = || wide(&[sizes.tokens, head_width / 2]);
+    let output_layer = || {
+        let bound = 3.0 / (width as f64).sqrt();
+        let targets = between(0.0, classes as f64 - 1.0, &[tokens], DType::F32);
+        vec![
+            hidden(),
+            between(-bound, bound, &[classes, width], dtype),
+            B::float_floor(targets),
+        ]
+    };
+    let epsilon = 1e-5;
+    let causal = Causal {
+        scale: 1.0 / (head_width as f64).sqrt(),
+        offset: 0,
+    };
     let step = AdamWStep {
-        lr: 1e-4,
+        lr: 1e-2,
         beta_1: 0.9,
         beta_2: 0.999,
         epsilon,
@@ -63,30 +85,34 @@ pub fn call<B: Kernels>(
             weights(2),
         ),
         "AddNoise" => (Kernel::AddNoise(Noise::new(1, 0.1, 1.0)), weights(1)),
-        "RmsNorm" => (Kernel::RmsNorm { epsilon }, vec![hidden(), new(&[576])]),
+        "RmsNorm" => (Kernel::RmsNorm { epsilon }, vec![hidden(), new(&[width])]),
         "RmsNormBackward" => (
             Kernel::RmsNormBackward { epsilon },
-            vec![hidden(), new(&[576]), hidden()],
+            vec![hidden(), new(&[width]), hidden()],
         ),
         "Rotary" => (
             Kernel::Rotary { inverse: false },
-            vec![heads(9), wide(&[128, 32]), wide(&[128, 32])],
+            vec![queries(), angles(), angles()],
         ),
         "SwiGlu" => (Kernel::SwiGlu, inner(2)),
         "SwiGluBackward" => (Kernel::SwiGluBackward, inner(3)),
-        "CausalAttention" => (Kernel::Attention(causal), [9, 3, 3].map(heads).into()),
+        "CausalAttention" => (Kernel::Attention(causal), vec![queries(), keys(), keys()]),
         "CausalAttentionBackward" => (
             Kernel::AttentionBackward(causal),
-            [9, 3, 3, 9].map(heads).into(),
+            vec![queries(), keys(), keys(), queries()],
         ),
-        "CrossEntropy" => (Kernel::CrossEntropy { first_class: 0 }, head(1)),
-        "CrossEntropyBackward" => (
-            Kernel::CrossEntropyBackward {
+        "CrossEntropy" => (Kernel::CrossEntropy { first_class: 0 }, output_layer()),
+        "CrossEntropyBackward" => {
+            let log_sum_exp = B::float_add_scalar(wide(&[tokens]), (classes as f64).ln().into());
+            let kernel = Kernel::CrossEntropyBackward {
                 first_class: 0,
                 wanted,
-            },
-            head(3),
-        ),
+            };
+            (
+                kernel,
+                [output_layer(), vec![log_sum_exp, wide(&[tokens])]].concat(),
+            )
+        }
         other => panic!("{other} has no benchmark"),
     }
 }

@@ -9,11 +9,21 @@ use divan::{Bencher, counter::BytesCount};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+const SMOLLM2: calls::Sizes = calls::Sizes {
+    rows: 4,
+    tokens: 128,
+    width: 576,
+    inner_width: 1536,
+    heads: 9,
+    kv_heads: 3,
+    classes: 49152,
+};
+
 type Tensors = Vec<FloatTensor<Flex>>;
 
 fn bench(bencher: Bencher<'_, '_>, id: &str, run: fn(&Kernel, Tensors) -> Tensors) {
     bencher
-        .with_inputs(|| calls::call::<Flex>(id, 4, DType::F32, &FlexDevice))
+        .with_inputs(|| calls::call::<Flex>(id, SMOLLM2, DType::F32, &FlexDevice))
         .input_counter(|(_, inputs)| BytesCount::new(calls::bytes(inputs)))
         .bench_local_values(|(kernel, inputs)| run(&kernel, inputs));
 }

@@ -1,31 +1,62 @@
-//! The measurements that `compare.py` and `gpu_check.py` cannot make through the command. Each prints
-//! one JSON object.
+//! The measurements that `compare.py` and `gpu_check.py` cannot make through the command. They print
+//! JSON, an object a line. It is also that command, so that a GPU's machine needs one binary.
 
-#[cfg(any(feature = "cuda", feature = "wgpu"))]
-mod bandwidth;
-#[cfg(any(feature = "cuda", feature = "wgpu"))]
+#[cfg(feature = "cuda")]
 #[path = "../calls.rs"]
 mod calls;
+#[cfg(feature = "cuda")]
+mod errors;
+#[cfg(feature = "cuda")]
+mod profile;
+#[cfg(feature = "cuda")]
+mod rates;
 mod saves;
 
-use std::{env, error::Error};
+use std::{env, error::Error, process::ExitCode};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-fn main() -> Result<(), Box<dyn Error>> {
+const USAGE: &str =
+    "usage: measure burn-shard ARGUMENT... | saves MODEL RUN | enlarge CHECKPOINT RUN
+with the cuda feature: errors SIZES | rates SIZES | profile MODEL DATA RUN ROWS
+SIZES is ROWS,TOKENS,WIDTH,INNER_WIDTH,HEADS,KV_HEADS,CLASSES";
+
+type Outcome<T> = Result<T, Box<dyn Error>>;
+
+fn main() -> Outcome<ExitCode> {
     let args: Vec<_> = env::args().skip(1).collect();
-    let result =
-        match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-            ["saves", model, run] => saves::time(model, run)?,
-            ["enlarge", checkpoint, run] => saves::enlarge(checkpoint, run)?,
-            #[cfg(any(feature = "cuda", feature = "wgpu"))]
-            ["bandwidth", devices, rows] => bandwidth::shares(devices, rows.parse()?)?,
-            _ => return Err(
-                "usage: measure saves MODEL RUN | enlarge CHECKPOINT RUN | bandwidth DEVICE ROWS"
-                    .into(),
-            ),
-        };
-    println!("{result}");
-    Ok(())
+    match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["burn-shard", ..] => return Ok(burn_shard_cli::main(env::args_os().skip(1).collect())),
+        ["saves", model, run] => println!("{}", saves::time(model, run)?),
+        ["enlarge", checkpoint, run] => println!("{}", saves::enlarge(checkpoint, run)?),
+        #[cfg(feature = "cuda")]
+        ["errors", sizes] => errors::print(parse(sizes)?)?,
+        #[cfg(feature = "cuda")]
+        ["rates", sizes] => rates::print(parse(sizes)?)?,
+        #[cfg(feature = "cuda")]
+        ["profile", model, data, run, rows] => profile::print(model, data, run, rows.parse()?)?,
+        _ => {
+            eprintln!("{USAGE}");
+            return Ok(ExitCode::FAILURE);
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+#[cfg(feature = "cuda")]
+fn parse(sizes: &str) -> Outcome<calls::Sizes> {
+    let sizes: Vec<usize> = sizes.split(',').map(str::parse).collect::<Result<_, _>>()?;
+    let [rows, tokens, width, inner_width, heads, kv_heads, classes] = sizes[..] else {
+        return Err(USAGE.into());
+    };
+    Ok(calls::Sizes {
+        rows,
+        tokens,
+        width,
+        inner_width,
+        heads,
+        kv_heads,
+        classes,
+    })
 }
