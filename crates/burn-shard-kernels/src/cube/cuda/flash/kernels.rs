@@ -321,6 +321,7 @@ pub(super) fn flash_key_gradients<E: Float>(
     let mut v_tile = new_tile::<E>(OWNED, tiling);
     let mut q_tile = new_tile::<E>(tiling.block, tiling);
     let mut dy_tile = new_tile::<E>(tiling.block, tiling);
+    let mut statistics_tile = Shared::<[Pair<f32>]>::new_slice(tiling.block);
     load::<E>(&mut k_tile, k, &key_head, first_key, OWNED, tiling);
     load::<E>(&mut v_tile, v, &key_head, first_key, OWNED, tiling);
 
@@ -349,6 +350,11 @@ pub(super) fn flash_key_gradients<E: Float>(
                 tiling.block,
                 tiling,
             );
+            let unit = UNIT_POS as usize;
+            if unit < tiling.block {
+                statistics_tile[unit] =
+                    statistics[problem.statistic(row, head, first_query + unit)];
+            }
             sync_cube();
             let mut weights = dots::<E>(&k_tile, &q_tile, tiling);
             #[unroll]
@@ -372,7 +378,7 @@ pub(super) fn flash_key_gradients<E: Float>(
             let mut grads = dots::<E>(&v_tile, &dy_tile, tiling);
             #[unroll]
             for index in 0..comptime![tiling.block / 2] {
-                let both = statistics[problem.statistic(row, head, first_query + column_of(index))];
+                let both = statistics_tile[column_of(index)];
                 weights[index] = exp2(weights[index] - both.extract(0usize));
                 grads[index] = weights[index] * (grads[index] - both.extract(1usize));
             }

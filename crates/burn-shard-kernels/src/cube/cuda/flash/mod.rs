@@ -24,18 +24,19 @@ use kernels::{ProblemLaunch, flash_forward, flash_key_gradients, flash_query_gra
 use tiles::{CHUNK, OWNED, Tiling, UNITS};
 
 /// The widths that the kernels are compiled for. A head takes the first that holds it.
-const WIDTHS: [usize; 5] = [32, 64, 96, 128, 256];
+const WIDTHS: [usize; 4] = [64, 96, 128, 256];
 
 fn padded(width: usize) -> Option<usize> {
     WIDTHS.into_iter().find(|padded| *padded >= width)
 }
 
 /// The blocks of the forward pass, of the queries' gradient and of the keys'. A lane has 255
-/// registers, and a cube 99 KiB of shared memory on the least of these GPUs.
+/// registers, and a cube 99 KiB of shared memory on the least of these GPUs. ptxas also spills a few
+/// registers where that would fit one more cube, so try a change with `tests/simulator/nvrtc.py`.
 fn tilings(width: usize) -> [Tiling; 3] {
     let padded = padded(width).expect("callers ask `takes`");
     let [forward, queries, keys] = match padded {
-        32 | 64 => [64, 64, 32],
+        64 => [64, 64, 48],
         96 | 128 => [64, 32, 32],
         _ => [32, 16, 16],
     };
