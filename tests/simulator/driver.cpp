@@ -332,7 +332,7 @@ int cuLaunchKernel(Kernel* kernel, unsigned grid_x, unsigned grid_y, unsigned gr
             touch(stream, *static_cast<void**>(arguments[index]), 1, is_written, kernel->name.c_str());
     }
     if (kernel->name.starts_with("matmul")) begin_product(stream);
-    if (skips(1.0 * grid_x * grid_y * grid_z * x * y * z, 1 << 16)) return OK;
+    if (skips(1.0 * grid_x * grid_y * grid_z * x * y * z, 1 << 15)) return OK;
     blocks::run(kernel->entry, kernel->waits, {grid_x, grid_y, grid_z}, {x, y, z}, shared, arguments);
     return OK;
 }

@@ -115,12 +115,14 @@ class WithFaults(Case):
         self.assertIn("cuda_bf16.h", self.refusal("--dry-run", broken="cuda_bf16.h"))
 
     def test_a_member_without_memory_is_named(self):
-        said = self.refusal(memory=(8 << 30, 100 << 20, 8 << 30))
-        self.assertRegex(
-            said, r"member 1 is out of memory: it wanted \d+ more bytes, and holds \d+"
-        )
-        self.assertIn("--micro-batch", said)
-        self.assertNotIn("panicked", said)
+        # When the mesh is made, when NCCL is checked, and in a step.
+        for mib, flags in ((0, ""), (9, ""), (41, "--batch-size 3000")):
+            said = self.refusal(flags, memory=(8 << 30, mib << 20, 8 << 30), skip_large=True)
+            self.assertRegex(
+                said.splitlines()[-1],
+                r"member 1 is out of memory: it wanted \d+ more bytes, and holds \d+\. Try fewer",
+            )
+            self.assertNotIn("panicked", said)
 
 
 if __name__ == "__main__":

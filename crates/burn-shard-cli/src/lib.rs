@@ -9,15 +9,18 @@ mod inspect;
 mod progress;
 
 use std::{
+    collections::HashSet,
     error::Error,
     ffi::OsString,
     fmt::Display,
     io::{self, Write},
     ops::ControlFlow,
     process::ExitCode,
+    sync::Mutex,
 };
 
 use clap::Parser;
+use log::Level;
 use serde_json::json;
 
 use args::{Cli, Command};
@@ -36,11 +39,20 @@ pub fn main(args: Vec<OsString>) -> ExitCode {
 
 /// The engine warns through `log`, and CubeCL reports some failures nowhere else.
 fn install_logger() {
-    let defaults = "error,burn_shard=warn,cubecl=warn";
+    // The last would warn of every allocation that is tried again. One that fails is our error.
+    let defaults = "error,burn_shard=warn,cubecl=warn,cubecl_server::command=error";
+    // One failure comes again for all that depends on it.
+    let said = Mutex::new(HashSet::new());
     env_logger::Builder::from_env(env_logger::Env::default().default_filter_or(defaults))
-        .format(|line, record| match record.level() {
-            log::Level::Warn => writeln!(line, "warning: {}", record.args()),
-            level => writeln!(line, "{}: {}", level.as_str().to_lowercase(), record.args()),
+        .format(move |line, record| {
+            let text = record.args().to_string();
+            match record.level() {
+                Level::Warn if !said.lock().is_ok_and(|mut said| said.insert(text.clone())) => {
+                    Ok(())
+                }
+                Level::Warn => writeln!(line, "warning: {text}"),
+                level => writeln!(line, "{}: {text}", level.as_str().to_lowercase()),
+            }
         })
         .init();
 }

@@ -22,11 +22,11 @@ pub(super) fn send(tensor: CubeTensor, to: &CubeDevice) -> Result<CubeTensor, Se
     // One stream waits for another only for a buffer that is new to it, and a weight is updated in
     // place. A view would also be sent with all that lies between its rows.
     let source = dense_copy(tensor);
-    fault::check(&source).map_err(SendFault::Sender)?;
     #[cfg(feature = "cuda")]
     if super::cuda::nccl::serves(&source.device, to) {
-        return super::cuda::nccl::send(source, to).map_err(SendFault::Receiver);
+        return super::cuda::nccl::send(source, to);
     }
+    fault::check(&source).map_err(SendFault::Sender)?;
     // Not `to_device`, which would take CubeCL's own way to NCCL.
     let bytes = source.client.read_one(source.handle.clone());
     let bytes = bytes.map_err(|error| SendFault::Sender(Fault::Other(error.to_string())))?;

@@ -6,6 +6,8 @@
 
 mod mailbox;
 mod pool;
+#[cfg(feature = "cube")]
+mod probe;
 mod relay;
 mod server;
 

@@ -85,7 +85,10 @@ pub(super) fn connect(members: Vec<Device>) -> Result<Link, Error> {
             _ => None,
         };
         if let Some(devices) = members.iter().map(cube).collect::<Option<Vec<_>>>() {
-            members.iter().try_for_each(probe)?;
+            for (index, (member, device)) in members.iter().zip(&devices).enumerate() {
+                super::probe::probe(member, device)
+                    .map_err(|problem| Error::Members(format!("member {index} {problem}")))?;
+            }
             return serve::<burn_cubecl::CubeBackend>(devices, members);
         }
     }
@@ -93,39 +96,6 @@ pub(super) fn connect(members: Vec<Device>) -> Result<Link, Error> {
         "the members must all be Flex devices, or all GPUs with burn-shard's `cuda` or `wgpu` \
          feature on, but they are {members:?}"
     )))
-}
-
-/// CubeCL panics when it first touches a device that is not there. Where it cannot compile at all,
-/// it skips every kernel, and reads give whatever was in memory.
-#[cfg(feature = "cube")]
-fn probe(device: &Device) -> Result<(), Error> {
-    use std::panic::{AssertUnwindSafe, catch_unwind};
-
-    use burn::tensor::DType;
-
-    const NEEDS: &str = "CUDA needs NVRTC on the library path, and its headers under \
-                         /usr/local/cuda or CUDA_PATH";
-
-    let doubled = || {
-        let mut values = burn::Tensor::<1>::from_data([1.5, -2.0], device);
-        // A kernel that uses bf16 includes a header of its own.
-        if device.supports_dtype(DType::BF16) {
-            values = values.cast(DType::BF16).cast(DType::F32);
-        }
-        (values * 2).try_into_data()
-    };
-    let problem = match catch_unwind(AssertUnwindSafe(doubled)) {
-        Ok(Ok(data)) if data.iter::<f32>().eq([3.0, -4.0]) => return Ok(()),
-        Ok(Ok(_)) => format!("runs no kernels: {NEEDS}"),
-        Ok(Err(error)) => {
-            // A compiler's complaint ends with the whole source.
-            let error = error.to_string();
-            let complaint = error.split("[Source]").next().unwrap_or_default();
-            format!("runs no kernels ({NEEDS}): {}", complaint.trim())
-        }
-        Err(_) => "is not available".to_owned(),
-    };
-    Err(Error::Members(format!("{device:?} {problem}")))
 }
 
 fn serve<B: MemberBackend>(devices: Vec<B::Device>, members: Vec<Device>) -> Result<Link, Error> {

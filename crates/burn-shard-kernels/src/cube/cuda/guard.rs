@@ -12,7 +12,7 @@ use burn_cubecl::{CubeBackend, CubeDevice, tensor::CubeTensor};
 use burn_flex::{FlexDevice, FlexTensor};
 use cubecl::future::block_on;
 
-use crate::noise::mix;
+use crate::{cube::fault, noise::mix};
 
 pub(super) type Host = burn_flex::Flex;
 
@@ -96,6 +96,7 @@ pub(super) fn compare(got: CubeTensor, want: FlexTensor) -> Result<(), String> {
         DType::F16 => 1.0 / 512.0,
         _ => 1e-5,
     };
+    fault::check(&got).map_err(|fault| format!("the device {fault}"))?;
     let got = block_on(CubeBackend::float_into_data(got)).map_err(|error| error.to_string())?;
     let want: Vec<f64> = want.into_data().iter().collect();
     let limit = tolerance * want.iter().map(|value| value.abs()).fold(0.0, f64::max);

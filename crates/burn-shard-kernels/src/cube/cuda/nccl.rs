@@ -22,7 +22,7 @@ use super::{
     guard::{self, FastPath},
     stream::{enqueue, flush},
 };
-use crate::{Fault, cube::fault};
+use crate::{SendFault, cube::fault};
 
 /// From the stream that computes to the one that copies. CubeCL folds ids into a pool of 128
 /// streams, and the ids next to a mesh's are likely to be other threads'.
@@ -82,7 +82,11 @@ pub(in crate::cube) fn serves(from: &CubeDevice, to: &CubeDevice) -> bool {
         guard::passes(from, FastPath::Nccl { to: pair[1] }, || {
             connect(nccl, pair)?;
             let (source, want) = guard::input(from, &[1000], DType::F32, 0);
-            guard::compare(send(source, to).map_err(|fault| fault.to_string())?, want)
+            let copy = send(source, to).map_err(|fault| match fault {
+                SendFault::Sender(fault) => format!("the sender {fault}"),
+                SendFault::Receiver(fault) => format!("the receiver {fault}"),
+            });
+            guard::compare(copy?, want)
         })
     })
 }
@@ -113,13 +117,14 @@ fn connect(nccl: &Nccl, [first, second]: [usize; 2]) -> Result<(), String> {
     Ok(())
 }
 
-/// Begins a copy of a dense tensor that has not failed, and that nothing will write to. The
+/// Begins a copy of a dense tensor that nothing will write to. The
 /// receiver's work waits for it when it first uses it, and the sender's never.
 ///
 /// # Errors
 ///
-/// If the receiver has no room. Nothing is then sent.
-pub(in crate::cube) fn send(source: CubeTensor, to: &CubeDevice) -> Result<CubeTensor, Fault> {
+/// If either end has no buffer. CubeCL would skip that half, and the other would wait for ever.
+pub(in crate::cube) fn send(source: CubeTensor, to: &CubeDevice) -> Result<CubeTensor, SendFault> {
+    fault::check(&source).map_err(SendFault::Sender)?;
     let nccl = NCCL.as_ref().expect("callers ask `serves`");
     let [sender, receiver] = indices(&source.device, to).expect("callers ask `serves`");
     let bytes = source.shape().num_elements() * source.dtype.size();
@@ -132,7 +137,7 @@ pub(in crate::cube) fn send(source: CubeTensor, to: &CubeDevice) -> Result<CubeT
         let mut copy = source.clone();
         (copy.client, copy.device) = (to.client(), to.clone());
         copy.handle = copy.client.empty(bytes);
-        fault::check(&copy)?;
+        fault::check(&copy).map_err(SendFault::Receiver)?;
 
         let ends = ENDS.lock().unwrap_or_else(PoisonError::into_inner);
         let run = move |half: Half, end: End, buffer: u64, stream| {
