@@ -72,6 +72,9 @@ class OnThreeGpus(Case):
         one, three = (self.train(steps).outcome.counts for steps in (1, 3))
         self.assertEqual(three["reads"] - one["reads"], 2)
         self.assertGreater(one["overlapped"], 0)
+        # Twelve kernels read the rotary tables, which still go to a member once.
+        tables, ids_and_targets = 2 * 28 * 6 * 4, 2 * 5 * 28 * 4
+        self.assertLess((three["uploaded"] - one["uploaded"]) / 2, 3 * (tables + ids_and_targets))
 
     def test_bf16_takes_the_fast_kernels_on_both_architectures(self):
         for architecture, steps in ((90, len(LOSSES)), (80, 2)):

@@ -45,6 +45,13 @@ impl<B: MemberBackend> Member<B> {
             OperationIr::NumericFloat(_, NumericOperationIr::Sum(_)) => {
                 vec![HandleKind::Float(B::member_sum(floats(inputs).remove(0)))]
             }
+            // In half precision the sum could overflow, and Burn's means have a fixed order.
+            OperationIr::NumericFloat(DType::F32, NumericOperationIr::Mean(_)) => {
+                let input = floats(inputs).remove(0);
+                let count = input.shape().num_elements() as f64;
+                let mean = B::float_div_scalar(B::member_sum(input), count.into());
+                vec![HandleKind::Float(mean)]
+            }
             // Burn's interpreter lacks this op.
             OperationIr::BaseInt(BaseOperationIr::Cast(cast)) => {
                 let cast = |tensor| as_declared(tensor, cast.out.dtype);

@@ -68,9 +68,7 @@ pub trait MemberBackend: Kernels + BackendIr {
     }
 
     /// The sum of all elements, with the same bits in every run.
-    fn member_sum(tensor: FloatTensor<Self>) -> FloatTensor<Self> {
-        Self::float_sum(tensor)
-    }
+    fn member_sum(tensor: FloatTensor<Self>) -> FloatTensor<Self>;
 
     /// A matrix product in the full precision of its operands, which runs while other members
     /// compute theirs. `dtype` is the operands', or `f32`.

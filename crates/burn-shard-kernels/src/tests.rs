@@ -398,6 +398,21 @@ fn shards_of_any_layout_add_up_and_join() {
 }
 
 #[test]
+fn a_large_sum_has_the_same_bits_on_any_number_of_threads() {
+    let terms = Flex::float_exp(tensor::<Flex>([2500, 2001], 0, &FlexDevice));
+    let want: f64 = values::<Flex>(terms.clone())
+        .into_iter()
+        .map(f64::from)
+        .sum();
+    let sums = [1, 2, 7].map(|threads| {
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
+        values::<Flex>(pool.unwrap().install(|| Flex::member_sum(terms.clone())))
+    });
+    assert_close(&sums[0], &[want as f32], 1e-6);
+    assert!(sums.iter().all(|sum| *sum == sums[0]));
+}
+
+#[test]
 fn every_call_survives_the_ir() {
     let mut ids = std::collections::BTreeSet::new();
     for (kernel, _) in calls::<Flex>(&FlexDevice, DType::F32) {

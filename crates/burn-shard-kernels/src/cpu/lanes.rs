@@ -120,6 +120,11 @@ pub(super) fn dot(a: &[f32], b: &[f32]) -> f32 {
     fold(a, b, 0.0, |a, b| a * b, |a, b| a + b)
 }
 
+#[inline(always)]
+pub(super) fn total(values: &[f32]) -> f32 {
+    fold(values, values, 0.0, |value, _| value, |a, b| a + b)
+}
+
 /// Replaces each value by `exp(value - max)`, and returns that maximum and the new sum.
 #[inline(always)]
 pub(super) fn exponentiate(values: &mut [f32]) -> (f32, f32) {

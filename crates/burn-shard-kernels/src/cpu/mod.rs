@@ -8,9 +8,10 @@ mod layers;
 mod matmul;
 mod matrix;
 mod shards;
+mod sums;
 mod weights;
 
-use burn_backend::{Bytes, DType, Shape};
+use burn_backend::{Bytes, DType, Shape, ops::FloatTensorOps};
 use burn_flex::{Flex, FlexDevice, FlexTensor, Layout};
 use burn_ir::HandleKind;
 
@@ -35,7 +36,7 @@ impl Kernels for Flex {
 fn run(kernel: &Kernel, x: Vec<FlexTensor>) -> Vec<FlexTensor> {
     match *kernel {
         Kernel::AdamW(step) => weights::adamw(&step, fixed(x)).into(),
-        Kernel::SumSquares => vec![weights::sum_squares(fixed(x))],
+        Kernel::SumSquares => vec![sums::sum_squares(fixed(x))],
         Kernel::Perturb { scale, floor } => vec![weights::perturb(scale, floor, fixed(x))],
         Kernel::AddNoise(noise) => vec![weights::add_noise(&noise, fixed(x))],
         Kernel::RmsNorm { epsilon } => vec![layers::rms_norm(epsilon, fixed(x))],
@@ -96,6 +97,14 @@ impl MemberBackend for Flex {
 
     fn join_shards(shards: Vec<FlexTensor>, dim: usize) -> FlexTensor {
         shards::join(shards, dim)
+    }
+
+    fn member_sum(tensor: FlexTensor) -> FlexTensor {
+        if is_f32(&tensor) && tensor.layout().num_elements() > CHUNK {
+            sums::sum(dense(tensor))
+        } else {
+            Self::float_sum(tensor)
+        }
     }
 
     fn member_matmul(lhs: FlexTensor, rhs: FlexTensor, dtype: DType) -> FlexTensor {

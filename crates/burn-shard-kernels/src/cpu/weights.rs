@@ -1,12 +1,11 @@
-//! Passes over whole weights: the update, norms and perturbations.
+//! Passes over whole weights: the update and perturbations.
 
-use burn_backend::Shape;
 use burn_flex::FlexTensor;
 use rayon::prelude::*;
 
 use super::{
-    CHUNK, from_values,
-    lanes::{dot, ln, sin_pi, vectorised},
+    CHUNK,
+    lanes::{ln, sin_pi, vectorised},
 };
 use crate::{AdamWStep, Noise};
 
@@ -33,15 +32,6 @@ pub(super) fn adamw(step: &AdamWStep, tensors: [FlexTensor; 4]) -> [FlexTensor; 
         });
     });
     [weight, moment_1, moment_2]
-}
-
-pub(super) fn sum_squares([tensor]: [FlexTensor; 1]) -> FlexTensor {
-    let chunks = tensor.storage::<f32>().par_chunks(CHUNK);
-    let partials: Vec<f32> = chunks
-        .map(|chunk| vectorised!({ dot(chunk, chunk) }))
-        .collect();
-    let sum: f64 = partials.into_iter().map(f64::from).sum();
-    from_values(vec![sum as f32], Shape::new([1]))
 }
 
 pub(super) fn perturb(
