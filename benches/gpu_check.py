@@ -56,8 +56,8 @@ def results(args: argparse.Namespace, folder: Path) -> Iterator[Result]:
         stages.deadline = start + STAGE_SECONDS
         try:
             yield from ({"stage": name, **result} for result in getattr(stages, name)())
-        except (RuntimeError, OSError, ValueError) as error:
-            yield {"stage": name, "error": str(error), "passed": False}
+        except Exception as error:  # The loan is too short to lose the other stages.
+            yield {"stage": name, "error": f"{type(error).__name__}: {error}", "passed": False}
         yield {"stage": name, "stage_seconds": time.monotonic() - start}
 
 

@@ -26,11 +26,10 @@ pub(crate) fn gradient_product<B: MemberBackend>(
     else {
         return None;
     };
-    let is_split = |input: &MeshTensor<B>, along: usize| matches!(&input.placement, Placement::Split(slices) if slices.dim() == along);
     let is_gradient = product.out.shape.num_dims() == 2
         && Placement::is_matrix(&product.out.shape)
-        && is_split(&inputs[0], 1)
-        && is_split(&inputs[1], 0);
+        && split_dim(&inputs[0]) == Some(1)
+        && split_dim(&inputs[1]) == Some(0);
     let mut members = members.all().iter();
     if !is_gradient || !members.all(|member| B::has_wide_matmul(&member.device, *dtype)) {
         return None;
@@ -43,6 +42,13 @@ pub(crate) fn gradient_product<B: MemberBackend>(
     ))
 }
 
+fn split_dim<B: MemberBackend>(tensor: &MeshTensor<B>) -> Option<usize> {
+    match &tensor.placement {
+        Placement::Split(slices) => Some(slices.dim()),
+        _ => None,
+    }
+}
+
 pub(crate) fn is_wider<B: MemberBackend>(tensor: &MeshTensor<B>, declared: &TensorIr) -> bool {
     tensor.dtype == DType::F32 && matches!(declared.dtype, DType::BF16 | DType::F16)
 }
@@ -53,7 +59,8 @@ pub(crate) fn round_inputs<B: MemberBackend>(
     inputs: &mut [MeshTensor<B>],
     members: &Members<B>,
 ) {
-    if matches!(op, OperationIr::BaseFloat(BaseOperationIr::Cast(cast)) if cast.out.dtype == DType::F32)
+    if let OperationIr::BaseFloat(BaseOperationIr::Cast(cast)) = op
+        && cast.out.dtype == DType::F32
     {
         return;
     }
