@@ -17,6 +17,9 @@ PLAIN = next(
 LOSSES = [line["loss"] for line in PLAIN["metrics"]]
 FAST = {"attention": "flash", "matmul": "cublas"}
 
+# Each device compiles its own kernels, which is most of a test's time.
+ONE_GPU = "cuda:0,0,0"
+
 
 @dataclass
 class Run:
@@ -33,12 +36,12 @@ class Run:
         return "".join(source.read_text() for source in self.outcome.sources)
 
 
-def finetune(flags, **machine):
-    """The recorded run on three GPUs, with more flags."""
+def finetune(flags, devices="cuda:0,1,2", **machine):
+    """The recorded run, with more flags."""
     with tempfile.TemporaryDirectory() as out:
         command = ["timeout", "900", BINARY, "finetune", "--model", str(CASES / PLAIN["model"])]
         command += ["--data", str(CASES / PLAIN["data"]), "--no-shuffle", "--schedule", "constant"]
-        command += ["--out", out, "--devices", "cuda:0,1,2", *PLAIN["args"], *flags.split()]
+        command += ["--out", out, "--devices", devices, *PLAIN["args"], *flags.split()]
         outcome = simulate(command, True, Machine(**machine))
         metrics, summary = Path(out, "metrics.jsonl"), Path(out, "summary.json")
         lines = metrics.read_text().splitlines() if metrics.exists() else []
@@ -77,8 +80,8 @@ class OnThreeGpus(Case):
         self.assertLess((three["uploaded"] - one["uploaded"]) / 2, 3 * (tables + ids_and_targets))
 
     def test_bf16_takes_the_fast_kernels_on_both_architectures(self):
-        for architecture, steps in ((90, len(LOSSES)), (80, 2)):
-            run = self.train(steps, "bf16", architecture=architecture)
+        newer = self.train(len(LOSSES), "bf16")
+        for run in (newer, self.train(2, "bf16", devices=ONE_GPU, architecture=80)):
             self.assertEqual((run.kernels, run.warnings), (FAST, []))
             self.assertIn("__nv_bfloat16", run.source)
             self.assertNotIn("atom.", run.source, "an atomic sum has other bits in every run")
@@ -86,7 +89,7 @@ class OnThreeGpus(Case):
 
 class WithFaults(Case):
     def test_without_cublas_cubecl_multiplies_on_tensor_cores(self):
-        run = self.train(2, "bf16", missing=["cublas"])
+        run = self.train(2, "bf16", devices=ONE_GPU, missing=["cublas"])
         self.assertEqual(run.kernels, FAST | {"matmul": "cubecl"})
         self.assertIn("mma_sync", run.source)
         [warning] = run.warnings
@@ -99,12 +102,12 @@ class WithFaults(Case):
         self.assertIn("libnccl.so.2", warning)
 
     def test_a_wrong_cublas_is_not_used(self):
-        run = self.train(2, broken="cublas")
+        run = self.train(2, devices=ONE_GPU, broken="cublas")
         self.assertEqual(run.kernels["matmul"], "cubecl")
         self.assertIn("cuBLAS in f32 failed its check", run.warnings[0])
 
     def test_a_wrong_flash_attention_is_not_used(self):
-        run = self.train(2, "bf16", broken="mma")
+        run = self.train(2, "bf16", devices=ONE_GPU, broken="mma")
         self.assertEqual(run.kernels, FAST | {"attention": "blocked"})
         self.assertIn("flash attention in bf16", run.warnings[0])
 
