@@ -7,11 +7,12 @@ use std::ops::Range;
 
 use burn_backend::{DType, DeviceOps, Scalar, Shape, TensorMetadata};
 use burn_ir::{HandleKind, ModuleOperationIr, OperationIr};
-use burn_shard_kernels::MemberBackend;
+use burn_shard_kernels::{MemberBackend, reference::accumulator};
 
 use crate::{
     Partition, Placement,
     execute::reduce,
+    host,
     member::{Member, Members},
     placement::Region,
     rules::Combine,
@@ -23,27 +24,46 @@ pub(crate) fn execute<B: MemberBackend>(
     op: &OperationIr,
     inputs: &[MeshTensor<B>],
     members: &Members<B>,
-) -> Option<MeshTensor<B>> {
+) -> Result<Option<MeshTensor<B>>, String> {
     let suits = |table: &MeshTensor<B>, ids: &MeshTensor<B>| {
         members.count() > 1
             && (1..table.shape[0]).contains(&ids.shape.num_elements())
             && matches!(ids.dtype, DType::I32 | DType::I64)
     };
+    let is_by_rows = |held: &&Partition| held.dim() == 0;
     match (op, inputs) {
         (OperationIr::Module(ModuleOperationIr::Embedding(op)), [table, ids])
-            if suits(table, ids) =>
+            if suits(table, ids)
+                && let Some(held) = table.placement.partition().filter(is_by_rows) =>
         {
-            let held = table.placement.partition().filter(|held| held.dim() == 0)?;
-            Some(look_up(table, held, ids, &op.out.shape, members))
+            check_ids(ids, held.len(), members)?;
+            Ok(Some(look_up(table, held, ids, &op.out.shape, members)))
         }
         (OperationIr::Module(ModuleOperationIr::EmbeddingBackward(_)), [table, grad, ids])
             if suits(table, ids) =>
         {
             let placement = Placement::at_rest(&table.shape, members.count());
-            let held = placement.partition().filter(|held| held.dim() == 0)?;
-            Some(add_up(&table.shape, held, grad, ids, members))
+            let held = placement.partition().filter(is_by_rows);
+            Ok(held.map(|held| add_up(&table.shape, held, grad, ids, members)))
         }
-        _ => None,
+        _ => Ok(None),
+    }
+}
+
+/// A member would report a bad id by its place in its own slice. A GPU checks none, and is not waited for.
+fn check_ids<B: MemberBackend>(
+    ids: &MeshTensor<B>,
+    rows: usize,
+    members: &Members<B>,
+) -> Result<(), String> {
+    if !B::SYNCHRONOUS {
+        return Ok(());
+    }
+    let ids = host::read(ids, members).map_err(|error| error.reason().to_owned())?;
+    let is_outside = |id: &i64| !(0..rows as i64).contains(id);
+    match ids.iter::<i64>().find(is_outside) {
+        Some(id) => Err(format!("the id {id} is outside the table of {rows} rows")),
+        None => Ok(()),
     }
 }
 
@@ -82,14 +102,17 @@ fn add_up<B: MemberBackend>(
     ids: &MeshTensor<B>,
     members: &Members<B>,
 ) -> MeshTensor<B> {
+    // It stays in `f32`, like a wide product, so it is rounded only if an op asks for that.
+    let dtype = accumulator(grad.dtype).into();
     let shards = members.each(
         held.ranges().collect(),
         shape.num_elements(),
         |member, rows| {
             (!rows.is_empty()).then(|| {
-                let table = member.blank(Shape::new([rows.len(), shape[1]]), grad.dtype);
+                let table = member.blank(Shape::new([rows.len(), shape[1]]), dtype);
                 let tokens = Tokens::new(ids, member, rows, held.len());
                 let grad = tokens.own(grad.fetch(member, &Region::Whole).into_float());
+                let grad = B::float_cast(grad, dtype.into());
                 let sums = B::embedding_backward(table.into_float(), grad, tokens.rows);
                 member.adopt(HandleKind::Float(sums))
             })
@@ -97,7 +120,7 @@ fn add_up<B: MemberBackend>(
     );
     MeshTensor {
         shape: shape.clone(),
-        dtype: grad.dtype,
+        dtype,
         placement: Placement::Stored(held.clone()),
         content: Content::Shards(shards),
     }
@@ -115,7 +138,7 @@ impl<B: MemberBackend> Tokens<B> {
         let HandleKind::Int(ids) = ids.fetch(member, &Region::Whole).into_tensor() else {
             unreachable!("ids are integers");
         };
-        // An id outside the table goes to the first or the last slice, so that it fails as it would
+        // An id outside the table goes to the first or the last slice, so that it fares as it would
         // on one device.
         let low = if own.start == 0 {
             i32::MIN.into()

@@ -131,6 +131,10 @@ impl<B: MemberBackend> Engine<B> {
         self.insert(id, Ok(tensor));
     }
 
+    pub fn fail(&mut self, id: TensorId, reason: &str) {
+        self.insert(id, Err(reason.into()));
+    }
+
     pub fn read(&mut self, ir: &TensorIr) -> Result<TensorData, ExecutionError> {
         let tensor = self.take([ir].into_iter()).map_err(failed)?.remove(0);
         let data = guarded(&self.members, || host::read(&tensor, &self.members))
@@ -337,7 +341,7 @@ impl<B: MemberBackend> Engine<B> {
                 recipe,
             )]);
         }
-        if let Some(output) = embedding::execute(op, &inputs, &self.members) {
+        if let Some(output) = embedding::execute(op, &inputs, &self.members)? {
             return Ok(vec![output]);
         }
         let operands: Vec<_> = inputs.iter().map(MeshTensor::operand).collect();

@@ -11,6 +11,7 @@ use burn_shard_kernels::{Kernel, MemberBackend};
 use crate::{
     member::{Member, float, metadata, reshape},
     rules::{self, Rule},
+    wide,
 };
 
 impl<B: MemberBackend> Member<B> {
@@ -23,6 +24,7 @@ impl<B: MemberBackend> Member<B> {
     ) -> Vec<HandleKind<B>> {
         let floats = |inputs: Vec<HandleKind<B>>| inputs.into_iter().map(float).collect::<Vec<_>>();
         match op {
+            _ if wide::adds_in_its_own_dtype(op) => self.in_f32(op, inputs, outputs),
             OperationIr::Custom(custom) => {
                 let kernel = Kernel::from_ir(custom).expect("other custom ops are refused");
                 let inputs = floats(inputs);
@@ -65,6 +67,28 @@ impl<B: MemberBackend> Member<B> {
             }
             _ => self.by_burn(op, inputs, outputs),
         }
+    }
+
+    /// Runs a half-precision op in `f32`, and rounds only its results.
+    fn in_f32(
+        &self,
+        op: &OperationIr,
+        inputs: Vec<HandleKind<B>>,
+        outputs: &[Shape],
+    ) -> Vec<HandleKind<B>> {
+        let cast = |tensor, dtype: DType| match tensor {
+            HandleKind::Float(tensor) => HandleKind::Float(B::float_cast(tensor, dtype.into())),
+            other => other,
+        };
+        let call = rules::lookup(op);
+        let widen = |(index, input)| match call.ignores_values_of(index) {
+            true => self.blank(metadata(&input).0, DType::F32).into_tensor(),
+            false => cast(input, DType::F32),
+        };
+        let inputs = inputs.into_iter().enumerate().map(widen).collect();
+        let results = self.by_burn(&wide::in_f32(op), inputs, outputs).into_iter();
+        let round = |(result, ir): (_, &TensorIr)| B::repair(cast(result, ir.dtype));
+        results.zip(op.outputs()).map(round).collect()
     }
 
     fn by_burn(

@@ -4,7 +4,7 @@ use std::{ops::Range, panic::resume_unwind, sync::Arc};
 
 use burn_backend::{DType, Shape, Slice, StreamId, TensorData, TensorMetadata};
 use burn_ir::{HandleKind, OperationIr};
-use burn_shard_kernels::{Fault, MemberBackend, SendFault};
+use burn_shard_kernels::{Fault, MemberBackend, SendFault, side_by_side};
 use rayon::prelude::*;
 
 use crate::{
@@ -236,6 +236,7 @@ impl<B: MemberBackend> Members<B> {
     ) -> Vec<R> {
         let work = |(member, job)| work(member, job);
         if B::SYNCHRONOUS && self.count() > 1 && elements >= PARALLEL_ELEMENTS {
+            let work = |job| side_by_side(|| work(job));
             self.members.par_iter().zip(jobs).map(work).collect()
         } else {
             self.members.iter().zip(jobs).map(work).collect()

@@ -3,10 +3,11 @@
 use std::{
     collections::HashMap,
     fmt,
+    future::ready,
     marker::PhantomData,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicU16, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicU16, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
 };
 
@@ -14,7 +15,7 @@ use burn_backend::{
     DType, DTypeUsageSet, Device, DeviceId, DeviceOps, DeviceSettings, ExecutionError, Shape,
     TensorData, TensorMetadata,
 };
-use burn_ir::{GraphBindings, GraphId, OperationIr, TensorId, TensorIr};
+use burn_ir::{GraphBindings, GraphId, OperationIr, TensorId, TensorIr, TensorStatus};
 use burn_router::{
     BackendRouter, Graph, MultiBackendBridge, RouterChannel, RouterClient,
     RouterClientRegistration, RouterTensor, get_client, register_scoped_client,
@@ -51,6 +52,7 @@ impl<B: MemberBackend> Group<B> {
             ops: Mutex::new(Lookahead::new(Engine::new(members))),
             graphs: Mutex::default(),
             tensors: AtomicU64::new(0),
+            read_limit: AtomicUsize::new(usize::MAX),
         });
         let register = |_| {
             let client = MeshClient {
@@ -129,6 +131,7 @@ struct Shared<B: MemberBackend> {
     ops: Mutex<Lookahead<B>>,
     graphs: Mutex<HashMap<GraphId, Graph>>,
     tensors: AtomicU64,
+    read_limit: AtomicUsize,
 }
 
 /// Runs the ops of one [`Group`], and answers for its tensors.
@@ -153,6 +156,18 @@ impl<B: MemberBackend> MeshClient<B> {
     pub fn read(&self, tensor: ShardedTensor<B>) -> Result<TensorData, ExecutionError> {
         let ir = tensor.into_ir();
         self.lock().engine().read(&ir)
+    }
+
+    /// Makes Burn's own reads of a larger tensor fail. [`MeshClient::read`] has no limit.
+    pub fn set_read_limit(&self, bytes: usize) {
+        self.shared.read_limit.store(bytes, Relaxed);
+    }
+
+    /// A tensor that has failed elsewhere, and makes whatever is computed from it fail.
+    pub fn register_failure(&self, error: &ExecutionError) -> ShardedTensor<B> {
+        let id = self.create_empty_handle();
+        self.lock().engine().fail(id, error.reason());
+        RouterTensor::new(id, Shape::new([0]), DType::F32, self.clone())
     }
 
     /// A snapshot of a tensor, to be read a slice at a time.
@@ -207,7 +222,17 @@ impl<B: MemberBackend> RouterClient for MeshClient<B> {
     }
 
     fn read_tensor_async(&self, tensor: TensorIr) -> DynFut<Result<TensorData, ExecutionError>> {
-        Box::pin(std::future::ready(self.lock().engine().read(&tensor)))
+        let bytes = tensor.shape.num_elements() * tensor.dtype.size();
+        if bytes <= self.shared.read_limit.load(Relaxed) {
+            return Box::pin(ready(self.lock().engine().read(&tensor)));
+        }
+        if tensor.status == TensorStatus::ReadWrite {
+            self.register_op(OperationIr::Drop(tensor));
+        }
+        Box::pin(ready(Err(ExecutionError::with_context(format!(
+            "Burn cannot read {bytes} bytes from a mesh at once: use `burn_shard::download` for a \
+             tensor, and `move_to` or `Checkpoints` for a module"
+        )))))
     }
 
     fn sync(&self) -> Result<(), ExecutionError> {

@@ -1,4 +1,4 @@
-//! Weight gradients that go straight into `f32`.
+//! Sums of many half-precision terms, which are added in `f32`.
 //!
 //! Under mixed precision, autodiff makes a weight's gradient by a product in half precision, and much
 //! later casts it to the weight's `f32`. Where the members can, that product's result is kept in `f32`
@@ -6,7 +6,10 @@
 //! and a read, gets the value rounded as declared.
 
 use burn_backend::DType;
-use burn_ir::{BaseOperationIr, FloatOperationIr, OperationIr, TensorIr};
+use burn_ir::{
+    BaseOperationIr, FloatOperationIr, IrVisitorMut, ModuleOperationIr, NumericOperationIr,
+    OperationIr, TensorIr,
+};
 use burn_shard_kernels::MemberBackend;
 
 use crate::{
@@ -14,6 +17,51 @@ use crate::{
     member::Members,
     tensor::{Content, MeshTensor},
 };
+
+/// Whether the op is in half precision, and Burn's backends would round each of its partial sums.
+/// In `bf16`, adding 1 to 256 changes nothing. Their reductions and products keep sums in `f32`.
+pub(crate) fn adds_in_its_own_dtype(op: &OperationIr) -> bool {
+    use ModuleOperationIr::*;
+    let adds = matches!(
+        op,
+        OperationIr::BaseFloat(
+            BaseOperationIr::SelectAssign(_)
+                | BaseOperationIr::Scatter(_)
+                | BaseOperationIr::ScatterNd(_)
+        ) | OperationIr::NumericFloat(_, NumericOperationIr::CumSum(_))
+            | OperationIr::Module(
+                EmbeddingBackward(_)
+                    | InterpolateBackward(_)
+                    | AvgPool1dBackward(_)
+                    | AvgPool2dBackward(_)
+                    | AdaptiveAvgPool1dBackward(_)
+                    | AdaptiveAvgPool2dBackward(_)
+                    | AdaptiveAvgPool3dBackward(_)
+                    | MaxPool1dWithIndicesBackward(_)
+                    | MaxPool2dWithIndicesBackward(_)
+            )
+    );
+    adds && op.outputs().any(|output| is_half(output.dtype))
+}
+
+/// The op with `f32` in the place of half precision.
+pub(crate) fn in_f32(op: &OperationIr) -> OperationIr {
+    struct Widen;
+    impl IrVisitorMut for Widen {
+        fn visit_tensor_mut(&mut self, tensor: &mut TensorIr) {
+            if is_half(tensor.dtype) {
+                tensor.dtype = DType::F32;
+            }
+        }
+    }
+    let mut op = op.clone();
+    op.visit_mut(&mut Widen);
+    op
+}
+
+fn is_half(dtype: DType) -> bool {
+    matches!(dtype, DType::BF16 | DType::F16)
+}
 
 /// The op with a result in `f32`, if it is a half-precision product that sums over a split batch.
 pub(crate) fn gradient_product<B: MemberBackend>(
@@ -50,7 +98,7 @@ fn split_dim<B: MemberBackend>(tensor: &MeshTensor<B>) -> Option<usize> {
 }
 
 pub(crate) fn is_wider<B: MemberBackend>(tensor: &MeshTensor<B>, declared: &TensorIr) -> bool {
-    tensor.dtype == DType::F32 && matches!(declared.dtype, DType::BF16 | DType::F16)
+    tensor.dtype == DType::F32 && is_half(declared.dtype)
 }
 
 /// Gives the inputs the dtypes that the op declares, unless it casts them to `f32`.

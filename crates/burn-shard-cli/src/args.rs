@@ -49,6 +49,9 @@ struct ModelArgs {
     /// A Llama, SmolLM2, Mistral, Qwen2, Qwen3 or GPT-2 model: its folder or its hub id
     #[arg(long, value_name = "ID|DIR")]
     model: PathBuf,
+    /// The branch, tag or commit of a model on the hub [default: main]
+    #[arg(long, value_name = "NAME")]
+    revision: Option<String>,
     /// A TOML file of flags, such as `batch-size = 4`; those given here override it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -63,9 +66,9 @@ struct ModelArgs {
 #[derive(Args)]
 struct DataArgs {
     /// Texts, prompts and completions, Alpaca, ShareGPT, messages or token ids, in JSONL, JSON, CSV,
-    /// Parquet or plain text, which may be gzipped
-    #[arg(long, value_name = "FILE")]
-    data: PathBuf,
+    /// Parquet or plain text, which may be gzipped; repeatable
+    #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
+    data: Vec<PathBuf>,
     /// For rows with the fields of several: text, completion, alpaca, sharegpt, messages or tokens
     #[arg(long, value_name = "FORMAT")]
     data_format: Option<RowFormat>,
@@ -181,14 +184,14 @@ pub struct FinetuneArgs {
     #[arg(long, value_name = "SIZE", help_heading = "Perturbation")]
     perturb_init: Option<f64>,
 
-    /// Data to evaluate before the first step and after the last
-    #[arg(long, value_name = "FILE", help_heading = "Evaluation")]
-    eval_data: Option<PathBuf>,
+    /// Data to evaluate before the first step and after the last; repeatable
+    #[arg(long, value_name = "FILE", num_args = 1.., help_heading = "Evaluation")]
+    eval_data: Vec<PathBuf>,
     /// Evaluate every N steps too
     #[arg(long, value_name = "N", help_heading = "Evaluation")]
     eval_every: Option<usize>,
 
-    /// Save a checkpoint every N steps and at the end; Ctrl-C and SIGTERM always save one
+    /// Save a checkpoint every N steps and at the end; Ctrl-C, SIGTERM, SIGHUP and SIGUSR1 always save one
     #[arg(long, value_name = "N", help_heading = "Saving")]
     save_every: Option<usize>,
     /// Keep only the last K checkpoints [default: all]
@@ -264,14 +267,18 @@ macro_rules! copy {
 }
 
 impl FinetuneArgs {
-    pub fn into_settings(self) -> Finetune {
-        let mut settings = Finetune::new(self.model.model, self.data.data, self.out);
-        copy!(settings <- self.model; devices, precision);
+    pub fn into_settings(mut self) -> Finetune {
+        let mut settings = Finetune::new(self.model.model, self.data.data.remove(0), self.out);
+        settings.more_data = self.data.data;
+        let mut eval_data = self.eval_data.into_iter();
+        settings.eval_data = eval_data.next();
+        settings.more_eval_data = eval_data.collect();
+        copy!(settings <- self.model; revision, devices, precision);
         copy!(settings <- self.data; data_format, batch_size, seq_len);
         copy!(settings <- self; shard, recompute, steps, epochs, micro_batch, seed, freeze);
         copy!(settings <- self; lr, schedule, warmup, weight_decay, clip);
         copy!(settings <- self; perturb, perturb_params, perturb_eps, perturb_alpha, perturb_steps);
-        copy!(settings <- self; perturb_init, eval_data, eval_every, save_every, keep, resume);
+        copy!(settings <- self; perturb_init, eval_every, save_every, keep, resume);
         settings.shuffle = !self.no_shuffle;
         settings.freeze_slices = self.freeze_slice;
         settings.lora = self.lora_rank.map(|rank| {
@@ -289,9 +296,10 @@ impl FinetuneArgs {
 }
 
 impl EvalArgs {
-    pub fn into_settings(self) -> Evaluate {
-        let mut settings = Evaluate::new(self.model.model, self.data.data);
-        copy!(settings <- self.model; devices, precision);
+    pub fn into_settings(mut self) -> Evaluate {
+        let mut settings = Evaluate::new(self.model.model, self.data.data.remove(0));
+        settings.more_data = self.data.data;
+        copy!(settings <- self.model; revision, devices, precision);
         copy!(settings <- self.data; data_format, batch_size, seq_len);
         settings
     }
@@ -300,7 +308,7 @@ impl EvalArgs {
 impl GenerateArgs {
     pub fn into_settings(self) -> Generate {
         let mut settings = Generate::new(self.model.model, self.prompt);
-        copy!(settings <- self.model; devices, precision);
+        copy!(settings <- self.model; revision, devices, precision);
         copy!(settings <- self; system, raw, max_tokens, temperature, top_p, seed);
         settings
     }

@@ -1,8 +1,13 @@
 use std::{path::Path, process::ExitCode};
 
 use burn_shard_format::{Checkpoint, Consolidation, Error};
+use bytesize::ByteSize;
 
-use crate::{Outcome, args::ConsolidateArgs, progress::note, say};
+use crate::{
+    Outcome,
+    args::ConsolidateArgs,
+    terminal::{note, say},
+};
 
 pub fn verify(path: &Path) -> Outcome {
     let checkpoint = Checkpoint::open(path)?;
@@ -33,23 +38,8 @@ pub fn consolidate(args: &ConsolidateArgs) -> Result<(), Error> {
 
 /// A size such as `5GB`, `500 MiB` or `1000`.
 pub fn parse_size(text: &str) -> Result<u64, String> {
-    let lower = text.trim().to_lowercase();
-    let (number, unit) = lower.split_at(lower.find(char::is_alphabetic).unwrap_or(lower.len()));
-    let prefix = unit.trim_end_matches('b');
-    let (base, prefix) = prefix
-        .strip_suffix('i')
-        .map_or((1000f64, prefix), |prefix| (1024.0, prefix));
-    let power = ["", "k", "m", "g", "t"]
-        .iter()
-        .position(|known| *known == prefix);
-    let bytes = number
-        .trim()
-        .parse::<f64>()
-        .ok()
-        .zip(power)
-        .map(|(number, power)| number * base.powi(power as i32));
-    let bytes = bytes
-        .filter(|bytes| *bytes >= 1.0)
-        .map(|bytes| bytes as u64);
-    bytes.ok_or_else(|| "write a size such as 5GB or 500MiB".to_owned())
+    match text.trim().trim_start_matches('+').parse() {
+        Ok(ByteSize(bytes @ 1..)) => Ok(bytes),
+        _ => Err("write a size such as 5GB or 500MiB".to_owned()),
+    }
 }

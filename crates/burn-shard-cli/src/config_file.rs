@@ -1,8 +1,8 @@
 //! `--config FILE`: flags from a TOML file, which those on the command line override.
 
-use std::{ffi::OsString, fs, path::Path};
+use std::{collections::HashSet, ffi::OsString, fs, path::Path};
 
-use clap::CommandFactory;
+use clap::{Arg, ArgAction, CommandFactory, parser::ValueSource};
 use toml::{Table, Value};
 
 use crate::args::Cli;
@@ -25,22 +25,34 @@ pub fn expand(mut args: Vec<OsString>) -> Result<Vec<OsString>, String> {
     };
     let in_file = |problem: String| format!("{}: {problem}", path.display());
     let command = cli.find_subcommand(name).expect("it was parsed");
-    let is_given = |flag: &str| {
-        let is_flag =
-            |arg: &OsString| arg.to_string_lossy().split('=').next() == Some(&format!("--{flag}"));
-        args.iter().any(is_flag)
+    let is_given =
+        |arg: &Arg| given.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine);
+    let excludes = |arg: &Arg, other: &Arg| command.get_arg_conflicts_with(arg).contains(&other);
+    let flags = || {
+        let flags = command.get_arguments();
+        flags.filter(|arg| !["config", "help"].contains(&arg.get_id().as_str()))
     };
 
-    let mut added = Vec::new();
+    let (mut added, mut seen) = (Vec::new(), HashSet::new());
     for (key, value) in flatten(read(path).map_err(in_file)?) {
-        let flag = key.replace('_', "-");
-        let known = command
-            .get_arguments()
-            .find(|arg| arg.get_long() == Some(&flag));
-        let known = known.filter(|_| !["config", "help"].contains(&flag.as_str()));
-        let known = known.ok_or_else(|| in_file(format!("`{key}` is not a flag of `{name}`")))?;
-        let is_length = |flag: &str| ["steps", "epochs"].contains(&flag);
-        if is_given(&flag) || is_length(&flag) && (is_given("steps") || is_given("epochs")) {
+        let flag = key.replace('_', "-").to_lowercase();
+        let has_name = |arg: &&Arg| {
+            let mut names = arg.get_all_aliases().unwrap_or_default();
+            names.extend(arg.get_long());
+            names.contains(&flag.as_str())
+        };
+        let Some(known) = flags().find(has_name) else {
+            return Err(in_file(format!("`{key}` is not a flag of `{name}`")));
+        };
+        let is_repeated = !seen.insert(known.get_id());
+        let has_several = value.as_array().is_some_and(|values| values.len() > 1);
+        if (is_repeated || has_several) && !matches!(known.get_action(), ArgAction::Append) {
+            return Err(in_file(format!(
+                "`{key}` has several values, but takes one"
+            )));
+        }
+        let overrides = |arg: &Arg| arg == known || excludes(arg, known) || excludes(known, arg);
+        if flags().any(|arg| is_given(arg) && overrides(arg)) {
             continue;
         }
         for value in value.as_array().cloned().unwrap_or_else(|| vec![value]) {

@@ -1,49 +1,27 @@
-use std::{
-    process::ExitCode,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
-    },
-};
+use std::process::ExitCode;
 
 use burn_shard_llm::{Event, Outcome};
-use signal_hook::{
-    consts::{SIGINT, SIGTERM},
-    flag,
-};
 
 use crate::{
     args::FinetuneArgs,
-    progress::{Progress, warn},
-    say,
+    progress::Progress,
+    signals::Signals,
+    terminal::{say, warn},
 };
 
 pub fn run(args: FinetuneArgs) -> crate::Outcome {
     let (is_dry, mut progress) = (args.dry_run, Progress::default());
     let settings = args.into_settings();
     if is_dry {
-        say(settings.plan(|event| progress.show(event))?);
+        let plan = settings.plan(|event| progress.show(event))?;
+        plan.to_string().lines().for_each(say);
         return Ok(ExitCode::SUCCESS);
     }
 
-    // A signal ends the process at once until training starts, and again after a first signal.
-    let (stop, at_once, signal) = (
-        Arc::<AtomicBool>::default(),
-        Arc::new(AtomicBool::new(true)),
-        Arc::<AtomicUsize>::default(),
-    );
-    for number in [SIGINT, SIGTERM] {
-        flag::register_conditional_default(number, at_once.clone())?;
-        flag::register_usize(number, signal.clone(), number as usize)?;
-        flag::register(number, stop.clone())?;
-        // A scheduler may repeat SIGTERM, which must not cost the save.
-        if number == SIGINT {
-            flag::register(number, at_once.clone())?;
-        }
-    }
-    let outcome = settings.run_until(&stop, |event| {
+    let signals = Signals::register()?;
+    let outcome = settings.run_until(&signals.stop, |event| {
         if let Event::Started { .. } = event {
-            at_once.store(false, SeqCst);
+            signals.defer();
         }
         progress.show(event);
     });
@@ -76,8 +54,8 @@ pub fn run(args: FinetuneArgs) -> crate::Outcome {
                 "stopped after step {step}, and saved {}: go on with --resume",
                 checkpoint.display()
             ));
-            Ok(ExitCode::from(128 + signal.load(SeqCst) as u8))
+            Ok(signals.exit_code())
         }
-        _ => Ok(ExitCode::from(128 + signal.load(SeqCst) as u8)),
+        _ => Ok(signals.exit_code()),
     }
 }

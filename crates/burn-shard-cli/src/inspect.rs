@@ -5,7 +5,7 @@ use std::{error::Error, fs, path::Path};
 use burn_shard_format::{Checkpoint, INDEX_FILE, ParamRecord, WEIGHTS_FILE, Weights};
 use serde_json::{Value, json};
 
-use crate::say;
+use crate::terminal::say;
 
 pub fn run(path: &Path, as_json: bool) -> Result<(), Box<dyn Error>> {
     let has_weights = |folder: &Path| {
@@ -40,7 +40,7 @@ pub fn run(path: &Path, as_json: bool) -> Result<(), Box<dyn Error>> {
         let tensors: Vec<_> = params.iter().map(as_object).collect();
         let source = source.to_string_lossy();
         let all = json!({"path": source, "step": step, "parameters": parameters, "frozen": frozen, "tensors": tensors});
-        say(format_args!("{all:#}"));
+        format!("{all:#}").lines().for_each(say);
         return Ok(());
     }
     let titles = ["name", "shape", "dtype", "placement", "frozen", "tied to"].map(str::to_owned);

@@ -7,15 +7,11 @@ mod config_file;
 mod finetune;
 mod inspect;
 mod progress;
+mod signals;
+mod terminal;
 
 use std::{
-    collections::HashSet,
-    error::Error,
-    ffi::OsString,
-    fmt::Display,
-    io::{self, Write},
-    ops::ControlFlow,
-    process::ExitCode,
+    collections::HashSet, error::Error, ffi::OsString, ops::ControlFlow, process::ExitCode,
     sync::Mutex,
 };
 
@@ -24,6 +20,7 @@ use log::Level;
 use serde_json::json;
 
 use args::{Cli, Command};
+use terminal::{note, say, stream, warn};
 
 type Outcome = Result<ExitCode, Box<dyn Error>>;
 
@@ -32,7 +29,7 @@ type Outcome = Result<ExitCode, Box<dyn Error>>;
 pub fn main(args: Vec<OsString>) -> ExitCode {
     install_logger();
     run(args).unwrap_or_else(|error| {
-        progress::note(&format!("error: {error}"));
+        note(&format!("error: {error}"));
         ExitCode::FAILURE
     })
 }
@@ -44,30 +41,35 @@ fn install_logger() {
     // One failure comes again for all that depends on it.
     let said = Mutex::new(HashSet::new());
     env_logger::Builder::from_env(env_logger::Env::default().default_filter_or(defaults))
-        .format(move |line, record| {
+        .format(move |_, record| {
             let text = record.args().to_string();
             match record.level() {
-                Level::Warn if !said.lock().is_ok_and(|mut said| said.insert(text.clone())) => {
-                    Ok(())
-                }
-                Level::Warn => writeln!(line, "warning: {text}"),
-                level => writeln!(line, "{}: {text}", level.as_str().to_lowercase()),
+                Level::Warn if !said.lock().is_ok_and(|mut said| said.insert(text.clone())) => {}
+                Level::Warn => warn(&text),
+                level => note(&format!("{}: {text}", level.as_str().to_lowercase())),
             }
+            Ok(())
         })
         .init();
 }
 
 fn run(args: Vec<OsString>) -> Outcome {
-    match Cli::parse_from(config_file::expand(args)?).command {
+    let cli = match Cli::try_parse_from(config_file::expand(args)?) {
+        Ok(cli) => cli,
+        Err(help) if !help.use_stderr() => help.exit(),
+        // It quotes the arguments, which may be from a config file.
+        Err(error) => {
+            error.to_string().lines().for_each(note);
+            return Ok(ExitCode::from(2));
+        }
+    };
+    match cli.command {
         Command::Finetune(args) => return finetune::run(*args),
-        Command::Eval(args) => say(json!(args.into_settings().run(progress::warn)?)),
+        Command::Eval(args) => say(json!(args.into_settings().run(warn)?)),
         Command::Generate(args) => {
-            let mut stdout = io::stdout();
-            args.into_settings().run(|text| {
-                match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
-                    Ok(()) => ControlFlow::Continue(()),
-                    Err(_) => ControlFlow::Break(()),
-                }
+            args.into_settings().run(|text| match stream(text) {
+                Ok(()) => ControlFlow::Continue(()),
+                Err(_) => ControlFlow::Break(()),
             })?;
             say("");
         }
@@ -76,9 +78,4 @@ fn run(args: Vec<OsString>) -> Outcome {
         Command::Consolidate(args) => checkpoints::consolidate(&args)?,
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// Prints a result. A closed pipe is no reason to panic, or to call finished work a failure.
-fn say(result: impl Display) {
-    let _ = writeln!(io::stdout(), "{result}");
 }

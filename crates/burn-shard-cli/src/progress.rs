@@ -1,9 +1,11 @@
 //! Progress and warnings, on standard error. Without a terminal there, the steps are not shown.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 
 use burn_shard_llm::{Event, StepMetrics};
 use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::terminal::note;
 
 /// About this many steps leave a line, so that the fall of the loss stays on the screen.
 const LINES: usize = 20;
@@ -21,7 +23,11 @@ impl Progress {
         match event {
             Event::Status(text) => self.above_bar(text),
             Event::Warning(text) => self.above_bar(&format!("warning: {text}")),
-            Event::Planned(plan) => self.above_bar(&plan.to_string()),
+            Event::Planned(plan) => {
+                for line in plan.to_string().lines() {
+                    self.above_bar(line);
+                }
+            }
             Event::Started { done, steps, .. } if io::stderr().is_terminal() => {
                 let style =
                     ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}  {eta} left");
@@ -88,13 +94,4 @@ impl Progress {
             None => note(text),
         }
     }
-}
-
-pub fn warn(text: &str) {
-    note(&format!("warning: {text}"));
-}
-
-pub fn note(text: &str) {
-    // Training goes on when nobody reads its progress.
-    let _ = writeln!(io::stderr(), "{text}");
 }

@@ -158,7 +158,14 @@ impl Checkpoint {
             if name == "config.json" {
                 content = with_dtype(content, options.precision);
             }
+            let subfolder = name.split_once('/').map(|(part, _)| folder.join(part));
+            subfolder
+                .iter()
+                .try_for_each(|path| disk.create_folder(path))?;
             disk.write_file(&folder.join(name), &content)?;
+            subfolder
+                .iter()
+                .try_for_each(|path| disk.sync_folder(path))?;
         }
 
         let (mut files, mut size, mut total) = (vec![Vec::new()], 0, 0);

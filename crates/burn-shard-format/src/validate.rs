@@ -152,7 +152,7 @@ fn check_records(manifest: &Manifest) -> Result<(), String> {
 
 fn check_export(manifest: &Manifest, export: &Export) -> Result<(), String> {
     for (name, key) in &export.files {
-        if !is_plain_name(name) || name.contains(".safetensors") {
+        if !name.splitn(2, '/').all(is_plain_name) || name.contains(".safetensors") {
             return Err(format!(
                 "the export's file `{name}` is outside its folder, or is reserved"
             ));

@@ -21,6 +21,7 @@ pub mod reference;
 
 pub use adamw::AdamWStep;
 pub use backend::{Buffer, Kernels, MemberBackend};
+pub use cpu::side_by_side;
 #[cfg(feature = "cuda")]
 pub use cube::observe_products;
 pub use fault::{Fault, SendFault};

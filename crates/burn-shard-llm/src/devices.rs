@@ -3,7 +3,7 @@ use std::{fmt, str::FromStr};
 use burn::tensor::{Device, FloatDType};
 use burn_shard::{Mesh, NamedParams, Report, View};
 
-use crate::{CausalLm, Error, names::named};
+use crate::{CausalLm, Error, names};
 
 /// Where to train, written as `cpu:N`, `cuda:0,1`, `wgpu:0,0` or `plain`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,7 +20,8 @@ pub enum Devices {
 }
 
 /// The dtype of the forward and backward passes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Precision {
     /// That of the weights.
@@ -29,7 +30,13 @@ pub enum Precision {
     Bf16,
 }
 
-named!(Precision { F32 = "f32", Bf16 = "bf16" });
+impl FromStr for Precision {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        names::parse(text)
+    }
+}
 
 /// The devices of a job, which can compute in its precision.
 pub(crate) struct Hardware {
@@ -69,7 +76,7 @@ impl Hardware {
     }
 
     pub fn view<'a>(&self, model: &'a CausalLm) -> Result<View<'a, CausalLm>, Error> {
-        Ok(model.in_precision(self.dtype)?)
+        Ok(model.weights_in_precision(self.dtype)?)
     }
 
     /// The mesh's ledger once all work is done. Without a mesh it only names the CPU's kernels.

@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     CausalLm, Devices, Error, Precision, Pretrained, RowFormat,
-    data::{Dataset, collate},
+    data::{Dataset, Reader, collate, files},
     devices::Hardware,
+    hf,
 };
 
 /// The settings of an evaluation. [`Evaluate::run`] carries it out.
@@ -16,8 +17,12 @@ use crate::{
 pub struct Evaluate {
     /// A model's folder or hub id.
     pub model: PathBuf,
+    /// The branch, tag or commit of a model on the hub. By default, `main`.
+    pub revision: Option<String>,
     /// A data file, as for fine-tuning.
     pub data: PathBuf,
+    /// Further files, whose rows follow.
+    pub more_data: Vec<PathBuf>,
     /// The kind of its rows, if their fields leave that open.
     pub data_format: Option<RowFormat>,
     /// Where to compute.
@@ -47,7 +52,9 @@ impl Evaluate {
     pub fn new(model: impl Into<PathBuf>, data: impl Into<PathBuf>) -> Self {
         Self {
             model: model.into(),
+            revision: None,
             data: data.into(),
+            more_data: Vec::new(),
             data_format: None,
             devices: Devices::Cpu(1),
             precision: Precision::F32,
@@ -64,14 +71,14 @@ impl Evaluate {
             ));
         }
         let hardware = Hardware::new(&self.devices, self.precision)?;
-        let pretrained = Pretrained::open(&self.model)?;
-        let data = Dataset::read(
-            &self.data,
-            &pretrained,
-            self.data_format,
-            self.seq_len,
-            &mut warn,
-        )?;
+        let pretrained = Pretrained::open_at(&self.model, self.revision.as_deref())?;
+        let reader = Reader {
+            model: &pretrained,
+            format: self.data_format,
+            seq_len: self.seq_len,
+            date: Some(hf::now()),
+        };
+        let data = reader.read(&files(Some(&self.data), &self.more_data), &mut warn)?;
         evaluate(
             &pretrained.load_warning(&hardware.device, &mut warn)?,
             &data,

@@ -3,10 +3,14 @@ use std::{ops::ControlFlow, path::PathBuf};
 use burn::prelude::*;
 use burn_shard::download;
 use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::{
-    Devices, Error, Precision, Pretrained, devices::Hardware, error::InFile, model::Cache,
+    Devices, Error, Precision, Pretrained,
+    devices::Hardware,
+    error::InFile,
+    hf::{self, Conversation, Omission, Tokenizer},
+    model::Cache,
 };
 
 /// The settings of a reply. [`Generate::run`] writes it, with a cache of keys and values.
@@ -15,6 +19,8 @@ use crate::{
 pub struct Generate {
     /// A model's folder or hub id.
     pub model: PathBuf,
+    /// The branch, tag or commit of a model on the hub. By default, `main`.
+    pub revision: Option<String>,
     /// The user's message, or for a model without a chat template, a text to continue.
     pub prompt: String,
     /// A system message.
@@ -40,6 +46,7 @@ impl Generate {
     pub fn new(model: impl Into<PathBuf>, prompt: impl Into<String>) -> Self {
         Self {
             model: model.into(),
+            revision: None,
             prompt: prompt.into(),
             system: None,
             raw: false,
@@ -68,10 +75,11 @@ impl Generate {
             ));
         }
         let hardware = Hardware::new(&self.devices, self.precision)?;
-        let pretrained = Pretrained::open(&self.model)?;
+        let pretrained = Pretrained::open_at(&self.model, self.revision.as_deref())?;
         let (tokenizer, config) = (pretrained.tokenizer()?, &pretrained.config.model);
-        let (text, adds_special) = self.text(&pretrained)?;
+        let (text, adds_special) = self.text(&pretrained, &tokenizer)?;
         let mut pending = tokenizer
+            .inner
             .encode_fast(text, adds_special)
             .in_file(pretrained.folder())?
             .get_ids()
@@ -96,7 +104,13 @@ impl Generate {
         let (model, mut cache) = (hardware.view(&model)?, Cache::default());
         let (mut draws, mut reply) = (Xoshiro256PlusPlus::seed_from_u64(self.seed), Vec::new());
         // How a token is spelled can depend on those before it, so the prompt's last ones lead in.
-        let mut shown = Shown::new(&tokenizer, &pending);
+        let mut stream = tokenizer.inner.decode_stream(true);
+        for id in &pending[pending.len().saturating_sub(8)..] {
+            let _ = stream.step(*id);
+        }
+        // The stream holds back bytes that make no character, which are still part of the reply.
+        let held_back = |ids: &[u32]| tokenizer.inner.decode(ids, true).unwrap_or_default();
+        let mut shown = 0;
         while reply.len() < self.max_tokens && cache.tokens + pending.len() <= limit {
             let ids = Tensor::from_data(
                 TensorData::new(pending.clone(), [1, pending.len()]),
@@ -117,42 +131,56 @@ impl Generate {
             }
             reply.push(token);
             pending = vec![token];
-            if write(&shown.advance(Some(token))).is_break() {
+            let piece = stream.step(token).unwrap_or_else(|_| {
+                stream = tokenizer.inner.decode_stream(true);
+                Some(held_back(&reply[shown..]))
+            });
+            if piece.is_some() {
+                shown = reply.len();
+            }
+            if write(&piece.unwrap_or_default()).is_break() {
                 return Ok(reply);
             }
         }
-        let _ = write(&shown.advance(None));
+        let _ = write(&held_back(&reply[shown..]));
         Ok(reply)
     }
 
     /// The text to continue, and whether the tokenizer is to add its special tokens.
-    fn text(&self, pretrained: &Pretrained) -> Result<(String, bool), Error> {
+    fn text(
+        &self,
+        pretrained: &Pretrained,
+        tokenizer: &Tokenizer,
+    ) -> Result<(String, bool), Error> {
         let template = if self.raw {
             None
         } else {
-            pretrained.chat_template()?
+            pretrained.chat_template(Some(hf::now()))?
         };
         let Some(template) = template else {
             return match self.system {
                 Some(_) => Err(Error::Setting(
                     "a system message needs the model's chat template".into(),
                 )),
-                None => Ok((self.prompt.clone(), true)),
+                None => Ok((tokenizer.without_bos(&self.prompt).to_owned(), true)),
             };
         };
         let system = self
             .system
             .iter()
             .map(|system| json!({"role": "system", "content": system}));
-        let messages: Vec<_> = system
-            .chain([json!({"role": "user", "content": self.prompt})])
-            .collect();
-        Ok((
-            template
-                .render(&messages, &Value::Null, true)
-                .map_err(Error::Setting)?,
-            false,
-        ))
+        let user = json!({"role": "user", "content": self.prompt});
+        let conversation = Conversation {
+            messages: system.chain([user]).collect(),
+            ..Conversation::default()
+        };
+        let rendered = template
+            .render(&conversation, true)
+            .map_err(Error::Setting)?;
+        if template.omissions(conversation).contains(&Omission::System) {
+            log::warn!("the model's chat template leaves the system message out");
+        }
+        Ok((rendered.text, false))
     }
 
     /// `draw` is uniform in `[0, 1)`.
@@ -175,39 +203,6 @@ impl Generate {
             .partition_point(|sum| *sum <= draw * sums[last])
             .min(last)]
         .0
-    }
-}
-
-/// The text of the tokens so far, and how much of it was given out.
-struct Shown<'a> {
-    tokenizer: &'a tokenizers::Tokenizer,
-    ids: Vec<u32>,
-    bytes: usize,
-}
-
-impl<'a> Shown<'a> {
-    fn new(tokenizer: &'a tokenizers::Tokenizer, prompt: &[u32]) -> Self {
-        let mut shown = Self {
-            tokenizer,
-            ids: prompt[prompt.len().saturating_sub(8)..].to_vec(),
-            bytes: 0,
-        };
-        shown.advance(None);
-        shown
-    }
-
-    /// The new text. A character that is not complete yet waits for the next token, if there is one.
-    fn advance(&mut self, token: Option<u32>) -> String {
-        self.ids.extend(token);
-        let text = self.tokenizer.decode(&self.ids, true).unwrap_or_default();
-        let text = if token.is_some() {
-            text.trim_end_matches('\u{fffd}')
-        } else {
-            &text
-        };
-        let new = text.get(self.bytes..).unwrap_or_default().to_owned();
-        self.bytes = self.bytes.max(text.len());
-        new
     }
 }
 

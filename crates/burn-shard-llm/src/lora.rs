@@ -3,7 +3,7 @@
 use std::{collections::HashMap, path::Path};
 
 use burn::{
-    module::{LoraAdapter, Param, Reparameterizer},
+    module::{LoraAdapter, Param, ParamGroup, Reparameterizer},
     prelude::*,
 };
 use burn_shard::{NamedParams, ParamInfo, upload};
@@ -41,7 +41,8 @@ impl Lora {
     }
 
     /// Freezes the model and adds the adapters, whose start depends only on the seed and their names.
-    pub fn apply(&self, model: CausalLm, seed: u64) -> Result<CausalLm, Error> {
+    /// A weight that was frozen in part is wholly frozen like the others, and its adapter changes all of it.
+    pub fn apply(&self, mut model: CausalLm, seed: u64) -> Result<CausalLm, Error> {
         let mut adapters = HashMap::new();
         for weight in self.adapted(&model)? {
             let [rows, columns] = [weight.shape[0], weight.shape[1]];
@@ -73,6 +74,8 @@ impl Lora {
                 },
             );
         }
+        // A mask would keep the place that the adapter needs.
+        model.unfreeze_matching(ParamGroup::all())?;
         Ok(model.no_grad().apply_reparameterization(Attach(adapters)))
     }
 
@@ -127,6 +130,7 @@ impl Lora {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "base_model_name_or_path": base.source().to_string_lossy(),
+            "revision": base.commit(),
             "r": self.rank,
             "lora_alpha": self.alpha,
             "lora_dropout": 0.0,

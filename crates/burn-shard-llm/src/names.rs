@@ -1,24 +1,20 @@
-/// Gives an enum `FromStr` and `Display`, with one name for each variant.
-macro_rules! named {
-    ($enum:ident { $($variant:ident = $name:literal),+ $(,)? }) => {
-        impl std::str::FromStr for $enum {
-            type Err = crate::Error;
+use std::fmt::Display;
 
-            fn from_str(text: &str) -> Result<Self, crate::Error> {
-                match text.trim().to_lowercase().as_str() {
-                    $($name => Ok(Self::$variant),)+
-                    _ => Err(crate::Error::Setting(format!("`{text}` is not one of {}", [$($name),+].join(", ")))),
-                }
-            }
-        }
+use strum::VariantArray;
 
-        impl std::fmt::Display for $enum {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.write_str(match self {
-                    $(Self::$variant => $name,)+
-                })
-            }
-        }
-    };
+use crate::Error;
+
+/// The variant that displays as this text, in any letter case.
+pub(crate) fn parse<T: VariantArray + Display + Copy>(text: &str) -> Result<T, Error> {
+    let names: Vec<_> = T::VARIANTS.iter().map(T::to_string).collect();
+    match names
+        .iter()
+        .position(|name| name.eq_ignore_ascii_case(text.trim()))
+    {
+        Some(index) => Ok(T::VARIANTS[index]),
+        None => Err(Error::Setting(format!(
+            "`{text}` is not one of {}",
+            names.join(", ")
+        ))),
+    }
 }
-pub(crate) use named;

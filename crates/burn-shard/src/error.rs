@@ -26,6 +26,21 @@ pub enum Error {
         /// What is wrong with it.
         problem: String,
     },
+    /// Two fields may be one weight or two: they are clones of one `Param`, but have come to differ.
+    #[error(
+        "`{first}` and `{second}` share a `ParamId`, but differ in {difference}: if one is a copy \
+         that is to go its own way, call `untie` with its group; if they are one weight, call \
+         `tie({first:?}, {second:?})`"
+    )]
+    #[non_exhaustive]
+    SharedId {
+        /// The path of the earlier field.
+        first: String,
+        /// The path of the later one.
+        second: String,
+        /// What differs, in words.
+        difference: &'static str,
+    },
     /// A name or a pattern matches no parameter.
     #[error("no parameter matches `{pattern}`; the nearest names are `{}`", nearest.join("`, `"))]
     #[non_exhaustive]

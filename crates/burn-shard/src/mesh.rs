@@ -54,7 +54,7 @@ impl Mesh {
     ///
     /// The module may be on this mesh, on another or on a plain device, and keeps its ids, its
     /// autodiff settings and its frozen parameters. Weights are initialised and moved one at a time.
-    /// Fields that share a `ParamId` become one tensor, which is frozen if any of them was.
+    /// [Tied](crate::NamedParams) fields become one tensor.
     pub fn shard<M: Module>(&self, mut module: M) -> Result<M, Rejected<M>> {
         Rejected::unless(params::shard(&mut module, &self.link.device), module)
     }

@@ -149,6 +149,43 @@ impl AnyTensor {
         }
     }
 
+    /// Whether two tensors of one shape and device, without autodiff, have the same elements.
+    pub fn equals(&self, other: &Self) -> Result<bool, Error> {
+        if self.dtype() != other.dtype() {
+            return Ok(false);
+        }
+        if self.is_clone_of(other) || self.shape().contains(&0) {
+            return Ok(true);
+        }
+        if !self.dtype().is_float() {
+            return Ok(self.download()? == other.download()?);
+        }
+        let flag = self.device().settings().bool_dtype;
+        let is_nan = |tensor: &Self| Dispatch::float_is_nan(tensor.0.clone(), flag);
+        let is_same = Dispatch::bool_or(
+            Dispatch::float_equal(self.0.clone(), other.0.clone(), flag),
+            Dispatch::bool_and(is_nan(self), is_nan(other)),
+        );
+        let all = Self(Dispatch::bool_all(is_same)).download()?;
+        Ok(all.iter::<bool>().all(|is_same| is_same))
+    }
+
+    /// It reads no element, and may miss a clone.
+    fn is_clone_of(&self, other: &Self) -> bool {
+        if bridge::find(&self.device()).is_some() {
+            return bridge::id_of(self.0.clone()) == bridge::id_of(other.0.clone());
+        }
+        let on_flex = |tensor: &Self| {
+            <DispatchTensor as DispatchKindConversion<Flex>>::try_into_backend(tensor.0.clone())
+        };
+        match (on_flex(self), on_flex(other)) {
+            (Ok(BackendTensor::Float(own)), Ok(BackendTensor::Float(other))) => {
+                std::ptr::eq(own.bytes(), other.bytes()) && own.layout() == other.layout()
+            }
+            _ => false,
+        }
+    }
+
     /// Where it is, if it is on a mesh.
     pub fn placement(&self) -> Result<Option<Placement>, Error> {
         let link = bridge::find(&self.device());

@@ -7,7 +7,7 @@ use crate::{Error, tensor::AnyTensor};
 /// Makes a weight from host data, keeping the data's dtype.
 ///
 /// On a mesh, each member keeps only its slice. Unlike `Tensor::from_data`, this does not send the
-/// data through the mesh's connection, which is slower and carries at most 1 GiB at a time.
+/// data through the mesh's connection, which is slower.
 pub fn upload<const D: usize>(data: TensorData, device: &Device) -> Result<Tensor<D>, Error> {
     let (shape, dtype) = (data.shape().as_slice(), data.dtype());
     let reason = if !dtype.is_float() {

@@ -4,6 +4,8 @@
 //! inner dimension. Members already share that pool, so here the output is cut into independent
 //! tiles, which idle threads can take over.
 
+use std::cell::Cell;
+
 use burn_backend::{DType, FloatDType, Shape, TensorMetadata, ops::FloatTensorOps};
 use burn_flex::{Flex, FlexTensor};
 use rayon::prelude::*;
@@ -15,6 +17,19 @@ use super::{from_values, is_f32};
 const TILE: [usize; 2] = [512, 768];
 /// Below this, packing the operands once more costs more than another thread gains.
 const SHORTEST_SIDE: usize = 128;
+
+thread_local! {
+    static HAS_NEIGHBOURS: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs one member's work while at least one other runs its own, so that a product counts on only half
+/// of the threads. No result depends on it.
+pub fn side_by_side<R>(work: impl FnOnce() -> R) -> R {
+    let before = HAS_NEIGHBOURS.replace(true);
+    let result = work();
+    HAS_NEIGHBOURS.set(before);
+    result
+}
 
 pub(super) fn matmul(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
     let dtype = lhs.dtype();
@@ -30,8 +45,7 @@ pub(super) fn matmul(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
     let ([rows, inner], [rhs_inner, columns]) = (lhs.shape().dims(), rhs.shape().dims());
     assert_eq!(inner, rhs_inner, "matmul: inner dimensions must match");
 
-    // Within the pool, at least one other member is at work beside this one.
-    let sharers = 1 + usize::from(rayon::current_thread_index().is_some());
+    let sharers = 1 + usize::from(HAS_NEIGHBOURS.get());
     let threads = rayon::current_num_threads().div_ceil(sharers);
     let [height, width] = tile([rows, columns], threads);
     let across = columns.div_ceil(width);

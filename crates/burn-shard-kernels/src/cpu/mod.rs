@@ -15,6 +15,8 @@ use burn_backend::{Bytes, DType, Shape, ops::FloatTensorOps};
 use burn_flex::{Flex, FlexDevice, FlexTensor, Layout};
 use burn_ir::HandleKind;
 
+pub use matmul::side_by_side;
+
 use crate::{Buffer, Kernel, Kernels, MemberBackend, SendFault, kernel::fixed, reference};
 
 /// Elements in one rayon task. Fixed, so that sums do not depend on the number of threads.

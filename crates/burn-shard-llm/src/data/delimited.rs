@@ -9,8 +9,9 @@ use csv::{ByteRecord, ReaderBuilder};
 use serde_json::{Map, Value};
 
 use super::{
+    fields::field_name,
     records::{Bytes, MAX_ROW_BYTES, NOT_UTF8, Place, Record, Records, TOO_LONG, until_error},
-    sample::{RowFormat, field_name},
+    sample::{MASKS, RowFormat},
 };
 use crate::{Error, error::InFile};
 
@@ -163,7 +164,7 @@ fn fields(
     }
     let mut fields = Map::new();
     for (name, cell) in names.iter().zip(cells).filter(|(name, _)| !name.is_empty()) {
-        let value = match LISTS.contains(&name.as_str()) {
+        let value = match LISTS.iter().chain(&MASKS).any(|list| list == name) {
             true if is_blank(&cell) => Value::Null,
             true => serde_json::from_str(cell)
                 .map_err(|error| format!("the cell `{name}` is not JSON: {error}"))?,

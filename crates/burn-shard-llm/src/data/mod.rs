@@ -4,29 +4,34 @@
 
 mod delimited;
 mod encode;
+mod fields;
+mod message;
 mod records;
+mod remarks;
 mod sample;
 
 use std::{
-    collections::BTreeSet,
     fs::File,
-    io::{BufWriter, Read, Seek, SeekFrom, Write},
+    io::{self, BufWriter, Read, Seek, SeekFrom, Write},
     path::{Path, PathBuf},
 };
 
 use burn::prelude::*;
 use burn_shard::Mesh;
+use jiff::civil::DateTime;
 use rayon::prelude::*;
 use xxhash_rust::xxh3::Xxh3;
 
 use encode::{Encoder, IGNORED, Tokens};
-use records::Record;
+use records::{Record, Records};
+use remarks::{Remark, Remarks};
 pub use sample::RowFormat;
 
 use crate::{Error, Pretrained, error::InFile};
 
-/// Records that are tokenized side by side.
-const CHUNK: usize = 64;
+/// The most records that are tokenized side by side, and the size at which no more are added.
+const CHUNK_RECORDS: usize = 64;
+const CHUNK_BYTES: usize = 4 << 20;
 
 /// A row as the model sees it: `targets[i]` should follow `inputs[..=i]`, unless it is negative. It
 /// ends at its last target.
@@ -85,9 +90,20 @@ pub(crate) fn collate(
         .fold(batch, |batch, mesh| mesh.split(batch))
 }
 
+/// How files become rows.
+pub(crate) struct Reader<'a> {
+    pub model: &'a Pretrained,
+    pub format: Option<RowFormat>,
+    /// By default, the model's positions.
+    pub seq_len: Option<usize>,
+    /// What a template takes for the present.
+    pub date: Option<DateTime>,
+}
+
 /// The tokens wait in a temporary file, so memory holds only where each row starts.
 pub(crate) struct Dataset {
-    path: PathBuf,
+    /// Its files, for messages.
+    name: PathBuf,
     spool: File,
     /// In file order, counting tokens. Rows without a target keep their place.
     bounds: Vec<u64>,
@@ -95,115 +111,123 @@ pub(crate) struct Dataset {
     pub longest: usize,
     /// Equal for files that give the same rows.
     pub fingerprint: u64,
+    /// That of the last file, which is all that the first release read.
+    pub last_fingerprint: u64,
+    /// Whether the first release may have given any row other tokens.
+    pub is_corrected: bool,
 }
 
-impl Dataset {
-    /// Reads and checks every row, and cuts it to `seq_len`, or else to the model's positions.
-    pub fn read(
-        path: &Path,
-        model: &Pretrained,
-        format: Option<RowFormat>,
-        seq_len: Option<usize>,
-        warn: &mut dyn FnMut(&str),
-    ) -> Result<Self, Error> {
-        let (config, encoder) = (&model.config.model, Encoder::new(model));
-        let max_tokens = seq_len.unwrap_or(config.context);
+impl Reader<'_> {
+    /// Reads, checks and cuts every row of these files, one after another.
+    pub fn read(&self, paths: &[&Path], warn: &mut dyn FnMut(&str)) -> Result<Dataset, Error> {
+        let config = &self.model.config.model;
+        let max_tokens = self.seq_len.unwrap_or(config.context);
         if !(2..=config.context).contains(&max_tokens) {
             return Err(Error::Setting(format!(
                 "the sequence length must be from 2 to the model's {} positions, not {max_tokens}",
                 config.context
             )));
         }
-        let no_spool =
-            |error| Error::file(path, format!("its tokens need a temporary file: {error}"));
-        let (mut spool, mut hasher) = (
-            BufWriter::new(tempfile::tempfile().map_err(no_spool)?),
-            Xxh3::new(),
-        );
-        let (mut bounds, mut unused) = (vec![0], BTreeSet::new());
-        let (mut targets, mut longest, mut truncated, mut empty) = (0, 0, 0, 0);
+        let names: Vec<_> = paths.iter().map(|path| path.as_os_str()).collect();
+        let name = PathBuf::from(names.join(", ".as_ref()));
+        let no_spool = |error: io::Error| {
+            Error::file(&name, format!("its tokens need a temporary file: {error}"))
+        };
+        let encoder = Encoder::new(self.model, max_tokens, self.date);
+        let mut spool = BufWriter::new(tempfile::tempfile().map_err(no_spool)?);
+        let (mut all, mut last) = (Xxh3::new(), Xxh3::new());
+        let (mut bounds, mut remarks) = (vec![0], Remarks::default());
+        let (mut targets, mut longest) = (0, 0);
 
-        let mut records = records::open(path)?;
-        loop {
-            let chunk: Vec<_> = records.by_ref().take(CHUNK).collect();
-            if chunk.is_empty() {
-                break;
-            }
+        for path in paths {
+            let (mut records, rows_before) = (records::open(path)?, bounds.len());
             let encode = |record: Result<Record, Error>| {
                 let Record { place, fields } = record?;
-                let encoded = sample::parse(fields, format)
-                    .and_then(|(sample, rest)| Ok((encoder.encode(sample)?, rest)));
-                encoded.map_err(|problem| place.error(path, problem))
-            };
-            for encoded in chunk.into_par_iter().map(encode).collect::<Vec<_>>() {
-                let (tokens, rest) = encoded?;
+                let mut remarks = Remarks::default();
+                let tokens = sample::parse(fields, self.format, &mut remarks)
+                    .and_then(|sample| encoder.encode(sample, &mut remarks))
+                    .map_err(|problem| place.error(path, problem))?;
                 let row = Row::new(&tokens, max_tokens);
-                let numbers = [row.inputs.len() as i32]
-                    .into_iter()
-                    .chain(row.inputs.iter().chain(&row.targets).copied());
-                let bytes: Vec<_> = numbers.flat_map(i32::to_le_bytes).collect();
-                hasher.update(&bytes);
-                spool.write_all(&bytes[4..]).map_err(no_spool)?;
-                bounds.push(bounds[bounds.len() - 1] + row.inputs.len() as u64);
-                (targets, longest) = (targets + row.target_count(), longest.max(row.inputs.len()));
-                truncated += usize::from(tokens.ids.len() > max_tokens);
-                empty += usize::from(row.inputs.is_empty());
-                unused.extend(rest.into_iter().take(20usize.saturating_sub(unused.len())));
+                remarks.note(Remark::Truncated, tokens.ids.len() > max_tokens);
+                remarks.note(Remark::NoTarget, row.inputs.is_empty());
+                Ok::<_, Error>((row, remarks))
+            };
+            last.reset();
+            while let Some(chunk) = next_chunk(&mut records) {
+                for encoded in chunk.into_par_iter().map(encode).collect::<Vec<_>>() {
+                    let (row, own_remarks) = encoded?;
+                    let numbers = [row.inputs.len() as i32]
+                        .into_iter()
+                        .chain(row.inputs.iter().chain(&row.targets).copied());
+                    let bytes: Vec<_> = numbers.flat_map(i32::to_le_bytes).collect();
+                    all.update(&bytes);
+                    last.update(&bytes);
+                    spool.write_all(&bytes[4..]).map_err(no_spool)?;
+                    bounds.push(bounds[bounds.len() - 1] + row.inputs.len() as u64);
+                    targets += row.target_count();
+                    longest = longest.max(row.inputs.len());
+                    remarks.add(own_remarks);
+                }
+            }
+            if bounds.len() == rows_before {
+                return Err(Error::file(path, "has no rows"));
             }
         }
 
-        let rows = bounds.len() - 1;
-        if rows == 0 {
-            return Err(Error::file(path, "has no rows"));
-        } else if targets == 0 {
+        if targets == 0 {
             return Err(Error::file(
-                path,
+                &name,
                 format!("no row has a token to predict within its first {max_tokens}"),
             ));
         } else if let Some(window) = config.window.filter(|window| longest > *window) {
             return Err(Error::file(
-                path,
+                &name,
                 format!(
                     "rows are longer than the model's sliding window, which is not implemented: set the sequence length to {window} or less"
                 ),
             ));
         }
-        for (applies, text) in [
-            (
-                truncated > 0,
-                format!("{truncated} of {rows} rows are truncated to {max_tokens} tokens"),
-            ),
-            (
-                empty > 0,
-                format!("{empty} of {rows} rows have no target token"),
-            ),
-            (
-                !unused.is_empty(),
-                format!("the fields {:?} are not used", Vec::from_iter(&unused)),
-            ),
-            (
-                encoder.has_joined(),
-                "the model has no chat template, so each completion simply follows its prompt"
-                    .into(),
-            ),
-        ] {
-            if applies {
-                warn(&format!("{}: {text}", path.display()));
-            }
+        for warning in remarks.warnings(bounds.len() - 1, max_tokens) {
+            warn(&format!("{}: {warning}", name.display()));
         }
         let spool = spool
             .into_inner()
             .map_err(|error| no_spool(error.into_error()))?;
-        Ok(Self {
-            path: path.to_owned(),
+        Ok(Dataset {
+            name,
             spool,
             bounds,
             targets,
             longest,
-            fingerprint: hasher.digest(),
+            fingerprint: all.digest(),
+            last_fingerprint: last.digest(),
+            is_corrected: remarks.has(Remark::Corrected),
         })
     }
+}
 
+/// A first file and any further ones.
+pub(crate) fn files<'a>(first: Option<&'a PathBuf>, more: &'a [PathBuf]) -> Vec<&'a Path> {
+    first
+        .into_iter()
+        .chain(more)
+        .map(PathBuf::as_path)
+        .collect()
+}
+
+fn next_chunk(records: &mut Records) -> Option<Vec<Result<Record, Error>>> {
+    let (mut chunk, mut bytes) = (Vec::new(), 0);
+    while chunk.len() < CHUNK_RECORDS
+        && bytes < CHUNK_BYTES
+        && let Some(record) = records.next()
+    {
+        bytes += record.as_ref().map_or(0, Record::size);
+        chunk.push(record);
+    }
+    (!chunk.is_empty()).then_some(chunk)
+}
+
+impl Dataset {
     pub fn len(&self) -> usize {
         self.bounds.len() - 1
     }
@@ -220,7 +244,7 @@ impl Dataset {
             spool
                 .seek(SeekFrom::Start(8 * start))
                 .and_then(|_| spool.read_exact(&mut bytes))
-                .in_file(&self.path)?;
+                .in_file(&self.name)?;
             let mut inputs: Vec<_> = bytes
                 .as_chunks()
                 .0

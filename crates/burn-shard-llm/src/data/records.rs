@@ -29,6 +29,22 @@ pub(super) struct Record {
     pub fields: Map<String, Value>,
 }
 
+impl Record {
+    /// About how many bytes it holds.
+    pub fn size(&self) -> usize {
+        fn size(value: &Value) -> usize {
+            let inner = match value {
+                Value::String(text) => text.len(),
+                Value::Array(items) => items.iter().map(size).sum(),
+                Value::Object(fields) => fields.values().map(size).sum(),
+                _ => 0,
+            };
+            size_of::<Value>() + inner
+        }
+        self.fields.values().map(size).sum()
+    }
+}
+
 /// Both count from 1.
 #[derive(Clone, Copy)]
 pub(super) enum Place {
@@ -279,8 +295,23 @@ fn parquet_rows(file: File, path: PathBuf) -> Result<Records, Error> {
             Some(row) if row.to_string().len() as u64 > MAX_ROW_BYTES => {
                 Err(place.error(&path, TOO_LONG))
             }
-            Some(Value::Object(fields)) => Ok(Some(Record { place, fields })),
+            Some(Value::Object(mut fields)) => {
+                fields.values_mut().for_each(drop_absent_keys);
+                Ok(Some(Record { place, fields }))
+            }
             _ => Ok(None),
         }
     }))
+}
+
+/// In Parquet, each struct of a column has the keys of all, and nulls for those that it lacks.
+fn drop_absent_keys(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(drop_absent_keys),
+        Value::Object(fields) => {
+            fields.retain(|_, value| !value.is_null());
+            fields.values_mut().for_each(drop_absent_keys);
+        }
+        _ => {}
+    }
 }

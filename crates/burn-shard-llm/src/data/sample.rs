@@ -1,14 +1,31 @@
 //! What a record's fields mean.
 
+use std::str::FromStr;
+
 use serde_json::{Map, Value, json};
 
-use crate::{hf::Conversation, names::named};
+use super::{
+    encode::IGNORED,
+    fields::{Fields, field_name, flag, integer},
+    message::{self, turn},
+    remarks::{Remark, Remarks},
+};
+use crate::{Error, hf::Conversation, names};
+
+/// Lists beside `input_ids`. A token is learnt only if all of them keep it.
+pub(super) const MASKS: [&str; 4] = [
+    "assistant_masks",
+    "assistant_tokens_mask",
+    "completion_mask",
+    "loss_mask",
+];
 
 /// A kind of row. Each row's is recognised by its fields, unless it has those of several.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum RowFormat {
-    /// `input_ids`, and optionally `labels` and `attention_mask`.
+    /// `input_ids`, and optionally `labels`, `attention_mask` and masks of what is learnt.
     Tokens,
     /// `text`.
     Text,
@@ -22,14 +39,13 @@ pub enum RowFormat {
     Messages,
 }
 
-named!(RowFormat {
-    Tokens = "tokens",
-    Text = "text",
-    Completion = "completion",
-    Alpaca = "alpaca",
-    ShareGpt = "sharegpt",
-    Messages = "messages",
-});
+impl FromStr for RowFormat {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        names::parse(text)
+    }
+}
 
 const REQUIRED: [(RowFormat, &[&str]); 6] = [
     (RowFormat::Tokens, &["input_ids"]),
@@ -60,86 +76,21 @@ pub(super) enum Sample {
     Chat(Conversation, Option<[String; 2]>),
 }
 
-/// A field's name without its letter case and its spacing.
-pub(super) fn field_name(name: &str) -> String {
-    name.trim_start_matches('\u{feff}')
-        .trim()
-        .to_lowercase()
-        .replace([' ', '-'], "_")
-}
-
-/// An object with such names. Tables fill the fields that a row lacks with nulls.
-struct Fields(Map<String, Value>);
-
-impl Fields {
-    fn new(object: Map<String, Value>) -> Result<Self, String> {
-        let mut fields = Map::new();
-        for (name, value) in object {
-            if fields.insert(field_name(&name), value).is_some() {
-                return Err(format!(
-                    "it has the field `{}` twice, in different spellings",
-                    field_name(&name)
-                ));
-            }
-        }
-        Ok(Self(fields))
-    }
-
-    fn take(&mut self, name: &str) -> Option<Value> {
-        self.0.shift_remove(name).filter(|value| !value.is_null())
-    }
-
-    fn text(&mut self, name: &str) -> Result<String, String> {
-        self.take(name)
-            .map_or(Ok(String::new()), |value| text(name, value))
-    }
-
-    fn list(&mut self, name: &str) -> Result<Option<Vec<Value>>, String> {
-        match self.take(name) {
-            None => Ok(None),
-            Some(Value::Array(items)) => Ok(Some(items)),
-            Some(Value::String(text)) if text.trim().is_empty() => Ok(None),
-            // Tables often keep a list as its JSON.
-            Some(Value::String(text)) if let Ok(items) = serde_json::from_str(&text) => {
-                Ok(Some(items))
-            }
-            Some(_) => Err(format!("`{name}` is not a list")),
-        }
-    }
-
-    fn integers(&mut self, name: &str) -> Result<Option<Vec<i64>>, String> {
-        let integer = |value: &Value| {
-            // Tables with missing values are often written with `7.0` for 7.
-            let whole = || {
-                value
-                    .as_f64()
-                    .filter(|n| n.fract() == 0.0)
-                    .map(|n| n as i64)
-            };
-            value
-                .as_i64()
-                .or_else(whole)
-                .ok_or_else(|| format!("`{name}` holds {value}, which is not a whole number"))
-        };
-        self.list(name)?
-            .map(|list| list.iter().map(integer).collect())
-            .transpose()
-    }
-}
-
-/// The sample, and the names of the fields that it does not use.
 pub(super) fn parse(
     fields: Map<String, Value>,
     format: Option<RowFormat>,
-) -> Result<(Sample, Vec<String>), String> {
+    remarks: &mut Remarks,
+) -> Result<Sample, String> {
     let mut row = Fields::new(fields)?;
     let sample = match recognise(&row.0, format)? {
-        RowFormat::Tokens => tokens(&mut row)?,
+        RowFormat::Tokens => tokens(&mut row, remarks)?,
         RowFormat::Text => Sample::Text(row.text("text")?),
-        format => chat(&mut row, format)?,
+        format => chat(&mut row, format, remarks)?,
     };
-    let unused = row.0.into_iter().filter(|(_, value)| !value.is_null());
-    Ok((sample, unused.map(|(name, _)| name).collect()))
+    for (name, _) in row.into_rest() {
+        remarks.note_unused(name);
+    }
+    Ok(sample)
 }
 
 fn recognise(row: &Map<String, Value>, wanted: Option<RowFormat>) -> Result<RowFormat, String> {
@@ -172,37 +123,53 @@ fn recognise(row: &Map<String, Value>, wanted: Option<RowFormat>) -> Result<RowF
     }
 }
 
-fn tokens(row: &mut Fields) -> Result<Sample, String> {
-    let mut ids = row.integers("input_ids")?.unwrap_or_default();
-    let mut beside_ids = |name| match row.integers(name)? {
-        Some(list) if list.len() != ids.len() => Err(format!(
-            "there are {} `input_ids`, but `{name}` has {}",
-            ids.len(),
-            list.len()
-        )),
-        list => Ok(list),
-    };
-    let (labels, mask) = (
-        beside_ids("labels")?,
-        beside_ids("attention_mask")?.unwrap_or_default(),
-    );
-    let len = mask.iter().position(|seen| *seen == 0).unwrap_or(ids.len());
-    if mask.iter().skip(len).any(|seen| *seen != 0) {
+fn tokens(row: &mut Fields, remarks: &mut Remarks) -> Result<Sample, String> {
+    let mut ids = row.list_of("input_ids", integer)?.unwrap_or_default();
+    let labels = beside_ids(row, "labels", ids.len(), integer)?;
+    let mut labels = labels.unwrap_or_else(|| ids.clone());
+    for name in MASKS {
+        if let Some(mask) = beside_ids(row, name, ids.len(), flag)? {
+            remarks.note(Remark::Corrected, true);
+            for (label, _) in labels.iter_mut().zip(mask).filter(|(_, is_kept)| !is_kept) {
+                *label = IGNORED.into();
+            }
+        }
+    }
+    let seen = beside_ids(row, "attention_mask", ids.len(), flag)?.unwrap_or_default();
+    let len = seen
+        .iter()
+        .position(|is_seen| !is_seen)
+        .unwrap_or(ids.len());
+    if seen.iter().skip(len).any(|is_seen| *is_seen) {
         return Err("`attention_mask` may hide only padding on the right".into());
     }
-    let mut labels = labels.unwrap_or_else(|| ids.clone());
     ids.truncate(len);
     labels.truncate(len);
     Ok(Sample::Tokens { ids, labels })
 }
 
-fn chat(row: &mut Fields, format: RowFormat) -> Result<Sample, String> {
-    let turn = |role: &str, content: &str| json!({"role": role, "content": content});
+fn beside_ids<T>(
+    row: &mut Fields,
+    name: &str,
+    ids: usize,
+    convert: fn(&str, &Value) -> Result<T, String>,
+) -> Result<Option<Vec<T>>, String> {
+    match row.list_of(name, convert)? {
+        Some(list) if list.len() != ids => Err(format!(
+            "there are {ids} `input_ids`, but `{name}` has {}",
+            list.len()
+        )),
+        list => Ok(list),
+    }
+}
+
+fn chat(row: &mut Fields, format: RowFormat, remarks: &mut Remarks) -> Result<Sample, String> {
     let (mut messages, mut plain) = (Vec::new(), Vec::new());
     match format {
         RowFormat::Completion => {
             for (name, role) in [("prompt", "user"), ("completion", "assistant")] {
-                if row.0.get(name).is_some_and(Value::is_array) {
+                if holds_messages(row, name)? {
+                    remarks.note(Remark::Corrected, row.0[name].is_string());
                     messages.extend(listed(row, name)?);
                 } else {
                     plain.push(row.text(name)?);
@@ -239,23 +206,67 @@ fn chat(row: &mut Fields, format: RowFormat) -> Result<Sample, String> {
         messages.insert(0, turn("system", &system));
         plain.clear();
     }
-    // An empty reply would teach the model to say nothing.
-    for message in messages
-        .iter_mut()
-        .filter(|m| m["content"] == "" && m.get("tool_calls").is_none())
-    {
-        message["weight"] = json!(0);
+
+    let mut tools = message::tools(row.take("tools"), format == RowFormat::ShareGpt)?;
+    tools.extend(message::tools(row.take("functions"), true)?);
+    let variables = template_variables(row)?;
+    let has_calls = messages.iter().any(|m| m.get("tool_calls").is_some());
+    let is_corrected = has_calls || !tools.is_empty() || !variables.is_empty();
+    remarks.note(Remark::Corrected, is_corrected);
+    let conversation = Conversation {
+        messages,
+        tools: json!((!tools.is_empty()).then_some(tools)),
+        variables,
+    };
+    Ok(Sample::Chat(conversation, plain.try_into().ok()))
+}
+
+fn template_variables(row: &mut Fields) -> Result<Map<String, Value>, String> {
+    const NAME: &str = "chat_template_kwargs";
+    let mut variables = match row.take(NAME) {
+        None => Map::new(),
+        Some(Value::Object(variables)) => variables,
+        Some(Value::String(text)) if let Ok(variables) = serde_json::from_str(&text) => variables,
+        Some(_) => return Err(format!("`{NAME}` is not an object")),
+    };
+    variables.retain(|_, value| !value.is_null());
+    Ok(variables)
+}
+
+/// Whether a field is a list of messages, or the JSON of one, as in a table's cell.
+fn holds_messages(row: &Fields, name: &str) -> Result<bool, String> {
+    let text = match row.0.get(name) {
+        Some(Value::String(text)) if text.trim_start().starts_with('[') => text,
+        other => return Ok(other.is_some_and(Value::is_array)),
+    };
+    let is_message = |item: &Map<String, Value>| {
+        let has = |names: &[&str]| item.keys().any(|key| names.contains(&&*field_name(key)));
+        has(&["role", "from"]) && has(&["content", "value", "tool_calls", "function_call"])
+    };
+    if let Ok(items) = serde_json::from_str::<Vec<Map<String, Value>>>(text) {
+        return Ok(items.iter().any(is_message));
     }
-    let tools = json!(row.list("tools")?.filter(|tools| !tools.is_empty()));
-    Ok(Sample::Chat(
-        Conversation { messages, tools },
-        plain.try_into().ok(),
-    ))
+    // pandas writes Python's spelling of a list.
+    let start: String = text
+        .chars()
+        .filter(|c| !c.is_whitespace())
+        .take(16)
+        .collect();
+    let start = start.replace('"', "'");
+    if ["[{'role':", "[{'content':"]
+        .iter()
+        .any(|sign| start.starts_with(sign))
+    {
+        return Err(format!(
+            "`{name}` looks like a list of messages, but is not JSON"
+        ));
+    }
+    Ok(false)
 }
 
 fn listed(row: &mut Fields, name: &str) -> Result<Vec<Value>, String> {
     let numbered = |(item, number)| {
-        message(item).map_err(|problem| format!("message {number} of `{name}`: {problem}"))
+        message::parse(item).map_err(|problem| format!("message {number} of `{name}`: {problem}"))
     };
     row.list(name)?
         .unwrap_or_default()
@@ -263,58 +274,4 @@ fn listed(row: &mut Fields, name: &str) -> Result<Vec<Value>, String> {
         .zip(1..)
         .map(numbered)
         .collect()
-}
-
-/// A message in either spelling, as templates expect it. Fields such as `tool_calls` pass through.
-fn message(item: Value) -> Result<Value, String> {
-    let Value::Object(object) = item else {
-        return Err("it is not an object".into());
-    };
-    let mut fields = Fields::new(object)?;
-    let role = fields
-        .take("role")
-        .or_else(|| fields.take("from"))
-        .ok_or("it has no `role` or `from`")?;
-    let role = match field_name(&text("role", role)?).as_str() {
-        "user" | "human" => "user",
-        "assistant" | "gpt" | "model" | "bot" | "function_call" => "assistant",
-        "tool" | "observation" | "function" => "tool",
-        "system" => "system",
-        "developer" => "developer",
-        other => {
-            return Err(format!(
-                "the role `{other}` is not system, user, assistant or tool"
-            ));
-        }
-    };
-    fields
-        .0
-        .retain(|_, value| !value.is_null() && *value != json!([]));
-    let content = match fields.take("content").or_else(|| fields.take("value")) {
-        Some(Value::Array(parts)) => {
-            let part = |part: &Value| part.as_str().or(part["text"].as_str()).map(str::to_owned);
-            parts
-                .iter()
-                .map(part)
-                .collect::<Option<String>>()
-                .ok_or("a part of its content is not text")?
-        }
-        Some(content) => text("content", content)?,
-        None if fields.0.contains_key("tool_calls") => String::new(),
-        None => return Err("it has no `content` or `value`".into()),
-    };
-    let own = [
-        ("role".to_owned(), json!(role)),
-        ("content".to_owned(), json!(content)),
-    ];
-    Ok(Value::Object(own.into_iter().chain(fields.0).collect()))
-}
-
-fn text(name: &str, value: Value) -> Result<String, String> {
-    match value {
-        Value::String(text) => Ok(text),
-        // A table turns an answer such as 42 into a number.
-        Value::Number(number) => Ok(number.to_string()),
-        _ => Err(format!("`{name}` is not a string")),
-    }
 }

@@ -1,12 +1,20 @@
 //! What makes two commands the same run.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+};
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Finetune;
 use crate::{Error, Pretrained, data::Dataset};
+
+const CONFIG: &str = "the model's config";
+const DATA: &str = "the data's tokens";
+const LORA_TARGETS: &str = "--lora-targets";
 
 /// Settings in words, by their name. One that only a side has is not compared, so that a later
 /// release can add more.
@@ -16,35 +24,60 @@ pub(super) struct Identity {
     fixed: BTreeMap<String, String>,
     /// A resume may change these, and says so.
     tunable: BTreeMap<String, String>,
+    /// The first release recorded none.
+    pub origin: Option<Origin>,
+}
+
+/// What a resume takes over from the start of the run.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Origin {
+    /// A hub id or a folder.
+    pub model: String,
+    /// The commit of a model from the hub.
+    pub revision: Option<String>,
+    /// What the chat template takes for the present.
+    pub date: Option<String>,
 }
 
 fn or_none(value: Option<impl ToString>) -> String {
     value.map_or("none".to_owned(), |value| value.to_string())
 }
 
+fn hex(hash: u64) -> String {
+    format!("{hash:016x}")
+}
+
+fn hash_of(config: &Value) -> String {
+    hex(xxh3_64(config.to_string().as_bytes()))
+}
+
+fn by_name<const N: usize>(pairs: [(&str, String); N]) -> BTreeMap<String, String> {
+    pairs.map(|(name, value)| (name.to_owned(), value)).into()
+}
+
 impl Identity {
-    pub fn new(settings: &Finetune, model: &Pretrained, data: &Dataset) -> Self {
+    /// It reads all of the model's weights.
+    pub fn new(
+        settings: &Finetune,
+        model: &Pretrained,
+        data: &Dataset,
+        origin: Origin,
+    ) -> Result<Self, Error> {
         let lora = settings.lora.as_ref();
-        let fixed = [
-            (
-                "the model's config",
-                format!(
-                    "{:016x}",
-                    xxh3_64(model.config.exported().to_string().as_bytes())
-                ),
-            ),
-            ("the data's tokens", format!("{:016x}", data.fingerprint)),
+        let targets = lora.map(|lora| lora.targets.join(","));
+        let fixed = by_name([
+            (CONFIG, hash_of(&model.config.exported())),
+            ("the hash of the model's weights", hex(model.fingerprint()?)),
+            (DATA, hex(data.fingerprint)),
             ("--batch-size", settings.batch_size.to_string()),
             ("--seed", settings.seed.to_string()),
             ("--no-shuffle", (!settings.shuffle).to_string()),
             ("--lora-rank", or_none(lora.map(|lora| lora.rank))),
             ("--lora-alpha", or_none(lora.map(|lora| lora.alpha))),
-            (
-                "--lora-targets",
-                or_none(lora.map(|lora| lora.targets.join(","))),
-            ),
-        ];
-        let tunable = [
+            (LORA_TARGETS, or_none(targets)),
+        ]);
+        let tunable = by_name([
             ("--lr", settings.peak_lr().to_string()),
             ("--schedule", settings.schedule.to_string()),
             ("--warmup", or_none(settings.warmup)),
@@ -52,34 +85,80 @@ impl Identity {
             ("--clip", settings.clip.to_string()),
             ("--precision", settings.precision.to_string()),
             ("--perturb", or_none(settings.perturb)),
+            (
+                "--perturb-params",
+                or_none(settings.perturb_params.as_ref()),
+            ),
             ("--perturb-eps", or_none(settings.perturb_eps)),
-        ];
-        let owned =
-            |pairs: [(&str, String); 8]| pairs.map(|(name, value)| (name.to_owned(), value)).into();
-        Self {
-            fixed: owned(fixed),
-            tunable: owned(tunable),
-        }
+            ("--perturb-alpha", or_none(settings.perturb_alpha)),
+            ("--perturb-steps", or_none(settings.perturb_steps)),
+            ("--perturb-init", or_none(settings.perturb_init)),
+        ]);
+        Ok(Self {
+            fixed,
+            tunable,
+            origin: Some(origin),
+        })
     }
 
-    pub fn check_continues(&self, earlier: &Self, out: &Path) -> Result<(), Error> {
-        match differences(&earlier.fixed, &self.fixed).next() {
-            Some(difference) => Err(Error::file(out, format!("holds another run: {difference}"))),
-            None => Ok(()),
+    /// Returns a warning for each thing that has changed, but leaves it the same run.
+    pub fn check_continues(
+        &self,
+        earlier: &Self,
+        model: &Pretrained,
+        data: &Dataset,
+        out: &Path,
+    ) -> Result<Vec<String>, Error> {
+        let is_first_release = earlier.origin.is_none();
+        let mut warnings = Vec::new();
+        for [name, was, now] in differences(&earlier.fixed, &self.fixed) {
+            let set = |list: &str| BTreeSet::from_iter(list.split(',').map(str::to_owned));
+            warnings.push(match name {
+                LORA_TARGETS if set(was) == set(now) => continue,
+                CONFIG
+                    if is_first_release
+                        && was == hash_of(&model.config.exported_by_first_release()) =>
+                {
+                    "the release that began this run misread the config's rotary settings: it goes \
+                     on with the corrected ones"
+                }
+                DATA if is_first_release && was == hex(data.last_fingerprint) => {
+                    "the release that began this run read only the last data file: it goes on with \
+                     the rows of all"
+                }
+                DATA if is_first_release && data.is_corrected => {
+                    "the data's tokens have changed: the tokenization of such rows was corrected \
+                     after the release that began this run, which goes on with the corrected rows"
+                }
+                _ => {
+                    let problem = format!("holds another run: {}", change([name, was, now]));
+                    return Err(Error::file(out, problem));
+                }
+            });
         }
+        let warnings = warnings.into_iter().map(str::to_owned);
+        let changes = differences(&earlier.tunable, &self.tunable).map(change);
+        Ok(warnings.chain(changes).collect())
     }
 
-    pub fn changes_since<'a>(&'a self, earlier: &'a Self) -> impl Iterator<Item = String> {
+    /// Whether both ask for the same learning rates, given the same number of steps.
+    pub fn has_rates_of(&self, earlier: &Self) -> bool {
         differences(&earlier.tunable, &self.tunable)
+            .all(|[name, ..]| !["--lr", "--schedule", "--warmup"].contains(&name))
     }
 }
 
+/// Each is a name, what it was, and what it is now.
 fn differences<'a>(
     earlier: &'a BTreeMap<String, String>,
     now: &'a BTreeMap<String, String>,
-) -> impl Iterator<Item = String> {
+) -> impl Iterator<Item = [&'a str; 3]> {
     now.iter().filter_map(|(name, now)| {
-        let earlier = earlier.get(name).filter(|earlier| *earlier != now)?;
-        Some(format!("{name} was {earlier}, and is now {now}"))
+        let was = earlier.get(name).filter(|was| *was != now)?;
+        Some([name, was, now].map(String::as_str))
     })
+}
+
+fn change([name, was, now]: [&str; 3]) -> String {
+    format!("{name} was {was}, and is now {now}")
 }

@@ -1,6 +1,9 @@
 //! A fine-tuning run, from a model and a data file to a folder of results.
 
+mod disk;
+mod earlier;
 mod identity;
+mod inputs;
 mod order;
 mod output;
 mod plan;
@@ -10,6 +13,7 @@ mod schedule;
 mod session;
 mod settings;
 mod setup;
+mod state;
 mod trainer;
 
 use std::{path::PathBuf, sync::atomic::AtomicBool};
@@ -17,7 +21,7 @@ use std::{path::PathBuf, sync::atomic::AtomicBool};
 pub use plan::Plan;
 pub use results::{MemberSummary, StepMetrics, Summary};
 pub use schedule::Schedule;
-use session::{Inputs, Session};
+use session::Session;
 pub use settings::{Finetune, Method, Shard};
 pub use setup::FrozenSlice;
 
@@ -53,6 +57,8 @@ pub enum Event<'a> {
     },
 }
 
+type Notify<'a> = &'a mut dyn FnMut(Event<'_>);
+
 /// How a run ended.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -70,14 +76,15 @@ pub enum Outcome {
 }
 
 impl Finetune {
-    /// Checks the settings, the devices, the model's headers and every row, and says what a run would
-    /// do. It loads no weights and writes nothing.
+    /// Checks the settings, the devices, the model, every row, the output folder and its disk, and says
+    /// what a run would do. It refuses what a run would, but loads no model and writes nothing.
     pub fn plan(&self, mut notify: impl FnMut(Event<'_>)) -> Result<Plan, Error> {
-        Ok(Inputs::read(self, &mut notify)?.plan)
+        Ok(inputs::read(self, &mut notify)?.0.plan)
     }
 
     /// Trains, and writes the results into the output folder. That folder is not touched until all
-    /// that [`Finetune::plan`] checks has passed.
+    /// that [`Finetune::plan`] checks has passed. If the disk fills, a write is tried again for ten
+    /// minutes.
     pub fn run(&self, notify: impl FnMut(Event<'_>)) -> Result<Outcome, Error> {
         self.run_until(&AtomicBool::new(false), notify)
     }
@@ -88,8 +95,8 @@ impl Finetune {
         stop: &AtomicBool,
         mut notify: impl FnMut(Event<'_>),
     ) -> Result<Outcome, Error> {
-        let inputs = Inputs::read(self, &mut notify)?;
+        let (inputs, start) = inputs::read(self, &mut notify)?;
         notify(Event::Planned(&inputs.plan));
-        Session::start(self, &inputs, &mut notify)?.run(stop)
+        Session::start(self, &inputs, start, &mut notify)?.run(stop)
     }
 }

@@ -19,6 +19,12 @@ const CHECKPOINTS: &str = "checkpoints";
 /// What is being written, or deleted.
 const SCRATCH: &str = ".partial";
 
+/// A run's folder before anything is written. If it holds a run, no other process can claim it.
+pub(super) struct Claim {
+    folder: PathBuf,
+    metrics: Option<File>,
+}
+
 /// A run's folder, which no other process can claim while this lives.
 pub(super) struct Output {
     folder: PathBuf,
@@ -38,54 +44,119 @@ fn first_result(folder: &Path) -> Option<&'static str> {
         .or_else(|| others.find(|name| folder.join(name).symlink_metadata().is_ok()))
 }
 
-impl Output {
-    pub fn check_free(folder: &Path, resume: bool) -> Result<(), Error> {
-        let is_run = [IDENTITY_FILE, CHECKPOINTS]
-            .iter()
-            .any(|name| folder.join(name).exists());
-        let advice = match is_run {
-            true => "continue it with --resume, or choose another output folder",
-            false => "choose another output folder",
-        };
-        match first_result(folder) {
-            _ if folder.exists() && !folder.is_dir() => Err(Error::file(folder, "is not a folder")),
-            Some(name) if !(resume && is_run) => Err(Error::file(
-                folder,
-                format!("holds another run's `{name}`: {advice}"),
-            )),
-            _ => Ok(()),
-        }
+fn check_free(folder: &Path, resume: bool) -> Result<(), Error> {
+    let is_run = [IDENTITY_FILE, CHECKPOINTS]
+        .iter()
+        .any(|name| folder.join(name).exists());
+    let advice = match is_run {
+        true => "continue it with --resume, or choose another output folder",
+        false => "choose another output folder",
+    };
+    match first_result(folder) {
+        Some(name) if !(resume && is_run) => Err(Error::file(
+            folder,
+            format!("holds another run's `{name}`: {advice}"),
+        )),
+        _ => Ok(()),
     }
+}
 
-    pub fn claim(folder: &Path, resume: bool, identity: &Identity) -> Result<Self, Error> {
-        fs::create_dir_all(folder).in_file(folder)?;
-        let path = folder.join(METRICS_FILE);
-        let metrics = File::options()
-            .read(true)
-            .append(true)
-            .create(true)
-            .open(&path)
-            .in_file(&path)?;
+fn lock_metrics(folder: &Path) -> Result<File, Error> {
+    let path = folder.join(METRICS_FILE);
+    let mut options = File::options();
+    let opened = options.read(true).append(true).create(true).open(&path);
+    let metrics = opened.in_file(&path)?;
+    match metrics.try_lock() {
+        Err(TryLockError::WouldBlock) => Err(Error::file(
+            folder,
+            "is in use by another run, which is still going",
+        )),
         // Some network file systems have no locks, which is no reason not to train.
-        if let Err(TryLockError::WouldBlock) = metrics.try_lock() {
-            return Err(Error::file(
-                folder,
-                "is in use by another run, which is still going",
-            ));
-        }
-        Self::check_free(folder, resume)?;
-        let path = folder.join(IDENTITY_FILE);
-        if first_result(folder).is_some() && path.exists() {
-            let earlier =
-                serde_json::from_slice(&fs::read(&path).in_file(&path)?).in_file(&path)?;
-            identity.check_continues(&earlier, folder)?;
-        }
-        Ok(Self {
+        _ => Ok(metrics),
+    }
+}
+
+/// Each whole line of the metrics, with where it ends.
+fn lines(mut metrics: &File) -> io::Result<Vec<(usize, StepMetrics)>> {
+    let (mut bytes, mut end) = (Vec::new(), 0);
+    metrics.rewind()?;
+    metrics.read_to_end(&mut bytes)?;
+    let lines = bytes
+        .split_inclusive(|byte| *byte == b'\n')
+        .filter_map(|line| {
+            end += line.len();
+            Some((end, serde_json::from_slice(line.strip_suffix(b"\n")?).ok()?))
+        });
+    Ok(lines.collect())
+}
+
+impl Claim {
+    pub fn new(folder: &Path, resume: bool) -> Result<Self, Error> {
+        check_free(folder, resume)?;
+        let has_metrics = folder.join(METRICS_FILE).exists();
+        let claim = Self {
             folder: folder.to_owned(),
-            metrics,
-        })
+            metrics: has_metrics.then(|| lock_metrics(folder)).transpose()?,
+        };
+        let nearest = claim.nearest_folder();
+        if !nearest.is_dir() {
+            return Err(Error::file(nearest, "is not a folder"));
+        }
+        // A file without a name, which leaves nothing behind.
+        tempfile::tempfile_in(nearest)
+            .map_err(|error| Error::file(nearest, format!("cannot be written to: {error}")))?;
+        Ok(claim)
     }
 
+    /// The folder, or the first above it that exists.
+    pub fn nearest_folder(&self) -> &Path {
+        let mut folders = self.folder.ancestors();
+        let nearest = folders.find(|path| path.symlink_metadata().is_ok());
+        nearest.unwrap_or(Path::new("."))
+    }
+
+    pub fn checkpoints(&self) -> PathBuf {
+        self.folder.join(CHECKPOINTS)
+    }
+
+    pub fn has_model(&self) -> bool {
+        self.folder.join("model").exists()
+    }
+
+    /// That of a run that has left any result.
+    pub fn identity(&self) -> Result<Option<Identity>, Error> {
+        let path = self.folder.join(IDENTITY_FILE);
+        if first_result(&self.folder).is_none() || !path.exists() {
+            return Ok(None);
+        }
+        serde_json::from_slice(&fs::read(&path).in_file(&path)?).in_file(&path)
+    }
+
+    pub fn summary(&self) -> Option<Summary> {
+        serde_json::from_slice(&fs::read(self.folder.join(SUMMARY_FILE)).ok()?).ok()
+    }
+
+    pub fn metrics_of(&self, step: usize) -> Option<StepMetrics> {
+        let lines = lines(self.metrics.as_ref()?).ok()?.into_iter();
+        lines.map(|(_, line)| line).find(|line| line.step == step)
+    }
+
+    /// Makes the folder if need be.
+    pub fn into_output(self) -> Result<Output, Error> {
+        let folder = self.folder;
+        if let Some(metrics) = self.metrics {
+            return Ok(Output { folder, metrics });
+        }
+        fs::create_dir_all(&folder).in_file(&folder)?;
+        let metrics = lock_metrics(&folder)?;
+        if metrics.metadata().in_file(&folder)?.len() > 0 {
+            return Err(Error::file(&folder, "was taken by another run meanwhile"));
+        }
+        Ok(Output { folder, metrics })
+    }
+}
+
+impl Output {
     /// Makes the metrics end at the step that the run goes on from.
     pub fn begin(
         &mut self,
@@ -110,16 +181,16 @@ impl Output {
             .in_file(&self.folder.join(METRICS_FILE))
     }
 
-    pub fn checkpoints(&self) -> PathBuf {
-        self.folder.join(CHECKPOINTS)
-    }
-
     pub fn record(&mut self, metrics: &StepMetrics) -> Result<(), Error> {
+        let path = self.folder.join(METRICS_FILE);
+        let end = self.metrics.metadata().in_file(&path)?.len();
         // One write, so that a reader never sees half a line.
-        let written = self
-            .metrics
-            .write_all(format!("{}\n", json!(metrics)).as_bytes());
-        written.in_file(&self.folder.join(METRICS_FILE))
+        let line = format!("{}\n", json!(metrics));
+        self.metrics.write_all(line.as_bytes()).map_err(|error| {
+            // A full disk may have taken a part.
+            let _ = self.metrics.set_len(end);
+            Error::file(&path, error)
+        })
     }
 
     pub fn sync(&self) -> Result<(), Error> {
@@ -163,24 +234,13 @@ impl Output {
         plot::losses(&metrics).map_or(Ok(()), write)
     }
 
-    pub fn finish(self, summary: &Summary) -> Result<(), Error> {
+    pub fn finish(&self, summary: &Summary) -> Result<(), Error> {
         self.replace(SUMMARY_FILE, |path| {
             write_synced(path, format!("{:#}\n", json!(summary)).as_bytes())
         })
     }
 
-    /// Each whole line of the metrics, with where it ends.
     fn lines(&self) -> Result<Vec<(usize, StepMetrics)>, Error> {
-        let (mut file, mut bytes, mut end) = (&self.metrics, Vec::new(), 0);
-        file.rewind()
-            .and_then(|()| file.read_to_end(&mut bytes))
-            .in_file(&self.folder.join(METRICS_FILE))?;
-        let lines = bytes
-            .split_inclusive(|byte| *byte == b'\n')
-            .filter_map(|line| {
-                end += line.len();
-                Some((end, serde_json::from_slice(line.strip_suffix(b"\n")?).ok()?))
-            });
-        Ok(lines.collect())
+        lines(&self.metrics).in_file(&self.folder.join(METRICS_FILE))
     }
 }

@@ -1,8 +1,9 @@
 use std::fmt;
 
 use burn_shard::{NamedParams, ParamInfo};
+use bytesize::ByteSize;
 
-use super::{Finetune, Method, Shard, order::Order};
+use super::{Finetune, Method, Shard};
 use crate::{CausalLm, Devices, Error, Precision, data::Dataset};
 
 /// What a run will train, on what, and in how much memory. It prints as a few lines.
@@ -36,6 +37,7 @@ impl Plan {
         settings: &Finetune,
         model: &CausalLm,
         data: &Dataset,
+        steps: usize,
         members: usize,
     ) -> Result<Self, Error> {
         let (table, config) = (model.param_table()?, model.config());
@@ -95,7 +97,7 @@ impl Plan {
             partly_frozen: names(|row| row.trainable_elements() > 0 && row.frozen_elements > 0),
             rows: data.len(),
             tokens: data.targets,
-            steps: Order::new(settings, data.len(), 0, 0)?.steps(),
+            steps,
             devices: settings.devices.clone(),
             state_bytes: table.iter().map(state).sum::<usize>() as u64,
             working_bytes: (tokens as u64)
@@ -136,14 +138,7 @@ impl fmt::Display for Plan {
             f,
             "data    {rows} rows with {tokens} target tokens, for {steps} steps"
         )?;
-        let [state, working] = [self.state_bytes, self.working_bytes].map(|bytes| {
-            let power = bytes.max(1024).ilog(1024).min(3);
-            format!(
-                "{:.1} {}",
-                bytes as f64 / 1024f64.powi(power as i32),
-                ["KiB", "MiB", "GiB"][power as usize - 1]
-            )
-        });
+        let [state, working] = [self.state_bytes, self.working_bytes].map(ByteSize);
         write!(
             f,
             "memory  {state} of state and about {working} of activations on each member of {devices}"

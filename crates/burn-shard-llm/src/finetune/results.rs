@@ -33,6 +33,8 @@ pub struct StepMetrics {
 #[serde(default)]
 #[non_exhaustive]
 pub struct Summary {
+    /// The steps of the whole run.
+    pub steps: usize,
     /// The number of weights' elements, counting a tied weight once.
     pub parameters: usize,
     /// How many of them are not frozen.
@@ -48,6 +50,9 @@ pub struct Summary {
     /// The last result on the evaluation data.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eval: Option<Evaluation>,
+    /// The commit of a model from the hub.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub revision: Option<String>,
 }
 
 /// The memory of one member, in bytes of tensors.

@@ -1,10 +1,11 @@
-use std::f64::consts::PI;
+use std::{f64::consts::PI, str::FromStr};
 
-use crate::names::named;
+use crate::{Error, names};
 
 /// How the learning rate falls after the warm-up. No step has a rate of zero: the warm-up starts one
 /// step above it, and the fall would reach it one step after the last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Schedule {
     /// It does not.
@@ -37,4 +38,10 @@ impl Schedule {
     }
 }
 
-named!(Schedule { Constant = "constant", Linear = "linear", Cosine = "cosine" });
+impl FromStr for Schedule {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        names::parse(text)
+    }
+}

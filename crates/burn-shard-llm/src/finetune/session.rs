@@ -1,92 +1,29 @@
 //! The course of a run: its start or resume, its steps and saves, and its end.
 
 use std::{
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::Instant,
 };
 
-use burn::tensor::Device;
-use burn_shard::{Checkpoint, Checkpoints, Consolidation, FrozenSet, Saving, Snapshot};
-use serde::{Deserialize, Serialize};
+use burn_shard::{Checkpoint, Checkpoints, Consolidation, FrozenSet};
 
 use super::{
-    Event, Finetune, Outcome, Plan, StepMetrics, Summary, identity::Identity, order::Order,
-    output::Output, trainer::Trainer,
+    Event, Finetune, Notify, Outcome, StepMetrics, Summary,
+    disk::{is_full, patiently},
+    inputs::{Inputs, Start},
+    order::Order,
+    state::State,
+    trainer::Trainer,
 };
-use crate::{
-    Error, Evaluation, Pretrained, data::Dataset, devices::Hardware, evaluate::evaluate,
-    hf::consolidate,
-};
-
-type Notify<'a> = &'a mut dyn FnMut(Event<'_>);
-
-/// All that is read and checked before anything is written.
-pub(super) struct Inputs {
-    hardware: Hardware,
-    pretrained: Pretrained,
-    data: Dataset,
-    eval_data: Option<Dataset>,
-    pub plan: Plan,
-}
-
-impl Inputs {
-    pub fn read(settings: &Finetune, notify: Notify<'_>) -> Result<Self, Error> {
-        settings.validate()?;
-        Output::check_free(&settings.out, settings.resume)?;
-        let hardware = Hardware::new(&settings.devices, settings.precision)?;
-        notify(Event::Status(&format!(
-            "opening {}",
-            settings.model.display()
-        )));
-        let pretrained = Pretrained::open(&settings.model)?;
-
-        let lazy = settings.set_up(pretrained.config.model.init(&Device::flex().autodiff()))?;
-        settings.training(&pretrained.config.model)?.check(&lazy)?;
-        let mut read = |path| {
-            let warn = &mut |text: &str| notify(Event::Warning(text));
-            Dataset::read(
-                path,
-                &pretrained,
-                settings.data_format,
-                settings.seq_len,
-                warn,
-            )
-        };
-        let data = read(&settings.data)?;
-        let eval_data = settings.eval_data.as_deref().map(read).transpose()?;
-        let plan = Plan::new(settings, &lazy, &data, hardware.members())?;
-        Ok(Self {
-            hardware,
-            pretrained,
-            data,
-            eval_data,
-            plan,
-        })
-    }
-}
-
-/// What a checkpoint holds beside the model and the optimizer. Later releases must read it.
-#[derive(Serialize, Deserialize)]
-struct Progress {
-    identity: Identity,
-    rows_taken: usize,
-    summary: Summary,
-}
+use crate::{Error, Evaluation, evaluate::evaluate, hf::consolidate};
 
 pub(super) struct Session<'a> {
     settings: &'a Finetune,
     inputs: &'a Inputs,
     notify: Notify<'a>,
-    output: Output,
-    identity: Identity,
-    checkpoints: Checkpoints,
-    trainer: Trainer<'a>,
+    state: State<'a>,
     order: Order,
-    step: usize,
-    saving: Option<Saving>,
-    /// The latest checkpoint, and its step.
-    saved: Option<(usize, PathBuf)>,
     has_exploded: bool,
 }
 
@@ -94,50 +31,28 @@ impl<'a> Session<'a> {
     pub fn start(
         settings: &'a Finetune,
         inputs: &'a Inputs,
+        start: Start,
         notify: Notify<'a>,
     ) -> Result<Self, Error> {
-        let mut warn = |text: &str| notify(Event::Warning(text));
-        let (identity, pretrained) = (
-            Identity::new(settings, &inputs.pretrained, &inputs.data),
-            &inputs.pretrained,
-        );
-        let mut output = Output::claim(&settings.out, settings.resume, &identity)?;
-        let mut checkpoints = Checkpoints::new(output.checkpoints());
+        let identity = start.identity(settings, inputs)?;
+        let (earlier, order) = (start.earlier, start.order);
+        let step = earlier.step();
+        let mut checkpoints = Checkpoints::new(earlier.claim.checkpoints());
         if let Some(keep) = settings.keep {
             checkpoints = checkpoints.with_keep(keep);
         }
-        let checkpoint = checkpoints
-            .latest_intact(|fault| warn(&format!("passing over a damaged checkpoint: {fault}")))?;
-        let progress = checkpoint
-            .as_ref()
-            .map(Checkpoint::state::<Progress>)
-            .transpose()?;
-        let step = checkpoint
-            .as_ref()
-            .map_or(0, |checkpoint| checkpoint.step() as usize);
-        if let Some(progress) = &progress {
-            identity.check_continues(&progress.identity, &settings.out)?;
-            identity
-                .changes_since(&progress.identity)
-                .for_each(|change| warn(&change));
-        }
-        let order = Order::new(
-            settings,
-            inputs.data.len(),
-            step,
-            progress.as_ref().map_or(0, |p| p.rows_taken),
-        )?;
+        let mut output = earlier.claim.into_output()?;
 
+        let mut warn = |text: &str| notify(Event::Warning(text));
         let device = inputs.hardware.device.clone().autodiff();
-        let model = match checkpoint {
-            Some(_) => pretrained.config.model.init(&device),
-            None => pretrained.load_warning(&device, &mut warn)?,
+        let model = match earlier.checkpoint {
+            Some(_) => inputs.pretrained.config.model.init(&device),
+            None => inputs.pretrained.load_warning(&device, &mut warn)?,
         };
         let mut trainer = Trainer::new(settings, &inputs.hardware, settings.set_up(model)?)?;
-        let saved = checkpoint
-            .as_ref()
-            .map(|checkpoint| (step, checkpoint.folder().to_owned()));
-        if let Some((checkpoint, progress)) = checkpoint.zip(progress) {
+        let mut saved = None;
+        if let Some((checkpoint, progress)) = earlier.checkpoint {
+            saved = Some((step, checkpoint.folder().to_owned()));
             trainer.resume(checkpoint.with_frozen_set(FrozenSet::AsInModule))?;
             if order.steps() == step {
                 trainer.summary = progress.summary;
@@ -146,83 +61,72 @@ impl<'a> Session<'a> {
         trainer.set_policy()?;
         output.begin(step, &identity, &mut warn)?;
         if let Some((_, folder)) = &saved {
-            notify(Event::Status(&format!(
-                "resuming from {}",
-                folder.display()
-            )));
+            let status = format!("resuming from {}", folder.display());
+            notify(Event::Status(&status));
         }
-        let (saving, has_exploded) = (None, false);
+        let state = State {
+            settings,
+            inputs,
+            output,
+            identity,
+            trainer,
+            step,
+            rows_taken: order.taken(),
+            checkpoints,
+            saving: None,
+            saved,
+        };
         Ok(Self {
             settings,
             inputs,
             notify,
-            output,
-            identity,
-            checkpoints,
-            trainer,
+            state,
             order,
-            step,
-            saving,
-            saved,
-            has_exploded,
+            has_exploded: false,
         })
     }
 
     pub fn run(mut self, stop: &AtomicBool) -> Result<Outcome, Error> {
-        let steps = self.order.steps();
-        (self.notify)(Event::Started {
-            done: self.step,
-            steps,
-        });
-        if self.step == 0 {
+        let (done, steps) = (self.state.step, self.order.steps());
+        (self.notify)(Event::Started { done, steps });
+        if done == 0 {
             self.evaluate()?;
         }
-        while self.step < steps {
+        for step in done..steps {
             if stop.load(Relaxed) {
-                let checkpoint = (self.step > 0).then(|| self.save_now()).transpose()?;
-                self.output.plot()?;
-                return Ok(Outcome::Stopped {
-                    step: self.step,
-                    checkpoint,
-                });
+                let checkpoint = (step > 0).then(|| self.save_now()).transpose()?;
+                patiently(self.notify, || self.state.output.plot())?;
+                return Ok(Outcome::Stopped { step, checkpoint });
             }
-            self.take_step(steps)?;
-            if self
-                .settings
-                .save_every
-                .is_some_and(|every| self.step.is_multiple_of(every))
-            {
-                self.begin_save()?;
+            self.take_step(step + 1, steps)?;
+            if is_due(self.settings.save_every, step + 1) {
+                patiently(self.notify, || self.state.begin_save())?;
             }
         }
         self.finish()
     }
 
-    fn take_step(&mut self, steps: usize) -> Result<(), Error> {
-        let (start, step) = (Instant::now(), self.step + 1);
+    fn take_step(&mut self, step: usize, steps: usize) -> Result<(), Error> {
+        let mut start = Instant::now();
         let rows = self.inputs.data.rows(self.order.next_rows())?;
-        let warmup = self
-            .settings
-            .warmup
-            .unwrap_or(self.settings.schedule.default_warmup(steps));
-        let lr = self.settings.peak_lr() * self.settings.schedule.factor(step, steps, warmup);
-        // A save overlaps the passes. Waiting for it before the update means that nothing is copied.
-        let (saving, saved) = (&mut self.saving, &mut self.saved);
-        let mut metrics = self.trainer.step(step, step == steps, &rows, lr, &mut || {
-            wait(saving, saved, step - 1)
-        })?;
-        (self.step, metrics.seconds) = (step, start.elapsed().as_secs_f64());
+        let lr = self.settings.lr_at(step, steps);
+        let mut metrics = match self.state.train(step == steps, &rows, lr) {
+            // The save of the step before has failed, and the weights are still that step's.
+            Err(error) if is_full(&error) => {
+                self.save_now()?;
+                start = Instant::now();
+                self.state.train(step == steps, &rows, lr)?
+            }
+            result => result?,
+        };
+        metrics.seconds = start.elapsed().as_secs_f64();
+        self.state.rows_taken = self.order.taken();
 
         self.warn_about(&metrics);
-        if step == steps
-            || self
-                .settings
-                .eval_every
-                .is_some_and(|every| step.is_multiple_of(every))
-        {
+        if step == steps || is_due(self.settings.eval_every, step) {
             metrics.eval_loss = self.evaluate()?.map(|evaluation| evaluation.loss);
         }
-        self.output.record(&metrics)?;
+        patiently(self.notify, || self.state.output.record(&metrics))?;
         (self.notify)(Event::Step(&metrics));
         Ok(())
     }
@@ -253,98 +157,58 @@ impl<'a> Session<'a> {
             return Ok(None);
         };
         let evaluation = evaluate(
-            self.trainer.model(),
+            self.state.trainer.model(),
             data,
             &self.inputs.hardware,
             self.settings.rows_per_pass(),
         )?;
         (self.notify)(Event::Evaluated {
-            step: self.step,
+            step: self.state.step,
             evaluation,
         });
-        self.trainer.summary.eval = Some(evaluation);
+        self.state.trainer.summary.eval = Some(evaluation);
         Ok(Some(evaluation))
     }
 
-    fn weights(&self) -> Result<Snapshot, Error> {
-        self.inputs.pretrained.snapshot(
-            self.trainer.model(),
-            self.settings.lora.as_ref().map(|lora| lora.scale()),
-        )
-    }
-
-    fn begin_save(&mut self) -> Result<(), Error> {
-        // A resume cuts the metrics back to the checkpoint, so they must not be behind it.
-        self.output.sync()?;
-        let (identity, summary) = (self.identity.clone(), self.trainer.summary.clone());
-        let progress = Progress {
-            identity,
-            rows_taken: self.order.taken(),
-            summary,
-        };
-        let snapshot = self
-            .weights()?
-            .with_optimizer(&self.trainer.optimizer)?
-            .with_state(&progress)?;
-        self.saving = Some(
-            self.checkpoints
-                .write_in_background(self.step as u64, snapshot),
-        );
-        Ok(())
-    }
-
-    /// The folder of this step's checkpoint, once it is durable.
     fn save_now(&mut self) -> Result<PathBuf, Error> {
-        if self.saving.is_none()
-            && self
-                .saved
-                .as_ref()
-                .is_none_or(|(step, _)| *step != self.step)
-        {
-            (self.notify)(Event::Status(&format!("saving step {}", self.step)));
-            self.begin_save()?;
+        if self.state.needs_save() {
+            let status = format!("saving step {}", self.state.step);
+            (self.notify)(Event::Status(&status));
         }
-        wait(&mut self.saving, &mut self.saved, self.step)?;
-        Ok(self.saved.clone().expect("a save has ended").1)
+        patiently(self.notify, || self.state.save())
     }
 
     fn finish(mut self) -> Result<Outcome, Error> {
-        (self.notify)(Event::Status(&format!(
-            "writing {}",
-            self.settings.out.join("model").display()
-        )));
-        let keeps_checkpoints = self.settings.save_every.is_some() || self.settings.resume;
-        let checkpoint = keeps_checkpoints.then(|| self.save_now()).transpose()?;
-        self.output.replace("model", |folder| match checkpoint {
+        let status = format!("writing {}", self.settings.out.join("model").display());
+        (self.notify)(Event::Status(&status));
+        let checkpoint = (self.settings.keeps_checkpoints())
+            .then(|| self.save_now())
+            .transpose()?;
+        let (state, pretrained) = (&self.state, &self.inputs.pretrained);
+        let write_model = |folder: &Path| match &checkpoint {
             Some(checkpoint) => {
                 Ok(Checkpoint::open(checkpoint)?.consolidate(folder, Consolidation::new())?)
             }
-            None => consolidate(self.weights()?, folder),
-        })?;
+            None => consolidate(state.weights()?, folder),
+        };
+        patiently(self.notify, || state.output.replace("model", write_model))?;
         if let Some(lora) = &self.settings.lora {
-            self.output.replace("adapter", |folder| {
-                lora.export(self.trainer.model(), &self.inputs.pretrained, folder)
-            })?;
+            let write = |folder: &Path| lora.export(state.trainer.model(), pretrained, folder);
+            patiently(self.notify, || state.output.replace("adapter", write))?;
         }
         let summary = Summary {
+            steps: state.step,
             parameters: self.inputs.plan.parameters,
             trainable_parameters: self.inputs.plan.trainable,
-            ..self.trainer.summary
+            revision: pretrained.commit().map(str::to_owned),
+            ..state.trainer.summary.clone()
         };
-        self.output.plot()?;
-        self.output.finish(&summary)?;
+        patiently(self.notify, || state.output.plot())?;
+        patiently(self.notify, || state.output.finish(&summary))?;
         Ok(Outcome::Finished(summary))
     }
 }
 
-/// Waits for the save of this step, if one is under way.
-fn wait(
-    saving: &mut Option<Saving>,
-    saved: &mut Option<(usize, PathBuf)>,
-    step: usize,
-) -> Result<(), Error> {
-    if let Some(saving) = saving.take() {
-        *saved = Some((step, saving.wait()?));
-    }
-    Ok(())
+fn is_due(every: Option<usize>, step: usize) -> bool {
+    every.is_some_and(|every| step.is_multiple_of(every))
 }

@@ -1,7 +1,7 @@
-use std::path::PathBuf;
+use std::{path::PathBuf, str::FromStr};
 
 use super::{FrozenSlice, Schedule};
-use crate::{Devices, Error, Lora, Precision, RowFormat, names::named};
+use crate::{Devices, Error, Lora, Precision, RowFormat, names};
 
 /// The settings of a fine-tuning run. [`Finetune::run`] carries it out.
 ///
@@ -13,8 +13,13 @@ use crate::{Devices, Error, Lora, Precision, RowFormat, names::named};
 pub struct Finetune {
     /// A model's folder or hub id.
     pub model: PathBuf,
+    /// The branch, tag or commit of a model on the hub. By default `main`, or at a resume, the commit
+    /// that the run began with.
+    pub revision: Option<String>,
     /// A file of JSON, CSV, Parquet or text, which may be gzipped.
     pub data: PathBuf,
+    /// Further files, whose rows follow.
+    pub more_data: Vec<PathBuf>,
     /// The kind of its rows, if their fields leave that open.
     pub data_format: Option<RowFormat>,
     /// The folder for the results, which must hold no other run.
@@ -72,6 +77,8 @@ pub struct Finetune {
     pub perturb_init: Option<f64>,
     /// Data to evaluate before the first step and after the last.
     pub eval_data: Option<PathBuf>,
+    /// Further files of it.
+    pub more_eval_data: Vec<PathBuf>,
     /// Steps between further evaluations.
     pub eval_every: Option<usize>,
     /// Steps between checkpoints. With this or with `resume`, the last step is saved too.
@@ -83,7 +90,8 @@ pub struct Finetune {
 }
 
 /// What the members of a mesh hold in slices.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Shard {
     /// Weights, gradients and moments (ZeRO-3).
@@ -92,10 +100,17 @@ pub enum Shard {
     Optimizer,
 }
 
-named!(Shard { Full = "full", Optimizer = "optimizer" });
+impl FromStr for Shard {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        names::parse(text)
+    }
+}
 
 /// A way to perturb a step. [`burn_shard::Perturbation`] defines the first five.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Method {
     /// The fast gradient method.
@@ -114,7 +129,13 @@ pub enum Method {
     Mezo,
 }
 
-named!(Method { Fgm = "fgm", Pgd = "pgd", Awp = "awp", Sam = "sam", Asam = "asam", FreeLb = "freelb", Mezo = "mezo" });
+impl FromStr for Method {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        names::parse(text)
+    }
+}
 
 impl Finetune {
     /// The default settings, whose fields can then be changed.
@@ -125,7 +146,9 @@ impl Finetune {
     ) -> Self {
         Self {
             model: model.into(),
+            revision: None,
             data: data.into(),
+            more_data: Vec::new(),
             data_format: None,
             out: out.into(),
             devices: Devices::Cpu(1),
@@ -154,6 +177,7 @@ impl Finetune {
             perturb_steps: None,
             perturb_init: None,
             eval_data: None,
+            more_eval_data: Vec::new(),
             eval_every: None,
             save_every: None,
             keep: None,
@@ -167,6 +191,16 @@ impl Finetune {
             (_, Some(_)) => 2e-4,
             _ => 5e-5,
         })
+    }
+
+    /// The learning rate of a step, from 1, in a run of this many.
+    pub(super) fn lr_at(&self, step: usize, steps: usize) -> f64 {
+        let warmup = self.warmup.unwrap_or(self.schedule.default_warmup(steps));
+        self.peak_lr() * self.schedule.factor(step, steps, warmup)
+    }
+
+    pub(super) fn keeps_checkpoints(&self) -> bool {
+        self.save_every.is_some() || self.resume
     }
 
     pub(super) fn rows_per_pass(&self) -> usize {
@@ -244,7 +278,7 @@ impl Finetune {
             (
                 "--eval-every",
                 self.eval_every.is_some(),
-                self.eval_data.is_some(),
+                self.eval_data.is_some() || !self.more_eval_data.is_empty(),
                 "--eval-data",
             ),
         ] {

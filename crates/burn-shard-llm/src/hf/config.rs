@@ -40,6 +40,13 @@ impl Config {
         if keys.get("quantization_config").is_some() {
             return Err("the model is quantized; fine-tuning needs the unquantized one".into());
         }
+        // transformers takes a null for false.
+        if source.get("is_causal").is_some_and(|flag| flag != true) {
+            return Err("`is_causal` is not true, but only causal attention is supported".into());
+        }
+        if keys.filled("per_layer_config").is_some() {
+            return Err("`per_layer_config` is not supported".into());
+        }
         let kind = keys.text("model_type")?.ok_or("has no `model_type`")?;
         let model = match kind {
             "llama" | "mistral" | "qwen2" | "qwen3" => llama(keys, kind)?,
@@ -64,6 +71,37 @@ impl Config {
             eos_tokens,
             source,
         })
+    }
+
+    /// The keys that ask for dropout, which is always off.
+    pub fn dropouts(&self) -> Vec<&'static str> {
+        let keys = [
+            "attention_dropout",
+            "attn_pdrop",
+            "embd_pdrop",
+            "resid_pdrop",
+        ]
+        .into_iter();
+        let rate = |key: &str| self.source.get(key).and_then(Value::as_f64);
+        keys.filter(|key| rate(key) > Some(0.0)).collect()
+    }
+
+    /// What the first release exported. It took an empty `rope_scaling` for no rotary settings, and
+    /// their own `original_max_position_embeddings` over the top level's.
+    pub fn exported_by_first_release(&self) -> Value {
+        const ORIGINAL: &str = "original_max_position_embeddings";
+        let mut source = self.source.clone();
+        let keys = Keys(&self.source);
+        match keys.get("rope_scaling").or(keys.get("rope_parameters")) {
+            Some(rope) if *rope == json!({}) => source.remove("rope_parameters"),
+            Some(rope) if !rope[ORIGINAL].is_null() => source.remove(ORIGINAL),
+            _ => None,
+        };
+        let Ok(mut former) = Self::parse(source) else {
+            return self.exported();
+        };
+        former.source = self.source.clone();
+        former.exported()
     }
 
     /// The config of an `f32` export, which both versions of transformers read alike.
@@ -146,8 +184,13 @@ fn llama(keys: Keys<'_>, kind: &str) -> Result<ModelConfig, String> {
     let layers = keys.size("num_hidden_layers", 32)?;
     let may_slide = match kind {
         "llama" => false,
-        "mistral" => true,
-        _ => keys.flag("use_sliding_window", false)? && slides(keys, layers),
+        "mistral" => has_sliding_layer(keys)?.unwrap_or(true),
+        _ => {
+            let first_sliding = keys.get("max_window_layers").and_then(Value::as_u64);
+            let by_depth = first_sliding.unwrap_or(28) < layers as u64;
+            has_sliding_layer(keys)?.unwrap_or(by_depth)
+                && keys.flag("use_sliding_window", false)?
+        }
     };
     // Here a null is not a missing key: it says that there is no window.
     let has_window = may_slide && keys.0.get("sliding_window") != Some(&Value::Null);
@@ -179,7 +222,7 @@ fn llama(keys: Keys<'_>, kind: &str) -> Result<ModelConfig, String> {
 fn rotary(keys: Keys<'_>, context: usize) -> Result<RotaryConfig, String> {
     let none = Object::new();
     // Where a config has both spellings, transformers 5 takes `rope_scaling` too.
-    let rope = match keys.get("rope_scaling").or(keys.get("rope_parameters")) {
+    let rope = match keys.filled("rope_scaling").or(keys.get("rope_parameters")) {
         Some(Value::Object(rope)) => Keys(rope),
         Some(other) => return Err(format!("the rotary settings are {other}, not an object")),
         None => Keys(&none),
@@ -205,7 +248,9 @@ fn rotary(keys: Keys<'_>, context: usize) -> Result<RotaryConfig, String> {
             if high <= low {
                 return Err("`high_freq_factor` must be above `low_freq_factor`".into());
             }
-            let original = either("original_max_position_embeddings")?;
+            // Here alone, the top level comes first.
+            let key = "original_max_position_embeddings";
+            let original = keys.number(key)?.or(rope.number(key)?);
             let original_context = original.unwrap_or(context as f64);
             RotaryScaling::Llama3 {
                 factor: required("factor")?,
@@ -224,16 +269,15 @@ fn rotary(keys: Keys<'_>, context: usize) -> Result<RotaryConfig, String> {
     Ok(RotaryConfig { theta, scaling })
 }
 
-/// Whether any layer of a Qwen that may slide does.
-fn slides(keys: Keys<'_>, layers: usize) -> bool {
-    match keys.get("layer_types").and_then(Value::as_array) {
-        Some(types) => types.iter().any(|kind| kind != "full_attention"),
-        None => {
-            keys.get("max_window_layers")
-                .and_then(Value::as_u64)
-                .unwrap_or(28)
-                < layers as u64
-        }
+/// `None` if the config does not list its layers' types.
+fn has_sliding_layer(keys: Keys<'_>) -> Result<Option<bool>, String> {
+    let Some(types) = keys.typed("layer_types", "a list", Value::as_array)? else {
+        return Ok(None);
+    };
+    let is_known = |kind: &&Value| *kind == "full_attention" || *kind == "sliding_attention";
+    match types.iter().find(|kind| !is_known(kind)) {
+        Some(other) => Err(format!("{other} in `layer_types` is not supported")),
+        None => Ok(Some(types.iter().any(|kind| kind == "sliding_attention"))),
     }
 }
 
@@ -275,6 +319,11 @@ struct Keys<'a>(&'a Object);
 impl<'a> Keys<'a> {
     fn get(self, key: &str) -> Option<&'a Value> {
         self.0.get(key).filter(|value| !value.is_null())
+    }
+
+    /// An empty object is missing too.
+    fn filled(self, key: &str) -> Option<&'a Value> {
+        self.get(key).filter(|value| **value != json!({}))
     }
 
     fn typed<T>(

@@ -1,6 +1,7 @@
 //! A model as a folder for transformers, by way of a checkpoint.
 
 use std::{
+    collections::BTreeSet,
     fs::{self, File},
     io::{self, Write},
     path::Path,
@@ -8,11 +9,55 @@ use std::{
 
 use burn::prelude::*;
 use burn_shard::{Checkpoint, Checkpoints, Consolidation, Export, NamedParams, Snapshot};
+use serde_json::Value;
 
-use super::{COMPANION_FILES, CONFIG_FILE, Pretrained};
+use super::{COMPANION_FILES, CONFIG_FILE, GENERATION_FILE, Pretrained, chat::TEMPLATE_FOLDER};
 use crate::{CausalLm, Error, error::InFile};
 
 impl Pretrained {
+    /// They are read once, so that a run does not need the model's folder for its saves.
+    fn exported_files(&self) -> Result<&[(String, Vec<u8>)], Error> {
+        if let Some(files) = self.exported_files.get() {
+            return Ok(files);
+        }
+        let mut names = BTreeSet::from(COMPANION_FILES.map(str::to_owned));
+        for entry in fs::read_dir(self.folder.join(TEMPLATE_FOLDER))
+            .into_iter()
+            .flatten()
+        {
+            let name = entry.in_file(&self.folder)?.file_name();
+            let name = name.to_str().filter(|name| name.ends_with(".jinja"));
+            names.extend(name.map(|name| format!("{TEMPLATE_FOLDER}/{name}")));
+        }
+        let as_file = |name: &str, json: Value| (name.to_owned(), format!("{json:#}\n").into());
+        let mut files = vec![as_file(CONFIG_FILE, self.config.exported())];
+        if let Some(config) = self.amended_generation_config() {
+            names.remove(GENERATION_FILE);
+            files.push(as_file(GENERATION_FILE, config));
+        }
+        for name in names {
+            let path = self.folder.join(&name);
+            match fs::read(&path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                content => files.push((name, content.in_file(&path)?)),
+            }
+        }
+        Ok(self.exported_files.get_or_init(|| files))
+    }
+
+    /// The bytes of an export's weights, and of its other files.
+    pub(crate) fn export_bytes(&self) -> Result<[u64; 2], Error> {
+        let stored = self
+            .tensors
+            .weights
+            .iter()
+            .flat_map(|weight| &weight.stored);
+        let elements: usize = stored.map(|s| s.shape.iter().product::<usize>()).sum();
+        let files = self.exported_files()?.iter();
+        let files: usize = files.map(|(_, content)| content.len()).sum();
+        Ok([4 * elements as u64, files as u64])
+    }
+
     /// A snapshot that consolidates into a folder like this one, with any adapters merged at this scale.
     pub(crate) fn snapshot(
         &self,
@@ -25,16 +70,8 @@ impl Pretrained {
             ));
         }
         let (mut export, table) = (Export::new(), model.param_table()?);
-        export.add_file(
-            CONFIG_FILE,
-            format!("{:#}\n", self.config.exported()).into_bytes(),
-        );
-        for name in COMPANION_FILES {
-            let path = self.folder.join(name);
-            match fs::read(&path) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                content => export.add_file(name, content.in_file(&path)?),
-            }
+        for (name, content) in self.exported_files()? {
+            export.add_file(name, content.clone());
         }
         for weight in &self.tensors.weights {
             let scale =

@@ -1,45 +1,27 @@
-use std::path::{Path, PathBuf};
+//! Models from the Hugging Face hub, by way of the cache that `huggingface_hub` uses.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    sync::mpsc::{self, RecvTimeoutError, Sender},
+    thread,
+    time::Duration,
+};
 
 use burn_shard_format::{INDEX_FILE, WEIGHTS_FILE, indexed_files};
-use hf_hub::{HFClientSync, HFError, split_id};
+use hf_hub::{
+    HFClient, HFClientSync, HFError, HFResult,
+    progress::{ProgressEvent, ProgressHandler},
+    split_id,
+};
 
 use super::{COMPANION_FILES, CONFIG_FILE, Config};
 use crate::Error;
 
-/// The folder itself, or the cache's folder for a hub id.
-pub(super) fn locate(folder_or_id: &Path) -> Result<PathBuf, Error> {
-    if folder_or_id.is_dir() {
-        let has = |path: &str| folder_or_id.join(path).exists();
-        return match has(CONFIG_FILE) {
-            // A run's folder means the model that it made.
-            false if has("model/config.json") => Ok(folder_or_id.join("model")),
-            false if has("adapter_config.json") => Err(Error::file(
-                folder_or_id,
-                "is an adapter: name a merged model",
-            )),
-            false if has("manifest.json") || has("checkpoints") => Err(Error::file(
-                folder_or_id,
-                "holds checkpoints, but no model: `burn-shard consolidate` makes one",
-            )),
-            _ => Ok(folder_or_id.to_owned()),
-        };
-    }
-    if folder_or_id.exists() {
-        return Err(Error::file(
-            folder_or_id,
-            "is a file: name the model's folder",
-        ));
-    }
-    match folder_or_id.to_str().filter(|id| is_hub_id(id)) {
-        Some(id) => fetch(id),
-        None => Err(Error::file(
-            folder_or_id,
-            "is neither a folder nor a hub id",
-        )),
-    }
-}
+/// How long the hub may take to answer, when there is no cached model to turn to.
+const LONG_WAIT: Duration = Duration::from_secs(40);
 
-fn is_hub_id(text: &str) -> bool {
+pub(super) fn is_hub_id(text: &str) -> bool {
     let is_name = |part: &str| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric())
             && part
@@ -49,51 +31,166 @@ fn is_hub_id(text: &str) -> bool {
     text.splitn(2, '/').all(is_name)
 }
 
-fn fetch(id: &str) -> Result<PathBuf, Error> {
-    let failed = |file: &str, error: HFError| Error::Hub {
+/// The folder of a model's snapshot, whose name is its commit.
+pub(super) fn fetch(id: &str, revision: &str) -> Result<PathBuf, Error> {
+    // A revision is also a path in the cache.
+    if revision
+        .split(['/', '\\'])
+        .any(|part| ["", ".", ".."].contains(&part))
+    {
+        return Err(Error::Setting(format!(
+            "the revision `{revision}` is no branch, tag or commit"
+        )));
+    }
+    let mut hub = Hub {
+        client: client().map_err(|error| failed(id, CONFIG_FILE, error))?,
+        id,
+        patience: None,
+    };
+    let cached = hub.snapshot(revision);
+    let offline = variable("HF_HUB_OFFLINE").or_else(|| variable("TRANSFORMERS_OFFLINE"));
+    if is_true(offline) {
+        return cached;
+    }
+    let seconds = variable("HF_HUB_ETAG_TIMEOUT").and_then(|text| text.parse().ok());
+    let wait = Duration::from_secs(seconds.unwrap_or(10));
+    let Some(cached) = cached.ok().filter(|folder| has_weights(folder)) else {
+        hub.patience = Some(wait.max(LONG_WAIT));
+        return hub.snapshot(revision);
+    };
+    hub.patience = Some(wait);
+    match hub.snapshot(revision) {
+        Ok(folder) if has_weights(&folder) => return Ok(folder),
+        Ok(_) => log::warn!("the hub has no weights for `{id}`, so the cached ones are used"),
+        Err(error) => log::warn!("using the cached model: {error}"),
+    }
+    point_back(&cached, revision);
+    Ok(cached)
+}
+
+fn has_weights(folder: &Path) -> bool {
+    folder.join(WEIGHTS_FILE).exists() || folder.join(INDEX_FILE).exists()
+}
+
+/// A fetch that failed midway may have left the revision pointing at a snapshot without weights.
+fn point_back(snapshot: &Path, revision: &str) {
+    let reference = snapshot.join("../../refs").join(revision);
+    let commit = snapshot.file_name().unwrap_or_default().as_encoded_bytes();
+    if fs::read(&reference).is_ok_and(|now| now != commit) {
+        let _ = fs::write(reference, commit);
+    }
+}
+
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn is_true(value: Option<String>) -> bool {
+    value.is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
+}
+
+/// Unlike `huggingface_hub`, the crate expands neither `~` nor variables in its paths.
+fn client() -> HFResult<HFClientSync> {
+    let expand = |path: PathBuf| match path.to_str() {
+        Some(text) => {
+            let home = || env::home_dir()?.into_os_string().into_string().ok();
+            PathBuf::from(&*shellexpand::full_with_context_no_errors(
+                text, home, variable,
+            ))
+        }
+        None => path,
+    };
+    let stored_token = || {
+        let path = variable("HF_TOKEN_PATH").map_or(hf_hub::hf_home().join("token"), PathBuf::from);
+        Some(fs::read_to_string(expand(path)).ok()?.trim().to_owned())
+    };
+    let token = variable("HF_TOKEN")
+        .or_else(|| variable("HUGGING_FACE_HUB_TOKEN"))
+        .or_else(stored_token)
+        .filter(|token| !token.is_empty() && !is_true(variable("HF_HUB_DISABLE_IMPLICIT_TOKEN")));
+    let mut builder = HFClient::builder().cache_dir(expand(hf_hub::resolve_cache_dir()));
+    if let Some(token) = token {
+        builder = builder.token(token);
+    }
+    builder.build_sync()
+}
+
+fn failed(id: &str, file: &str, error: HFError) -> Error {
+    Error::Hub {
         id: id.to_owned(),
         file: file.to_owned(),
         problem: error.to_string(),
-    };
-    let offline = std::env::var("HF_HUB_OFFLINE")
-        .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()));
-    let (owner, name) = split_id(id);
-    let client = HFClientSync::new().map_err(|error| failed(CONFIG_FILE, error))?;
-    let repository = client.model(owner, name);
-    let download = |file: &str, revision: Option<&str>, offline: bool| {
-        let request = repository.download_file().filename(file);
-        let request = request.maybe_revision(revision.map(str::to_owned));
-        request.local_files_only(offline).send()
-    };
-
-    let config = download(CONFIG_FILE, None, offline).map_err(|e| failed(CONFIG_FILE, e))?;
-    // Refuse a model that cannot be trained before downloading its weights.
-    Config::read(&config)?;
-    let folder = config.parent().expect("a cached file is in a snapshot");
-    // The snapshot's name is its commit. Asking for that keeps all files of one version.
-    let commit = folder.file_name().and_then(|name| name.to_str());
-    let required = |file: &str| download(file, commit, offline).map_err(|e| failed(file, e));
-    let optional = |file: &str, is_cached: bool| match download(file, commit, offline) {
-        Ok(path) => Ok(Some(path)),
-        Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
-        // A model that is in the cache stays usable without a network.
-        Err(HFError::Request { .. }) if is_cached => Ok(None),
-        Err(error) => Err(failed(file, error)),
-    };
-
-    let is_cached = [WEIGHTS_FILE, INDEX_FILE]
-        .iter()
-        .any(|file| folder.join(file).exists());
-    // The weights come last, so that having them means that the rest was fetched too.
-    for file in COMPANION_FILES {
-        optional(file, is_cached)?;
     }
-    if optional(WEIGHTS_FILE, is_cached)?.is_none()
-        && let Some(index) = optional(INDEX_FILE, is_cached)?
-    {
-        for file in indexed_files(&index)? {
-            required(&file)?;
+}
+
+struct Hub<'a> {
+    client: HFClientSync,
+    id: &'a str,
+    /// How long to wait for an answer. Without it, only the cache is asked.
+    patience: Option<Duration>,
+}
+
+impl Hub<'_> {
+    fn snapshot(&self, revision: &str) -> Result<PathBuf, Error> {
+        let required = |file: &str, revision| {
+            (self.download(file, revision)).map_err(|error| failed(self.id, file, error))
+        };
+        let config = required(CONFIG_FILE, revision)?;
+        // Refuse a model that cannot be trained before downloading its weights.
+        Config::read(&config)?;
+        let folder = config.parent().expect("a cached file is in a snapshot");
+        // Asking for the commit keeps all files of one version.
+        let commit = folder.file_name().unwrap_or_default().to_string_lossy();
+        let optional = |file: &str| match self.download(file, &commit) {
+            Ok(path) => Ok(Some(path)),
+            Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
+            Err(error) => Err(failed(self.id, file, error)),
+        };
+
+        // The weights come last, so that having them means that the rest was fetched too.
+        for file in COMPANION_FILES {
+            optional(file)?;
         }
+        if optional(WEIGHTS_FILE)?.is_none()
+            && let Some(index) = optional(INDEX_FILE)?
+        {
+            for file in indexed_files(&index)? {
+                let fetched = self.download(&file, &commit);
+                fetched.map_err(|error| failed(self.id, &file, error))?;
+            }
+        }
+        Ok(folder.to_owned())
     }
-    Ok(folder.to_owned())
+
+    fn download(&self, file: &str, revision: &str) -> HFResult<PathBuf> {
+        let (owner, name) = split_id(self.id);
+        let repository = self.client.model(owner, name);
+        let (file, revision) = (file.to_owned(), revision.to_owned());
+        let Some(patience) = self.patience else {
+            let request = repository.download_file().filename(file).revision(revision);
+            return request.local_files_only(true).send();
+        };
+        // The crate has no timeout, so a request that gets no answer is left behind on its thread.
+        let (answered, answer) = mpsc::channel();
+        let transfer = thread::Builder::new().spawn(move || {
+            let request = repository.download_file().filename(file).revision(revision);
+            request.progress(Answered(answered)).send()
+        })?;
+        if answer.recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
+            let seconds = patience.as_secs();
+            return Err(HFError::Other(format!("no answer within {seconds} s")));
+        }
+        drop(answer);
+        let panicked = |_| Err(HFError::Other("the download failed".into()));
+        transfer.join().unwrap_or_else(panicked)
+    }
+}
+
+/// Tells that a transfer has begun or, by being dropped, that the request has ended.
+struct Answered(Sender<()>);
+
+impl ProgressHandler for Answered {
+    fn on_progress(&self, _: &ProgressEvent) {
+        let _ = self.0.send(());
+    }
 }

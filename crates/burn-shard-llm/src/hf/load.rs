@@ -5,9 +5,58 @@ use burn::{
     module::{ModuleMapper, Param, ParamId},
     prelude::*,
 };
+use burn_shard_format::Dtype;
+use xxhash_rust::xxh3::Xxh3;
 
 use super::{Pretrained, tensors::Weight};
 use crate::{CausalLm, Error};
+
+impl Pretrained {
+    fn read_weight(&self, weight: &Weight) -> Result<Vec<f32>, Error> {
+        let (first, copies) = weight.stored.split_first().expect("none is missing");
+        let values = self.weights.read_f32(&first.name)?;
+        for copy in copies {
+            let other = self.weights.read_f32(&copy.name)?;
+            if bits(&other) != bits(&values) {
+                let problem = format!(
+                    "the config ties `{}` to `{}`, but their values differ: set \
+                     `tie_word_embeddings` to false, or remove one of them",
+                    copy.name, first.name
+                );
+                return Err(Error::file(&self.folder, problem));
+            }
+        }
+        Ok(values)
+    }
+
+    /// Fails where loading or exporting would, and reads only the weights that it must.
+    pub(crate) fn check_weights(&self) -> Result<(), Error> {
+        for weight in &self.tensors.weights {
+            let dtype = self.weights.dtype(&weight.stored[0].name);
+            let is_usual = matches!(dtype, Some(Dtype::F32 | Dtype::F16 | Dtype::BF16));
+            if weight.stored.len() > 1 || !is_usual {
+                self.read_weight(weight)?;
+            }
+        }
+        for extra in &self.tensors.extras {
+            self.weights.read_f32(&extra.name)?;
+        }
+        Ok(())
+    }
+
+    /// Equal for folders with the same values, in whatever files and dtype. It reads them all.
+    pub(crate) fn fingerprint(&self) -> Result<u64, Error> {
+        let mut hasher = Xxh3::new();
+        for weight in &self.tensors.weights {
+            hasher.update(bits(&self.weights.read_f32(&weight.stored[0].name)?));
+        }
+        Ok(hasher.digest())
+    }
+}
+
+fn bits(values: &[f32]) -> &[u8] {
+    bytemuck::cast_slice(values)
+}
 
 pub(super) fn load(
     source: &Pretrained,
@@ -39,27 +88,10 @@ struct Loader<'a> {
 impl Loader<'_> {
     fn next<const D: usize>(&mut self, shape: Shape) -> Result<Tensor<D>, Error> {
         let weight = self.pending.next().expect("every weight was matched");
-        let (first, copies) = weight.stored.split_first().expect("none is missing");
-        let values = self.source.weights.read_f32(&first.name)?;
-        for copy in copies {
-            let other = self.source.weights.read_f32(&copy.name)?;
-            if !other
-                .iter()
-                .map(|v| v.to_bits())
-                .eq(values.iter().map(|v| v.to_bits()))
-            {
-                let problem = format!(
-                    "the config ties `{}` to `{}`, but their values differ: set \
-                     `tie_word_embeddings` to false, or remove one of them",
-                    copy.name, first.name
-                );
-                return Err(Error::file(&self.source.folder, problem));
-            }
-        }
+        let values = self.source.read_weight(weight)?;
         if !values.iter().all(|value| value.is_finite()) {
-            (self.non_finite)(&first.name);
+            (self.non_finite)(&weight.stored[0].name);
         }
-
         let tensor = burn_shard::upload(TensorData::new(values, shape), self.device)?;
         Ok(tensor.set_require_grad(self.device.is_autodiff()))
     }

@@ -88,7 +88,9 @@ impl Linear {
                     Layout::OutIn => [&lora.b, &lora.a],
                     Layout::InOut => [&lora.a, &lora.b],
                 };
-                self.layout.apply(x, self.weight.base())
+                // A view casts only the factors.
+                let weight = self.weight.base().cast(x.dtype());
+                self.layout.apply(x, weight)
                     + self.layout.apply(reduce(first) * lora.scale, second.val())
             }
         };

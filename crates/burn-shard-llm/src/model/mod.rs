@@ -13,10 +13,7 @@ mod rotary;
 use burn::{
     module::Param,
     prelude::*,
-    tensor::{
-        activation::{gelu, gelu_approximate, relu, silu},
-        module::embedding,
-    },
+    tensor::activation::{gelu, gelu_approximate, relu, silu},
 };
 use burn_shard::{NamedParams, ops};
 
@@ -80,23 +77,22 @@ impl ModelConfig {
         let table = || Table {
             weight: layers::matrix([self.vocab_size, self.width], device),
         };
-        let embedding = table();
-        let lm_head = if self.tied {
-            embedding.clone()
-        } else {
-            table()
-        };
         let (model, transformer) = match self.family {
-            Family::Llama(llama) => (Some(llama.init(self, embedding, device)), None),
-            Family::Gpt2(gpt2) => (None, Some(gpt2.init(self, embedding, device))),
+            Family::Llama(llama) => (Some(llama.init(self, table(), device)), None),
+            Family::Gpt2(gpt2) => (None, Some(gpt2.init(self, table(), device))),
         };
-        CausalLm {
+        let mut model = CausalLm {
             model,
             transformer,
-            lm_head,
+            lm_head: table(),
             config: self.clone(),
             recompute: false,
+        };
+        if self.tied {
+            let tied = model.tie(self.embedding(), "lm_head.weight");
+            tied.expect("the two tables are alike");
         }
+        model
     }
 
     /// The name of the input embedding's weight.
@@ -207,7 +203,7 @@ impl CausalLm {
         });
         let this = view.as_deref().unwrap_or(self);
         let embed = |table: &Table| {
-            let embedded = embedding(table.weight.val(), ids);
+            let embedded = ops::embedding(table.weight.val(), ids);
             offset.into_iter().fold(embedded, |embedded, offset| {
                 offset.cast(embedded.dtype()) + embedded
             })

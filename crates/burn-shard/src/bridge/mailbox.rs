@@ -3,11 +3,17 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
 };
 
-use burn::tensor::{ExecutionError, TensorData};
+use burn::{
+    backend::ir::TensorId,
+    tensor::{ExecutionError, TensorData},
+};
 use burn_shard_backend::{Generator, Pieces, Placement, Target};
+
+/// A tensor's value on its way from one mesh to another.
+pub(super) type Parcel = Arc<OnceLock<Result<TensorData, ExecutionError>>>;
 
 pub(super) enum Request {
     Upload(TensorData),
@@ -16,6 +22,16 @@ pub(super) enum Request {
     Place(Target),
     /// Gets no reply.
     PlaceLater(Target),
+    /// For each input, where it goes if it is deferred. Gets no reply.
+    PlaceDeferredLater(Vec<Target>),
+    /// Burn's `from_data`, taken out of its message. Gets no reply.
+    Register(TensorId, TensorData),
+    /// The first half of Burn's `to_device` between two meshes. Gets no reply.
+    Send(Parcel),
+    /// The second half. Gets no reply.
+    Receive(TensorId, Parcel),
+    /// Gives the thread that runs the ops a pool of its own.
+    StartPool,
     Pieces,
     /// Gets no reply.
     GeneratorLater(Box<dyn FnOnce(&mut Generator) + Send>),

@@ -9,12 +9,15 @@ mod pool;
 #[cfg(feature = "cube")]
 mod probe;
 mod relay;
+mod rewrite;
 mod server;
+
+use std::net::SocketAddr;
 
 use burn::{
     backend::{
         BackendTensor, DispatchKindConversion, DispatchTensor, Remote, RemoteDevice,
-        ir::{CustomOpIr, ScalarIr, TensorIr},
+        ir::{CustomOpIr, ScalarIr, TensorId, TensorIr},
     },
     tensor::{DType, Device, ExecutionError, TensorData},
 };
@@ -36,6 +39,8 @@ pub(crate) struct Link {
     pub device: Device,
     pub members: Vec<Device>,
     remote: RemoteDevice,
+    /// What the device calls its server.
+    address: SocketAddr,
     mailbox: Mailbox,
     control: Box<dyn Control>,
 }
@@ -47,8 +52,7 @@ impl Link {
         Ok(&*self.control)
     }
 
-    /// Makes a tensor in a weight's placement. The data is handed over, not serialised, so it is
-    /// not bound by the connection's limit of 1 GiB.
+    /// Makes a tensor in a weight's placement. The data is handed over, not serialised.
     pub fn upload(&self, data: TensorData) -> Result<DispatchTensor, Error> {
         let id = self.client().create_empty_handle();
         let output = TensorIr::uninit(id, data.shape().clone(), data.dtype());
@@ -79,6 +83,13 @@ impl Link {
     /// Like [`Link::place`], without waiting. A tensor that has failed keeps its failure.
     pub fn place_later(&self, tensor: DispatchTensor, target: Target) {
         self.send(Request::PlaceLater(target), &[into_ir(tensor)], &[]);
+    }
+
+    /// Like [`Link::place_later`], for those of these tensors that are deferred.
+    pub fn place_deferred_later(&self, tensors: Vec<(DispatchTensor, Target)>) {
+        let into_input = |(tensor, target)| (into_ir(tensor), target);
+        let (inputs, targets): (Vec<_>, _) = tensors.into_iter().map(into_input).unzip();
+        self.send(Request::PlaceDeferredLater(targets), &inputs, &[]);
     }
 
     /// Snapshots of tensors, to be read a slice at a time and on any thread.
@@ -152,6 +163,11 @@ impl Link {
     fn client(&self) -> CustomOpClient {
         CustomOpClient::new(&self.remote)
     }
+}
+
+/// Takes a clone of a tensor without autodiff that is on a mesh.
+pub(crate) fn id_of(tensor: DispatchTensor) -> TensorId {
+    into_ir(tensor).id
 }
 
 /// Takes a tensor without autodiff that is on a mesh.

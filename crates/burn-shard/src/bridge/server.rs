@@ -14,20 +14,26 @@ use burn::{
         ops::IntTensorOps,
     },
     remote::RemoteHost,
-    tensor::Device,
+    tensor::{Device, ExecutionError},
 };
 use burn_remote::server::{BackendServer, TokenAuthorizer, WebSocketTransport};
 use burn_router::RouterClient;
-use burn_shard_backend::{Generator, Group, MeshClient, Report, Sharded, ShardedTensor, Target};
+use burn_shard_backend::{
+    Generator, Group, MeshClient, Placement, Report, Sharded, ShardedTensor, Target,
+};
 use burn_shard_kernels::{Kernel, MemberBackend};
 use tokio::runtime::{Builder, Runtime};
 
 use super::{
     Link, REQUEST,
     mailbox::{Mailbox, Reply, Request},
-    relay::{INT_CAST, relay},
+    relay::relay,
+    rewrite::INT_CAST,
 };
 use crate::Error;
+
+/// Burn's client drops the connection at an answer of more than 1 GiB, with its few bytes of framing.
+const MAX_READ_BYTES: usize = (1 << 30) - (1 << 10);
 
 /// What can be asked of a group without a tensor, whatever its backend.
 pub(crate) trait Control: Send + Sync {
@@ -113,7 +119,10 @@ fn serve<B: MemberBackend>(devices: Vec<B::Device>, members: Vec<Device>) -> Res
     };
     let token = format!("{:032x}", rand::random::<u128>());
 
+    let entrance = listener.try_clone().map_err(no_connection)?;
+
     let group = Group::<B>::new(devices);
+    group.client().set_read_limit(MAX_READ_BYTES);
     let mailbox = Mailbox::default();
     let mut server = BackendServer::<Sharded<B>>::new([group.client().device()])
         .with_authorizer(TokenAuthorizer::new(token.as_str()).map_err(no_connection)?);
@@ -133,25 +142,58 @@ fn serve<B: MemberBackend>(devices: Vec<B::Device>, members: Vec<Device>) -> Res
             Sharded::<B>::int_cast(tensor, output.dtype.into()),
         );
     });
-    let relaying = runtime.spawn(relay(relay_listener, server_address));
+    let relaying = runtime.spawn(relay(relay_listener, server_address, mailbox.clone()));
     let serving = runtime.spawn(server.serve_async(WebSocketTransport::from_listener(listener)));
 
     let host = RemoteHost::websocket(&format!("ws://{address}")).with_credential(token.as_str());
-    let device = Device::remote_options(&host).init().map_err(|error| {
-        relaying.abort();
+    let connected = Device::remote_options(&host).init();
+    // The one connection that there will be has a task of its own.
+    relaying.abort();
+    let device = connected.map_err(|error| {
         serving.abort();
         no_connection(error)
     })?;
+    close(&entrance);
     let DispatchDevice::Remote(remote) = device.as_dispatch().clone() else {
         unreachable!("a remote host has remote devices");
     };
-    Ok(Link {
+    let link = Link {
         device,
         members,
         remote,
+        address,
         mailbox,
         control: Box::new(group),
-    })
+    };
+    link.ask(Request::StartPool, &[], &[])?;
+    Ok(link)
+}
+
+/// Lets no further connection in. Burn's server would end its sessions if its listener were dropped,
+/// so a filter drops every packet for that instead.
+#[cfg(target_os = "linux")]
+fn close(listener: &TcpListener) {
+    /// `BPF_RET | BPF_K`, with the number of bytes to keep.
+    const KEEP_NOTHING: socket2::SockFilter = socket2::SockFilter::new(0x06, 0, 0, 0);
+    // Where it stays open, it offers nothing without the token.
+    let _ = socket2::SockRef::from(listener).attach_filter(&[KEEP_NOTHING]);
+}
+
+#[cfg(not(target_os = "linux"))]
+fn close(_listener: &TcpListener) {}
+
+/// Makes this thread the first of a new pool. Whoever waits for the mesh may be holding every thread
+/// of rayon's global one.
+fn start_pool() -> Result<Reply, ExecutionError> {
+    let pool = rayon::ThreadPoolBuilder::new()
+        .num_threads(rayon::current_num_threads())
+        .thread_name(|index| format!("burn-shard-member-{index}"))
+        .use_current_thread()
+        .build()
+        .map_err(|error| no_connection(error).into_execution())?;
+    // It lives as long as its link, which is for good.
+    std::mem::forget(pool);
+    Ok(Reply::Done)
 }
 
 fn listen() -> io::Result<(TcpListener, SocketAddr)> {
@@ -213,6 +255,29 @@ fn answer<B: MemberBackend>(
         Request::Pieces => Ok(Reply::Pieces(
             inputs.iter().map(|input| client.pieces(input)).collect(),
         )),
+        Request::StartPool => start_pool(),
+        Request::Register(id, data) => {
+            return handles.register_handle(id, client.register_tensor_data(data));
+        }
+        Request::Send(parcel) => {
+            parcel.get_or_init(|| client.read(inputs.remove(0)));
+            return;
+        }
+        Request::Receive(id, parcel) => {
+            let tensor = match parcel.wait() {
+                Ok(data) => client.register_tensor_data(data.clone()),
+                Err(error) => client.register_failure(error),
+            };
+            return handles.register_handle(id, tensor);
+        }
+        Request::PlaceDeferredLater(targets) => {
+            for (tensor, target) in inputs.iter().zip(targets) {
+                if let Ok(Placement::Deferred) = client.placement(tensor) {
+                    let _ = client.place(tensor, target);
+                }
+            }
+            return;
+        }
         Request::GeneratorLater(access) => return client.with_generator(access),
         Request::PlaceLater(target) => return drop(client.place(&inputs[0], target)),
     };

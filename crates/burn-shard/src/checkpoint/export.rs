@@ -42,8 +42,8 @@ impl Export {
             .push((name.to_owned(), Source::Constant(values)));
     }
 
-    /// Puts a file beside the tensors. In a `config.json`, any `dtype` and `torch_dtype` are set to
-    /// those of the tensors.
+    /// Puts a file beside the tensors, or as `FOLDER/NAME` one level below. In a `config.json`, any
+    /// `dtype` and `torch_dtype` are set to those of the tensors.
     pub fn add_file(&mut self, name: &str, content: Vec<u8>) {
         self.files.push((name.to_owned(), content));
     }

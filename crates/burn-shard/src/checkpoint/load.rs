@@ -167,7 +167,13 @@ impl Checkpoint {
         for (index, record) in pairs {
             self.load_entry(&mut params.entries[index], record, adopts)?;
         }
-        if let Some((optimizer, state)) = optimizer.zip(state) {
+        if let Some((optimizer, mut state)) = optimizer.zip(state) {
+            for entry in &mut params.entries {
+                if let Some(state) = state.get_mut(entry.name()) {
+                    entry.keep_lasting_id();
+                    state.owner = Some(entry.lasting_id());
+                }
+            }
             optimizer.state = state;
             for (link, saved) in meshes(params).iter().zip(&self.manifest().random) {
                 link.control()?.set_generator(Generator {
@@ -215,7 +221,7 @@ impl Checkpoint {
             None if entry.frozen != record.frozen || elements(own()?) != elements(mask) => Err(entry.error(format!(
                 "{} of its elements are frozen in the module, and {} in the checkpoint, or not the same \
                  ones: say which are to be with `Checkpoint::with_frozen_set`",
-                entry.frozen_elements()?,
+                entry.frozen_elements(),
                 record.frozen_elements,
             ))),
             _ => Ok(()),
@@ -265,11 +271,8 @@ impl Checkpoint {
     ) -> Result<(), Error> {
         let (device, policy) = (entry.device(), entry.policy()?);
         if adopts && entry.role == Role::Weight {
-            let mask = record
-                .mask
-                .as_ref()
-                .map(|key| AnyTensor::upload(self.read(key)?, &device));
-            entry.set_mask(mask.transpose()?);
+            let mask = record.mask.as_ref().map(|key| self.read(key));
+            entry.set_mask(mask.transpose()?)?;
             entry.set_frozen(record.frozen);
         }
         if record.value.is_some() {

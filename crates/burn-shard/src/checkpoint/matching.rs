@@ -99,7 +99,7 @@ fn misfit(entry: &Entry, records: &[&ParamRecord]) -> Option<String> {
     let (record, own) = (records[0], entry.dtype());
     if let Some(other) = records.iter().find(|other| other.name != record.name) {
         return Some(format!(
-            "tied to `{}` in the module, but not in the checkpoint",
+            "tied to `{}` in the module, but not in the checkpoint: see `untie`",
             other.name
         ));
     }

@@ -4,6 +4,7 @@ mod convert;
 mod export;
 mod load;
 mod matching;
+mod merge;
 mod snapshot;
 
 use std::{
@@ -88,7 +89,7 @@ impl Checkpoints {
             .keep
             .map(|keep| NonZero::new(keep).ok_or_else(none))
             .transpose()?;
-        Ok(self.run.save(step, snapshot.draft, keep)?)
+        Ok(self.run.save(step, snapshot.into_draft(), keep)?)
     }
 
     /// Writes on another thread while training goes on. The snapshot does not see later steps.

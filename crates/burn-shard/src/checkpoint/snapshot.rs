@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use burn::{
     module::Module,
@@ -14,6 +14,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::{
     convert::{loaded_dtype, saved_dtype, saved_scalar},
     export::{Export, Source},
+    merge::Merge,
 };
 use crate::{
     Error, Optimizer, Placement,
@@ -28,7 +29,9 @@ use crate::{
 /// its own copy. Only the state of one of Burn's optimizers is copied, to the host.
 #[derive(Debug)]
 pub struct Snapshot {
-    pub(super) draft: Draft,
+    draft: Draft,
+    /// By the name of the weight.
+    merges: HashMap<String, Merge>,
 }
 
 /// The meshes that a module is on, in the order of its parameters.
@@ -58,12 +61,11 @@ impl Snapshot {
     }
 
     fn of_params(params: &Params) -> Result<Self, Error> {
-        let (mut snapshot, mut tensors) = (
-            Self {
-                draft: Draft::default(),
-            },
-            Vec::new(),
-        );
+        let mut snapshot = Self {
+            draft: Draft::default(),
+            merges: Merge::all_in(params),
+        };
+        let mut tensors = Vec::new();
         for entry in &params.entries {
             let param = &entry.fields[0].param;
             let dtype =
@@ -74,7 +76,7 @@ impl Snapshot {
             let mut record = ParamRecord::new(entry.name(), value.shape(), dtype);
             record.aliases = entry.names().skip(1).map(str::to_owned).collect();
             (record.buffer, record.frozen) = (entry.role != Role::Weight, entry.frozen);
-            record.frozen_elements = entry.frozen_elements()? as u64;
+            record.frozen_elements = entry.frozen_elements() as u64;
             record.value = Some(value_key(entry.name()));
             tensors.push((value_key(entry.name()), value));
             if let Some(mask) = entry.mask().filter(|_| !entry.frozen) {
@@ -184,6 +186,7 @@ impl Snapshot {
             Ok::<_, Error>(value_key(&param.name))
         };
         let (mut saved, mut constants) = (burn_shard_format::Export::default(), Vec::new());
+        let mut merged = Vec::new();
         for (name, source) in export.tensors {
             let mut tensor = ExportTensor::new(&name, format!("constant/{name}"));
             match source {
@@ -195,7 +198,13 @@ impl Snapshot {
                             key_of(&format!("{param}.lora.a"))?,
                             key_of(&format!("{param}.lora.b"))?,
                         );
-                        tensor.adapter = Some(Adapter { left, right, scale });
+                        match self.merges.get(&param) {
+                            Some(merge) => {
+                                tensor.value = format!("merged/{name}");
+                                merged.push((tensor.value.clone(), merge.clone(), scale));
+                            }
+                            None => tensor.adapter = Some(Adapter { left, right, scale }),
+                        }
                     }
                 }
             }
@@ -203,6 +212,9 @@ impl Snapshot {
         }
         if let Some(param) = params.iter().find(|param| !used.contains(&&param.name)) {
             return Err(Error::param(&param.name, "the export would leave it out"));
+        }
+        for (key, merge, scale) in merged {
+            merge.add_to(&mut self.draft, &key, scale);
         }
         for (name, content) in export.files {
             let (key, len) = (format!("file/{name}"), content.len());
@@ -219,6 +231,10 @@ impl Snapshot {
         )?;
         self.draft.manifest.export = Some(saved);
         Ok(self)
+    }
+
+    pub(super) fn into_draft(self) -> Draft {
+        self.draft
     }
 
     /// Adds tensors to the files `GROUP-MEMBER`, and returns the placement of each that is on a mesh.

@@ -9,14 +9,17 @@ mod recompute;
 
 use burn::{
     backend::Dispatch,
-    tensor::{FloatDType, Int, Tensor},
+    tensor::{FloatDType, Int, Tensor, module},
 };
 use burn_shard_kernels::{Causal, Gradient, Kernel, reference};
 
 use autodiff::{attach, can_attach, context};
 pub use recompute::recompute;
 
-use crate::tensor::{AnyTensor, run};
+use crate::{
+    bridge,
+    tensor::{AnyTensor, run},
+};
 
 /// `x × weightᵀ`, for a weight that is kept as `[out, in]`. Unlike with `matmul` and `transpose`, the
 /// weight's gradient comes out in the weight's own layout.
@@ -35,6 +38,16 @@ pub fn project(x: Tensor<2>, weight: Tensor<2>) -> Tensor<2> {
         vec![dx, x.map(|x| dy.transpose().matmul(x).into())]
     })
     .typed()
+}
+
+/// Burn's `embedding`, whose gradient is added up in at least `f32` on a plain device too. On a mesh,
+/// Burn's own does that.
+pub fn embedding(table: Tensor<2>, ids: Tensor<2, Int>) -> Tensor<3> {
+    let (device, dtype) = (table.device(), table.dtype());
+    if dtype.size() >= 4 || !table.is_tracked() || bridge::find(&device).is_some() {
+        return module::embedding(table, ids);
+    }
+    module::embedding(table.cast(FloatDType::F32), ids).cast(dtype)
 }
 
 /// `x` over its root mean square along the last dimension, times `weight`.

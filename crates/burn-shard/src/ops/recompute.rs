@@ -42,9 +42,7 @@ where
             .chain(values)
             .collect::<Vec<_>>()
     };
-    let inputs = Params::of(block)
-        .map(|params| tracked(&params))
-        .unwrap_or_default();
+    let inputs = tracked(&Params::of_fields(block));
     let is_here = |tensor: &AnyTensor| tensor.device() == device;
     if !inputs.iter().any(AnyTensor::is_tracked)
         || !inputs.iter().all(is_here)
@@ -126,7 +124,7 @@ where
 
 /// A clone of the block with these tensors in the fields of its weights.
 fn with_weights<M: Module>(block: &M, values: &[AnyTensor]) -> M {
-    let mut params = Params::of(block).expect("it was taken apart before");
+    let mut params = Params::of_fields(block);
     let weights = params
         .entries
         .iter_mut()

@@ -22,9 +22,9 @@ use crate::{
 
 /// Updates a module's weights, on a mesh or on a plain device.
 ///
-/// Its state follows the weights' slices and their moves. Fields that share a `ParamId` are one
-/// weight: they count once in the norm and get one update. Make one with [`AdamWConfig::init`], or
-/// from one of Burn's with [`Optimizer::new`].
+/// Its state follows the weights' slices and their moves. It is kept by name, so two modules that
+/// have a name in common need an optimizer each. A tied weight counts once in the norm and gets one
+/// update. Make one with [`AdamWConfig::init`], or from one of Burn's with [`Optimizer::new`].
 #[derive(Clone, Debug)]
 pub struct Optimizer {
     pub(crate) rule: Rule,
@@ -64,6 +64,14 @@ impl Optimizer {
         self
     }
 
+    /// Lets the module of the next step take over the state by name, although its weights are not
+    /// those that were stepped so far: for a model that was built anew and loaded.
+    pub fn hand_over(&mut self) {
+        for state in self.state.values_mut() {
+            state.owner = None;
+        }
+    }
+
     /// The L2 norm of all gradients at the last step that was taken, before clipping.
     pub fn grad_norm(&self) -> Option<f64> {
         self.grad_norm
@@ -84,7 +92,7 @@ impl Optimizer {
     ///
     /// Everything is checked before the first weight changes, and the error hands the module back:
     /// a loss or a gradient that is not finite, a gradient that does not fit its weight, gradients of
-    /// another module, no gradients at all, or a weight that `to_device` has cut off from its gradient.
+    /// another module, state of another module, no gradients at all, or a weight that `to_device` has cut off from its gradient.
     pub fn step<M: Module>(
         &mut self,
         lr: f64,
@@ -139,10 +147,11 @@ impl Optimizer {
         }
         let new = part.in_companion(entry, &old.shape())?.write(old, values)?;
         named.tensors.insert(key.to_owned(), new);
-        let state = self
+        let mut state = self
             .rule
             .state_from(named, &entry.shape)
             .map_err(|error| entry.error(error))?;
+        state.owner = self.state.get(entry.name()).and_then(|old| old.owner);
         self.state.insert(entry.name().to_owned(), state);
         Ok(())
     }

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use burn::{
+    module::ParamId,
     optim::{DynOptimizer, DynState, StateSink, StateSource},
     tensor::{Device, Tensor},
 };
@@ -41,6 +42,8 @@ impl fmt::Debug for Rule {
 pub(crate) struct State {
     /// The weight's.
     pub shape: Vec<usize>,
+    /// The weight's lasting id. Without one, it serves any weight of its name.
+    pub owner: Option<ParamId>,
     device: Device,
     values: Values,
 }
@@ -84,6 +87,7 @@ impl Rule {
         });
         values.map(|values| State {
             shape,
+            owner: None,
             device,
             values,
         })
@@ -139,6 +143,7 @@ impl Rule {
             weight,
             values.map(|values| State {
                 shape,
+                owner: None,
                 device,
                 values,
             }),
@@ -162,9 +167,7 @@ impl Rule {
                 time: *time,
             },
             (Self::Burn { optimizer, .. }, Values::Burn(inner)) => {
-                [&state.device, &device]
-                    .into_iter()
-                    .try_for_each(|end| check_size(&state.shape, end))?;
+                check_size(&state.shape, &state.device)?;
                 Values::Burn(optimizer.to_device_dyn(inner.clone(), &device))
             }
             _ => unreachable!("a state is made by its rule"),
@@ -238,6 +241,7 @@ impl Rule {
         };
         Ok(State {
             shape: shape.to_vec(),
+            owner: None,
             device,
             values,
         })
@@ -253,12 +257,12 @@ impl Values {
     }
 }
 
-/// Burn's optimizers move and read their state themselves, through the mesh's connection, and too
-/// large a message would end the device.
+/// Burn's optimizers read their state with `into_data`, and would panic at its limit.
 fn check_size(shape: &[usize], device: &Device) -> Result<(), Error> {
     const MAX_ELEMENTS: usize = (1 << 28) - (1 << 12);
     if shape.iter().product::<usize>() > MAX_ELEMENTS && bridge::find(device).is_some() {
-        let reason = "one of Burn's optimizers cannot take 1 GiB of state on or off a mesh; the fused AdamW can";
+        let reason =
+            "one of Burn's optimizers cannot take 1 GiB of state off a mesh; the fused AdamW can";
         return Err(Error::InvalidArgument(reason.to_owned()));
     }
     Ok(())

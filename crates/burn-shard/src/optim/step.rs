@@ -28,6 +28,8 @@ impl Optimizer {
         mut grads: Gradients,
     ) -> Result<(), Error> {
         let terms = std::mem::take(&mut grads.loss);
+        params.check_none_lost_its_adapter()?;
+        params.store_deferred();
         let updates = self.survey(params, grads)?;
         let squares = updates.iter().map(|update| update.grad.sum_squares());
         let numbers = read_numbers(squares.chain(terms).collect())?;
@@ -52,7 +54,7 @@ impl Optimizer {
         }
         for entry in params.entries.iter_mut().filter(|entry| entry.frozen) {
             if entry.fields.len() > 1 {
-                // Burn's own freezing may have reached only one field.
+                // Burn's own freezing may have reached only one field of a declared tie.
                 entry.set_frozen(true);
             }
             if let Some(state) = self.state.get_mut(entry.name()) {
@@ -84,6 +86,13 @@ impl Optimizer {
             let Some(grad) = grad else { continue };
             let grad = fitted(grad, entry)?;
             if let Some(state) = self.state.get_mut(entry.name()) {
+                if state.owner.is_some_and(|owner| owner != entry.lasting_id()) {
+                    return Err(entry.error(
+                        "the optimizer holds state of this name for another module's weight: give \
+                         each module its own optimizer, or call `Optimizer::hand_over` if this module \
+                         replaces that one",
+                    ));
+                }
                 if state.shape != entry.shape {
                     let (own, other) = (&entry.shape, &state.shape);
                     return Err(entry.error(format!(
@@ -119,6 +128,7 @@ impl Optimizer {
             // The state of Burn's optimizers takes the placement of the gradient.
             update.grad.place(Target::Weight);
         }
+        entry.keep_lasting_id();
         let (weight, context) = entry.take();
         let kept = entry.mask().map(|mask| (mask, weight.clone()));
         let state = self.state.remove(entry.name());
@@ -129,8 +139,10 @@ impl Optimizer {
         if update.home.is_some() {
             weight.place_as(update.home);
         }
-        self.state
-            .extend(state.map(|state| (entry.name().to_owned(), state)));
+        if let Some(mut state) = state {
+            state.owner = Some(entry.lasting_id());
+            self.state.insert(entry.name().to_owned(), state);
+        }
         entry.set(weight, &context);
     }
 }

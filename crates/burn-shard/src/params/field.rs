@@ -8,12 +8,29 @@ use burn::{
     tensor::{Device, Shape, Tensor, kind::Basic},
 };
 
+use super::{
+    notes::{self, Notes},
+    overlay::Overlay,
+};
 use crate::tensor::AnyTensor;
 
 pub(crate) struct Field {
     pub name: String,
     pub slot: Slot,
     pub param: Box<dyn AnyParam>,
+    /// What its slot is to hold, unless something else is there.
+    pub(super) overlay: Overlay,
+    /// Empty until they are read. Change them with [`Field::update_notes`].
+    pub notes: Notes,
+    /// Whether it is the table of Burn's `Embedding`.
+    pub(super) is_embedding: bool,
+}
+
+impl Field {
+    pub fn update_notes(&mut self, update: impl FnOnce(&mut Notes)) {
+        update(&mut self.notes);
+        self.param.write_notes(self.notes.clone());
+    }
 }
 
 /// What a `Param` has as its one reparameterization.
@@ -21,11 +38,12 @@ pub(crate) struct Field {
 pub(crate) enum Slot {
     Free,
     Overlay,
-    /// Another one, such as Burn's LoRA, by name.
-    Taken(String),
+    Lora,
+    /// One that we do not know, by name.
+    Other(String),
 }
 
-pub(crate) trait AnyParam {
+pub(crate) trait AnyParam: Any + Send {
     fn is_initialized(&self) -> bool;
 
     fn device(&self) -> Device;
@@ -39,6 +57,24 @@ pub(crate) trait AnyParam {
     fn set(&mut self, value: AnyTensor);
 
     fn set_trainable(&mut self, trainable: bool);
+
+    /// Burn's record of the user's wish, whatever the tensor says. It initialises the parameter.
+    fn was_left_trainable(&self) -> bool;
+
+    /// It takes effect at the next [`AnyParam::set`].
+    fn set_id(&mut self, id: ParamId);
+
+    fn boxed_clone(&self) -> Box<dyn AnyParam>;
+
+    /// Unless the other has another rank or kind.
+    fn become_clone_of(&mut self, other: &dyn AnyParam) -> bool;
+
+    fn read_notes(&self) -> Notes;
+
+    fn write_notes(&mut self, notes: Notes);
+
+    /// Whether Burn's records may have it in another layout.
+    fn has_save_mapper(&self) -> bool;
 
     /// A value in the layout that Burn's records have for this parameter.
     fn to_saved(&self, value: AnyTensor) -> AnyTensor;
@@ -54,11 +90,13 @@ pub(crate) trait AnyParam {
     fn take_param(&mut self) -> Option<Box<dyn Any>>;
 }
 
+#[derive(Clone)]
 pub(super) struct Typed<const D: usize, K: Basic>
 where
     Tensor<D, K>: Parameter,
 {
     id: ParamId,
+    shape: Vec<usize>,
     param: Option<Param<Tensor<D, K>>>,
     released: Option<ParamMapper<Tensor<D, K>>>,
 }
@@ -67,9 +105,10 @@ impl<const D: usize, K: Basic> Typed<D, K>
 where
     Tensor<D, K>: Parameter,
 {
-    pub fn new(param: &Param<Tensor<D, K>>) -> Self {
+    pub fn new(param: &Param<Tensor<D, K>>, shape: &[usize]) -> Self {
         Self {
             id: param.id,
+            shape: shape.to_vec(),
             param: Some(param.clone()),
             released: None,
         }
@@ -113,6 +152,44 @@ where
             .param
             .take()
             .map(|param| param.set_require_grad(trainable));
+    }
+
+    fn was_left_trainable(&self) -> bool {
+        let (id, _, mapper) = self.param().clone().consume();
+        let stand_in = Tensor::empty([1; D], &Device::flex());
+        let holding: Box<dyn Any> = Box::new(Param::from_mapped_value(id, stand_in, mapper));
+        let weight = holding.downcast::<Param<Tensor<D>>>();
+        weight.is_ok_and(|weight| weight.train().is_require_grad())
+    }
+
+    fn set_id(&mut self, id: ParamId) {
+        self.id = id;
+    }
+
+    fn boxed_clone(&self) -> Box<dyn AnyParam> {
+        Box::new(self.clone())
+    }
+
+    fn become_clone_of(&mut self, other: &dyn AnyParam) -> bool {
+        let Some(other) = (other as &dyn Any).downcast_ref::<Self>() else {
+            return false;
+        };
+        *self = other.clone();
+        true
+    }
+
+    fn read_notes(&self) -> Notes {
+        notes::read(self.param(), &self.shape).0
+    }
+
+    fn write_notes(&mut self, notes: Notes) {
+        let (_, own_mapper) = notes::read(self.param(), &self.shape);
+        let write = |param| notes::write(param, (notes, own_mapper));
+        self.param = self.param.take().map(write);
+    }
+
+    fn has_save_mapper(&self) -> bool {
+        notes::read(self.param(), &self.shape).1.is_some()
     }
 
     fn to_saved(&self, value: AnyTensor) -> AnyTensor {

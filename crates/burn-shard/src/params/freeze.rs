@@ -1,12 +1,14 @@
 //! The frozen elements of a weight are a set. It is kept as Burn's own flag where it is empty or
 //! full, so that a wholly frozen weight has no gradient, and otherwise as a mask.
 
+use std::sync::Arc;
+
 use burn::{
-    module::ParamGroup,
+    module::{ParamGroup, ParamId},
     tensor::{Device, TensorData},
 };
 
-use super::{Entry, Params, Part, Role, checked_data};
+use super::{Entry, Params, Part, Role, Slot, checked_data};
 use crate::{Error, tensor::AnyTensor};
 
 impl Params {
@@ -21,7 +23,7 @@ impl Params {
         }
         for index in selected {
             self.entries[index].set_frozen(frozen);
-            self.entries[index].set_mask(None);
+            self.entries[index].set_mask(None)?;
         }
         Ok(())
     }
@@ -53,16 +55,37 @@ impl Params {
     fn set_frozen_set(&mut self, index: usize, set: TensorData) -> Result<(), Error> {
         let entry = &self.entries[index];
         let count = set.iter::<bool>().filter(|frozen| *frozen).count();
-        let (is_full, mut mask) = (count == entry.elements(), None);
+        let is_full = count == entry.elements();
+        let is_partial = count > 0 && !is_full;
         if is_full {
             self.check_leaves_work(&[index])?;
-        } else if count > 0 {
+        } else if is_partial {
             entry.check_maskable()?;
-            mask = Some(AnyTensor::upload(set, &entry.device())?);
         }
+        self.entries[index].set_mask(is_partial.then_some(set))?;
         self.entries[index].set_frozen(is_full);
-        self.entries[index].set_mask(mask);
         Ok(())
+    }
+
+    /// Burn's `apply_lora` freezes a matrix that has a mask, and drops the adapter that it made for it.
+    pub fn check_none_lost_its_adapter(&self) -> Result<(), Error> {
+        if !self.fields().any(|(_, field)| field.slot == Slot::Lora) {
+            return Ok(());
+        }
+        let was_passed_over = |entry: &&Entry| {
+            entry.frozen
+                && entry.shape.len() == 2
+                && entry.mask().is_some()
+                && entry.fields[0].slot == Slot::Overlay
+                && !entry.name().contains(".lora.")
+        };
+        match self.weights().find(was_passed_over) {
+            Some(entry) => Err(entry.error(
+                "it was frozen in part, so Burn's `apply_lora` gave it no adapter: call \
+                 `unfreeze_matching` on it before `apply_lora`, or `freeze_matching` to do without",
+            )),
+            None => Ok(()),
+        }
     }
 
     fn check_leaves_work(&self, to_freeze: &[usize]) -> Result<(), Error> {
@@ -81,10 +104,87 @@ impl Params {
 }
 
 impl Entry {
+    /// True where a partly frozen weight is frozen.
+    pub fn mask(&self) -> Option<&AnyTensor> {
+        self.fields[0].overlay.mask.as_ref().map(|(_, mask)| mask)
+    }
+
+    /// [`Entry::check_maskable`] must have passed.
+    pub fn set_mask(&mut self, mask: Option<TensorData>) -> Result<(), Error> {
+        let noted = mask.map(|mask| (ParamId::new(), Arc::new(mask.convert::<bool>())));
+        let on_device = self.upload_mask(&noted)?;
+        for field in &mut self.fields {
+            field.overlay.mask = on_device.clone();
+            if field.notes.mask.is_some() || noted.is_some() {
+                field.update_notes(|notes| notes.mask = noted.clone());
+            }
+        }
+        Ok(())
+    }
+
+    fn upload_mask(
+        &self,
+        noted: &Option<(ParamId, Arc<TensorData>)>,
+    ) -> Result<Option<(ParamId, AnyTensor)>, Error> {
+        let Some((id, mask)) = noted else {
+            return Ok(None);
+        };
+        let mask = AnyTensor::upload(TensorData::clone(mask), &self.device())?;
+        Ok(Some((*id, mask)))
+    }
+
+    /// Makes a field's overlay and its notes agree again after Burn's own calls, of which some drop the
+    /// overlay and some load another mask into it.
+    pub(super) fn recover_mask(&mut self) -> Result<(), Error> {
+        let field = &self.fields[0];
+        let noted_id = field.notes.mask.as_ref().map(|(id, _)| *id);
+        match &field.overlay.mask {
+            Some((id, mask)) if Some(*id) != noted_id => self.set_mask(Some(mask.download()?))?,
+            Some((_, mask)) if mask.device() == self.device() => {}
+            _ if self.check_mask_fits().is_err() => {}
+            _ => self.fields[0].overlay.mask = self.upload_mask(&field.notes.mask)?,
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_mask_fits(&self) -> Result<(), Error> {
+        match &self.fields[0].notes.mask {
+            Some((_, mask)) if mask.shape().as_slice() != self.shape => Err(self.error(format!(
+                "it was frozen in part with the shape {:?}, and now has {:?}: call `unfreeze_matching` \
+                 on it, and freeze it anew",
+                mask.shape().as_slice(),
+                self.shape
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn check_maskable(&self) -> Result<(), Error> {
+        for field in &self.fields {
+            let other = match &field.slot {
+                Slot::Free | Slot::Overlay => continue,
+                Slot::Lora => "lora",
+                Slot::Other(name) => name,
+            };
+            return Err(self.error(format!(
+                "it cannot be frozen in part, because it has the reparameterization `{other}`"
+            )));
+        }
+        Ok(())
+    }
+
+    pub fn frozen_elements(&self) -> usize {
+        match &self.fields[0].notes.mask {
+            _ if self.frozen => self.elements(),
+            Some((_, mask)) => mask.iter::<bool>().filter(|frozen| *frozen).count(),
+            None => 0,
+        }
+    }
+
     fn frozen_set(&self) -> Result<TensorData, Error> {
-        match self.mask() {
+        match &self.fields[0].notes.mask {
             _ if self.role != Role::Weight => Err(self.error("it is a buffer, not a weight")),
-            Some(mask) if !self.frozen => mask.download(),
+            Some((_, mask)) if !self.frozen => Ok(TensorData::clone(mask)),
             _ => Ok(TensorData::new(
                 vec![self.frozen; self.elements()],
                 self.shape.clone(),

@@ -1,14 +1,18 @@
 //! A module's parameters by name. Whatever reads or changes a module takes it apart into [`Params`],
 //! in which a tied weight is one [`Entry`], and puts it together again.
 
+mod constants;
 mod field;
 mod freeze;
 mod moves;
 mod named;
+mod notes;
 mod overlay;
 mod part;
 mod select;
+mod slots;
 mod table;
+mod ties;
 mod view;
 mod walk;
 
@@ -17,7 +21,7 @@ use burn::{
     tensor::{DType, Device},
 };
 
-pub(crate) use field::{Field, Slot};
+pub(crate) use field::{AnyParam, Field, Slot};
 pub use moves::Policy;
 pub(crate) use moves::shard;
 pub use named::NamedParams;
@@ -29,6 +33,7 @@ pub use view::View;
 
 use crate::{Error, tensor::AnyTensor};
 
+#[derive(Default)]
 pub(crate) struct Params {
     /// In the order in which a visit first meets them.
     pub entries: Vec<Entry>,
@@ -45,32 +50,55 @@ pub(crate) enum Role {
     Table,
 }
 
-/// A weight or a buffer, with every field that shares its id.
+/// A weight or a buffer, with every field that holds it.
 pub(crate) struct Entry {
     pub id: ParamId,
     pub role: Role,
     pub shape: Vec<usize>,
-    /// A weight is frozen if any of its fields is.
     pub frozen: bool,
     /// Whether it is the result of an op, and so cut off from its gradient.
     pub stranded: bool,
     pub fields: Vec<Field>,
-    /// True where a partly frozen weight is frozen.
-    mask: Option<AnyTensor>,
-    mask_changed: bool,
-    /// What a view adds to each use.
-    per_use: Option<PerUse>,
+    /// Whether it has been given a value since it was taken out.
+    is_changed: bool,
 }
 
 impl Params {
     /// Initialises nothing.
     pub fn of<M: Module>(module: &M) -> Result<Self, Error> {
+        let params = Self::with_notes(module)?.join_ties()?;
+        params.entries.iter().try_for_each(Entry::check_mask_fits)?;
+        Ok(params)
+    }
+
+    /// With an entry for each field, tied or not, and without notes. That is enough for what only
+    /// passes the module's own tensors on.
+    pub fn of_fields<M: Module>(module: &M) -> Self {
         walk::collect(module)
+    }
+
+    /// With an entry for each field, tied or not.
+    fn with_notes<M: Module>(module: &M) -> Result<Self, Error> {
+        let mut params = Self::of_fields(module);
+        for entry in &mut params.entries {
+            entry.fields[0].notes = entry.fields[0].param.read_notes();
+            entry.recover_mask()?;
+        }
+        Ok(params)
     }
 
     /// Lets `change` be the only holder of the module's tensors, so that it can free them one by
     /// one or update them in place. It must check all that it can before it changes anything.
     pub fn edit<M: Module, R>(
+        module: &mut M,
+        change: impl FnOnce(&mut Self) -> Result<R, Error>,
+    ) -> Result<R, Error> {
+        Self::of(module)?.edit_in(module, change)
+    }
+
+    /// Like [`Params::edit`], with the module that these came from.
+    pub fn edit_in<M: Module, R>(
+        self,
         module: &mut M,
         change: impl FnOnce(&mut Self) -> Result<R, Error>,
     ) -> Result<R, Error> {
@@ -81,9 +109,8 @@ impl Params {
                 *self.0 = walk::put(&mut self.1, self.0.clone());
             }
         }
-        let params = Self::of(module)?;
-        *module = walk::hollow(module.clone(), &params.ids(Role::Running));
-        let mut taken = PutBack(module, params);
+        *module = walk::hollow(module.clone(), &self.ids(Role::Running));
+        let mut taken = PutBack(module, self);
         change(&mut taken.1)
     }
 
@@ -96,6 +123,20 @@ impl Params {
         self.entries
             .iter()
             .filter(|entry| entry.role == Role::Weight)
+    }
+
+    /// In the order of a visit.
+    pub fn fields(&self) -> impl Iterator<Item = (&Entry, &Field)> {
+        self.order.iter().map(|(entry, alias)| {
+            let entry = &self.entries[*entry];
+            (entry, &entry.fields[*alias])
+        })
+    }
+
+    /// Adds an entry of one field.
+    fn push(&mut self, entry: Entry) {
+        self.order.push((self.entries.len(), 0));
+        self.entries.push(entry);
     }
 
     fn ids(&self, role: Role) -> Vec<ParamId> {
@@ -172,6 +213,7 @@ impl Entry {
             field.param.set_trainable(trainable);
         }
         self.stranded = false;
+        self.is_changed = true;
     }
 
     /// Sets a value in the place of the present one.
@@ -193,41 +235,18 @@ impl Entry {
         }
     }
 
-    pub fn mask(&self) -> Option<&AnyTensor> {
-        self.mask.as_ref()
+    /// What tells this weight from another module's of the same name, also after `load_file` has
+    /// replaced its id.
+    pub fn lasting_id(&self) -> ParamId {
+        self.fields[0].notes.first_id.unwrap_or(self.id)
     }
 
-    /// [`Entry::check_maskable`] must have passed.
-    pub fn set_mask(&mut self, mask: Option<AnyTensor>) {
-        self.mask_changed |= self.mask.is_some() || mask.is_some();
-        self.mask = mask;
-    }
-
-    pub fn check_maskable(&self) -> Result<(), Error> {
-        match self
-            .fields
-            .iter()
-            .find(|field| matches!(field.slot, Slot::Taken(_)))
-        {
-            Some(Field {
-                slot: Slot::Taken(other),
-                ..
-            }) => Err(self.error(format!(
-                "it cannot be frozen in part, because it has the reparameterization `{other}`"
-            ))),
-            _ => Ok(()),
+    pub fn keep_lasting_id(&mut self) {
+        let id = Some(self.lasting_id());
+        for field in &mut self.fields {
+            if field.notes.first_id != id {
+                field.update_notes(|notes| notes.first_id = id);
+            }
         }
-    }
-
-    pub fn frozen_elements(&self) -> Result<usize, Error> {
-        Ok(match &self.mask {
-            _ if self.frozen => self.elements(),
-            Some(mask) => mask
-                .download()?
-                .iter::<bool>()
-                .filter(|frozen| *frozen)
-                .count(),
-            None => 0,
-        })
     }
 }

@@ -37,26 +37,42 @@ impl Entry {
         let placement = (is_matrix && self.is_initialized()).then(|| self.value().placement());
         Ok(match placement.transpose()?.flatten() {
             Some(Placement::Replicated) => Policy::Whole,
+            Some(Placement::Deferred) => self.fields[0].notes.policy,
             _ => Policy::Stored,
         })
     }
 
-    pub(crate) fn set_policy(&self, policy: Policy) {
+    pub(crate) fn set_policy(&mut self, mut policy: Policy) {
         if bridge::find(&self.device()).is_some() {
             self.value().place(policy.target());
+        } else {
+            policy = Policy::default();
+        }
+        for field in &mut self.fields {
+            if field.notes.policy != policy {
+                field.update_notes(|notes| notes.policy = policy);
+            }
         }
     }
 
     fn move_to(&mut self, device: &Device, policy: Option<Policy>) -> Result<(), Error> {
         let policy = policy.map_or_else(|| self.policy(), Ok)?;
-        let mask = self.mask().map(|mask| mask.on(device)).transpose()?;
+        let mask = match &self.fields[0].overlay.mask {
+            Some((id, mask)) => Some((*id, mask.on(device)?)),
+            None => None,
+        };
         let value = self.value().on(device)?;
-        mask.iter().for_each(|mask| mask.place(Target::Weight));
+        if let Some((_, mask)) = &mask {
+            mask.place(Target::Weight);
+        }
         value.place(policy.target());
         // Reports a failure by name, and keeps a lazy model from being queued whole.
         value.placement()?;
         self.set(value, &self.device());
-        self.set_mask(mask);
+        self.set_policy(policy);
+        for field in &mut self.fields {
+            field.overlay.mask = mask.clone();
+        }
         Ok(())
     }
 }
@@ -70,6 +86,7 @@ impl Params {
         policy: Option<Policy>,
     ) -> Result<(), Error> {
         for entry in indices.iter().map(|index| &self.entries[*index]) {
+            entry.check_frozen_together()?;
             if !matches!(entry.dtype(), DType::QFloat(_)) || bridge::find(device).is_some() {
                 AnyTensor::check_dtype(entry.dtype(), device)
                     .map_err(|error| entry.error(error))?;
@@ -87,12 +104,26 @@ impl Params {
         self.move_entries(&self.select(group)?, device, None)
     }
 
-    pub(super) fn set_policy(&self, group: &ParamGroup, policy: Policy) -> Result<(), Error> {
+    pub(super) fn set_policy(&mut self, group: &ParamGroup, policy: Policy) -> Result<(), Error> {
         let selected = self.select_weights(group)?;
         selected
             .into_iter()
             .for_each(|index| self.entries[index].set_policy(policy));
         Ok(())
+    }
+
+    /// Stores what Burn's own calls, such as `load_file`, have left on a mesh as host data or as a
+    /// recipe. An update would see only to the weights that it changes.
+    pub fn store_deferred(&self) {
+        let is_at_rest = |entry: &&Entry| entry.role != Role::Running && entry.is_initialized();
+        let entries: Vec<_> = self.entries.iter().filter(is_at_rest).collect();
+        for run in entries.chunk_by(|a, b| a.device() == b.device()) {
+            if let Some(link) = bridge::find(&run[0].device()) {
+                let home =
+                    |entry: &&Entry| (entry.value().0, entry.fields[0].notes.policy.target());
+                link.place_deferred_later(run.iter().map(home).collect());
+            }
+        }
     }
 }
 
@@ -102,10 +133,10 @@ pub(super) fn move_all<M: Module>(
     device: &Device,
     policy: Option<Policy>,
 ) -> Result<(), Error> {
-    let mut params = Params::edit(module, |params| {
+    Params::edit(module, |params| {
         params.move_entries(&Vec::from_iter(0..params.entries.len()), device, policy)
-    })
-    .and_then(|()| Params::of(module))?;
+    })?;
+    let mut params = Params::of_fields(module);
     // Only `to_device` reaches the plain `Tensor` fields of a module, which no visitor sees. It
     // would cut weights off from their gradients, so they are out of the module meanwhile.
     let moved = walk::hollow(module.clone(), &params.ids(Role::Running)).to_device(device);

@@ -1,19 +1,23 @@
 use burn::{
-    module::{Module, ParamGroup},
+    module::{Module, ParamGroup, Quantizer},
     tensor::{Device, FloatDType, Tensor, TensorData},
 };
 
-use super::{ParamTable, Params, Part, Policy, View, moves};
+use super::{ParamTable, Params, Part, Policy, Role, View, moves, view::Constants};
 use crate::{
-    Error, Perturbed,
+    Error, Perturbed, bridge,
     tensor::{AnyTensor, read_numbers},
 };
 
 /// Lists, reads, edits, freezes and moves the parameters of any module by name, on a mesh or on a
 /// plain device.
 ///
-/// A name is a parameter's path in the module, and fields that share a `ParamId` are one weight with
-/// several names. A call that fails names the parameter, and leaves the module as it was.
+/// A name is a parameter's path in the module. A call that fails names the parameter, and leaves the
+/// module as it was.
+///
+/// Fields that are clones of one `Param` are *tied*: one weight with several names. If they have come
+/// to differ, as an EMA or a frozen teacher does, a call fails until you [tie](NamedParams::tie) or
+/// [untie](NamedParams::untie) them.
 ///
 /// ```
 /// use burn::{nn::LinearConfig, prelude::*};
@@ -76,14 +80,14 @@ pub trait NamedParams: Module {
     ///
     /// It is an error to leave nothing to train: exclude what is to stay from the group.
     fn freeze_matching(&mut self, group: ParamGroup) -> Result<(), Error> {
-        Params::edit(self, |params| params.set_group_frozen(&group, true))?;
+        set_group_frozen(self, &group, true)?;
         *self = self.clone().freeze_group(group);
         Ok(())
     }
 
     /// Makes every element of the weights in the group trainable, and turns its flags on.
     fn unfreeze_matching(&mut self, group: ParamGroup) -> Result<(), Error> {
-        Params::edit(self, |params| params.set_group_frozen(&group, false))?;
+        set_group_frozen(self, &group, false)?;
         *self = self.clone().unfreeze_group(group);
         Ok(())
     }
@@ -104,6 +108,22 @@ pub trait NamedParams: Module {
         Params::edit(self, |params| params.freeze_where(name, mask.into()))
     }
 
+    /// Makes two fields one weight: `other` becomes a clone of `source`, whatever it held.
+    ///
+    /// A clone alone ties them too. This also declares the tie, so that freezing one of the fields with
+    /// Burn's own calls freezes the weight, and is no error.
+    fn tie(&mut self, source: &str, other: &str) -> Result<(), Error> {
+        Params::with_notes(self)?.edit_in(self, |params| params.tie(source, other))
+    }
+
+    /// Makes the fields in the group independent of their clones outside it, by giving them new ids.
+    /// They keep their values, what is frozen, and their ties among themselves.
+    ///
+    /// Call it on a copy that is to go its own way, such as an EMA, a teacher or a target network.
+    fn untie(&mut self, group: ParamGroup) -> Result<(), Error> {
+        Params::with_notes(self)?.edit_in(self, |params| params.untie(&group))
+    }
+
     /// Moves the module to a plain device or a mesh's, one weight at a time.
     ///
     /// Unlike Burn's `to_device`, it keeps every weight trainable or frozen as it was, and tied. Ids,
@@ -121,17 +141,42 @@ pub trait NamedParams: Module {
 
     /// Sets what members keep of the weights in the group. On a plain device there is no difference.
     fn set_policy(&mut self, group: ParamGroup, policy: Policy) -> Result<(), Error> {
-        Params::of(self)?.set_policy(&group, policy)
+        Params::edit(self, |params| params.set_policy(&group, policy))
     }
 
     /// The module with each weight cast at each use, for mixed precision. On a mesh the cast comes
-    /// before the gather. The weights and their gradients keep their own dtype. A module with running
-    /// statistics is refused.
+    /// before the gather. The weights and their gradients keep their own dtype.
+    ///
+    /// A module with running statistics is refused. So is one with a plain float `Tensor` as a field,
+    /// which Burn lets nobody cast.
     fn in_precision(&self, dtype: FloatDType) -> Result<View<'_, Self>, Error> {
-        View::in_precision(self, dtype)
+        View::in_precision(self, dtype, Constants::Refuse)
     }
 
-    /// The module with each weight that is elsewhere brought to this device at each use.
+    /// Like [`NamedParams::in_precision`], for a module that sees to the dtype of its plain `Tensor`
+    /// fields itself.
+    fn weights_in_precision(&self, dtype: FloatDType) -> Result<View<'_, Self>, Error> {
+        View::in_precision(self, dtype, Constants::Leave)
+    }
+
+    /// Burn's `quantize_weights`, with an error where that would panic: on a mesh, which holds no
+    /// quantized tensors.
+    fn try_quantize_weights(&mut self, quantizer: &mut Quantizer) -> Result<(), Error> {
+        let params = Params::of_fields(self);
+        for entry in params.entries.iter().filter(|e| e.role != Role::Table) {
+            if quantizer.group.matches(&entry.id, Some(entry.name()))
+                && bridge::find(&entry.device()).is_some()
+            {
+                return Err(entry
+                    .error("a mesh holds no quantized tensors: `move_to` a plain device first"));
+            }
+        }
+        *self = self.clone().quantize_weights(quantizer);
+        Ok(())
+    }
+
+    /// The module with each weight that is elsewhere brought to this device at each use. Its plain
+    /// `Tensor` fields and its integer buffers are copied there at once.
     fn on_device(&self, device: &Device) -> Result<View<'_, Self>, Error> {
         View::on_device(self, device)
     }
@@ -148,6 +193,16 @@ pub trait NamedParams: Module {
 }
 
 impl<M: Module> NamedParams for M {}
+
+/// It takes a module with a mask that no longer fits its weight, because it is the way to remove one.
+fn set_group_frozen<M: Module>(
+    module: &mut M,
+    group: &ParamGroup,
+    frozen: bool,
+) -> Result<(), Error> {
+    let params = Params::with_notes(module)?.join_ties()?;
+    params.edit_in(module, |params| params.set_group_frozen(group, frozen))
+}
 
 impl Params {
     fn edit_part(

@@ -1,7 +1,7 @@
-//! The reparameterization that carries a weight's mask and, in a view, what is done at each use.
-//! A `Param` has room for only one, so it does both.
+//! The reparameterization that masks a weight's gradient and, in a view, converts the weight at each
+//! use. A `Param` has room for only one, so it does both.
 
-use std::{cell::Cell, collections::HashMap, vec};
+use std::{cell::Cell, iter};
 
 use burn::{
     module::{
@@ -23,8 +23,8 @@ pub(super) const NAME: &str = "frozen_elements";
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Overlay {
-    mask: Option<(ParamId, AnyTensor)>,
-    per_use: Vec<PerUse>,
+    pub mask: Option<(ParamId, AnyTensor)>,
+    pub per_use: Vec<PerUse>,
 }
 
 /// A step from a weight to what a forward pass reads.
@@ -42,12 +42,20 @@ impl PerUse {
             Self::AddNoise(noise) => {
                 let kept = mask.map(|mask| (mask, weight.clone()));
                 let noisy = run(Kernel::AddNoise(*noise), [weight]).remove(0);
-                kept.into_iter()
-                    .fold(noisy, |noisy, (mask, kept)| noisy.replace_where(mask, kept))
+                match kept {
+                    Some((mask, kept)) => noisy.replace_where(mask, kept),
+                    None => noisy,
+                }
             }
             Self::Move(device) => weight.float().to_device(device).into(),
             Self::Cast(dtype) => weight.float().cast(*dtype).into(),
         }
+    }
+}
+
+impl Overlay {
+    pub fn is_empty(&self) -> bool {
+        self.mask.is_none() && self.per_use.is_empty()
     }
 }
 
@@ -56,11 +64,14 @@ impl Reparameterization for Overlay {
 
     fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
         let mask = self.mask.as_ref().map(|(_, mask)| mask);
-        let weight = mask.into_iter().fold(base.into(), ops::mask_gradient);
-        self.per_use
-            .iter()
-            .fold(weight, |weight, step| step.apply(weight, mask))
-            .typed()
+        let mut weight = base.into();
+        if let Some(mask) = mask {
+            weight = ops::mask_gradient(weight, mask);
+        }
+        for step in &self.per_use {
+            weight = step.apply(weight, mask);
+        }
+        weight.typed()
     }
 }
 
@@ -82,21 +93,24 @@ macro_rules! as_param {
 
 impl Module for Overlay {
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
-        if let Some((id, mask)) = &self.mask {
+        if let Exchange::Wanted = EXCHANGE.take() {
+            EXCHANGE.set(Exchange::Found(self.clone()));
+        } else if let Some((id, mask)) = &self.mask {
             as_param!(*id, mask, |param| visitor.visit_bool(&param));
         }
     }
 
     fn map<M: ModuleMapper>(mut self, mapper: &mut M) -> Self {
-        if let Some(patch) = PENDING.take() {
-            return patch.applied_to(self);
+        if let Exchange::Replacement(overlay) = EXCHANGE.take() {
+            return overlay;
         }
-        if let Some((id, mask)) = &mut self.mask {
-            *mask = as_param!(*id, mask, |param| AnyTensor::from(
-                mapper.map_bool(param).val()
-            ))
-            .plain();
-        }
+        // A mask that a record replaces gets the record's id, which shows that the notes are behind.
+        self.mask = self.mask.map(|(id, mask)| {
+            as_param!(id, mask, |param| {
+                let param = mapper.map_bool(param);
+                (param.id, AnyTensor::from(param.val()).plain())
+            })
+        });
         self
     }
 
@@ -129,50 +143,48 @@ impl Module for Overlay {
     }
 }
 
-/// A change to one field's overlay.
-pub(super) struct Patch {
-    /// The new mask or its removal, with an id.
-    pub mask: Option<Option<(ParamId, AnyTensor)>>,
-    pub per_use: Option<PerUse>,
-}
-
-impl Patch {
-    fn is_empty(&self) -> bool {
-        self.mask.is_none() && self.per_use.is_none()
-    }
-
-    fn applied_to(self, mut overlay: Overlay) -> Overlay {
-        overlay.mask = self.mask.unwrap_or(overlay.mask);
-        overlay.per_use.extend(self.per_use);
-        overlay
-    }
+#[derive(Default)]
+enum Exchange {
+    #[default]
+    None,
+    Wanted,
+    Found(Overlay),
+    Replacement(Overlay),
 }
 
 thread_local! {
-    /// Burn can fill a free slot, but keeps whatever is in a taken one. It does call the overlay's
-    /// `map` straight after the weight's, so a patch waits here between the two.
-    static PENDING: Cell<Option<Patch>> = const { Cell::new(None) };
+    /// Burn neither shows what is in a slot nor replaces it. It does visit and map an overlay straight
+    /// after its weight, so the two meet here.
+    static EXCHANGE: Cell<Exchange> = const { Cell::new(Exchange::None) };
 }
 
-/// Applies a patch to each float field, in the order of a visit.
-pub(super) fn patch<M: Module>(module: M, mut patches: Vec<(Slot, Patch)>) -> M {
-    if patches.iter().all(|(_, patch)| patch.is_empty()) {
-        return module;
-    }
-    // The fields of a tied weight get one id for their mask.
-    let mut ids = HashMap::new();
-    for (id, _) in patches
-        .iter_mut()
-        .filter_map(|(_, patch)| patch.mask.as_mut()?.as_mut())
-    {
-        *id = *ids.entry(*id).or_insert_with(ParamId::new);
-    }
-    module.apply_reparameterization(Patcher(patches.into_iter()))
+/// Makes the overlay that is visited next hand itself to [`found`], instead of showing its mask.
+pub(super) fn want() {
+    EXCHANGE.set(Exchange::Wanted);
 }
 
-struct Patcher(vec::IntoIter<(Slot, Patch)>);
+pub(super) fn found() -> Overlay {
+    match EXCHANGE.take() {
+        Exchange::Found(overlay) => overlay,
+        _ => Overlay::default(),
+    }
+}
 
-impl Reparameterizer for Patcher {
+/// Gives each float field, in the order of a visit, its overlay.
+pub(super) fn install<M: Module>(module: M, overlays: impl Iterator<Item = (Slot, Overlay)>) -> M {
+    let module = module.apply_reparameterization(Installer(overlays));
+    EXCHANGE.take();
+    module
+}
+
+/// Leaves every overlay in its slot, with nothing to do.
+pub(super) fn clear<M: Module>(module: M) -> M {
+    install(module, iter::repeat((Slot::Overlay, Overlay::default())))
+}
+
+struct Installer<I>(I);
+
+impl<I: Iterator<Item = (Slot, Overlay)>> Reparameterizer for Installer<I> {
     type Reparam = Overlay;
 
     fn reparameterize<const D: usize>(
@@ -180,12 +192,10 @@ impl Reparameterizer for Patcher {
         _path: &str,
         param: Param<Tensor<D>>,
     ) -> (Param<Tensor<D>>, Option<Overlay>) {
-        match self.0.next().filter(|(_, patch)| !patch.is_empty()) {
-            Some((Slot::Free, patch)) => {
-                return (param, Some(patch.applied_to(Overlay::default())));
-            }
-            Some((Slot::Overlay, patch)) => PENDING.set(Some(patch)),
-            Some((Slot::Taken(_), _)) | None => {}
+        match self.0.next() {
+            Some((Slot::Free, overlay)) if !overlay.is_empty() => return (param, Some(overlay)),
+            Some((Slot::Overlay, overlay)) => EXCHANGE.set(Exchange::Replacement(overlay)),
+            _ => {}
         }
         (param, None)
     }

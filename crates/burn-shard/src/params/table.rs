@@ -18,7 +18,7 @@ pub struct ParamTable(Vec<ParamInfo>);
 pub struct ParamInfo {
     /// Its path in the module.
     pub name: String,
-    /// The paths of the other fields that share it.
+    /// The paths of the other fields that are tied to it.
     pub aliases: Vec<String>,
     /// Burn's id.
     pub id: ParamId,
@@ -73,7 +73,7 @@ impl ParamInfo {
             is_initialized,
             placement,
             member_bytes,
-            frozen_elements: entry.frozen_elements()?,
+            frozen_elements: entry.frozen_elements(),
             is_buffer: entry.role != Role::Weight,
         })
     }

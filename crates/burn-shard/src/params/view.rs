@@ -1,12 +1,16 @@
-use std::{marker::PhantomData, ops::Deref};
+use std::{marker::PhantomData, ops::Deref, sync::Once};
 
 use burn::{
     module::Module,
     tensor::{DType, Device, FloatDType},
 };
 
-use super::{Entry, Params, PerUse, Role, Slot};
-use crate::{Error, tensor::AnyTensor};
+use super::{
+    Entry, Params, PerUse, Role, Slot, constants,
+    slots::{self, FetchingAdapter},
+    walk,
+};
+use crate::{Error, bridge, tensor::AnyTensor};
 
 /// A module whose weights are converted each time that they are used. It dereferences to the
 /// module's own type, and its gradients are those of the module that it borrows.
@@ -26,61 +30,114 @@ impl<M> Deref for View<'_, M> {
     }
 }
 
+/// What a view in another precision does about float fields that are no parameters.
+#[derive(PartialEq)]
+pub(super) enum Constants {
+    Refuse,
+    Leave,
+}
+
 impl<'a, M: Module> View<'a, M> {
-    pub(super) fn in_precision(module: &'a M, dtype: FloatDType) -> Result<Self, Error> {
-        let mut params = Params::of(module)?;
-        for entry in params
-            .entries
-            .iter_mut()
-            .filter(|entry| entry.role != Role::Table)
-        {
-            if entry.dtype() != DType::from(dtype) {
-                if entry.role == Role::Running {
-                    return Err(entry.error("running statistics are not cast, so their layer would mix dtypes: take the view of the other submodules"));
-                }
-                AnyTensor::check_dtype(dtype.into(), &entry.device())
-                    .map_err(|e| entry.error(e))?;
+    fn new(module: M) -> Self {
+        Self {
+            module,
+            source: PhantomData,
+        }
+    }
+
+    pub(super) fn in_precision(
+        module: &'a M,
+        dtype: FloatDType,
+        constants: Constants,
+    ) -> Result<Self, Error> {
+        let mut params = Params::of_fields(module);
+        let mut casts = false;
+        for entry in &mut params.entries {
+            if entry.role == Role::Table || entry.dtype() == DType::from(dtype) {
+                continue;
+            }
+            if entry.role == Role::Running {
+                return Err(entry.error("running statistics are not cast, so their layer would mix dtypes: take the view of the other submodules"));
+            }
+            AnyTensor::check_dtype(dtype.into(), &entry.device()).map_err(|e| entry.error(e))?;
+            warn_of_narrow_sums(entry, dtype);
+            casts = true;
+            // Burn's adapter casts its weight to the dtype of its factors, at each use.
+            if entry.fields[0].slot != Slot::Lora {
                 entry.at_each_use(PerUse::Cast(dtype));
             }
         }
-        Ok(Self {
-            module: params.into_clone_of(module),
-            source: PhantomData,
-        })
+        if casts
+            && constants == Constants::Refuse
+            && let Some(name) = constants::first_float(module)
+        {
+            return Err(Error::InvalidArgument(format!(
+                "the field `{name}` is a plain `Tensor`, which no view can cast: take the view of the \
+                 other submodules, or cast it in the forward pass and use `weights_in_precision`"
+            )));
+        }
+        Ok(Self::new(params.into_clone_of(module)))
     }
 
     pub(super) fn on_device(module: &'a M, device: &Device) -> Result<Self, Error> {
-        let mut params = Params::of(module)?;
-        for entry in params
-            .entries
-            .iter_mut()
-            .filter(|entry| entry.device() != *device)
-        {
+        let mut params = Params::of_fields(module);
+        let mut view = walk::hollow(module.clone(), &params.ids(Role::Running));
+        let can_vacate = slots::can_vacate(&params);
+        let mut fetches_adapted = false;
+        for entry in &mut params.entries {
+            if entry.device() == *device {
+                continue;
+            }
             match entry.role {
+                Role::Weight if entry.fields[0].slot == Slot::Lora && can_vacate => {
+                    fetches_adapted = true;
+                }
                 Role::Weight => entry.at_each_use(PerUse::Move(device.clone())),
                 Role::Table => entry.set(entry.value().on(device)?, &entry.device()),
-                // It is shared with the module, and Burn's norms fetch it themselves.
-                Role::Running => {}
+                // It is shared with the module, and Burn's norms fetch it themselves. This undoes
+                // the move below.
+                Role::Running => entry.set(entry.value(), &entry.device()),
             }
         }
-        Ok(Self {
-            module: params.into_clone_of(module),
-            source: PhantomData,
-        })
+        // Only `to_device` reaches the plain `Tensor` fields.
+        view = view.to_device(device);
+        if fetches_adapted {
+            view = slots::vacate(view, &mut params, FetchingAdapter);
+        }
+        Ok(Self::new(walk::put(&mut params, view)))
+    }
+}
+
+/// A plain device adds up an embedding's gradient in the embedding's dtype, and we are not asked.
+fn warn_of_narrow_sums(entry: &Entry, dtype: FloatDType) {
+    static WARNING: Once = Once::new();
+    if entry.fields[0].is_embedding
+        && entry.is_trainable()
+        && DType::from(dtype).size() < 4
+        && entry.device().is_autodiff()
+        && bridge::find(&entry.device()).is_none()
+    {
+        WARNING.call_once(|| {
+            log::warn!(
+                "on a plain device, Burn adds up the gradient of `{}` in {dtype:?}, which is wrong for \
+                 frequent tokens: use a mesh, even of one member, or `ops::embedding`",
+                entry.name()
+            );
+        });
     }
 }
 
 impl Entry {
     /// A field that has another reparameterization is converted at once instead.
     pub(crate) fn at_each_use(&mut self, step: PerUse) {
-        for field in self
-            .fields
-            .iter_mut()
-            .filter(|field| matches!(field.slot, Slot::Taken(_)))
-        {
-            let converted = step.apply(field.param.value(), None);
-            field.param.set(converted);
+        for field in &mut self.fields {
+            match field.slot {
+                Slot::Free | Slot::Overlay => field.overlay.per_use.push(step.clone()),
+                Slot::Lora | Slot::Other(_) => {
+                    let converted = step.apply(field.param.value(), None);
+                    field.param.set(converted);
+                }
+            }
         }
-        self.per_use = Some(step);
     }
 }

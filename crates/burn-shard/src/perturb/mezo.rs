@@ -104,6 +104,7 @@ impl Mezo {
         }
         let slope = (losses[0] - losses[1]) / (2.0 * self.eps);
         Params::edit(module, |params| {
+            params.store_deferred();
             for index in chosen {
                 let entry = &mut params.entries[index];
                 let decay = if entry.shape.len() >= 2 {

@@ -101,7 +101,7 @@ pub(crate) struct RunningStates(Vec<AnyTensor>);
 
 impl RunningStates {
     pub fn of<M: Module>(module: &M) -> Self {
-        Params::of(module).map_or(Self(Vec::new()), |params| Self::in_params(&params))
+        Self::in_params(&Params::of_fields(module))
     }
 
     fn in_params(params: &Params) -> Self {
@@ -116,8 +116,7 @@ impl RunningStates {
         if self.0.is_empty() {
             return;
         }
-        // A module that could be taken apart before can be again.
-        let _ = Params::edit(module, |params| {
+        let _ = Params::of_fields(module).edit_in(module, |params| {
             let running = params
                 .entries
                 .iter_mut()

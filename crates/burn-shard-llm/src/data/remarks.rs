@@ -1,0 +1,89 @@
+//! What the user should know about rows that are not refused.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::hf::Omission;
+
+const MAX_UNUSED_FIELDS: usize = 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Remark {
+    Truncated,
+    NoTarget,
+    Omitted(Omission),
+    /// A message that is no reply says that it is to be learnt.
+    LearnsPrompt,
+    /// A prompt and a completion were joined for want of a template.
+    Joined,
+    NoEndOfText,
+    NoEndOfTurn,
+    /// The first release may have given it other tokens. It matters only to a resume.
+    Corrected,
+}
+
+/// Of one row, or of many.
+#[derive(Default)]
+pub(super) struct Remarks {
+    rows: BTreeMap<Remark, usize>,
+    unused_fields: BTreeSet<String>,
+}
+
+impl Remarks {
+    /// For one row.
+    pub fn note(&mut self, remark: Remark, applies: bool) {
+        if applies {
+            self.rows.insert(remark, 1);
+        }
+    }
+
+    pub fn note_unused(&mut self, field: String) {
+        if self.unused_fields.len() < MAX_UNUSED_FIELDS {
+            self.unused_fields.insert(field);
+        }
+    }
+
+    pub fn add(&mut self, other: Self) {
+        for (remark, count) in other.rows {
+            *self.rows.entry(remark).or_default() += count;
+        }
+        for field in other.unused_fields {
+            self.note_unused(field);
+        }
+    }
+
+    pub fn has(&self, remark: Remark) -> bool {
+        self.rows.contains_key(&remark)
+    }
+
+    pub fn warnings(&self, rows: usize, max_tokens: usize) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for (remark, count) in &self.rows {
+            let some = format!("{count} of {rows} rows");
+            warnings.push(match remark {
+                Remark::Truncated => format!("{some} are truncated to {max_tokens} tokens"),
+                Remark::NoTarget => format!("{some} have no target token"),
+                Remark::Omitted(part) => {
+                    format!("{some} have {part} that the model's chat template leaves out")
+                }
+                Remark::LearnsPrompt => {
+                    format!("{some} ask to learn a message that is no reply, but only replies are learnt")
+                }
+                Remark::Joined => {
+                    "the model has no chat template, so each completion simply follows its prompt".into()
+                }
+                Remark::NoEndOfText => {
+                    "the model names no end-of-text token, so it will not learn where a text ends".into()
+                }
+                Remark::NoEndOfTurn => {
+                    "the model's chat template ends a reply with no special token, so generation has none to stop at".into()
+                }
+                Remark::Corrected => continue,
+            });
+        }
+        if !self.unused_fields.is_empty() {
+            let fields = Vec::from_iter(&self.unused_fields);
+            warnings.push(format!("the fields {fields:?} are not used"));
+        }
+        warnings
+    }
+}

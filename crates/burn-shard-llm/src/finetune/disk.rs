@@ -1,0 +1,167 @@
+//! Room on the disk: what a run will need, and the wait for more.
+
+use std::{
+    io::{self, ErrorKind},
+    thread,
+    time::{Duration, Instant},
+};
+
+use burn_shard::{Checkpoints, NamedParams, ParamInfo};
+use bytesize::ByteSize;
+
+use super::{Event, Finetune, Method, Notify, earlier::Earlier};
+use crate::{CausalLm, Error, Pretrained};
+
+const PATIENCE: Duration = Duration::from_secs(600);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+
+pub(super) fn check_room(
+    settings: &Finetune,
+    pretrained: &Pretrained,
+    model: &CausalLm,
+    earlier: &Earlier,
+    steps: usize,
+) -> Result<(), Error> {
+    let needed = needed_bytes(settings, pretrained, model, earlier, steps)?;
+    // Some file systems report no size at all.
+    let disk = fs4::statvfs(earlier.claim.nearest_folder()).ok();
+    match disk.filter(|disk| disk.total_space() > 0) {
+        Some(disk) if disk.available_space() < needed => {
+            let advice = match (settings.save_every, settings.keep) {
+                (Some(_), None | Some(2..)) => ", or keep fewer checkpoints with --keep",
+                _ => "",
+            };
+            let problem = format!(
+                "the run will need {} of space, but the disk has {} free: make room{advice}",
+                ByteSize(needed),
+                ByteSize(disk.available_space()),
+            );
+            Err(Error::file(&settings.out, problem))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The most by which the run's folder will have grown at any time.
+fn needed_bytes(
+    settings: &Finetune,
+    pretrained: &Pretrained,
+    model: &CausalLm,
+    earlier: &Earlier,
+    steps: usize,
+) -> Result<u64, Error> {
+    let table = model.param_table()?;
+    let bytes = |keep: fn(&ParamInfo) -> bool| {
+        let kept = table.iter().filter(|row| keep(row));
+        4 * kept.map(ParamInfo::elements).sum::<usize>() as u64
+    };
+    let [exported_weights, files] = pretrained.export_bytes()?;
+    let export = exported_weights + files;
+    let adapter = bytes(|row| row.name.contains(".lora."));
+    let weights = bytes(|_| true) + files;
+    if !settings.keeps_checkpoints() {
+        // The export goes through a checkpoint of the weights, which is gone before the adapter comes.
+        return Ok(export + weights);
+    }
+
+    let moments = match settings.perturb {
+        Some(Method::Mezo) => 0,
+        _ => 2 * bytes(|row| row.trainable_elements() > 0),
+    };
+    let checkpoint = weights + moments;
+    let done = earlier.step();
+    let saves = match settings.save_every {
+        _ if done == steps => 0,
+        Some(every) => steps.div_ceil(every) - done / every,
+        None => 1,
+    };
+    let present = Checkpoints::new(earlier.claim.checkpoints()).steps()?.len();
+    // A save makes room only once it is complete.
+    let (at_peak, at_end) = match settings.keep {
+        Some(keep) => {
+            let added = keep.saturating_sub(present);
+            (saves.min(added.saturating_add(1)), saves.min(added))
+        }
+        None => (saves, saves),
+    };
+    let [at_peak, at_end] = [at_peak, at_end].map(|count| checkpoint.saturating_mul(count as u64));
+    Ok(at_peak.max(at_end.saturating_add(export + adapter)))
+}
+
+/// Our errors keep a cause as its text, which for the system's ends with its number.
+pub(super) fn is_full(error: &Error) -> bool {
+    let text = error.to_string();
+    let number = text.rsplit_once("(os error ");
+    let number = number.and_then(|(_, rest)| rest.strip_suffix(')')?.parse().ok());
+    matches!(
+        number.map(|number| io::Error::from_raw_os_error(number).kind()),
+        Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+    )
+}
+
+/// Tries a write again for ten minutes while the disk is full.
+pub(super) fn patiently<T>(
+    notify: Notify<'_>,
+    write: impl FnMut() -> Result<T, Error>,
+) -> Result<T, Error> {
+    retry_for(PATIENCE, notify, write)
+}
+
+fn retry_for<T>(
+    patience: Duration,
+    notify: Notify<'_>,
+    mut write: impl FnMut() -> Result<T, Error>,
+) -> Result<T, Error> {
+    let mut full_since = None;
+    loop {
+        let error = match write() {
+            Err(error) if is_full(&error) => error,
+            result => return result,
+        };
+        let since = full_since.get_or_insert_with(|| {
+            notify(Event::Warning(&format!(
+                "the disk is full, so the run keeps its state and tries again for {} minutes: {error}",
+                patience.as_secs() / 60
+            )));
+            Instant::now()
+        });
+        let waited = since.elapsed();
+        if waited >= patience {
+            return Err(error);
+        }
+        let pause = (waited / 4).clamp(Duration::from_millis(200), LONGEST_PAUSE);
+        thread::sleep(pause.min(patience - waited));
+    }
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    const ENOSPC: i32 = 28;
+    const EACCES: i32 = 13;
+
+    /// Whether a write that fails this often succeeds, its tries, and the warnings.
+    fn outcome(number: i32, failures: usize, patience: Duration) -> (bool, usize, usize) {
+        let (mut tries, mut warnings) = (0, 0);
+        let result = retry_for(patience, &mut |_| warnings += 1, || {
+            tries += 1;
+            match tries <= failures {
+                true => Err(Error::file(
+                    "out".as_ref(),
+                    io::Error::from_raw_os_error(number),
+                )),
+                false => Ok(()),
+            }
+        });
+        (result.is_ok(), tries, warnings)
+    }
+
+    #[test]
+    fn only_a_full_disk_is_waited_for_and_not_for_ever() {
+        assert_eq!(outcome(ENOSPC, 2, PATIENCE), (true, 3, 1));
+        assert_eq!(outcome(EACCES, 2, PATIENCE), (false, 1, 0));
+        let (is_written, _, warnings) = outcome(ENOSPC, usize::MAX, Duration::from_millis(50));
+        assert_eq!((is_written, warnings), (false, 1));
+    }
+}

@@ -1,0 +1,130 @@
+//! All that is read and checked before anything is written. A dry run ends after it.
+
+use burn::tensor::Device;
+
+use super::{
+    Event, Finetune, Notify, Plan, disk,
+    earlier::Earlier,
+    identity::{Identity, Origin},
+    order::Order,
+};
+use crate::{
+    Error, Pretrained,
+    data::{Dataset, Reader, files},
+    devices::Hardware,
+    hf,
+};
+
+pub(super) struct Inputs {
+    pub hardware: Hardware,
+    pub pretrained: Pretrained,
+    pub data: Dataset,
+    pub eval_data: Option<Dataset>,
+    pub plan: Plan,
+}
+
+/// Where a run starts from.
+pub(super) struct Start {
+    pub earlier: Earlier,
+    pub order: Order,
+    origin: Origin,
+    /// It takes a pass over the weights, which the dry run of a new run does without.
+    identity: Option<Identity>,
+}
+
+impl Start {
+    pub fn identity(&self, settings: &Finetune, inputs: &Inputs) -> Result<Identity, Error> {
+        match &self.identity {
+            Some(identity) => Ok(identity.clone()),
+            None => Identity::new(
+                settings,
+                &inputs.pretrained,
+                &inputs.data,
+                self.origin.clone(),
+            ),
+        }
+    }
+}
+
+pub(super) fn read(settings: &Finetune, notify: Notify<'_>) -> Result<(Inputs, Start), Error> {
+    settings.validate()?;
+    let earlier = Earlier::read(settings, &mut |text| notify(Event::Warning(text)))?;
+    let hardware = Hardware::new(&settings.devices, settings.precision)?;
+    let status = format!("opening {}", settings.model.display());
+    notify(Event::Status(&status));
+    let (pretrained, origin) = open_model(settings, &earlier)?;
+    let lazy = settings.set_up(pretrained.config.model.init(&Device::flex().autodiff()))?;
+    settings.training(&pretrained.config.model)?.check(&lazy)?;
+    let dropouts = pretrained.config.dropouts().join(", ");
+    if !dropouts.is_empty() {
+        let status = format!("dropout is off, although the config sets {dropouts}");
+        notify(Event::Status(&status));
+    }
+
+    let warn = &mut |text: &str| notify(Event::Warning(text));
+    let reader = Reader {
+        model: &pretrained,
+        format: settings.data_format,
+        seq_len: settings.seq_len,
+        date: origin.date.as_ref().and_then(|date| date.parse().ok()),
+    };
+    let data = reader.read(&files(Some(&settings.data), &settings.more_data), warn)?;
+    let eval_data = match &files(settings.eval_data.as_ref(), &settings.more_eval_data)[..] {
+        [] => None,
+        paths => Some(reader.read(paths, warn)?),
+    };
+
+    let mut identity = None;
+    let mut has_same_rates = false;
+    if let Some(was) = earlier.identity() {
+        let now = identity.insert(Identity::new(settings, &pretrained, &data, origin.clone())?);
+        let changes = now.check_continues(was, &pretrained, &data, &settings.out)?;
+        if earlier.checkpoint.is_some() {
+            changes.iter().for_each(|change| warn(change));
+        }
+        has_same_rates = now.has_rates_of(was);
+    }
+    let order = Order::new(settings, data.len(), earlier.step(), earlier.rows_taken())?;
+    earlier.check_keeps_model(settings, order.steps())?;
+    if has_same_rates && let Some(jump) = earlier.jump_in_rate(settings, order.steps()) {
+        warn(&jump);
+    }
+    pretrained.check_weights()?;
+    disk::check_room(settings, &pretrained, &lazy, &earlier, order.steps())?;
+
+    let inputs = Inputs {
+        plan: Plan::new(settings, &lazy, &data, order.steps(), hardware.members())?,
+        hardware,
+        pretrained,
+        data,
+        eval_data,
+    };
+    let start = Start {
+        earlier,
+        order,
+        origin,
+        identity,
+    };
+    Ok((inputs, start))
+}
+
+/// A resume keeps the commit and the date with which its run began.
+fn open_model(settings: &Finetune, earlier: &Earlier) -> Result<(Pretrained, Origin), Error> {
+    let model = settings.model.to_string_lossy().into_owned();
+    let was = match earlier.identity() {
+        Some(identity) => identity.origin.clone().unwrap_or_default(),
+        None => Origin {
+            date: Some(hf::now().to_string()),
+            ..Origin::default()
+        },
+    };
+    let pinned = (was.revision).filter(|_| was.model == model && !settings.model.exists());
+    let revision = settings.revision.as_ref().or(pinned.as_ref());
+    let pretrained = Pretrained::open_at(&settings.model, revision.map(String::as_str))?;
+    let origin = Origin {
+        model,
+        revision: pretrained.commit().map(str::to_owned),
+        date: was.date,
+    };
+    Ok((pretrained, origin))
+}

@@ -1,0 +1,154 @@
+//! The requests of Burn 0.22.1's client that the relay turns into custom ops.
+//!
+//! - A cast between integer types. The server's interpreter calls it unreachable, and the panic comes
+//!   before any backend sees the op.
+//! - A large tensor's data. The server drops the connection at a message of 1 GiB.
+//! - A move between two meshes. One server would fetch the tensor from the other, by a route that takes
+//!   no token and has the same limit.
+//!
+//! A message is a list of tasks in MessagePack. Enum variants are maps of one entry, and structs are
+//! arrays of their fields.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Mutex, PoisonError},
+};
+
+use burn::{backend::ir::TensorId, tensor::TensorData};
+use memchr::memmem;
+use rmpv::{Value, decode::read_value, encode::write_value};
+use serde::de::DeserializeOwned;
+use tokio_tungstenite::tungstenite::Message;
+
+use super::{
+    REQUEST,
+    mailbox::{Mailbox, Parcel, Request},
+    pool,
+};
+
+/// The id of the custom op that stands for the cast.
+pub(super) const INT_CAST: &str = "IntCast";
+
+/// How `OperationIr::BaseInt(BaseOperationIr::Cast(_))` starts, and how both halves of a move end.
+const SIGNS: [&[u8]; 2] = [b"\xa7BaseInt\x81\xa4Cast", b"TensorRemote"];
+/// From this size on, handing the data over is also faster than sending it again.
+const LARGE_MESSAGE_BYTES: usize = 16 << 20;
+
+pub(super) fn rewrite(message: Message, mailbox: &Mailbox) -> Message {
+    let Message::Binary(bytes) = &message else {
+        return message;
+    };
+    let tasks = if bytes.len() >= LARGE_MESSAGE_BYTES
+        && let Some(tasks) = without_data(bytes, mailbox)
+    {
+        tasks
+    } else if SIGNS.iter().any(|sign| memmem::find(bytes, sign).is_some())
+        && let Ok(Value::Array(tasks)) = read_value(&mut &bytes[..])
+    {
+        tasks
+    } else {
+        return message;
+    };
+    let rewrite_task = |task| {
+        let mut task = move_between_meshes(&task, mailbox).unwrap_or(task);
+        rename_casts(&mut task);
+        task
+    };
+    Message::binary(encode(&tasks.into_iter().map(rewrite_task).collect()))
+}
+
+/// The tasks of a message that ends with a tensor's data, as one with large data does: the client
+/// sends its batch as soon as that is large.
+fn without_data(mut bytes: &[u8], mailbox: &Mailbox) -> Option<Vec<Value>> {
+    let count = rmp::decode::read_array_len(&mut bytes).ok()?;
+    let earlier = (1..count).map(|_| read_value(&mut bytes).ok());
+    let mut tasks: Vec<_> = earlier.collect::<Option<_>>()?;
+
+    bytes = bytes.strip_prefix(b"\x81\xa4Task\x81\xaeRegisterTensor\x93")?;
+    let stream = read_value(&mut bytes).ok()?;
+    let id = decode(&read_value(&mut bytes).ok()?)?;
+    bytes = bytes.strip_prefix(b"\x93")?;
+    // The client writes the length modulo 4 GiB. Only the shape and the dtype follow the data.
+    let stated = rmp::decode::read_bin_len(&mut bytes).ok()? as u64;
+    let wrapped = (bytes.len() as u64).checked_sub(stated)? >> 32 << 32;
+    let (values, mut rest) = bytes.split_at((stated + wrapped) as usize);
+    let shape: Vec<usize> = decode(&read_value(&mut rest).ok()?)?;
+    let dtype = decode(&read_value(&mut rest).ok()?)?;
+
+    let data = TensorData::from_bytes_vec(values.to_vec(), shape, dtype);
+    tasks.push(request(&stream, None, Request::Register(id, data), mailbox));
+    Some(tasks)
+}
+
+fn move_between_meshes(task: &Value, mailbox: &Mailbox) -> Option<Value> {
+    let fields = |name: &str| task["Task"][name].as_array().map(Vec::as_slice);
+    if let Some([stream, tensor, _, key, target]) = fields("ExposeTensorRemote") {
+        let send = Request::Send(parcel(key, target)?);
+        return Some(request(stream, Some(tensor), send, mailbox));
+    }
+    let [stream, source, id] = fields("RegisterTensorRemote")? else {
+        return None;
+    };
+    let receive = Request::Receive(decode::<TensorId>(id)?, parcel(&source[0], &source[1])?);
+    Some(request(stream, None, receive, mailbox))
+}
+
+/// The parcel of the move that has this key, if its other end is a mesh. Each end asks once.
+fn parcel(key: &Value, peer: &Value) -> Option<Parcel> {
+    static WAITING: Mutex<BTreeMap<Vec<u8>, Parcel>> = Mutex::new(BTreeMap::new());
+
+    let address = &peer["WebSocket"];
+    let address = format!("{}:{}", address[1].as_str()?, address[2].as_u64()?);
+    if !pool::is_mesh(address.parse().ok()?) {
+        return None;
+    }
+    let mut waiting = WAITING.lock().unwrap_or_else(PoisonError::into_inner);
+    let key = encode(key);
+    match waiting.remove(&key) {
+        Some(parcel) => Some(parcel),
+        None => Some(waiting.entry(key).or_default().clone()),
+    }
+}
+
+/// The task that has the server answer a request.
+fn request(stream: &Value, input: Option<&Value>, request: Request, mailbox: &Mailbox) -> Value {
+    let ticket = variant("UInt", mailbox.post(request).into());
+    let op = custom_op(REQUEST, [input, None, Some(&ticket)]);
+    let task = variant("RegisterOperation", vec![stream.clone(), op].into());
+    variant("Task", task)
+}
+
+fn rename_casts(value: &mut Value) {
+    if let Some([input, output]) = value["BaseInt"]["Cast"].as_array().map(Vec::as_slice) {
+        *value = custom_op(INT_CAST, [Some(input), Some(output), None]);
+        return;
+    }
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(rename_casts),
+        Value::Map(entries) => entries.iter_mut().for_each(|(_, item)| rename_casts(item)),
+        _ => {}
+    }
+}
+
+/// With at most one input, one output and one scalar.
+fn custom_op(id: &str, operands: [Option<&Value>; 3]) -> Value {
+    let [inputs, outputs, scalars] = operands.map(|one| one.into_iter().cloned().collect());
+    variant(
+        "Custom",
+        Value::Array(vec![id.into(), inputs, outputs, scalars]),
+    )
+}
+
+fn variant(name: &str, content: Value) -> Value {
+    Value::Map(vec![(name.into(), content)])
+}
+
+fn encode(value: &Value) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    write_value(&mut bytes, value).expect("a vector takes any bytes");
+    bytes
+}
+
+fn decode<T: DeserializeOwned>(value: &Value) -> Option<T> {
+    rmp_serde::from_slice(&encode(value)).ok()
+}

@@ -1,0 +1,73 @@
+//! Adapters on weights that files have in another layout, as `LinearLayout::Col` does.
+//!
+//! Consolidation adds an adapter's product to its weight as it is saved, and knows no layouts. So
+//! these weights are merged on their device instead, each when its turn to be written comes.
+
+use std::{collections::HashMap, fmt};
+
+use burn::tensor::{DType, Tensor};
+use burn_shard_format::{Draft, Dtype, Piece, PieceBytes};
+
+use crate::{
+    params::{AnyParam, Params, Slot},
+    tensor::AnyTensor,
+};
+
+pub(super) struct Merge {
+    weight: Box<dyn AnyParam>,
+    factors: [Tensor<2>; 2],
+}
+
+impl Merge {
+    /// By the name of the weight.
+    pub fn all_in(params: &Params) -> HashMap<String, Self> {
+        let fields: Vec<_> = params.fields().map(|(_, field)| field).collect();
+        let mut merges = HashMap::new();
+        // A visit meets the factors straight after their weight.
+        for [weight, a, b] in fields.array_windows() {
+            if weight.slot == Slot::Lora && weight.param.has_save_mapper() {
+                let merge = Self {
+                    weight: weight.param.boxed_clone(),
+                    factors: [a, b].map(|factor| factor.param.value().plain().typed()),
+                };
+                merges.insert(weight.name.clone(), merge);
+            }
+        }
+        merges
+    }
+
+    pub fn add_to(self, draft: &mut Draft, key: &str, scale: f64) {
+        let shape = self.weight.to_saved(self.weight.value().plain()).shape();
+        let read = move || {
+            let [a, b] = self.factors.map(|factor| factor.cast(DType::F32));
+            let weight: Tensor<2> = self.weight.value().plain().typed();
+            let update = (a.matmul(b) * scale).to_device(&weight.device());
+            let merged = AnyTensor::from(weight.cast(DType::F32) + update);
+            match self.weight.to_saved(merged).download() {
+                Ok(data) => Ok(Box::new(data.convert::<f32>().into_bytes()) as PieceBytes),
+                Err(error) => Err(error.to_string()),
+            }
+        };
+        let piece = Piece {
+            file: "export-0".to_owned(),
+            rows: 0..shape[0],
+            read: Box::new(read),
+        };
+        draft.add_tensor(key, Dtype::F32, &shape, 0, vec![piece]);
+    }
+}
+
+impl Clone for Merge {
+    fn clone(&self) -> Self {
+        Self {
+            weight: self.weight.boxed_clone(),
+            factors: self.factors.clone(),
+        }
+    }
+}
+
+impl fmt::Debug for Merge {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Merge")
+    }
+}
