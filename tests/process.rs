@@ -5,15 +5,12 @@
 use std::{
     collections::BTreeSet,
     fs,
-    net::Ipv4Addr,
+    net::{Ipv4Addr, TcpStream},
     sync::{Mutex, MutexGuard, PoisonError},
+    time::Duration,
 };
 
-use burn::{
-    module::Param,
-    prelude::*,
-    remote::{ConnectError, RemoteHost},
-};
+use burn::{module::Param, prelude::*};
 use burn_shard::{
     Checkpoint, Checkpoints, Consolidation, Mesh, NamedParams, Snapshot, download, upload,
 };
@@ -82,11 +79,11 @@ fn two_hundred_meshes_need_no_more_threads_or_descriptors_than_four() {
 }
 
 #[test]
-fn a_mesh_listens_on_loopback_only_and_needs_its_token() {
+fn a_mesh_listens_on_loopback_only_and_lets_nobody_else_in() {
     const LISTENING: &str = "0A";
     let _alone = alone();
     let before = own_sockets("tcp");
-    let _mesh = Mesh::cpu(9).unwrap();
+    let mesh = Mesh::cpu(9).unwrap();
     for table in ["tcp6", "udp", "udp6"] {
         assert_eq!(own_sockets(table), BTreeSet::new());
     }
@@ -101,15 +98,31 @@ fn a_mesh_listens_on_loopback_only_and_needs_its_token() {
         let (host, port) = address.split_once(':').unwrap();
         let host = Ipv4Addr::from(u32::from_str_radix(host, 16).unwrap().to_ne_bytes());
         assert_eq!(host, Ipv4Addr::LOCALHOST);
-        let url = format!("ws://{host}:{}", u16::from_str_radix(port, 16).unwrap());
-        for host in [
-            RemoteHost::websocket(&url),
-            RemoteHost::websocket(&url).with_credential("a guess"),
-        ] {
-            let refusal = Device::remote_options(&host).init().unwrap_err();
-            assert!(matches!(refusal, ConnectError::Unauthorized), "{refusal}");
-        }
+        let address = (host, u16::from_str_radix(port, 16).unwrap()).into();
+        assert!(TcpStream::connect_timeout(&address, Duration::from_millis(300)).is_err());
     }
+    let ones = Tensor::<1>::ones([5], &mesh.device());
+    assert_eq!(ones.sum().into_scalar::<f32>(), 5.0);
+}
+
+#[test]
+fn burns_own_transfers_of_more_than_a_gibibyte_leave_the_mesh_usable() {
+    const LEN: usize = (1 << 28) + 3;
+    let _alone = alone();
+    let (three, two) = (Mesh::cpu(3).unwrap(), Mesh::cpu(2).unwrap());
+    let mut values = vec![0.0f32; LEN];
+    (values[0], values[LEN - 1]) = (1.0, 2.0);
+    let tensor = Tensor::<1>::from_data(TensorData::new(values, [LEN]), &three.device());
+    let tensor = tensor.to_device(&two.device());
+    assert_eq!(tensor.clone().sum().into_scalar::<f32>(), 3.0);
+
+    let error = tensor.clone().try_into_data().unwrap_err();
+    assert!(
+        error.to_string().contains("burn_shard::download"),
+        "{error}"
+    );
+    let data = download(&tensor).unwrap();
+    assert_eq!(data.as_slice::<f32>().unwrap()[LEN - 1], 2.0);
 }
 
 #[test]

@@ -1,7 +1,11 @@
 //! Failures, reports, and meshes side by side.
 
-use burn::{nn::LinearConfig, prelude::*};
+use burn::{
+    nn::{EmbeddingConfig, LinearConfig},
+    prelude::*,
+};
 use burn_shard::{Mesh, download};
+use rayon::prelude::*;
 
 use crate::support::*;
 
@@ -141,4 +145,27 @@ fn floats_and_booleans_are_permuted_and_flipped_under_fusion_too() {
     };
     let x = noise([5, 4], 0, &Device::flex());
     assert_eq!(moved(Mesh::cpu(3).unwrap().split(x.clone())), moved(x));
+}
+
+#[test]
+fn a_bad_token_is_reported_by_its_id() {
+    for (members, id) in [(1, 117), (4, 117), (3, 100), (3, -3)] {
+        let mesh = Mesh::cpu(members).unwrap();
+        let table = EmbeddingConfig::new(100, 8).init(&mesh.device());
+        let ids = Tensor::from_ints([[3, id], [42, 99]], &mesh.device());
+        let embedded = mesh.shard(table).unwrap().forward(ids);
+        assert_says(download(&embedded), &format!(" {id} "));
+    }
+}
+
+#[test]
+fn a_mesh_can_be_called_from_every_thread_of_rayons_pool() {
+    // Large enough for the members to work side by side.
+    let mean = |device: &Device| {
+        let x = noise([256, 256], 0, device);
+        x.clone().matmul(x).abs().mean().into_data()
+    };
+    let (mesh, want) = (Mesh::cpu(3).unwrap(), mean(&Device::flex()));
+    let jobs = (0..8 * rayon::current_num_threads()).into_par_iter();
+    jobs.for_each(|_| assert_close(&mean(&mesh.device()), &want, 1e-5, "the mean"));
 }

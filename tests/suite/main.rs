@@ -1,6 +1,7 @@
 //! burn-shard against plain Burn devices. One binary, because linking Burn is slow.
 
 mod bridge;
+mod burn_calls;
 mod chains;
 mod checkpoints;
 mod conformance;
@@ -19,6 +20,10 @@ mod precision;
 mod random;
 mod rule_table;
 mod scenarios;
+mod sequences;
 mod sharding;
+mod sums;
 mod support;
+mod ties;
 mod training;
+mod views;

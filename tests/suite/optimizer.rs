@@ -5,7 +5,7 @@ use burn::{
     optim::GradientsParams,
     prelude::*,
 };
-use burn_shard::{AdamWConfig, Error, Gradients, Mesh, Placement};
+use burn_shard::{AdamWConfig, Error, Gradients, Mesh, NamedParams, Placement};
 
 use crate::support::*;
 
@@ -291,11 +291,15 @@ fn a_tied_weight_is_one_weight() {
 }
 
 #[test]
-fn freezing_one_field_of_a_tied_weight_freezes_the_weight() {
+fn freezing_one_field_of_a_declared_tie_freezes_the_weight() {
     let mesh = Mesh::cpu(3).unwrap();
     let before = weights(&Tied::new(&plain()));
     for field in ["first", "last"] {
-        let model = || Tied::new(&plain()).freeze_group(ParamGroup::from_path(field));
+        let model = || {
+            let mut model = Tied::new(&plain());
+            model.tie("first", "last").unwrap();
+            model.freeze_group(ParamGroup::from_path(field))
+        };
         for model in [model(), mesh.shard(model()).unwrap()] {
             let after = weights(&model.two_steps());
             assert_eq!([&after["first"], &after["last"]], [&before["first"]; 2]);

@@ -41,7 +41,20 @@ pub(crate) fn adds_in_its_own_dtype(op: &OperationIr) -> bool {
                     | MaxPool2dWithIndicesBackward(_)
             )
     );
-    adds && op.outputs().any(|output| is_half(output.dtype))
+    // Flex widens a convolution in `bf16` itself.
+    let adds_in_f16 = matches!(
+        op,
+        OperationIr::Module(
+            Conv1dWeightBackward(_)
+                | Conv2dWeightBackward(_)
+                | Conv3dWeightBackward(_)
+                | ConvTranspose1dWeightBackward(_)
+                | ConvTranspose2dWeightBackward(_)
+                | ConvTranspose3dWeightBackward(_)
+        )
+    );
+    let gives = |dtype| op.outputs().any(|output| output.dtype == dtype);
+    adds && gives(DType::BF16) || (adds || adds_in_f16) && gives(DType::F16)
 }
 
 /// The op with `f32` in the place of half precision.

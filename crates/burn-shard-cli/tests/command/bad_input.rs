@@ -153,7 +153,7 @@ fn another_runs_folder_is_left_alone() {
     );
     scratch.refuses(
         &format!("{RUN} @gpt2 --steps 1 --resume"),
-        "holds another run: the model's config",
+        "holds a finished run without a checkpoint",
     );
     assert_eq!((scratch.metrics("out"), scratch.weights("out")), before);
 }
@@ -179,4 +179,29 @@ fn a_non_finite_loss_stops_the_run_at_its_step() {
     );
     assert_eq!(scratch.names("out/checkpoints"), ["step-1"]);
     assert!(!scratch.path("out/model").exists());
+}
+
+#[test]
+fn users_text_reaches_the_terminal_escaped() {
+    const CLEAR: &str = "\u{1b}[2j";
+    let scratch = Scratch::new();
+    let row = json!({"messages": [{"role": CLEAR, "content": "?"}]});
+    scratch.write("role.jsonl", row.to_string());
+    scratch.write("field.jsonl", json!({"text": "ab", CLEAR: 1}).to_string());
+    scratch.write("flags.toml", r#"precision = "\u001b[2j""#);
+    scratch.copy_model("llama", "model", |c| c["model_type"] = json!(CLEAR));
+    for flags in [
+        "--data role.jsonl",
+        "--data field.jsonl",
+        &format!("--data {CLEAR}"),
+        "--data field.jsonl --config flags.toml",
+        "--data field.jsonl --model model",
+    ] {
+        let output = scratch
+            .command(&format!("eval --model @llama {flags}"))
+            .output();
+        let error = String::from_utf8(output.unwrap().stderr).unwrap();
+        assert!(!error.is_empty() && !error.contains('\u{1b}'), "{error:?}");
+    }
+    scratch.refuses("eval --model @llama --data role.jsonl", r"`\u001b[2j`");
 }

@@ -2,8 +2,13 @@
 
 mod bad_input;
 mod data;
+#[cfg(unix)]
+mod hard_conditions;
+mod hub;
 mod inference;
+mod large_rows;
 mod recorded;
 mod resume;
 mod settings;
+mod spellings;
 mod support;

@@ -1,11 +1,6 @@
 //! Checkpoints through the command: kills, resumes, damage, and the three commands that read them.
 
-use std::{
-    fs,
-    process::{Child, Stdio},
-    thread,
-    time::{Duration, Instant},
-};
+use std::{fs, thread, time::Duration};
 
 use serde_json::{Value, json};
 
@@ -14,25 +9,6 @@ use crate::{recorded, support::*};
 const RUN: &str = "finetune --model @llama --data @tokens.jsonl --batch-size 3 --lr 0.01 --devices cpu:3 --weight-decay 0.1 \
     --freeze layers.1.mlp --freeze-slice model.embed_tokens.weight:0:5..100";
 
-/// Starts a run into `out`, and returns once it has written this many lines of metrics, or ended.
-fn start(scratch: &Scratch, args: &str, lines: usize) -> Child {
-    let mut child = scratch
-        .command(args)
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()
-        .unwrap();
-    let count = || {
-        fs::read_to_string(scratch.path("out/metrics.jsonl")).map_or(0, |text| text.lines().count())
-    };
-    let deadline = Instant::now() + Duration::from_secs(300);
-    while count() < lines && child.try_wait().unwrap().is_none() {
-        assert!(Instant::now() < deadline, "the run hangs");
-        thread::sleep(Duration::from_millis(1));
-    }
-    child
-}
-
 /// tracel-ai/burn#5130: ids changed with each process, so state was lost and files grew.
 #[test]
 fn a_run_that_is_killed_again_and_again_ends_bit_equal() {
@@ -40,7 +16,7 @@ fn a_run_that_is_killed_again_and_again_ends_bit_equal() {
     scratch.run(&format!("{RUN} --steps 24 --out whole --save-every 8"));
     let args = format!("{RUN} --steps 24 --out out --save-every 1 --keep 2 --resume");
     for kill in 0..12 {
-        let mut child = start(&scratch, &args, 2 * kill + 2);
+        let mut child = scratch.start(scratch.command(&args), 2 * kill + 2);
         // Different delays find the save at different points.
         thread::sleep(Duration::from_millis(5 * (kill as u64 % 6)));
         child.kill().unwrap();
@@ -105,37 +81,6 @@ fn lora_bf16_and_every_kind_of_noise_resume_bit_equal() {
     }
 }
 
-#[cfg(unix)]
-#[test]
-fn a_signal_saves_and_a_second_run_is_kept_out() {
-    for (signal, code) in [("-INT", 130), ("-TERM", 143)] {
-        let (scratch, run) = (Scratch::new(), format!("{RUN} --schedule constant"));
-        let child = start(&scratch, &format!("{run} --steps 100000 --out out"), 2);
-        scratch.refuses(
-            &format!("{run} --steps 100000 --out out --resume"),
-            "is in use by another run",
-        );
-        let kill = format!("kill {signal} {}", child.id());
-        assert!(
-            std::process::Command::new("sh")
-                .args(["-c", &kill])
-                .status()
-                .unwrap()
-                .success()
-        );
-        let output = child.wait_with_output().unwrap();
-        let step = scratch.metrics("out").len();
-        assert_eq!(
-            (output.status.code(), scratch.names("out/checkpoints")),
-            (Some(code), vec![format!("step-{step}")])
-        );
-
-        scratch.run(&format!("{run} --steps {} --out out --resume", step + 2));
-        scratch.run(&format!("{run} --steps {} --out whole", step + 2));
-        assert_eq!(scratch.weights("out"), scratch.weights("whole"));
-    }
-}
-
 #[test]
 fn a_resume_falls_back_past_damage_but_never_to_the_start() {
     let (scratch, run) = (
@@ -197,7 +142,7 @@ fn a_resume_takes_other_freezing_but_not_another_run() {
         "--batch-size was 8, and is now 2",
     );
     scratch.refuses(
-        &format!("{run} --steps 6 --data @recent/tokens.jsonl"),
+        &run.replace("@tokens", "@recent/tokens"),
         "the data's tokens was",
     );
     scratch.refuses(
@@ -261,6 +206,54 @@ fn inspect_and_consolidate_read_a_run() {
     scratch.refuses("consolidate out more --max-shard-size big", "such as 5GB");
     scratch.refuses("verify half", "holds no checkpoint");
     scratch.refuses("inspect nowhere", "nowhere");
+}
+
+#[test]
+fn a_resume_takes_neither_other_weights_nor_a_longer_runs_model() {
+    let (scratch, run) = (Scratch::new(), format!("{RUN} --out out --resume"));
+    scratch.run(&format!("{run} --steps 4 --save-every 2"));
+    scratch.run(&format!("{RUN} --steps 1 --out other"));
+    scratch.copy_model("llama", "retrained", |_| ());
+    let [from, to] = ["other/model", "retrained"].map(|model| scratch.path(model));
+    fs::copy(from.join("model.safetensors"), to.join("model.safetensors")).unwrap();
+    fs::remove_dir_all(scratch.path("out/checkpoints/step-4")).unwrap();
+    let finished = scratch.weights("out");
+    // A dry run refuses just what a run does.
+    for dry in ["", "--dry-run"] {
+        for (flags, cause) in [
+            ("--steps 6 --model retrained", "the model's weights"),
+            ("--steps 6 --seed 2", "--seed was 0"),
+            ("--steps 3", "holds a model of 4 steps"),
+            ("--steps 6 --out other", "without a checkpoint"),
+        ] {
+            scratch.refuses(&format!("{run} {flags} {dry}"), cause);
+        }
+    }
+    scratch.run(&format!("{run} --steps 6 --dry-run"));
+    assert_eq!(scratch.weights("out"), finished);
+}
+
+#[test]
+fn the_order_of_lora_targets_changes_nothing() {
+    let scratch = Scratch::new();
+    let run = format!("{RUN} --schedule constant --resume --lora-rank 2 --lora-targets");
+    scratch.run(&format!("{run} v_proj,q_proj --steps 4 --out whole"));
+    scratch.run(&format!("{run} v_proj,q_proj --steps 2 --out out"));
+    scratch.run(&format!("{run} q_proj,v_proj --steps 4 --out out"));
+    assert_eq!(scratch.weights("out"), scratch.weights("whole"));
+}
+
+#[test]
+fn more_steps_are_a_warning_if_they_make_the_rate_jump() {
+    for (schedule, jumps) in [("cosine", true), ("constant", false)] {
+        let scratch = Scratch::new();
+        let run = format!("{RUN} --schedule {schedule} --out out --resume");
+        scratch.run(&format!("{run} --steps 4"));
+        let error = scratch.run(&format!("{run} --steps 12")).1;
+        let rates = scratch.column("out", "lr");
+        assert_eq!(rates[4] > rates[3], jumps);
+        assert_eq!(error.contains("the learning rate jumps"), jumps, "{error}");
+    }
 }
 
 /// What users saved with a release must open in every later one, so this folder never changes.

@@ -313,3 +313,39 @@ fn every_target_weighs_the_same_however_the_rows_are_divided() {
         );
     }
 }
+
+#[test]
+fn every_data_flag_counts() {
+    let scratch = Scratch::new();
+    scratch.write("a.jsonl", r#"{"input_ids": [1, 2, 3, 4, 5, 6]}"#);
+    scratch.write("b.jsonl", r#"{"input_ids": [7, 8, 9]}"#);
+    let both = "--model @llama --data a.jsonl --data b.jsonl";
+    let evaluation = scratch.eval(both);
+    assert_eq!(evaluation["tokens"], 7);
+    scratch.run(&format!(
+        "finetune {both} --eval-data a.jsonl --eval-data b.jsonl --batch-size 1 --no-shuffle --out out"
+    ));
+    assert_eq!(scratch.column("out", "tokens"), [5.0, 2.0]);
+    assert_eq!(scratch.json("out/summary.json")["eval"]["tokens"], 7);
+
+    scratch.write("flags.toml", "data = ['a.jsonl', 'b.jsonl']");
+    let configured = "--model @llama --config flags.toml";
+    assert_eq!(scratch.eval(configured), evaluation);
+    assert_eq!(
+        scratch.eval(&format!("{configured} --data b.jsonl"))["tokens"],
+        2
+    );
+}
+
+#[test]
+fn the_command_line_wins_under_either_name_of_a_flag() {
+    let scratch = Scratch::new();
+    scratch.write("flags.toml", "max-tokens = 24");
+    let reply = |flags: &str| {
+        let args = format!("generate --model @llama --prompt Count. {flags}");
+        scratch.run(&args).0
+    };
+    let short = reply("--max-tokens 3");
+    assert_ne!(reply("--config flags.toml"), short);
+    assert_eq!(reply("--config flags.toml --max-new-tokens 3"), short);
+}

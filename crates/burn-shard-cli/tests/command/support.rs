@@ -2,7 +2,9 @@ use std::{
     collections::BTreeMap,
     fs,
     path::{Path, PathBuf},
-    process::Command,
+    process::{Child, Command, Stdio},
+    thread,
+    time::{Duration, Instant},
 };
 
 use burn_shard_format::Weights;
@@ -60,6 +62,37 @@ impl Scratch {
                 .map(|arg| arg.strip_prefix('@').map_or(arg.to_owned(), case)),
         );
         command
+    }
+
+    /// Has a shell run the script, in which `"$@"` is the command.
+    #[cfg(unix)]
+    pub fn in_shell(&self, script: &str, args: &str) -> Command {
+        let (inner, mut shell) = (self.command(args), Command::new("sh"));
+        shell.current_dir(self.0.path()).args(["-c", script, "sh"]);
+        shell.arg(inner.get_program()).args(inner.get_args());
+        shell
+    }
+
+    /// Starts a run into `out`, and returns once it has written this many lines of metrics, or ended.
+    pub fn start(&self, mut command: Command, lines: usize) -> Child {
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().unwrap();
+        self.wait_for_steps(&mut child, lines);
+        child
+    }
+
+    /// Returns how many there are.
+    pub fn wait_for_steps(&self, child: &mut Child, lines: usize) -> usize {
+        let deadline = Instant::now() + Duration::from_secs(300);
+        loop {
+            let metrics = fs::read_to_string(self.path("out/metrics.jsonl"));
+            let count = metrics.map_or(0, |text| text.lines().count());
+            if count >= lines || child.try_wait().unwrap().is_some() {
+                return count;
+            }
+            assert!(Instant::now() < deadline, "the run hangs");
+            thread::sleep(Duration::from_millis(1));
+        }
     }
 
     /// Expects success, and returns standard output and standard error.

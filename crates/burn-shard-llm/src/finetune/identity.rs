@@ -68,7 +68,7 @@ impl Identity {
         let targets = lora.map(|lora| lora.targets.join(","));
         let fixed = by_name([
             (CONFIG, hash_of(&model.config.exported())),
-            ("the hash of the model's weights", hex(model.fingerprint()?)),
+            ("the model's weights' hash", hex(model.fingerprint()?)),
             (DATA, hex(data.fingerprint)),
             ("--batch-size", settings.batch_size.to_string()),
             ("--seed", settings.seed.to_string()),

@@ -110,6 +110,7 @@ fn serve<B: MemberBackend>(devices: Vec<B::Device>, members: Vec<Device>) -> Res
         builder.worker_threads(1).thread_name("burn-shard-bridge");
         builder.enable_all().build()
     });
+    check_spare_descriptors().map_err(no_connection)?;
     let runtime = RUNTIME.as_ref().map_err(no_connection)?;
     let (listener, server_address) = listen().map_err(no_connection)?;
     let (relay_listener, address) = listen().map_err(no_connection)?;
@@ -194,6 +195,15 @@ fn start_pool() -> Result<Reply, ExecutionError> {
     // It lives as long as its link, which is for good.
     std::mem::forget(pool);
     Ok(Reply::Done)
+}
+
+/// Burn's client panics if it cannot get those for its runtime, and a runtime is tried only once.
+fn check_spare_descriptors() -> io::Result<()> {
+    /// Two runtimes, two listeners and two connections, with some to spare.
+    const NEEDED: usize = 24;
+    let (first, _) = listen()?;
+    let others: io::Result<Vec<_>> = (1..NEEDED).map(|_| first.try_clone()).collect();
+    others.map(drop)
 }
 
 fn listen() -> io::Result<(TcpListener, SocketAddr)> {
