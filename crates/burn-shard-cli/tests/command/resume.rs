@@ -256,29 +256,53 @@ fn more_steps_are_a_warning_if_they_make_the_rate_jump() {
     }
 }
 
+const RUN_V1: &str = "finetune --model @recent/mistral --lora-rank 2 --lora-targets v_proj --schedule constant --steps 4";
+
 /// What users saved with a release must open in every later one, so this folder never changes.
-#[test]
-fn a_run_saved_with_format_version_1_goes_on() {
+fn with_run_v1() -> Scratch {
     let scratch = Scratch::new();
-    let (from, to) = (
-        case("../checkpoints/run-v1/checkpoints/step-2"),
-        scratch.path("out/checkpoints/step-2"),
-    );
+    let from = case("../checkpoints/run-v1/checkpoints/step-2");
+    let to = scratch.path("out/checkpoints/step-2");
     fs::create_dir_all(&to).unwrap();
     for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
         fs::copy(entry.path(), to.join(entry.file_name())).unwrap();
     }
-    let run = "finetune --model @recent/mistral --data @tokens.jsonl --lora-rank 2 --lora-targets v_proj --schedule constant --steps 4";
-    assert!(
-        scratch
-            .run(&format!("{run} --out out --resume"))
-            .1
-            .contains("has only 0 of the first 2 steps")
-    );
+    scratch
+}
+
+#[test]
+fn a_run_saved_with_format_version_1_goes_on() {
+    let (scratch, run) = (with_run_v1(), format!("{RUN_V1} --data @tokens.jsonl"));
+    let error = scratch.run(&format!("{run} --out out --resume")).1;
+    assert!(error.contains("has only 0 of the first 2 steps"), "{error}");
     scratch.run(&format!("{run} --out whole"));
-    assert_near(
-        &scratch.column("out", "grad_norm"),
-        &scratch.column("whole", "grad_norm")[2..],
-        2e-5,
+    for key in ["loss", "grad_norm"] {
+        let whole = scratch.column("whole", key);
+        assert_near(&scratch.column("out", key), &whole[2..], 2e-5);
+    }
+}
+
+#[test]
+fn such_a_run_warns_if_its_rows_are_now_read_differently() {
+    let scratch = with_run_v1();
+    let run = format!("{RUN_V1} --out out --resume --data");
+    scratch.refuses(&format!("{run} @recent/tokens.jsonl"), "the data's tokens");
+    // The release that saved it ignored this field.
+    let with_mask = |line: &str| {
+        let mut row: Value = serde_json::from_str(line).unwrap();
+        let tokens = 0..row["input_ids"].as_array().unwrap().len();
+        row["completion_mask"] = tokens.map(|index| index > 2).collect();
+        format!("{row}\n")
+    };
+    let rows = fs::read_to_string(case("tokens.jsonl")).unwrap();
+    scratch.write(
+        "masked.jsonl",
+        String::from_iter(rows.lines().map(with_mask)),
     );
+    let error = scratch.run(&format!("{run} masked.jsonl")).1;
+    assert!(
+        error.contains("warning: the data's tokens have changed"),
+        "{error}"
+    );
+    assert_eq!(scratch.metrics("out").len(), 2);
 }

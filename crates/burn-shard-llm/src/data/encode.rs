@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     Pretrained,
-    hf::{ChatTemplate, Conversation, Tokenizer, end_of_turn},
+    hf::{ChatTemplate, Conversation, REASONING_FIELDS, Tokenizer, end_of_turn},
 };
 
 /// The label of a token that is not to be predicted.
@@ -119,7 +119,8 @@ impl<'a> Encoder<'a> {
             } else if wish != Some(false) && !is_empty {
                 learnt.push(index);
             }
-            remarks.note(Remark::Corrected, wish == Some(false));
+            let reasons = REASONING_FIELDS.iter().any(|name| !message[name].is_null());
+            remarks.note(Remark::Corrected, wish == Some(false) || reasons);
             for name in message.as_object().into_iter().flat_map(|all| all.keys()) {
                 if !message::is_known_field(name) && !template.mentions(name) {
                     remarks.note_unused(name.clone());

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::fields::{Fields, field_name, flag, text};
+use crate::hf::REASONING_FIELDS;
 
 /// Fields that say whether a message is learnt, each with the value that says yes.
 const LEARNING_FLAGS: [(&str, bool); 5] = [
@@ -16,6 +17,7 @@ const LEARNING_FLAGS: [(&str, bool); 5] = [
 /// The fields of a message that mean something to us. Others are the template's affair.
 pub(super) fn is_known_field(name: &str) -> bool {
     ["role", "content", "tool_calls", "tool_call_id"].contains(&name)
+        || REASONING_FIELDS.contains(&name)
         || LEARNING_FLAGS.iter().any(|(flag, _)| *flag == name)
 }
 

@@ -21,7 +21,7 @@ use burn_shard_format::Weights;
 use jiff::civil::DateTime;
 use serde_json::Value;
 
-pub(crate) use chat::{ChatTemplate, Conversation, Omission};
+pub(crate) use chat::{ChatTemplate, Conversation, Omission, REASONING_FIELDS};
 pub(crate) use config::Config;
 pub(crate) use export::{consolidate, write_synced};
 pub(crate) use stops::end_of_turn;

@@ -4,6 +4,7 @@ mod files;
 mod omissions;
 mod python;
 mod replies;
+mod values;
 
 use std::io;
 
@@ -13,6 +14,7 @@ use serde_json::{Map, Value, json};
 
 pub(super) use files::TEMPLATE_FOLDER;
 pub(crate) use omissions::Omission;
+pub(crate) use values::REASONING_FIELDS;
 
 /// Stops a template that would never end. Real ones take a few hundred a message.
 const FUEL: u64 = 200_000_000;
@@ -94,8 +96,7 @@ impl ChatTemplate {
     ) -> Result<Rendered<'_>, String> {
         let renderer = self.renderer(conversation)?;
         let render = |messages: &[Value]| {
-            let messages = messages.iter().map(minijinja::Value::from_serialize);
-            let messages: Vec<_> = messages.collect();
+            let messages: Vec<_> = messages.iter().map(values::message).collect();
             Ok(Rendered {
                 text: renderer.render(&messages, prompts)?,
                 renderer: renderer.clone(),
@@ -132,7 +133,7 @@ impl ChatTemplate {
         variables.insert("tools".into(), conversation.tools.clone());
         Ok(Renderer {
             template,
-            variables: minijinja::Value::from_serialize(variables),
+            variables: values::of(&Value::Object(variables)),
         })
     }
 }
@@ -185,7 +186,7 @@ fn with_arguments_as_text(messages: &[Value]) -> Vec<Value> {
     let mut messages = messages.to_vec();
     for function in messages.iter_mut().flat_map(functions_mut) {
         if let Some(arguments) = function.get_mut("arguments").filter(|a| !a.is_string())
-            && let Ok(text) = python::dumps(&minijinja::Value::from_serialize(&arguments))
+            && let Ok(text) = python::dumps(&values::of(arguments))
         {
             *arguments = json!(text);
         }

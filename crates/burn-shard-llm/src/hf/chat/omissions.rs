@@ -4,12 +4,11 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::{ChatTemplate, Conversation, functions_mut};
+use super::{ChatTemplate, Conversation, REASONING_FIELDS, functions_mut};
 
 /// Digits, which survive escaping, trimming and a change of case. The part's number follows.
 const SIGN: &str = "90210738465";
 const DIGITS: usize = 8;
-const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
 pub(crate) enum Omission {
@@ -48,19 +47,15 @@ impl Marks {
     }
 
     fn add_to_reply(&mut self, message: &mut Value) {
-        for field in REASONING_FIELDS {
+        let is_filled = |text: &str| !text.trim().is_empty();
+        let mut spellings = REASONING_FIELDS.iter().map(|field| message[field].as_str());
+        if spellings.any(|text| text.is_some_and(is_filled)) {
             // Some datasets have it in two fields, of which a template needs only one.
-            if message[field]
-                .as_str()
-                .is_some_and(|text| !text.trim().is_empty())
-            {
-                let mark = self.next(Omission::Reasoning);
-                for field in REASONING_FIELDS {
-                    if let Some(Value::String(text)) = message.get_mut(field) {
-                        *text += &mark;
-                    }
+            let mark = self.next(Omission::Reasoning);
+            for field in REASONING_FIELDS {
+                if let Some(Value::String(text)) = message.get_mut(field) {
+                    *text += &mark;
                 }
-                break;
             }
         }
         if message.get("tool_calls").is_some() {

@@ -63,7 +63,7 @@ fn emit(output: &mut Output, state: &State, value: &Value) -> Result<(), Error> 
 }
 
 /// Python's `str`.
-fn text(value: &Value) -> Result<Value, Error> {
+pub(super) fn text(value: &Value) -> Result<Value, Error> {
     match value.kind() {
         ValueKind::String => Ok(value.clone()),
         ValueKind::Undefined => Ok("".into()),
