@@ -67,7 +67,9 @@ impl ChatTemplate {
     }
 
     fn add(&mut self, name: &'static str, source: &str) -> Result<(), minijinja::Error> {
-        let mut source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let source = source.trim_start_matches('\u{feff}');
+        // Jinja reads every kind of line end as `\n`.
+        let mut source = source.replace("\r\n", "\n").replace('\r', "\n");
         // transformers marks replies with these tags. Here they are found without them.
         for (tag, inert) in [("generation", "if true"), ("endgeneration", "endif")] {
             for open in ["{%", "{% ", "{%-", "{%- "] {
@@ -214,6 +216,11 @@ mod tests {
             ..Conversation::default()
         };
         Ok(ChatTemplate::of(source).render(&conversation, false)?.text)
+    }
+
+    #[test]
+    fn line_ends_change_nothing() {
+        assert_eq!(render("a\nb\r\nc\rd", vec![]).unwrap(), "a\nb\nc\nd");
     }
 
     #[test]
