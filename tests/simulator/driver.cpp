@@ -162,10 +162,24 @@ std::string without_ptx(const std::string& line) {
     return line;
 }
 
+// CubeCL numbers a kernel's shared arrays in any order, so names must not tell two kernels apart.
+size_t hash_without_names(const std::string& source) {
+    static const auto& variable = *new std::regex(R"(\bv\d+\b)");
+    std::map<std::string, size_t> order;
+    std::string text;
+    auto rest = source.begin();
+    for (std::sregex_iterator at(source.begin(), source.end(), variable), end; at != end; ++at) {
+        auto index = order.try_emplace(at->str(), order.size()).first->second;
+        text.append(rest, (*at)[0].first).append("v" + std::to_string(index));
+        rest = (*at)[0].second;
+    }
+    return std::hash<std::string>()(text.append(rest, source.end()));
+}
+
 // Keeps the source as it is for NVRTC to check, and compiles it for the CPU.
 const Entry* compile(const std::string& source, const std::string& name) {
     auto path = setting("SIMULATOR_KERNELS") + "/" + name.substr(0, 100) + "-" +
-                std::to_string(std::hash<std::string>()(source));
+                std::to_string(hash_without_names(source));
     if (access((path + ".so").c_str(), F_OK) != 0) {
         auto own = path + "." + std::to_string(gettid());
         auto text = std::regex_replace(source, std::regex("#include <.*>"), "");

@@ -23,6 +23,8 @@ TARGET = Path(os.environ.get("CARGO_TARGET_DIR", HERE.parent.parent / "target"))
 COMPILER = ["g++", "-std=c++20", "-fPIC", "-fno-strict-aliasing"]
 # A GPU faults on a misaligned vector.
 KERNEL_FLAGS = ["-O1", "-w", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+# The simulator brings the standard libraries, and reading them would be half of a kernel's build.
+KERNEL_FLAGS += ["-nodefaultlibs", "-fno-exceptions", "-pipe"]
 # Under the names that NVIDIA's run-time packages give them.
 LIBRARIES = {
     "cuda": "libcuda.so.1",
