@@ -283,6 +283,15 @@ fn a_run_saved_with_format_version_1_goes_on() {
 }
 
 #[test]
+fn such_a_run_warns_of_the_corrected_sums_in_bf16_only() {
+    let run = format!("{RUN_V1} --data @tokens.jsonl --out out --resume --dry-run --precision");
+    for (precision, warns) in [("bf16", true), ("f32", false)] {
+        let error = with_run_v1().run(&format!("{run} {precision}")).1;
+        assert_eq!(error.contains("sums in f32"), warns, "{error}");
+    }
+}
+
+#[test]
 fn such_a_run_warns_if_its_rows_are_now_read_differently() {
     let scratch = with_run_v1();
     let run = format!("{RUN_V1} --out out --resume --data");

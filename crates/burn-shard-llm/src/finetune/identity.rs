@@ -10,11 +10,12 @@ use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Finetune;
-use crate::{Error, Pretrained, data::Dataset};
+use crate::{Error, Precision, Pretrained, data::Dataset};
 
 const CONFIG: &str = "the model's config";
 const DATA: &str = "the data's tokens";
 const LORA_TARGETS: &str = "--lora-targets";
+const PRECISION: &str = "--precision";
 
 /// Settings in words, by their name. One that only a side has is not compared, so that a later
 /// release can add more.
@@ -83,7 +84,7 @@ impl Identity {
             ("--warmup", or_none(settings.warmup)),
             ("--weight-decay", settings.weight_decay.to_string()),
             ("--clip", settings.clip.to_string()),
-            ("--precision", settings.precision.to_string()),
+            (PRECISION, settings.precision.to_string()),
             ("--perturb", or_none(settings.perturb)),
             (
                 "--perturb-params",
@@ -135,6 +136,12 @@ impl Identity {
                     return Err(Error::file(out, problem));
                 }
             });
+        }
+        if is_first_release && self.tunable[PRECISION] == Precision::Bf16.to_string() {
+            warnings.push(
+                "the release that began this run rounded sums of gradients to bf16: it goes on with \
+                 sums in f32, so its losses may differ a little from that release's",
+            );
         }
         let warnings = warnings.into_iter().map(str::to_owned);
         let changes = differences(&earlier.tunable, &self.tunable).map(change);

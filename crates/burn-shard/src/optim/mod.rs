@@ -92,7 +92,8 @@ impl Optimizer {
     ///
     /// Everything is checked before the first weight changes, and the error hands the module back:
     /// a loss or a gradient that is not finite, a gradient that does not fit its weight, gradients of
-    /// another module, state of another module, no gradients at all, or a weight that `to_device` has cut off from its gradient.
+    /// another module, state of another module, no gradients at all, or a weight that `to_device` has
+    /// cut off from its gradient.
     pub fn step<M: Module>(
         &mut self,
         lr: f64,
