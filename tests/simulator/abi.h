@@ -29,5 +29,9 @@ const unsigned long long* exchange(unsigned long long bits, unsigned* active);
 using Words = unsigned[8];
 const Words* gather_warp(const unsigned* words, unsigned long bytes);
 
+// `cp.async`: zeros follow the bytes that are `present`. All are NaN until the thread waits for them.
+void begin_copy(unsigned to, const void* from, unsigned bytes, unsigned present);
+void wait_for_copies();
+
 extern const bool mma_is_broken;
 }

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <vector>
 
 #include "abi.h"
 
@@ -20,6 +21,12 @@ namespace blocks {
 
 enum State { READY, AT_WARP, AT_BLOCK, DONE };
 
+struct Copy {
+    unsigned to;
+    const void* from;
+    unsigned bytes, present;
+};
+
 struct Fiber {
     jmp_buf place;
     State state;
@@ -27,6 +34,7 @@ struct Fiber {
 };
 
 Fiber fibers[MAX_THREADS];
+std::vector<Copy> copies[MAX_THREADS];
 jmp_buf scheduler;
 unsigned current, released;
 const Entry* entry;
@@ -41,6 +49,7 @@ void pause(State state) {
 void serve() {
     for (;;) {
         entry->call(arguments);
+        if (!copies[current].empty()) __builtin_trap();
         pause(DONE);
     }
 }
@@ -135,4 +144,18 @@ const Words* gather_warp(const unsigned* words, unsigned long bytes) {
     __syncwarp();
     if (blocks::released != ~0u) __builtin_trap();
     return lanes;
+}
+
+void begin_copy(unsigned to, const void* from, unsigned bytes, unsigned present) {
+    if (present > bytes || to % bytes || reinterpret_cast<size_t>(from) % bytes) __builtin_trap();
+    memset(shared_memory + to, 0xff, bytes);
+    blocks::copies[blocks::current].push_back({to, from, bytes, present});
+}
+
+void wait_for_copies() {
+    for (auto [to, from, bytes, present] : blocks::copies[blocks::current]) {
+        memset(shared_memory + to, 0, bytes);
+        memcpy(shared_memory + to, from, present);
+    }
+    blocks::copies[blocks::current].clear();
 }

@@ -147,17 +147,21 @@ void begin_product(Stream* stream) {
 std::string without_ptx(const std::string& line) {
     static const auto& calls = *new std::vector<std::pair<const char*, const char*>>{
         {"\"ex2.approx.ftz.f32 ", "ex2"},
+        {"\"cp.async.cg.shared::cta.global [%0], [%1], 16, %2;", "copy_async<16>"},
+        {"\"cp.async.ca.shared::cta.global [%0], [%1], 8, 8;", "copy_async<8>"},
+        {"\"cp.async.wait_all;", "wait_for_copies"},
         {"\"ldmatrix.sync.aligned.m8n8.x4.shared", "ldmatrix<false>"},
         {"\"ldmatrix.sync.aligned.m8n8.x4.trans.shared", "ldmatrix<true>"},
         {"\"mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 ", "mma<Half>"},
         {"\"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 ", "mma<Brain>"}};
-    static const auto& operand = *new std::regex(R"re("=?[rf]"\(([\w.]+)\))re");
+    static const auto& operand = *new std::regex(R"re("=?[rfl]"\(([\w.]+)\))re");
     for (auto [instruction, function] : calls) {
         if (line.find(instruction) == std::string::npos) continue;
         std::string arguments;
         for (std::sregex_iterator at(line.begin(), line.end(), operand), end; at != end; ++at)
-            arguments += ", " + at->str(1);
-        return line.substr(0, line.find("asm")) + function + "(" + arguments.substr(2) + ");";
+            arguments += (arguments.empty() ? "" : ", ") + at->str(1);
+        auto rest = line.substr(line.find(");", line.rfind('"')));
+        return line.substr(0, line.find("asm")) + function + "(" + arguments + rest;
     }
     return line;
 }

@@ -123,6 +123,9 @@ inline size_t __cvta_generic_to_shared(const void* pointer) { return static_cast
 
 inline void ex2(float& power, float x) { power = x < -126 ? 0 : __builtin_exp2f(x); }
 
+template <unsigned bytes>
+void copy_async(unsigned to, const void* from, unsigned present = bytes) { begin_copy(to, from, bytes, present); }
+
 // Lanes 8i to 8i + 7 name the rows of matrix i. Each lane gets two neighbours of a row, or a column.
 template <bool transposed>
 [[gnu::noinline]] void ldmatrix(unsigned& r0, unsigned& r1, unsigned& r2, unsigned& r3, unsigned address) {

@@ -3,11 +3,11 @@
 
 use std::f32::consts::LOG2_E;
 
-use cubecl::prelude::*;
+use cubecl::prelude::{barrier::copy_async, *};
 
 use super::tiles::{
-    Chunk, Head, OWNED, Pair, Tiling, add_weighted, column_of, dots, filled, half_of, lane, load,
-    new_tile, owned_row, row_max, row_sum, store,
+    Chunk, Head, Pair, Tiling, add_weighted, at, await_fetches, by_row, column, dots, fetch, lane,
+    other_tile, owned_row, owned_tile, row_max, row_sum, store, zeros,
 };
 
 /// The score of a key that a query does not see. Unlike minus infinity, it can be taken from itself.
@@ -59,11 +59,6 @@ impl Problem {
         self.offset + min(query, self.queries - 1)
     }
 
-    fn sees(&self, starts: &[u32], row: usize, query: usize, key: usize) -> bool {
-        let start = self.start(starts, row, query);
-        key >= start && key <= self.position(query)
-    }
-
     /// Where a query's statistics are, in `[rows, heads, queries]`.
     fn statistic(&self, row: usize, head: usize, query: usize) -> usize {
         (row * self.heads + head) * self.queries + min(query, self.queries - 1)
@@ -84,54 +79,90 @@ struct Queries {
     row: usize,
     head: usize,
     first: usize,
-    /// The blocks of keys that any of them sees.
-    first_block: usize,
-    end_block: usize,
+    /// The keys that any of them sees, from the start of a block.
+    first_key: usize,
+    end_key: usize,
+    /// The keys that all of them see.
+    first_common: usize,
+    end_common: usize,
 }
 
 #[cube]
 impl Queries {
     /// The last queries see the most keys, so their cubes start first.
     fn of_cube(problem: &Problem, starts: &[u32], #[comptime] tiling: Tiling) -> Queries {
+        let owned = comptime![tiling.owned()];
         let row = CUBE_POS / problem.heads % problem.rows;
-        let last_tile = (problem.queries - 1) / OWNED;
-        let first = (last_tile - CUBE_POS / problem.heads / problem.rows) * OWNED;
+        let last_tile = (problem.queries - 1) / owned;
+        let first = (last_tile - CUBE_POS / problem.heads / problem.rows) * owned;
         Queries {
             row,
             head: CUBE_POS % problem.heads,
             first,
-            first_block: problem.start(starts, row, first) / tiling.block,
-            end_block: problem.position(first + OWNED - 1) / tiling.block + 1,
+            first_key: problem.start(starts, row, first) / tiling.block * tiling.block,
+            end_key: problem.position(first + owned - 1) + 1,
+            first_common: problem.start(starts, row, first + owned - 1),
+            end_common: problem.position(first) + 1,
         }
     }
 
-    /// Their scaled and masked scores for a block of keys.
-    fn scores<E: Float>(
+    /// Gives `value` to each pair of a query and a key of the block that it does not see.
+    fn hide(
         &self,
+        pairs: &mut Array<f32>,
+        value: f32,
         problem: &Problem,
         starts: &[u32],
-        q: &[Chunk<E>],
-        k: &[Chunk<E>],
         first_key: usize,
         #[comptime] tiling: Tiling,
-    ) -> Array<f32> {
-        let mut scores = dots::<E>(q, k, tiling);
-        #[unroll]
-        for index in 0..comptime![tiling.block / 2] {
-            scores[index] *= problem.scale * LOG2_E;
-        }
-        let latest_start = problem.start(starts, self.row, self.first + OWNED - 1);
-        if first_key < latest_start || first_key + tiling.block > problem.position(self.first) {
+    ) {
+        if first_key < self.first_common || first_key + tiling.block > self.end_common {
             #[unroll]
-            for index in 0..comptime![tiling.block / 2] {
-                let query = self.first + owned_row(half_of(index));
-                let key = first_key + column_of(index);
-                if !problem.sees(starts, self.row, query, key) {
-                    scores[index] = HIDDEN;
+            for row in 0..comptime![tiling.lane_rows()] {
+                let query = self.first + owned_row(row, tiling);
+                let start = problem.start(starts, self.row, query);
+                let later = problem.position(query) - start;
+                #[unroll]
+                for index in 0..comptime![tiling.block / 4] {
+                    // A key before the start wraps around.
+                    if first_key + column(index) - start > later {
+                        pairs[at(row, index, tiling)] = value;
+                    }
                 }
             }
         }
-        scores
+    }
+}
+
+/// The keys and values that a cube of queries passes over.
+#[derive(CubeType)]
+struct KeyBlocks<E: Float> {
+    keys: Shared<[Chunk<E>]>,
+    values: Shared<[Chunk<E>]>,
+    head: Head,
+}
+
+#[cube]
+impl<E: Float> KeyBlocks<E> {
+    fn new(head: Head, #[comptime] tiling: Tiling) -> KeyBlocks<E> {
+        KeyBlocks::<E> {
+            keys: other_tile::<E>(tiling),
+            values: other_tile::<E>(tiling),
+            head,
+        }
+    }
+
+    fn fetch(
+        &mut self,
+        slot: usize,
+        k: &[Chunk<E>],
+        v: &[Chunk<E>],
+        first: usize,
+        #[comptime] tiling: Tiling,
+    ) {
+        let rows = comptime![tiling.block];
+        fetch::<E>(&mut self.keys, slot, k, &self.head, first, rows, tiling);
+        fetch::<E>(&mut self.values, slot, v, &self.head, first, rows, tiling);
     }
 }
 
@@ -144,32 +175,41 @@ fn weigh(
     totals: &mut Array<f32>,
     #[comptime] tiling: Tiling,
 ) -> Array<f32> {
-    let mut in_block = filled(HIDDEN, 2usize);
+    let mut factors = by_row(1.0f32, tiling);
     #[unroll]
-    for index in 0..comptime![tiling.block / 2] {
-        in_block[half_of(index)] = max(in_block[half_of(index)], scores[index]);
-    }
-    let mut factors = Array::<f32>::new(2usize);
-    #[unroll]
-    for half in 0..2usize {
-        let next = max(largest[half], row_max(in_block[half]));
-        factors[half] = exp2(largest[half] - next);
-        totals[half] *= factors[half];
-        largest[half] = next;
-    }
-    #[unroll]
-    for index in 0..comptime![tiling.block / 2] {
-        scores[index] = exp2(scores[index] - largest[half_of(index)]);
-        totals[half_of(index)] += scores[index];
+    for row in 0..comptime![tiling.lane_rows()] {
+        let mut next = largest[row];
+        #[unroll]
+        for index in 0..comptime![tiling.block / 4] {
+            next = max(next, scores[at(row, index, tiling)]);
+        }
+        next = row_max(next);
+        factors[row] = exp2(largest[row] - next);
+        totals[row] *= factors[row];
+        largest[row] = next;
+        #[unroll]
+        for index in 0..comptime![tiling.block / 4] {
+            let weight = exp2(scores[at(row, index, tiling)] - next);
+            scores[at(row, index, tiling)] = weight;
+            totals[row] += weight;
+        }
     }
     factors
 }
 
 #[cube]
-fn scale_rows(results: &mut Array<f32>, factors: &Array<f32>, #[comptime] tiling: Tiling) {
+fn scale_rows(
+    matrix: &mut Array<f32>,
+    factors: &Array<f32>,
+    #[comptime] columns: usize,
+    #[comptime] tiling: Tiling,
+) {
     #[unroll]
-    for index in 0..comptime![tiling.span / 2] {
-        results[index] *= factors[half_of(index)];
+    for row in 0..comptime![tiling.lane_rows()] {
+        #[unroll]
+        for index in 0..comptime![columns / 4] {
+            matrix[at(row, index, tiling)] *= factors[row];
+        }
     }
 }
 
@@ -185,34 +225,40 @@ pub(super) fn flash_forward<E: Float>(
     #[comptime] tiling: Tiling,
     #[define(E)] _dtype: ElemType,
 ) {
-    let own = Queries::of_cube(problem, starts, tiling);
-    let query_head = problem.query_head(own.row, own.head);
-    let key_head = problem.key_head(own.row, own.head);
-    let mut q_tile = new_tile::<E>(OWNED, tiling);
-    let mut k_tile = new_tile::<E>(tiling.block, tiling);
-    let mut v_tile = new_tile::<E>(tiling.block, tiling);
-    load::<E>(&mut q_tile, q, &query_head, own.first, OWNED, tiling);
+    let (own, owned) = (
+        Queries::of_cube(problem, starts, tiling),
+        comptime![tiling.owned()],
+    );
+    let head = problem.query_head(own.row, own.head);
+    let mut q_tile = owned_tile::<E>(tiling);
+    let mut blocks = KeyBlocks::<E>::new(problem.key_head(own.row, own.head), tiling);
+    fetch::<E>(&mut q_tile, 0usize, q, &head, own.first, owned, tiling);
+    blocks.fetch(0usize, k, v, own.first_key, tiling);
 
-    let mut results = filled(0.0f32, comptime![tiling.span / 2]);
-    let mut largest = filled(HIDDEN, 2usize);
-    let mut totals = filled(0.0f32, 2usize);
-    for block in own.first_block..own.end_block {
-        let first_key = block * tiling.block;
-        sync_cube();
-        load::<E>(&mut k_tile, k, &key_head, first_key, tiling.block, tiling);
-        load::<E>(&mut v_tile, v, &key_head, first_key, tiling.block, tiling);
-        sync_cube();
-        let mut weights = own.scores::<E>(problem, starts, &q_tile, &k_tile, first_key, tiling);
+    let scale = by_row(problem.scale * LOG2_E, tiling);
+    let mut results = zeros(tiling.span, tiling);
+    let mut largest = by_row(HIDDEN, tiling);
+    let mut totals = by_row(0.0f32, tiling);
+    let mut slot = 0usize;
+    for key in range_stepped(own.first_key, own.end_key, tiling.block) {
+        await_fetches();
+        if key + tiling.block < own.end_key {
+            blocks.fetch(tiling.block - slot, k, v, key + tiling.block, tiling);
+        }
+        let mut weights = dots::<E>(&q_tile, &blocks.keys, slot, tiling);
+        scale_rows(&mut weights, &scale, tiling.block, tiling);
+        own.hide(&mut weights, HIDDEN, problem, starts, key, tiling);
         let factors = weigh(&mut weights, &mut largest, &mut totals, tiling);
-        scale_rows(&mut results, &factors, tiling);
-        add_weighted::<E>(&mut results, &weights, &v_tile, 0usize, tiling);
+        scale_rows(&mut results, &factors, tiling.span, tiling);
+        add_weighted::<E>(&mut results, &weights, &blocks.values, slot, 0usize, tiling);
+        slot = tiling.block - slot;
     }
     #[unroll]
-    for half in 0..2usize {
-        totals[half] = 1.0f32 / row_sum(totals[half]);
+    for row in 0..comptime![tiling.lane_rows()] {
+        totals[row] = 1.0f32 / row_sum(totals[row]);
     }
-    scale_rows(&mut results, &totals, tiling);
-    store::<E>(y, &results, &query_head, own.first, 0usize, tiling);
+    scale_rows(&mut results, &totals, tiling.span, tiling);
+    store::<E>(y, &results, &head, own.first, 0usize, tiling);
 }
 
 /// A first pass over the keys finds two statistics of each query: the logarithm of its softmax's
@@ -231,67 +277,201 @@ pub(super) fn flash_query_gradient<E: Float>(
     #[comptime] tiling: Tiling,
     #[define(E)] _dtype: ElemType,
 ) {
-    let own = Queries::of_cube(problem, starts, tiling);
-    let query_head = problem.query_head(own.row, own.head);
-    let key_head = problem.key_head(own.row, own.head);
-    let mut q_tile = new_tile::<E>(OWNED, tiling);
-    let mut dy_tile = new_tile::<E>(OWNED, tiling);
-    let mut k_tile = new_tile::<E>(tiling.block, tiling);
-    let mut v_tile = new_tile::<E>(tiling.block, tiling);
-    load::<E>(&mut q_tile, q, &query_head, own.first, OWNED, tiling);
-    load::<E>(&mut dy_tile, dy, &query_head, own.first, OWNED, tiling);
+    let (own, owned) = (
+        Queries::of_cube(problem, starts, tiling),
+        comptime![tiling.owned()],
+    );
+    let head = problem.query_head(own.row, own.head);
+    let mut q_tile = owned_tile::<E>(tiling);
+    let mut dy_tile = owned_tile::<E>(tiling);
+    let mut blocks = KeyBlocks::<E>::new(problem.key_head(own.row, own.head), tiling);
+    fetch::<E>(&mut q_tile, 0usize, q, &head, own.first, owned, tiling);
+    fetch::<E>(&mut dy_tile, 0usize, dy, &head, own.first, owned, tiling);
+    blocks.fetch(0usize, k, v, own.first_key, tiling);
 
-    let mut largest = filled(HIDDEN, 2usize);
-    let mut totals = filled(0.0f32, 2usize);
-    let mut means = filled(0.0f32, 2usize);
-    for block in own.first_block..own.end_block {
-        let first_key = block * tiling.block;
-        sync_cube();
-        load::<E>(&mut k_tile, k, &key_head, first_key, tiling.block, tiling);
-        load::<E>(&mut v_tile, v, &key_head, first_key, tiling.block, tiling);
-        sync_cube();
-        let mut weights = own.scores::<E>(problem, starts, &q_tile, &k_tile, first_key, tiling);
+    let scale = by_row(problem.scale * LOG2_E, tiling);
+    let mut largest = by_row(HIDDEN, tiling);
+    let mut totals = by_row(0.0f32, tiling);
+    let mut means = by_row(0.0f32, tiling);
+    let mut slot = 0usize;
+    for key in range_stepped(own.first_key, own.end_key, tiling.block) {
+        await_fetches();
+        // After the last block comes the first of the second pass.
+        let next = select(
+            key + tiling.block < own.end_key,
+            key + tiling.block,
+            own.first_key,
+        );
+        blocks.fetch(tiling.block - slot, k, v, next, tiling);
+        let mut weights = dots::<E>(&q_tile, &blocks.keys, slot, tiling);
+        scale_rows(&mut weights, &scale, tiling.block, tiling);
+        own.hide(&mut weights, HIDDEN, problem, starts, key, tiling);
+        let grads = dots::<E>(&dy_tile, &blocks.values, slot, tiling);
         let factors = weigh(&mut weights, &mut largest, &mut totals, tiling);
-        let grads = dots::<E>(&dy_tile, &v_tile, tiling);
-        means[0] *= factors[0];
-        means[1] *= factors[1];
         #[unroll]
-        for index in 0..comptime![tiling.block / 2] {
-            means[half_of(index)] += weights[index] * grads[index];
+        for row in 0..comptime![tiling.lane_rows()] {
+            means[row] *= factors[row];
+            #[unroll]
+            for index in 0..comptime![tiling.block / 4] {
+                means[row] += weights[at(row, index, tiling)] * grads[at(row, index, tiling)];
+            }
         }
+        slot = tiling.block - slot;
     }
-    let mut logarithms = Array::<f32>::new(2usize);
+    let mut logarithms = by_row(0.0f32, tiling);
     #[unroll]
-    for half in 0..2usize {
-        let total = row_sum(totals[half]);
-        logarithms[half] = largest[half] + total.ln() * LOG2_E;
-        means[half] = row_sum(means[half]) / total;
-        let query = own.first + owned_row(half);
+    for row in 0..comptime![tiling.lane_rows()] {
+        let total = row_sum(totals[row]);
+        logarithms[row] = largest[row] + total.ln() * LOG2_E;
+        means[row] = row_sum(means[row]) / total;
+        let query = own.first + owned_row(row, tiling);
         if query < problem.queries && lane().is_multiple_of(4) {
-            let mut both = Pair::<f32>::new(logarithms[half]);
-            both.insert(1usize, means[half]);
+            let mut both = Pair::<f32>::new(logarithms[row]);
+            both.insert(1usize, means[row]);
             statistics[problem.statistic(own.row, own.head, query)] = both;
         }
     }
 
-    let mut results = filled(0.0f32, comptime![tiling.span / 2]);
-    for block in own.first_block..own.end_block {
-        let first_key = block * tiling.block;
-        sync_cube();
-        load::<E>(&mut k_tile, k, &key_head, first_key, tiling.block, tiling);
-        load::<E>(&mut v_tile, v, &key_head, first_key, tiling.block, tiling);
-        sync_cube();
-        let scores = own.scores::<E>(problem, starts, &q_tile, &k_tile, first_key, tiling);
-        let mut grads = dots::<E>(&dy_tile, &v_tile, tiling);
-        #[unroll]
-        for index in 0..comptime![tiling.block / 2] {
-            let probability = exp2(scores[index] - logarithms[half_of(index)]);
-            grads[index] = probability * (grads[index] - means[half_of(index)]);
+    let mut results = zeros(tiling.span, tiling);
+    for key in range_stepped(own.first_key, own.end_key, tiling.block) {
+        await_fetches();
+        if key + tiling.block < own.end_key {
+            blocks.fetch(tiling.block - slot, k, v, key + tiling.block, tiling);
         }
-        add_weighted::<E>(&mut results, &grads, &k_tile, 0usize, tiling);
+        let scores = dots::<E>(&q_tile, &blocks.keys, slot, tiling);
+        let mut grads = dots::<E>(&dy_tile, &blocks.values, slot, tiling);
+        #[unroll]
+        for row in 0..comptime![tiling.lane_rows()] {
+            #[unroll]
+            for index in 0..comptime![tiling.block / 4] {
+                let pair = at(row, index, tiling);
+                let probability = exp2(scores[pair] * scale[row] - logarithms[row]);
+                grads[pair] = probability * (grads[pair] - means[row]);
+            }
+        }
+        own.hide(&mut grads, 0.0f32, problem, starts, key, tiling);
+        add_weighted::<E>(&mut results, &grads, &blocks.keys, slot, 0usize, tiling);
+        slot = tiling.block - slot;
     }
-    scale_rows(&mut results, &filled(problem.scale, 2usize), tiling);
-    store::<E>(dq, &results, &query_head, own.first, 0usize, tiling);
+    let scale = by_row(problem.scale, tiling);
+    scale_rows(&mut results, &scale, tiling.span, tiling);
+    store::<E>(dq, &results, &head, own.first, 0usize, tiling);
+}
+
+/// The keys that a cube owns, and the columns of their gradients that it computes.
+#[derive(CubeType)]
+struct Keys {
+    row: usize,
+    /// The first of the query heads that they serve.
+    head: usize,
+    first: usize,
+    first_column: usize,
+    /// The queries that see any of them, up to the end of a block.
+    first_query: usize,
+    end_query: usize,
+}
+
+#[cube]
+impl Keys {
+    fn of_cube(problem: &Problem, starts: &[u32], #[comptime] tiling: Tiling) -> Keys {
+        let (spans, owned) = comptime![(tiling.spans(), tiling.owned())];
+        let key_heads = problem.heads / problem.group;
+        let row = CUBE_POS / spans / key_heads % problem.rows;
+        let first = CUBE_POS / spans / key_heads / problem.rows * owned;
+        let first_query = max(first, problem.offset) - problem.offset;
+        let mut end_query = first_query;
+        while end_query < problem.queries && problem.start(starts, row, end_query) < first + owned {
+            end_query += tiling.block;
+        }
+        Keys {
+            row,
+            head: CUBE_POS / spans % key_heads * problem.group,
+            first,
+            first_column: CUBE_POS % spans * tiling.span,
+            first_query,
+            end_query,
+        }
+    }
+
+    /// Hides each key from the queries of the block that do not see it, or do not exist.
+    fn hide(
+        &self,
+        scores: &mut Array<f32>,
+        problem: &Problem,
+        starts: &[u32],
+        first_query: usize,
+        #[comptime] tiling: Tiling,
+    ) {
+        let last_query = first_query + tiling.block - 1;
+        if last_query >= problem.queries
+            || self.first < problem.start(starts, self.row, last_query)
+            || self.first + comptime![tiling.owned() - 1] > problem.position(first_query)
+        {
+            #[unroll]
+            for index in 0..comptime![tiling.block / 4] {
+                let query = first_query + column(index);
+                let start = problem.start(starts, self.row, query);
+                let seen = select(
+                    query < problem.queries,
+                    problem.offset + query + 1 - start,
+                    0usize,
+                );
+                #[unroll]
+                for row in 0..comptime![tiling.lane_rows()] {
+                    // A key before the start wraps around.
+                    if self.first + owned_row(row, tiling) - start >= seen {
+                        scores[at(row, index, tiling)] = HIDDEN;
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// The queries that a cube of keys passes over, with their statistics and their results' gradients.
+#[derive(CubeType)]
+struct QueryBlocks<E: Float> {
+    queries: Shared<[Chunk<E>]>,
+    grads: Shared<[Chunk<E>]>,
+    statistics: Shared<[Pair<f32>]>,
+}
+
+#[cube]
+impl<E: Float> QueryBlocks<E> {
+    fn new(#[comptime] tiling: Tiling) -> QueryBlocks<E> {
+        QueryBlocks::<E> {
+            queries: other_tile::<E>(tiling),
+            grads: other_tile::<E>(tiling),
+            statistics: Shared::<[Pair<f32>]>::new_aligned_slice(2 * tiling.block, 16usize),
+        }
+    }
+
+    #[allow(clippy::too_many_arguments)]
+    fn fetch(
+        &mut self,
+        slot: usize,
+        q: &[Chunk<E>],
+        dy: &[Chunk<E>],
+        statistics: &[Pair<f32>],
+        problem: &Problem,
+        row: usize,
+        head: usize,
+        first: usize,
+        #[comptime] tiling: Tiling,
+    ) {
+        let (rows, source) = (comptime![tiling.block], problem.query_head(row, head));
+        fetch::<E>(&mut self.queries, slot, q, &source, first, rows, tiling);
+        fetch::<E>(&mut self.grads, slot, dy, &source, first, rows, tiling);
+        let unit = UNIT_POS as usize;
+        if unit < rows {
+            let (from, to) = (problem.statistic(row, head, first + unit), slot + unit);
+            copy_async(
+                &statistics[from..from + 1],
+                &mut self.statistics[to..to + 1],
+                2u32,
+            );
+        }
+    }
 }
 
 /// A cube owns keys here, and passes over the queries of every head that they serve.
@@ -310,91 +490,104 @@ pub(super) fn flash_key_gradients<E: Float>(
     #[comptime] tiling: Tiling,
     #[define(E)] _dtype: ElemType,
 ) {
-    let spans = comptime![tiling.spans()];
-    let key_heads = problem.heads / problem.group;
-    let first_column = CUBE_POS % spans * tiling.span;
-    let first_head = CUBE_POS / spans % key_heads * problem.group;
-    let row = CUBE_POS / spans / key_heads % problem.rows;
-    let first_key = CUBE_POS / spans / key_heads / problem.rows * OWNED;
-    let key_head = problem.key_head(row, first_head);
-    let mut k_tile = new_tile::<E>(OWNED, tiling);
-    let mut v_tile = new_tile::<E>(OWNED, tiling);
-    let mut q_tile = new_tile::<E>(tiling.block, tiling);
-    let mut dy_tile = new_tile::<E>(tiling.block, tiling);
-    let mut statistics_tile = Shared::<[Pair<f32>]>::new_slice(tiling.block);
-    load::<E>(&mut k_tile, k, &key_head, first_key, OWNED, tiling);
-    load::<E>(&mut v_tile, v, &key_head, first_key, OWNED, tiling);
+    let (own, owned) = (
+        Keys::of_cube(problem, starts, tiling),
+        comptime![tiling.owned()],
+    );
+    let key_head = problem.key_head(own.row, own.head);
+    let mut k_tile = owned_tile::<E>(tiling);
+    let mut v_tile = owned_tile::<E>(tiling);
+    let mut blocks = QueryBlocks::<E>::new(tiling);
+    fetch::<E>(&mut k_tile, 0usize, k, &key_head, own.first, owned, tiling);
+    fetch::<E>(&mut v_tile, 0usize, v, &key_head, own.first, owned, tiling);
+    blocks.fetch(
+        0usize,
+        q,
+        dy,
+        statistics,
+        problem,
+        own.row,
+        own.head,
+        own.first_query,
+        tiling,
+    );
 
-    let mut key_results = filled(0.0f32, comptime![tiling.span / 2]);
-    let mut value_results = filled(0.0f32, comptime![tiling.span / 2]);
-    for head in first_head..first_head + problem.group {
-        let query_head = problem.query_head(row, head);
-        let mut first_query = max(first_key, problem.offset) - problem.offset;
-        while first_query < problem.queries
-            && problem.start(starts, row, first_query) < first_key + OWNED
-        {
-            sync_cube();
-            load::<E>(
-                &mut q_tile,
-                q,
-                &query_head,
-                first_query,
-                tiling.block,
-                tiling,
-            );
-            load::<E>(
-                &mut dy_tile,
-                dy,
-                &query_head,
-                first_query,
-                tiling.block,
-                tiling,
-            );
-            let unit = UNIT_POS as usize;
-            if unit < tiling.block {
-                statistics_tile[unit] =
-                    statistics[problem.statistic(row, head, first_query + unit)];
+    let scale = problem.scale * LOG2_E;
+    let mut key_results = zeros(tiling.span, tiling);
+    let mut value_results = zeros(tiling.span, tiling);
+    let (mut slot, end_head) = (0usize, own.head + problem.group);
+    for query in range_stepped(own.first_query, own.end_query, tiling.block) {
+        for head in own.head..end_head {
+            await_fetches();
+            let is_last = head + 1 == end_head;
+            let next_head = select(is_last, own.head, head + 1);
+            let next = select(is_last, query + tiling.block, query);
+            if next < own.end_query {
+                let free = tiling.block - slot;
+                blocks.fetch(
+                    free, q, dy, statistics, problem, own.row, next_head, next, tiling,
+                );
             }
-            sync_cube();
-            let mut weights = dots::<E>(&k_tile, &q_tile, tiling);
+            let mut weights = dots::<E>(&k_tile, &blocks.queries, slot, tiling);
             #[unroll]
-            for index in 0..comptime![tiling.block / 2] {
-                weights[index] *= problem.scale * LOG2_E;
-            }
-            let last_query = first_query + tiling.block - 1;
-            if last_query >= problem.queries
-                || first_key < problem.start(starts, row, last_query)
-                || first_key + OWNED > problem.position(first_query)
-            {
+            for index in 0..comptime![tiling.block / 4] {
+                let logarithm = blocks.statistics[slot + column(index)].extract(0usize);
                 #[unroll]
-                for index in 0..comptime![tiling.block / 2] {
-                    let key = first_key + owned_row(half_of(index));
-                    let query = first_query + column_of(index);
-                    if query >= problem.queries || !problem.sees(starts, row, query, key) {
-                        weights[index] = HIDDEN;
-                    }
+                for row in 0..comptime![tiling.lane_rows()] {
+                    let pair = at(row, index, tiling);
+                    weights[pair] = weights[pair] * scale - logarithm;
                 }
             }
-            let mut grads = dots::<E>(&v_tile, &dy_tile, tiling);
+            own.hide(&mut weights, problem, starts, query, tiling);
+            let mut grads = dots::<E>(&v_tile, &blocks.grads, slot, tiling);
             #[unroll]
-            for index in 0..comptime![tiling.block / 2] {
-                let both = statistics_tile[column_of(index)];
-                weights[index] = exp2(weights[index] - both.extract(0usize));
-                grads[index] = weights[index] * (grads[index] - both.extract(1usize));
+            for index in 0..comptime![tiling.block / 4] {
+                let mean = blocks.statistics[slot + column(index)].extract(1usize);
+                #[unroll]
+                for row in 0..comptime![tiling.lane_rows()] {
+                    let pair = at(row, index, tiling);
+                    weights[pair] = exp2(weights[pair]);
+                    grads[pair] = weights[pair] * (grads[pair] - mean);
+                }
             }
-            add_weighted::<E>(&mut value_results, &weights, &dy_tile, first_column, tiling);
-            add_weighted::<E>(&mut key_results, &grads, &q_tile, first_column, tiling);
-            first_query += tiling.block;
+            let first = own.first_column;
+            add_weighted::<E>(
+                &mut value_results,
+                &weights,
+                &blocks.grads,
+                slot,
+                first,
+                tiling,
+            );
+            add_weighted::<E>(
+                &mut key_results,
+                &grads,
+                &blocks.queries,
+                slot,
+                first,
+                tiling,
+            );
+            slot = tiling.block - slot;
         }
     }
-    scale_rows(&mut key_results, &filled(problem.scale, 2usize), tiling);
-    store::<E>(dk, &key_results, &key_head, first_key, first_column, tiling);
+    // No query may see these keys, and then nothing has waited yet.
+    await_fetches();
+    let scale = by_row(problem.scale, tiling);
+    scale_rows(&mut key_results, &scale, tiling.span, tiling);
+    store::<E>(
+        dk,
+        &key_results,
+        &key_head,
+        own.first,
+        own.first_column,
+        tiling,
+    );
     store::<E>(
         dv,
         &value_results,
         &key_head,
-        first_key,
-        first_column,
+        own.first,
+        own.first_column,
         tiling,
     );
 }

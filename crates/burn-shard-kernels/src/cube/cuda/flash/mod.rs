@@ -21,7 +21,7 @@ use crate::{
     reference,
 };
 use kernels::{ProblemLaunch, flash_forward, flash_key_gradients, flash_query_gradient};
-use tiles::{CHUNK, OWNED, Tiling, UNITS};
+use tiles::{CHUNK, Tiling};
 
 /// The widths that the kernels are compiled for. A head takes the first that holds it.
 const WIDTHS: [usize; 4] = [64, 96, 128, 256];
@@ -35,15 +35,18 @@ fn padded(width: usize) -> Option<usize> {
 /// registers where that would fit one more cube, so try a change with `tests/simulator/nvrtc.py`.
 fn tilings(width: usize) -> [Tiling; 3] {
     let padded = padded(width).expect("callers ask `takes`");
+    // The warps, their strips, and the block.
     let [forward, queries, keys] = match padded {
-        64 => [64, 64, 48],
-        96 | 128 => [64, 32, 32],
-        _ => [32, 16, 16],
+        64 => [[4, 2, 64], [4, 1, 64], [4, 1, 64]],
+        96 | 128 => [[4, 1, 64], [4, 1, 32], [4, 1, 32]],
+        _ => [[4, 1, 16], [3, 1, 16], [3, 1, 16]],
     };
-    let tiling = |block, span| Tiling {
+    let tiling = |[warps, strips, block]: [usize; 3], span| Tiling {
         padded,
         span,
         block,
+        warps,
+        strips,
     };
     // The last kernel has two results, so it takes a wide head in two parts.
     [
@@ -94,8 +97,12 @@ pub(in crate::cube) fn attention(
     let [tiling, ..] = tilings(width);
     flash_forward::launch(
         &q.client,
-        cubes(heads.rows * heads.groups * heads.group, heads.queries),
-        CubeDim::new_1d(UNITS as u32),
+        cubes(
+            heads.rows * heads.groups * heads.group,
+            heads.queries,
+            tiling,
+        ),
+        CubeDim::new_1d(tiling.units() as u32),
         address_type(&q, &k),
         buffer(&q),
         buffer(&k),
@@ -124,8 +131,8 @@ pub(in crate::cube) fn attention_backward(
     let [_, for_queries, for_keys] = tilings(width);
     flash_query_gradient::launch(
         &q.client,
-        cubes(query_heads, heads.queries),
-        CubeDim::new_1d(UNITS as u32),
+        cubes(query_heads, heads.queries, for_queries),
+        CubeDim::new_1d(for_queries.units() as u32),
         address_type(&q, &k),
         buffer(&q),
         buffer(&k),
@@ -140,8 +147,8 @@ pub(in crate::cube) fn attention_backward(
     );
     flash_key_gradients::launch(
         &q.client,
-        cubes(heads.rows * heads.groups * for_keys.spans(), heads.keys),
-        CubeDim::new_1d(UNITS as u32),
+        cubes(heads.rows * heads.groups, heads.keys, for_keys),
+        CubeDim::new_1d(for_keys.units() as u32),
         address_type(&q, &k),
         buffer(&q),
         buffer(&k),
@@ -169,8 +176,9 @@ fn in_chunks(tensor: CubeTensor) -> CubeTensor {
     into_contiguous(CubeBackend::float_cat(vec![tensor, zeros], 3))
 }
 
-fn cubes(heads: usize, tokens: usize) -> CubeCount {
-    CubeCount::Static((heads * tokens.div_ceil(OWNED)) as u32, 1, 1)
+fn cubes(heads: usize, tokens: usize, tiling: Tiling) -> CubeCount {
+    let cubes = heads * tiling.spans() * tokens.div_ceil(tiling.owned());
+    CubeCount::Static(cubes as u32, 1, 1)
 }
 
 fn address_type(q: &CubeTensor, k: &CubeTensor) -> AddressType {
@@ -197,7 +205,7 @@ fn check(device: &CubeDevice, dtype: DType, width: usize) -> Result<(), String> 
         scale: 4.0 / (width as f64).sqrt(),
         offset: 3,
     };
-    let (queries, keys) = ([1, 70, 2, width], [1, 73, 1, width]);
+    let (queries, keys) = ([1, 134, 2, width], [1, 137, 1, width]);
     let shapes = [queries, keys, keys, queries].into_iter().zip(0..);
     let (inputs, on_host): (Vec<_>, Vec<_>) = shapes
         .map(|(shape, seed)| guard::input(device, &shape, dtype, seed))

@@ -1,16 +1,15 @@
 //! Tiles of heads in shared memory, and their products on tensor cores.
 //!
-//! A cube *owns* 64 rows, 16 for each of its four warps, and passes over the *other* side's rows a
-//! block at a time. A warp's 16 rows of results stay in registers, spread over its lanes as PTX's
-//! `mma.m16n8k16` has them: [`half_of`] and [`column_of`] say where a lane's element is.
+//! A cube *owns* some rows, a few strips of 16 for each of its warps, and passes over the *other*
+//! side's rows a block at a time. The next block is on its way while one is multiplied. A warp's
+//! results stay in registers, spread over its lanes as PTX's `mma.m16n8k16` has them: a lane has
+//! some rows and some columns, which [`owned_row`] and [`column`] name, and [`at`] finds in its array.
 
 use cubecl::{
     cmma::{MatrixIdent, MmaDefinition},
-    prelude::*,
+    prelude::{barrier::copy_async_checked, *},
 };
 
-pub(super) const UNITS: usize = 128;
-pub(super) const OWNED: usize = 64;
 /// The elements of a 128-bit load.
 pub(super) const CHUNK: usize = 8;
 
@@ -26,6 +25,9 @@ pub(super) struct Tiling {
     pub span: usize,
     /// The other side's rows in a block: a multiple of 16.
     pub block: usize,
+    pub warps: usize,
+    /// A warp's strips, which share what it reads of a block.
+    pub strips: usize,
 }
 
 impl Tiling {
@@ -38,14 +40,30 @@ impl Tiling {
     pub fn spans(self) -> usize {
         self.padded / self.span
     }
+
+    pub fn units(self) -> usize {
+        32 * self.warps
+    }
+
+    pub fn owned(self) -> usize {
+        16 * self.strips * self.warps
+    }
+
+    /// The rows of which a lane has elements. It has a quarter of their columns.
+    pub fn lane_rows(self) -> usize {
+        2 * self.strips
+    }
 }
 
 #[cube]
-pub(super) fn new_tile<E: Float>(
-    #[comptime] rows: usize,
-    #[comptime] tiling: Tiling,
-) -> Shared<[Chunk<E>]> {
-    Shared::<[Chunk<E>]>::new_aligned_slice(comptime![rows * tiling.pitch()], 16usize)
+pub(super) fn owned_tile<E: Float>(#[comptime] tiling: Tiling) -> Shared<[Chunk<E>]> {
+    Shared::<[Chunk<E>]>::new_aligned_slice(comptime![tiling.owned() * tiling.pitch()], 16usize)
+}
+
+/// Room for two blocks, which take turns. A block's *slot* is its first row there.
+#[cube]
+pub(super) fn other_tile<E: Float>(#[comptime] tiling: Tiling) -> Shared<[Chunk<E>]> {
+    Shared::<[Chunk<E>]>::new_aligned_slice(comptime![2 * tiling.block * tiling.pitch()], 16usize)
 }
 
 /// One head's rows in a `[rows, tokens, heads, width]` tensor.
@@ -76,28 +94,38 @@ impl Head {
     }
 }
 
-/// Fills a tile with `rows` tokens of a head. All units take part, and have as many chunks.
+/// Begins to fill a tile, from its row `slot`, with `rows` tokens of a head. All units take part.
 #[cube]
-pub(super) fn load<E: Float>(
+pub(super) fn fetch<E: Float>(
     tile: &mut [Chunk<E>],
+    slot: usize,
     source: &[Chunk<E>],
     head: &Head,
     first_token: usize,
     #[comptime] rows: usize,
     #[comptime] tiling: Tiling,
 ) {
-    let chunks = comptime![tiling.padded / CHUNK];
+    let (chunks, units) = comptime![(tiling.padded / CHUNK, tiling.units())];
     let present = head.width / CHUNK;
-    for turn in 0..comptime![rows * chunks / UNITS] {
-        let at = turn * UNITS + UNIT_POS as usize;
-        let row = at / chunks;
-        let chunk = at % chunks;
-        let mut value = Vector::new(E::new(0.0f32));
-        if chunk < present {
-            value = source[head.index(first_token + row) * present + chunk];
+    for turn in 0..comptime![(rows * chunks).div_ceil(units)] {
+        // The remainder changes nothing, but shows the compiler that a unit keeps its chunk.
+        let index = turn * units + UNIT_POS as usize % units;
+        let (row, chunk) = (index / chunks, index % chunks);
+        let to = (slot + row) * comptime![tiling.pitch()] + chunk;
+        if row < rows {
+            // An empty source gives zeros, and takes no branch.
+            let from = head.index(first_token + row) * present + min(chunk, present - 1);
+            let end = from + usize::cast_from(chunk < present);
+            copy_async_checked(&source[from..end], &mut tile[to..to + 1], 8u32);
         }
-        tile[row * comptime![tiling.pitch()] + chunk] = value;
     }
+}
+
+/// Waits until all that the cube has fetched is there, and no unit reads an earlier block.
+#[cube]
+pub(super) fn await_fetches() {
+    gpu_asm!("cp.async.wait_all;");
+    sync_cube();
 }
 
 /// Writes the warp's results, whose first column is given, to the owned tokens of a head.
@@ -111,31 +139,44 @@ pub(super) fn store<E: Float>(
     #[comptime] tiling: Tiling,
 ) {
     #[unroll]
-    for pair in 0..comptime![tiling.span / 4] {
-        let token = first_token + owned_row(half_of(2 * pair));
-        let column = first_column + column_of(2 * pair);
-        if token < head.tokens && column < head.width {
-            let at = head.index(token) * head.width + column;
-            target[at / 2] = pack::<E>(results, 2 * pair);
+    for row in 0..comptime![tiling.lane_rows()] {
+        let token = first_token + owned_row(row, tiling);
+        let start = head.index(token) * head.width;
+        #[unroll]
+        for pair in 0..comptime![tiling.span / 8] {
+            let place = first_column + column(2 * pair);
+            if token < head.tokens && place < head.width {
+                target[(start + place) / 2] = pack::<E>(results, at(row, 2 * pair, tiling));
+            }
         }
     }
 }
 
-/// A lane has elements of two rows. This says which, 0 or 1, for its `index`th element.
+/// Where a lane keeps the element of its `row`th row and its `column`th column.
 #[cube]
-pub(super) fn half_of(#[comptime] index: usize) -> comptime_type!(usize) {
-    comptime![index / 2 % 2]
+pub(super) fn at(
+    #[comptime] row: usize,
+    #[comptime] column: usize,
+    #[comptime] tiling: Tiling,
+) -> comptime_type!(usize) {
+    comptime![2 * (column / 2 * tiling.lane_rows() + row) + column % 2]
 }
 
-/// The lane's first or second row, among the cube's 64.
+/// The lane's `row`th row, among the cube's.
 #[cube]
-pub(super) fn owned_row(half: usize) -> usize {
-    UNIT_POS as usize / 32 * 16 + half * 8 + lane() / 4
+pub(super) fn owned_row(#[comptime] row: usize, #[comptime] tiling: Tiling) -> usize {
+    warp_row(tiling) + lane() / 4 + comptime![8 * row]
 }
 
 #[cube]
-pub(super) fn column_of(#[comptime] index: usize) -> usize {
-    lane() % 4 * 2 + comptime![index / 4 * 8 + index % 2]
+fn warp_row(#[comptime] tiling: Tiling) -> usize {
+    UNIT_POS as usize / 32 * comptime![16 * tiling.strips]
+}
+
+/// The lane's `index`th column, among the warp's.
+#[cube]
+pub(super) fn column(#[comptime] index: usize) -> usize {
+    lane() % 4 * 2 + comptime![index / 2 * 8 + index % 2]
 }
 
 #[cube]
@@ -156,8 +197,20 @@ pub(super) fn row_max(value: f32) -> f32 {
     max(two, plane_shuffle_xor(two, 2))
 }
 
+/// A number for each of the lane's rows.
 #[cube]
-pub(super) fn filled(value: f32, #[comptime] len: usize) -> Array<f32> {
+pub(super) fn by_row(value: f32, #[comptime] tiling: Tiling) -> Array<f32> {
+    filled(value, comptime![tiling.lane_rows()])
+}
+
+/// The lane's part of a matrix with the warp's rows.
+#[cube]
+pub(super) fn zeros(#[comptime] columns: usize, #[comptime] tiling: Tiling) -> Array<f32> {
+    filled(0.0f32, comptime![tiling.lane_rows() * columns / 4])
+}
+
+#[cube]
+fn filled(value: f32, #[comptime] len: usize) -> Array<f32> {
     let mut values = Array::<f32>::new(len);
     #[unroll]
     for index in 0..len {
@@ -166,51 +219,65 @@ pub(super) fn filled(value: f32, #[comptime] len: usize) -> Array<f32> {
     values
 }
 
-/// `owned × otherᵀ`: the warp's rows, with a column for each row of the block.
+/// `owned × otherᵀ`: the warp's rows, with a column for each row of the block in `slot`.
 #[cube]
 pub(super) fn dots<E: Float>(
     owned: &[Chunk<E>],
     other: &[Chunk<E>],
+    slot: usize,
     #[comptime] tiling: Tiling,
 ) -> Array<f32> {
-    let mut dots = filled(0.0f32, comptime![tiling.block / 2]);
+    let mut dots = zeros(tiling.block, tiling);
     let pitch = comptime![tiling.pitch()];
-    let owned_start = (UNIT_POS as usize / 32 * 16 + lane() % 16) * pitch + lane() / 16;
-    let other_start = (lane() / 16 * 8 + lane() % 8) * pitch + lane() / 8 % 2;
+    let owned_start = (warp_row(tiling) + lane() % 16) * pitch + lane() / 16;
+    let other_start = (slot + lane() / 16 * 8 + lane() % 8) * pitch + lane() / 8 % 2;
     for step in 0..comptime![tiling.padded / 16] {
-        let lhs = load_square::<E>(owned, owned_start + 2 * step, false);
+        let mut lhs = Sequence::<Array<Pair<E>>>::new();
+        #[unroll]
+        for strip in 0..tiling.strips {
+            let start = owned_start + 16 * strip * pitch + 2 * step;
+            lhs.push(load_square::<E>(owned, start, false));
+        }
         #[unroll]
         for square in 0..comptime![tiling.block / 16] {
             let rhs = load_square::<E>(other, other_start + 16 * square * pitch + 2 * step, false);
-            multiply_add::<E>(&mut dots, 8 * square, &lhs, &rhs);
+            multiply_add::<E>(&mut dots, square, &lhs, &rhs, tiling);
         }
     }
     dots
 }
 
-/// `results += weights × other`, for the span of `other` from `first_column`. The weights are shaped
-/// like [`dots`], and are rounded to `E`.
+/// `results += weights × other`, for the span from `first_column` of the block in `slot`. The weights
+/// are shaped like [`dots`], and are rounded to `E`.
 #[cube]
 pub(super) fn add_weighted<E: Float>(
     results: &mut Array<f32>,
     weights: &Array<f32>,
     other: &[Chunk<E>],
+    slot: usize,
     first_column: usize,
     #[comptime] tiling: Tiling,
 ) {
     let pitch = comptime![tiling.pitch()];
-    let start = lane() % 16 * pitch + lane() / 16 + first_column / CHUNK;
+    let start = (slot + lane() % 16) * pitch + lane() / 16 + first_column / CHUNK;
     #[unroll]
     for step in 0..comptime![tiling.block / 16] {
-        let mut lhs = Array::<Pair<E>>::new(4usize);
+        let mut lhs = Sequence::<Array<Pair<E>>>::new();
         #[unroll]
-        for register in 0..4usize {
-            lhs[register] = pack::<E>(weights, 8 * step + 2 * register);
+        for strip in 0..tiling.strips {
+            let mut square = Array::<Pair<E>>::new(4usize);
+            #[unroll]
+            for register in 0..4usize {
+                let row = comptime![2 * strip + register % 2];
+                let first = at(row, comptime![4 * step + register / 2 * 2], tiling);
+                square[register] = pack::<E>(weights, first);
+            }
+            lhs.push(square);
         }
         #[unroll]
         for square in 0..comptime![tiling.span / 16] {
             let rhs = load_square::<E>(other, start + 16 * step * pitch + 2 * square, true);
-            multiply_add::<E>(results, 8 * square, &lhs, &rhs);
+            multiply_add::<E>(results, square, &lhs, &rhs, tiling);
         }
     }
 }
@@ -227,37 +294,46 @@ fn pack<E: Float>(values: &Array<f32>, index: usize) -> Pair<E> {
 #[cube]
 fn load_square<E: Float>(
     tile: &[Chunk<E>],
-    at: usize,
+    start: usize,
     #[comptime] transpose: bool,
 ) -> Array<Pair<E>> {
     let mma = MmaDefinition::<E, E, f32>::new(16usize, 8usize, 16usize);
-    mma.load_matrix::<Chunk<E>, Const<2>>(&tile[at..at + 1], MatrixIdent::A, 4usize, transpose)
+    let row = &tile[start..start + 1];
+    mma.load_matrix::<Chunk<E>, Const<2>>(row, MatrixIdent::A, 4usize, transpose)
 }
 
-/// Adds the product of two squares to the eight elements of `sums` from `first`.
+/// Adds each strip's square of `lhs`, times `rhs`, to that strip's `square`th 16 columns of `sums`.
 #[cube]
 fn multiply_add<E: Float>(
     sums: &mut Array<f32>,
-    first: usize,
-    lhs: &Array<Pair<E>>,
+    #[comptime] square: usize,
+    lhs: &Sequence<Array<Pair<E>>>,
     rhs: &Array<Pair<E>>,
+    #[comptime] tiling: Tiling,
 ) {
     let mma = MmaDefinition::<E, E, f32>::new(16usize, 8usize, 16usize);
     #[unroll]
-    for side in 0..2usize {
-        let mut columns = Array::<Pair<E>>::new(2usize);
-        let mut before = Array::<Pair<f32>>::new(2usize);
+    for strip in 0..tiling.strips {
         #[unroll]
-        for register in 0..2usize {
-            columns[register] = rhs[2 * side + register];
-            before[register] = pack::<f32>(&*sums, first + 4 * side + 2 * register);
-        }
-        let after = mma.execute(lhs, &columns, &before);
-        #[unroll]
-        for register in 0..2usize {
-            let at = first + 4 * side + 2 * register;
-            sums[at] = after[register].extract(0usize);
-            sums[at + 1] = after[register].extract(1usize);
+        for side in 0..2usize {
+            let first = at(
+                comptime![2 * strip],
+                comptime![4 * square + 2 * side],
+                tiling,
+            );
+            let mut columns = Array::<Pair<E>>::new(2usize);
+            let mut before = Array::<Pair<f32>>::new(2usize);
+            #[unroll]
+            for register in 0..2usize {
+                columns[register] = rhs[2 * side + register];
+                before[register] = pack::<f32>(&*sums, first + 2 * register);
+            }
+            let after = mma.execute(&lhs[strip], &columns, &before);
+            #[unroll]
+            for register in 0..2usize {
+                sums[first + 2 * register] = after[register].extract(0usize);
+                sums[first + 2 * register + 1] = after[register].extract(1usize);
+            }
         }
     }
 }
