@@ -109,11 +109,9 @@ fn add_up<B: MemberBackend>(
         shape.num_elements(),
         |member, rows| {
             (!rows.is_empty()).then(|| {
-                let table = member.blank(Shape::new([rows.len(), shape[1]]), dtype);
-                let tokens = Tokens::new(ids, member, rows, held.len());
+                let tokens = Tokens::new(ids, member, rows.clone(), held.len());
                 let grad = tokens.own(grad.fetch(member, &Region::Whole).into_float());
-                let grad = B::float_cast(grad, dtype.into());
-                let sums = B::embedding_backward(table.into_float(), grad, tokens.rows);
+                let sums = B::embedding_gradient(rows.len(), grad, tokens.rows);
                 member.adopt(HandleKind::Float(sums))
             })
         },

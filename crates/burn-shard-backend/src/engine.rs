@@ -255,7 +255,7 @@ impl<B: MemberBackend> Engine<B> {
         mut inputs: Vec<MeshTensor<B>>,
     ) -> Result<Vec<MeshTensor<B>>, String> {
         wide::round_inputs(op, &mut inputs, &self.members);
-        if let Some(op) = wide::gradient_product(op, &inputs, &self.members) {
+        if let Some(op) = wide::gradient(op, &inputs, &self.members) {
             return self.divide(&op, call, inputs);
         }
         match call.rule {

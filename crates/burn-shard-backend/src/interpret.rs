@@ -2,8 +2,8 @@
 
 use burn_backend::{DType, Shape, Slice, TensorMetadata};
 use burn_ir::{
-    BaseOperationIr, FloatOperationIr, HandleKind, IrVisitorMut, NumericOperationIr, OperationIr,
-    TensorId, TensorIr, TensorStatus,
+    BaseOperationIr, FloatOperationIr, HandleKind, IrVisitorMut, ModuleOperationIr,
+    NumericOperationIr, OperationIr, TensorId, TensorIr, TensorStatus,
 };
 use burn_router::TensorInterpreter;
 use burn_shard_kernels::{Kernel, MemberBackend};
@@ -43,6 +43,13 @@ impl<B: MemberBackend> Member<B> {
                     rhs,
                     product.out.dtype,
                 ))]
+            }
+            OperationIr::Module(ModuleOperationIr::EmbeddingBackward(_)) => {
+                let Ok([_, grad, HandleKind::Int(ids)]) = <[_; 3]>::try_from(inputs) else {
+                    unreachable!("it takes the table, a gradient and the ids");
+                };
+                let sums = B::embedding_gradient(outputs[0][0], float(grad), ids);
+                vec![HandleKind::Float(sums)]
             }
             OperationIr::NumericFloat(_, NumericOperationIr::Sum(_)) => {
                 vec![HandleKind::Float(B::member_sum(floats(inputs).remove(0)))]

@@ -2,7 +2,7 @@
 //!
 //! Under mixed precision, autodiff makes a weight's gradient by a product in half precision, and much
 //! later casts it to the weight's `f32`. Where the members can, that product's result is kept in `f32`
-//! from the start, though its id is declared narrower. A cast then finds nothing to do. Any other op,
+//! from the start, though its id is declared narrower, and so is an embedding's gradient. A cast then finds nothing to do. Any other op,
 //! and a read, gets the value rounded as declared.
 
 use burn_backend::DType;
@@ -30,8 +30,7 @@ pub(crate) fn adds_in_its_own_dtype(op: &OperationIr) -> bool {
                 | BaseOperationIr::ScatterNd(_)
         ) | OperationIr::NumericFloat(_, NumericOperationIr::CumSum(_))
             | OperationIr::Module(
-                EmbeddingBackward(_)
-                    | InterpolateBackward(_)
+                InterpolateBackward(_)
                     | AvgPool1dBackward(_)
                     | AvgPool2dBackward(_)
                     | AdaptiveAvgPool1dBackward(_)
@@ -76,8 +75,28 @@ fn is_half(dtype: DType) -> bool {
     matches!(dtype, DType::BF16 | DType::F16)
 }
 
-/// The op with a result in `f32`, if it is a half-precision product that sums over a split batch.
-pub(crate) fn gradient_product<B: MemberBackend>(
+/// The op with a result in `f32`, if it makes a weight's gradient in half precision.
+pub(crate) fn gradient<B: MemberBackend>(
+    op: &OperationIr,
+    inputs: &[MeshTensor<B>],
+    members: &Members<B>,
+) -> Option<OperationIr> {
+    match op {
+        OperationIr::Module(ModuleOperationIr::EmbeddingBackward(sum))
+            if is_half(sum.out.dtype) =>
+        {
+            let mut sum = sum.clone();
+            sum.out.dtype = DType::F32;
+            Some(OperationIr::Module(ModuleOperationIr::EmbeddingBackward(
+                sum,
+            )))
+        }
+        _ => gradient_product(op, inputs, members),
+    }
+}
+
+/// A product counts as one if it sums over a split batch.
+fn gradient_product<B: MemberBackend>(
     op: &OperationIr,
     inputs: &[MeshTensor<B>],
     members: &Members<B>,

@@ -1,4 +1,7 @@
-use burn_backend::{Backend, DType, Shape, tensor::FloatTensor};
+use burn_backend::{
+    Backend, DType, Shape,
+    tensor::{FloatTensor, IntTensor},
+};
 use burn_fusion::{Fusion, FusionBackend};
 use burn_ir::{BackendIr, HandleKind};
 
@@ -77,6 +80,15 @@ pub trait MemberBackend: Kernels + BackendIr {
         rhs: FloatTensor<Self>,
         dtype: DType,
     ) -> FloatTensor<Self>;
+
+    /// The gradient of an embedding's table of `rows` rows, in at least `f32`.
+    fn embedding_gradient(
+        rows: usize,
+        grad: FloatTensor<Self>,
+        ids: IntTensor<Self>,
+    ) -> FloatTensor<Self> {
+        reference::embedding_gradient::<Self>(rows, grad, ids)
+    }
 
     /// Whether a product of operands of this dtype can come out in `f32` without being rounded.
     fn has_wide_matmul(_device: &Self::Device, _dtype: DType) -> bool {

@@ -4,7 +4,7 @@ use std::f64::consts::PI;
 
 use burn_backend::{
     Backend, BoolDType, DType, DeviceOps, FloatDType, Scalar, Shape, TensorData, TensorMetadata,
-    tensor::FloatTensor,
+    tensor::{FloatTensor, IntTensor},
 };
 
 use crate::{
@@ -73,6 +73,19 @@ pub fn sum_shards<B: Backend>(shards: Vec<FloatTensor<B>>) -> FloatTensor<B> {
     let dtype = shards[0].dtype();
     let sum = shards.into_iter().map(widen::<B>).reduce(B::float_add);
     B::float_cast(sum.expect("there is a first shard"), dtype.into())
+}
+
+/// Burn's `embedding_backward` in at least `f32`.
+pub(crate) fn embedding_gradient<B: Backend>(
+    rows: usize,
+    grad: FloatTensor<B>,
+    ids: IntTensor<B>,
+) -> FloatTensor<B> {
+    let grad = widen::<B>(grad);
+    // Only the table's shape and dtype are read.
+    let zero = B::float_zeros(Shape::new([1, 1]), &grad.device(), grad.dtype().into());
+    let table = B::float_expand(zero, Shape::new([rows, grad.shape()[2]]));
+    B::embedding_backward(table, grad, ids)
 }
 
 /// The logarithm of the sum of the exponentials along `dim`.

@@ -244,6 +244,30 @@ fn a_sum_is_added_up_in_f32<B: MemberBackend>(device: &B::Device) {
     }
 }
 
+fn an_embedding_gradient_is_added_up_in_f32<B: MemberBackend>(device: &B::Device) {
+    for [rows, width] in [[1, 1], [5, 7], [300, 24]] {
+        // One id is so frequent that its sum would stop growing in `f16`.
+        let id = |token: usize| [rows - 1, token * 37 % rows][usize::from(token.is_multiple_of(5))];
+        let ids: Vec<_> = (0..3 * 1001).map(id).collect();
+        let terms: Vec<_> = (0..ids.len() * width)
+            .map(|at| (1 + at % 3) as f32)
+            .collect();
+        let mut want = vec![0.0; rows * width];
+        for (at, term) in terms.iter().enumerate() {
+            want[ids[at / width] * width + at % width] += term;
+        }
+        let ids = ids.into_iter().map(|id| id as i32).collect();
+        let ids = B::int_from_data(TensorData::new(ids, [3, 1001]), device);
+        let terms = TensorData::new(terms, [3, 1001, width]).convert_dtype(DType::F16);
+        let got = B::embedding_gradient(rows, B::float_from_data(terms, device), ids);
+        assert_eq!(
+            (got.dtype(), got.shape()),
+            (DType::F32, [rows, width].into())
+        );
+        assert_eq!(values::<B>(got), want);
+    }
+}
+
 fn a_sum_of_one_matrix_is_that_matrix<B: MemberBackend>(device: &B::Device) {
     let batch = B::float_reshape(tensor::<B>([28, 35], 0, device), [1, 28, 35].into());
     let HandleKind::Float(batch) = B::repair(HandleKind::Float(batch)) else {
@@ -298,7 +322,8 @@ macro_rules! on_backend {
     ($module:ident, $backend:ty, $device:expr) => {
         on_backend!($module, $backend, $device; every_kernel_matches_the_reference, every_kernel_matches_in_half_precision,
             shards_are_added_in_f32, a_product_keeps_every_bit_of_f32,
-            a_sum_is_added_up_in_f32, a_sum_of_one_matrix_is_that_matrix, adamw_works_in_place,
+            a_sum_is_added_up_in_f32, an_embedding_gradient_is_added_up_in_f32,
+            a_sum_of_one_matrix_is_that_matrix, adamw_works_in_place,
             adamw_leaves_a_clone_alone, sum_squares_loses_no_digits_over_millions,
             sum_squares_keeps_a_non_finite_value, a_copy_of_a_slice_holds_only_the_slice);
     };

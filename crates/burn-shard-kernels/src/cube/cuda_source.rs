@@ -2,7 +2,10 @@
 
 use std::{cell::RefCell, collections::BTreeMap, env, fs, path::Path};
 
-use burn_backend::{DType, FloatDType, ops::FloatTensorOps};
+use burn_backend::{
+    DType, FloatDType,
+    ops::{FloatTensorOps, IntTensorOps},
+};
 use burn_cubecl::CubeBackend;
 use cubecl::{Compiler, CubeKernel};
 use cubecl_cpp::{shared::CppCompiler, target::Cuda};
@@ -29,6 +32,7 @@ pub(super) fn record(name: &'static str, kernel: impl CubeKernel) {
 #[test]
 fn every_kernel_compiles_to_cuda() {
     let files = [
+        include_str!("embedding.rs"),
         include_str!("layers.rs"),
         include_str!("softmax.rs"),
         include_str!("random.rs"),
@@ -56,6 +60,9 @@ fn every_kernel_compiles_to_cuda() {
             start: 0,
         };
         CubeBackend::draw_mask(&mask, [8].into(), dtype, &device);
+        let grad = CubeBackend::float_zeros([1, 1, 8].into(), &device, dtype.into());
+        let ids = CubeBackend::int_zeros([1, 1].into(), &device, DType::I32.into());
+        CubeBackend::embedding_gradient(3, grad, ids);
         let sources = SOURCES.take().unwrap();
         assert_eq!(sources.len(), kernels, "{:?}", sources.keys());
         assert!(sources["swiglu_kernel"].contains(spelling));

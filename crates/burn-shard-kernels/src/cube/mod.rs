@@ -4,6 +4,7 @@
 mod cuda;
 #[cfg(all(test, feature = "cuda-source"))]
 mod cuda_source;
+mod embedding;
 mod fault;
 mod launch;
 mod layers;
@@ -135,6 +136,14 @@ impl MemberBackend for CubeBackend {
 
     fn member_matmul(lhs: CubeTensor, rhs: CubeTensor, dtype: DType) -> CubeTensor {
         matmul::matmul(lhs, rhs, dtype)
+    }
+
+    fn embedding_gradient(rows: usize, grad: CubeTensor, ids: CubeTensor) -> CubeTensor {
+        if has_kernel(&grad) && rows > 0 {
+            embedding::gradient(rows, grad, ids)
+        } else {
+            reference::embedding_gradient::<Self>(rows, grad, ids)
+        }
     }
 
     #[cfg(feature = "cuda")]
