@@ -11,6 +11,7 @@ torch and transformers.
 
 import argparse
 import json
+import lzma
 import os
 import subprocess
 import sys
@@ -21,23 +22,33 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import cuda_libraries
-from gpu_stages import HERE, LLAMA_1B, TINY, Result, Stages
+from gpu_stages import HERE, LLAMA_1B, TEST_PROGRAMS, TINY, Result, Stages
 from runs import build
 
 ROOT = HERE.parent
-STAGES = ("kernels", "reference", "race", "profile", "rates", "cases")
+STAGES = ("kernels", "reference", "race", "profile", "rates", "cases", "tests")
 STAGE_SECONDS = 450
 MAX_BUNDLE_MIB = 60
 
 
 def pack(bundle: Path) -> bool:
-    flags = ["--release", "--package", "burn-shard-benches", "--features", "cuda"]
+    flags = ["--release", "--bin=measure", "--tests"]
+    flags += [f"--package=burn-shard-{name}" for name in ("benches", "kernels", "tests")]
+    flags += [f"--features=burn-shard-{name}/cuda" for name in ("benches", "tests")]
+    flags += ["--config=profile.release.package.burn-shard-tests.opt-level=0"]
     has_llvm = Path("/usr/bin/llvm-config-22").exists()
     built = build("build", *flags, wrapper=ROOT / ".ci/debian-llvm" if has_llvm else None)
-    with tempfile.TemporaryDirectory() as folder, tarfile.open(bundle, "w:xz") as archive:
-        stripped = Path(folder, "measure")
-        subprocess.run(["strip", built["measure"], "-o", stripped], check=True)
-        archive.add(stripped, "gpu-check/measure")
+    # The programs have most of their code in common, so the window spans two of them.
+    window = [{"id": lzma.FILTER_LZMA2, "preset": 6, "dict_size": 256 << 20}]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        lzma.open(bundle, "wb", filters=window) as compressed,
+        tarfile.open(fileobj=compressed, mode="w") as archive,
+    ):
+        for name in ("measure", *TEST_PROGRAMS):
+            stripped = Path(folder, name)
+            subprocess.run(["strip", built[name], "-o", stripped], check=True)
+            archive.add(stripped, f"gpu-check/{name}")
         for path in (*HERE.glob("*.py"), ROOT / "tests/reference/check.py", ROOT / "tests/cases"):
             archive.add(path, Path("gpu-check", path.relative_to(ROOT)))
     mib = bundle.stat().st_size / 2**20

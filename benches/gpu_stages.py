@@ -23,6 +23,7 @@ STEPS = 12
 # The first steps compile kernels and reserve memory, and our last one takes reports.
 TIMED = slice(2, -1)
 FAST_KERNELS = {"attention": "flash", "matmul": "cublas"}
+TEST_PROGRAMS = ("suite", "burn_shard_kernels")
 # Relative. Both sides round to bf16, at other places.
 TOLERANCES = {"loss": 0.005, "grad_norm": 0.03}
 
@@ -195,6 +196,25 @@ class Stages:
         # Their time goes into compiling kernels, which each does on one core.
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             checks = [pool.submit(check, devices, name) for devices in meshes for name in names]
+            yield from (done.result() for done in as_completed(checks))
+
+    def tests(self) -> Iterator[Result]:
+        """The Rust tests that take a CUDA device, with the conformance of every op."""
+
+        def check(program: Path, name: str) -> Result:
+            try:
+                list(self.lines(program, "--exact", name, "--nocapture"))
+            except RuntimeError as error:
+                return {"test": name, "error": str(error), "passed": False}
+            return {"test": name, "passed": True}
+
+        # A process compiles one kernel at a time, so each test gets its own.
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            checks = [
+                pool.submit(check, program, line.removesuffix(": test"))
+                for program in map(self.binary.with_name, TEST_PROGRAMS)
+                for line in self.lines(program, "cuda::", "--list", "--format=terse")
+            ]
             yield from (done.result() for done in as_completed(checks))
 
     def opens(self, devices: str) -> bool:
