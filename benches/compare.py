@@ -1,6 +1,6 @@
 """Measure burn-shard on the CPU beside PyTorch's FSDP2 and DCP, and beside itself.
 
-    python benches/compare.py [step] [overhead] [scaling] [methods] [recompute] [checkpoint]
+    python benches/compare.py [PART...]
 
 It builds the release binaries first. The Python that runs it needs torch and transformers, and
 the checkpoint part needs 15 GB in the temporary folder. The workload is a full fp32 fine-tune on
@@ -60,6 +60,11 @@ class Comparison:
         for devices, median in medians.items():
             print(f"  {devices} beside plain: {median.over(plain)}")
 
+    def lstm(self) -> None:
+        step = json.loads(run(self.binaries["measure"], "small-ops").output)
+        print(f"{step['ops']} ops a step: {1e6 * step['mesh'] / step['ops']:.1f} µs each on cpu:2")
+        print(f"  beside plain: {step['mesh'] / step['plain']:.1f} of the time")
+
     def scaling(self) -> None:
         base = self.two_members
         print(f"  beside 4 rows: {self.ours('--devices cpu:2', rows=10 * ROWS).over(base)}")
@@ -104,11 +109,11 @@ class Comparison:
 
 
 def main() -> None:
-    parts = ["step", "overhead", "scaling", "methods", "recompute", "checkpoint"]
+    parts = ["step", "overhead", "lstm", "scaling", "methods", "recompute", "checkpoint"]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("parts", nargs="*", metavar="PART", help="by default, all")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default, all: {parts}")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=6)
     args = parser.parse_args()

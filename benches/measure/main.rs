@@ -11,6 +11,7 @@ mod profile;
 #[cfg(feature = "cuda")]
 mod rates;
 mod saves;
+mod small_ops;
 
 use std::{env, error::Error, process::ExitCode};
 
@@ -18,7 +19,7 @@ use std::{env, error::Error, process::ExitCode};
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const USAGE: &str =
-    "usage: measure burn-shard ARGUMENT... | saves MODEL RUN | enlarge CHECKPOINT RUN
+    "usage: measure burn-shard ARGUMENT... | saves MODEL RUN | enlarge CHECKPOINT RUN | small-ops
 with the cuda feature: errors SIZES | rates SIZES | profile MODEL DATA RUN ROWS
 SIZES is ROWS,TOKENS,WIDTH,INNER_WIDTH,HEADS,KV_HEADS,CLASSES";
 
@@ -30,6 +31,7 @@ fn main() -> Outcome<ExitCode> {
         ["burn-shard", ..] => return Ok(burn_shard_cli::main(env::args_os().skip(1).collect())),
         ["saves", model, run] => println!("{}", saves::time(model, run)?),
         ["enlarge", checkpoint, run] => println!("{}", saves::enlarge(checkpoint, run)?),
+        ["small-ops"] => println!("{}", small_ops::time()?),
         #[cfg(feature = "cuda")]
         ["errors", sizes] => errors::print(parse(sizes)?)?,
         #[cfg(feature = "cuda")]
