@@ -8,27 +8,23 @@ use std::{
 };
 
 use burn_backend::{DType, ExecutionError, Shape, TensorData};
-use burn_ir::{
-    FloatOperationIr, IrVisitorMut, NumericOperationIr, OperationIr, TensorId, TensorIr,
-    TensorStatus,
-};
+use burn_ir::{OperationIr, TensorId, TensorIr, TensorStatus};
 use burn_shard_kernels::MemberBackend;
 use burn_std::id::IdGenerator;
 
 use crate::{
     Partition, Placement, Report,
     deferred::{Generator, Recipe},
-    embedding,
-    execute::execute,
     gather::Gather,
     host::{self, Pieces},
     ledger,
     member::Members,
-    plan::{Plan, plan},
+    plan::{Planner, Signature},
     repair::repaired,
     rules::{self, Call, Rule},
+    runtime,
     tensor::MeshTensor,
-    wide, windows,
+    wide,
 };
 
 /// Where to put a tensor.
@@ -50,6 +46,7 @@ type Counts = BTreeMap<&'static str, u64>;
 
 pub(crate) struct Engine<B: MemberBackend> {
     members: Members<B>,
+    planner: Planner,
     tensors: HashMap<TensorId, Result<MeshTensor<B>, Failure>>,
     calls: Counts,
     fallbacks: Counts,
@@ -61,6 +58,7 @@ pub(crate) struct Engine<B: MemberBackend> {
 impl<B: MemberBackend> Engine<B> {
     pub fn new(devices: Vec<B::Device>) -> Self {
         Self {
+            planner: Planner::new(devices.len()),
             members: Members::new(devices),
             tensors: HashMap::new(),
             calls: Counts::new(),
@@ -139,7 +137,7 @@ impl<B: MemberBackend> Engine<B> {
         let tensor = self.take([ir].into_iter()).map_err(failed)?.remove(0);
         let data = guarded(&self.members, || host::read(&tensor, &self.members))
             .map_err(|reason| failed(format!("reading {tensor} failed: {reason}").into()))??;
-        Ok(if wide::is_wider(&tensor, ir) {
+        Ok(if wide::is_wider(tensor.dtype, ir.dtype) {
             data.convert_dtype(ir.dtype)
         } else {
             data
@@ -224,7 +222,8 @@ impl<B: MemberBackend> Engine<B> {
         let op = repaired(op);
         let outputs = self.take(op.inputs()).and_then(|mut inputs| {
             let call = rules::lookup(&op);
-            *self.calls.entry(call.name).or_default() += 1;
+            let name = call.name;
+            *self.calls.entry(name).or_default() += 1;
             let operands: Vec<_> = (inputs.iter())
                 .map(|input| (input.shape.clone(), input.placement.clone()))
                 .collect();
@@ -236,9 +235,9 @@ impl<B: MemberBackend> Engine<B> {
                 inputs[index] = whole;
             }
             let stream = self.members.stream();
-            let run = AssertUnwindSafe(|| stream.executes(|| self.run(&op, &call, inputs)));
+            let run = AssertUnwindSafe(|| stream.executes(|| self.run(&op, call, inputs)));
             let outputs = catch_unwind(run).unwrap_or_else(|panic| Err(message(panic)));
-            outputs.map_err(|reason| describe(&call, &operands, &reason))
+            outputs.map_err(|reason| describe(name, &operands, &reason))
         });
         match outputs {
             Ok(outputs) => {
@@ -251,137 +250,25 @@ impl<B: MemberBackend> Engine<B> {
     fn run(
         &mut self,
         op: &OperationIr,
-        call: &Call,
-        mut inputs: Vec<MeshTensor<B>>,
-    ) -> Result<Vec<MeshTensor<B>>, String> {
-        wide::round_inputs(op, &mut inputs, &self.members);
-        if let Some(op) = wide::gradient(op, &inputs, &self.members) {
-            return self.divide(&op, call, inputs);
-        }
-        match call.rule {
-            Rule::Refused(reason) => Err(reason.to_owned()),
-            Rule::Random => Ok(vec![self.random(op)]),
-            Rule::Update => {
-                let at_rest = Placement::at_rest(&inputs[0].shape, self.members.count());
-                let (home, state) = match inputs[0].placement.clone() {
-                    Placement::Deferred => (at_rest.clone(), at_rest),
-                    Placement::Replicated => (Placement::Replicated, at_rest),
-                    sliced => (sliced.clone(), sliced),
-                };
-                let place = |input: MeshTensor<B>| input.place(state.clone(), &self.members);
-                let inputs = inputs.into_iter().map(place).collect();
-                let mut outputs = self.divide(op, call, inputs)?;
-                let weight = outputs.remove(0).place(home, &self.members);
-                outputs.insert(0, weight);
-                Ok(outputs)
-            }
-            _ => {
-                for (index, input) in inputs.iter_mut().enumerate() {
-                    if call.ignores_values_of(index) {
-                        *input =
-                            MeshTensor::deferred(input.shape.clone(), input.dtype, Recipe::Blank);
-                    }
-                }
-                if windows::fills_a_row(op, &inputs) {
-                    let at_rest = Placement::at_rest(&inputs[0].shape, self.members.count());
-                    inputs[0] = inputs[0].clone().place(at_rest, &self.members);
-                }
-                let is_matrix = |tensor: &MeshTensor<B>| Placement::is_matrix(&tensor.shape);
-                let from_matrix = call.rule != Rule::Reshape && inputs.iter().any(is_matrix);
-                let outputs = self.divide(op, call, inputs)?;
-                // A vector that is made from a stored matrix, such as one token's activations, is
-                // replicated like any other: most ops could not divide it.
-                let settle = |output: MeshTensor<B>| match output.placement {
-                    Placement::Stored(_) if from_matrix && !is_matrix(&output) => {
-                        output.place(Placement::Replicated, &self.members)
-                    }
-                    _ => output,
-                };
-                Ok(outputs.into_iter().map(settle).collect())
-            }
-        }
-    }
-
-    fn random(&mut self, op: &OperationIr) -> MeshTensor<B> {
-        let (OperationIr::Float(_, FloatOperationIr::Random(op))
-        | OperationIr::NumericInt(_, NumericOperationIr::IntRandom(op))) = op
-        else {
-            unreachable!("only these ops have the rule");
-        };
-        let recipe = Recipe::Random {
-            key: self.keys.next(),
-            distribution: op.distribution,
-        };
-        MeshTensor::deferred(op.out.shape.clone(), op.out.dtype, recipe)
-    }
-
-    /// Defers the op, or plans and executes it.
-    fn divide(
-        &mut self,
-        op: &OperationIr,
-        call: &Call,
+        call: Call,
         inputs: Vec<MeshTensor<B>>,
     ) -> Result<Vec<MeshTensor<B>>, String> {
-        let shapes: Vec<_> = inputs.iter().map(|input| input.shape.as_slice()).collect();
-        let outputs: Vec<_> = op.outputs().map(|ir| ir.shape.as_slice()).collect();
-        let factors = call.factors(&shapes, &outputs);
-        let out = op.outputs().next().expect("a ruled op has an output");
-
-        if let Some(steps) = Recipe::steps_if_deferred(call, &inputs, &out.shape) {
-            let op = Box::new(op.clone());
-            let recipe = Recipe::Op {
-                op,
-                factors,
-                inputs,
-                steps,
-            };
-            return Ok(vec![MeshTensor::deferred(
-                out.shape.clone(),
-                out.dtype,
-                recipe,
-            )]);
+        if let Rule::Refused(reason) = call.rule {
+            return Err(reason.to_owned());
         }
-        if let Some(output) = embedding::execute(op, &inputs, &self.members)? {
-            return Ok(vec![output]);
-        }
-        let operands: Vec<_> = inputs.iter().map(MeshTensor::operand).collect();
-        let plan = plan(call, &factors, &operands, &outputs, self.members.count());
-
-        let gathers = plan == Plan::Whole && inputs.iter().any(MeshTensor::is_spread);
-        if gathers && out.shape.num_elements() > 0 {
-            if call.rule == Rule::Reshape {
-                return self.reshape_through_flat(op, call, inputs);
-            }
-            if let Some(output) = windows::execute(op, &inputs, &self.members) {
-                return Ok(vec![output]);
-            }
+        let name = call.name;
+        let described = inputs.iter().zip(op.inputs());
+        let described = described.map(|(input, ir)| input.as_input(ir.dtype));
+        let can_widen = |dtype| self.members.have_wide_matmul(dtype);
+        let signature = Signature::new(op, call, described.collect(), can_widen);
+        let program = self.planner.plan(signature);
+        if program.falls_back {
             if self.strict {
                 return Err("it would have to gather and run whole, and the mesh is strict".into());
             }
-            *self.fallbacks.entry(call.name).or_default() += 1;
+            *self.fallbacks.entry(name).or_default() += 1;
         }
-        Ok(execute(op, &plan, call, inputs, &self.members))
-    }
-
-    /// Shapes such as `[3, 4]` and `[4, 3]` share no factor, but each shares one with `[12]`.
-    fn reshape_through_flat(
-        &mut self,
-        op: &OperationIr,
-        call: &Call,
-        inputs: Vec<MeshTensor<B>>,
-    ) -> Result<Vec<MeshTensor<B>>, String> {
-        struct FlatOutput;
-        impl IrVisitorMut for FlatOutput {
-            fn visit_tensor_mut(&mut self, tensor: &mut TensorIr) {
-                if tensor.status == TensorStatus::NotInit {
-                    tensor.shape = Shape::new([tensor.shape.num_elements()]);
-                }
-            }
-        }
-        let mut flatten = op.clone();
-        flatten.visit_mut(&mut FlatOutput);
-        let flat = self.divide(&flatten, call, inputs)?;
-        self.divide(op, call, flat)
+        runtime::run(program, op, inputs, &self.members, &mut self.keys)
     }
 
     fn get(&self, id: TensorId) -> Result<MeshTensor<B>, Failure> {
@@ -448,16 +335,11 @@ fn message(panic: Box<dyn Any + Send>) -> String {
     text.unwrap_or("a panic without a message").to_owned()
 }
 
-fn describe(call: &Call, operands: &[(Shape, Placement)], reason: &str) -> Failure {
+fn describe(name: &str, operands: &[(Shape, Placement)], reason: &str) -> Failure {
     let operands: Vec<_> = (operands.iter())
         .map(|(shape, placement)| format!("{:?} {placement}", shape.as_slice()))
         .collect();
-    format!(
-        "{} of ({}) failed: {reason}",
-        call.name,
-        operands.join("; ")
-    )
-    .into()
+    format!("{name} of ({}) failed: {reason}", operands.join("; ")).into()
 }
 
 fn failed(failure: Failure) -> ExecutionError {

@@ -1,16 +1,15 @@
 //! [`Sharded<B>`], a Burn backend that spreads every tensor over the devices of another backend.
 //!
 //! It works on Burn's op IR. For each op, the rule table says how the dimensions of its operands
-//! correspond, the planner picks one to divide among the members, and each member runs the op on
-//! its own slices. Whatever a member lacks is fetched from the others for that op alone.
+//! correspond, the planner picks one to divide among the members and writes a program, and the
+//! runtime has each member run the op on its own slices. Whatever a member lacks is fetched from the
+//! others for that op alone.
 //!
 //! This crate is an internal part of `burn-shard`, which is the one to depend on.
 
 mod collectives;
 mod deferred;
-mod embedding;
 mod engine;
-mod execute;
 mod gather;
 mod host;
 mod interpret;
@@ -19,12 +18,13 @@ mod lookahead;
 mod member;
 mod placement;
 mod plan;
+mod program;
 mod repair;
 mod router;
 mod rules;
+mod runtime;
 mod tensor;
 mod wide;
-mod windows;
 
 pub use deferred::Generator;
 pub use engine::Target;

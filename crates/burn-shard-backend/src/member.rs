@@ -227,6 +227,12 @@ impl<B: MemberBackend> Members<B> {
         self.stream
     }
 
+    /// Whether all can give a product of this dtype in `f32`.
+    pub fn have_wide_matmul(&self, dtype: DType) -> bool {
+        let mut members = self.members.iter();
+        members.all(|member| B::has_wide_matmul(&member.device, dtype))
+    }
+
     /// Does one job per member. `elements` is the size of the largest tensor involved.
     pub fn each<J: Send, R: Send>(
         &self,

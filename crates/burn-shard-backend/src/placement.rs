@@ -1,7 +1,7 @@
 use std::{fmt, ops::Range, sync::Arc};
 
 /// Where the elements of a tensor are on a mesh.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Placement {
     /// Every member holds the whole value.
@@ -21,6 +21,15 @@ impl Placement {
         match self {
             Self::Split(partition) | Self::Stored(partition) => Some(partition),
             Self::Replicated | Self::Deferred => None,
+        }
+    }
+
+    /// What `member` holds, unless that is nothing.
+    pub(crate) fn region(&self, member: usize) -> Option<Region> {
+        match self {
+            Self::Replicated => Some(Region::Whole),
+            Self::Split(partition) | Self::Stored(partition) => partition.region(member),
+            Self::Deferred => None,
         }
     }
 
@@ -64,7 +73,7 @@ impl fmt::Display for Placement {
 }
 
 /// One dimension of a tensor cut into a slice per member. Slices may be unequal or empty.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Partition {
     dim: usize,
     /// Member `i` has `bounds[i]..bounds[i + 1]`.

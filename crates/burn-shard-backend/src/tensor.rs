@@ -8,7 +8,7 @@ use crate::{
     deferred::Recipe,
     member::{Member, Members, Shard},
     placement::{Region, overlap},
-    plan::Operand,
+    plan::Input,
 };
 
 /// A logical tensor on a mesh.
@@ -37,16 +37,18 @@ impl<B: MemberBackend> MeshTensor<B> {
         }
     }
 
-    pub fn operand(&self) -> Operand<'_> {
-        Operand {
-            shape: &self.shape,
-            placement: &self.placement,
+    /// The tensor as the planner sees it, for an op that takes it for a `declared` dtype.
+    pub fn as_input(&self, declared: DType) -> Input {
+        Input {
+            shape: self.shape.clone(),
+            dtype: self.dtype,
+            declared,
+            placement: self.placement.clone(),
+            steps: match &self.content {
+                Content::Recipe(recipe) => recipe.steps(),
+                Content::Shards(_) => 0,
+            },
         }
-    }
-
-    /// Whether running an op on the whole of it would take a gather worth the name.
-    pub fn is_spread(&self) -> bool {
-        self.placement.partition().is_some() && self.shape.num_elements() > 1
     }
 
     /// Gets one member any part of the tensor, from wherever it is.
@@ -71,9 +73,8 @@ impl<B: MemberBackend> MeshTensor<B> {
         member.gather(pieces, held.dim())
     }
 
-    /// Gives up the shards if they are the `wanted` slices (or, for `None`, whole), so that an op
-    /// can reuse their memory.
-    pub fn take_shards(&mut self, wanted: Option<&Partition>) -> Option<Vec<Option<Shard<B>>>> {
+    /// Gives up the shards if they are the `wanted` slices (or, for `None`, whole).
+    fn take_shards(&mut self, wanted: Option<&Partition>) -> Option<Vec<Option<Shard<B>>>> {
         let in_place = match (self.placement.partition(), wanted) {
             (held, wanted) if held == wanted => true,
             // A lone member has everything, whichever way it is said.
@@ -87,9 +88,9 @@ impl<B: MemberBackend> MeshTensor<B> {
 
     /// The same value in another placement, which must not be deferred.
     pub fn place(mut self, placement: Placement, members: &Members<B>) -> Self {
-        let partition = placement.partition();
-        let shards = self.take_shards(partition).unwrap_or_else(|| {
-            let regions = regions(partition, members.count());
+        let shards = self.take_shards(placement.partition()).unwrap_or_else(|| {
+            let regions = (0..members.count()).map(|member| placement.region(member));
+            let regions = regions.collect();
             members.each(regions, self.shape.num_elements(), |member, region| {
                 Some(self.fetch(member, &region?))
             })
@@ -106,10 +107,4 @@ impl<B: MemberBackend> fmt::Display for MeshTensor<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?} {}", self.shape.as_slice(), self.placement)
     }
-}
-
-/// What each member holds of a tensor in these slices, or whole.
-pub(crate) fn regions(partition: Option<&Partition>, members: usize) -> Vec<Option<Region>> {
-    let region = |member| partition.map_or(Some(Region::Whole), |p| p.region(member));
-    (0..members).map(region).collect()
 }

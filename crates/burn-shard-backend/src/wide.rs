@@ -7,15 +7,8 @@
 
 use burn_backend::DType;
 use burn_ir::{
-    BaseOperationIr, FloatOperationIr, IrVisitorMut, ModuleOperationIr, NumericOperationIr,
-    OperationIr, TensorIr,
-};
-use burn_shard_kernels::MemberBackend;
-
-use crate::{
-    Placement,
-    member::Members,
-    tensor::{Content, MeshTensor},
+    BaseOperationIr, IrVisitorMut, ModuleOperationIr, NumericOperationIr, OperationIr, TensorIr,
+    TensorStatus,
 };
 
 /// Whether the op is in half precision, and Burn's backends would round each of its partial sums.
@@ -58,100 +51,33 @@ pub(crate) fn adds_in_its_own_dtype(op: &OperationIr) -> bool {
 
 /// The op with `f32` in the place of half precision.
 pub(crate) fn in_f32(op: &OperationIr) -> OperationIr {
-    struct Widen;
+    widened(op, |_| true)
+}
+
+/// The same, for its result alone.
+pub(crate) fn with_result_in_f32(op: &OperationIr) -> OperationIr {
+    widened(op, |tensor| tensor.status == TensorStatus::NotInit)
+}
+
+fn widened(op: &OperationIr, is_chosen: fn(&TensorIr) -> bool) -> OperationIr {
+    struct Widen(fn(&TensorIr) -> bool);
     impl IrVisitorMut for Widen {
         fn visit_tensor_mut(&mut self, tensor: &mut TensorIr) {
-            if is_half(tensor.dtype) {
+            if is_half(tensor.dtype) && self.0(tensor) {
                 tensor.dtype = DType::F32;
             }
         }
     }
     let mut op = op.clone();
-    op.visit_mut(&mut Widen);
+    op.visit_mut(&mut Widen(is_chosen));
     op
 }
 
-fn is_half(dtype: DType) -> bool {
+pub(crate) fn is_half(dtype: DType) -> bool {
     matches!(dtype, DType::BF16 | DType::F16)
 }
 
-/// The op with a result in `f32`, if it makes a weight's gradient in half precision.
-pub(crate) fn gradient<B: MemberBackend>(
-    op: &OperationIr,
-    inputs: &[MeshTensor<B>],
-    members: &Members<B>,
-) -> Option<OperationIr> {
-    match op {
-        OperationIr::Module(ModuleOperationIr::EmbeddingBackward(sum))
-            if is_half(sum.out.dtype) =>
-        {
-            let mut sum = sum.clone();
-            sum.out.dtype = DType::F32;
-            Some(OperationIr::Module(ModuleOperationIr::EmbeddingBackward(
-                sum,
-            )))
-        }
-        _ => gradient_product(op, inputs, members),
-    }
-}
-
-/// A product counts as one if it sums over a split batch.
-fn gradient_product<B: MemberBackend>(
-    op: &OperationIr,
-    inputs: &[MeshTensor<B>],
-    members: &Members<B>,
-) -> Option<OperationIr> {
-    let OperationIr::Float(dtype @ (DType::BF16 | DType::F16), FloatOperationIr::Matmul(product)) =
-        op
-    else {
-        return None;
-    };
-    let is_gradient = product.out.shape.num_dims() == 2
-        && Placement::is_matrix(&product.out.shape)
-        && split_dim(&inputs[0]) == Some(1)
-        && split_dim(&inputs[1]) == Some(0);
-    let mut members = members.all().iter();
-    if !is_gradient || !members.all(|member| B::has_wide_matmul(&member.device, *dtype)) {
-        return None;
-    }
-    let mut product = product.clone();
-    product.out.dtype = DType::F32;
-    Some(OperationIr::Float(
-        *dtype,
-        FloatOperationIr::Matmul(product),
-    ))
-}
-
-fn split_dim<B: MemberBackend>(tensor: &MeshTensor<B>) -> Option<usize> {
-    match &tensor.placement {
-        Placement::Split(slices) => Some(slices.dim()),
-        _ => None,
-    }
-}
-
-pub(crate) fn is_wider<B: MemberBackend>(tensor: &MeshTensor<B>, declared: &TensorIr) -> bool {
-    tensor.dtype == DType::F32 && is_half(declared.dtype)
-}
-
-/// Gives the inputs the dtypes that the op declares, unless it casts them to `f32`.
-pub(crate) fn round_inputs<B: MemberBackend>(
-    op: &OperationIr,
-    inputs: &mut [MeshTensor<B>],
-    members: &Members<B>,
-) {
-    if let OperationIr::BaseFloat(BaseOperationIr::Cast(cast)) = op
-        && cast.out.dtype == DType::F32
-    {
-        return;
-    }
-    for (input, ir) in inputs.iter_mut().zip(op.inputs()) {
-        if is_wider(input, ir)
-            && let Content::Shards(shards) = &mut input.content
-        {
-            for (shard, member) in shards.iter_mut().zip(members.all()) {
-                *shard = shard.take().map(|shard| member.cast(shard, ir.dtype));
-            }
-            input.dtype = ir.dtype;
-        }
-    }
+/// Whether a tensor is kept in `f32`, though its id is declared narrower.
+pub(crate) fn is_wider(dtype: DType, declared: DType) -> bool {
+    dtype == DType::F32 && is_half(declared)
 }

@@ -14,15 +14,11 @@ pub use random::Generator;
 use uploads::Uploads;
 
 use crate::{
-    Placement,
     member::{Member, Shard},
     placement::Region,
-    rules::{Call, Factor, Rule},
-    tensor::{Content, MeshTensor},
+    rules::Factor,
+    tensor::MeshTensor,
 };
-
-/// The most ops in a recipe. Each use repeats them all, and a loop must not grow one for ever.
-const MAX_STEPS: usize = 16;
 
 pub(crate) enum Recipe<B: MemberBackend> {
     Host(TensorData, Uploads<B>),
@@ -46,21 +42,12 @@ impl<B: MemberBackend> Recipe<B> {
         Self::Host(data, Uploads::new())
     }
 
-    /// The size of the op's recipe, if it is better deferred than run.
-    pub fn steps_if_deferred(call: &Call, inputs: &[MeshTensor<B>], out: &Shape) -> Option<usize> {
-        let is_cheap = matches!(call.rule, Rule::Pointwise | Rule::Permute | Rule::Reshape);
-        let is_sliced = |input: &MeshTensor<B>| input.placement.partition().is_some();
-        let is_deferred = |input: &MeshTensor<B>| input.placement == Placement::Deferred;
-        let is_smaller = |input: &MeshTensor<B>| input.shape.num_elements() < out.num_elements();
-        let saves_memory = inputs.iter().any(is_deferred) || inputs.iter().all(is_smaller);
-
-        let steps = inputs.iter().map(|input| match &input.content {
-            Content::Recipe(recipe) if let Self::Op { steps, .. } = &**recipe => *steps,
+    /// The ops that building it takes.
+    pub fn steps(&self) -> usize {
+        match self {
+            Self::Op { steps, .. } => *steps,
             _ => 0,
-        });
-        let steps = 1 + steps.sum::<usize>();
-        (is_cheap && saves_memory && !inputs.iter().any(is_sliced) && steps <= MAX_STEPS)
-            .then_some(steps)
+        }
     }
 
     /// Builds a region of `tensor`, whose recipe this is.

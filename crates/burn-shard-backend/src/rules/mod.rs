@@ -13,7 +13,7 @@ pub(crate) use factors::Factor;
 pub(crate) use table::lookup;
 
 /// How the members' partial results make the result, when the shared loop is a reduction.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Combine {
     /// For booleans, any.
     Sum,
@@ -28,7 +28,7 @@ pub(crate) enum Combine {
 }
 
 /// The rule of a family of ops. Several take the dimensions that the op names, its [`Call::axes`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Rule {
     /// Any dimension may be divided. Operands broadcast.
     Pointwise,
@@ -64,7 +64,7 @@ pub(crate) enum Rule {
 }
 
 /// A rule with the details of one call.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Call {
     pub name: &'static str,
     pub rule: Rule,

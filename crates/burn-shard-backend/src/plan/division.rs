@@ -1,5 +1,4 @@
-//! The planner: chooses which factor of an op the members share. It sees shapes and placements
-//! only, so it is the same for every backend.
+//! Chooses which factor of an op the members share.
 
 use crate::{
     Partition, Placement,
@@ -8,21 +7,14 @@ use crate::{
 };
 
 /// An input, as far as planning goes.
-pub(crate) struct Operand<'a> {
+pub(super) struct Operand<'a> {
     pub shape: &'a [usize],
     pub placement: &'a Placement,
 }
 
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Plan {
-    /// Every member runs the whole op.
-    Whole,
-    Divided(Division),
-}
-
 /// A factor, and each member's turns of it.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Division {
+pub(super) struct Division {
     pub factor: Factor,
     /// Its dimension means nothing until it is [applied](Division::apply) to an operand.
     pub turns: Partition,
@@ -76,13 +68,14 @@ impl Division {
     }
 }
 
-pub(crate) fn plan(
+/// `None` if every member is to run the whole op.
+pub(super) fn choose(
     call: &Call,
     factors: &[Factor],
     inputs: &[Operand<'_>],
     outputs: &[&[usize]],
     members: usize,
-) -> Plan {
+) -> Option<Division> {
     let is_split = |input: &Operand<'_>| matches!(input.placement, Placement::Split(_));
     let is_sliced = |input: &Operand<'_>| input.placement.partition().is_some();
     let split = inputs.iter().any(is_split);
@@ -122,7 +115,7 @@ pub(crate) fn plan(
         .iter()
         .filter(|factor| factor.outputs.iter().all(Option::is_some));
 
-    let division = if matches!(call.rule, Rule::Head(..)) && inputs.iter().any(is_sliced) {
+    if matches!(call.rule, Rule::Head(..)) && inputs.iter().any(is_sliced) {
         // The weight's gradient is stored, and whatever follows the batch is split.
         cheapest_of_all().map(|division| Division {
             split: division.factor.inputs[1].is_none(),
@@ -150,8 +143,7 @@ pub(crate) fn plan(
         })
     } else {
         None
-    };
-    division.map_or(Plan::Whole, Plan::Divided)
+    }
 }
 
 #[cfg(test)]
@@ -180,9 +172,9 @@ mod tests {
         let operands: Vec<_> = (inputs.iter())
             .map(|(shape, placement)| Operand { shape, placement })
             .collect();
-        match plan(&call, &call.factors(&shapes, &[out]), &operands, &[out], 3) {
-            Plan::Whole => Some(Placement::Replicated),
-            Plan::Divided(division) => {
+        match choose(&call, &call.factors(&shapes, &[out]), &operands, &[out], 3) {
+            None => Some(Placement::Replicated),
+            Some(division) => {
                 let partition = division.apply(division.factor.outputs[0], out)?;
                 Some(division.placement(partition))
             }

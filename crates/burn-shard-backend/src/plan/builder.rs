@@ -1,0 +1,153 @@
+//! Writes a program an instruction at a time.
+
+use std::ops::Index;
+
+use super::signature::{Output, Signature};
+use crate::{
+    Placement,
+    placement::Region,
+    program::{Action, Instruction, Layout, Movement, Program, Value, ValueId},
+    rules::Combine,
+};
+
+pub(super) struct Builder<'a> {
+    pub signature: &'a Signature,
+    pub members: usize,
+    pub falls_back: bool,
+    values: Vec<Value>,
+    instructions: Vec<Instruction>,
+}
+
+impl Index<ValueId> for Builder<'_> {
+    type Output = Value;
+
+    fn index(&self, id: ValueId) -> &Value {
+        &self.values[id]
+    }
+}
+
+impl Output {
+    pub(super) fn in_layout(&self, layout: Layout) -> Value {
+        Value {
+            shape: self.shape.clone(),
+            dtype: self.dtype,
+            layout,
+        }
+    }
+
+    pub(super) fn placed(&self, placement: Placement) -> Value {
+        self.in_layout(Layout::Placed(placement))
+    }
+}
+
+impl<'a> Builder<'a> {
+    /// The ids of the op's inputs are their positions.
+    pub fn new(signature: &'a Signature, members: usize) -> Self {
+        let inputs = signature.inputs.iter().map(|input| Value {
+            shape: input.shape.clone(),
+            dtype: input.dtype,
+            layout: Layout::Placed(input.placement.clone()),
+        });
+        Self {
+            signature,
+            members,
+            falls_back: false,
+            values: inputs.collect(),
+            instructions: Vec::new(),
+        }
+    }
+
+    pub fn finish(self, outputs: Vec<ValueId>) -> Program {
+        Program {
+            values: self.values,
+            instructions: self.instructions,
+            outputs,
+            falls_back: self.falls_back,
+        }
+    }
+
+    pub fn push(&mut self, action: Action, inputs: &[ValueId], output: Value) -> ValueId {
+        self.push_all(action, inputs, vec![output])[0]
+    }
+
+    pub fn push_all(
+        &mut self,
+        action: Action,
+        inputs: &[ValueId],
+        outputs: Vec<Value>,
+    ) -> Vec<ValueId> {
+        let first = self.values.len();
+        self.values.extend(outputs);
+        let outputs: Vec<_> = (first..self.values.len()).collect();
+        self.instructions.push(Instruction {
+            action,
+            inputs: inputs.to_vec(),
+            outputs: outputs.clone(),
+        });
+        outputs
+    }
+
+    /// A value with the shape and the dtype of another.
+    pub fn like(&self, id: ValueId, layout: Layout) -> Value {
+        Value {
+            layout,
+            ..self[id].clone()
+        }
+    }
+
+    /// Whether running an op on the whole of a value would take a gather worth the name.
+    pub fn is_spread(&self, id: ValueId) -> bool {
+        self[id].placement().partition().is_some() && self[id].shape.num_elements() > 1
+    }
+
+    /// The value in another placement.
+    pub fn place(&mut self, id: ValueId, placement: Placement) -> ValueId {
+        if *self[id].placement() == placement {
+            return id;
+        }
+        self.move_to(id, Layout::Placed(placement))
+    }
+
+    /// The value as an operand, of which each member reads the given region.
+    pub fn fetch(&mut self, id: ValueId, region: impl Fn(usize) -> Option<Region>) -> ValueId {
+        let regions: Vec<_> = (0..self.members).map(region).collect();
+        let is_as_held = |(member, region): (usize, &Option<Region>)| match region {
+            Some(region) => self.holds(id, member, region),
+            None => self[id].layout.region(member).is_none(),
+        };
+        let is_built = *self[id].placement() != Placement::Deferred;
+        if is_built && regions.iter().enumerate().all(is_as_held) {
+            return id;
+        }
+        self.move_to(id, Layout::Regions(regions))
+    }
+
+    /// Partial results are combined at once, so that no member keeps a whole gradient.
+    pub fn reduce(&mut self, id: ValueId, combine: Combine, placement: Placement) -> ValueId {
+        let action = match self.members {
+            1 => Action::Move(Movement::Keep),
+            _ => Action::Reduce(combine),
+        };
+        self.push(action, &[id], self.like(id, Layout::Placed(placement)))
+    }
+
+    fn move_to(&mut self, id: ValueId, layout: Layout) -> ValueId {
+        let wanted = || (0..self.members).filter_map(|m| Some((m, layout.region(m)?)));
+        let movement = match self[id].placement() {
+            Placement::Deferred => Movement::Build,
+            _ if wanted().all(|(member, region)| self.holds(id, member, &region)) => Movement::Keep,
+            Placement::Replicated => Movement::Cut,
+            _ if wanted().all(|(_, region)| region == Region::Whole) => Movement::AllGather,
+            _ => Movement::Exchange,
+        };
+        self.push(Action::Move(movement), &[id], self.like(id, layout))
+    }
+
+    /// Whether a member's shard is this region. A lone member has everything, however that is said.
+    fn holds(&self, id: ValueId, member: usize, region: &Region) -> bool {
+        let Value { shape, layout, .. } = &self[id];
+        let is_all = |region: &Region| self.members == 1 && region.shape(shape) == shape.as_slice();
+        let held = layout.region(member);
+        held.is_some_and(|held| held == *region || is_all(&held) && is_all(region))
+    }
+}

@@ -1,0 +1,95 @@
+//! All that the planner may know of an op. Ops with one signature share one program.
+
+use burn_backend::{DType, Shape, Slice};
+use burn_ir::{BaseOperationIr, FloatOperationIr, ModuleOperationIr, OperationIr};
+
+use crate::{Placement, rules::Call};
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Signature {
+    pub call: Call,
+    pub kind: Kind,
+    pub inputs: Vec<Input>,
+    pub outputs: Vec<Output>,
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Input {
+    pub shape: Shape,
+    pub dtype: DType,
+    /// The dtype that the op takes it for, which may be [narrower](crate::wide).
+    pub declared: DType,
+    pub placement: Placement,
+    /// The ops in its recipe, if it is deferred.
+    pub steps: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Output {
+    pub shape: Shape,
+    pub dtype: DType,
+}
+
+/// The ops for which the planner has more ways than their rules say.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Kind {
+    CastToF32,
+    /// A matrix product in half precision, whose result the members could give in `f32`.
+    WideProduct,
+    Embedding,
+    EmbeddingGradient,
+    Cat {
+        dim: usize,
+    },
+    Slice(Vec<Slice>),
+    SliceAssign(Vec<Slice>),
+    Other,
+}
+
+impl Signature {
+    /// `can_widen` says whether the members have such a [product](Kind::WideProduct) of a dtype.
+    pub fn new(
+        op: &OperationIr,
+        call: Call,
+        inputs: Vec<Input>,
+        can_widen: impl FnOnce(DType) -> bool,
+    ) -> Self {
+        let outputs = op.outputs().map(|ir| Output {
+            shape: ir.shape.clone(),
+            dtype: ir.dtype,
+        });
+        Self {
+            call,
+            kind: Kind::of(op, can_widen),
+            inputs,
+            outputs: outputs.collect(),
+        }
+    }
+}
+
+impl Kind {
+    fn of(op: &OperationIr, can_widen: impl FnOnce(DType) -> bool) -> Self {
+        use OperationIr::{BaseBool, BaseFloat, BaseInt, Float, Module};
+        match op {
+            BaseFloat(BaseOperationIr::Cast(cast)) if cast.out.dtype == DType::F32 => {
+                Self::CastToF32
+            }
+            BaseFloat(op) | BaseInt(op) | BaseBool(op) => match op {
+                BaseOperationIr::Cat(cat) => Self::Cat { dim: cat.dim },
+                BaseOperationIr::Slice(slice) => Self::Slice(slice.ranges.clone()),
+                BaseOperationIr::SliceAssign(assign) => Self::SliceAssign(assign.ranges.clone()),
+                _ => Self::Other,
+            },
+            Float(dtype @ (DType::BF16 | DType::F16), FloatOperationIr::Matmul(_)) => {
+                if can_widen(*dtype) {
+                    Self::WideProduct
+                } else {
+                    Self::Other
+                }
+            }
+            Module(ModuleOperationIr::Embedding(_)) => Self::Embedding,
+            Module(ModuleOperationIr::EmbeddingBackward(_)) => Self::EmbeddingGradient,
+            _ => Self::Other,
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! The instructions in which each member works on its own regions.
+
+use std::{borrow::Cow, ops::Range};
+
+use burn_backend::Shape;
+use burn_ir::{BaseOperationIr, OperationIr};
+use burn_shard_kernels::{Kernel, MemberBackend};
+
+use super::{Slot, Step, embedding};
+use crate::{
+    member::{Member, Shard},
+    placement::{Region, overlap},
+    program::{Value, Work},
+    wide,
+};
+
+/// A member's region of each input, if it has one.
+type Operands<B> = Vec<Option<Shard<B>>>;
+
+impl<B: MemberBackend> Step<'_, B> {
+    pub(super) fn compute(&self, work: &Work, inputs: Vec<Slot<B>>) -> Vec<Slot<B>> {
+        // Shards that a member holds are moved to it, so that the op may work in place.
+        let mut held = vec![vec![None; inputs.len()]; self.members.count()];
+        let mut requested = Vec::new();
+        for (index, input) in inputs.into_iter().enumerate() {
+            if let Slot::Requested(tensor) = input {
+                requested.push((index, tensor));
+                continue;
+            }
+            for (operands, shard) in held.iter_mut().zip(input.into_shards()) {
+                operands[index] = shard;
+            }
+        }
+        let fetch = |member: &Member<B>, mut operands: Operands<B>| {
+            for (index, tensor) in &requested {
+                let region = self.input(*index).layout.region(member.index);
+                operands[*index] = region.map(|region| tensor.fetch(member, &region));
+            }
+            operands
+        };
+        let run = |member: &Member<B>, operands| match self.output(0).layout.region(member.index) {
+            Some(_) => self.work(work, member, operands).into_iter(),
+            None => Vec::new().into_iter(),
+        };
+        let mut results = (self.members).fetch_and_run(held, self.elements(), fetch, run);
+        let next = |_| Slot::shards(results.iter_mut().map(Iterator::next).collect());
+        self.instruction.outputs.iter().map(next).collect()
+    }
+
+    /// The size of the largest value involved.
+    fn elements(&self) -> usize {
+        let ids = self
+            .instruction
+            .inputs
+            .iter()
+            .chain(&self.instruction.outputs);
+        let sizes = ids.map(|id| self.program.values[*id].shape.num_elements());
+        sizes.max().unwrap_or(0)
+    }
+
+    fn work(&self, work: &Work, member: &Member<B>, operands: Operands<B>) -> Vec<Shard<B>> {
+        let pair = |operands: Operands<B>| match <[_; 2]>::try_from(operands) {
+            Ok([Some(first), second]) => (first, second),
+            _ => unreachable!("this work has two inputs, and a region of the first"),
+        };
+        match work {
+            Work::Op => {
+                let or_zeros = |(index, operand): (usize, Option<_>)| {
+                    let Value { shape, dtype, .. } = self.input(index);
+                    operand.unwrap_or_else(|| member.blank(shape.clone(), *dtype))
+                };
+                let operands = operands.into_iter().enumerate().map(or_zeros).collect();
+                member.run(&self.op_of(member), operands, &self.shapes(member))
+            }
+            Work::Assign { dim, window } => match pair(operands) {
+                (target, None) => vec![target],
+                (target, Some(value)) => {
+                    let own = rows(self.output(0), member);
+                    let local = overlap(window, &own).expect("the member has rows of the value");
+                    let op = assigning(self.op, *dim, local, own.len());
+                    member.run(&op, vec![target, value], &self.shapes(member))
+                }
+            },
+            Work::Join { dim } => {
+                vec![member.gather(operands.into_iter().flatten().collect(), *dim)]
+            }
+            Work::LookUp => {
+                let (table, ids) = pair(operands);
+                let tokens = tokens(ids, self.input(0), member);
+                vec![member.adopt(tokens.look_up(table))]
+            }
+            Work::AddUp => {
+                let (grad, ids) = pair(operands);
+                let tokens = tokens(ids, self.output(0), member);
+                vec![member.adopt(tokens.add_up(grad))]
+            }
+        }
+    }
+
+    /// The shapes of a member's regions of the outputs.
+    fn shapes(&self, member: &Member<B>) -> Vec<Shape> {
+        let shape = |index| {
+            let Value { shape, layout, .. } = self.output(index);
+            let region = layout.region(member.index);
+            region.expect("the member works").shape(shape).into()
+        };
+        (0..self.instruction.outputs.len()).map(shape).collect()
+    }
+
+    /// The op with the planned dtype of its result, or a kernel with the offsets of a member's slices.
+    fn op_of(&self, member: &Member<B>) -> Cow<'_, OperationIr> {
+        let declared = self.op.outputs().next().expect("a ruled op has an output");
+        if wide::is_wider(self.output(0).dtype, declared.dtype) {
+            return Cow::Owned(wide::with_result_in_f32(self.op));
+        }
+        let OperationIr::Custom(custom) = self.op else {
+            return Cow::Borrowed(self.op);
+        };
+        let mut kernel = Kernel::from_ir(custom).expect("other custom ops are refused");
+        for index in 0..custom.inputs.len() {
+            let Value { shape, layout, .. } = self.input(index);
+            if let Some(Region::Slice(dim, rows)) = layout.region(member.index) {
+                kernel = kernel.within(index, shape, dim, rows);
+            }
+        }
+        let mut custom = custom.clone();
+        custom.scalars = kernel.encode().1;
+        Cow::Owned(OperationIr::Custom(custom))
+    }
+}
+
+/// A working member's slice of a value that is in slices.
+fn rows<B: MemberBackend>(value: &Value, member: &Member<B>) -> Range<usize> {
+    let slices = value.placement().partition();
+    slices.expect("it is in slices").range(member.index)
+}
+
+fn tokens<B: MemberBackend>(
+    ids: Option<Shard<B>>,
+    table: &Value,
+    member: &Member<B>,
+) -> embedding::Tokens<B> {
+    let ids = ids.expect("a member with rows has the ids");
+    embedding::Tokens::new(ids, member, rows(table, member), table.shape[0])
+}
+
+/// The assignment, to `rows` of a target that is `len` long on `dim`.
+fn assigning(op: &OperationIr, dim: usize, rows: Range<usize>, len: usize) -> OperationIr {
+    let mut op = op.clone();
+    if let OperationIr::BaseFloat(BaseOperationIr::SliceAssign(assign))
+    | OperationIr::BaseInt(BaseOperationIr::SliceAssign(assign))
+    | OperationIr::BaseBool(BaseOperationIr::SliceAssign(assign)) = &mut op
+    {
+        assign.ranges[dim] = rows.into();
+        assign.tensor.shape[dim] = len;
+    }
+    op
+}
