@@ -208,12 +208,15 @@ class Stages:
                 return {"test": name, "error": str(error), "passed": False}
             return {"test": name, "passed": True}
 
+        listing = ["cuda::", "--list", "--format=terse"]
+        if self.workload is TINY:
+            listing += ["--skip", "conformance"]  # Far too slow on the simulator.
         # A process compiles one kernel at a time, so each test gets its own.
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             checks = [
                 pool.submit(check, program, line.removesuffix(": test"))
                 for program in map(self.binary.with_name, TEST_PROGRAMS)
-                for line in self.lines(program, "cuda::", "--list", "--format=terse")
+                for line in self.lines(program, *listing)
             ]
             yield from (done.result() for done in as_completed(checks))
 
