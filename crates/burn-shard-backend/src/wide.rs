@@ -2,8 +2,8 @@
 //!
 //! Under mixed precision, autodiff makes a weight's gradient by a product in half precision, and much
 //! later casts it to the weight's `f32`. Where the members can, that product's result is kept in `f32`
-//! from the start, though its id is declared narrower, and so is an embedding's gradient. A cast then finds nothing to do. Any other op,
-//! and a read, gets the value rounded as declared.
+//! from the start, though its id is declared narrower, and so is an embedding's gradient. A cast then
+//! finds nothing to do. Any other op, and a read, gets the value rounded as declared.
 
 use burn_backend::DType;
 use burn_ir::{

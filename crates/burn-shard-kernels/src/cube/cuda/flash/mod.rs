@@ -30,7 +30,7 @@ fn padded(width: usize) -> Option<usize> {
     WIDTHS.into_iter().find(|padded| *padded >= width)
 }
 
-/// The blocks of the forward pass, of the queries' gradient and of the keys'. A lane has 255
+/// The tilings of the forward pass, of the queries' gradient and of the keys'. A lane has 255
 /// registers, and a cube 99 KiB of shared memory on the least of these GPUs. ptxas also spills a few
 /// registers where that would fit one more cube, so try a change with `tests/simulator/nvrtc.py`.
 fn tilings(width: usize) -> [Tiling; 3] {

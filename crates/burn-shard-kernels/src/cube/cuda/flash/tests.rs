@@ -112,6 +112,7 @@ fn any_length_and_offset_follows_the_definition() {
         (1, 130, 129),
         (64, 64, 0),
         (65, 65, 0),
+        (129, 129, 0),
         (131, 300, 77),
     ] {
         compare([2, queries, keys, 6, 2, 64], offset, DType::BF16, None);
