@@ -4,9 +4,8 @@ use burn_shard_llm::{
     Devices, Evaluate, Finetune, FrozenSlice, Generate, Lora, Method, Precision, RowFormat,
     Schedule, Shard,
 };
+use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand};
-
-use crate::checkpoints::parse_size;
 
 /// Sharded fine-tuning of language models on Burn
 #[derive(Parser)]
@@ -311,5 +310,13 @@ impl GenerateArgs {
         copy!(settings <- self.model; revision, devices, precision);
         copy!(settings <- self; system, raw, max_tokens, temperature, top_p, seed);
         settings
+    }
+}
+
+/// A size such as `5GB`, `500 MiB` or `1000`.
+fn parse_size(text: &str) -> Result<u64, String> {
+    match text.trim().trim_start_matches('+').parse() {
+        Ok(ByteSize(bytes @ 1..)) => Ok(bytes),
+        _ => Err("write a size such as 5GB or 500MiB".to_owned()),
     }
 }

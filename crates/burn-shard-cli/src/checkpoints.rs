@@ -1,7 +1,6 @@
 use std::{path::Path, process::ExitCode};
 
 use burn_shard_format::{Checkpoint, Consolidation, Error};
-use bytesize::ByteSize;
 
 use crate::{
     Outcome,
@@ -34,12 +33,4 @@ pub fn consolidate(args: &ConsolidateArgs) -> Result<(), Error> {
     Checkpoint::open(&args.checkpoint)?.consolidate(&args.out, options)?;
     say(args.out.display());
     Ok(())
-}
-
-/// A size such as `5GB`, `500 MiB` or `1000`.
-pub fn parse_size(text: &str) -> Result<u64, String> {
-    match text.trim().trim_start_matches('+').parse() {
-        Ok(ByteSize(bytes @ 1..)) => Ok(bytes),
-        _ => Err("write a size such as 5GB or 500MiB".to_owned()),
-    }
 }

@@ -3,7 +3,7 @@ use std::path::{Path, PathBuf};
 use rayon::prelude::*;
 
 use crate::{
-    Error, MANIFEST_FILE, Manifest, Run, TensorRecord,
+    Error, MANIFEST_FILE, Manifest, TensorRecord,
     stream::{Span, TensorStream, spans},
 };
 
@@ -15,37 +15,6 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Opens a `step-N` folder, or the latest one in a folder of them or in its `checkpoints`.
-    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
-        let path = path.as_ref();
-        path.metadata().map_err(Error::io(path))?;
-        if path.ends_with(MANIFEST_FILE) {
-            return Self::open_folder(path.parent().unwrap_or(path));
-        }
-        if !path.is_dir() {
-            return Err(Error::invalid(
-                path,
-                "is a file: name the checkpoint's folder",
-            ));
-        }
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let is_step = name
-            .strip_prefix("step-")
-            .is_some_and(|step| step.parse::<u64>().is_ok());
-        if is_step || path.join(MANIFEST_FILE).exists() {
-            return Self::open_folder(path);
-        }
-        for folder in [path.to_owned(), path.join("checkpoints")] {
-            if let Some((_, latest)) = Run::new(folder).steps()?.pop() {
-                return Self::open_folder(&latest);
-            }
-        }
-        Err(Error::invalid(
-            path,
-            "holds no checkpoint: no manifest.json, and no step-N folder",
-        ))
-    }
-
     pub(crate) fn open_folder(folder: &Path) -> Result<Self, Error> {
         let manifest = Manifest::read(&folder.join(MANIFEST_FILE))?;
         Ok(Self {

@@ -9,8 +9,10 @@ mod disk;
 mod error;
 mod header;
 mod manifest;
+mod open;
 mod run;
 mod save;
+mod seal;
 mod stream;
 mod validate;
 mod weights;
@@ -20,12 +22,15 @@ pub use consolidate::{Consolidation, Precision};
 pub use error::Error;
 pub use manifest::{
     Adapter, Export, ExportTensor, FileRecord, MANIFEST_FILE, Manifest, OptimizerRecord,
-    ParamRecord, PieceRecord, RandomRecord, Scalar, StateRecord, TensorRecord, VERSION,
+    ParamRecord, PieceRecord, RandomRecord, Scalar, StateRecord, TensorRecord,
 };
 pub use run::Run;
 pub use safetensors::Dtype;
 pub use save::{Draft, Piece, PieceBytes};
 pub use weights::{INDEX_FILE, WEIGHTS_FILE, Weights, indexed_files, write_weights};
+
+/// The version of the format that this release writes, and the latest that it reads.
+pub const VERSION: u64 = 1;
 
 #[cfg(test)]
 mod tests;

@@ -1,23 +1,15 @@
 //! `manifest.json`: what a checkpoint holds, and where.
 
-use std::{collections::BTreeMap, fs::File, io::Read, path::Path};
+use std::collections::BTreeMap;
 
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Error, header::element_bytes, validate::validate};
+use crate::header::element_bytes;
 
 /// The name of a checkpoint's manifest.
 pub const MANIFEST_FILE: &str = "manifest.json";
-/// The version of the format that this release writes, and the latest that it reads.
-pub const VERSION: u64 = 1;
-
-const FORMAT: &str = "burn-shard checkpoint";
-const MAX_BYTES: u64 = 256 << 20;
-const CHECKSUM_KEY: &str = "\"checksum\": \"";
-const UNSEALED: &str = "0000000000000000";
 
 /// The description of a checkpoint. Its records name tensors by their key in [`Manifest::tensors`].
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -234,83 +226,4 @@ pub struct FileRecord {
 
 pub(crate) fn hexadecimal(checksum: u64) -> String {
     format!("{checksum:016x}")
-}
-
-#[derive(Serialize)]
-struct Sealed<'a> {
-    format: &'a str,
-    version: u64,
-    checksum: &'a str,
-    #[serde(flatten)]
-    manifest: &'a Manifest,
-}
-
-/// What every version of the format begins with.
-#[derive(Deserialize)]
-struct Preamble {
-    format: String,
-    version: u64,
-}
-
-impl Manifest {
-    /// The file's content. Its checksum is that of the same text with zeros in the checksum's place.
-    pub(crate) fn to_text(&self) -> String {
-        let sealed = Sealed {
-            format: FORMAT,
-            version: VERSION,
-            checksum: UNSEALED,
-            manifest: self,
-        };
-        let text = serde_json::to_string_pretty(&sealed).expect("keys are strings") + "\n";
-        text.replacen(UNSEALED, &hexadecimal(xxh3_64(text.as_bytes())), 1)
-    }
-
-    pub(crate) fn read(path: &Path) -> Result<Self, Error> {
-        let metadata = path.metadata().map_err(Error::io(path))?;
-        if !metadata.is_file() || metadata.len() > MAX_BYTES {
-            return Err(Error::invalid(path, "is not a file of at most 256 MiB"));
-        }
-        let mut bytes = Vec::new();
-        let read = File::open(path).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes));
-        read.map_err(Error::io(path))?;
-        Self::parse(bytes, path)
-    }
-
-    pub(crate) fn parse(bytes: Vec<u8>, path: &Path) -> Result<Self, Error> {
-        let damaged = |problem: &dyn ToString| {
-            Error::invalid(path, format!("is damaged: {}", problem.to_string()))
-        };
-        let mut text = String::from_utf8(bytes).map_err(|error| damaged(&error))?;
-        let Preamble { format, version } = serde_json::from_str(&text).map_err(|e| damaged(&e))?;
-        if format != FORMAT || text.len() as u64 > MAX_BYTES {
-            return Err(Error::invalid(
-                path,
-                "is not the manifest of a burn-shard checkpoint",
-            ));
-        }
-        let start = text.find(CHECKSUM_KEY).map(|key| key + CHECKSUM_KEY.len());
-        let place = start.map(|start| start..start + UNSEALED.len());
-        let is_intact = place.is_some_and(|place| {
-            text.get(place.clone())
-                .map(str::to_owned)
-                .is_some_and(|recorded| {
-                    text.replace_range(place, UNSEALED);
-                    recorded == hexadecimal(xxh3_64(text.as_bytes()))
-                })
-        });
-        if version > VERSION {
-            return Err(Error::Newer {
-                path: path.to_owned(),
-                version,
-                is_intact,
-            });
-        }
-        // What is wrong with the content says more than a checksum does, so it comes first.
-        let manifest: Self = serde_json::from_str(&text).map_err(|error| damaged(&error))?;
-        validate(&manifest).map_err(|problem| damaged(&problem))?;
-        match is_intact && version == VERSION {
-            true => Ok(manifest),
-            false => Err(damaged(&"it does not match its checksum")),
-        }
-    }
 }

@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 
 use super::{
     fields::field_name,
-    records::{Bytes, MAX_ROW_BYTES, NOT_UTF8, Place, Record, Records, TOO_LONG, until_error},
+    record::{Bytes, MAX_ROW_BYTES, NOT_UTF8, Place, Record, Records, TOO_LONG, until_error},
     sample::{MASKS, RowFormat},
 };
 use crate::{Error, error::InFile};

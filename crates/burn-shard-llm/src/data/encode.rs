@@ -8,15 +8,12 @@ use tokenizers::Encoding;
 use super::{
     message,
     remarks::{Remark, Remarks},
-    sample::Sample,
+    sample::{IGNORED, Sample},
 };
 use crate::{
     Pretrained,
     hf::{ChatTemplate, Conversation, REASONING_FIELDS, Tokenizer, end_of_turn},
 };
-
-/// The label of a token that is not to be predicted.
-pub(super) const IGNORED: i32 = -100;
 
 /// A template with one of these may have been rendered differently by the first release.
 const CORRECTED_WORDS: [&str; 7] = [

@@ -6,6 +6,7 @@ mod delimited;
 mod encode;
 mod fields;
 mod message;
+mod record;
 mod records;
 mod remarks;
 mod sample;
@@ -22,9 +23,10 @@ use jiff::civil::DateTime;
 use rayon::prelude::*;
 use xxhash_rust::xxh3::Xxh3;
 
-use encode::{Encoder, IGNORED, Tokens};
-use records::{Record, Records};
+use encode::{Encoder, Tokens};
+use record::{Record, Records};
 use remarks::{Remark, Remarks};
+use sample::IGNORED;
 pub use sample::RowFormat;
 
 use crate::{Error, Pretrained, error::InFile};
@@ -86,8 +88,10 @@ pub(crate) fn collate(
         padded(|row| &row.inputs, 0),
         padded(|row| &row.targets, IGNORED),
     );
-    mesh.into_iter()
-        .fold(batch, |batch, mesh| mesh.split(batch))
+    match mesh {
+        Some(mesh) => mesh.split(batch),
+        None => batch,
+    }
 }
 
 /// How files become rows.

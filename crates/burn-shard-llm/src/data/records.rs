@@ -1,10 +1,8 @@
 //! A file as a stream of records. Its content says what kind of file it is, where it can.
 
 use std::{
-    fmt::Display,
     fs::File,
     io::{self, BufRead, BufReader, Cursor, Read},
-    iter,
     panic::{AssertUnwindSafe, catch_unwind},
     path::{Path, PathBuf},
 };
@@ -15,70 +13,14 @@ use parquet::file::reader::SerializedFileReader;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::delimited;
+use super::{
+    delimited,
+    record::{Bytes, MAX_ROW_BYTES, NOT_UTF8, Place, Record, Records, TOO_LONG, until_error},
+};
 use crate::{Error, error::InFile};
 
-pub(super) const MAX_ROW_BYTES: u64 = 16 << 20;
-pub(super) const TOO_LONG: &str = "a row may have at most 16 MiB";
-pub(super) const NOT_UTF8: &str = "is not UTF-8: save the file as UTF-8";
 /// How much of a file is looked at to tell its kind.
 const HEAD_BYTES: u64 = 1 << 16;
-
-pub(super) struct Record {
-    pub place: Place,
-    pub fields: Map<String, Value>,
-}
-
-impl Record {
-    /// About how many bytes it holds.
-    pub fn size(&self) -> usize {
-        fn size(value: &Value) -> usize {
-            let inner = match value {
-                Value::String(text) => text.len(),
-                Value::Array(items) => items.iter().map(size).sum(),
-                Value::Object(fields) => fields.values().map(size).sum(),
-                _ => 0,
-            };
-            size_of::<Value>() + inner
-        }
-        self.fields.values().map(size).sum()
-    }
-}
-
-/// Both count from 1.
-#[derive(Clone, Copy)]
-pub(super) enum Place {
-    Line(usize),
-    Row(usize),
-}
-
-impl Place {
-    pub fn error(self, path: &Path, problem: impl Display) -> Error {
-        match self {
-            Self::Line(line) => Error::File {
-                path: path.to_owned(),
-                line: Some(line),
-                problem: problem.to_string(),
-            },
-            Self::Row(row) => Error::file(path, format!("row {row}: {problem}")),
-        }
-    }
-}
-
-pub(super) type Records = Box<dyn Iterator<Item = Result<Record, Error>>>;
-pub(super) type Bytes = Box<dyn Read>;
-
-/// The records that `next` gives, up to its first error.
-pub(super) fn until_error(
-    mut next: impl FnMut() -> Result<Option<Record>, Error> + 'static,
-) -> Records {
-    let mut has_ended = false;
-    Box::new(iter::from_fn(move || {
-        let record = if has_ended { None } else { next().transpose() };
-        has_ended = !matches!(record, Some(Ok(_)));
-        record
-    }))
-}
 
 /// The start of a stream, and the stream as it was.
 fn peek(mut bytes: Bytes) -> io::Result<(Vec<u8>, Bytes)> {

@@ -5,12 +5,14 @@ use std::str::FromStr;
 use serde_json::{Map, Value, json};
 
 use super::{
-    encode::IGNORED,
     fields::{Fields, field_name, flag, integer},
     message::{self, turn},
     remarks::{Remark, Remarks},
 };
 use crate::{Error, hf::Conversation, names};
+
+/// The label of a token that is not to be predicted.
+pub(super) const IGNORED: i32 = -100;
 
 /// Lists beside `input_ids`. A token is learnt only if all of them keep it.
 pub(super) const MASKS: [&str; 4] = [

@@ -94,9 +94,10 @@ impl Linear {
                     + self.layout.apply(reduce(first) * lora.scale, second.val())
             }
         };
-        self.bias
-            .iter()
-            .fold(y, |y, bias| y + bias.val().unsqueeze())
+        match &self.bias {
+            Some(bias) => y + bias.val().unsqueeze(),
+            None => y,
+        }
     }
 }
 

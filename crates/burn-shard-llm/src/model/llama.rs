@@ -124,8 +124,11 @@ impl Attention {
     ) -> Tensor<2> {
         let heads = |linear: &Linear| by_head(linear.forward(x.clone()), rows, head_dim);
         let turned = |linear, norm: &Option<Norm>| {
-            let normalised = norm.iter().fold(heads(linear), |x, norm| norm.forward(x));
-            ops::rotary(normalised, cos.clone(), sin.clone())
+            let mut x = heads(linear);
+            if let Some(norm) = norm {
+                x = norm.forward(x);
+            }
+            ops::rotary(x, cos.clone(), sin.clone())
         };
         let qkv = [
             turned(&self.q_proj, &self.q_norm),

@@ -204,9 +204,10 @@ impl CausalLm {
         let this = view.as_deref().unwrap_or(self);
         let embed = |table: &Table| {
             let embedded = ops::embedding(table.weight.val(), ids);
-            offset.into_iter().fold(embedded, |embedded, offset| {
-                offset.cast(embedded.dtype()) + embedded
-            })
+            match offset {
+                Some(offset) => offset.cast(embedded.dtype()) + embedded,
+                None => embedded,
+            }
         };
         let hidden = match (&this.model, &this.transformer) {
             (Some(llama), _) => llama.forward(embed(&llama.embed_tokens), mode),

@@ -1,0 +1,67 @@
+//! One row of a file, as named fields.
+
+use std::{fmt::Display, io::Read, iter, path::Path};
+
+use serde_json::{Map, Value};
+
+use crate::Error;
+
+pub(super) const MAX_ROW_BYTES: u64 = 16 << 20;
+pub(super) const TOO_LONG: &str = "a row may have at most 16 MiB";
+pub(super) const NOT_UTF8: &str = "is not UTF-8: save the file as UTF-8";
+
+pub(super) struct Record {
+    pub place: Place,
+    pub fields: Map<String, Value>,
+}
+
+impl Record {
+    /// About how many bytes it holds.
+    pub fn size(&self) -> usize {
+        fn size(value: &Value) -> usize {
+            let inner = match value {
+                Value::String(text) => text.len(),
+                Value::Array(items) => items.iter().map(size).sum(),
+                Value::Object(fields) => fields.values().map(size).sum(),
+                _ => 0,
+            };
+            size_of::<Value>() + inner
+        }
+        self.fields.values().map(size).sum()
+    }
+}
+
+/// Both count from 1.
+#[derive(Clone, Copy)]
+pub(super) enum Place {
+    Line(usize),
+    Row(usize),
+}
+
+impl Place {
+    pub fn error(self, path: &Path, problem: impl Display) -> Error {
+        match self {
+            Self::Line(line) => Error::File {
+                path: path.to_owned(),
+                line: Some(line),
+                problem: problem.to_string(),
+            },
+            Self::Row(row) => Error::file(path, format!("row {row}: {problem}")),
+        }
+    }
+}
+
+pub(super) type Records = Box<dyn Iterator<Item = Result<Record, Error>>>;
+pub(super) type Bytes = Box<dyn Read>;
+
+/// The records that `next` gives, up to its first error.
+pub(super) fn until_error(
+    mut next: impl FnMut() -> Result<Option<Record>, Error> + 'static,
+) -> Records {
+    let mut has_ended = false;
+    Box::new(iter::from_fn(move || {
+        let record = if has_ended { None } else { next().transpose() };
+        has_ended = !matches!(record, Some(Ok(_)));
+        record
+    }))
+}
