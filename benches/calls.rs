@@ -1,7 +1,7 @@
 //! Each kernel, with random inputs of the sizes that a step of a Llama gives it.
 
 use burn::backend::{DType, Distribution, TensorMetadata, tensor::FloatTensor};
-use burn_shard_kernels::{AdamWStep, Causal, Gradient, Kernel, Kernels, Noise};
+use burn_shard_kernels::{AdamWStep, Causal, Gradient, Kernel, KernelKind, Kernels, Noise};
 
 /// A batch, and a model's shape.
 #[derive(Clone, Copy)]
@@ -16,7 +16,7 @@ pub struct Sizes {
 }
 
 pub fn call<B: Kernels>(
-    id: &str,
+    kind: KernelKind,
     sizes: Sizes,
     dtype: DType,
     device: &B::Device,
@@ -74,35 +74,35 @@ pub fn call<B: Kernels>(
         weight: true,
     };
 
-    match id {
-        "AdamW" => (Kernel::AdamW(step), weights(4)),
-        "SumSquares" => (Kernel::SumSquares, weights(1)),
-        "Perturb" => (
+    match kind {
+        KernelKind::AdamW => (Kernel::AdamW(step), weights(4)),
+        KernelKind::SumSquares => (Kernel::SumSquares, weights(1)),
+        KernelKind::Perturb => (
             Kernel::Perturb {
                 scale: 0.1,
                 floor: None,
             },
             weights(2),
         ),
-        "AddNoise" => (Kernel::AddNoise(Noise::new(1, 0.1, 1.0)), weights(1)),
-        "RmsNorm" => (Kernel::RmsNorm { epsilon }, vec![hidden(), new(&[width])]),
-        "RmsNormBackward" => (
+        KernelKind::AddNoise => (Kernel::AddNoise(Noise::new(1, 0.1, 1.0)), weights(1)),
+        KernelKind::RmsNorm => (Kernel::RmsNorm { epsilon }, vec![hidden(), new(&[width])]),
+        KernelKind::RmsNormBackward => (
             Kernel::RmsNormBackward { epsilon },
             vec![hidden(), new(&[width]), hidden()],
         ),
-        "Rotary" => (
+        KernelKind::Rotary => (
             Kernel::Rotary { inverse: false },
             vec![queries(), angles(), angles()],
         ),
-        "SwiGlu" => (Kernel::SwiGlu, inner(2)),
-        "SwiGluBackward" => (Kernel::SwiGluBackward, inner(3)),
-        "CausalAttention" => (Kernel::Attention(causal), vec![queries(), keys(), keys()]),
-        "CausalAttentionBackward" => (
+        KernelKind::SwiGlu => (Kernel::SwiGlu, inner(2)),
+        KernelKind::SwiGluBackward => (Kernel::SwiGluBackward, inner(3)),
+        KernelKind::Attention => (Kernel::Attention(causal), vec![queries(), keys(), keys()]),
+        KernelKind::AttentionBackward => (
             Kernel::AttentionBackward(causal),
             vec![queries(), keys(), keys(), queries()],
         ),
-        "CrossEntropy" => (Kernel::CrossEntropy { first_class: 0 }, output_layer()),
-        "CrossEntropyBackward" => {
+        KernelKind::CrossEntropy => (Kernel::CrossEntropy { first_class: 0 }, output_layer()),
+        KernelKind::CrossEntropyBackward => {
             let log_sum_exp = B::float_add_scalar(wide(&[tokens]), (classes as f64).ln().into());
             let kernel = Kernel::CrossEntropyBackward {
                 first_class: 0,
@@ -113,7 +113,6 @@ pub fn call<B: Kernels>(
                 [output_layer(), vec![log_sum_exp, wide(&[tokens])]].concat(),
             )
         }
-        other => panic!("{other} has no benchmark"),
     }
 }
 

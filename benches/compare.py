@@ -65,6 +65,30 @@ class Comparison:
         print(f"{step['ops']} ops a step: {1e6 * step['mesh'] / step['ops']:.1f} µs each on cpu:2")
         print(f"  beside plain: {step['mesh'] / step['plain']:.1f} of the time")
 
+    def planning(self) -> None:
+        for members in (2, 4, 8, 16, 32, 64):
+            step = json.loads(run(self.binaries["measure"], "planning", members).output)
+            first, later = 1e3 * step["first"], 1e3 * step["later"]
+            print(f"{members} members: {first:.2f} ms for a first step, {later:.2f} for a later")
+
+    def rows(self) -> None:
+        def measure(rows: int, members: int) -> Any:
+            process = run(self.binaries["measure"], "long-rows", self.model, rows, members)
+            return json.loads(process.output)
+
+        for rows, members in ((1, 4), (2, 4), (3, 2)):
+            alone, shared = measure(rows, 1), measure(rows, members)
+            share = alone["activations"][0] / members
+            print(
+                f"{rows} on cpu:{members}: the busiest holds {max(shared['activations']) / share:.3f}"
+                f" of its share, and the loss is {shared['loss']:.6f} for {alone['loss']:.6f}"
+            )
+
+    def collectives(self) -> None:
+        binary = self.binaries["burn-shard"]
+        summary = finetune(binary, self.model, 8, TOKENS, 3, "--devices cpu:8").summary
+        print("{collectives_per_step} a step, of {bytes_moved_per_step} bytes".format(**summary))
+
     def scaling(self) -> None:
         base = self.two_members
         print(f"  beside 4 rows: {self.ours('--devices cpu:2', rows=10 * ROWS).over(base)}")
@@ -109,7 +133,8 @@ class Comparison:
 
 
 def main() -> None:
-    parts = ["step", "overhead", "lstm", "scaling", "methods", "recompute", "checkpoint"]
+    parts = ["step", "overhead", "lstm", "planning", "rows", "collectives"]
+    parts += ["scaling", "methods", "recompute", "checkpoint"]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

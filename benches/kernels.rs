@@ -3,7 +3,7 @@
 mod calls;
 
 use burn::backend::{DType, Flex, FlexDevice, tensor::FloatTensor};
-use burn_shard_kernels::{Kernel, Kernels, reference};
+use burn_shard_kernels::{Kernel, KernelKind, Kernels, reference};
 use divan::{Bencher, counter::BytesCount};
 
 #[global_allocator]
@@ -21,21 +21,21 @@ const SMOLLM2: calls::Sizes = calls::Sizes {
 
 type Tensors = Vec<FloatTensor<Flex>>;
 
-fn bench(bencher: Bencher<'_, '_>, id: &str, run: fn(&Kernel, Tensors) -> Tensors) {
+fn bench(bencher: Bencher<'_, '_>, kind: KernelKind, run: fn(&Kernel, Tensors) -> Tensors) {
     bencher
-        .with_inputs(|| calls::call::<Flex>(id, SMOLLM2, DType::F32, &FlexDevice))
+        .with_inputs(|| calls::call::<Flex>(kind, SMOLLM2, DType::F32, &FlexDevice))
         .input_counter(|(_, inputs)| BytesCount::new(calls::bytes(inputs)))
         .bench_local_values(|(kernel, inputs)| run(&kernel, inputs));
 }
 
-#[divan::bench(args = Kernel::IDS, sample_count = 9, sample_size = 1)]
-fn fused(bencher: Bencher<'_, '_>, id: &str) {
-    bench(bencher, id, Flex::run_kernel);
+#[divan::bench(args = KernelKind::ALL, sample_count = 9, sample_size = 1)]
+fn fused(bencher: Bencher<'_, '_>, kind: KernelKind) {
+    bench(bencher, kind, Flex::run_kernel);
 }
 
-#[divan::bench(args = Kernel::IDS, sample_count = 9, sample_size = 1)]
-fn plain(bencher: Bencher<'_, '_>, id: &str) {
-    bench(bencher, id, reference::run::<Flex>);
+#[divan::bench(args = KernelKind::ALL, sample_count = 9, sample_size = 1)]
+fn plain(bencher: Bencher<'_, '_>, kind: KernelKind) {
+    bench(bencher, kind, reference::run::<Flex>);
 }
 
 fn main() {

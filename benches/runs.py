@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,8 @@ class Step:
 
     seconds: float
     peak_mib: float
+    # Our `summary.json`.
+    summary: dict[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return f"{self.seconds:.2f} s, {self.peak_mib:.0f} MiB"
@@ -69,7 +71,7 @@ def finetune(binary: Path, model: object, rows: int, tokens: int, steps: int, fl
         process = run(binary, "finetune", *paths, *sizes, *flags.split())
         lines = (out / "metrics.jsonl").read_text().splitlines()
         seconds = statistics.median(json.loads(line)["seconds"] for line in lines[1:])
-        return Step(seconds, process.peak_mib)
+        return Step(seconds, process.peak_mib, json.loads((out / "summary.json").read_text()))
 
 
 def build(*arguments: str, wrapper: Path | None = None) -> dict[str, Path]:

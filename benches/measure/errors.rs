@@ -5,7 +5,7 @@ use burn_cubecl::{
     CubeBackend,
     cubecl::{cuda::CudaDevice, future::block_on},
 };
-use burn_shard_kernels::{Kernel, Kernels, reference};
+use burn_shard_kernels::{KernelKind, Kernels, reference};
 use serde_json::json;
 
 use crate::{
@@ -15,8 +15,8 @@ use crate::{
 
 pub fn print(sizes: Sizes) -> Outcome<()> {
     let device = CudaDevice::default().into();
-    for id in Kernel::IDS {
-        let (kernel, inputs) = call::<CubeBackend>(id, sizes, DType::BF16, &device);
+    for &kind in KernelKind::ALL {
+        let (kernel, inputs) = call::<CubeBackend>(kind, sizes, DType::BF16, &device);
         let dtype = inputs[0].dtype;
         let mut on_host = Vec::new();
         for input in &inputs {
@@ -45,7 +45,7 @@ pub fn print(sizes: Sizes) -> Outcome<()> {
         let passed = errors.iter().all(|error| *error <= limit);
         println!(
             "{}",
-            json!({"kernel": id, "errors": errors, "limit": limit, "passed": passed})
+            json!({"kernel": kind.name(), "errors": errors, "limit": limit, "passed": passed})
         );
     }
     Ok(())

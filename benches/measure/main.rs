@@ -6,6 +6,8 @@
 mod calls;
 #[cfg(feature = "cuda")]
 mod errors;
+mod long_rows;
+mod planning;
 #[cfg(feature = "cuda")]
 mod profile;
 #[cfg(feature = "cuda")]
@@ -20,6 +22,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const USAGE: &str =
     "usage: measure burn-shard ARGUMENT... | saves MODEL RUN | enlarge CHECKPOINT RUN | small-ops
+| planning MEMBERS | long-rows MODEL ROWS MEMBERS
 with the cuda feature: errors SIZES | rates SIZES | profile MODEL DATA RUN ROWS
 SIZES is ROWS,TOKENS,WIDTH,INNER_WIDTH,HEADS,KV_HEADS,CLASSES";
 
@@ -32,6 +35,13 @@ fn main() -> Outcome<ExitCode> {
         ["saves", model, run] => println!("{}", saves::time(model, run)?),
         ["enlarge", checkpoint, run] => println!("{}", saves::enlarge(checkpoint, run)?),
         ["small-ops"] => println!("{}", small_ops::time()?),
+        ["planning", members] => println!("{}", planning::time(members.parse()?)?),
+        ["long-rows", model, rows, members] => {
+            println!(
+                "{}",
+                long_rows::share(model, rows.parse()?, members.parse()?)?
+            );
+        }
         #[cfg(feature = "cuda")]
         ["errors", sizes] => errors::print(parse(sizes)?)?,
         #[cfg(feature = "cuda")]

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use burn::backend::{Backend, DType, Distribution, ir::HandleKind, ops::FloatTensorOps};
 use burn_cubecl::{CubeBackend, CubeDevice, cubecl::cuda::CudaDevice, tensor::CubeTensor};
-use burn_shard_kernels::{Kernel, Kernels, MemberBackend};
+use burn_shard_kernels::{Kernel, KernelKind, Kernels, MemberBackend};
 use serde_json::json;
 
 use crate::{
@@ -52,8 +52,8 @@ fn memory_bound(sizes: Sizes, device: &CubeDevice) -> Outcome<()> {
         let seconds = seconds(device, || written = run(inputs.to_vec()))?;
         Outcome::Ok((bytes(inputs) + written) as f64 / seconds)
     };
-    let inputs = |id| call::<CubeBackend>(id, sizes, DType::BF16, device).1;
-    let copy = rate(&inputs("SumSquares"), &|x| {
+    let inputs = |kind| call::<CubeBackend>(kind, sizes, DType::BF16, device).1;
+    let copy = rate(&inputs(KernelKind::SumSquares), &|x| {
         CubeBackend::copy(HandleKind::Float(x[0].clone()));
         bytes(&x)
     })?;
@@ -65,8 +65,8 @@ fn memory_bound(sizes: Sizes, device: &CubeDevice) -> Outcome<()> {
         );
     };
 
-    for id in Kernel::IDS {
-        let (kernel, mut inputs) = call::<CubeBackend>(id, sizes, DType::BF16, device);
+    for &kind in KernelKind::ALL {
+        let (kernel, mut inputs) = call::<CubeBackend>(kind, sizes, DType::BF16, device);
         if let Kernel::AdamW(_) = kernel {
             // It works in place only on tensors that it alone holds.
             let (moved, grad) = (bytes(&inputs) / 4 * 7, inputs[1].clone());
@@ -74,25 +74,25 @@ fn memory_bound(sizes: Sizes, device: &CubeDevice) -> Outcome<()> {
                 inputs = CubeBackend::run_kernel(&kernel, std::mem::take(&mut inputs));
                 inputs.insert(1, grad.clone());
             })?;
-            report(id, moved as f64 / seconds);
+            report(kind.name(), moved as f64 / seconds);
         } else if flops(&kernel, sizes).is_none() {
             report(
-                id,
+                kind.name(),
                 rate(&inputs, &|x| bytes(&CubeBackend::run_kernel(&kernel, x)))?,
             );
         }
     }
     let sum = |shards| bytes(&[CubeBackend::sum_shards(shards)]);
-    report("sum of shards", rate(&inputs("Perturb"), &sum)?);
+    report("sum of shards", rate(&inputs(KernelKind::Perturb), &sum)?);
     Ok(())
 }
 
 fn compute_bound(sizes: Sizes, device: &CubeDevice) -> Outcome<()> {
-    for id in Kernel::IDS {
-        let (kernel, inputs) = call::<CubeBackend>(id, sizes, DType::BF16, device);
+    for &kind in KernelKind::ALL {
+        let (kernel, inputs) = call::<CubeBackend>(kind, sizes, DType::BF16, device);
         if let Some(flops) = flops(&kernel, sizes) {
             let run = || drop(CubeBackend::run_kernel(&kernel, inputs.clone()));
-            report_flops(id, flops, seconds(device, run)?);
+            report_flops(kind.name(), flops, seconds(device, run)?);
         }
     }
     Ok(())

@@ -36,7 +36,7 @@ struct Message {
 
 struct Communicator {
     long group;
-    int rank, device;
+    int rank, size, device;
 };
 
 struct Event {
@@ -75,7 +75,8 @@ struct Machine {
     std::vector<std::pair<size_t, unsigned long>> received[DEVICES];
     size_t streams = 0;
     size_t held[DEVICES] = {};
-    long groups = 0, launches = 0, products = 0, uploaded = 0, reads = 0, transfers = 0, overlapped = 0;
+    long groups = 0, launches = 0, products = 0, uploaded = 0, reads = 0, transfers = 0, collectives = 0;
+    long overlapped = 0;
 }& machine = *new Machine;
 
 thread_local int device;
@@ -212,13 +213,43 @@ size_t nccl_bytes(size_t count, int dtype) {
     return count * SIZES[dtype];
 }
 
+void post(Communicator* own, int peer, const char* buffer, size_t bytes, Stream* stream) {
+    machine.messages[{own->group, own->rank, peer}].push_back({{buffer, bytes}, stream->clock});
+    machine.sent.notify_all();
+}
+
+std::string await(Lock& lock, Communicator* own, int peer, size_t bytes, Stream* stream) {
+    auto& queue = machine.messages[{own->group, peer, own->rank}];
+    if (!machine.sent.wait_for(lock, std::chrono::minutes(5), [&] { return !queue.empty(); }))
+        fail("a rank never makes its call of NCCL");
+    Message message = std::move(queue.front());
+    queue.pop_front();
+    if (message.bytes.size() != bytes) fail("two ranks call NCCL with different sizes");
+    stream->clock.join(message.clock);
+    return message.bytes;
+}
+
+void begin_send(Communicator* own, const char* buffer, size_t bytes, Stream* stream) {
+    if (own->device != stream->device) fail("a call of NCCL is on another device's stream");
+    machine.order.issue(stream);
+    touch(stream, buffer, bytes, false, "a send");
+}
+
+void end_receive(char* buffer, const std::string& bytes, Stream* stream, bool is_wrong) {
+    machine.order.issue(stream);
+    touch(stream, buffer, bytes.size(), true, "a receive");
+    if (!is_wrong) bytes.copy(buffer, bytes.size());
+    machine.transfers++;
+    machine.received[stream->device].emplace_back(stream->index, stream->clock[stream->index]);
+}
+
 [[gnu::destructor]] void log_counts() {
     if (machine.launches == 0) return;
     std::ofstream(setting("SIMULATOR_LOG"), std::ios::app)
         << "{\"launches\": " << machine.launches << ", \"products\": " << machine.products
         << ", \"uploaded\": " << machine.uploaded << ", \"reads\": " << machine.reads
         << ", \"transfers\": " << machine.transfers << ", \"overlapped\": " << machine.overlapped
-        << "}\n";
+        << ", \"collectives\": " << machine.collectives << "}\n";
 }
 
 }  // namespace
@@ -384,35 +415,52 @@ int cublasGemmStridedBatchedEx(Blas* handle, int op_a, int op_b, int m, int n, i
 int ncclCommInitAll(Communicator** communicators, int count, const int* devices) {
     Lock lock(machine.mutex);
     long group = machine.groups++;
-    for (int rank = 0; rank < count; rank++) communicators[rank] = new Communicator{group, rank, devices[rank]};
+    for (int rank = 0; rank < count; rank++) communicators[rank] = new Communicator{group, rank, count, devices[rank]};
     return OK;
 }
 
 int ncclSend(const char* buffer, size_t count, int dtype, int peer, Communicator* own, Stream* stream) {
     Lock lock(machine.mutex);
-    size_t bytes = nccl_bytes(count, dtype);
-    if (own->device != stream->device) fail("a send is on another device's stream");
-    machine.order.issue(stream);
-    touch(stream, buffer, bytes, false, "a send");
-    machine.messages[{own->group, own->rank, peer}].push_back({{buffer, bytes}, stream->clock});
-    machine.sent.notify_all();
+    begin_send(own, buffer, nccl_bytes(count, dtype), stream);
+    post(own, peer, buffer, nccl_bytes(count, dtype), stream);
     return OK;
 }
 
 int ncclRecv(char* buffer, size_t count, int dtype, int peer, Communicator* own, Stream* stream) {
     Lock lock(machine.mutex);
-    auto& queue = machine.messages[{own->group, peer, own->rank}];
-    if (!machine.sent.wait_for(lock, std::chrono::minutes(5), [&] { return !queue.empty(); }))
-        fail("a receive has no send");
-    const Message& message = queue.front();
-    if (message.bytes.size() != nccl_bytes(count, dtype)) fail("a receive differs from its send");
-    stream->clock.join(message.clock);
-    machine.order.issue(stream);
-    touch(stream, buffer, message.bytes.size(), true, "a receive");
-    if (!is_broken("nccl")) message.bytes.copy(buffer, message.bytes.size());
-    queue.pop_front();
-    machine.transfers++;
-    machine.received[stream->device].emplace_back(stream->index, stream->clock[stream->index]);
+    end_receive(buffer, await(lock, own, peer, nccl_bytes(count, dtype), stream), stream, is_broken("nccl"));
+    return OK;
+}
+
+int ncclAllGather(const char* input, char* output, size_t count, int dtype, Communicator* own, Stream* stream) {
+    Lock lock(machine.mutex);
+    size_t part = nccl_bytes(count, dtype);
+    begin_send(own, input, part, stream);
+    for (int peer = 0; peer < own->size; peer++) post(own, peer, input, part, stream);
+    std::string parts;
+    for (int peer = 0; peer < own->size; peer++) parts += await(lock, own, peer, part, stream);
+    end_receive(output, parts, stream, is_broken("nccl"));
+    machine.collectives += own->rank == 0;
+    return OK;
+}
+
+// As in a ring, a sum starts at the next rank and ends at its own.
+int ncclReduceScatter(const char* input, char* output, size_t count, int dtype, int reduction, Communicator* own,
+                      Stream* stream) {
+    constexpr int FLOAT32 = 7, SUM = 0;
+    if (dtype != FLOAT32 || reduction != SUM) fail("only sums in f32 are simulated");
+    Lock lock(machine.mutex);
+    size_t part = nccl_bytes(count, dtype);
+    begin_send(own, input, part * own->size, stream);
+    for (int peer = 0; peer < own->size; peer++) post(own, peer, input + peer * part, part, stream);
+    std::vector<float> sums(count), terms(count);
+    for (int step = 1; step <= own->size; step++) {
+        memcpy(terms.data(), await(lock, own, (own->rank + step) % own->size, part, stream).data(), part);
+        for (size_t index = 0; index < count; index++) sums[index] += terms[index];
+    }
+    bool is_wrong = is_broken("nccl") || is_broken("reduce-scatter");
+    end_receive(output, {reinterpret_cast<char*>(sums.data()), part}, stream, is_wrong);
+    machine.collectives += own->rank == 0;
     return OK;
 }
 }

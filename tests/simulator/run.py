@@ -38,7 +38,7 @@ LIBRARIES = {
 class Machine:
     architecture: int = 90
     missing: Collection[str] = ()
-    # "cublas", "mma" or "nccl" gives wrong values, and "cuda_bf16.h" is not found.
+    # "cublas", "mma", "nccl" or "reduce-scatter" is wrong, and "cuda_bf16.h" is not found.
     broken: str = ""
     memory: tuple[int, int, int] = (80 << 30,) * 3
     skip_large: bool = False

@@ -75,6 +75,9 @@ class OnThreeGpus(Case):
         one, three = (self.train(steps).outcome.counts for steps in (1, 3))
         self.assertEqual(three["reads"] - one["reads"], 2)
         self.assertGreater(one["overlapped"], 0)
+        # Each device receives once in a collective of NCCL's. Copies in pairs are the other transfers.
+        collectives, transfers = (three[key] - one[key] for key in ("collectives", "transfers"))
+        self.assertGreater(3 * collectives, 0.9 * transfers)
         # Twelve kernels read the rotary tables, which still go to a member once.
         tables, ids_and_targets = 2 * 28 * 6 * 4, 2 * 5 * 28 * 4
         self.assertLess((three["uploaded"] - one["uploaded"]) / 2, 3 * (tables + ids_and_targets))
@@ -113,6 +116,12 @@ class WithFaults(Case):
 
     def test_a_wrong_nccl_is_not_used(self):
         self.assertIn("NCCL's copy to cuda:1 failed", self.train(2, broken="nccl").warnings[0])
+
+    def test_wrong_collectives_give_way_to_copies_in_pairs(self):
+        run = self.train(2, broken="reduce-scatter")
+        [warning] = run.warnings
+        self.assertIn("NCCL's group of [0, 1, 2] failed", warning)
+        self.assertEqual(run.outcome.counts["collectives"], 2, "only those of the check")
 
     def test_without_nvrtc_nothing_is_trained(self):
         self.assertIn("needs NVRTC", self.refusal(missing=["nvrtc"]).splitlines()[-1])

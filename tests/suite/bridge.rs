@@ -167,5 +167,10 @@ fn a_mesh_can_be_called_from_every_thread_of_rayons_pool() {
     };
     let (mesh, want) = (Mesh::cpu(3).unwrap(), mean(&Device::flex()));
     let jobs = (0..8 * rayon::current_num_threads()).into_par_iter();
-    jobs.for_each(|_| assert_close(&mean(&mesh.device()), &want, 1e-5, "the mean"));
+    jobs.for_each(|_| {
+        assert_close(&mean(&mesh.device()), &want, 1e-5, "the mean");
+        // This is drawn only when it is read.
+        let drawn = Tensor::<1>::random([1 << 16], Default::default(), &mesh.device());
+        assert_eq!(drawn.into_data().num_elements(), 1 << 16);
+    });
 }

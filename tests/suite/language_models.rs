@@ -34,13 +34,15 @@ fn pass(source: &Pretrained, mesh: Option<&Mesh>, shape: [usize; 2]) -> Named {
 fn no_op_falls_back_and_no_gradient_is_whole() {
     for name in ["llama", "qwen2", "gpt2", "recent/qwen3"] {
         let source = open(name);
-        // Uneven slices, fewer rows than members, one row, and one token.
+        // Uneven slices, fewer rows than members, one row, one token, and a few long rows.
         for (members, shape) in [
             (3, [5, 9]),
             (5, [2, 32]),
             (4, [1, 13]),
             (3, [1, 2]),
             (3, [1, 1]),
+            (3, [2, 64]),
+            (3, [4, 64]),
         ] {
             let mesh = Mesh::cpu(members).unwrap();
             mesh.set_strict(true).unwrap();

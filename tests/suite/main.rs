@@ -4,6 +4,7 @@ mod bridge;
 mod burn_calls;
 mod chains;
 mod checkpoints;
+mod collectives;
 mod conformance;
 #[cfg(feature = "cuda")]
 mod cuda;
@@ -11,6 +12,7 @@ mod editing;
 mod freezing;
 mod fused_ops;
 mod language_models;
+mod long_rows;
 mod memory;
 mod modules;
 mod moves;

@@ -1,68 +1,99 @@
 //! The state of a mesh: its tensors by id, and the path that every op takes.
 
 use std::{
-    any::Any,
-    collections::{BTreeMap, HashMap},
-    panic::{AssertUnwindSafe, catch_unwind},
+    collections::BTreeMap,
     sync::Arc,
+    time::{Duration, Instant},
 };
 
-use burn_backend::{DType, ExecutionError, Shape, TensorData};
+use burn_backend::{DType, Shape, TensorData};
 use burn_ir::{OperationIr, TensorId, TensorIr, TensorStatus};
 use burn_shard_kernels::MemberBackend;
 use burn_std::id::IdGenerator;
+use rustc_hash::FxHashMap;
 
 use crate::{
-    Partition, Placement, Report,
-    deferred::{Generator, Recipe},
-    gather::Gather,
+    compat,
+    error::{Cause, Description, Error},
     host::{self, Pieces},
-    ledger,
-    member::Members,
-    plan::{Planner, Signature},
-    repair::repaired,
-    rules::{self, Call, Rule},
-    runtime,
-    tensor::MeshTensor,
+    ledger::{self, Report},
+    placement::{Placement, Target},
+    plan::{self, Input, Planner, Signature},
+    program::Program,
+    random::Generator,
+    rules::{self, Rule},
+    runtime::{Job, Origin, Promise, Runtime},
+    stress::scramble,
+    tensor::{Content, MeshTensor, Recipe},
+    uploads::Uploads,
     wide,
 };
-
-/// Where to put a tensor.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Target {
-    /// As a weight: stored if it has two dimensions longer than 1, and otherwise replicated.
-    Weight,
-    /// As a batch: split along the first dimension that is longer than 1.
-    Batch,
-    /// Exactly here.
-    Exact(Placement),
-}
-
-/// Why a tensor has no value. It passes to whatever is computed from the tensor.
-type Failure = Arc<str>;
 
 /// By the name of the op.
 type Counts = BTreeMap<&'static str, u64>;
 
 pub(crate) struct Engine<B: MemberBackend> {
-    members: Members<B>,
+    runtime: Runtime<B>,
     planner: Planner,
-    tensors: HashMap<TensorId, Result<MeshTensor<B>, Failure>>,
+    tensors: FxHashMap<TensorId, Result<Planned<B>, Arc<Error>>>,
     calls: Counts,
     fallbacks: Counts,
+    planning_time: Duration,
     keys: Generator,
     strict: bool,
     stress: Option<Generator>,
+}
+
+/// A tensor whose placement is known, though its elements may be yet to come.
+#[derive(Clone)]
+struct Planned<B: MemberBackend> {
+    shape: Shape,
+    dtype: DType,
+    placement: Placement,
+    /// The ops in its recipe, if it is deferred.
+    steps: usize,
+    content: Promise<B>,
+}
+
+impl<B: MemberBackend> Planned<B> {
+    fn on_host(data: TensorData) -> Self {
+        Self {
+            shape: data.shape().clone(),
+            dtype: data.dtype(),
+            placement: Placement::Deferred,
+            steps: 0,
+            content: Promise::ready(Content::Recipe(Recipe::Host(data, Uploads::new()).into())),
+        }
+    }
+
+    /// The tensor as the planner sees it, for an op that takes it for a `declared` dtype.
+    fn as_input(&self, declared: DType) -> Input {
+        Input {
+            shape: self.shape.clone(),
+            dtype: self.dtype,
+            declared,
+            placement: self.placement.clone(),
+            steps: self.steps,
+        }
+    }
+
+    fn describe(&self) -> Description {
+        Description {
+            shape: self.shape.clone(),
+            placement: self.placement.clone(),
+        }
+    }
 }
 
 impl<B: MemberBackend> Engine<B> {
     pub fn new(devices: Vec<B::Device>) -> Self {
         Self {
             planner: Planner::new(devices.len()),
-            members: Members::new(devices),
-            tensors: HashMap::new(),
+            runtime: Runtime::new(devices),
+            tensors: FxHashMap::default(),
             calls: Counts::new(),
             fallbacks: Counts::new(),
+            planning_time: Duration::ZERO,
             keys: Generator::new(IdGenerator::generate()),
             strict: false,
             stress: None,
@@ -75,13 +106,16 @@ impl<B: MemberBackend> Engine<B> {
 
     /// Forgets the counts, the seed and the modes of an earlier use.
     pub fn reset(&mut self) {
-        for member in self.members.all() {
+        self.flush();
+        for member in self.runtime.members.all() {
             member.ledger.reset();
         }
+        self.runtime.collectives = 0;
         self.calls.clear();
         self.fallbacks.clear();
         self.seed(IdGenerator::generate());
-        (self.strict, self.stress) = (false, None);
+        self.strict = false;
+        self.stress = None;
     }
 
     pub fn set_strict(&mut self, strict: bool) {
@@ -101,247 +135,280 @@ impl<B: MemberBackend> Engine<B> {
     }
 
     pub fn report(&self) -> Report {
-        let members = self.members.all().iter();
+        let ledgers = || self.runtime.members.all().iter().map(|m| &*m.ledger);
         let owned = |counts: &Counts| {
-            counts
-                .iter()
-                .map(|(op, n)| ((*op).to_owned(), *n))
-                .collect()
+            let counts = counts.iter();
+            counts.map(|(op, n)| ((*op).to_owned(), *n)).collect()
         };
         Report {
-            members: members.map(|member| member.ledger.report()).collect(),
+            members: ledgers().map(|ledger| ledger.report()).collect(),
             fallbacks: owned(&self.fallbacks),
             calls: owned(&self.calls),
-            kernels: ledger::kernels(self.members.all().iter().map(|member| &*member.ledger)),
+            collectives: self.runtime.collectives,
+            kernels: ledger::kernels(ledgers()),
         }
     }
 
-    pub fn sync(&self) -> Result<(), ExecutionError> {
-        let mut members = self.members.all().iter();
-        guarded(&self.members, || {
-            members.try_for_each(|m| B::sync(&m.device))
-        })
-        .map_err(ExecutionError::with_context)?
+    pub fn planning_time(&self) -> Duration {
+        self.planning_time + self.runtime.scheduling_time
+    }
+
+    pub fn flush(&mut self) {
+        self.runtime.flush();
+    }
+
+    pub fn sync(&mut self) -> Result<(), Error> {
+        self.flush();
+        let members = &self.runtime.members;
+        let sync = || Ok(members.all().iter().try_for_each(|m| B::sync(&m.device))?);
+        members.guard(sync).flatten().map_err(Error::Device)
     }
 
     pub fn write(&mut self, id: TensorId, data: TensorData) {
-        let tensor = MeshTensor::deferred(data.shape().clone(), data.dtype(), Recipe::host(data));
-        self.insert(id, Ok(tensor));
+        self.insert(id, Planned::on_host(data));
     }
 
-    pub fn fail(&mut self, id: TensorId, reason: &str) {
-        self.insert(id, Err(reason.into()));
+    /// Reads a tensor into a new one, which any thread can then read without running an instruction.
+    pub fn download(&mut self, ir: &TensorIr, copy: TensorId) {
+        let tensor = self.read(ir).map(Planned::on_host);
+        self.tensors.insert(copy, tensor.map_err(Arc::new));
     }
 
-    pub fn read(&mut self, ir: &TensorIr) -> Result<TensorData, ExecutionError> {
-        let tensor = self.take([ir].into_iter()).map_err(failed)?.remove(0);
-        let data = guarded(&self.members, || host::read(&tensor, &self.members))
-            .map_err(|reason| failed(format!("reading {tensor} failed: {reason}").into()))??;
-        Ok(if wide::is_wider(tensor.dtype, ir.dtype) {
-            data.convert_dtype(ir.dtype)
-        } else {
-            data
-        })
-    }
-
-    pub fn pieces(&self, id: TensorId, dtype: DType) -> Result<Pieces, ExecutionError> {
-        let tensor = self.get(id).map_err(failed)?;
-        guarded(&self.members, || host::pieces(tensor, dtype, &self.members))
-            .map_err(ExecutionError::with_context)
+    pub fn fail(&mut self, id: TensorId, error: Error) {
+        self.tensors.insert(id, Err(Arc::new(error)));
     }
 
     pub fn alias(&mut self, new: TensorId, source: TensorId) {
         self.tensors.insert(new, self.get(source));
     }
 
-    pub fn placement(&self, id: TensorId) -> Result<Placement, ExecutionError> {
-        Ok(self.get(id).map_err(failed)?.placement)
+    pub fn read(&mut self, ir: &TensorIr) -> Result<TensorData, Error> {
+        let planned = self.get(ir.id);
+        self.release(ir);
+        let planned = planned.map_err(Arc::unwrap_or_clone)?;
+        let described = Box::new(planned.describe());
+        let tensor = self.wait_for(planned)?;
+
+        let members = &self.runtime.members;
+        let data = members.guard(|| host::read(&tensor, &members.all()[0]));
+        let data = data.map_err(|cause| Error::Read {
+            tensor: described,
+            cause,
+        })?;
+        let data = data.map_err(Error::Device)?;
+        if wide::is_wider(tensor.dtype, ir.dtype) {
+            return Ok(data.convert_dtype(ir.dtype));
+        }
+        Ok(data)
     }
 
-    /// Moves a tensor's elements between members. Its value, and so its id, stays.
-    pub fn place(&mut self, id: TensorId, target: Target) -> Result<(), ExecutionError> {
-        let tensor = self.get(id).map_err(failed)?;
-        let count = self.members.count();
-        let placement = match target {
-            Target::Weight => Placement::at_rest(&tensor.shape, count),
-            Target::Batch => Placement::of_batch(&tensor.shape, count),
-            Target::Exact(placement) => placement,
-        };
-        let refusal = |reason: &str| {
-            let reason = format!("cannot make {tensor} {placement}: {reason}");
-            ExecutionError::with_context(reason)
-        };
-        let fits = |slices: &Partition| {
-            slices.ranges().len() == count && tensor.shape.get(slices.dim()) == Some(&slices.len())
-        };
-        match placement.partition() {
-            None if placement == Placement::Deferred => {
-                return Err(refusal("only a new tensor is deferred"));
-            }
-            Some(slices) if !fits(slices) => {
-                let reason = format!("the slices must be {count} and cover the dimension");
-                return Err(refusal(&reason));
-            }
-            Some(_) if tensor.shape.contains(&0) => return Err(refusal("it has no elements")),
-            _ => {}
+    pub fn pieces(&mut self, id: TensorId, dtype: DType) -> Result<Pieces, Error> {
+        let mut tensor = self.get(id).map_err(Arc::unwrap_or_clone)?;
+        if tensor.placement == Placement::Deferred || tensor.placement.is_in_spans() {
+            let at_rest = Placement::at_rest(&tensor.shape, self.runtime.members.count());
+            tensor = self.moved(tensor, at_rest);
         }
-        let place = || tensor.clone().place(placement.clone(), &self.members);
-        let placed = guarded(&self.members, place).map_err(|reason| refusal(&reason))?;
+        let tensor = self.wait_for(tensor)?;
+        Ok(host::pieces(tensor, dtype, self.runtime.members.stream()))
+    }
+
+    pub fn placement(&mut self, id: TensorId) -> Result<Placement, Error> {
+        let tensor = self.get(id).map_err(Arc::unwrap_or_clone)?;
+        Ok(self.wait_for(tensor)?.placement)
+    }
+
+    /// Moves a tensor's elements between members. Its value, and so its id, stays. If that fails, the
+    /// tensor stays where it was.
+    pub fn place(&mut self, id: TensorId, target: Target) -> Result<(), Error> {
+        let tensor = self.get(id).map_err(Arc::unwrap_or_clone)?;
+        let members = self.runtime.members.count();
+        let placement = target.placement(&tensor.shape, tensor.dtype, members);
+        if let Err(cause) = check(&placement, &tensor.shape, members) {
+            return Err(Error::Place {
+                tensor: Box::new(tensor.describe()),
+                placement,
+                cause,
+            });
+        }
+        let placed = self.moved(tensor, placement);
+        self.wait_for(placed.clone())?;
         self.tensors.insert(id, Ok(placed));
         Ok(())
     }
 
-    /// Where a tensor is, unless it has failed or does not exist.
-    pub fn placement_of(&self, id: TensorId) -> Option<&Placement> {
-        Some(&self.tensors.get(&id)?.as_ref().ok()?.placement)
-    }
-
-    /// On the CPU a gather would only take a core from the members. Stress mode tests it there too.
-    pub fn gathers_ahead(&self) -> bool {
-        self.members.count() > 1 && (!B::SYNCHRONOUS || self.stress.is_some())
-    }
-
-    /// If a gather fails here or in [`Engine::finish`], the op tries again, and reports the failure.
-    pub fn begin_gather(&self, id: TensorId) -> Option<Gather<B>> {
-        let stored = self.get(id).ok()?;
-        guarded(&self.members, || Gather::begin(stored, &self.members)).ok()
-    }
-
-    pub fn finish(&self, gather: Gather<B>) -> Option<MeshTensor<B>> {
-        guarded(&self.members, || gather.finish(&self.members)).ok()
-    }
-
-    /// Runs an op, one of whose inputs may have been `gathered`. If it fails, its outputs carry the
-    /// failure, and the mesh goes on.
-    pub fn register(&mut self, op: OperationIr, gathered: Option<(TensorId, MeshTensor<B>)>) {
+    /// Plans an op, and has it run. If it fails, its outputs carry the error, and the mesh goes on.
+    pub fn register(&mut self, op: OperationIr) {
         match &op {
             OperationIr::Init(_) => return,
-            OperationIr::Drop(ir) => return drop(self.tensors.remove(&ir.id)),
+            OperationIr::Drop(ir) => {
+                self.tensors.remove(&ir.id);
+                return;
+            }
             _ => {}
         }
-        let op = repaired(op);
-        let outputs = self.take(op.inputs()).and_then(|mut inputs| {
-            let call = rules::lookup(&op);
-            let name = call.name;
-            *self.calls.entry(name).or_default() += 1;
-            let operands: Vec<_> = (inputs.iter())
-                .map(|input| (input.shape.clone(), input.placement.clone()))
-                .collect();
-            // Work follows a split batch wherever the weight is. Any other plan would change.
-            if let Some((id, whole)) = gathered
-                && let Some(index) = op.inputs().position(|ir| ir.id == id)
-                && (inputs.iter()).any(|input| matches!(input.placement, Placement::Split(_)))
-            {
-                inputs[index] = whole;
-            }
-            let stream = self.members.stream();
-            let run = AssertUnwindSafe(|| stream.executes(|| self.run(&op, call, inputs)));
-            let outputs = catch_unwind(run).unwrap_or_else(|panic| Err(message(panic)));
-            outputs.map_err(|reason| describe(name, &operands, &reason))
-        });
-        match outputs {
+        let op = compat::repaired(op);
+        let ids: Vec<_> = op.outputs().map(|ir| ir.id).collect();
+        let inputs: Result<Vec<_>, _> = op.inputs().map(|ir| self.get(ir.id)).collect();
+        for ir in op.inputs() {
+            self.release(ir);
+        }
+        match inputs.and_then(|inputs| self.submit_op(op, inputs)) {
             Ok(outputs) => {
-                (op.outputs().zip(outputs)).for_each(|(ir, t)| self.insert(ir.id, Ok(t)))
+                for (id, output) in ids.into_iter().zip(outputs) {
+                    self.insert(id, output);
+                }
             }
-            Err(failure) => (op.outputs()).for_each(|ir| self.insert(ir.id, Err(failure.clone()))),
+            Err(error) => {
+                for id in ids {
+                    self.tensors.insert(id, Err(error.clone()));
+                }
+            }
         }
     }
 
-    fn run(
+    fn submit_op(
         &mut self,
-        op: &OperationIr,
-        call: Call,
-        inputs: Vec<MeshTensor<B>>,
-    ) -> Result<Vec<MeshTensor<B>>, String> {
-        if let Rule::Refused(reason) = call.rule {
-            return Err(reason.to_owned());
-        }
+        ir: OperationIr,
+        mut inputs: Vec<Planned<B>>,
+    ) -> Result<Vec<Planned<B>>, Arc<Error>> {
+        let call = rules::lookup(&ir);
         let name = call.name;
-        let described = inputs.iter().zip(op.inputs());
-        let described = described.map(|(input, ir)| input.as_input(ir.dtype));
-        let can_widen = |dtype| self.members.have_wide_matmul(dtype);
-        let signature = Signature::new(op, call, described.collect(), can_widen);
-        let program = self.planner.plan(signature);
+        let rule = call.rule;
+        *self.calls.entry(name).or_default() += 1;
+        let mut program = self.plan(&ir, call, &inputs);
+        if program.as_ref().is_ok_and(|program| program.regroups) {
+            self.regroup(&ir, &mut inputs);
+            program = self.plan(&ir, rules::lookup(&ir), &inputs);
+        }
+        let program = program.map_err(|cause| Error::Op {
+            name,
+            operands: inputs.iter().map(Planned::describe).collect(),
+            cause,
+        })?;
         if program.falls_back {
-            if self.strict {
-                return Err("it would have to gather and run whole, and the mesh is strict".into());
-            }
             *self.fallbacks.entry(name).or_default() += 1;
         }
-        runtime::run(program, op, inputs, &self.members, &mut self.keys)
+        let key = (rule == Rule::Random).then(|| self.keys.next());
+        Ok(self.submit(program, Origin::Op { name, ir, key }, inputs))
     }
 
-    fn get(&self, id: TensorId) -> Result<MeshTensor<B>, Failure> {
-        let missing = || Err(format!("{id} is not on this mesh").into());
-        self.tensors.get(&id).cloned().unwrap_or_else(missing)
+    /// Gives an op's inputs whole rows for good. The next op on them is likely to need that too, as
+    /// when a loop takes one token after another.
+    fn regroup(&mut self, op: &OperationIr, inputs: &mut [Planned<B>]) {
+        for (input, ir) in inputs.iter_mut().zip(op.inputs()) {
+            if input.placement.is_in_spans() {
+                *input = self.moved(input.clone(), input.placement.by_rows(&input.shape));
+                if let Some(kept) = self.tensors.get_mut(&ir.id) {
+                    *kept = Ok(input.clone());
+                }
+            }
+        }
     }
 
-    /// Gets the tensors, and lets go of those that are used for the last time.
-    fn take<'a>(
+    fn plan(
         &mut self,
-        irs: impl Iterator<Item = &'a TensorIr>,
-    ) -> Result<Vec<MeshTensor<B>>, Failure> {
-        let irs: Vec<_> = irs.collect();
-        let tensors = irs.iter().map(|ir| self.get(ir.id)).collect();
-        for ir in irs.iter().filter(|ir| ir.status == TensorStatus::ReadWrite) {
+        op: &OperationIr,
+        call: rules::Call,
+        inputs: &[Planned<B>],
+    ) -> Result<Arc<Program>, Cause> {
+        if let Rule::Refused(reason) = call.rule {
+            return Err(Cause::Refused(reason));
+        }
+        let start = Instant::now();
+        let inputs = inputs.iter().zip(op.inputs());
+        let inputs = inputs.map(|(input, ir)| input.as_input(ir.dtype));
+        let members = &self.runtime.members;
+        // Shapes that do not fit the op reach the planner too, if the caller has not checked them.
+        let program = members.guard(|| {
+            let can_widen = |dtype| members.have_wide_matmul(dtype);
+            let signature = Signature::new(op, call, inputs.collect(), can_widen);
+            self.planner.plan(signature)
+        })?;
+        self.planning_time += start.elapsed();
+        if program.falls_back && self.strict {
+            return Err(Cause::Strict);
+        }
+        Ok(program)
+    }
+
+    fn submit(
+        &mut self,
+        program: Arc<Program>,
+        origin: Origin,
+        inputs: Vec<Planned<B>>,
+    ) -> Vec<Planned<B>> {
+        let job = Job {
+            program: program.clone(),
+            origin,
+        };
+        let inputs = inputs.into_iter().map(|input| input.content).collect();
+        let promises = self.runtime.submit(job, inputs);
+        let planned = |(id, content): (&usize, _)| {
+            let value = &program.values[*id];
+            Planned {
+                shape: value.shape.clone(),
+                dtype: value.dtype,
+                placement: value.placement().clone(),
+                steps: program.steps,
+                content,
+            }
+        };
+        program.outputs.iter().zip(promises).map(planned).collect()
+    }
+
+    /// The same value in another placement, which must not be deferred.
+    fn moved(&mut self, tensor: Planned<B>, placement: Placement) -> Planned<B> {
+        let input = tensor.as_input(tensor.dtype);
+        let program = plan::placing(input, placement, self.runtime.members.count());
+        self.submit(Arc::new(program), Origin::Place, vec![tensor])
+            .remove(0)
+    }
+
+    fn wait_for(&mut self, tensor: Planned<B>) -> Result<MeshTensor<B>, Error> {
+        if tensor.content.is_pending() {
+            self.flush();
+        }
+        let content = tensor.content.into_content();
+        Ok(MeshTensor {
+            shape: tensor.shape,
+            dtype: tensor.dtype,
+            placement: tensor.placement,
+            content: content.map_err(Arc::unwrap_or_clone)?,
+        })
+    }
+
+    fn get(&self, id: TensorId) -> Result<Planned<B>, Arc<Error>> {
+        match self.tensors.get(&id) {
+            Some(tensor) => tensor.clone(),
+            None => Err(Arc::new(Error::Missing(id))),
+        }
+    }
+
+    /// Lets go of a tensor if this is its last use.
+    fn release(&mut self, ir: &TensorIr) {
+        if ir.status == TensorStatus::ReadWrite {
             self.tensors.remove(&ir.id);
         }
-        tensors
     }
 
-    fn insert(&mut self, id: TensorId, tensor: Result<MeshTensor<B>, Failure>) {
-        let tensor = tensor.and_then(|tensor| {
-            let stress = self.stress.as_mut();
-            match stress.and_then(|draws| scramble(draws, &tensor.shape, self.members.count())) {
-                Some(placement) => {
-                    guarded(&self.members, || tensor.place(placement, &self.members))
-                        .map_err(Failure::from)
-                }
-                None => Ok(tensor),
-            }
-        });
-        self.tensors.insert(id, tensor);
+    fn insert(&mut self, id: TensorId, mut tensor: Planned<B>) {
+        if let Some(draws) = &mut self.stress
+            && let Some(placement) = scramble(draws, &tensor.shape, self.runtime.members.count())
+        {
+            tensor = self.moved(tensor, placement);
+        }
+        self.tensors.insert(id, Ok(tensor));
     }
 }
 
-/// A pseudo-random placement, or `None` to leave the tensor as it is.
-fn scramble(draws: &mut Generator, shape: &[usize], members: usize) -> Option<Placement> {
-    let sliced = match draws.below(6) {
-        0 => return None,
-        _ if shape.is_empty() || shape.contains(&0) => return Some(Placement::Replicated),
-        1 => return Some(Placement::Replicated),
-        2 | 3 => Placement::Split,
-        _ => Placement::Stored,
-    };
-    let dim = draws.below(shape.len());
-    let mut bounds: Vec<_> = (1..members).map(|_| draws.below(shape[dim] + 1)).collect();
-    bounds.extend([0, shape[dim]]);
-    bounds.sort_unstable();
-    let lens = bounds.windows(2).map(|pair| pair[1] - pair[0]);
-    Some(sliced(Partition::new(dim, lens)))
-}
-
-/// Does member work on the mesh's stream, and turns a panic into its message.
-fn guarded<B: MemberBackend, R>(
-    members: &Members<B>,
-    work: impl FnOnce() -> R,
-) -> Result<R, String> {
-    catch_unwind(AssertUnwindSafe(|| members.stream().executes(work))).map_err(message)
-}
-
-fn message(panic: Box<dyn Any + Send>) -> String {
-    let text = panic.downcast_ref::<String>().map(String::as_str);
-    let text = text.or_else(|| panic.downcast_ref::<&str>().copied());
-    text.unwrap_or("a panic without a message").to_owned()
-}
-
-fn describe(name: &str, operands: &[(Shape, Placement)], reason: &str) -> Failure {
-    let operands: Vec<_> = (operands.iter())
-        .map(|(shape, placement)| format!("{:?} {placement}", shape.as_slice()))
-        .collect();
-    format!("{name} of ({}) failed: {reason}", operands.join("; ")).into()
-}
-
-fn failed(failure: Failure) -> ExecutionError {
-    ExecutionError::with_context(failure.to_string())
+/// Whether a tensor of this shape can be moved to the placement.
+fn check(placement: &Placement, shape: &[usize], members: usize) -> Result<(), Cause> {
+    match placement.partition() {
+        None if *placement == Placement::Deferred => Err(Cause::NotNew),
+        Some(slices) if slices.members() != members || !slices.covers(shape) => {
+            Err(Cause::SlicesDoNotFit { members })
+        }
+        Some(_) if shape.contains(&0) => Err(Cause::NoElements),
+        _ => Ok(()),
+    }
 }

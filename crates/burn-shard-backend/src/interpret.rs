@@ -9,6 +9,7 @@ use burn_router::TensorInterpreter;
 use burn_shard_kernels::{Kernel, MemberBackend};
 
 use crate::{
+    compat::{self, as_declared},
     member::{Member, float, metadata, reshape},
     rules::{self, Rule},
     wide,
@@ -24,7 +25,7 @@ impl<B: MemberBackend> Member<B> {
     ) -> Vec<HandleKind<B>> {
         let floats = |inputs: Vec<HandleKind<B>>| inputs.into_iter().map(float).collect::<Vec<_>>();
         match op {
-            _ if wide::adds_in_its_own_dtype(op) => self.in_f32(op, inputs, outputs),
+            _ if compat::adds_in_its_own_dtype(op) => self.in_f32(op, inputs, outputs),
             OperationIr::Custom(custom) => {
                 let kernel = Kernel::from_ir(custom).expect("other custom ops are refused");
                 let inputs = floats(inputs);
@@ -137,17 +138,6 @@ fn is_better_flat<B: MemberBackend>(
     B::prefers_flat(inputs)
         && matches!(outputs, [shape] if inputs.iter().all(|input| metadata(input).0 == *shape))
         && rules::lookup(op).rule == Rule::Pointwise
-}
-
-/// Gives an integer tensor the dtype that the IR declares. A backend may choose its own for indices,
-/// and slices of different dtypes could not be joined.
-fn as_declared<B: MemberBackend>(tensor: HandleKind<B>, dtype: DType) -> HandleKind<B> {
-    match tensor {
-        HandleKind::Int(tensor) if tensor.dtype() != dtype => {
-            HandleKind::Int(B::int_cast(tensor, dtype.into()))
-        }
-        other => other,
-    }
 }
 
 /// Rewrites an op for one member. Every operand gets an id of its own, because one tensor may be

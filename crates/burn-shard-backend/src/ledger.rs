@@ -21,6 +21,9 @@ pub struct Report {
     pub fallbacks: BTreeMap<String, u64>,
     /// How often each op was called, fallbacks included.
     pub calls: BTreeMap<String, u64>,
+    /// How often the members have begun an all-gather, a reduce-scatter, an all-reduce or an exchange.
+    /// Several that were fused into one call count once.
+    pub collectives: u64,
     /// What has run `matmul` (`cublas`, `cubecl` or `cpu`) and the fused `attention` (`flash` or
     /// `blocked`). Where several have, their names are joined by `+`.
     pub kernels: BTreeMap<String, String>,
@@ -59,6 +62,7 @@ impl fmt::Display for Report {
                 [member.held_bytes, member.peak_bytes, member.received_bytes].map(readable);
             writeln!(f, "{index:>6}{held:>12}{peak:>12}{received:>12}")?;
         }
+        writeln!(f, "collectives: {}", self.collectives)?;
         for (op, names) in &self.kernels {
             writeln!(f, "{op}: {names}")?;
         }

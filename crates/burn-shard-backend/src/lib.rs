@@ -1,35 +1,43 @@
 //! [`Sharded<B>`], a Burn backend that spreads every tensor over the devices of another backend.
 //!
 //! It works on Burn's op IR. For each op, the rule table says how the dimensions of its operands
-//! correspond, the planner picks one to divide among the members and writes a program, and the
-//! runtime has each member run the op on its own slices. Whatever a member lacks is fetched from the
-//! others for that op alone.
+//! correspond, and the planner picks one to divide among the members and writes a program. The
+//! scheduler orders the instructions of many programs, and the runtime has each member run them on its
+//! own slices. Whatever a member lacks comes from the others for that op alone.
 //!
 //! This crate is an internal part of `burn-shard`, which is the one to depend on.
 
-mod collectives;
-mod deferred;
+mod assemble;
+mod comm;
+mod compat;
 mod engine;
-mod gather;
+mod error;
 mod host;
 mod interpret;
 mod ledger;
-mod lookahead;
 mod member;
+mod members;
+mod partition;
 mod placement;
 mod plan;
 mod program;
-mod repair;
+mod random;
+mod recipe;
+mod region;
 mod router;
 mod rules;
 mod runtime;
+mod schedule;
+mod stress;
 mod tensor;
+mod uploads;
 mod wide;
 
-pub use deferred::Generator;
-pub use engine::Target;
+pub use error::{Cause, Description, Error};
 pub use host::{Piece, Pieces};
 pub use ledger::{MemberReport, Report};
-pub use placement::{Partition, Placement, weight_placement};
+pub use partition::Partition;
+pub use placement::{Placement, Target, weight_placement};
+pub use random::Generator;
 pub use router::{Group, MeshChannel, MeshClient, MeshDevice, Sharded, ShardedTensor};
 pub use rules::rule_table;

@@ -1,15 +1,15 @@
-//! The members of a mesh, and the inner tensors that they hold.
+//! A member of a mesh, and the inner tensors that it holds.
 
-use std::{ops::Range, panic::resume_unwind, sync::Arc};
+use std::{ops::Range, sync::Arc};
 
-use burn_backend::{DType, Shape, Slice, StreamId, TensorData, TensorMetadata};
+use burn_backend::{DType, Shape, Slice, TensorData, TensorMetadata};
 use burn_ir::{HandleKind, OperationIr};
-use burn_shard_kernels::{Fault, MemberBackend, SendFault, side_by_side};
-use rayon::prelude::*;
+use burn_shard_kernels::{MemberBackend, SendFault};
 
 use crate::{
+    error::Cause,
     ledger::{Allocation, Ledger},
-    placement::Region,
+    region::Block,
 };
 
 /// Applies the float, int or bool version of a backend op, keeping the kind.
@@ -42,13 +42,16 @@ impl<B: MemberBackend> Shard<B> {
         metadata(&self.tensor).0
     }
 
+    pub fn bytes(&self) -> usize {
+        let (shape, dtype) = metadata(&self.tensor);
+        shape.num_elements() * dtype.size()
+    }
+
     /// A view of part of the shard.
-    pub fn narrow(&self, dim: usize, range: Range<usize>) -> Self {
-        let shape = self.shape();
+    pub fn view(&self, block: &Block) -> Self {
         let mut view = self.clone();
-        if range != (0..shape[dim]) {
-            let mut slices: Vec<Slice> = shape.iter().map(|len| (0..*len).into()).collect();
-            slices[dim] = range.into();
+        if block.0 != Block::all(&self.shape()).0 {
+            let slices: Vec<Slice> = block.0.iter().map(|range| range.clone().into()).collect();
             view.tensor = map_kind!(
                 view.tensor,
                 [B::float_slice, B::int_slice, B::bool_slice],
@@ -58,11 +61,8 @@ impl<B: MemberBackend> Shard<B> {
         view
     }
 
-    pub fn within(&self, region: &Region) -> Self {
-        match region {
-            Region::Whole => self.clone(),
-            Region::Slice(dim, range) => self.narrow(*dim, range.clone()),
-        }
+    pub fn narrow(&self, dim: usize, range: Range<usize>) -> Self {
+        self.view(&Block::all(&self.shape()).with(dim, range))
     }
 
     pub fn into_tensor(self) -> HandleKind<B> {
@@ -113,6 +113,18 @@ impl<B: MemberBackend> Member<B> {
         }
     }
 
+    /// Takes in views of one buffer, which has come from the other members.
+    pub fn adopt_received(&self, tensors: Vec<HandleKind<B>>) -> Vec<Shard<B>> {
+        let mut sources = Vec::new();
+        let mut shards = Vec::new();
+        for tensor in tensors {
+            let shard = self.adopt_view(tensor, &sources);
+            sources = vec![shard.allocation.clone()];
+            shards.push(shard);
+        }
+        shards
+    }
+
     pub fn upload(&self, data: TensorData) -> Shard<B> {
         // CUDA would pad the rows of a matrix.
         let (bytes, shape, dtype) = data.into_parts();
@@ -146,19 +158,17 @@ impl<B: MemberBackend> Member<B> {
 
     /// Begins to bring a shard to this member's device. The result may still view the sender's
     /// memory, so it is only ever the input of an op that copies.
-    pub fn request(&self, shard: Shard<B>) -> Shard<B> {
+    pub fn receive(&self, shard: Shard<B>) -> Result<Shard<B>, Cause> {
         if shard.member == self.index {
-            return shard;
+            return Ok(shard);
         }
-        let (shape, dtype) = metadata(&shard.tensor);
-        self.ledger.receive(shape.num_elements() * dtype.size());
-        let reason = match B::send(shard.tensor, &self.device) {
-            Ok(copy) => return self.adopt_view(copy, &[shard.allocation]),
-            Err(SendFault::Sender(fault)) => blame(shard.member, &fault),
-            Err(SendFault::Receiver(fault)) => blame(self.index, &fault),
+        self.ledger.receive(shard.bytes());
+        let (member, fault) = match B::send(shard.tensor, &self.device) {
+            Ok(copy) => return Ok(self.adopt_view(copy, &[shard.allocation])),
+            Err(SendFault::Sender(fault)) => (shard.member, fault),
+            Err(SendFault::Receiver(fault)) => (self.index, fault),
         };
-        // It fails the op as a backend's panic would, but is no bug, so nothing is printed.
-        resume_unwind(Box::new(reason))
+        Err(Cause::Member { member, fault })
     }
 
     /// Runs an op on this member's own shards. The op's shapes and slices become the local ones:
@@ -177,94 +187,10 @@ impl<B: MemberBackend> Member<B> {
     }
 }
 
-/// A fault, with the member that had it.
-pub(crate) fn blame(member: usize, fault: &Fault) -> String {
-    format!("member {member} {fault}")
-}
-
 pub(crate) fn reshape<B: MemberBackend>(tensor: HandleKind<B>, shape: Shape) -> HandleKind<B> {
     map_kind!(
         tensor,
         [B::float_reshape, B::int_reshape, B::bool_reshape],
         shape
     )
-}
-
-/// All the members, and the way to give each its work.
-pub(crate) struct Members<B: MemberBackend> {
-    members: Vec<Member<B>>,
-    /// Stream ids are per thread. One id for the mesh keeps each device's work in one queue.
-    stream: StreamId,
-}
-
-/// Below this many elements, waking other threads takes longer than the work.
-const PARALLEL_ELEMENTS: usize = 1 << 14;
-
-impl<B: MemberBackend> Members<B> {
-    pub fn new(devices: Vec<B::Device>) -> Self {
-        let stream = StreamId::allocate();
-        stream.executes(|| B::prepare(&devices));
-        let member = |(index, device)| Member {
-            index,
-            device,
-            ledger: Arc::default(),
-        };
-        Self {
-            members: devices.into_iter().enumerate().map(member).collect(),
-            stream,
-        }
-    }
-
-    pub fn all(&self) -> &[Member<B>] {
-        &self.members
-    }
-
-    pub fn count(&self) -> usize {
-        self.members.len()
-    }
-
-    pub fn stream(&self) -> StreamId {
-        self.stream
-    }
-
-    /// Whether all can give a product of this dtype in `f32`.
-    pub fn have_wide_matmul(&self, dtype: DType) -> bool {
-        let mut members = self.members.iter();
-        members.all(|member| B::has_wide_matmul(&member.device, dtype))
-    }
-
-    /// Does one job per member. `elements` is the size of the largest tensor involved.
-    pub fn each<J: Send, R: Send>(
-        &self,
-        jobs: Vec<J>,
-        elements: usize,
-        work: impl Fn(&Member<B>, J) -> R + Sync,
-    ) -> Vec<R> {
-        let work = |(member, job)| work(member, job);
-        if B::SYNCHRONOUS && self.count() > 1 && elements >= PARALLEL_ELEMENTS {
-            let work = |job| side_by_side(|| work(job));
-            self.members.par_iter().zip(jobs).map(work).collect()
-        } else {
-            self.members.iter().zip(jobs).map(work).collect()
-        }
-    }
-
-    /// Like [`Members::each`], for a job that starts by fetching from the others.
-    pub fn fetch_and_run<J: Send, F: Send, R: Send>(
-        &self,
-        jobs: Vec<J>,
-        elements: usize,
-        fetch: impl Fn(&Member<B>, J) -> F + Sync,
-        run: impl Fn(&Member<B>, F) -> R + Sync,
-    ) -> Vec<R> {
-        if B::SYNCHRONOUS {
-            // Only the members that are at work then hold what they have fetched.
-            self.each(jobs, elements, |member, job| {
-                run(member, fetch(member, job))
-            })
-        } else {
-            // A GPU sends after all that it has queued, so the members would otherwise take turns.
-            self.each(self.each(jobs, elements, fetch), elements, run)
-        }
-    }
 }

@@ -1,4 +1,17 @@
-use std::{fmt, ops::Range, sync::Arc};
+use std::fmt;
+
+use burn_backend::DType;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    partition::{Partition, PartitionForm, Sequence},
+    region::Region,
+};
+
+/// A shorter dimension is unlikely to be a sequence, and its rows cost little if they are uneven.
+const MIN_TOKENS: usize = 64;
+/// Spans cost exchanges, so rows stay whole until the busiest member has this many times its share.
+const MAX_IMBALANCE: f64 = 1.15;
 
 /// Where the elements of a tensor are on a mesh.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -50,6 +63,39 @@ impl Placement {
         }
     }
 
+    /// Whether rows of this many tokens are better cut into spans than kept whole.
+    pub(crate) fn is_better_in_spans(rows: usize, tokens: usize, members: usize) -> bool {
+        let imbalance = (rows.div_ceil(members) * members) as f64 / rows as f64;
+        rows > 1 && tokens >= MIN_TOKENS && imbalance > MAX_IMBALANCE
+    }
+
+    /// Even spans, if the shape begins with rows and tokens that are better so.
+    pub(crate) fn of_long_rows(shape: &[usize], members: usize) -> Option<Self> {
+        let &[rows, len, ..] = shape else {
+            return None;
+        };
+        if shape.contains(&0) || !Self::is_better_in_spans(rows, len, members) {
+            return None;
+        }
+        let tokens = Partition::even(0, rows * len, members);
+        Some(Self::Split(tokens.along(Sequence { dim: 1, len })))
+    }
+
+    pub(crate) fn is_in_spans(&self) -> bool {
+        self.partition().and_then(Partition::sequence).is_some()
+    }
+
+    /// The placement with whole rows in the place of spans.
+    pub(crate) fn by_rows(&self, shape: &[usize]) -> Self {
+        let rows =
+            |spans: &Partition| Partition::even(spans.dim(), shape[spans.dim()], spans.members());
+        match self {
+            Self::Split(spans) if self.is_in_spans() => Self::Split(rows(spans)),
+            Self::Stored(spans) if self.is_in_spans() => Self::Stored(rows(spans)),
+            other => other.clone(),
+        }
+    }
+
     /// The placement of a batch: split along its first dimension that is longer than 1.
     pub(crate) fn of_batch(shape: &[usize], members: usize) -> Self {
         match shape.iter().position(|len| *len > 1) {
@@ -72,109 +118,39 @@ impl fmt::Display for Placement {
     }
 }
 
-/// One dimension of a tensor cut into a slice per member. Slices may be unequal or empty.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Partition {
-    dim: usize,
-    /// Member `i` has `bounds[i]..bounds[i + 1]`.
-    bounds: Arc<[usize]>,
-}
-
-impl Partition {
-    /// Consecutive slices of `dim`, with these lengths in member order.
-    pub fn new(dim: usize, lens: impl IntoIterator<Item = usize>) -> Self {
-        let ends = lens.into_iter().scan(0, |end, len| {
-            *end += len;
-            Some(*end)
-        });
-        Self {
-            dim,
-            bounds: std::iter::once(0).chain(ends).collect(),
-        }
-    }
-
-    /// The dimension that is cut.
-    pub fn dim(&self) -> usize {
-        self.dim
-    }
-
-    /// The indices along [`Partition::dim`] that each member holds.
-    pub fn ranges(&self) -> impl ExactSizeIterator<Item = Range<usize>> + '_ {
-        self.bounds.windows(2).map(|pair| pair[0]..pair[1])
-    }
-
-    pub(crate) fn even(dim: usize, len: usize, members: usize) -> Self {
-        let share = |member| len / members + usize::from(member < len % members);
-        Self::new(dim, (0..members).map(share))
-    }
-
-    pub(crate) fn range(&self, member: usize) -> Range<usize> {
-        self.bounds[member]..self.bounds[member + 1]
-    }
-
-    /// The length of the whole dimension.
-    pub(crate) fn len(&self) -> usize {
-        self.bounds[self.bounds.len() - 1]
-    }
-
-    /// The same proportions on another dimension, rounded where they do not divide.
-    pub(crate) fn scaled(&self, dim: usize, len: usize) -> Self {
-        let (from, to) = (self.len() as u128, len as u128);
-        let scale = |bound: &usize| ((*bound as u128 * to + from / 2) / from) as usize;
-        Self {
-            dim,
-            bounds: self.bounds.iter().map(scale).collect(),
-        }
-    }
-
-    /// What `member` holds, unless that is nothing.
-    pub(crate) fn region(&self, member: usize) -> Option<Region> {
-        let range = self.range(member);
-        (!range.is_empty()).then_some(Region::Slice(self.dim, range))
-    }
-}
-
-impl fmt::Display for Partition {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let lens: Vec<_> = self.ranges().map(|range| range.len()).collect();
-        write!(f, "on dim {} as {lens:?}", self.dim)
-    }
-}
-
-/// The part of a tensor that one member wants.
+/// Where to put a tensor.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Region {
-    Whole,
-    Slice(usize, Range<usize>),
+pub enum Target {
+    /// As a weight: stored if it has two dimensions longer than 1, and otherwise replicated.
+    Weight,
+    /// As a batch: split along the first dimension that is longer than 1, or into spans if it is a
+    /// few long sequences of vectors.
+    Batch,
+    /// Exactly here.
+    Exact(Placement),
 }
 
-impl Region {
-    pub fn shape(&self, whole: &[usize]) -> Vec<usize> {
-        let mut shape = whole.to_vec();
-        if let Self::Slice(dim, range) = self {
-            shape[*dim] = range.len();
+impl Target {
+    pub(crate) fn placement(self, shape: &[usize], dtype: DType, members: usize) -> Placement {
+        match self {
+            Self::Weight => Placement::at_rest(shape, members),
+            Self::Batch => match Placement::of_long_rows(shape, members) {
+                Some(spans) if dtype.is_float() && shape.len() > 2 => spans,
+                _ => Placement::of_batch(shape, members),
+            },
+            Self::Exact(placement) => placement,
         }
-        shape
-    }
-
-    /// The runs of row-major indices that the region covers in a tensor of shape `whole`.
-    pub fn runs(&self, whole: &[usize]) -> impl Iterator<Item = Range<usize>> + use<> {
-        let (outer, stride, run) = match self {
-            Self::Whole => (1, 0, 0..whole.iter().product()),
-            Self::Slice(dim, range) => {
-                let inner: usize = whole[dim + 1..].iter().product();
-                let run = range.start * inner..range.end * inner;
-                (whole[..*dim].iter().product(), whole[*dim] * inner, run)
-            }
-        };
-        (0..outer).map(move |index| run.start + index * stride..run.end + index * stride)
     }
 }
 
-/// The rows of `wanted` that lie in `within`, counted from the start of `within`.
-pub(crate) fn overlap(wanted: &Range<usize>, within: &Range<usize>) -> Option<Range<usize>> {
-    let (start, end) = (wanted.start.max(within.start), wanted.end.min(within.end));
-    (start < end).then(|| start - within.start..end - within.start)
+/// Placements serialise inside a program, without a promise to users that they do.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Placement")]
+pub(crate) enum PlacementForm {
+    Replicated,
+    Split(#[serde(with = "PartitionForm")] Partition),
+    Stored(#[serde(with = "PartitionForm")] Partition),
+    Deferred,
 }
 
 /// Where a weight of this shape is put, and its gradient and optimizer state.

@@ -3,16 +3,18 @@
 use std::{fmt, ops::Range};
 
 use burn_backend::{DType, Shape};
+use serde::{Deserialize, Serialize};
 
 use crate::{
-    Partition, Placement,
-    placement::Region,
+    partition::{Partition, PartitionForm},
+    placement::{Placement, PlacementForm},
+    region::Region,
     rules::{Combine, Factor},
 };
 
 /// Instructions on values. Each value is made once and used at most once, so an instruction may
 /// write over its inputs.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Program {
     /// The op's inputs come first.
     pub values: Vec<Value>,
@@ -20,13 +22,17 @@ pub(crate) struct Program {
     pub outputs: Vec<ValueId>,
     /// Whether it gathers its inputs and runs the op whole, for want of a better way.
     pub falls_back: bool,
+    /// Whether it first moves inputs from spans to whole rows.
+    pub regroups: bool,
+    /// The ops in the recipe that it makes, with those of its inputs.
+    pub steps: usize,
 }
 
 /// An index into [`Program::values`].
 pub(crate) type ValueId = usize;
 
 /// A tensor without its elements.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Value {
     pub shape: Shape,
     pub dtype: DType,
@@ -34,14 +40,15 @@ pub(crate) struct Value {
 }
 
 /// What each member has of a value.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Layout {
     /// A tensor that could outlast the program.
-    Placed(Placement),
+    Placed(#[serde(with = "PlacementForm")] Placement),
     /// An operand: the region that each member reads, if any.
     Regions(Vec<Option<Region>>),
-    /// A partial result from each member that took turns of a loop.
-    Partial(Partition),
+    /// A partial result from each member that took turns of a loop. If the turns are spans, it is for
+    /// the member's rows alone.
+    Partial(#[serde(with = "PartitionForm")] Partition),
 }
 
 impl Layout {
@@ -49,12 +56,20 @@ impl Layout {
         match self {
             Self::Placed(placement) => placement.region(member),
             Self::Regions(regions) => regions[member].clone(),
-            Self::Partial(turns) => turns.region(member).map(|_| Region::Whole),
+            Self::Partial(turns) => match turns.region(member)? {
+                Region::Span(span) => Some(span.whole_rows()),
+                _ => Some(Region::Whole),
+            },
         }
     }
 }
 
 impl Value {
+    /// The size of the whole.
+    pub fn bytes(&self) -> usize {
+        self.shape.num_elements() * self.dtype.size()
+    }
+
     /// # Panics
     ///
     /// If it is an operand or a partial result.
@@ -66,51 +81,65 @@ impl Value {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Instruction {
     pub action: Action,
     pub inputs: Vec<ValueId>,
     pub outputs: Vec<ValueId>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Action {
     /// Makes a recipe of the op's random numbers.
     Draw,
     /// Makes a recipe of zeros, for an input of which the op reads only the shape.
     Blank,
-    /// Makes a recipe of the op on the inputs. `steps` counts its ops, with those of the inputs.
-    Defer { factors: Vec<Factor>, steps: usize },
+    /// Makes a recipe of the op on the inputs.
+    Defer {
+        factors: Vec<Factor>,
+    },
     /// Rounds a tensor that was kept in `f32` to the output's dtype.
     Round,
     /// Passes ids on, or fails if one is outside a table of this many rows.
-    CheckIds { rows: usize },
-    /// Gives the input the output's layout.
-    Move(Movement),
+    CheckIds {
+        rows: usize,
+    },
+    /// Each member keeps its shard, which is its region of the output already, or lets go of it.
+    Keep,
+    /// Each member builds its region from a recipe.
+    Build,
+    /// Each member cuts its region from its own replica.
+    Cut,
     /// Each member that has a region of the outputs makes it from its regions of the inputs.
     Compute(Work),
-    /// Combines partial results in member order: a reduce-scatter, or an all-reduce.
-    Reduce(Combine),
+    Collective(Collective),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Movement {
-    /// The members have their regions already.
-    Keep,
-    /// From a recipe.
-    Build,
-    /// From each member's own replica.
-    Cut,
+/// An instruction in which members send to each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Collective {
     /// From slices to the whole.
     AllGather,
     /// From slices to other slices.
     Exchange,
+    /// From partial results to slices.
+    ReduceScatter(Combine),
+    /// From partial results to the whole.
+    AllReduce(Combine),
 }
 
-#[derive(Debug)]
+impl Collective {
+    pub fn reduces(self) -> bool {
+        matches!(self, Self::ReduceScatter(_) | Self::AllReduce(_))
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Work {
     /// The op itself. A member that has no region of an input takes zeros.
     Op,
+    /// The op, once for each row of the member's span.
+    ByRow(Box<ByRow>),
     /// The op's assignment, to those rows of the `window` along `dim` that are the member's.
     Assign { dim: usize, window: Range<usize> },
     /// Joins the regions that the member has along `dim`.
@@ -121,13 +150,31 @@ pub(crate) enum Work {
     AddUp,
 }
 
+/// Two loops of an op, which the members share as one.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct ByRow {
+    /// Each member's turns of both. Its dimensions mean nothing.
+    #[serde(with = "PartitionForm")]
+    pub spans: Partition,
+    pub inputs: Vec<Indexed>,
+    /// Each with the way to combine it, where a loop does not index it.
+    pub outputs: Vec<(Indexed, Combine)>,
+}
+
+/// The dimensions of an operand that the loops over rows and over tokens index.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Indexed {
+    pub rows: Option<usize>,
+    pub tokens: Option<usize>,
+}
+
 impl fmt::Display for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let names = |ids: &[ValueId]| ids.iter().map(|id| format!(" %{id}")).collect::<String>();
         for (id, value) in self.values.iter().enumerate() {
             let mut instructions = self.instructions.iter();
             let source = match instructions.find(|instruction| instruction.outputs.contains(&id)) {
-                Some(made) => format!("{}{}", made.action.name(value), names(&made.inputs)),
+                Some(made) => format!("{}{}", made.action.name(), names(&made.inputs)),
                 None => "input".to_owned(),
             };
             let (dtype, shape) = (value.dtype.name(), value.shape.as_slice());
@@ -138,25 +185,26 @@ impl fmt::Display for Program {
 }
 
 impl Action {
-    fn name(&self, output: &Value) -> &'static str {
+    fn name(&self) -> &'static str {
         match self {
             Self::Draw => "draw",
             Self::Blank => "blank",
             Self::Defer { .. } => "defer",
             Self::Round => "round",
             Self::CheckIds { .. } => "check-ids",
-            Self::Move(Movement::Keep) => "keep",
-            Self::Move(Movement::Build) => "build",
-            Self::Move(Movement::Cut) => "cut",
-            Self::Move(Movement::AllGather) => "all-gather",
-            Self::Move(Movement::Exchange) => "exchange",
+            Self::Keep => "keep",
+            Self::Build => "build",
+            Self::Cut => "cut",
             Self::Compute(Work::Op) => "compute",
+            Self::Compute(Work::ByRow(_)) => "by-row",
             Self::Compute(Work::Assign { .. }) => "assign",
             Self::Compute(Work::Join { .. }) => "join",
             Self::Compute(Work::LookUp) => "look-up",
             Self::Compute(Work::AddUp) => "add-up",
-            Self::Reduce(_) if *output.placement() == Placement::Replicated => "all-reduce",
-            Self::Reduce(_) => "reduce-scatter",
+            Self::Collective(Collective::AllGather) => "all-gather",
+            Self::Collective(Collective::Exchange) => "exchange",
+            Self::Collective(Collective::ReduceScatter(_)) => "reduce-scatter",
+            Self::Collective(Collective::AllReduce(_)) => "all-reduce",
         }
     }
 }
@@ -170,8 +218,7 @@ impl fmt::Display for Layout {
         };
         let regions = regions.map(|region| match region {
             None => "-".to_owned(),
-            Some(Region::Whole) => "all".to_owned(),
-            Some(Region::Slice(dim, rows)) => format!("[{}{rows:?}]", ".., ".repeat(*dim)),
+            Some(region) => region.to_string(),
         });
         f.write_str(&regions.collect::<Vec<_>>().join(" | "))
     }

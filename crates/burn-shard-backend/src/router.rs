@@ -9,6 +9,7 @@ use std::{
         Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicU16, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use burn_backend::{
@@ -23,7 +24,7 @@ use burn_router::{
 use burn_shard_kernels::MemberBackend;
 use burn_std::future::{DynFut, block_on};
 
-use crate::{Generator, Pieces, Placement, Report, Target, engine::Engine, lookahead::Lookahead};
+use crate::{Error, Generator, Pieces, Placement, Report, Target, engine::Engine};
 
 /// The backend whose device is a [`Group`] of `B`'s devices.
 pub type Sharded<B> = BackendRouter<MeshChannel<B>>;
@@ -49,7 +50,7 @@ impl<B: MemberBackend> Group<B> {
         let first = members.first().expect("a group has a member").clone();
         let shared = Arc::new(Shared {
             first,
-            ops: Mutex::new(Lookahead::new(Engine::new(members))),
+            engine: Mutex::new(Engine::new(members)),
             graphs: Mutex::default(),
             tensors: AtomicU64::new(0),
             read_limit: AtomicUsize::new(usize::MAX),
@@ -128,7 +129,7 @@ impl<B: MemberBackend> DeviceOps for MeshDevice<B> {
 struct Shared<B: MemberBackend> {
     /// The member that answers for all about dtypes.
     first: B::Device,
-    ops: Mutex<Lookahead<B>>,
+    engine: Mutex<Engine<B>>,
     graphs: Mutex<HashMap<GraphId, Graph>>,
     tensors: AtomicU64,
     read_limit: AtomicUsize,
@@ -143,19 +144,32 @@ pub struct MeshClient<B: MemberBackend> {
 
 impl<B: MemberBackend> MeshClient<B> {
     /// Moves a tensor's elements between members. Its clones move with it.
-    pub fn place(&self, tensor: &ShardedTensor<B>, target: Target) -> Result<(), ExecutionError> {
-        self.lock().engine().place(tensor.id(), target)
+    pub fn place(&self, tensor: &ShardedTensor<B>, target: Target) -> Result<(), Error> {
+        self.lock().place(tensor.id(), target)
     }
 
     /// Where a tensor is.
-    pub fn placement(&self, tensor: &ShardedTensor<B>) -> Result<Placement, ExecutionError> {
-        self.lock().engine().placement(tensor.id())
+    pub fn placement(&self, tensor: &ShardedTensor<B>) -> Result<Placement, Error> {
+        self.lock().placement(tensor.id())
     }
 
     /// Reads a tensor's whole value.
-    pub fn read(&self, tensor: ShardedTensor<B>) -> Result<TensorData, ExecutionError> {
+    pub fn read(&self, tensor: ShardedTensor<B>) -> Result<TensorData, Error> {
         let ir = tensor.into_ir();
-        self.lock().engine().read(&ir)
+        self.lock().read(&ir)
+    }
+
+    /// Does the work of a read on this thread, and gives a tensor whose read takes none. One that is
+    /// too large for Burn to read is given back.
+    pub fn download(&self, tensor: ShardedTensor<B>) -> ShardedTensor<B> {
+        let (shape, dtype) = (tensor.shape(), tensor.dtype());
+        if shape.num_elements() * dtype.size() > self.shared.read_limit.load(Relaxed) {
+            return tensor;
+        }
+        let ir = tensor.into_ir();
+        let copy = self.create_empty_handle();
+        self.lock().download(&ir, copy);
+        RouterTensor::new(copy, shape, dtype, self.clone())
     }
 
     /// Makes Burn's own reads of a larger tensor fail. [`MeshClient::read`] has no limit.
@@ -164,49 +178,54 @@ impl<B: MemberBackend> MeshClient<B> {
     }
 
     /// A tensor that has failed elsewhere, and makes whatever is computed from it fail.
-    pub fn register_failure(&self, error: &ExecutionError) -> ShardedTensor<B> {
+    pub fn register_failure(&self, error: Error) -> ShardedTensor<B> {
         let id = self.create_empty_handle();
-        self.lock().engine().fail(id, error.reason());
+        self.lock().fail(id, error);
         RouterTensor::new(id, Shape::new([0]), DType::F32, self.clone())
     }
 
     /// A snapshot of a tensor, to be read a slice at a time.
-    pub fn pieces(&self, tensor: &ShardedTensor<B>) -> Result<Pieces, ExecutionError> {
-        self.lock().engine().pieces(tensor.id(), tensor.dtype())
+    pub fn pieces(&self, tensor: &ShardedTensor<B>) -> Result<Pieces, Error> {
+        self.lock().pieces(tensor.id(), tensor.dtype())
     }
 
     /// Reads or sets the source of the keys of random tensors.
     pub fn with_generator<R>(&self, access: impl FnOnce(&mut Generator) -> R) -> R {
-        access(self.lock().engine().generator())
+        access(self.lock().generator())
     }
 
-    /// What the members hold and have moved.
+    /// What the members hold and have moved, as of the last flush.
     pub fn report(&self) -> Report {
-        self.lock().engine().report()
+        self.lock().report()
+    }
+
+    /// The time that has gone into planning and scheduling, for benchmarks.
+    pub fn planning_time(&self) -> Duration {
+        self.lock().planning_time()
     }
 
     /// Whether no tensor is left.
     pub fn is_idle(&self) -> bool {
-        self.lock().engine().is_idle()
+        self.lock().is_idle()
     }
 
     /// Starts the counts, the seed and the modes afresh.
     pub fn reset(&self) {
-        self.lock().engine().reset();
+        self.lock().reset();
     }
 
     /// Makes an op that would fall back fail instead.
     pub fn set_strict(&self, strict: bool) {
-        self.lock().engine().set_strict(strict);
+        self.lock().set_strict(strict);
     }
 
     /// Gives every new tensor a pseudo-random placement, drawn from this seed.
     pub fn set_stress(&self, seed: Option<u64>) {
-        self.lock().engine().set_stress(seed);
+        self.lock().set_stress(seed);
     }
 
-    fn lock(&self) -> MutexGuard<'_, Lookahead<B>> {
-        lock(&self.shared.ops)
+    fn lock(&self) -> MutexGuard<'_, Engine<B>> {
+        lock(&self.shared.engine)
     }
 }
 
@@ -223,24 +242,23 @@ impl<B: MemberBackend> RouterClient for MeshClient<B> {
 
     fn read_tensor_async(&self, tensor: TensorIr) -> DynFut<Result<TensorData, ExecutionError>> {
         let bytes = tensor.shape.num_elements() * tensor.dtype.size();
-        if bytes <= self.shared.read_limit.load(Relaxed) {
-            return Box::pin(ready(self.lock().engine().read(&tensor)));
-        }
-        if tensor.status == TensorStatus::ReadWrite {
-            self.register_op(OperationIr::Drop(tensor));
-        }
-        Box::pin(ready(Err(ExecutionError::with_context(format!(
-            "Burn cannot read {bytes} bytes from a mesh at once: use `burn_shard::download` for a \
-             tensor, and `move_to` or `Checkpoints` for a module"
-        )))))
+        let data = if bytes <= self.shared.read_limit.load(Relaxed) {
+            self.lock().read(&tensor)
+        } else {
+            if tensor.status == TensorStatus::ReadWrite {
+                self.register_op(OperationIr::Drop(tensor));
+            }
+            Err(Error::TooLargeToRead { bytes })
+        };
+        Box::pin(ready(data.map_err(ExecutionError::from)))
     }
 
     fn sync(&self) -> Result<(), ExecutionError> {
-        self.lock().engine().sync()
+        Ok(self.lock().sync()?)
     }
 
     fn flush(&self) {
-        self.lock().engine();
+        self.lock().flush();
     }
 
     fn create_empty_handle(&self) -> TensorId {
@@ -253,7 +271,7 @@ impl<B: MemberBackend> RouterClient for MeshClient<B> {
             data.shape().clone(),
             data.dtype(),
         );
-        self.lock().engine().write(id, data);
+        self.lock().write(id, data);
         RouterTensor::new(id, shape, dtype, self.clone())
     }
 
@@ -262,7 +280,7 @@ impl<B: MemberBackend> RouterClient for MeshClient<B> {
     }
 
     fn seed(&self, seed: u64) {
-        self.lock().engine().seed(seed);
+        self.lock().seed(seed);
     }
 
     fn dtype_usage(&self, dtype: DType) -> DTypeUsageSet {
@@ -287,7 +305,7 @@ impl<B: MemberBackend> RouterClient for MeshClient<B> {
     }
 
     fn register_alias(&self, new_id: TensorId, src_id: TensorId) {
-        self.lock().engine().alias(new_id, src_id);
+        self.lock().alias(new_id, src_id);
     }
 }
 

@@ -6,48 +6,7 @@
 //! finds nothing to do. Any other op, and a read, gets the value rounded as declared.
 
 use burn_backend::DType;
-use burn_ir::{
-    BaseOperationIr, IrVisitorMut, ModuleOperationIr, NumericOperationIr, OperationIr, TensorIr,
-    TensorStatus,
-};
-
-/// Whether the op is in half precision, and Burn's backends would round each of its partial sums.
-/// In `bf16`, adding 1 to 256 changes nothing. Their reductions and products keep sums in `f32`.
-pub(crate) fn adds_in_its_own_dtype(op: &OperationIr) -> bool {
-    use ModuleOperationIr::*;
-    let adds = matches!(
-        op,
-        OperationIr::BaseFloat(
-            BaseOperationIr::SelectAssign(_)
-                | BaseOperationIr::Scatter(_)
-                | BaseOperationIr::ScatterNd(_)
-        ) | OperationIr::NumericFloat(_, NumericOperationIr::CumSum(_))
-            | OperationIr::Module(
-                InterpolateBackward(_)
-                    | AvgPool1dBackward(_)
-                    | AvgPool2dBackward(_)
-                    | AdaptiveAvgPool1dBackward(_)
-                    | AdaptiveAvgPool2dBackward(_)
-                    | AdaptiveAvgPool3dBackward(_)
-                    | MaxPool1dWithIndicesBackward(_)
-                    | MaxPool2dWithIndicesBackward(_)
-            )
-    );
-    // Flex widens a convolution in `bf16` itself.
-    let adds_in_f16 = matches!(
-        op,
-        OperationIr::Module(
-            Conv1dWeightBackward(_)
-                | Conv2dWeightBackward(_)
-                | Conv3dWeightBackward(_)
-                | ConvTranspose1dWeightBackward(_)
-                | ConvTranspose2dWeightBackward(_)
-                | ConvTranspose3dWeightBackward(_)
-        )
-    );
-    let gives = |dtype| op.outputs().any(|output| output.dtype == dtype);
-    adds && gives(DType::BF16) || (adds || adds_in_f16) && gives(DType::F16)
-}
+use burn_ir::{IrVisitorMut, OperationIr, TensorIr, TensorStatus};
 
 /// The op with `f32` in the place of half precision.
 pub(crate) fn in_f32(op: &OperationIr) -> OperationIr {

@@ -38,6 +38,26 @@ pub trait MemberBackend: Kernels + BackendIr {
     /// Begins a copy to a device. The result may view the original, and may only be read.
     fn send(tensor: HandleKind<Self>, to: &Self::Device) -> Result<HandleKind<Self>, SendFault>;
 
+    /// Whether these devices have [`Self::all_gather`] and [`Self::reduce_scatter`].
+    fn has_collectives(_devices: &[Self::Device]) -> bool {
+        false
+    }
+
+    /// Begins to give each device a copy of the tensors of all, in order and as one call. The copies
+    /// on a device view one buffer, and may only be read. `None` if a tensor or a buffer has failed.
+    fn all_gather(
+        _devices: &[Self::Device],
+        _tensors: Vec<Vec<HandleKind<Self>>>,
+    ) -> Option<Vec<Vec<HandleKind<Self>>>> {
+        None
+    }
+
+    /// Takes from each device a slice in `f32` for each, and begins to give each the sum of those for
+    /// it, which may only be read. `None` if a tensor or a buffer has failed.
+    fn reduce_scatter(_slices: Vec<Vec<FloatTensor<Self>>>) -> Option<Vec<FloatTensor<Self>>> {
+        None
+    }
+
     /// Whether the work that writes the tensor could be issued. Work that is queued fails late.
     fn check(_tensor: &HandleKind<Self>) -> Result<(), Fault> {
         Ok(())

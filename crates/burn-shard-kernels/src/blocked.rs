@@ -7,7 +7,7 @@ use burn_backend::{Backend, Shape, Slice, TensorMetadata, tensor::FloatTensor};
 
 use crate::{
     Causal, Gradient,
-    reference::{accumulator, log_sum_exp, widen},
+    floats::{accumulator, log_sum_exp, widen},
 };
 
 /// Queries whose scores exist at once.

@@ -1,13 +1,18 @@
 use std::ops::Range;
 
 use burn_backend::{DType, Shape};
+use strum::{EnumDiscriminants, EnumString, IntoStaticStr, VariantArray};
 
-use crate::{AdamWStep, Noise, reference::accumulator};
+use crate::{AdamWStep, Noise, floats::accumulator};
 
 /// A call of a fused operation, as data. Its inputs and outputs are float tensors, and it computes
 /// in at least `f32` whatever their dtype.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
+#[derive(Clone, Copy, Debug, PartialEq, EnumDiscriminants)]
+#[strum_discriminants(
+    name(KernelKind),
+    derive(EnumString, IntoStaticStr, VariantArray),
+    doc = "A [`Kernel`] without its options."
+)]
 pub enum Kernel {
     /// `[weight, gradient, moment_1, moment_2]` to the next `[weight, moment_1, moment_2]`, in place
     /// where a tensor is not shared.
@@ -45,8 +50,10 @@ pub enum Kernel {
     SwiGluBackward,
     /// Causal attention of `[q, k, v]`, each `[rows, tokens, heads, width]`. A head of `k` and `v`
     /// serves a group of consecutive heads of `q`.
+    #[strum_discriminants(strum(serialize = "CausalAttention"))]
     Attention(Causal),
     /// `[q, k, v, dy]` to `[dq, dk, dv]`.
+    #[strum_discriminants(strum(serialize = "CausalAttentionBackward"))]
     AttentionBackward(Causal),
     /// `[hidden, weight, targets]` to the log-sum-exp of each row of `hidden × weightᵀ`, and its
     /// target's logit, which is 0 if that class is not here. Both are `[rows]`, like the targets.
@@ -61,6 +68,16 @@ pub enum Kernel {
         /// Which gradients to compute.
         wanted: Gradient,
     },
+}
+
+impl KernelKind {
+    /// Every kind, in order.
+    pub const ALL: &[Self] = Self::VARIANTS;
+
+    /// The id of its custom op, and its name in a report.
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
 }
 
 /// The options of causal attention.

@@ -13,6 +13,7 @@ mod cpu;
 #[cfg(feature = "cube")]
 mod cube;
 mod fault;
+mod floats;
 mod ir;
 mod kernel;
 mod noise;
@@ -25,7 +26,7 @@ pub use cpu::side_by_side;
 #[cfg(feature = "cuda")]
 pub use cube::observe_products;
 pub use fault::{Fault, SendFault};
-pub use kernel::{Causal, Gradient, Kernel};
+pub use kernel::{Causal, Gradient, Kernel, KernelKind};
 pub use noise::Noise;
 pub use random::{Mask, split_mix};
 

@@ -3,23 +3,17 @@
 use std::f64::consts::PI;
 
 use burn_backend::{
-    Backend, BoolDType, DType, DeviceOps, FloatDType, Scalar, Shape, TensorData, TensorMetadata,
+    Backend, BoolDType, DeviceOps, Scalar, Shape, TensorData, TensorMetadata,
     tensor::{FloatTensor, IntTensor},
 };
 
+pub use crate::floats::{accumulator, log_sum_exp};
+pub(crate) use crate::floats::{cast, widen};
 use crate::{
     AdamWStep, Causal, Kernel, Noise,
     blocked::{self, RowSteps, narrow},
     kernel::fixed,
 };
-
-/// The type in which values of `dtype` are summed, and optimizer state is kept.
-pub fn accumulator(dtype: DType) -> FloatDType {
-    match dtype {
-        DType::F64 => FloatDType::F64,
-        _ => FloatDType::F32,
-    }
-}
 
 /// Runs a kernel.
 pub fn run<B: Backend>(kernel: &Kernel, inputs: Vec<FloatTensor<B>>) -> Vec<FloatTensor<B>> {
@@ -88,13 +82,6 @@ pub(crate) fn embedding_gradient<B: Backend>(
     B::embedding_backward(table, grad, ids)
 }
 
-/// The logarithm of the sum of the exponentials along `dim`.
-pub fn log_sum_exp<B: Backend>(x: FloatTensor<B>, dim: usize) -> FloatTensor<B> {
-    let max = B::float_max_dim(x.clone(), dim);
-    let sum = B::float_sum_dim(B::float_exp(B::float_sub(x, max.clone())), dim);
-    B::float_add(B::float_log(sum), max)
-}
-
 /// Computes in at least `f32`, and gives the outputs the dtypes that the kernel declares.
 pub(crate) fn widened<B: Backend>(
     kernel: &Kernel,
@@ -113,18 +100,6 @@ pub(crate) fn widened<B: Backend>(
     declared
         .map(|(output, (_, dtype))| cast::<B>(output, dtype))
         .collect()
-}
-
-pub(crate) fn widen<B: Backend>(tensor: FloatTensor<B>) -> FloatTensor<B> {
-    let dtype = accumulator(tensor.dtype());
-    cast::<B>(tensor, dtype.into())
-}
-
-pub(crate) fn cast<B: Backend>(tensor: FloatTensor<B>, dtype: DType) -> FloatTensor<B> {
-    match tensor.dtype() == dtype {
-        true => tensor,
-        false => B::float_cast(tensor, dtype.into()),
-    }
 }
 
 fn square<B: Backend>(x: FloatTensor<B>) -> FloatTensor<B> {

@@ -439,14 +439,18 @@ fn a_large_sum_has_the_same_bits_on_any_number_of_threads() {
 
 #[test]
 fn every_call_survives_the_ir() {
-    let mut ids = std::collections::BTreeSet::new();
+    let mut kinds = Vec::new();
     for (kernel, _) in calls::<Flex>(&FlexDevice, DType::F32) {
-        let (id, scalars) = kernel.encode();
-        let op = burn_ir::CustomOpIr::with_scalars(id, &[], &[], scalars);
+        let kind = crate::KernelKind::from(kernel);
+        let op = burn_ir::CustomOpIr::with_scalars(kind.name(), &[], &[], kernel.scalars());
         assert_eq!(Kernel::from_ir(&op), Some(kernel));
-        ids.insert(id);
+        kinds.push(kind);
     }
-    assert_eq!(ids, Kernel::IDS.iter().copied().collect());
+    assert!(
+        crate::KernelKind::ALL
+            .iter()
+            .all(|kind| kinds.contains(kind))
+    );
 }
 
 #[test]

@@ -2,6 +2,15 @@ use burn::tensor::{Tensor, kind::Autodiff};
 
 use crate::Mesh;
 
+impl Mesh {
+    /// Puts a batch on the mesh, divided among the members along its first dimension that is longer
+    /// than 1. The rows need not divide evenly, and may be fewer than the members.
+    #[must_use]
+    pub fn split<T: Batch>(&self, batch: T) -> T {
+        batch.split_over(self)
+    }
+}
+
 /// What [`Mesh::split`] takes: a tensor, or several.
 ///
 /// Implement it for a batch type of your own by splitting each field.

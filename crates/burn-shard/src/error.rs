@@ -98,6 +98,12 @@ impl From<burn_shard_format::Error> for Error {
     }
 }
 
+impl From<burn_shard_backend::Error> for Error {
+    fn from(error: burn_shard_backend::Error) -> Self {
+        Self::Execution(error.to_string())
+    }
+}
+
 impl From<ExecutionError> for Error {
     fn from(error: ExecutionError) -> Self {
         Self::Execution(error.reason().to_owned())

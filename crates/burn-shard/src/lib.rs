@@ -26,11 +26,14 @@
 //! # }
 //! ```
 
+mod autodiff;
 mod batch;
 mod bridge;
 mod checkpoint;
 mod error;
 mod mesh;
+mod mismatches;
+mod named;
 pub mod ops;
 mod optim;
 mod params;
@@ -41,10 +44,12 @@ mod transfer;
 pub use batch::Batch;
 pub use burn_shard_backend::{MemberReport, Partition, Placement, Report};
 pub use burn_shard_format::{Consolidation, Precision};
-pub use checkpoint::{Checkpoint, Checkpoints, Export, FrozenSet, Mismatches, Saving, Snapshot};
+pub use checkpoint::{Checkpoint, Checkpoints, Export, FrozenSet, Saving, Snapshot};
 pub use error::{Error, Rejected};
 pub use mesh::Mesh;
+pub use mismatches::Mismatches;
+pub use named::NamedParams;
 pub use optim::{AdamWConfig, Gradients, Optimizer};
-pub use params::{NamedParams, ParamInfo, ParamTable, Part, Policy, View};
+pub use params::{ParamInfo, ParamTable, Part, Policy, View};
 pub use perturb::{FreeLb, Mezo, MezoStep, Perturbation, Perturbed};
 pub use transfer::{download, upload};

@@ -7,7 +7,7 @@ use burn::{
 };
 use burn_shard_backend::Target;
 
-use crate::{Batch, Error, Placement, Rejected, Report, bridge::Lease, params};
+use crate::{Error, Placement, Rejected, Report, bridge::Lease, params};
 
 /// Several devices, its members, that act as one Burn device.
 ///
@@ -57,13 +57,6 @@ impl Mesh {
     /// [Tied](crate::NamedParams) fields become one tensor.
     pub fn shard<M: Module>(&self, mut module: M) -> Result<M, Rejected<M>> {
         Rejected::unless(params::shard(&mut module, &self.link.device), module)
-    }
-
-    /// Puts a batch on the mesh, divided among the members along its first dimension that is longer
-    /// than 1. The rows need not divide evenly, and may be fewer than the members.
-    #[must_use]
-    pub fn split<T: Batch>(&self, batch: T) -> T {
-        batch.split_over(self)
     }
 
     /// Where a tensor of this mesh is.

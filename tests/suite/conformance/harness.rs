@@ -186,7 +186,7 @@ pub fn sweep(cases: &[Case], devices: &[Device], second_reference: Option<Device
 
 /// The placements of all inputs, for each run of a case.
 fn choices(shapes: &[Vec<usize>], members: usize, sweep: Sweep) -> Vec<Vec<Placement>> {
-    let kinds = |input: usize| 2 + 2 * shapes[input].len();
+    let kinds = |input: usize| 2 + 2 * shapes[input].len() + span_dims(&shapes[input]).len();
     // Each entry fixes the kind of placement of some inputs.
     let mut fixed: Vec<Vec<(usize, usize)>> = Vec::new();
     if sweep == Sweep::Sample {
@@ -226,10 +226,28 @@ fn placement(kind: usize, shape: &[usize], members: usize, seed: usize) -> Place
     if kind == 1 || shape.contains(&0) {
         return Placement::Replicated;
     }
-    let dim = kind / 2 - 1;
-    let mut lens = vec![0; members];
-    for row in 0..shape[dim] {
-        lens[hash(seed, row) % members] += 1;
+    if let Some(nth) = kind.checked_sub(2 + 2 * shape.len()) {
+        let (rows, tokens) = span_dims(shape)[nth];
+        let lens = lens(shape[rows] * shape[tokens], members, seed);
+        return Placement::Split(Partition::spans(rows, tokens, shape[tokens], lens));
     }
+    let dim = kind / 2 - 1;
+    let lens = lens(shape[dim], members, seed);
     [Placement::Split, Placement::Stored][kind % 2](Partition::new(dim, lens))
+}
+
+/// The dimensions of rows and of tokens that spans are tried on: as a batch has them, and as the
+/// permutations of attention leave them.
+fn span_dims(shape: &[usize]) -> Vec<(usize, usize)> {
+    let pairs = [(0, 1), (0, 2), (1, 0)].into_iter();
+    let fits = |(rows, tokens): &(usize, usize)| *rows.max(tokens) < shape.len();
+    pairs.filter(fits).collect()
+}
+
+fn lens(total: usize, members: usize, seed: usize) -> Vec<usize> {
+    let mut lens = vec![0; members];
+    for index in 0..total {
+        lens[hash(seed, index) % members] += 1;
+    }
+    lens
 }

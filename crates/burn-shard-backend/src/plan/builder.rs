@@ -4,9 +4,9 @@ use std::ops::Index;
 
 use super::signature::{Output, Signature};
 use crate::{
-    Placement,
-    placement::Region,
-    program::{Action, Instruction, Layout, Movement, Program, Value, ValueId},
+    placement::Placement,
+    program::{Action, Collective, Instruction, Layout, Program, Value, ValueId},
+    region::Region,
     rules::Combine,
 };
 
@@ -14,6 +14,8 @@ pub(super) struct Builder<'a> {
     pub signature: &'a Signature,
     pub members: usize,
     pub falls_back: bool,
+    pub regroups: bool,
+    pub steps: usize,
     values: Vec<Value>,
     instructions: Vec<Instruction>,
 }
@@ -52,6 +54,8 @@ impl<'a> Builder<'a> {
             signature,
             members,
             falls_back: false,
+            regroups: false,
+            steps: 0,
             values: inputs.collect(),
             instructions: Vec::new(),
         }
@@ -63,6 +67,8 @@ impl<'a> Builder<'a> {
             instructions: self.instructions,
             outputs,
             falls_back: self.falls_back,
+            regroups: self.regroups,
+            steps: self.steps,
         }
     }
 
@@ -124,23 +130,26 @@ impl<'a> Builder<'a> {
 
     /// Partial results are combined at once, so that no member keeps a whole gradient.
     pub fn reduce(&mut self, id: ValueId, combine: Combine, placement: Placement) -> ValueId {
-        let action = match self.members {
-            1 => Action::Move(Movement::Keep),
-            _ => Action::Reduce(combine),
+        let action = match placement {
+            _ if self.members == 1 && !placement.is_in_spans() => Action::Keep,
+            Placement::Replicated => Action::Collective(Collective::AllReduce(combine)),
+            _ => Action::Collective(Collective::ReduceScatter(combine)),
         };
         self.push(action, &[id], self.like(id, Layout::Placed(placement)))
     }
 
     fn move_to(&mut self, id: ValueId, layout: Layout) -> ValueId {
         let wanted = || (0..self.members).filter_map(|m| Some((m, layout.region(m)?)));
-        let movement = match self[id].placement() {
-            Placement::Deferred => Movement::Build,
-            _ if wanted().all(|(member, region)| self.holds(id, member, &region)) => Movement::Keep,
-            Placement::Replicated => Movement::Cut,
-            _ if wanted().all(|(_, region)| region == Region::Whole) => Movement::AllGather,
-            _ => Movement::Exchange,
+        let action = match self[id].placement() {
+            Placement::Deferred => Action::Build,
+            _ if wanted().all(|(member, region)| self.holds(id, member, &region)) => Action::Keep,
+            Placement::Replicated => Action::Cut,
+            _ if wanted().all(|(_, region)| region == Region::Whole) => {
+                Action::Collective(Collective::AllGather)
+            }
+            _ => Action::Collective(Collective::Exchange),
         };
-        self.push(Action::Move(movement), &[id], self.like(id, layout))
+        self.push(action, &[id], self.like(id, layout))
     }
 
     /// Whether a member's shard is this region. A lone member has everything, however that is said.

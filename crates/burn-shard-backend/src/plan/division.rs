@@ -2,7 +2,7 @@
 
 use crate::{
     Partition, Placement,
-    placement::overlap,
+    region::overlap,
     rules::{Call, Factor, Rule},
 };
 

@@ -11,8 +11,8 @@ use super::{
 };
 use crate::{
     Partition, Placement,
-    placement::Region,
     program::{Action, Layout, ValueId, Work},
+    region::Region,
     rules::Combine,
 };
 
@@ -56,7 +56,7 @@ fn has_few_tokens(builder: &Builder<'_>, table: ValueId, ids: ValueId) -> bool {
 fn by_rows(placement: &Placement) -> Option<Partition> {
     placement
         .partition()
-        .filter(|held| held.dim() == 0)
+        .filter(|held| held.dim() == 0 && held.sequence().is_none())
         .cloned()
 }
 

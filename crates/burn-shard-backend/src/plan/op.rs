@@ -7,12 +7,12 @@ use super::{
     division::{self, Division, Operand},
     embedding,
     signature::{Kind, Output, Signature},
-    windows,
+    spans, windows,
 };
 use crate::{
     Placement,
-    placement::Region,
     program::{Action, Layout, Program, Value, ValueId, Work},
+    region::Region,
     rules::Rule,
     wide,
 };
@@ -80,6 +80,9 @@ fn ordinary(builder: &mut Builder<'_>, mut inputs: Vec<ValueId>) -> Vec<ValueId>
         let at_rest = Placement::at_rest(&builder[inputs[0]].shape, builder.members);
         inputs[0] = builder.place(inputs[0], at_rest);
     }
+    if builder.signature.kind == Kind::Embedding {
+        inputs[1] = spans::place_ids(builder, inputs[1]);
+    }
     let is_matrix = |id: &ValueId| Placement::is_matrix(&builder[*id].shape);
     let from_matrix = builder.signature.call.rule != Rule::Reshape && inputs.iter().any(is_matrix);
     let mut outputs = divide(builder, &inputs, &outputs);
@@ -122,11 +125,16 @@ fn divide(builder: &mut Builder<'_>, inputs: &[ValueId], outputs: &[Output]) -> 
 
     if let Some(steps) = steps_if_deferred(builder, inputs, &outputs[0].shape) {
         let output = outputs[0].placed(Placement::Deferred);
-        return vec![builder.push(Action::Defer { factors, steps }, inputs, output)];
+        builder.steps = steps;
+        return vec![builder.push(Action::Defer { factors }, inputs, output)];
     }
     if let Some(output) = embedding::plan(builder, inputs, &outputs[0]) {
         return vec![output];
     }
+    if let Some(outputs) = spans::plan(builder, &factors, inputs, outputs) {
+        return outputs;
+    }
+    let inputs = &spans::regroup(builder, inputs);
     let operand = |id: &ValueId| Operand {
         shape: &builder[*id].shape,
         placement: builder[*id].placement(),
@@ -208,7 +216,7 @@ fn divided(
 }
 
 /// An activation's gradient goes where the activation is. A contraction's sum is a weight's.
-fn home_of_sum(builder: &Builder<'_>, inputs: &[ValueId], shape: &Shape) -> Placement {
+pub(super) fn home_of_sum(builder: &Builder<'_>, inputs: &[ValueId], shape: &Shape) -> Placement {
     let is_contraction = matches!(builder.signature.call.rule, Rule::Contraction(_));
     let mut inputs = inputs.iter().map(|id| &builder[*id]);
     let activation = inputs

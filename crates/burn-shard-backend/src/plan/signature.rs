@@ -2,8 +2,12 @@
 
 use burn_backend::{DType, Shape, Slice};
 use burn_ir::{BaseOperationIr, FloatOperationIr, ModuleOperationIr, OperationIr};
+use burn_shard_kernels::KernelKind;
 
-use crate::{Placement, rules::Call};
+use crate::{
+    Placement,
+    rules::{Call, Rule},
+};
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Signature {
@@ -38,6 +42,8 @@ pub(crate) enum Kind {
     WideProduct,
     Embedding,
     EmbeddingGradient,
+    /// Its values depend on the index of each element in the whole.
+    Noise,
     Cat {
         dim: usize,
     },
@@ -65,11 +71,29 @@ impl Signature {
             outputs: outputs.collect(),
         }
     }
+
+    /// An op that gives its input back.
+    pub(super) fn of_identity(input: Input) -> Self {
+        Self {
+            call: Call {
+                name: "Identity",
+                rule: Rule::Pointwise,
+                axes: Vec::new(),
+                unrestricted: true,
+            },
+            kind: Kind::Other,
+            outputs: vec![Output {
+                shape: input.shape.clone(),
+                dtype: input.dtype,
+            }],
+            inputs: vec![input],
+        }
+    }
 }
 
 impl Kind {
     fn of(op: &OperationIr, can_widen: impl FnOnce(DType) -> bool) -> Self {
-        use OperationIr::{BaseBool, BaseFloat, BaseInt, Float, Module};
+        use OperationIr::{BaseBool, BaseFloat, BaseInt, Custom, Float, Module};
         match op {
             BaseFloat(BaseOperationIr::Cast(cast)) if cast.out.dtype == DType::F32 => {
                 Self::CastToF32
@@ -89,6 +113,7 @@ impl Kind {
             }
             Module(ModuleOperationIr::Embedding(_)) => Self::Embedding,
             Module(ModuleOperationIr::EmbeddingBackward(_)) => Self::EmbeddingGradient,
+            Custom(custom) if custom.id == KernelKind::AddNoise.name() => Self::Noise,
             _ => Self::Other,
         }
     }

@@ -8,7 +8,7 @@ use burn_ir::{
 };
 
 use super::{Input, MAX_PROGRAMS, Planner, Signature};
-use crate::{Partition, Placement, rules};
+use crate::{Partition, Placement, program::Program, rules};
 
 fn split(dim: usize, lens: [usize; 3]) -> Placement {
     Placement::Split(Partition::new(dim, lens))
@@ -59,9 +59,14 @@ fn signature(op: &OperationIr, placements: &[Placement]) -> Signature {
 
 #[track_caller]
 fn assert_program(signature: Signature, lines: &str) {
-    let program = Planner::new(3).plan(signature).to_string();
+    let planned = Planner::new(3).plan(signature);
+    let program = planned.to_string();
     let lines: Vec<_> = lines.trim().lines().map(str::trim).collect();
     assert!(program == lines.join("\n"), "the program is\n{program}");
+
+    let bytes = rmp_serde::to_vec(&*planned).unwrap();
+    let copy: Program = rmp_serde::from_slice(&bytes).unwrap();
+    assert_eq!(format!("{copy:?}"), format!("{planned:?}"));
 }
 
 #[test]

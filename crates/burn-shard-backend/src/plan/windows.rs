@@ -13,8 +13,8 @@ use super::{
 };
 use crate::{
     Partition, Placement,
-    placement::{Region, overlap},
     program::{Action, ValueId, Work},
+    region::{Region, overlap},
 };
 
 /// Plans the op if it is one of these, with a step of 1 along the cut dimension.

@@ -1,7 +1,12 @@
-use super::{Call, Rule, notation};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Call, Rule,
+    notation::{self, Label},
+};
 
 /// A loop of an op that members can share.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Factor {
     /// The number of turns. Each dimension below is a multiple of it.
     pub len: usize,
@@ -12,9 +17,6 @@ pub(crate) struct Factor {
     /// Whether the first input is added to a partial result, so that only one member may count it.
     pub first_input_is_addend: bool,
 }
-
-/// Dimensions with one label belong to one factor.
-pub(super) type Label = isize;
 
 impl Call {
     /// The factors of this call that have more than one turn, outermost first.

@@ -9,11 +9,14 @@ mod table;
 
 use std::fmt;
 
+use burn_shard_kernels::KernelKind;
+use serde::{Deserialize, Serialize};
+
 pub(crate) use factors::Factor;
 pub(crate) use table::lookup;
 
 /// How the members' partial results make the result, when the shared loop is a reduction.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Combine {
     /// For booleans, any.
     Sum,
@@ -109,8 +112,11 @@ impl fmt::Display for Rule {
 
 /// Every op of Burn's IR as its family, its name and its rule.
 pub fn rule_table() -> impl Iterator<Item = (&'static str, &'static str, String)> {
-    table::ROWS.iter().flat_map(|(family, rows)| {
-        rows.iter()
-            .map(move |(name, rule)| (*family, *name, rule.to_string()))
-    })
+    let ops = table::ROWS
+        .iter()
+        .flat_map(|(family, rows)| rows.iter().map(move |(name, rule)| (*family, *name, *rule)));
+    let kernels = KernelKind::ALL.iter();
+    let kernels = kernels.map(|kind| ("Kernel", kind.name(), table::of_kernel(*kind)));
+    ops.chain(kernels)
+        .map(|(family, name, rule)| (family, name, rule.to_string()))
 }

@@ -11,7 +11,8 @@
 //!
 //! A call may have fewer operands than its rule, when the last ones are optional.
 
-use super::factors::Label;
+/// Dimensions with one label belong to one factor.
+pub(super) type Label = isize;
 
 fn sides(spec: &str) -> (&str, &str) {
     spec.split_once(" -> ").expect("a rule has an arrow")

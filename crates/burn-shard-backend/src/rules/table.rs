@@ -6,7 +6,7 @@ use burn_ir::{
     ActivationOperationIr, BaseOperationIr, BoolOperationIr, CustomOpIr, FloatOperationIr,
     IntOperationIr, ModuleOperationIr, NumericOperationIr, OperationIr, TensorIr,
 };
-use burn_shard_kernels::Kernel;
+use burn_shard_kernels::{Kernel, KernelKind};
 
 use super::{Call, Combine::*, Rule, Rule::*};
 
@@ -140,38 +140,38 @@ rules! { module, MODULE, ModuleOperationIr;
     DeformableConv2d | DeformableConv2dBackward => Fallback, {};
 }
 
-const KERNELS: &[(&str, Rule)] = &[
-    ("AdamW", Update),
-    ("SumSquares", Reduce(Sum)),
-    // Not `Pointwise`, which may be deferred: these have several outputs, or depend on the index.
-    ("Perturb", Along),
-    ("AddNoise", Along),
-    ("SwiGlu", Along),
-    ("SwiGluBackward", Along),
-    ("RmsNorm", Factors(".._ _ -> .._")),
-    ("RmsNormBackward", Factors(".._ _ .._ -> .._ _")),
-    ("Rotary", Factors("bsh_ s_ s_ -> bsh_")),
-    ("CausalAttention", Factors("bsh_ b_h_ b_h_ -> bsh_")),
-    (
-        "CausalAttentionBackward",
-        Factors("bsh_ b_h_ b_h_ bsh_ -> bsh_ b_h_ b_h_"),
-    ),
-    ("CrossEntropy", Head("n_ v_ n -> n n", LogSumExp)),
-    ("CrossEntropyBackward", Head("n_ v_ n n n -> n_ v_", Sum)),
-];
+pub(super) fn of_kernel(kind: KernelKind) -> Rule {
+    match kind {
+        KernelKind::AdamW => Update,
+        KernelKind::SumSquares => Reduce(Sum),
+        // Not `Pointwise`, which may be deferred: these have several outputs, or depend on the index.
+        KernelKind::Perturb
+        | KernelKind::AddNoise
+        | KernelKind::SwiGlu
+        | KernelKind::SwiGluBackward => Along,
+        KernelKind::RmsNorm => Factors(".._ _ -> .._"),
+        KernelKind::RmsNormBackward => Factors(".._ _ .._ -> .._ _"),
+        KernelKind::Rotary => Factors("bsh_ s_ s_ -> bsh_"),
+        KernelKind::Attention => Factors("bsh_ b_h_ b_h_ -> bsh_"),
+        KernelKind::AttentionBackward => Factors("bsh_ b_h_ b_h_ bsh_ -> bsh_ b_h_ b_h_"),
+        KernelKind::CrossEntropy => Head("n_ v_ n -> n n", LogSumExp),
+        KernelKind::CrossEntropyBackward => Head("n_ v_ n n n -> n_ v_", Sum),
+    }
+}
 
 fn kernel(op: &CustomOpIr) -> Option<Call> {
-    let (name, rule) = *KERNELS.iter().find(|(name, _)| *name == op.id)?;
-    Some(match Kernel::from_ir(op)? {
-        Kernel::SumSquares => call(name, rule, all(&op.inputs[0]), true),
+    let kernel = Kernel::from_ir(op)?;
+    let kind = KernelKind::from(kernel);
+    Some(match kernel {
+        Kernel::SumSquares => call(kind.name(), of_kernel(kind), all(&op.inputs[0]), true),
         Kernel::CrossEntropyBackward { wanted, .. } if !wanted.hidden => {
-            call(name, Head("n_ v_ n n n -> v_", Sum), [], true)
+            call(kind.name(), Head("n_ v_ n n n -> v_", Sum), [], true)
         }
-        _ => call(name, rule, [], true),
+        _ => call(kind.name(), of_kernel(kind), [], true),
     })
 }
 
-pub(super) const ROWS: [(&str, &[(&str, Rule)]); 8] = [
+pub(super) const ROWS: [(&str, &[(&str, Rule)]); 7] = [
     ("Base", BASE),
     ("Numeric", NUMERIC),
     ("Float", FLOAT),
@@ -179,7 +179,6 @@ pub(super) const ROWS: [(&str, &[(&str, Rule)]); 8] = [
     ("Bool", BOOL),
     ("Activation", ACTIVATION),
     ("Module", MODULE),
-    ("Kernel", KERNELS),
 ];
 
 pub(crate) fn lookup(op: &OperationIr) -> Call {

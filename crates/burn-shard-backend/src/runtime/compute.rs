@@ -6,56 +6,52 @@ use burn_backend::Shape;
 use burn_ir::{BaseOperationIr, OperationIr};
 use burn_shard_kernels::{Kernel, MemberBackend};
 
-use super::{Slot, Step, embedding};
+use super::{call::Call, embedding, promise::Slot};
 use crate::{
     member::{Member, Shard},
-    placement::{Region, overlap},
-    program::{Value, Work},
+    program::{Instruction, Value, ValueId, Work},
+    region::{Region, overlap},
     wide,
 };
 
 /// A member's region of each input, if it has one.
 type Operands<B> = Vec<Option<Shard<B>>>;
 
-impl<B: MemberBackend> Step<'_, B> {
-    pub(super) fn compute(&self, work: &Work, inputs: Vec<Slot<B>>) -> Vec<Slot<B>> {
+impl<B: MemberBackend> Call<'_, B> {
+    pub fn compute(&self, work: &Work, inputs: Vec<Slot<B>>) -> Vec<Slot<B>> {
         // Shards that a member holds are moved to it, so that the op may work in place.
         let mut held = vec![vec![None; inputs.len()]; self.members.count()];
-        let mut requested = Vec::new();
+        let mut arriving = Vec::new();
         for (index, input) in inputs.into_iter().enumerate() {
-            if let Slot::Requested(tensor) = input {
-                requested.push((index, tensor));
+            if let Slot::Arriving(transfer) = input {
+                arriving.push((index, transfer));
                 continue;
             }
             for (operands, shard) in held.iter_mut().zip(input.into_shards()) {
                 operands[index] = shard;
             }
         }
-        let fetch = |member: &Member<B>, mut operands: Operands<B>| {
-            for (index, tensor) in &requested {
-                let region = self.input(*index).layout.region(member.index);
-                operands[*index] = region.map(|region| tensor.fetch(member, &region));
+        let run = |member: &Member<B>, mut operands: Operands<B>| {
+            if self.output(0).layout.region(member.index).is_none() {
+                return Vec::new().into_iter();
             }
-            operands
+            for (index, transfer) in &arriving {
+                operands[*index] = transfer.finish(member);
+            }
+            self.work(work, member, operands).into_iter()
         };
-        let run = |member: &Member<B>, operands| match self.output(0).layout.region(member.index) {
-            Some(_) => self.work(work, member, operands).into_iter(),
-            None => Vec::new().into_iter(),
-        };
-        let mut results = (self.members).fetch_and_run(held, self.elements(), fetch, run);
+        let mut results = self.members.each_with(held, self.elements(), run);
         let next = |_| Slot::shards(results.iter_mut().map(Iterator::next).collect());
         self.instruction.outputs.iter().map(next).collect()
     }
 
     /// The size of the largest value involved.
     fn elements(&self) -> usize {
-        let ids = self
-            .instruction
-            .inputs
-            .iter()
-            .chain(&self.instruction.outputs);
-        let sizes = ids.map(|id| self.program.values[*id].shape.num_elements());
-        sizes.max().unwrap_or(0)
+        let Instruction {
+            inputs, outputs, ..
+        } = self.instruction;
+        let size = |id: &ValueId| self.job.program.values[*id].shape.num_elements();
+        inputs.iter().chain(outputs).map(size).max().unwrap_or(0)
     }
 
     fn work(&self, work: &Work, member: &Member<B>, operands: Operands<B>) -> Vec<Shard<B>> {
@@ -70,19 +66,28 @@ impl<B: MemberBackend> Step<'_, B> {
                     operand.unwrap_or_else(|| member.blank(shape.clone(), *dtype))
                 };
                 let operands = operands.into_iter().enumerate().map(or_zeros).collect();
-                member.run(&self.op_of(member), operands, &self.shapes(member))
+                let slices = (0..self.instruction.inputs.len()).filter_map(|index| {
+                    match self.input(index).layout.region(member.index)? {
+                        Region::Slice(dim, range) => Some((index, dim, range)),
+                        _ => None,
+                    }
+                });
+                member.run(&self.op_on(slices), operands, &self.shapes(member))
+            }
+            Work::ByRow(loops) => {
+                self.by_row(loops, member, operands.into_iter().flatten().collect())
             }
             Work::Assign { dim, window } => match pair(operands) {
                 (target, None) => vec![target],
                 (target, Some(value)) => {
                     let own = rows(self.output(0), member);
                     let local = overlap(window, &own).expect("the member has rows of the value");
-                    let op = assigning(self.op, *dim, local, own.len());
+                    let op = assigning(self.job.op(), *dim, local, own.len());
                     member.run(&op, vec![target, value], &self.shapes(member))
                 }
             },
             Work::Join { dim } => {
-                vec![member.gather(operands.into_iter().flatten().collect(), *dim)]
+                vec![member.join(operands.into_iter().flatten().collect(), *dim)]
             }
             Work::LookUp => {
                 let (table, ids) = pair(operands);
@@ -107,24 +112,26 @@ impl<B: MemberBackend> Step<'_, B> {
         (0..self.instruction.outputs.len()).map(shape).collect()
     }
 
-    /// The op with the planned dtype of its result, or a kernel with the offsets of a member's slices.
-    fn op_of(&self, member: &Member<B>) -> Cow<'_, OperationIr> {
-        let declared = self.op.outputs().next().expect("a ruled op has an output");
+    /// The op with the planned dtype of its result, or a kernel with the offsets of its inputs.
+    /// Each of the `slices` is an input, a dimension along which it is cut, and its indices there.
+    pub fn op_on(
+        &self,
+        slices: impl Iterator<Item = (usize, usize, Range<usize>)>,
+    ) -> Cow<'_, OperationIr> {
+        let op = self.job.op();
+        let declared = op.outputs().next().expect("a ruled op has an output");
         if wide::is_wider(self.output(0).dtype, declared.dtype) {
-            return Cow::Owned(wide::with_result_in_f32(self.op));
+            return Cow::Owned(wide::with_result_in_f32(op));
         }
-        let OperationIr::Custom(custom) = self.op else {
-            return Cow::Borrowed(self.op);
+        let OperationIr::Custom(custom) = op else {
+            return Cow::Borrowed(op);
         };
         let mut kernel = Kernel::from_ir(custom).expect("other custom ops are refused");
-        for index in 0..custom.inputs.len() {
-            let Value { shape, layout, .. } = self.input(index);
-            if let Some(Region::Slice(dim, rows)) = layout.region(member.index) {
-                kernel = kernel.within(index, shape, dim, rows);
-            }
+        for (index, dim, range) in slices {
+            kernel = kernel.within(index, &self.input(index).shape, dim, range);
         }
         let mut custom = custom.clone();
-        custom.scalars = kernel.encode().1;
+        custom.scalars = kernel.scalars();
         Cow::Owned(OperationIr::Custom(custom))
     }
 }

@@ -7,8 +7,9 @@ use burn_ir::HandleKind;
 use burn_shard_kernels::MemberBackend;
 
 use crate::{
+    error::Cause,
     host,
-    member::{Member, Members, Shard},
+    member::{Member, Shard},
     tensor::MeshTensor,
 };
 
@@ -16,15 +17,15 @@ use crate::{
 pub(super) fn check_ids<B: MemberBackend>(
     ids: &MeshTensor<B>,
     rows: usize,
-    members: &Members<B>,
-) -> Result<(), String> {
+    first: &Member<B>,
+) -> Result<(), Cause> {
     if !B::SYNCHRONOUS {
         return Ok(());
     }
-    let ids = host::read(ids, members).map_err(|error| error.reason().to_owned())?;
+    let ids = host::read(ids, first)?;
     let is_outside = |id: &i64| !(0..rows as i64).contains(id);
     match ids.iter::<i64>().find(is_outside) {
-        Some(id) => Err(format!("the id {id} is outside the table of {rows} rows")),
+        Some(id) => Err(Cause::IdOutsideTable { id, rows }),
         None => Ok(()),
     }
 }

@@ -1,174 +1,223 @@
-//! Carries out a [`Program`] on the members.
+//! Carries out [programs](crate::program) on the members.
+//!
+//! Burn sends ops without waiting until something is read. So from the first collective on,
+//! instructions collect in a window, in which the [scheduler](crate::schedule) knows exactly what comes
+//! next.
 
+mod by_row;
+mod call;
 mod compute;
 mod embedding;
+mod job;
+mod promise;
 
-use burn_ir::{FloatOperationIr, NumericOperationIr, OperationIr};
-use burn_shard_kernels::MemberBackend;
-
-use crate::{
-    deferred::{Generator, Recipe},
-    member::{Members, Shard},
-    program::{Action, Instruction, Layout, Movement, Program, Value},
-    rules::Combine,
-    tensor::{Content, MeshTensor},
+use std::{
+    mem,
+    sync::Arc,
+    time::{Duration, Instant},
 };
 
-/// The elements of a value.
-enum Slot<B: MemberBackend> {
-    /// One entry per member, or a recipe.
-    Held(Content<B>),
-    /// An operand that is yet to be fetched from this tensor. Each member does that just before it
-    /// computes, so that on a CPU only those that are at work hold a gathered weight.
-    Requested(MeshTensor<B>),
+use burn_shard_kernels::MemberBackend;
+pub(crate) use job::{Job, Origin};
+pub(crate) use promise::Promise;
+use promise::Slot;
+
+use crate::{
+    comm::{self, Communicator, Request, Transfer},
+    error::Error,
+    members::Members,
+    program::Action,
+    schedule::{self, Step, Task},
+};
+use call::Call;
+
+/// The instructions at which a window is run, though nothing is read.
+const WINDOW: usize = 512;
+
+/// The scheduler's budget is this fraction of all that the mesh holds, which is about one layer's
+/// weights, within the limits below.
+const BUDGET_DIVISOR: u64 = 48;
+const MIN_BUDGET: u64 = 4 << 10;
+/// Beyond these, a larger call saves no more time on the CPU, and on GPUs.
+const MAX_BUDGET_IN_MEMORY: u64 = 16 << 20;
+const MAX_BUDGET_BETWEEN_DEVICES: u64 = 64 << 20;
+
+pub(crate) struct Runtime<B: MemberBackend> {
+    pub members: Members<B>,
+    /// The calls of the communicator so far.
+    pub collectives: u64,
+    pub scheduling_time: Duration,
+    communicator: Box<dyn Communicator<B>>,
+    window: Vec<Pending<B>>,
 }
 
-impl<B: MemberBackend> Slot<B> {
-    fn shards(shards: Vec<Option<Shard<B>>>) -> Self {
-        Self::Held(Content::Shards(shards))
-    }
-
-    fn into_shards(self) -> Vec<Option<Shard<B>>> {
-        match self {
-            Self::Held(Content::Shards(shards)) => shards,
-            _ => unreachable!("a value is built and fetched before it is used so"),
-        }
-    }
-
-    fn into_tensor(self, value: &Value) -> MeshTensor<B> {
-        let Self::Held(content) = self else {
-            unreachable!("only operands are fetched late");
-        };
-        MeshTensor {
-            shape: value.shape.clone(),
-            dtype: value.dtype,
-            placement: value.placement().clone(),
-            content,
-        }
-    }
+/// An instruction that is yet to run.
+struct Pending<B: MemberBackend> {
+    job: Arc<Job>,
+    index: usize,
+    inputs: Vec<Promise<B>>,
+    outputs: Vec<Promise<B>>,
+    /// Set when a collective starts.
+    transfer: Option<Result<Transfer<B>, Arc<Error>>>,
 }
 
-/// Runs an op's program, and gives its outputs.
-pub(crate) fn run<B: MemberBackend>(
-    program: &Program,
-    op: &OperationIr,
-    inputs: Vec<MeshTensor<B>>,
-    members: &Members<B>,
-    keys: &mut Generator,
-) -> Result<Vec<MeshTensor<B>>, String> {
-    let inputs = inputs.into_iter().map(|input| Slot::Held(input.content));
-    let mut slots: Vec<_> = inputs.map(Some).collect();
-    let take = |slot: &mut Option<_>| slot.take().expect("a value is used once");
-    for instruction in &program.instructions {
-        let inputs = instruction.inputs.iter().map(|id| take(&mut slots[*id]));
-        let step = Step {
-            program,
-            instruction,
-            op,
+impl<B: MemberBackend> Runtime<B> {
+    pub fn new(devices: Vec<B::Device>) -> Self {
+        let members = Members::new(devices);
+        Self {
+            communicator: comm::communicator(&members),
             members,
-        };
-        // Values are numbered in the order in which they are made.
-        let outputs = step.run(inputs.collect(), keys)?;
-        slots.extend(outputs.into_iter().map(Some));
+            collectives: 0,
+            scheduling_time: Duration::ZERO,
+            window: Vec::new(),
+        }
     }
-    let outputs = program.outputs.iter();
-    let outputs = outputs.map(|id| take(&mut slots[*id]).into_tensor(&program.values[*id]));
-    Ok(outputs.collect())
+
+    /// Promises the outputs of a job. If it fails, they carry its error.
+    pub fn submit(&mut self, job: Job, inputs: Vec<Promise<B>>) -> Vec<Promise<B>> {
+        let job = Arc::new(job);
+        let mut values: Vec<_> = inputs.into_iter().map(Some).collect();
+        let take = |value: &mut Option<_>| value.take().expect("a value is used once");
+        for (index, instruction) in job.program.instructions.iter().enumerate() {
+            let inputs = instruction.inputs.iter().map(|id| take(&mut values[*id]));
+            let outputs = instruction.outputs.iter();
+            let pending = Pending {
+                job: job.clone(),
+                index,
+                inputs: inputs.collect(),
+                outputs: outputs.map(|_| Promise::new(self.window.len())).collect(),
+                transfer: None,
+            };
+            // Values are numbered in the order in which they are made.
+            values.extend(pending.outputs.iter().cloned().map(Some));
+            if self.window.is_empty() && !matches!(instruction.action, Action::Collective(_)) {
+                pending.run(&self.members);
+            } else {
+                self.window.push(pending);
+            }
+        }
+        let outputs = job.program.outputs.iter();
+        let outputs = outputs.map(|id| take(&mut values[*id])).collect();
+        if self.window.len() >= WINDOW {
+            self.flush();
+        }
+        outputs
+    }
+
+    /// Keeps every promise. A GPU has then only queued the work.
+    pub fn flush(&mut self) {
+        if self.window.is_empty() {
+            return;
+        }
+        let start = Instant::now();
+        let tasks: Vec<_> = self.window.iter().map(Pending::as_task).collect();
+        let steps = schedule::schedule(&tasks, self.budget(), self.communicator.overlaps());
+        self.scheduling_time += start.elapsed();
+
+        let mut window: Vec<_> = self.window.drain(..).map(Some).collect();
+        let take = |pending: &mut Option<Pending<B>>| pending.take().expect("a task ends once");
+        for step in steps {
+            match step {
+                Step::Run(task) => take(&mut window[task]).run(&self.members),
+                Step::Start(bucket) => self.start(&bucket, &mut window),
+                Step::Finish(task) => take(&mut window[task]).finish(&self.members),
+            }
+        }
+    }
+
+    fn budget(&self) -> usize {
+        let members = self.members.all().iter();
+        let held: u64 = members.map(|m| m.ledger.report().held_bytes).sum();
+        let most = if B::SYNCHRONOUS {
+            MAX_BUDGET_IN_MEMORY
+        } else {
+            MAX_BUDGET_BETWEEN_DEVICES
+        };
+        (held / BUDGET_DIVISOR).clamp(MIN_BUDGET, most) as usize
+    }
+
+    fn start(&mut self, bucket: &[usize], window: &mut [Option<Pending<B>>]) {
+        let mut started = Vec::new();
+        let mut requests = Vec::new();
+        for &task in bucket {
+            let pending = window[task].as_mut().expect("a task starts before it ends");
+            match pending.request() {
+                Ok(request) => {
+                    started.push(task);
+                    requests.push(request);
+                }
+                Err(error) => pending.transfer = Some(Err(error)),
+            }
+        }
+        self.collectives += 1;
+        let start = || self.communicator.start(requests, &self.members);
+        let transfers = self.members.guard(start);
+        let transfers = transfers.unwrap_or_else(|cause| vec![Err(cause); started.len()]);
+        for (task, transfer) in started.into_iter().zip(transfers) {
+            let pending = window[task].as_mut().expect("it has just started");
+            pending.transfer = Some(transfer.map_err(|cause| pending.job.error(cause)));
+        }
+    }
 }
 
-/// One instruction, with all that it refers to.
-struct Step<'a, B: MemberBackend> {
-    program: &'a Program,
-    instruction: &'a Instruction,
-    op: &'a OperationIr,
-    members: &'a Members<B>,
-}
-
-impl<B: MemberBackend> Step<'_, B> {
-    fn input(&self, index: usize) -> &Value {
-        &self.program.values[self.instruction.inputs[index]]
+impl<B: MemberBackend> Pending<B> {
+    fn as_task(&self) -> Task {
+        let program = &self.job.program;
+        let producers = self.inputs.iter().map(Promise::producer);
+        Task::new(program, &program.instructions[self.index], producers)
     }
 
-    fn output(&self, index: usize) -> &Value {
-        &self.program.values[self.instruction.outputs[index]]
+    fn take_inputs(&mut self) -> Result<Vec<Slot<B>>, Arc<Error>> {
+        let inputs = mem::take(&mut self.inputs);
+        inputs.into_iter().map(Promise::take).collect()
     }
 
-    fn run(&self, mut inputs: Vec<Slot<B>>, keys: &mut Generator) -> Result<Vec<Slot<B>>, String> {
-        let recipe = |recipe: Recipe<B>| Slot::Held(Content::Recipe(recipe.into()));
-        let output = match &self.instruction.action {
-            Action::Compute(work) => return Ok(self.compute(work, inputs)),
-            Action::Draw => recipe(self.random(keys)),
-            Action::Blank => recipe(Recipe::Blank),
-            Action::Defer { factors, steps } => {
-                let tensor = |(index, slot): (_, Slot<B>)| slot.into_tensor(self.input(index));
-                recipe(Recipe::Op {
-                    op: Box::new(self.op.clone()),
-                    factors: factors.clone(),
-                    inputs: inputs.into_iter().enumerate().map(tensor).collect(),
-                    steps: *steps,
-                })
-            }
-            Action::Round => self.round(inputs.remove(0)),
-            Action::CheckIds { rows } => {
-                let ids = inputs.remove(0).into_tensor(self.input(0));
-                embedding::check_ids(&ids, *rows, self.members)?;
-                Slot::Held(ids.content)
-            }
-            Action::Move(movement) => self.relocate(*movement, inputs.remove(0)),
-            Action::Reduce(combine) => self.reduce(*combine, inputs.remove(0)),
+    fn run(mut self, members: &Members<B>) {
+        let outputs = self.take_inputs().and_then(|inputs| {
+            let call = Call::new(&self.job, self.index, members);
+            let outputs = members.guard(|| call.run(inputs)).flatten();
+            outputs.map_err(|cause| self.job.error(cause))
+        });
+        self.keep_promises(outputs);
+    }
+
+    fn request(&mut self) -> Result<Request<B>, Arc<Error>> {
+        let shards = self.take_inputs()?.remove(0).into_shards();
+        let program = &self.job.program;
+        let instruction = &program.instructions[self.index];
+        let Action::Collective(collective) = instruction.action else {
+            unreachable!("only collectives are started");
         };
-        Ok(vec![output])
+        Ok(Request {
+            collective,
+            input: program.values[instruction.inputs[0]].clone(),
+            shards,
+            output: program.values[instruction.outputs[0]].layout.clone(),
+        })
     }
 
-    fn random(&self, keys: &mut Generator) -> Recipe<B> {
-        let (OperationIr::Float(_, FloatOperationIr::Random(op))
-        | OperationIr::NumericInt(_, NumericOperationIr::IntRandom(op))) = self.op
-        else {
-            unreachable!("only these ops draw");
-        };
-        Recipe::Random {
-            key: keys.next(),
-            distribution: op.distribution,
-        }
+    fn finish(mut self, members: &Members<B>) {
+        let transfer = self.transfer.take().expect("it was started");
+        let outputs = transfer.and_then(|transfer| {
+            let call = Call::new(&self.job, self.index, members);
+            let outputs = members.guard(|| vec![call.deliver(transfer)]);
+            outputs.map_err(|cause| self.job.error(cause))
+        });
+        self.keep_promises(outputs);
     }
 
-    fn round(&self, input: Slot<B>) -> Slot<B> {
-        let shards = input.into_shards().into_iter().zip(self.members.all());
-        let rounded = shards.map(|(shard, member)| Some(member.cast(shard?, self.output(0).dtype)));
-        Slot::shards(rounded.collect())
-    }
-
-    fn relocate(&self, movement: Movement, input: Slot<B>) -> Slot<B> {
-        let layout = &self.output(0).layout;
-        if movement == Movement::Keep {
-            let shards = input.into_shards().into_iter().enumerate();
-            let kept = shards.map(|(member, shard)| layout.region(member).and(shard));
-            return Slot::shards(kept.collect());
-        }
-        let tensor = input.into_tensor(self.input(0));
-        match layout {
-            Layout::Placed(placement) => {
-                Slot::Held(tensor.place(placement.clone(), self.members).content)
+    fn keep_promises(self, outputs: Result<Vec<Slot<B>>, Arc<Error>>) {
+        match outputs {
+            Ok(slots) => {
+                for (promise, slot) in self.outputs.iter().zip(slots) {
+                    promise.keep(Ok(slot));
+                }
             }
-            _ => Slot::Requested(tensor),
+            Err(error) => {
+                for promise in &self.outputs {
+                    promise.keep(Err(error.clone()));
+                }
+            }
         }
-    }
-
-    fn reduce(&self, combine: Combine, input: Slot<B>) -> Slot<B> {
-        let Layout::Partial(turns) = &self.input(0).layout else {
-            unreachable!("only partial results are reduced");
-        };
-        let partials = input.into_shards();
-        let share = |member| turns.range(member).len() as f64 / turns.len() as f64;
-        let Value { shape, layout, .. } = self.output(0);
-        let regions = (0..self.members.count()).map(|member| layout.region(member));
-        let sums =
-            (self.members).each(regions.collect(), shape.num_elements(), |member, region| {
-                let region = region?;
-                let parts = partials.iter().flatten();
-                let parts = parts.map(|partial| (partial.within(&region), share(partial.member())));
-                Some(member.reduce(parts.collect(), combine))
-            });
-        Slot::shards(sums)
     }
 }

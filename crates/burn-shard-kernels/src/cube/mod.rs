@@ -1,5 +1,6 @@
 //! The CubeCL kernels. They load `f32`, `f16` or `bf16`, and compute in `f32`.
 
+mod compat;
 #[cfg(feature = "cuda")]
 mod cuda;
 #[cfg(all(test, feature = "cuda-source"))]
@@ -28,7 +29,7 @@ use crate::{
 #[cfg(feature = "cuda")]
 pub use cuda::cublas::observe_products;
 #[cfg(feature = "cuda")]
-use cuda::{cublas, flash};
+use cuda::{cublas, flash, nccl::collectives};
 use launch::dense_copy;
 use softmax::Fused;
 
@@ -96,6 +97,31 @@ impl MemberBackend for CubeBackend {
         transfer::send(tensor, to).map(kind)
     }
 
+    #[cfg(feature = "cuda")]
+    fn has_collectives(devices: &[CubeDevice]) -> bool {
+        collectives::serve(devices)
+    }
+
+    #[cfg(feature = "cuda")]
+    fn all_gather(
+        devices: &[CubeDevice],
+        tensors: Vec<Vec<HandleKind<Self>>>,
+    ) -> Option<Vec<Vec<HandleKind<Self>>>> {
+        let unwrap_all = |own: Vec<_>| -> (Vec<_>, Vec<_>) { own.into_iter().map(unwrap).unzip() };
+        let (tensors, kinds): (Vec<_>, Vec<_>) = tensors.into_iter().map(unwrap_all).unzip();
+        let wrap_all = |copies: Vec<_>| {
+            let copies = copies.into_iter().zip(kinds.iter().flatten());
+            copies.map(|(copy, kind)| kind(copy)).collect()
+        };
+        let copies = collectives::all_gather(devices, &tensors)?;
+        Some(copies.into_iter().map(wrap_all).collect())
+    }
+
+    #[cfg(feature = "cuda")]
+    fn reduce_scatter(slices: Vec<Vec<CubeTensor>>) -> Option<Vec<CubeTensor>> {
+        collectives::reduce_scatter(&slices)
+    }
+
     fn check(tensor: &HandleKind<Self>) -> Result<(), Fault> {
         fault::check(inner(tensor))
     }
@@ -119,7 +145,7 @@ impl MemberBackend for CubeBackend {
 
     fn repair(tensor: HandleKind<Self>) -> HandleKind<Self> {
         let (tensor, kind) = unwrap(tensor);
-        kind(strides::cover_padding(tensor))
+        kind(compat::cover_padding(tensor))
     }
 
     fn sum_shards(shards: Vec<CubeTensor>) -> CubeTensor {

@@ -16,16 +16,3 @@ pub(super) fn prefers_flat(inputs: &[&CubeTensor]) -> bool {
             .iter()
             .all(|tensor| is_dense(tensor) || is_by_row(tensor))
 }
-
-/// CUDA pads a matrix's rows. A reshape that adds a dimension of length 1 strides it as if there were
-/// no padding, and a reduction along it believes that, and reads the padding. A member that holds one
-/// row of a batch has such a dimension.
-pub(super) fn cover_padding(mut tensor: CubeTensor) -> CubeTensor {
-    let (shape, strides) = (tensor.meta.shape().clone(), tensor.meta.strides().clone());
-    for unit in (0..shape.len()).filter(|dim| shape[*dim] == 1) {
-        let inner = (0..shape.len()).filter(|dim| strides[*dim] < strides[unit]);
-        let extents = inner.map(|dim| shape[dim] * strides[dim]);
-        tensor.meta.strides[unit] = extents.fold(strides[unit], usize::max);
-    }
-    tensor
-}

@@ -23,15 +23,16 @@ pub(super) fn send(tensor: CubeTensor, to: &CubeDevice) -> Result<CubeTensor, Se
     // place. A view would also be sent with all that lies between its rows.
     let source = dense_copy(tensor);
     #[cfg(feature = "cuda")]
-    if super::cuda::nccl::serves(&source.device, to) {
-        return super::cuda::nccl::send(source, to);
+    if super::cuda::nccl::copies::serves(&source.device, to) {
+        return super::cuda::nccl::copies::send(source, to);
     }
     fault::check(&source).map_err(SendFault::Sender)?;
     // Not `to_device`, which would take CubeCL's own way to NCCL.
     let bytes = source.client.read_one(source.handle.clone());
     let bytes = bytes.map_err(|error| SendFault::Sender(Fault::Other(error.to_string())))?;
     let mut copy = source;
-    (copy.client, copy.device) = (to.client(), to.clone());
+    copy.client = to.client();
+    copy.device = to.clone();
     copy.handle = copy.client.create(bytes);
     Ok(copy)
 }

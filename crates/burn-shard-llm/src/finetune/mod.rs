@@ -2,6 +2,7 @@
 
 mod disk;
 mod earlier;
+mod frozen_slice;
 mod identity;
 mod inputs;
 mod order;
@@ -18,12 +19,12 @@ mod trainer;
 
 use std::{path::PathBuf, sync::atomic::AtomicBool};
 
+pub use frozen_slice::FrozenSlice;
 pub use plan::Plan;
 pub use results::{MemberSummary, StepMetrics, Summary};
 pub use schedule::Schedule;
 use session::Session;
 pub use settings::{Finetune, Method, Shard};
-pub use setup::FrozenSlice;
 
 use crate::{Error, Evaluation};
 

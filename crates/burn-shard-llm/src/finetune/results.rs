@@ -45,6 +45,8 @@ pub struct Summary {
     pub kernels: BTreeMap<String, String>,
     /// The most bytes that the members together received in one step.
     pub bytes_moved_per_step: u64,
+    /// The [collectives](burn_shard::Report::collectives) of the last step.
+    pub collectives_per_step: u64,
     /// One entry per member, so none without a mesh.
     pub members: Vec<MemberSummary>,
     /// The last result on the evaluation data.

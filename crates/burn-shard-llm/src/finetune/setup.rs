@@ -1,48 +1,10 @@
 //! From the settings to a model that is ready to train, and to the way in which it is trained.
 
-use std::{ops::Range, str::FromStr};
-
 use burn::module::{ParamGroup, ParamGroupError};
 use burn_shard::{FreeLb, Mezo, NamedParams, Part, Perturbation};
 
-use super::{Finetune, Method};
+use super::{Finetune, FrozenSlice, Method};
 use crate::{CausalLm, Error, model::ModelConfig};
-
-/// Some indices of one dimension of a weight, written as `NAME:DIM:START..END`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct FrozenSlice {
-    name: String,
-    dim: usize,
-    range: Range<usize>,
-}
-
-impl FrozenSlice {
-    /// The name and the layout are Hugging Face's.
-    pub fn new(name: impl Into<String>, dim: usize, range: Range<usize>) -> Self {
-        Self {
-            name: name.into(),
-            dim,
-            range,
-        }
-    }
-}
-
-impl FromStr for FrozenSlice {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let parse = || {
-            let (rest, range) = text.rsplit_once(':')?;
-            let ((name, dim), (start, end)) = (rest.rsplit_once(':')?, range.split_once("..")?);
-            Some(Self::new(
-                name,
-                dim.parse().ok()?,
-                start.parse().ok()?..end.parse().ok()?,
-            ))
-        };
-        parse().ok_or_else(|| Error::Setting(format!("`{text}` is not NAME:DIM:START..END")))
-    }
-}
 
 /// How a step gets its gradient or, for MeZO, does without.
 pub(super) enum Training {
@@ -70,7 +32,10 @@ fn group(pattern: &str) -> Result<ParamGroup, Error> {
 
 /// Applies a builder's setter if there is a value.
 fn with<B, T>(builder: B, value: Option<T>, set: fn(B, T) -> B) -> B {
-    value.into_iter().fold(builder, set)
+    match value {
+        Some(value) => set(builder, value),
+        None => builder,
+    }
 }
 
 impl Finetune {

@@ -225,6 +225,7 @@ impl<'a> Trainer<'a> {
         before_update()?;
         self.update(&batch, grads, &mut metrics).map_err(failed)?;
         if let (Some(before), Some(with_grads), Some(after)) = (before, with_grads, report()?) {
+            self.summary.collectives_per_step = after.collectives - before.collectives;
             self.measure([before, with_grads, after]);
         }
         Ok(metrics)

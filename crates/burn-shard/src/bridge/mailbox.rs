@@ -6,14 +6,16 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
 };
 
-use burn::{
-    backend::ir::TensorId,
-    tensor::{ExecutionError, TensorData},
-};
+use burn::{backend::ir::TensorId, tensor::TensorData};
 use burn_shard_backend::{Generator, Pieces, Placement, Target};
 
+use crate::Error;
+
+/// The id of the custom op that carries a [`Request`]'s ticket.
+pub(super) const REQUEST: &str = "Request";
+
 /// A tensor's value on its way from one mesh to another.
-pub(super) type Parcel = Arc<OnceLock<Result<TensorData, ExecutionError>>>;
+pub(super) type Parcel = Arc<OnceLock<Result<TensorData, burn_shard_backend::Error>>>;
 
 pub(super) enum Request {
     Upload(TensorData),
@@ -26,6 +28,8 @@ pub(super) enum Request {
     PlaceDeferredLater(Vec<Target>),
     /// Burn's `from_data`, taken out of its message. Gets no reply.
     Register(TensorId, TensorData),
+    /// Does the work of one of Burn's reads, and leaves the result under this id. Gets no reply.
+    PrepareRead(TensorId),
     /// The first half of Burn's `to_device` between two meshes. Gets no reply.
     Send(Parcel),
     /// The second half. Gets no reply.
@@ -41,7 +45,7 @@ pub(super) enum Reply {
     Done,
     Data(TensorData),
     Placement(Placement),
-    Pieces(Vec<Result<Pieces, ExecutionError>>),
+    Pieces(Vec<Result<Pieces, Error>>),
 }
 
 #[derive(Clone, Default)]
@@ -51,7 +55,7 @@ pub(super) struct Mailbox(Arc<Mutex<Slots>>);
 struct Slots {
     tickets: u64,
     requests: HashMap<u64, Request>,
-    replies: HashMap<u64, Result<Reply, ExecutionError>>,
+    replies: HashMap<u64, Result<Reply, Error>>,
 }
 
 impl Mailbox {
@@ -67,12 +71,12 @@ impl Mailbox {
         self.slots().requests.remove(&ticket)
     }
 
-    pub fn answer(&self, ticket: u64, reply: Result<Reply, ExecutionError>) {
+    pub fn answer(&self, ticket: u64, reply: Result<Reply, Error>) {
         self.slots().replies.insert(ticket, reply);
     }
 
     /// Ends the ticket, whether or not it was answered.
-    pub fn collect(&self, ticket: u64) -> Option<Result<Reply, ExecutionError>> {
+    pub fn collect(&self, ticket: u64) -> Option<Result<Reply, Error>> {
         let mut slots = self.slots();
         slots.requests.remove(&ticket);
         slots.replies.remove(&ticket)

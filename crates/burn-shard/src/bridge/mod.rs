@@ -4,6 +4,8 @@
 //! the process, on loopback and behind a random token, and whatever is not a tensor op travels as a
 //! custom op. Nothing outside this module knows of that.
 
+mod batching;
+mod handlers;
 mod mailbox;
 mod pool;
 #[cfg(feature = "cube")]
@@ -12,35 +14,28 @@ mod relay;
 mod rewrite;
 mod server;
 
-use std::net::SocketAddr;
-
 use burn::{
     backend::{
         BackendTensor, DispatchKindConversion, DispatchTensor, Remote, RemoteDevice,
         ir::{CustomOpIr, ScalarIr, TensorId, TensorIr},
     },
-    tensor::{DType, Device, ExecutionError, TensorData},
+    tensor::{DType, Device, TensorData},
 };
 use burn_remote::CustomOpClient;
 use burn_shard_backend::{Generator, Pieces, Placement, Target};
 use burn_shard_kernels::Kernel;
 
-use mailbox::{Mailbox, Reply, Request};
+use mailbox::{Mailbox, REQUEST, Reply, Request};
 pub(crate) use pool::{Lease, find};
 pub(crate) use server::Control;
 
 use crate::Error;
-
-/// The id of the custom op that carries a [`Request`]'s ticket.
-const REQUEST: &str = "Request";
 
 /// A served group of members, and the device that is connected to it.
 pub(crate) struct Link {
     pub device: Device,
     pub members: Vec<Device>,
     remote: RemoteDevice,
-    /// What the device calls its server.
-    address: SocketAddr,
     mailbox: Mailbox,
     control: Box<dyn Control>,
 }
@@ -96,7 +91,7 @@ impl Link {
     pub fn pieces(
         &self,
         tensors: Vec<DispatchTensor>,
-    ) -> Result<Vec<Result<Pieces, ExecutionError>>, Error> {
+    ) -> Result<Vec<Result<Pieces, Error>>, Error> {
         let inputs: Vec<_> = tensors.into_iter().map(into_ir).collect();
         match self.ask(Request::Pieces, &inputs, &[])?.0 {
             Reply::Pieces(pieces) => Ok(pieces),

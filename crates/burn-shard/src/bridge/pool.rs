@@ -2,7 +2,6 @@
 //! and a new mesh takes over an unused one that has the same members.
 
 use std::{
-    net::SocketAddr,
     ops::Deref,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
@@ -28,10 +27,6 @@ pub(crate) fn find(device: &Device) -> Option<Arc<Link>> {
     let pool = pool();
     let entry = pool.iter().find(|entry| entry.link.device == device)?;
     Some(entry.link.clone())
-}
-
-pub(super) fn is_mesh(address: SocketAddr) -> bool {
-    pool().iter().any(|entry| entry.link.address == address)
 }
 
 /// A link that no other mesh can take.

@@ -5,34 +5,56 @@
 //! - A large tensor's data. The server drops the connection at a message of 1 GiB.
 //! - A move between two meshes. One server would fetch the tensor from the other, by a route that takes
 //!   no token and has the same limit.
+//! - A read. The server finishes it on the thread that serves all connections. That thread has no pool
+//!   for the members, and must not be kept by all the work that the read waits for.
+//!
+//! Each ends with the first version of Burn whose server takes that request as it is.
 //!
 //! A message is a list of tasks in MessagePack. Enum variants are maps of one entry, and structs are
 //! arrays of their fields.
 
 use std::{
     collections::BTreeMap,
-    sync::{Mutex, PoisonError},
+    net::SocketAddr,
+    sync::{
+        Mutex, PoisonError,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
-use burn::{backend::ir::TensorId, tensor::TensorData};
+use burn::{
+    backend::ir::{TensorId, TensorIr, TensorStatus},
+    tensor::TensorData,
+};
 use memchr::memmem;
 use rmpv::{Value, decode::read_value, encode::write_value};
 use serde::de::DeserializeOwned;
 use tokio_tungstenite::tungstenite::Message;
 
-use super::{
-    REQUEST,
-    mailbox::{Mailbox, Parcel, Request},
-    pool,
-};
+use super::mailbox::{Mailbox, Parcel, REQUEST, Request};
 
 /// The id of the custom op that stands for the cast.
 pub(super) const INT_CAST: &str = "IntCast";
 
-/// How `OperationIr::BaseInt(BaseOperationIr::Cast(_))` starts, and how both halves of a move end.
-const SIGNS: [&[u8]; 2] = [b"\xa7BaseInt\x81\xa4Cast", b"TensorRemote"];
+/// How `OperationIr::BaseInt(BaseOperationIr::Cast(_))` starts, how both halves of a move end, and a
+/// read.
+const SIGNS: [&[u8]; 3] = [b"\xa7BaseInt\x81\xa4Cast", b"TensorRemote", b"ReadTensor"];
 /// From this size on, handing the data over is also faster than sending it again.
 const LARGE_MESSAGE_BYTES: usize = 16 << 20;
+
+/// What the devices of all meshes call their servers.
+static MESHES: Mutex<Vec<SocketAddr>> = Mutex::new(Vec::new());
+
+/// Has moves to and from this address handed over in memory.
+pub(super) fn add_mesh(address: SocketAddr) {
+    let mut meshes = MESHES.lock().unwrap_or_else(PoisonError::into_inner);
+    meshes.push(address);
+}
+
+fn is_mesh(address: SocketAddr) -> bool {
+    let meshes = MESHES.lock().unwrap_or_else(PoisonError::into_inner);
+    meshes.contains(&address)
+}
 
 pub(super) fn rewrite(message: Message, mailbox: &Mailbox) -> Message {
     let Message::Binary(bytes) = &message else {
@@ -52,9 +74,10 @@ pub(super) fn rewrite(message: Message, mailbox: &Mailbox) -> Message {
     let rewrite_task = |task| {
         let mut task = move_between_meshes(&task, mailbox).unwrap_or(task);
         rename_casts(&mut task);
-        task
+        prepared_read(&task, mailbox).unwrap_or_else(|| vec![task])
     };
-    Message::binary(encode(&tasks.into_iter().map(rewrite_task).collect()))
+    let tasks = tasks.into_iter().flat_map(rewrite_task);
+    Message::binary(encode(&tasks.collect()))
 }
 
 /// The tasks of a message that ends with a tensor's data, as one with large data does: the client
@@ -93,13 +116,35 @@ fn move_between_meshes(task: &Value, mailbox: &Mailbox) -> Option<Value> {
     Some(request(stream, None, receive, mailbox))
 }
 
+/// A request that does the read's work, and then a read of its result.
+fn prepared_read(task: &Value, mailbox: &Mailbox) -> Option<Vec<Value>> {
+    /// The client counts its ids upwards.
+    static NEXT_ID: AtomicU64 = AtomicU64::new(u64::MAX);
+
+    let [reply_to, stream, tensor] = task["Task"]["ReadTensor"].as_array()?.as_slice() else {
+        return None;
+    };
+    let result = TensorIr {
+        id: TensorId::new(NEXT_ID.fetch_sub(1, Relaxed)),
+        status: TensorStatus::ReadWrite,
+        ..decode(tensor)?
+    };
+    let prepare = Request::PrepareRead(result.id);
+    let result = read_value(&mut rmp_serde::to_vec(&result).ok()?.as_slice()).ok()?;
+    let read = Value::Array(vec![reply_to.clone(), stream.clone(), result]);
+    Some(vec![
+        request(stream, Some(tensor), prepare, mailbox),
+        variant("Task", variant("ReadTensor", read)),
+    ])
+}
+
 /// The parcel of the move that has this key, if its other end is a mesh. Each end asks once.
 fn parcel(key: &Value, peer: &Value) -> Option<Parcel> {
     static WAITING: Mutex<BTreeMap<Vec<u8>, Parcel>> = Mutex::new(BTreeMap::new());
 
     let address = &peer["WebSocket"];
     let address = format!("{}:{}", address[1].as_str()?, address[2].as_u64()?);
-    if !pool::is_mesh(address.parse().ok()?) {
+    if !is_mesh(address.parse().ok()?) {
         return None;
     }
     let mut waiting = WAITING.lock().unwrap_or_else(PoisonError::into_inner);

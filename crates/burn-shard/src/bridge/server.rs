@@ -8,27 +8,23 @@ use std::{
 };
 
 use burn::{
-    backend::{
-        DispatchDevice, Flex,
-        ir::{CustomOpIr, HandleContainer, OperationIr},
-        ops::IntTensorOps,
-    },
+    backend::{DispatchDevice, Flex},
     remote::RemoteHost,
-    tensor::{Device, ExecutionError},
+    tensor::Device,
 };
 use burn_remote::server::{BackendServer, TokenAuthorizer, WebSocketTransport};
 use burn_router::RouterClient;
-use burn_shard_backend::{
-    Generator, Group, MeshClient, Placement, Report, Sharded, ShardedTensor, Target,
-};
-use burn_shard_kernels::{Kernel, MemberBackend};
+use burn_shard_backend::{Generator, Group, Report, Sharded};
+use burn_shard_kernels::{KernelKind, MemberBackend};
 use tokio::runtime::{Builder, Runtime};
 
 use super::{
-    Link, REQUEST,
-    mailbox::{Mailbox, Reply, Request},
+    Link,
+    batching::in_large_batches,
+    handlers::{answer, cast_ints, forward},
+    mailbox::{Mailbox, REQUEST, Request},
     relay::relay,
-    rewrite::INT_CAST,
+    rewrite::{self, INT_CAST},
 };
 use crate::Error;
 
@@ -127,27 +123,22 @@ fn serve<B: MemberBackend>(devices: Vec<B::Device>, members: Vec<Device>) -> Res
     let mailbox = Mailbox::default();
     let mut server = BackendServer::<Sharded<B>>::new([group.client().device()])
         .with_authorizer(TokenAuthorizer::new(token.as_str()).map_err(no_connection)?);
-    for &id in Kernel::IDS {
+    for kind in KernelKind::ALL {
         let client = group.client().clone();
-        server = server.with_custom_op(id, move |handles, op, _| forward(&client, handles, op));
+        server = server.with_custom_op(kind.name(), move |handles, op, _| {
+            forward(&client, handles, op)
+        });
     }
     let (client, requests) = (group.client().clone(), mailbox.clone());
     server = server.with_custom_op(REQUEST, move |handles, op, _| {
         answer(&client, &requests, handles, op);
     });
-    server = server.with_custom_op(INT_CAST, |handles, op, _| {
-        let ([input], [output]) = op.as_fixed();
-        let tensor = handles.get_tensor_handle(input).handle;
-        handles.register_handle(
-            output.id,
-            Sharded::<B>::int_cast(tensor, output.dtype.into()),
-        );
-    });
+    server = server.with_custom_op(INT_CAST, |handles, op, _| cast_ints(handles, op));
     let relaying = runtime.spawn(relay(relay_listener, server_address, mailbox.clone()));
     let serving = runtime.spawn(server.serve_async(WebSocketTransport::from_listener(listener)));
 
     let host = RemoteHost::websocket(&format!("ws://{address}")).with_credential(token.as_str());
-    let connected = Device::remote_options(&host).init();
+    let connected = in_large_batches(|| Device::remote_options(&host).init());
     // The one connection that there will be has a task of its own.
     relaying.abort();
     let device = connected.map_err(|error| {
@@ -155,6 +146,7 @@ fn serve<B: MemberBackend>(devices: Vec<B::Device>, members: Vec<Device>) -> Res
         no_connection(error)
     })?;
     close(&entrance);
+    rewrite::add_mesh(address);
     let DispatchDevice::Remote(remote) = device.as_dispatch().clone() else {
         unreachable!("a remote host has remote devices");
     };
@@ -162,7 +154,6 @@ fn serve<B: MemberBackend>(devices: Vec<B::Device>, members: Vec<Device>) -> Res
         device,
         members,
         remote,
-        address,
         mailbox,
         control: Box::new(group),
     };
@@ -183,20 +174,6 @@ fn close(listener: &TcpListener) {
 #[cfg(not(target_os = "linux"))]
 fn close(_listener: &TcpListener) {}
 
-/// Makes this thread the first of a new pool. Whoever waits for the mesh may be holding every thread
-/// of rayon's global one.
-fn start_pool() -> Result<Reply, ExecutionError> {
-    let pool = rayon::ThreadPoolBuilder::new()
-        .num_threads(rayon::current_num_threads())
-        .thread_name(|index| format!("burn-shard-member-{index}"))
-        .use_current_thread()
-        .build()
-        .map_err(|error| no_connection(error).into_execution())?;
-    // It lives as long as its link, which is for good.
-    std::mem::forget(pool);
-    Ok(Reply::Done)
-}
-
 /// Burn's client panics if it cannot get those for its runtime, and a runtime is tried only once.
 fn check_spare_descriptors() -> io::Result<()> {
     /// Two runtimes, two listeners and two connections, with some to spare.
@@ -215,81 +192,4 @@ fn listen() -> io::Result<(TcpListener, SocketAddr)> {
 
 fn no_connection(error: impl Display) -> Error {
     Error::Members(format!("no loopback connection to its backend: {error}"))
-}
-
-type Handles<B> = HandleContainer<ShardedTensor<B>>;
-
-/// Takes all of an op's inputs: one that stayed in `handles` would leak.
-fn inputs<B: MemberBackend>(handles: &mut Handles<B>, op: &CustomOpIr) -> Vec<ShardedTensor<B>> {
-    let take = |input| handles.get_tensor_handle(input).handle;
-    op.inputs.iter().map(take).collect()
-}
-
-/// Passes a kernel on to the sharding backend, under that backend's tensor ids.
-fn forward<B: MemberBackend>(client: &MeshClient<B>, handles: &mut Handles<B>, op: &CustomOpIr) {
-    let mut inner = op.clone();
-    inner.inputs = inputs(handles, op)
-        .into_iter()
-        .map(ShardedTensor::into_ir)
-        .collect();
-    for output in &mut inner.outputs {
-        output.id = client.create_empty_handle();
-    }
-    let outputs = client.register(OperationIr::Custom(inner));
-    for (ir, tensor) in op.outputs.iter().zip(outputs) {
-        handles.register_handle(ir.id, tensor);
-    }
-}
-
-fn answer<B: MemberBackend>(
-    client: &MeshClient<B>,
-    mailbox: &Mailbox,
-    handles: &mut Handles<B>,
-    op: &CustomOpIr,
-) {
-    let mut inputs = inputs(handles, op);
-    let ticket = op.scalars[0].elem();
-    let Some(request) = mailbox.take(ticket) else {
-        return;
-    };
-    let reply = match request {
-        Request::Upload(data) => {
-            let tensor = client.register_tensor_data(data);
-            let placed = client.place(&tensor, Target::Weight);
-            handles.register_handle(op.outputs[0].id, tensor);
-            placed.map(|()| Reply::Done)
-        }
-        Request::Download => client.read(inputs.remove(0)).map(Reply::Data),
-        Request::Placement => client.placement(&inputs[0]).map(Reply::Placement),
-        Request::Place(target) => client.place(&inputs[0], target).map(|()| Reply::Done),
-        Request::Pieces => Ok(Reply::Pieces(
-            inputs.iter().map(|input| client.pieces(input)).collect(),
-        )),
-        Request::StartPool => start_pool(),
-        Request::Register(id, data) => {
-            return handles.register_handle(id, client.register_tensor_data(data));
-        }
-        Request::Send(parcel) => {
-            parcel.get_or_init(|| client.read(inputs.remove(0)));
-            return;
-        }
-        Request::Receive(id, parcel) => {
-            let tensor = match parcel.wait() {
-                Ok(data) => client.register_tensor_data(data.clone()),
-                Err(error) => client.register_failure(error),
-            };
-            return handles.register_handle(id, tensor);
-        }
-        Request::PlaceDeferredLater(targets) => {
-            for (tensor, target) in inputs.iter().zip(targets) {
-                if let Ok(Placement::Deferred) = client.placement(tensor) {
-                    let _ = client.place(tensor, target);
-                }
-            }
-            return;
-        }
-        Request::GeneratorLater(access) => return client.with_generator(access),
-        Request::PlaceLater(target) => return drop(client.place(&inputs[0], target)),
-    };
-    mailbox.answer(ticket, reply);
 }

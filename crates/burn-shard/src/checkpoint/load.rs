@@ -10,11 +10,11 @@ use serde::de::DeserializeOwned;
 
 use super::{
     convert::{loaded_dtype, loaded_scalar},
-    matching::{Mismatches, match_up},
-    snapshot::meshes,
+    matching::match_up,
+    snapshot::generators,
 };
 use crate::{
-    Error, Optimizer,
+    Error, Mismatches, Optimizer,
     optim::{Named, Rule, State},
     params::{Entry, Params, Role, checked_data},
     tensor::AnyTensor,
@@ -175,11 +175,11 @@ impl Checkpoint {
                 }
             }
             optimizer.state = state;
-            for (link, saved) in meshes(params).iter().zip(&self.manifest().random) {
-                link.control()?.set_generator(Generator {
+            for (generator, saved) in generators(params).iter().zip(&self.manifest().random) {
+                generator.set(Generator {
                     seed: saved.seed,
                     drawn: saved.drawn,
-                });
+                })?;
             }
         }
         Ok(mismatches)

@@ -1,60 +1,16 @@
 //! Which parameter of a checkpoint is which of a module.
 
-use std::{collections::HashMap, fmt};
+use std::collections::HashMap;
 
 use burn::tensor::DType;
 use burn_shard_format::{Manifest, ParamRecord};
 
 use super::convert::loaded_dtype;
 use crate::{
+    Mismatches,
     params::{Entry, Params, Role},
     tensor::AnyTensor,
 };
-
-/// The ways in which a checkpoint and a module differ, by name.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Mismatches {
-    /// In the module, but without a value in the checkpoint.
-    pub missing: Vec<String>,
-    /// In the checkpoint only.
-    pub unexpected: Vec<String>,
-    /// In both, with how their shapes, dtypes or ties differ.
-    pub misshapen: Vec<(String, String)>,
-}
-
-impl Mismatches {
-    /// Whether they do not differ.
-    pub fn is_empty(&self) -> bool {
-        *self == Self::default()
-    }
-}
-
-impl fmt::Display for Mismatches {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let quoted = |names: &[String]| {
-            names
-                .iter()
-                .map(|name| format!("`{name}`"))
-                .collect::<Vec<_>>()
-        };
-        let misshapen = self
-            .misshapen
-            .iter()
-            .map(|(name, how)| format!("`{name}` ({how})"))
-            .collect();
-        let kinds = [
-            ("missing", quoted(&self.missing)),
-            ("unexpected", quoted(&self.unexpected)),
-            ("misshapen", misshapen),
-        ];
-        let listed = kinds.iter().filter(|(_, names)| !names.is_empty());
-        let listed: Vec<_> = listed
-            .map(|(kind, names)| format!("{kind}: {}", names.join(", ")))
-            .collect();
-        f.write_str(&listed.join("; "))
-    }
-}
 
 /// The entries that have a record which fits, although it may lack its value, and what is left over.
 pub(super) fn match_up<'a>(

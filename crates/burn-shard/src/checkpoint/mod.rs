@@ -19,7 +19,6 @@ use burn_shard_format::Run;
 
 pub use export::Export;
 pub use load::{Checkpoint, FrozenSet};
-pub use matching::Mismatches;
 pub use snapshot::Snapshot;
 
 use crate::{Error, Optimizer};

@@ -1,4 +1,4 @@
-use std::{collections::HashMap, sync::Arc};
+use std::collections::HashMap;
 
 use burn::{
     module::Module,
@@ -18,9 +18,11 @@ use super::{
 };
 use crate::{
     Error, Optimizer, Placement,
-    bridge::{self, Link},
     params::{Params, Role},
-    tensor::AnyTensor,
+    tensor::{
+        AnyTensor,
+        site::{self, MeshGenerator},
+    },
 };
 
 /// The content of a checkpoint, as it is at one moment.
@@ -34,19 +36,17 @@ pub struct Snapshot {
     merges: HashMap<String, Merge>,
 }
 
-/// The meshes that a module is on, in the order of its parameters.
-pub(super) fn meshes(params: &Params) -> Vec<Arc<Link>> {
-    let mut links: Vec<Arc<Link>> = Vec::new();
-    for link in params
-        .entries
-        .iter()
-        .filter_map(|entry| bridge::find(&entry.device()))
-    {
-        if !links.iter().any(|other| Arc::ptr_eq(other, &link)) {
-            links.push(link);
+/// Those of the meshes that a module is on, in the order of its parameters.
+pub(super) fn generators(params: &Params) -> Vec<MeshGenerator> {
+    let mut generators = Vec::new();
+    for entry in &params.entries {
+        if let Some(generator) = MeshGenerator::of(&entry.device())
+            && !generators.contains(&generator)
+        {
+            generators.push(generator);
         }
     }
-    links
+    generators
 }
 
 fn value_key(name: &str) -> String {
@@ -95,8 +95,8 @@ impl Snapshot {
                 placements.next();
             }
         }
-        for link in meshes(params) {
-            let generator = link.control()?.generator();
+        for generator in generators(params) {
+            let generator = generator.get()?;
             snapshot.draft.manifest.random.push(RandomRecord {
                 seed: generator.seed,
                 drawn: generator.drawn,
@@ -245,19 +245,15 @@ impl Snapshot {
     ) -> Result<Vec<Option<Placement>>, Error> {
         let (mut placements, mut file_sizes) = (Vec::new(), Vec::new());
         for run in tensors.chunk_by(|(_, a), (_, b)| a.device() == b.device()) {
-            let link = bridge::find(&run[0].1.device());
-            let members = link.as_ref().map_or(1, |link| link.members.len());
+            let device = run[0].1.device();
+            let members = site::members(&device);
             file_sizes.resize(file_sizes.len().max(members), 0);
-            let all = run.iter().map(|(_, tensor)| tensor.0.clone());
-            let mut on_mesh = link
-                .map(|link| link.pieces(all.collect()))
-                .transpose()?
-                .map(Vec::into_iter);
+            let all = run.iter().map(|(_, tensor)| tensor.clone());
+            let mut on_mesh = site::pieces(&device, all)?.into_iter();
 
             for (key, tensor) in run {
-                let found = on_mesh.as_mut().and_then(Iterator::next).transpose();
-                let found = found
-                    .map_err(|error| Error::Execution(format!("`{key}`: {}", error.reason())))?;
+                let found = on_mesh.next().transpose();
+                let found = found.map_err(|error| Error::Execution(format!("`{key}`: {error}")))?;
                 placements.push(found.as_ref().map(|(placement, _)| placement.clone()));
                 self.add_tensor(group, key, tensor, found, &mut file_sizes[..members])?;
             }

@@ -4,7 +4,6 @@
 //! `f32` whatever their dtype. Like Burn's own ops, they panic if the shapes, the dtypes or the
 //! devices of their inputs do not fit.
 
-mod autodiff;
 mod recompute;
 
 use burn::{
@@ -13,12 +12,11 @@ use burn::{
 };
 use burn_shard_kernels::{Causal, Gradient, Kernel, reference};
 
-use autodiff::{attach, can_attach, context};
 pub use recompute::recompute;
 
 use crate::{
-    bridge,
-    tensor::{AnyTensor, run},
+    autodiff::{attach, can_attach, context},
+    tensor::{AnyTensor, run, site},
 };
 
 /// `x × weightᵀ`, for a weight that is kept as `[out, in]`. Unlike with `matmul` and `transpose`, the
@@ -44,7 +42,7 @@ pub fn project(x: Tensor<2>, weight: Tensor<2>) -> Tensor<2> {
 /// Burn's own does that.
 pub fn embedding(table: Tensor<2>, ids: Tensor<2, Int>) -> Tensor<3> {
     let (device, dtype) = (table.device(), table.dtype());
-    if dtype.size() >= 4 || !table.is_tracked() || bridge::find(&device).is_some() {
+    if dtype.size() >= 4 || !table.is_tracked() || site::is_mesh(&device) {
         return module::embedding(table, ids);
     }
     module::embedding(table.cast(FloatDType::F32), ids).cast(dtype)
@@ -199,20 +197,6 @@ pub fn linear_cross_entropy(
         .float()
         .mask_fill(targets.clone().lower_scalar(0), 0.0);
     losses.mask_fill(targets.greater_equal_scalar(classes as f64), f32::NAN)
-}
-
-/// The weight, with a gradient that is zero where the mask is true.
-pub(crate) fn mask_gradient(weight: AnyTensor, mask: &AnyTensor) -> AnyTensor {
-    if !weight.is_tracked() {
-        return weight;
-    }
-    let (value, mask) = (weight.clone().plain(), mask.clone());
-    if !can_attach(&weight.device()) {
-        return weight.replace_where(&mask, value);
-    }
-    attach(&[weight], value, move |grad, _| {
-        vec![Some(grad.zero_where(Some(&mask)))]
-    })
 }
 
 /// A kernel whose backward kernel takes its inputs and the output's gradient.

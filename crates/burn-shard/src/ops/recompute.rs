@@ -6,12 +6,10 @@ use burn::{
 };
 use burn_shard_backend::Generator;
 
-use super::autodiff::{attach, can_attach};
 use crate::{
-    bridge::{self, Link},
-    params::{Params, Role},
-    perturb::RunningStates,
-    tensor::AnyTensor,
+    autodiff::{attach, can_attach},
+    params::{Params, Role, RunningStates},
+    tensor::{AnyTensor, site::MeshGenerator},
 };
 
 /// Runs a block without keeping its activations, and runs it again in the backward pass.
@@ -137,21 +135,21 @@ fn with_weights<M: Module>(block: &M, values: &[AnyTensor]) -> M {
 
 /// A point in a device's random draws.
 enum Draws {
-    Mesh(Arc<Link>, Arc<Mutex<Generator>>),
+    Mesh(MeshGenerator, Arc<Mutex<Generator>>),
     /// Burn cannot read a plain device's generator, so it is seeded from its own next draw.
     Plain(Device, u64),
 }
 
 impl Draws {
     fn mark(device: &Device) -> Self {
-        match bridge::find(device) {
-            Some(link) => {
+        match MeshGenerator::of(device) {
+            Some(generator) => {
                 let mark = Arc::<Mutex<Generator>>::default();
                 let slot = mark.clone();
-                link.with_generator_later(move |now| {
+                generator.access_later(move |now| {
                     *slot.lock().unwrap_or_else(PoisonError::into_inner) = *now
                 });
-                Self::Mesh(link, mark)
+                Self::Mesh(generator, mark)
             }
             None => {
                 let seed = next_seed(device);
@@ -163,10 +161,10 @@ impl Draws {
 
     fn replay<R>(&self, run: impl FnOnce() -> R) -> R {
         match self {
-            Self::Mesh(link, mark) => {
+            Self::Mesh(generator, mark) => {
                 let swap = || {
                     let mark = mark.clone();
-                    link.with_generator_later(move |now| {
+                    generator.access_later(move |now| {
                         std::mem::swap(
                             now,
                             &mut mark.lock().unwrap_or_else(PoisonError::into_inner),

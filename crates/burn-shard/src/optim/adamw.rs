@@ -1,6 +1,5 @@
 use burn_shard_kernels::AdamWStep;
 
-use super::{Optimizer, Rule};
 use crate::{Error, error::require};
 
 /// AdamW (Loshchilov and Hutter, 2019) as one fused kernel per weight, with PyTorch's arithmetic.
@@ -55,11 +54,6 @@ impl AdamWConfig {
             weight_decay,
             ..self
         }
-    }
-
-    /// An optimizer with no state yet and no clip.
-    pub fn init(&self) -> Optimizer {
-        Optimizer::with_rule(Rule::Fused(*self))
     }
 
     pub(super) fn validate(&self) -> Result<(), Error> {

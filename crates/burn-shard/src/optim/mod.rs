@@ -35,6 +35,13 @@ pub struct Optimizer {
     loss: Option<f64>,
 }
 
+impl AdamWConfig {
+    /// An optimizer with no state yet and no clip.
+    pub fn init(&self) -> Optimizer {
+        Optimizer::with_rule(Rule::Fused(*self))
+    }
+}
+
 impl Optimizer {
     /// Drives one of Burn's optimizers, or your own: `Optimizer::new(SgdConfig::new().build())`.
     pub fn new<O: burn::optim::Optimizer>(optimizer: O) -> Self {

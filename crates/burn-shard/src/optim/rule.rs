@@ -12,8 +12,8 @@ use burn_shard_kernels::{Kernel, reference::accumulator};
 
 use super::AdamWConfig;
 use crate::{
-    Error, bridge,
-    tensor::{AnyTensor, run},
+    Error,
+    tensor::{AnyTensor, run, site},
 };
 
 const MOMENTS: [&str; 2] = ["moment_1", "moment_2"];
@@ -260,7 +260,7 @@ impl Values {
 /// Burn's optimizers read their state with `into_data`, and would panic at its limit.
 fn check_size(shape: &[usize], device: &Device) -> Result<(), Error> {
     const MAX_ELEMENTS: usize = (1 << 28) - (1 << 12);
-    if shape.iter().product::<usize>() > MAX_ELEMENTS && bridge::find(device).is_some() {
+    if shape.iter().product::<usize>() > MAX_ELEMENTS && site::is_mesh(device) {
         let reason =
             "one of Burn's optimizers cannot take 1 GiB of state off a mesh; the fused AdamW can";
         return Err(Error::InvalidArgument(reason.to_owned()));

@@ -10,7 +10,7 @@ use burn::{
 
 use super::{
     notes::{self, Notes},
-    overlay::Overlay,
+    overlay::{Overlay, Slot},
 };
 use crate::tensor::AnyTensor;
 
@@ -31,16 +31,6 @@ impl Field {
         update(&mut self.notes);
         self.param.write_notes(self.notes.clone());
     }
-}
-
-/// What a `Param` has as its one reparameterization.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Slot {
-    Free,
-    Overlay,
-    Lora,
-    /// One that we do not know, by name.
-    Other(String),
 }
 
 pub(crate) trait AnyParam: Any + Send {

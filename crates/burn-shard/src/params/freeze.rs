@@ -12,7 +12,7 @@ use super::{Entry, Params, Part, Role, Slot, checked_data};
 use crate::{Error, tensor::AnyTensor};
 
 impl Params {
-    pub(super) fn set_group_frozen(
+    pub(crate) fn set_group_frozen(
         &mut self,
         group: &ParamGroup,
         frozen: bool,
@@ -28,7 +28,7 @@ impl Params {
         Ok(())
     }
 
-    pub(super) fn set_part_frozen(&mut self, part: &Part, frozen: bool) -> Result<(), Error> {
+    pub(crate) fn set_part_frozen(&mut self, part: &Part, frozen: bool) -> Result<(), Error> {
         let index = self.entry_of(part)?;
         let located = part.in_value(&self.entries[index])?;
         let (shape, host) = (located.shape(), Device::flex());
@@ -40,7 +40,7 @@ impl Params {
         self.set_frozen_set(index, set.download()?)
     }
 
-    pub(super) fn freeze_where(&mut self, name: &str, mask: TensorData) -> Result<(), Error> {
+    pub(crate) fn freeze_where(&mut self, name: &str, mask: TensorData) -> Result<(), Error> {
         let index = self.find(name)?;
         let (entry, old) = (&self.entries[index], self.entries[index].frozen_set()?);
         let mask =

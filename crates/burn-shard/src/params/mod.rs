@@ -5,10 +5,11 @@ mod constants;
 mod field;
 mod freeze;
 mod moves;
-mod named;
 mod notes;
 mod overlay;
 mod part;
+mod policy;
+mod running;
 mod select;
 mod slots;
 mod table;
@@ -21,14 +22,15 @@ use burn::{
     tensor::{DType, Device},
 };
 
-pub(crate) use field::{AnyParam, Field, Slot};
-pub use moves::Policy;
-pub(crate) use moves::shard;
-pub use named::NamedParams;
-pub(crate) use overlay::PerUse;
+pub(crate) use field::{AnyParam, Field};
+pub(crate) use moves::{move_all, shard};
+pub(crate) use overlay::{PerUse, Slot};
 pub use part::Part;
 pub(crate) use part::checked_data;
+pub use policy::Policy;
+pub(crate) use running::RunningStates;
 pub use table::{ParamInfo, ParamTable};
+pub(crate) use view::Constants;
 pub use view::View;
 
 use crate::{Error, tensor::AnyTensor};
@@ -78,7 +80,7 @@ impl Params {
     }
 
     /// With an entry for each field, tied or not.
-    fn with_notes<M: Module>(module: &M) -> Result<Self, Error> {
+    pub fn with_notes<M: Module>(module: &M) -> Result<Self, Error> {
         let mut params = Self::of_fields(module);
         for entry in &mut params.entries {
             entry.fields[0].notes = entry.fields[0].param.read_notes();

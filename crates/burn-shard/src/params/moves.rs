@@ -6,29 +6,11 @@ use burn::{
 };
 use burn_shard_backend::Target;
 
-use super::{Entry, Params, Role, walk};
-use crate::{Error, Placement, bridge, tensor::AnyTensor};
-
-/// What the members of a mesh keep of a weight. Its gradient and its optimizer state are in slices
-/// under either policy.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Policy {
-    /// A slice each, gathered for every use (ZeRO-3).
-    #[default]
-    Stored,
-    /// All of it, gathered once after each update (ZeRO-2).
-    Whole,
-}
-
-impl Policy {
-    fn target(self) -> Target {
-        match self {
-            Self::Stored => Target::Weight,
-            Self::Whole => Target::Exact(Placement::Replicated),
-        }
-    }
-}
+use super::{Entry, Params, Policy, Role, walk};
+use crate::{
+    Error, Placement,
+    tensor::{AnyTensor, site},
+};
 
 impl Entry {
     /// Whether it is on a mesh as a whole matrix. A vector is replicated under either policy.
@@ -43,7 +25,7 @@ impl Entry {
     }
 
     pub(crate) fn set_policy(&mut self, mut policy: Policy) {
-        if bridge::find(&self.device()).is_some() {
+        if site::is_mesh(&self.device()) {
             self.value().place(policy.target());
         } else {
             policy = Policy::default();
@@ -87,7 +69,7 @@ impl Params {
     ) -> Result<(), Error> {
         for entry in indices.iter().map(|index| &self.entries[*index]) {
             entry.check_frozen_together()?;
-            if !matches!(entry.dtype(), DType::QFloat(_)) || bridge::find(device).is_some() {
+            if !matches!(entry.dtype(), DType::QFloat(_)) || site::is_mesh(device) {
                 AnyTensor::check_dtype(entry.dtype(), device)
                     .map_err(|error| entry.error(error))?;
             }
@@ -100,11 +82,11 @@ impl Params {
         })
     }
 
-    pub(super) fn move_group(&mut self, group: &ParamGroup, device: &Device) -> Result<(), Error> {
+    pub(crate) fn move_group(&mut self, group: &ParamGroup, device: &Device) -> Result<(), Error> {
         self.move_entries(&self.select(group)?, device, None)
     }
 
-    pub(super) fn set_policy(&mut self, group: &ParamGroup, policy: Policy) -> Result<(), Error> {
+    pub(crate) fn set_policy(&mut self, group: &ParamGroup, policy: Policy) -> Result<(), Error> {
         let selected = self.select_weights(group)?;
         selected
             .into_iter()
@@ -118,17 +100,14 @@ impl Params {
         let is_at_rest = |entry: &&Entry| entry.role != Role::Running && entry.is_initialized();
         let entries: Vec<_> = self.entries.iter().filter(is_at_rest).collect();
         for run in entries.chunk_by(|a, b| a.device() == b.device()) {
-            if let Some(link) = bridge::find(&run[0].device()) {
-                let home =
-                    |entry: &&Entry| (entry.value().0, entry.fields[0].notes.policy.target());
-                link.place_deferred_later(run.iter().map(home).collect());
-            }
+            let home = |entry: &&Entry| (entry.value(), entry.fields[0].notes.policy.target());
+            site::place_deferred(&run[0].device(), run.iter().map(home));
         }
     }
 }
 
 /// Moves everything. Without a policy, each weight keeps its own.
-pub(super) fn move_all<M: Module>(
+pub(crate) fn move_all<M: Module>(
     module: &mut M,
     device: &Device,
     policy: Option<Policy>,

@@ -12,14 +12,23 @@ use burn::{
 };
 use burn_shard_kernels::{Kernel, Noise};
 
-use super::Slot;
 use crate::{
-    ops,
+    autodiff::{attach, can_attach},
     tensor::{AnyTensor, run},
 };
 
 /// The last part of a mask's path.
 pub(super) const NAME: &str = "frozen_elements";
+
+/// What a `Param` has as its one reparameterization.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Slot {
+    Free,
+    Overlay,
+    Lora,
+    /// One that we do not know, by name.
+    Other(String),
+}
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Overlay {
@@ -66,7 +75,7 @@ impl Reparameterization for Overlay {
         let mask = self.mask.as_ref().map(|(_, mask)| mask);
         let mut weight = base.into();
         if let Some(mask) = mask {
-            weight = ops::mask_gradient(weight, mask);
+            weight = mask_gradient(weight, mask);
         }
         for step in &self.per_use {
             weight = step.apply(weight, mask);
@@ -199,4 +208,18 @@ impl<I: Iterator<Item = (Slot, Overlay)>> Reparameterizer for Installer<I> {
         }
         (param, None)
     }
+}
+
+/// The weight, with a gradient that is zero where the mask is true.
+fn mask_gradient(weight: AnyTensor, mask: &AnyTensor) -> AnyTensor {
+    if !weight.is_tracked() {
+        return weight;
+    }
+    let (value, mask) = (weight.clone().plain(), mask.clone());
+    if !can_attach(&weight.device()) {
+        return weight.replace_where(&mask, value);
+    }
+    attach(&[weight], value, move |grad, _| {
+        vec![Some(grad.zero_where(Some(&mask)))]
+    })
 }

@@ -4,7 +4,10 @@ use burn::tensor::{DType, TensorData};
 use burn_shard_backend::weight_placement;
 
 use super::{Entry, Params};
-use crate::{Error, Partition, Placement, bridge, tensor::AnyTensor};
+use crate::{
+    Error, Partition, Placement,
+    tensor::{AnyTensor, site},
+};
 
 /// A parameter by its name, or some of it. A name alone converts into the whole.
 ///
@@ -153,6 +156,11 @@ impl Part {
                 ));
             }
             if let Some(slices) = slices {
+                if slices.sequence_dim().is_some() {
+                    return fail(format!(
+                        "it is cut {slices}, so a member holds no one block"
+                    ));
+                }
                 narrow(
                     slices.dim(),
                     slices
@@ -171,7 +179,7 @@ impl Part {
 }
 
 fn members(entry: &Entry) -> usize {
-    bridge::find(&entry.device()).map_or(1, |link| link.members.len())
+    site::members(&entry.device())
 }
 
 impl Located {

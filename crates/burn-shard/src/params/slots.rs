@@ -11,7 +11,10 @@ use burn::{
     tensor::{DType, Device, Tensor},
 };
 
-use super::{Params, Role, Slot, overlay, walk::REPARAMETERIZATION};
+use super::{Params, Role, Slot, overlay};
+
+/// The container type under which Burn visits a reparameterization.
+pub(super) const REPARAMETERIZATION: &str = "Reparameterization";
 
 /// Whether the module has no reparameterization that we could not put back.
 pub(super) fn can_vacate(params: &Params) -> bool {

@@ -6,7 +6,7 @@ use burn::{
 };
 
 use super::{Entry, Params, Role};
-use crate::{Error, Placement, bridge};
+use crate::{Error, Placement, tensor::site};
 
 /// A module's weights and buffers, in its order. It prints as a table, and dereferences to a slice.
 #[derive(Clone, Debug, PartialEq)]
@@ -48,17 +48,14 @@ impl ParamInfo {
             .transpose()?
             .flatten();
         let bytes = (entry.elements() * dtype.size()) as u64;
-        let members = bridge::find(&entry.device()).map_or(1, |link| link.members.len());
+        let members = site::members(&entry.device());
         let member_bytes = match placement
             .as_ref()
             .map(|placement| (placement, placement.partition()))
         {
             Some((_, Some(slices))) => {
-                let row = bytes / entry.shape[slices.dim()] as u64;
-                slices
-                    .ranges()
-                    .map(|rows| rows.len() as u64 * row)
-                    .collect()
+                let elements = slices.elements(&entry.shape);
+                elements.map(|held| (held * dtype.size()) as u64).collect()
             }
             Some((Placement::Deferred, _)) => vec![0; members],
             _ => vec![bytes * u64::from(is_initialized); members],
@@ -117,7 +114,7 @@ impl ParamInfo {
 }
 
 impl ParamTable {
-    pub(super) fn of(params: &Params) -> Result<Self, Error> {
+    pub(crate) fn of(params: &Params) -> Result<Self, Error> {
         params
             .entries
             .iter()

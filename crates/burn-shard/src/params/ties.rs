@@ -16,7 +16,7 @@ use crate::Error;
 
 impl Params {
     /// Makes one entry of the fields of each tie. Before, each field is an entry.
-    pub(super) fn join_ties(self) -> Result<Self, Error> {
+    pub fn join_ties(self) -> Result<Self, Error> {
         let mut joined = Self::default();
         let mut indices = HashMap::new();
         for entry in self.entries {
@@ -42,7 +42,7 @@ impl Params {
     }
 
     /// Takes each field as an entry.
-    pub(super) fn tie(&mut self, source: &str, other: &str) -> Result<(), Error> {
+    pub(crate) fn tie(&mut self, source: &str, other: &str) -> Result<(), Error> {
         let indices = [self.find(source)?, self.find(other)?];
         let Ok([source, other]) = self.entries.get_disjoint_mut(indices) else {
             return Err(Error::param(source, "it cannot be tied to itself"));
@@ -69,7 +69,7 @@ impl Params {
     }
 
     /// Takes each field as an entry.
-    pub(super) fn untie(&mut self, group: &ParamGroup) -> Result<(), Error> {
+    pub(crate) fn untie(&mut self, group: &ParamGroup) -> Result<(), Error> {
         let mut selected = self.select(group)?;
         selected.retain(|index| self.entries[*index].role != Role::Running);
         let mut new_ids = HashMap::new();

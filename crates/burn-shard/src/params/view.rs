@@ -10,7 +10,10 @@ use super::{
     slots::{self, FetchingAdapter},
     walk,
 };
-use crate::{Error, bridge, tensor::AnyTensor};
+use crate::{
+    Error,
+    tensor::{AnyTensor, site},
+};
 
 /// A module whose weights are converted each time that they are used. It dereferences to the
 /// module's own type, and its gradients are those of the module that it borrows.
@@ -32,7 +35,7 @@ impl<M> Deref for View<'_, M> {
 
 /// What a view in another precision does about float fields that are no parameters.
 #[derive(PartialEq)]
-pub(super) enum Constants {
+pub(crate) enum Constants {
     Refuse,
     Leave,
 }
@@ -45,7 +48,7 @@ impl<'a, M: Module> View<'a, M> {
         }
     }
 
-    pub(super) fn in_precision(
+    pub(crate) fn in_precision(
         module: &'a M,
         dtype: FloatDType,
         constants: Constants,
@@ -79,7 +82,7 @@ impl<'a, M: Module> View<'a, M> {
         Ok(Self::new(params.into_clone_of(module)))
     }
 
-    pub(super) fn on_device(module: &'a M, device: &Device) -> Result<Self, Error> {
+    pub(crate) fn on_device(module: &'a M, device: &Device) -> Result<Self, Error> {
         let mut params = Params::of_fields(module);
         let mut view = walk::hollow(module.clone(), &params.ids(Role::Running));
         let can_vacate = slots::can_vacate(&params);
@@ -115,7 +118,7 @@ fn warn_of_narrow_sums(entry: &Entry, dtype: FloatDType) {
         && entry.is_trainable()
         && DType::from(dtype).size() < 4
         && entry.device().is_autodiff()
-        && bridge::find(&entry.device()).is_none()
+        && !site::is_mesh(&entry.device())
     {
         WARNING.call_once(|| {
             log::warn!(

@@ -8,11 +8,9 @@ use burn::{
 use super::{
     Entry, Field, Params, Role, Slot,
     field::{Typed, is_trainable, true_shape},
-    overlay, slots,
+    overlay,
+    slots::{self, REPARAMETERIZATION},
 };
-
-/// The container type under which Burn visits a reparameterization.
-pub(super) const REPARAMETERIZATION: &str = "Reparameterization";
 
 /// Makes an entry of each field.
 pub(super) fn collect<M: Module>(module: &M) -> Params {

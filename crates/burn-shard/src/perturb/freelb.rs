@@ -4,8 +4,7 @@ use burn::{
 };
 use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus};
 
-use super::RunningStates;
-use crate::{Error, Gradients, download, error::require, upload};
+use crate::{Error, Gradients, download, error::require, params::RunningStates, upload};
 
 /// FreeLB (Zhu et al., 2020): several passes with a growing offset on the embedded inputs, whose
 /// gradients are averaged. No weight moves.

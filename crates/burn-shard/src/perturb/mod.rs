@@ -17,7 +17,7 @@ pub use mezo::{Mezo, MezoStep};
 
 use crate::{
     Error, Part,
-    params::{Params, Role, checked_data},
+    params::{Params, RunningStates, checked_data},
     tensor::AnyTensor,
 };
 
@@ -68,11 +68,10 @@ impl<'a, M: Module> Perturbed<'a, M> {
                 let moved = located
                     .of(old.clone())
                     .plus(AnyTensor::upload(delta, &old.device())?);
-                let new = located.replace(old.clone(), moved);
-                let new = entry
-                    .mask()
-                    .into_iter()
-                    .fold(new, |new, mask| new.replace_where(mask, old.clone()));
+                let mut new = located.replace(old.clone(), moved);
+                if let Some(mask) = entry.mask() {
+                    new = new.replace_where(mask, old);
+                }
                 entry.replace(new)?;
             }
         }
@@ -91,41 +90,6 @@ impl<M: Module> Deref for Perturbed<'_, M> {
 impl<M: Module> Drop for Perturbed<'_, M> {
     fn drop(&mut self) {
         self.running.restore(self.clean);
-    }
-}
-
-/// The values of a module's running statistics. Its clones share them, so an extra pass over any
-/// clone changes them.
-#[derive(Debug)]
-pub(crate) struct RunningStates(Vec<AnyTensor>);
-
-impl RunningStates {
-    pub fn of<M: Module>(module: &M) -> Self {
-        Self::in_params(&Params::of_fields(module))
-    }
-
-    fn in_params(params: &Params) -> Self {
-        let running = params
-            .entries
-            .iter()
-            .filter(|entry| entry.role == Role::Running);
-        Self(running.map(|entry| entry.value()).collect())
-    }
-
-    pub fn restore<M: Module>(&self, module: &mut M) {
-        if self.0.is_empty() {
-            return;
-        }
-        let _ = Params::of_fields(module).edit_in(module, |params| {
-            let running = params
-                .entries
-                .iter_mut()
-                .filter(|entry| entry.role == Role::Running);
-            running
-                .zip(&self.0)
-                .for_each(|(entry, value)| entry.set(value.clone(), &entry.device()));
-            Ok(())
-        });
     }
 }
 

@@ -17,19 +17,21 @@ use crate::{cube::fault, noise::mix};
 pub(super) type Host = burn_flex::Flex;
 
 /// What is checked apart, because other code runs for it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum FastPath {
     Cublas(DType),
     Flash { dtype: DType, width: usize },
-    Nccl { to: usize },
+    Copy { to: usize },
+    Collectives(Vec<usize>),
 }
 
 impl FastPath {
-    fn instead(self) -> &'static str {
+    fn instead(&self) -> &'static str {
         match self {
             Self::Cublas(_) => "these products take CubeCL's kernels",
             Self::Flash { .. } => "this attention runs in blocks",
-            Self::Nccl { .. } => "these copies go through the host",
+            Self::Copy { .. } => "these copies go through the host",
+            Self::Collectives(_) => "these devices copy in pairs",
         }
     }
 }
@@ -45,7 +47,8 @@ impl fmt::Display for FastPath {
                     dtype.name()
                 )
             }
-            Self::Nccl { to } => write!(f, "NCCL's copy to cuda:{to}"),
+            Self::Copy { to } => write!(f, "NCCL's copy to cuda:{to}"),
+            Self::Collectives(devices) => write!(f, "NCCL's group of {devices:?}"),
         }
     }
 }
@@ -60,19 +63,21 @@ pub(super) fn passes(
         LazyLock::new(Mutex::default);
 
     let mut verdicts = VERDICTS.lock().unwrap_or_else(PoisonError::into_inner);
-    *verdicts.entry((device.clone(), path)).or_insert_with(|| {
-        let outcome = catch_unwind(AssertUnwindSafe(check));
-        let Err(reason) = outcome.unwrap_or_else(|_| Err("it panicked".to_owned())) else {
-            return true;
-        };
-        let reason: Vec<_> = reason.lines().map(str::trim).take(8).collect();
-        log::warn!(
-            "{path} failed its check on {device:?}, so {}, which is slower: {}",
-            path.instead(),
-            reason.join(" ")
-        );
-        false
-    })
+    *verdicts
+        .entry((device.clone(), path.clone()))
+        .or_insert_with(|| {
+            let outcome = catch_unwind(AssertUnwindSafe(check));
+            let Err(reason) = outcome.unwrap_or_else(|_| Err("it panicked".to_owned())) else {
+                return true;
+            };
+            let reason: Vec<_> = reason.lines().map(str::trim).take(8).collect();
+            log::warn!(
+                "{path} failed its check on {device:?}, so {}, which is slower: {}",
+                path.instead(),
+                reason.join(" ")
+            );
+            false
+        })
 }
 
 /// The same numbers between -1 and 1 on the device, and in `f64` on the host.

@@ -21,7 +21,7 @@ pub(super) fn prepare(devices: &[CubeDevice]) {
             flash::serves(device, DType::BF16, USUAL_WIDTH);
         }
         for other in devices.iter().filter(|other| *other != device) {
-            nccl::serves(device, other);
+            nccl::copies::serves(device, other);
         }
     }
 }

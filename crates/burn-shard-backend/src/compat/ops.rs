@@ -1,4 +1,6 @@
-//! Ops that Burn 0.22.1 sends in a form that a member would get wrong.
+//! Ops that Burn sends in a form that a member would get wrong.
+//!
+//! Seen in Burn 0.22.1. Each case ends with the first version that sends the op as it is made here.
 
 use burn_backend::DType;
 use burn_ir::{BaseOperationIr, FloatOperationIr, OperationIr, TensorStatus, UnaryOpIr};

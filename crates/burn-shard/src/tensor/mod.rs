@@ -5,16 +5,14 @@ use std::ops::Range;
 
 use burn::{
     backend::{
-        BackendTensor, Dispatch, DispatchDevice, DispatchKindConversion, DispatchTensor, Flex,
-        Scalar, TensorMetadata,
+        Dispatch, DispatchTensor, Scalar, TensorMetadata,
         ops::{BoolTensorOps, FloatTensorOps, IntTensorOps},
     },
-    tensor::{Bool, DType, Device, Int, Slice, Tensor, TensorData, kind::Basic},
+    tensor::{Bool, DType, Device, Int, Slice, Tensor, kind::Basic},
 };
-use burn_shard_backend::{Placement, Target};
-use burn_shard_kernels::{Kernel, Kernels, reference};
+use burn_shard_kernels::Kernel;
 
-use crate::{Error, bridge};
+use crate::Error;
 
 /// Calls a method of `Tensor` that does not look at the rank.
 macro_rules! by_kind {
@@ -33,6 +31,11 @@ macro_rules! by_kind {
     }};
 }
 
+// After the macro, which it uses.
+pub(crate) mod site;
+
+pub(crate) use site::run;
+
 #[derive(Clone, Debug)]
 pub(crate) struct AnyTensor(pub DispatchTensor);
 
@@ -43,37 +46,6 @@ impl<const D: usize, K: Basic> From<Tensor<D, K>> for AnyTensor {
 }
 
 impl AnyTensor {
-    /// Makes a tensor without autodiff. On a mesh it has a weight's placement.
-    pub fn upload(mut data: TensorData, device: &Device) -> Result<Self, Error> {
-        let device = device.clone().without_autodiff();
-        Self::check_dtype(data.dtype(), &device)?;
-        if data.dtype().is_bool() {
-            // Devices store booleans in different ways.
-            data = data.convert_dtype(device.settings().bool_dtype.into());
-        }
-        Ok(Self(match (bridge::find(&device), data.dtype()) {
-            (Some(link), _) => link.upload(data)?,
-            (None, DType::Bool(_)) => Dispatch::bool_from_data(data, device.as_dispatch()),
-            (None, dtype) if dtype.is_float() => {
-                Dispatch::float_from_data(data, device.as_dispatch())
-            }
-            (None, _) => Dispatch::int_from_data(data, device.as_dispatch()),
-        }))
-    }
-
-    /// Some devices compute wrong values, without an error, in a dtype that they lack.
-    pub fn check_dtype(dtype: DType, device: &Device) -> Result<(), Error> {
-        let reason = match dtype {
-            DType::QFloat(_) if bridge::find(device).is_some() => {
-                "a mesh holds no quantized tensors".into()
-            }
-            DType::QFloat(_) => "quantized tensors are not supported".into(),
-            _ if dtype.is_bool() || device.supports_dtype(dtype) => return Ok(()),
-            _ => format!("the device does not support {dtype:?}"),
-        };
-        Err(Error::InvalidArgument(reason))
-    }
-
     pub fn zeros(shape: &[usize], dtype: DType, device: &Device) -> Self {
         let device = device.clone().without_autodiff();
         Self(Dispatch::float_zeros(
@@ -126,29 +98,6 @@ impl AnyTensor {
         }
     }
 
-    pub fn download(&self) -> Result<TensorData, Error> {
-        let tensor = self.clone().plain();
-        match bridge::find(&tensor.device()) {
-            Some(link) => link.download(tensor.0),
-            None => Ok(by_kind!(tensor, |tensor| tensor.try_into_data())?),
-        }
-    }
-
-    /// The value on a device, without autodiff. To or from a mesh it takes the side channel.
-    pub fn on(&self, device: &Device) -> Result<Self, Error> {
-        let (tensor, device) = (self.clone().plain(), device.clone().without_autodiff());
-        if tensor.device() == device {
-            Ok(tensor)
-        } else if bridge::find(&device)
-            .or_else(|| bridge::find(&tensor.device()))
-            .is_some()
-        {
-            Self::upload(tensor.download()?, &device)
-        } else {
-            Ok(by_kind!(tensor, |tensor| tensor.to_device(&device).into()))
-        }
-    }
-
     /// Whether two tensors of one shape and device, without autodiff, have the same elements.
     pub fn equals(&self, other: &Self) -> Result<bool, Error> {
         if self.dtype() != other.dtype() {
@@ -168,44 +117,6 @@ impl AnyTensor {
         );
         let all = Self(Dispatch::bool_all(is_same)).download()?;
         Ok(all.iter::<bool>().all(|is_same| is_same))
-    }
-
-    /// It reads no element, and may miss a clone.
-    fn is_clone_of(&self, other: &Self) -> bool {
-        if bridge::find(&self.device()).is_some() {
-            return bridge::id_of(self.0.clone()) == bridge::id_of(other.0.clone());
-        }
-        let on_flex = |tensor: &Self| {
-            <DispatchTensor as DispatchKindConversion<Flex>>::try_into_backend(tensor.0.clone())
-        };
-        match (on_flex(self), on_flex(other)) {
-            (Ok(BackendTensor::Float(own)), Ok(BackendTensor::Float(other))) => {
-                std::ptr::eq(own.bytes(), other.bytes()) && own.layout() == other.layout()
-            }
-            _ => false,
-        }
-    }
-
-    /// Where it is, if it is on a mesh.
-    pub fn placement(&self) -> Result<Option<Placement>, Error> {
-        let link = bridge::find(&self.device());
-        link.map(|link| link.placement(self.clone().plain().0))
-            .transpose()
-    }
-
-    /// Moves it between the members, if it is on a mesh, without waiting for that.
-    pub fn place(&self, target: Target) {
-        if let Some(link) = bridge::find(&self.device()) {
-            link.place_later(self.clone().plain().0, target);
-        }
-    }
-
-    /// Puts it where the weight that it replaces was.
-    pub fn place_as(&self, placement: Option<Placement>) {
-        self.place(match placement {
-            None | Some(Placement::Deferred) => Target::Weight,
-            Some(placement) => Target::Exact(placement),
-        });
     }
 
     pub fn slice(self, ranges: &[Range<usize>]) -> Self {
@@ -275,32 +186,4 @@ pub(crate) fn read_numbers(numbers: Vec<Tensor<1>>) -> Result<Vec<f64>, Error> {
         );
     }
     Ok(values)
-}
-
-/// Runs a fused op on float tensors of one device, without autodiff.
-pub(crate) fn run(kernel: Kernel, inputs: impl IntoIterator<Item = AnyTensor>) -> Vec<AnyTensor> {
-    let inputs: Vec<_> = inputs.into_iter().map(|input| input.0).collect();
-    let outputs = match inputs[0].device() {
-        DispatchDevice::Flex(_) => run_on::<Flex>(kernel, inputs),
-        #[cfg(feature = "cube")]
-        DispatchDevice::Cube(_) => run_on::<burn::backend::Cube>(kernel, inputs),
-        device => match bridge::find(&Device::new(device)) {
-            Some(link) => link.run(kernel, inputs),
-            None => reference::run::<Dispatch>(&kernel, inputs),
-        },
-    };
-    outputs.into_iter().map(AnyTensor).collect()
-}
-
-fn run_on<B: Kernels>(kernel: Kernel, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor>
-where
-    DispatchTensor: DispatchKindConversion<B>,
-{
-    let unwrap = |tensor| match DispatchTensor::try_into_backend(tensor) {
-        Ok(BackendTensor::Float(tensor)) => tensor,
-        _ => unreachable!("the inputs are plain float tensors of one device"),
-    };
-    let outputs = B::run_kernel(&kernel, inputs.into_iter().map(unwrap).collect());
-    let wrap = |tensor| DispatchTensor::from_backend(BackendTensor::Float(tensor));
-    outputs.into_iter().map(wrap).collect()
 }

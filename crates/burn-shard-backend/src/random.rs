@@ -7,7 +7,7 @@ use burn_backend::{DType, Distribution, Element, ElementConversion, TensorData, 
 use burn_shard_kernels::{Mask, split_mix};
 use rayon::prelude::*;
 
-use crate::placement::Region;
+use crate::region::Region;
 
 /// A stream of keys, or of any other 64-bit values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,7 +40,7 @@ impl Generator {
 }
 
 /// The region of a Bernoulli tensor, in the form in which a device can draw the same values.
-pub(super) fn mask(key: u64, chance: f64, shape: &[usize], region: &Region) -> Mask {
+pub(crate) fn mask(key: u64, chance: f64, shape: &[usize], region: &Region) -> Mask {
     let mut runs = region.runs(shape);
     let first = runs.next().unwrap_or_default();
     Mask {
@@ -52,7 +52,7 @@ pub(super) fn mask(key: u64, chance: f64, shape: &[usize], region: &Region) -> M
     }
 }
 
-pub(super) fn draw(
+pub(crate) fn draw(
     key: u64,
     distribution: Distribution,
     shape: &[usize],

@@ -9,9 +9,8 @@ use burn_backend::TensorData;
 use burn_shard_kernels::MemberBackend;
 
 use crate::{
-    host,
     member::{Member, Shard},
-    placement::Region,
+    region::Region,
 };
 
 /// By member, the region that it last asked for.
@@ -23,7 +22,7 @@ impl<B: MemberBackend> Uploads<B> {
     }
 
     pub fn get(&self, data: &TensorData, member: &Member<B>, region: &Region) -> Shard<B> {
-        let upload = || member.upload(host::cut(data, region));
+        let upload = || member.upload(region.cut(data));
         // On the CPU an upload is a copy, which the op that it is for can write over.
         if B::SYNCHRONOUS {
             return upload();

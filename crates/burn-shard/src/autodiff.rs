@@ -27,7 +27,7 @@ type Derivative = Box<dyn FnOnce(AnyTensor, &[bool]) -> Vec<Option<AnyTensor>> +
 
 /// Whether [`attach`] works here. It must name the backend, and cannot name those that only another
 /// crate has switched on.
-pub(super) fn can_attach(device: &Device) -> bool {
+pub(crate) fn can_attach(device: &Device) -> bool {
     match device.clone().without_autodiff().as_dispatch() {
         DispatchDevice::Flex(_) | DispatchDevice::Remote(_) => true,
         #[cfg(feature = "cube")]
@@ -37,7 +37,7 @@ pub(super) fn can_attach(device: &Device) -> bool {
 }
 
 /// Makes `output` the result of an op on `inputs`, which are on its device.
-pub(super) fn attach(
+pub(crate) fn attach(
     inputs: &[AnyTensor],
     output: AnyTensor,
     derivative: impl FnOnce(AnyTensor, &[bool]) -> Vec<Option<AnyTensor>> + Send + 'static,
@@ -60,7 +60,7 @@ pub(super) fn attach(
 }
 
 /// The device of the inputs, with autodiff if any of them has it.
-pub(super) fn context(inputs: &[AnyTensor]) -> Device {
+pub(crate) fn context(inputs: &[AnyTensor]) -> Device {
     let devices = || inputs.iter().map(AnyTensor::device);
     devices()
         .find(Device::is_autodiff)

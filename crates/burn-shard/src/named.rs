@@ -3,10 +3,11 @@ use burn::{
     tensor::{Device, FloatDType, Tensor, TensorData},
 };
 
-use super::{ParamTable, Params, Part, Policy, Role, View, moves, view::Constants};
 use crate::{
-    Error, Perturbed, bridge,
-    tensor::{AnyTensor, read_numbers},
+    Error,
+    params::{self, Constants, ParamTable, Params, Part, Policy, Role, View},
+    perturb::Perturbed,
+    tensor::{AnyTensor, read_numbers, site},
 };
 
 /// Lists, reads, edits, freezes and moves the parameters of any module by name, on a mesh or on a
@@ -130,7 +131,7 @@ pub trait NamedParams: Module {
     /// masks, autodiff settings and, between meshes, each [`Policy`] stay too. An optimizer's state
     /// follows at its next step.
     fn move_to(&mut self, device: &Device) -> Result<(), Error> {
-        moves::move_all(self, device, None)
+        params::move_all(self, device, None)
     }
 
     /// Moves the parameters in the group alone. To compute with a module that is on several devices,
@@ -165,7 +166,7 @@ pub trait NamedParams: Module {
         let params = Params::of_fields(self);
         for entry in params.entries.iter().filter(|e| e.role != Role::Table) {
             if quantizer.group.matches(&entry.id, Some(entry.name()))
-                && bridge::find(&entry.device()).is_some()
+                && site::is_mesh(&entry.device())
             {
                 return Err(entry
                     .error("a mesh holds no quantized tensors: `move_to` a plain device first"));

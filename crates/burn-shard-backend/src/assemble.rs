@@ -1,5 +1,4 @@
-//! Each member's half of the collectives. A member pulls what it needs through the inner backend's
-//! device transfer, and always takes the pieces in member order, so results do not vary.
+//! Makes one shard of several, on a member that has received them all.
 
 use burn_backend::{Scalar, Shape, TensorMetadata};
 use burn_ir::HandleKind;
@@ -7,53 +6,62 @@ use burn_shard_kernels::{MemberBackend, reference};
 
 use crate::{
     member::{Member, Shard},
-    placement::Region,
+    region::Region,
     rules::Combine,
 };
 
 /// Tensors of one kind.
-enum Pieces<B: MemberBackend> {
+enum Tensors<B: MemberBackend> {
     Float(Vec<B::FloatTensorPrimitive>),
     Int(Vec<B::IntTensorPrimitive>),
     Bool(Vec<B::BoolTensorPrimitive>),
 }
 
 impl<B: MemberBackend> Member<B> {
-    /// Part of one of this member's own shards. It is copied, or it would keep the rest alive.
+    /// Part of a shard. It is copied, or it would keep the rest alive.
     pub fn cut(&self, shard: &Shard<B>, region: &Region) -> Shard<B> {
-        let part = shard.within(region);
-        if part.shape() == shard.shape() {
-            part
-        } else {
-            self.copy(part)
+        let whole = shard.shape();
+        match region {
+            _ if region.shape(&whole) == whole.as_slice() => shard.clone(),
+            Region::Whole => unreachable!("it has the whole shape"),
+            Region::Slice(dim, range) => self.copy(shard.narrow(*dim, range.clone())),
+            Region::Span(span) => {
+                let blocks = region.blocks(&whole).into_iter();
+                let segments = blocks.map(|(block, _)| shard.view(&block));
+                self.join(segments.collect(), span.sequence.dim)
+            }
         }
     }
 
-    /// Joins slices from any members along `dim`.
-    pub fn gather(&self, mut pieces: Vec<Shard<B>>, dim: usize) -> Shard<B> {
-        if pieces.len() == 1 {
-            return self.copy(pieces.remove(0));
+    pub fn copy(&self, shard: Shard<B>) -> Shard<B> {
+        self.adopt(B::copy(self.unwrap(shard)))
+    }
+
+    /// Joins slices along `dim`.
+    pub fn join(&self, mut slices: Vec<Shard<B>>, dim: usize) -> Shard<B> {
+        if slices.len() == 1 {
+            return self.copy(slices.remove(0));
         }
-        self.adopt(match self.receive_all(pieces) {
-            Pieces::Float(pieces) => HandleKind::Float(B::join_shards(pieces, dim)),
-            Pieces::Int(pieces) => HandleKind::Int(B::int_cat(pieces, dim)),
-            Pieces::Bool(pieces) => HandleKind::Bool(B::bool_cat(pieces, dim)),
+        self.adopt(match self.by_kind(slices) {
+            Tensors::Float(slices) => HandleKind::Float(B::join_shards(slices, dim)),
+            Tensors::Int(slices) => HandleKind::Int(B::int_cat(slices, dim)),
+            Tensors::Bool(slices) => HandleKind::Bool(B::bool_cat(slices, dim)),
         })
     }
 
-    /// Combines partial results from any members. Each comes with its share of the reduced length.
-    pub fn reduce(&self, partials: Vec<(Shard<B>, f64)>, combine: Combine) -> Shard<B> {
+    /// Combines partial results in order. Each comes with its share of the reduced length.
+    pub fn combine(&self, partials: Vec<(Shard<B>, f64)>, combine: Combine) -> Shard<B> {
         let (mut partials, shares): (Vec<_>, Vec<_>) = partials.into_iter().unzip();
         if partials.len() == 1 {
             return self.copy(partials.remove(0));
         }
         let shape = partials[0].shape();
-        self.adopt(match self.receive_all(partials) {
-            Pieces::Float(partials) => {
+        self.adopt(match self.by_kind(partials) {
+            Tensors::Float(partials) => {
                 HandleKind::Float(reduce_floats::<B>(partials, &shares, shape, combine))
             }
-            Pieces::Int(partials) => HandleKind::Int(reduce_ints::<B>(partials, shape, combine)),
-            Pieces::Bool(partials) => {
+            Tensors::Int(partials) => HandleKind::Int(reduce_ints::<B>(partials, shape, combine)),
+            Tensors::Bool(partials) => {
                 let merge = match combine {
                     Combine::Sum | Combine::Max => B::bool_or,
                     Combine::Prod | Combine::Min => B::bool_and,
@@ -65,24 +73,29 @@ impl<B: MemberBackend> Member<B> {
         })
     }
 
-    fn copy(&self, shard: Shard<B>) -> Shard<B> {
-        self.adopt(B::copy(self.request(shard).into_tensor()))
+    fn unwrap(&self, shard: Shard<B>) -> HandleKind<B> {
+        assert_eq!(shard.member(), self.index, "a shard must be received first");
+        shard.into_tensor()
     }
 
-    fn receive_all(&self, shards: Vec<Shard<B>>) -> Pieces<B> {
-        let (mut floats, mut ints, mut bools) = (Vec::new(), Vec::new(), Vec::new());
+    fn by_kind(&self, shards: Vec<Shard<B>>) -> Tensors<B> {
+        let mut floats = Vec::new();
+        let mut ints = Vec::new();
+        let mut bools = Vec::new();
         for shard in shards {
-            match self.request(shard).into_tensor() {
+            match self.unwrap(shard) {
                 HandleKind::Float(tensor) => floats.push(tensor),
                 HandleKind::Int(tensor) => ints.push(tensor),
                 HandleKind::Bool(tensor) => bools.push(tensor),
                 HandleKind::Quantized(_) => unreachable!("a mesh holds no quantized tensors"),
             }
         }
-        match (floats.is_empty(), ints.is_empty()) {
-            (false, _) => Pieces::Float(floats),
-            (_, false) => Pieces::Int(ints),
-            _ => Pieces::Bool(bools),
+        if !floats.is_empty() {
+            Tensors::Float(floats)
+        } else if !ints.is_empty() {
+            Tensors::Int(ints)
+        } else {
+            Tensors::Bool(bools)
         }
     }
 }

@@ -1,0 +1,129 @@
+//! What one member needs of the others' shards in a collective, and how it puts that together.
+//! The parts are always in member order, so results do not vary.
+
+use burn_shard_kernels::MemberBackend;
+
+use super::Request;
+use crate::{
+    error::Cause,
+    member::{Member, Shard},
+    partition::Partition,
+    program::{Collective, Layout},
+    region::{Block, Region, overlap},
+    rules::Combine,
+};
+
+#[derive(Clone)]
+pub(super) enum Route<B: MemberBackend> {
+    /// A view of a shard.
+    Take(Shard<B>),
+    /// Joins along this dimension.
+    Join(Vec<Self>, usize),
+    /// Each partial result comes with its share of the reduced length.
+    Combine(Vec<(Self, f64)>, Combine),
+}
+
+impl<B: MemberBackend> Request<B> {
+    /// How a member gets its region, if it is to have one.
+    pub(super) fn route(&self, member: usize) -> Option<Route<B>> {
+        let region = self.output.region(member)?;
+        let blocks = region.blocks(&self.input.shape).into_iter();
+        let routes = blocks.map(|(block, _)| self.route_of(&block));
+        let dim = match &region {
+            Region::Span(span) => span.sequence.dim,
+            _ => 0,
+        };
+        Some(Route::join(routes.collect(), dim))
+    }
+
+    /// How the input is divided among the members, or else the turns that made it.
+    fn held(&self) -> &Partition {
+        match &self.input.layout {
+            Layout::Partial(turns) => turns,
+            _ => self
+                .input
+                .placement()
+                .partition()
+                .expect("only slices move"),
+        }
+    }
+
+    fn route_of(&self, wanted: &Block) -> Route<B> {
+        let held = self.held();
+        let Some(sequence) = held.sequence() else {
+            let share = |member| held.range(member).len() as f64 / held.len() as f64;
+            return self.merge(wanted, held.dim(), share);
+        };
+        // Each row has its own holders.
+        let route_of_row = |row: usize| {
+            let tokens = row * sequence.len..(row + 1) * sequence.len;
+            let share = |member| {
+                let own = overlap(&held.range(member), &tokens).unwrap_or_default();
+                own.len() as f64 / sequence.len as f64
+            };
+            self.merge(&wanted.with(held.dim(), row..row + 1), sequence.dim, share)
+        };
+        let rows = wanted.0[held.dim()].clone();
+        Route::join(rows.map(route_of_row).collect(), held.dim())
+    }
+
+    /// Combines what the members have of a block, or joins it along `dim`.
+    fn merge(&self, wanted: &Block, dim: usize, share: impl Fn(usize) -> f64) -> Route<B> {
+        let part = |(member, shard): (usize, &Option<Shard<B>>)| {
+            let blocks = self.input.layout.region(member)?.blocks(&self.input.shape);
+            let block = blocks.iter().find_map(|held| wanted.in_shard(held))?;
+            Some((Route::Take(shard.as_ref()?.view(&block)), share(member)))
+        };
+        let parts = self.shards.iter().enumerate().filter_map(part);
+        match self.collective {
+            Collective::ReduceScatter(combine) | Collective::AllReduce(combine) => {
+                Route::Combine(parts.collect(), combine)
+            }
+            Collective::AllGather | Collective::Exchange => {
+                Route::join(parts.map(|(route, _)| route).collect(), dim)
+            }
+        }
+    }
+}
+
+impl<B: MemberBackend> Route<B> {
+    fn join(mut routes: Vec<Self>, dim: usize) -> Self {
+        match routes.len() {
+            1 => routes.remove(0),
+            _ => Self::Join(routes, dim),
+        }
+    }
+
+    /// Begins to bring all the parts to a member.
+    pub fn send_to(self, member: &Member<B>) -> Result<Self, Cause> {
+        Ok(match self {
+            Self::Take(shard) => Self::Take(member.receive(shard)?),
+            Self::Join(routes, dim) => {
+                let routes = routes.into_iter().map(|route| route.send_to(member));
+                Self::Join(routes.collect::<Result<_, _>>()?, dim)
+            }
+            Self::Combine(partials, combine) => {
+                let send = |(route, share): (Self, f64)| Ok((route.send_to(member)?, share));
+                let partials = partials.into_iter().map(send);
+                Self::Combine(partials.collect::<Result<_, Cause>>()?, combine)
+            }
+        })
+    }
+
+    /// Takes a route whose parts are all on this member, and gives a shard in memory of its own.
+    pub fn assemble(self, member: &Member<B>) -> Shard<B> {
+        let part = |route: Self| match route {
+            Self::Take(view) => view,
+            route => route.assemble(member),
+        };
+        match self {
+            Self::Take(view) => member.copy(view),
+            Self::Join(routes, dim) => member.join(routes.into_iter().map(part).collect(), dim),
+            Self::Combine(partials, combine) => {
+                let partials = partials.into_iter();
+                let partials = partials.map(|(route, share)| (part(route), share));
+                member.combine(partials.collect(), combine)
+            }
+        }
+    }
+}

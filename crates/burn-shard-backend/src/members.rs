@@ -1,0 +1,82 @@
+//! All the members of a mesh, and the way to give each its work.
+
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+};
+
+use burn_backend::{DType, StreamId};
+use burn_shard_kernels::{MemberBackend, side_by_side};
+use rayon::prelude::*;
+
+use crate::{error::Cause, member::Member};
+
+/// Below this many elements, waking other threads takes longer than the work.
+const PARALLEL_ELEMENTS: usize = 1 << 14;
+
+pub(crate) struct Members<B: MemberBackend> {
+    members: Vec<Member<B>>,
+    /// Stream ids are per thread. One id for the mesh keeps each device's work in one queue.
+    stream: StreamId,
+}
+
+impl<B: MemberBackend> Members<B> {
+    pub fn new(devices: Vec<B::Device>) -> Self {
+        let stream = StreamId::allocate();
+        stream.executes(|| B::prepare(&devices));
+        let member = |(index, device)| Member {
+            index,
+            device,
+            ledger: Arc::default(),
+        };
+        Self {
+            members: devices.into_iter().enumerate().map(member).collect(),
+            stream,
+        }
+    }
+
+    pub fn all(&self) -> &[Member<B>] {
+        &self.members
+    }
+
+    pub fn count(&self) -> usize {
+        self.members.len()
+    }
+
+    pub fn stream(&self) -> StreamId {
+        self.stream
+    }
+
+    /// Whether all can give a product of this dtype in `f32`.
+    pub fn have_wide_matmul(&self, dtype: DType) -> bool {
+        let mut members = self.members.iter();
+        members.all(|member| B::has_wide_matmul(&member.device, dtype))
+    }
+
+    /// Does the members' work on the mesh's stream, and catches a backend's panic.
+    pub fn guard<R>(&self, work: impl FnOnce() -> R) -> Result<R, Cause> {
+        catch_unwind(AssertUnwindSafe(|| self.stream.executes(work)))
+            .map_err(|panic| Cause::of_panic(&*panic))
+    }
+
+    /// Has each member do the work. `elements` is the size of the largest tensor involved.
+    pub fn each<R: Send>(&self, elements: usize, work: impl Fn(&Member<B>) -> R + Sync) -> Vec<R> {
+        self.each_with(vec![(); self.count()], elements, |member, ()| work(member))
+    }
+
+    /// Like [`Members::each`], with something of its own for each member.
+    pub fn each_with<T: Send, R: Send>(
+        &self,
+        own: Vec<T>,
+        elements: usize,
+        work: impl Fn(&Member<B>, T) -> R + Sync,
+    ) -> Vec<R> {
+        let work = |(member, own)| work(member, own);
+        if B::SYNCHRONOUS && self.count() > 1 && elements >= PARALLEL_ELEMENTS {
+            let work = |job| side_by_side(|| work(job));
+            self.members.par_iter().zip(own).map(work).collect()
+        } else {
+            self.members.iter().zip(own).map(work).collect()
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! The elements of a value, which an instruction in the window may be yet to make.
+
+use std::sync::{Arc, OnceLock};
+
+use burn_shard_kernels::MemberBackend;
+
+use crate::{comm::Transfer, error::Error, member::Shard, tensor::Content};
+
+/// Its clones keep the elements alive. The last one to be used gives them up, so that an op may
+/// write over them.
+#[derive(Clone)]
+pub(crate) struct Promise<B: MemberBackend>(Arc<Cell<B>>);
+
+struct Cell<B: MemberBackend> {
+    /// The place in the window of the instruction that fills the slot.
+    producer: usize,
+    slot: OnceLock<Result<Slot<B>, Arc<Error>>>,
+}
+
+#[derive(Clone)]
+pub(super) enum Slot<B: MemberBackend> {
+    Held(Content<B>),
+    /// An operand that each member takes just before it computes. So on a CPU, only the members that
+    /// are at work hold a gathered weight.
+    Arriving(Transfer<B>),
+}
+
+impl<B: MemberBackend> Promise<B> {
+    pub fn ready(content: Content<B>) -> Self {
+        let promise = Self::new(0);
+        promise.keep(Ok(Slot::Held(content)));
+        promise
+    }
+
+    pub(super) fn new(producer: usize) -> Self {
+        Self(Arc::new(Cell {
+            producer,
+            slot: OnceLock::new(),
+        }))
+    }
+
+    pub fn is_pending(&self) -> bool {
+        self.0.slot.get().is_none()
+    }
+
+    /// The instruction that it waits for, if any.
+    pub(super) fn producer(&self) -> Option<usize> {
+        self.is_pending().then_some(self.0.producer)
+    }
+
+    pub(super) fn keep(&self, slot: Result<Slot<B>, Arc<Error>>) {
+        assert!(self.0.slot.set(slot).is_ok(), "a value is made once");
+    }
+
+    pub(super) fn take(self) -> Result<Slot<B>, Arc<Error>> {
+        let slot = match Arc::try_unwrap(self.0) {
+            Ok(last) => last.slot.into_inner(),
+            Err(shared) => shared.slot.get().cloned(),
+        };
+        slot.expect("a value is made before it is used")
+    }
+
+    /// The elements of a tensor, once it is not pending.
+    pub fn into_content(self) -> Result<Content<B>, Arc<Error>> {
+        self.take().map(Slot::into_content)
+    }
+}
+
+impl<B: MemberBackend> Slot<B> {
+    pub fn shards(shards: Vec<Option<Shard<B>>>) -> Self {
+        Self::Held(Content::Shards(shards))
+    }
+
+    pub fn into_content(self) -> Content<B> {
+        match self {
+            Self::Held(content) => content,
+            Self::Arriving(_) => unreachable!("only operands arrive late"),
+        }
+    }
+
+    pub fn into_shards(self) -> Vec<Option<Shard<B>>> {
+        match self.into_content() {
+            Content::Shards(shards) => shards,
+            Content::Recipe(_) => unreachable!("a value is built before it is used so"),
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! An instruction, as far as scheduling goes.
+
+use crate::{
+    placement::Placement,
+    program::{Action, Collective, Instruction, Layout, Program, Value, ValueId},
+};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Task {
+    pub kind: Kind,
+    pub inputs: Vec<Input>,
+    /// The size of the whole value, if it is a collective.
+    pub bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Input {
+    /// The task that makes it, unless it exists already.
+    pub producer: Option<usize>,
+    /// About what a member holds of it.
+    pub bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// Work on the batch. It keeps its order, since the rest of the pass waits for it.
+    Batch,
+    /// Work that makes stored slices, such as a weight's cast. It may run early or late.
+    Weights,
+    /// Any other work. It may run late.
+    Other,
+    /// An all-gather of a stored tensor. It may start early.
+    Gather,
+    /// A reduction that gives no activation, such as a gradient's. It may start and finish late.
+    Sum,
+    /// Any other collective.
+    Exchange,
+}
+
+impl Task {
+    /// Takes the producer of each input.
+    pub fn new(
+        program: &Program,
+        instruction: &Instruction,
+        producers: impl Iterator<Item = Option<usize>>,
+    ) -> Self {
+        let input = |(id, producer): (&ValueId, _)| Input {
+            producer,
+            bytes: bytes_held(&program.values[*id]),
+        };
+        Self {
+            kind: Kind::of(program, instruction),
+            inputs: instruction
+                .inputs
+                .iter()
+                .zip(producers)
+                .map(input)
+                .collect(),
+            bytes: program.values[instruction.outputs[0]].bytes(),
+        }
+    }
+
+    pub fn producers(&self) -> impl Iterator<Item = usize> {
+        self.inputs.iter().filter_map(|input| input.producer)
+    }
+}
+
+impl Kind {
+    fn of(program: &Program, instruction: &Instruction) -> Self {
+        let Instruction {
+            action,
+            inputs,
+            outputs,
+        } = instruction;
+        let layout = |id: &ValueId| &program.values[*id].layout;
+        let is_split = |id| matches!(layout(id), Layout::Placed(Placement::Split(_)));
+        let is_stored = |id| matches!(layout(id), Layout::Placed(Placement::Stored(_)));
+        match action {
+            Action::Collective(Collective::AllGather) if is_stored(&inputs[0]) => Self::Gather,
+            Action::Collective(sum) if sum.reduces() && !is_split(&outputs[0]) => Self::Sum,
+            Action::Collective(_) => Self::Exchange,
+            _ if inputs.iter().chain(outputs).any(is_split) => Self::Batch,
+            _ if outputs.iter().all(is_stored) => Self::Weights,
+            _ => Self::Other,
+        }
+    }
+}
+
+fn bytes_held(value: &Value) -> usize {
+    match &value.layout {
+        Layout::Placed(Placement::Deferred) => 0,
+        Layout::Placed(Placement::Split(slices) | Placement::Stored(slices)) => {
+            value.bytes() / slices.members()
+        }
+        _ => value.bytes(),
+    }
+}

@@ -1,0 +1,31 @@
+//! Small operations on float tensors, which the plain and the blocked kernels share.
+
+use burn_backend::{Backend, DType, FloatDType, TensorMetadata, tensor::FloatTensor};
+
+/// The type in which values of `dtype` are summed, and optimizer state is kept.
+pub fn accumulator(dtype: DType) -> FloatDType {
+    match dtype {
+        DType::F64 => FloatDType::F64,
+        _ => FloatDType::F32,
+    }
+}
+
+/// The logarithm of the sum of the exponentials along `dim`.
+pub fn log_sum_exp<B: Backend>(x: FloatTensor<B>, dim: usize) -> FloatTensor<B> {
+    let max = B::float_max_dim(x.clone(), dim);
+    let sum = B::float_sum_dim(B::float_exp(B::float_sub(x, max.clone())), dim);
+    B::float_add(B::float_log(sum), max)
+}
+
+pub(crate) fn widen<B: Backend>(tensor: FloatTensor<B>) -> FloatTensor<B> {
+    let dtype = accumulator(tensor.dtype());
+    cast::<B>(tensor, dtype.into())
+}
+
+pub(crate) fn cast<B: Backend>(tensor: FloatTensor<B>, dtype: DType) -> FloatTensor<B> {
+    if tensor.dtype() == dtype {
+        tensor
+    } else {
+        B::float_cast(tensor, dtype.into())
+    }
+}

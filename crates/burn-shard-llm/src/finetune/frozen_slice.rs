@@ -1,0 +1,39 @@
+use std::{ops::Range, str::FromStr};
+
+use crate::Error;
+
+/// Some indices of one dimension of a weight, written as `NAME:DIM:START..END`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FrozenSlice {
+    pub(super) name: String,
+    pub(super) dim: usize,
+    pub(super) range: Range<usize>,
+}
+
+impl FrozenSlice {
+    /// The name and the layout are Hugging Face's.
+    pub fn new(name: impl Into<String>, dim: usize, range: Range<usize>) -> Self {
+        Self {
+            name: name.into(),
+            dim,
+            range,
+        }
+    }
+}
+
+impl FromStr for FrozenSlice {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let parse = || {
+            let (rest, range) = text.rsplit_once(':')?;
+            let ((name, dim), (start, end)) = (rest.rsplit_once(':')?, range.split_once("..")?);
+            Some(Self::new(
+                name,
+                dim.parse().ok()?,
+                start.parse().ok()?..end.parse().ok()?,
+            ))
+        };
+        parse().ok_or_else(|| Error::Setting(format!("`{text}` is not NAME:DIM:START..END")))
+    }
+}

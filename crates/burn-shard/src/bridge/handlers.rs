@@ -1,0 +1,124 @@
+//! What the server does with our custom ops.
+
+use burn::backend::{
+    ir::{CustomOpIr, HandleContainer, OperationIr},
+    ops::IntTensorOps,
+};
+use burn_router::RouterClient;
+use burn_shard_backend::{MeshClient, Placement, Sharded, ShardedTensor, Target};
+use burn_shard_kernels::MemberBackend;
+
+use super::mailbox::{Mailbox, Reply, Request};
+use crate::Error;
+
+type Handles<B> = HandleContainer<ShardedTensor<B>>;
+
+/// Takes all of an op's inputs: one that stayed in `handles` would leak.
+fn inputs<B: MemberBackend>(handles: &mut Handles<B>, op: &CustomOpIr) -> Vec<ShardedTensor<B>> {
+    let take = |input| handles.get_tensor_handle(input).handle;
+    op.inputs.iter().map(take).collect()
+}
+
+pub(super) fn cast_ints<B: MemberBackend>(handles: &mut Handles<B>, op: &CustomOpIr) {
+    let ([input], [output]) = op.as_fixed();
+    let tensor = handles.get_tensor_handle(input).handle;
+    let cast = Sharded::<B>::int_cast(tensor, output.dtype.into());
+    handles.register_handle(output.id, cast);
+}
+
+/// Passes a kernel on to the sharding backend, under that backend's tensor ids.
+pub(super) fn forward<B: MemberBackend>(
+    client: &MeshClient<B>,
+    handles: &mut Handles<B>,
+    op: &CustomOpIr,
+) {
+    let mut inner = op.clone();
+    inner.inputs = inputs(handles, op)
+        .into_iter()
+        .map(ShardedTensor::into_ir)
+        .collect();
+    for output in &mut inner.outputs {
+        output.id = client.create_empty_handle();
+    }
+    let outputs = client.register(OperationIr::Custom(inner));
+    for (ir, tensor) in op.outputs.iter().zip(outputs) {
+        handles.register_handle(ir.id, tensor);
+    }
+}
+
+pub(super) fn answer<B: MemberBackend>(
+    client: &MeshClient<B>,
+    mailbox: &Mailbox,
+    handles: &mut Handles<B>,
+    op: &CustomOpIr,
+) {
+    let mut inputs = inputs(handles, op);
+    let ticket = op.scalars[0].elem();
+    let Some(request) = mailbox.take(ticket) else {
+        return;
+    };
+    let reply = match request {
+        Request::Upload(data) => {
+            let tensor = client.register_tensor_data(data);
+            let placed = client.place(&tensor, Target::Weight);
+            handles.register_handle(op.outputs[0].id, tensor);
+            placed.map(|()| Reply::Done)
+        }
+        Request::Download => client.read(inputs.remove(0)).map(Reply::Data),
+        Request::Placement => client.placement(&inputs[0]).map(Reply::Placement),
+        Request::Place(target) => client.place(&inputs[0], target).map(|()| Reply::Done),
+        Request::Pieces => Ok(Reply::Pieces(
+            inputs
+                .iter()
+                .map(|input| Ok(client.pieces(input)?))
+                .collect(),
+        )),
+        Request::StartPool => return mailbox.answer(ticket, start_pool()),
+        Request::Register(id, data) => {
+            return handles.register_handle(id, client.register_tensor_data(data));
+        }
+        Request::PrepareRead(id) => {
+            return handles.register_handle(id, client.download(inputs.remove(0)));
+        }
+        Request::Send(parcel) => {
+            parcel.get_or_init(|| client.read(inputs.remove(0)));
+            return;
+        }
+        Request::Receive(id, parcel) => {
+            let tensor = match parcel.wait() {
+                Ok(data) => client.register_tensor_data(data.clone()),
+                Err(error) => client.register_failure(error.clone()),
+            };
+            return handles.register_handle(id, tensor);
+        }
+        Request::PlaceDeferredLater(targets) => {
+            for (tensor, target) in inputs.iter().zip(targets) {
+                if let Ok(Placement::Deferred) = client.placement(tensor) {
+                    let _ = client.place(tensor, target);
+                }
+            }
+            return;
+        }
+        Request::GeneratorLater(access) => return client.with_generator(access),
+        Request::PlaceLater(target) => {
+            // A tensor that has failed keeps its failure for whoever reads it.
+            let _ = client.place(&inputs[0], target);
+            return;
+        }
+    };
+    mailbox.answer(ticket, reply.map_err(Error::from));
+}
+
+/// Makes this thread the first of a new pool. Whoever waits for the mesh may be holding every thread
+/// of rayon's global one.
+fn start_pool() -> Result<Reply, Error> {
+    let pool = rayon::ThreadPoolBuilder::new()
+        .num_threads(rayon::current_num_threads())
+        .thread_name(|index| format!("burn-shard-member-{index}"))
+        .use_current_thread()
+        .build()
+        .map_err(|error| Error::Members(format!("no threads for its members: {error}")))?;
+    // It lives as long as its link, which is for good.
+    std::mem::forget(pool);
+    Ok(Reply::Done)
+}

@@ -1,0 +1,194 @@
+//! All that is done one way on a mesh and another on a plain device. Only this module asks the bridge
+//! which of the two a device is.
+
+use std::sync::Arc;
+
+use burn::{
+    backend::{
+        BackendTensor, Dispatch, DispatchDevice, DispatchKindConversion, DispatchTensor, Flex,
+        TensorMetadata,
+        ops::{BoolTensorOps, FloatTensorOps, IntTensorOps},
+    },
+    tensor::{Bool, DType, Device, Int, TensorData},
+};
+use burn_shard_backend::{Generator, Pieces, Placement, Target};
+use burn_shard_kernels::{Kernel, Kernels, reference};
+
+use super::AnyTensor;
+use crate::{
+    Error,
+    bridge::{self, Link},
+};
+
+pub(crate) fn is_mesh(device: &Device) -> bool {
+    bridge::find(device).is_some()
+}
+
+/// A plain device is one member.
+pub(crate) fn members(device: &Device) -> usize {
+    bridge::find(device).map_or(1, |link| link.members.len())
+}
+
+impl AnyTensor {
+    /// Makes a tensor without autodiff. On a mesh it has a weight's placement.
+    pub fn upload(mut data: TensorData, device: &Device) -> Result<Self, Error> {
+        let device = device.clone().without_autodiff();
+        Self::check_dtype(data.dtype(), &device)?;
+        if data.dtype().is_bool() {
+            // Devices store booleans in different ways.
+            data = data.convert_dtype(device.settings().bool_dtype.into());
+        }
+        Ok(Self(match (bridge::find(&device), data.dtype()) {
+            (Some(link), _) => link.upload(data)?,
+            (None, DType::Bool(_)) => Dispatch::bool_from_data(data, device.as_dispatch()),
+            (None, dtype) if dtype.is_float() => {
+                Dispatch::float_from_data(data, device.as_dispatch())
+            }
+            (None, _) => Dispatch::int_from_data(data, device.as_dispatch()),
+        }))
+    }
+
+    /// Some devices compute wrong values, without an error, in a dtype that they lack.
+    pub fn check_dtype(dtype: DType, device: &Device) -> Result<(), Error> {
+        let reason = match dtype {
+            DType::QFloat(_) if is_mesh(device) => "a mesh holds no quantized tensors".into(),
+            DType::QFloat(_) => "quantized tensors are not supported".into(),
+            _ if dtype.is_bool() || device.supports_dtype(dtype) => return Ok(()),
+            _ => format!("the device does not support {dtype:?}"),
+        };
+        Err(Error::InvalidArgument(reason))
+    }
+
+    pub fn download(&self) -> Result<TensorData, Error> {
+        let tensor = self.clone().plain();
+        match bridge::find(&tensor.device()) {
+            Some(link) => link.download(tensor.0),
+            None => Ok(by_kind!(tensor, |tensor| tensor.try_into_data())?),
+        }
+    }
+
+    /// The value on a device, without autodiff. To or from a mesh it takes the side channel.
+    pub fn on(&self, device: &Device) -> Result<Self, Error> {
+        let (tensor, device) = (self.clone().plain(), device.clone().without_autodiff());
+        if tensor.device() == device {
+            Ok(tensor)
+        } else if is_mesh(&device) || is_mesh(&tensor.device()) {
+            Self::upload(tensor.download()?, &device)
+        } else {
+            Ok(by_kind!(tensor, |tensor| tensor.to_device(&device).into()))
+        }
+    }
+
+    /// It reads no element, and may miss a clone.
+    pub(super) fn is_clone_of(&self, other: &Self) -> bool {
+        if is_mesh(&self.device()) {
+            return bridge::id_of(self.0.clone()) == bridge::id_of(other.0.clone());
+        }
+        let on_flex = |tensor: &Self| {
+            <DispatchTensor as DispatchKindConversion<Flex>>::try_into_backend(tensor.0.clone())
+        };
+        match (on_flex(self), on_flex(other)) {
+            (Ok(BackendTensor::Float(own)), Ok(BackendTensor::Float(other))) => {
+                std::ptr::eq(own.bytes(), other.bytes()) && own.layout() == other.layout()
+            }
+            _ => false,
+        }
+    }
+
+    /// Where it is, if it is on a mesh.
+    pub fn placement(&self) -> Result<Option<Placement>, Error> {
+        let link = bridge::find(&self.device());
+        link.map(|link| link.placement(self.clone().plain().0))
+            .transpose()
+    }
+
+    /// Moves it between the members, if it is on a mesh, without waiting for that.
+    pub fn place(&self, target: Target) {
+        if let Some(link) = bridge::find(&self.device()) {
+            link.place_later(self.clone().plain().0, target);
+        }
+    }
+
+    /// Puts it where the weight that it replaces was.
+    pub fn place_as(&self, placement: Option<Placement>) {
+        self.place(match placement {
+            None | Some(Placement::Deferred) => Target::Weight,
+            Some(placement) => Target::Exact(placement),
+        });
+    }
+}
+
+/// Places those of a device's tensors that are deferred, without waiting for that.
+pub(crate) fn place_deferred(device: &Device, tensors: impl Iterator<Item = (AnyTensor, Target)>) {
+    if let Some(link) = bridge::find(device) {
+        link.place_deferred_later(tensors.map(|(tensor, target)| (tensor.0, target)).collect());
+    }
+}
+
+/// Snapshots of a device's tensors, to be read a slice at a time. A plain device gives none.
+pub(crate) fn pieces(
+    device: &Device,
+    tensors: impl Iterator<Item = AnyTensor>,
+) -> Result<Vec<Result<Pieces, Error>>, Error> {
+    match bridge::find(device) {
+        Some(link) => link.pieces(tensors.map(|tensor| tensor.0).collect()),
+        None => Ok(Vec::new()),
+    }
+}
+
+/// The source of a mesh's random numbers.
+pub(crate) struct MeshGenerator(Arc<Link>);
+
+impl MeshGenerator {
+    pub fn of(device: &Device) -> Option<Self> {
+        bridge::find(device).map(Self)
+    }
+
+    pub fn get(&self) -> Result<Generator, Error> {
+        Ok(self.0.control()?.generator())
+    }
+
+    pub fn set(&self, generator: Generator) -> Result<(), Error> {
+        self.0.control()?.set_generator(generator);
+        Ok(())
+    }
+
+    /// Reads or sets it in order with the ops, without waiting for them.
+    pub fn access_later(&self, access: impl FnOnce(&mut Generator) + Send + 'static) {
+        self.0.with_generator_later(access);
+    }
+}
+
+impl PartialEq for MeshGenerator {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+/// Runs a fused op on float tensors of one device, without autodiff.
+pub(crate) fn run(kernel: Kernel, inputs: impl IntoIterator<Item = AnyTensor>) -> Vec<AnyTensor> {
+    let inputs: Vec<_> = inputs.into_iter().map(|input| input.0).collect();
+    let outputs = match inputs[0].device() {
+        DispatchDevice::Flex(_) => run_on::<Flex>(kernel, inputs),
+        #[cfg(feature = "cube")]
+        DispatchDevice::Cube(_) => run_on::<burn::backend::Cube>(kernel, inputs),
+        device => match bridge::find(&Device::new(device)) {
+            Some(link) => link.run(kernel, inputs),
+            None => reference::run::<Dispatch>(&kernel, inputs),
+        },
+    };
+    outputs.into_iter().map(AnyTensor).collect()
+}
+
+fn run_on<B: Kernels>(kernel: Kernel, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor>
+where
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    let unwrap = |tensor| match DispatchTensor::try_into_backend(tensor) {
+        Ok(BackendTensor::Float(tensor)) => tensor,
+        _ => unreachable!("the inputs are plain float tensors of one device"),
+    };
+    let outputs = B::run_kernel(&kernel, inputs.into_iter().map(unwrap).collect());
+    let wrap = |tensor| DispatchTensor::from_backend(BackendTensor::Float(tensor));
+    outputs.into_iter().map(wrap).collect()
+}
