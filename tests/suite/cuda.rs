@@ -1,9 +1,11 @@
-//! What only a CUDA mesh does, against a CPU mesh. Its three members share the first GPU.
+//! What only a CUDA mesh does, against a CPU mesh. Its three members share the first GPU, unless a
+//! test says otherwise.
 
 use burn::{
     module::Param,
+    nn::{Linear, LinearConfig},
     prelude::*,
-    tensor::{DType, Distribution, FloatDType::BF16},
+    tensor::{DType, DeviceType, Distribution, FloatDType::BF16},
 };
 use burn_shard::{Gradients, Mesh, NamedParams, Partition, Placement, download, ops};
 
@@ -108,4 +110,36 @@ fn the_report_names_every_kernel_that_ran() {
             .to_string()
             .contains("matmul: cublas\n")
     );
+}
+
+#[test]
+fn large_and_small_collectives_between_all_gpus_give_a_plain_devices_gradients() {
+    let gpus = Device::enumerate(DeviceType::Cuda).into_vec();
+    let mesh = Mesh::new(gpus.into_iter().cycle().take(3)).unwrap();
+    // Cut along either dimension. The weights have 79 kB, and the biases are small.
+    let layers = [(131, 151), (151, 131)].map(|(from, to)| LinearConfig::new(from, to));
+    let layers = seeded(layers.map(|layer| layer.init(&plain())).to_vec());
+    let pass = |layers: &Vec<Linear>, x: Tensor<2>| {
+        let y = layers[1].forward(layers[0].forward(x).tanh());
+        gradients(layers, &Gradients::of(layers, y.square().mean().backward()))
+    };
+    let x = noise([7, 131], 0, &plain());
+    let want = pass(&layers, x.clone());
+    let got = pass(&mesh.shard(layers).unwrap(), mesh.split(x));
+    assert_all_close(&got, &want, 2e-5);
+}
+
+#[test]
+fn attention_on_spans_gives_a_plain_devices_gradients() {
+    let pass = |x: Tensor<4>| {
+        let x = x.require_grad();
+        let y = ops::causal_attention(x.clone(), x.clone() * 0.5, x.clone() + 1.0, 0.3);
+        download(&x.grad(&y.square().sum().backward()).unwrap()).unwrap()
+    };
+    let mesh = mesh();
+    let x = noise([2, 67, 2, 8], 0, &plain());
+    let spans = mesh.split(x.clone());
+    let placement = mesh.placement(&spans).unwrap();
+    assert_eq!(placement.partition().unwrap().sequence_dim(), Some(1));
+    assert_close(&pass(spans), &pass(x), 2e-5, "gradient");
 }

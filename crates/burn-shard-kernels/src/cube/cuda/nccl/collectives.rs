@@ -40,11 +40,11 @@ pub(in crate::cube) fn serve(devices: &[CubeDevice]) -> bool {
     })
 }
 
-/// Runs both on parts of unequal lengths.
+/// Runs both on parts of unequal lengths, in buffers that CubeCL rounds up.
 fn check(devices: &[CubeDevice]) -> Result<(), String> {
     let parts_of = |(sender, device): (usize, &CubeDevice)| -> (Vec<_>, Vec<_>) {
         let seed = |part: usize| (sender * devices.len() + part) as u32;
-        let part = |part| guard::input(device, &[1000 + 4 * part], DType::F32, seed(part));
+        let part = |part| guard::input(device, &[900 + 4 * part], DType::F32, seed(part));
         (0..devices.len()).map(part).unzip()
     };
     let (parts, on_host): (Vec<_>, Vec<Vec<FlexTensor>>) =

@@ -35,7 +35,7 @@ pub(super) fn view(buffer: &CubeTensor, start: usize, like: &CubeTensor) -> Cube
         buffer.client.clone(),
         buffer.device.clone(),
         like.shape(),
-        handle.offset_end(buffer.handle.size() - end as u64),
+        handle.offset_end(buffer.handle.size_in_used() - end as u64),
         like.dtype,
     )
 }
