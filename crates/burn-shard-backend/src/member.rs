@@ -113,6 +113,17 @@ impl<B: MemberBackend> Member<B> {
         }
     }
 
+    /// Takes in another member's result, in the memory that they share, in the place of its own result
+    /// from these operands. Flex copies a tensor before it writes to one that is shared.
+    pub fn share<'a>(
+        &self,
+        result: &Shard<B>,
+        operands: impl Iterator<Item = &'a Shard<B>>,
+    ) -> Shard<B> {
+        let sources: Vec<_> = operands.map(|shard| shard.allocation.clone()).collect();
+        self.adopt_view(result.tensor.clone(), &sources)
+    }
+
     /// Takes in views of one buffer, which has come from the other members.
     pub fn adopt_received(&self, tensors: Vec<HandleKind<B>>) -> Vec<Shard<B>> {
         let mut sources = Vec::new();

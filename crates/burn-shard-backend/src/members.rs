@@ -12,7 +12,7 @@ use rayon::prelude::*;
 use crate::{error::Cause, member::Member};
 
 /// Below this many elements, waking other threads takes longer than the work.
-const PARALLEL_ELEMENTS: usize = 1 << 14;
+const PARALLEL_ELEMENTS: usize = 1 << 15;
 
 pub(crate) struct Members<B: MemberBackend> {
     members: Vec<Member<B>>,
@@ -57,6 +57,11 @@ impl<B: MemberBackend> Members<B> {
     pub fn guard<R>(&self, work: impl FnOnce() -> R) -> Result<R, Cause> {
         catch_unwind(AssertUnwindSafe(|| self.stream.executes(work)))
             .map_err(|panic| Cause::of_panic(&*panic))
+    }
+
+    /// Whether work of this size had better be done once, for members that all want its result.
+    pub fn share_work_of(&self, elements: usize) -> bool {
+        B::SYNCHRONOUS && elements < PARALLEL_ELEMENTS
     }
 
     /// Has each member do the work. `elements` is the size of the largest tensor involved.

@@ -9,7 +9,8 @@ use burn_shard_kernels::{Kernel, MemberBackend};
 use super::{call::Call, embedding, promise::Slot};
 use crate::{
     member::{Member, Shard},
-    program::{Instruction, Value, ValueId, Work},
+    placement::Placement,
+    program::{Instruction, Layout, Value, ValueId, Work},
     region::{Region, overlap},
     wide,
 };
@@ -40,9 +41,40 @@ impl<B: MemberBackend> Call<'_, B> {
             }
             self.work(work, member, operands).into_iter()
         };
-        let mut results = self.members.each_with(held, self.elements(), run);
+        let elements = self.elements();
+        let mut results = if self.is_alike_on_all() && self.members.share_work_of(elements) {
+            let (first, others) = self
+                .members
+                .all()
+                .split_first()
+                .expect("a mesh has a member");
+            let made = run(first, held.remove(0));
+            let share = |(member, operands): (&Member<B>, Operands<B>)| {
+                let share = |result| member.share(result, operands.iter().flatten());
+                made.as_slice()
+                    .iter()
+                    .map(share)
+                    .collect::<Vec<_>>()
+                    .into_iter()
+            };
+            let mut results: Vec<_> = others.iter().zip(held).map(share).collect();
+            results.insert(0, made);
+            results
+        } else {
+            self.members.each_with(held, elements, run)
+        };
         let next = |_| Slot::shards(results.iter_mut().map(Iterator::next).collect());
         self.instruction.outputs.iter().map(next).collect()
+    }
+
+    /// Whether every member would do the same work on replicas that it holds.
+    fn is_alike_on_all(&self) -> bool {
+        let Instruction {
+            inputs, outputs, ..
+        } = self.instruction;
+        let layout = |id: &ValueId| &self.job.program.values[*id].layout;
+        let mut layouts = inputs.iter().chain(outputs).map(layout);
+        layouts.all(|layout| matches!(layout, Layout::Placed(Placement::Replicated)))
     }
 
     /// The size of the largest value involved.

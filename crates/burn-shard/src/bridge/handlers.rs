@@ -1,10 +1,10 @@
 //! What the server does with our custom ops.
 
 use burn::backend::{
-    ir::{CustomOpIr, HandleContainer, OperationIr},
+    ir::{CustomOpIr, HandleContainer, IrVisitorMut, OperationIr, TensorIr, TensorStatus},
     ops::IntTensorOps,
 };
-use burn_router::RouterClient;
+use burn_router::{RouterClient, RouterTensor};
 use burn_shard_backend::{MeshClient, Placement, Sharded, ShardedTensor, Target};
 use burn_shard_kernels::MemberBackend;
 
@@ -26,23 +26,36 @@ pub(super) fn cast_ints<B: MemberBackend>(handles: &mut Handles<B>, op: &CustomO
     handles.register_handle(output.id, cast);
 }
 
-/// Passes a kernel on to the sharding backend, under that backend's tensor ids.
+/// Passes an op on to the sharding backend, under that backend's tensor ids.
 pub(super) fn forward<B: MemberBackend>(
     client: &MeshClient<B>,
     handles: &mut Handles<B>,
-    op: &CustomOpIr,
+    mut op: OperationIr,
 ) {
-    let mut inner = op.clone();
-    inner.inputs = inputs(handles, op)
-        .into_iter()
-        .map(ShardedTensor::into_ir)
-        .collect();
-    for output in &mut inner.outputs {
-        output.id = client.create_empty_handle();
+    if let OperationIr::Drop(tensor) = op {
+        handles.remove_handle(tensor.id);
+        return;
     }
-    let outputs = client.register(OperationIr::Custom(inner));
-    for (ir, tensor) in op.outputs.iter().zip(outputs) {
-        handles.register_handle(ir.id, tensor);
+    let mut renaming = Renaming { client, handles };
+    op.visit_mut(&mut renaming);
+    client.register_op(op);
+}
+
+struct Renaming<'a, B: MemberBackend> {
+    client: &'a MeshClient<B>,
+    handles: &'a mut Handles<B>,
+}
+
+impl<B: MemberBackend> IrVisitorMut for Renaming<'_, B> {
+    fn visit_tensor_mut(&mut self, tensor: &mut TensorIr) {
+        if tensor.status != TensorStatus::NotInit {
+            *tensor = self.handles.get_tensor_handle(tensor).handle.into_ir();
+            return;
+        }
+        let id = self.client.create_empty_handle();
+        let output = RouterTensor::new(id, tensor.shape.clone(), tensor.dtype, self.client.clone());
+        self.handles.register_handle(tensor.id, output);
+        tensor.id = id;
     }
 }
 
@@ -74,6 +87,12 @@ pub(super) fn answer<B: MemberBackend>(
                 .collect(),
         )),
         Request::StartPool => return mailbox.answer(ticket, start_pool()),
+        Request::Run(ops) => {
+            for op in ops {
+                forward(client, handles, op);
+            }
+            return;
+        }
         Request::Register(id, data) => {
             return handles.register_handle(id, client.register_tensor_data(data));
         }

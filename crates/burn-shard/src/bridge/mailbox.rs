@@ -6,7 +6,10 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
 };
 
-use burn::{backend::ir::TensorId, tensor::TensorData};
+use burn::{
+    backend::ir::{OperationIr, TensorId},
+    tensor::TensorData,
+};
 use burn_shard_backend::{Generator, Pieces, Placement, Target};
 
 use crate::Error;
@@ -26,6 +29,8 @@ pub(super) enum Request {
     PlaceLater(Target),
     /// For each input, where it goes if it is deferred. Gets no reply.
     PlaceDeferredLater(Vec<Target>),
+    /// Ops, taken out of their message. Gets no reply.
+    Run(Vec<OperationIr>),
     /// Burn's `from_data`, taken out of its message. Gets no reply.
     Register(TensorId, TensorData),
     /// Does the work of one of Burn's reads, and leaves the result under this id. Gets no reply.

@@ -1,5 +1,5 @@
-//! A relay between Burn's client and Burn's server, for the requests that the server cannot take.
-//! Everything else passes unchanged.
+//! A relay between Burn's client and Burn's server, for the requests that the server cannot take
+//! or is slow at. Everything else passes unchanged.
 
 use std::{io, net::SocketAddr};
 

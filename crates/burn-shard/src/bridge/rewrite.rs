@@ -1,5 +1,7 @@
 //! The requests of Burn 0.22.1's client that the relay turns into custom ops.
 //!
+//! - A run of ops. The server would hand each from thread to thread, and take it apart only to put it
+//!   together again, which takes longer than a small op does.
 //! - A cast between integer types. The server's interpreter calls it unreachable, and the panic comes
 //!   before any backend sees the op.
 //! - A large tensor's data. The server drops the connection at a message of 1 GiB.
@@ -23,12 +25,13 @@ use std::{
 };
 
 use burn::{
-    backend::ir::{TensorId, TensorIr, TensorStatus},
+    backend::ir::{OperationIr, TensorId, TensorIr, TensorStatus},
     tensor::TensorData,
 };
-use memchr::memmem;
+use burn_shard_kernels::KernelKind;
+use burn_std::id::StreamId;
 use rmpv::{Value, decode::read_value, encode::write_value};
-use serde::de::DeserializeOwned;
+use serde::{Serialize, de::DeserializeOwned};
 use tokio_tungstenite::tungstenite::Message;
 
 use super::mailbox::{Mailbox, Parcel, REQUEST, Request};
@@ -36,11 +39,8 @@ use super::mailbox::{Mailbox, Parcel, REQUEST, Request};
 /// The id of the custom op that stands for the cast.
 pub(super) const INT_CAST: &str = "IntCast";
 
-/// How `OperationIr::BaseInt(BaseOperationIr::Cast(_))` starts, how both halves of a move end, and a
-/// read.
-const SIGNS: [&[u8]; 3] = [b"\xa7BaseInt\x81\xa4Cast", b"TensorRemote", b"ReadTensor"];
 /// From this size on, handing the data over is also faster than sending it again.
-const LARGE_MESSAGE_BYTES: usize = 16 << 20;
+const LARGE_DATA_BYTES: usize = 1 << 20;
 
 /// What the devices of all meshes call their servers.
 static MESHES: Mutex<Vec<SocketAddr>> = Mutex::new(Vec::new());
@@ -57,36 +57,63 @@ fn is_mesh(address: SocketAddr) -> bool {
 }
 
 pub(super) fn rewrite(message: Message, mailbox: &Mailbox) -> Message {
-    let Message::Binary(bytes) = &message else {
-        return message;
-    };
-    let tasks = if bytes.len() >= LARGE_MESSAGE_BYTES
-        && let Some(tasks) = without_data(bytes, mailbox)
-    {
-        tasks
-    } else if SIGNS.iter().any(|sign| memmem::find(bytes, sign).is_some())
-        && let Ok(Value::Array(tasks)) = read_value(&mut &bytes[..])
-    {
-        tasks
-    } else {
-        return message;
-    };
-    let rewrite_task = |task| {
-        let mut task = move_between_meshes(&task, mailbox).unwrap_or(task);
-        rename_casts(&mut task);
-        prepared_read(&task, mailbox).unwrap_or_else(|| vec![task])
-    };
-    let tasks = tasks.into_iter().flat_map(rewrite_task);
-    Message::binary(encode(&tasks.collect()))
+    match &message {
+        Message::Binary(bytes) if let Some(tasks) = rewrite_tasks(bytes, mailbox) => {
+            Message::binary(encode(&Value::Array(tasks)))
+        }
+        _ => message,
+    }
 }
 
-/// The tasks of a message that ends with a tensor's data, as one with large data does: the client
-/// sends its batch as soon as that is large.
-fn without_data(mut bytes: &[u8], mailbox: &Mailbox) -> Option<Vec<Value>> {
+fn rewrite_tasks(mut bytes: &[u8], mailbox: &Mailbox) -> Option<Vec<Value>> {
     let count = rmp::decode::read_array_len(&mut bytes).ok()?;
-    let earlier = (1..count).map(|_| read_value(&mut bytes).ok());
-    let mut tasks: Vec<_> = earlier.collect::<Option<_>>()?;
+    let mut tasks = Vec::new();
+    let mut run = Vec::new();
+    for remaining in (0..count).rev() {
+        if let Some(op) = take_op(&mut bytes) {
+            run.push(op);
+            continue;
+        }
+        tasks.extend(as_one_request(&mut run, mailbox));
+        if remaining == 0
+            && bytes.len() >= LARGE_DATA_BYTES
+            && let Some(task) = without_data(bytes, mailbox)
+        {
+            tasks.push(task);
+            break;
+        }
+        let task = read_value(&mut bytes).ok()?;
+        let mut task = move_between_meshes(&task, mailbox).unwrap_or(task);
+        rename_casts(&mut task);
+        tasks.extend(prepared_read(&task, mailbox).unwrap_or_else(|| vec![task]));
+    }
+    tasks.extend(as_one_request(&mut run, mailbox));
+    Some(tasks)
+}
 
+/// Reads the next task if it is an op that the backend can take as it is.
+fn take_op(bytes: &mut &[u8]) -> Option<(StreamId, OperationIr)> {
+    let mut rest = bytes.strip_prefix(b"\x81\xa4Task\x81\xb1RegisterOperation")?;
+    let (stream, op) = rmp_serde::from_read(&mut rest).ok()?;
+    match &op {
+        OperationIr::Init(_) | OperationIr::Distributed(_) => return None,
+        OperationIr::Custom(custom) if custom.id.parse::<KernelKind>().is_err() => return None,
+        _ => {}
+    }
+    *bytes = rest;
+    Some((stream, op))
+}
+
+/// Empties a run of ops into a request, unless there are none. A mesh has one stream for all.
+fn as_one_request(run: &mut Vec<(StreamId, OperationIr)>, mailbox: &Mailbox) -> Option<Value> {
+    let stream = to_value(&run.first()?.0);
+    let ops = run.drain(..).map(|(_, op)| op).collect();
+    Some(request(&stream, None, Request::Run(ops), mailbox))
+}
+
+/// Takes the last task of a message, if it has a tensor's data. Large data is always last, as the
+/// client sends its batch as soon as that is large.
+fn without_data(mut bytes: &[u8], mailbox: &Mailbox) -> Option<Value> {
     bytes = bytes.strip_prefix(b"\x81\xa4Task\x81\xaeRegisterTensor\x93")?;
     let stream = read_value(&mut bytes).ok()?;
     let id = decode(&read_value(&mut bytes).ok()?)?;
@@ -99,8 +126,7 @@ fn without_data(mut bytes: &[u8], mailbox: &Mailbox) -> Option<Vec<Value>> {
     let dtype = decode(&read_value(&mut rest).ok()?)?;
 
     let data = TensorData::from_bytes_vec(values.to_vec(), shape, dtype);
-    tasks.push(request(&stream, None, Request::Register(id, data), mailbox));
-    Some(tasks)
+    Some(request(&stream, None, Request::Register(id, data), mailbox))
 }
 
 fn move_between_meshes(task: &Value, mailbox: &Mailbox) -> Option<Value> {
@@ -130,8 +156,7 @@ fn prepared_read(task: &Value, mailbox: &Mailbox) -> Option<Vec<Value>> {
         ..decode(tensor)?
     };
     let prepare = Request::PrepareRead(result.id);
-    let result = read_value(&mut rmp_serde::to_vec(&result).ok()?.as_slice()).ok()?;
-    let read = Value::Array(vec![reply_to.clone(), stream.clone(), result]);
+    let read = Value::Array(vec![reply_to.clone(), stream.clone(), to_value(&result)]);
     Some(vec![
         request(stream, Some(tensor), prepare, mailbox),
         variant("Task", variant("ReadTensor", read)),
@@ -192,6 +217,11 @@ fn encode(value: &Value) -> Vec<u8> {
     let mut bytes = Vec::new();
     write_value(&mut bytes, value).expect("a vector takes any bytes");
     bytes
+}
+
+fn to_value(value: &impl Serialize) -> Value {
+    let bytes = rmp_serde::to_vec(value).expect("the client has serialised one like it");
+    read_value(&mut bytes.as_slice()).expect("it is MessagePack")
 }
 
 fn decode<T: DeserializeOwned>(value: &Value) -> Option<T> {

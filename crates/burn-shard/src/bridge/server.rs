@@ -8,7 +8,7 @@ use std::{
 };
 
 use burn::{
-    backend::{DispatchDevice, Flex},
+    backend::{DispatchDevice, Flex, ir::OperationIr},
     remote::RemoteHost,
     tensor::Device,
 };
@@ -126,7 +126,7 @@ fn serve<B: MemberBackend>(devices: Vec<B::Device>, members: Vec<Device>) -> Res
     for kind in KernelKind::ALL {
         let client = group.client().clone();
         server = server.with_custom_op(kind.name(), move |handles, op, _| {
-            forward(&client, handles, op)
+            forward(&client, handles, OperationIr::Custom(op.clone()));
         });
     }
     let (client, requests) = (group.client().clone(), mailbox.clone());
