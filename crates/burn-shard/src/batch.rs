@@ -4,7 +4,8 @@ use crate::Mesh;
 
 impl Mesh {
     /// Puts a batch on the mesh, divided among the members along its first dimension that is longer
-    /// than 1. The rows need not divide evenly, and may be fewer than the members.
+    /// than 1. The rows need not divide evenly, and may be fewer than the members. A few long
+    /// sequences of vectors are cut into [spans](crate::Partition::spans).
     #[must_use]
     pub fn split<T: Batch>(&self, batch: T) -> T {
         batch.split_over(self)

@@ -133,7 +133,12 @@ impl Scheduler<'_> {
     /// Runs a task, or starts or queues a collective.
     fn issue(&mut self, task: usize) {
         self.complete_inputs(task);
-        match self.tasks[task].kind {
+        // Memory peaks at the largest weight's gradient, and partial results need not add to that.
+        let Task { kind, bytes, .. } = self.tasks[task];
+        if kind == Kind::Weights && bytes > self.budget && !self.queued_sums.is_empty() {
+            self.start_sums();
+        }
+        match kind {
             Kind::Batch | Kind::Weights | Kind::Other => {
                 self.steps.push(Step::Run(task));
                 self.states[task] = State::Done;

@@ -9,7 +9,7 @@ use crate::{
 pub(crate) struct Task {
     pub kind: Kind,
     pub inputs: Vec<Input>,
-    /// The size of the whole value, if it is a collective.
+    /// The size of the whole of its first output.
     pub bytes: usize,
 }
 

@@ -139,8 +139,17 @@ fn postponed_work_keeps_no_more_alive_than_the_budget() {
         window.push(Kind::Weights, 4 * WEIGHT, &[large, sum]);
     }
     let steps = schedule(&window.0, 3 * WEIGHT, true);
-    let start = steps.iter().position(|step| *step == Step::Start(vec![0]));
-    assert_eq!(start, Some(4), "{steps:?}");
+    let finish = steps.iter().position(|step| *step == Step::Finish(0));
+    assert_eq!(finish, Some(5), "{steps:?}");
+}
+
+#[test]
+fn no_partial_result_waits_while_a_large_weights_gradient_is_made() {
+    let mut window = Window::default();
+    window.push(Kind::Sum, WEIGHT, &[None]);
+    window.push(Kind::Weights, 20 * WEIGHT, &[None]);
+    let steps = schedule(&window.0, 10 * WEIGHT, false);
+    assert_eq!(steps[..2], [Step::Start(vec![0]), Step::Run(1)]);
 }
 
 #[test]
