@@ -78,10 +78,10 @@ class Comparison:
 
         for rows, members in ((1, 4), (2, 4), (3, 2)):
             alone, shared = measure(rows, 1), measure(rows, members)
-            share = alone["activations"][0] / members
+            busiest = max(shared["activations"]) * members / alone["activations"][0]
             print(
-                f"{rows} on cpu:{members}: the busiest holds {max(shared['activations']) / share:.3f}"
-                f" of its share, and the loss is {shared['loss']:.6f} for {alone['loss']:.6f}"
+                f"{rows} on cpu:{members}: the busiest holds {busiest:.3f} of its share,"
+                f" and the loss is {shared['loss']:.6f} for {alone['loss']:.6f}"
             )
 
     def collectives(self) -> None:

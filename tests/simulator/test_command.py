@@ -75,7 +75,7 @@ class OnThreeGpus(Case):
         one, three = (self.train(steps).outcome.counts for steps in (1, 3))
         self.assertEqual(three["reads"] - one["reads"], 2)
         self.assertGreater(one["overlapped"], 0)
-        # Each device receives once in a collective of NCCL's. Copies in pairs are the other transfers.
+        # Each device receives once in a collective. The other transfers are copies in pairs.
         collectives, transfers = (three[key] - one[key] for key in ("collectives", "transfers"))
         self.assertGreater(3 * collectives, 0.9 * transfers)
         # Twelve kernels read the rotary tables, which still go to a member once.

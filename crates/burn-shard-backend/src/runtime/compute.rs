@@ -34,37 +34,33 @@ impl<B: MemberBackend> Call<'_, B> {
         }
         let run = |member: &Member<B>, mut operands: Operands<B>| {
             if self.output(0).layout.region(member.index).is_none() {
-                return Vec::new().into_iter();
+                return Vec::new();
             }
             for (index, transfer) in &arriving {
                 operands[*index] = transfer.finish(member);
             }
-            self.work(work, member, operands).into_iter()
+            self.work(work, member, operands)
         };
         let elements = self.elements();
-        let mut results = if self.is_alike_on_all() && self.members.share_work_of(elements) {
-            let (first, others) = self
-                .members
-                .all()
-                .split_first()
-                .expect("a mesh has a member");
-            let made = run(first, held.remove(0));
-            let share = |(member, operands): (&Member<B>, Operands<B>)| {
-                let share = |result| member.share(result, operands.iter().flatten());
-                made.as_slice()
-                    .iter()
-                    .map(share)
-                    .collect::<Vec<_>>()
-                    .into_iter()
-            };
-            let mut results: Vec<_> = others.iter().zip(held).map(share).collect();
-            results.insert(0, made);
-            results
+        let results = if self.is_alike_on_all() && self.members.share_work_of(elements) {
+            let made = run(&self.members.all()[0], held.remove(0));
+            self.shared(made, &held)
         } else {
             self.members.each_with(held, elements, run)
         };
+        let mut results: Vec<_> = results.into_iter().map(Vec::into_iter).collect();
         let next = |_| Slot::shards(results.iter_mut().map(Iterator::next).collect());
         self.instruction.outputs.iter().map(next).collect()
+    }
+
+    /// Every member's results, from the first one's and the others' operands.
+    fn shared(&self, made: Vec<Shard<B>>, others: &[Operands<B>]) -> Vec<Vec<Shard<B>>> {
+        let mut results = vec![made.clone()];
+        for (member, operands) in self.members.all()[1..].iter().zip(others) {
+            let share = |result| member.share(result, operands.iter().flatten());
+            results.push(made.iter().map(share).collect());
+        }
+        results
     }
 
     /// Whether every member would do the same work on replicas that it holds.

@@ -11,11 +11,14 @@ use burn::{
     tensor::TensorData,
 };
 use burn_shard_backend::{Generator, Pieces, Placement, Target};
+use tokio::sync::Notify;
 
 use crate::Error;
 
 /// The id of the custom op that carries a [`Request`]'s ticket.
 pub(super) const REQUEST: &str = "Request";
+
+const MAX_BACKLOG: usize = 32;
 
 /// A tensor's value on its way from one mesh to another.
 pub(super) type Parcel = Arc<OnceLock<Result<TensorData, burn_shard_backend::Error>>>;
@@ -54,7 +57,10 @@ pub(super) enum Reply {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Mailbox(Arc<Mutex<Slots>>);
+pub(super) struct Mailbox {
+    slots: Arc<Mutex<Slots>>,
+    taken: Arc<Notify>,
+}
 
 #[derive(Default)]
 struct Slots {
@@ -73,7 +79,19 @@ impl Mailbox {
     }
 
     pub fn take(&self, ticket: u64) -> Option<Request> {
-        self.slots().requests.remove(&ticket)
+        let request = self.slots().requests.remove(&ticket);
+        self.taken.notify_one();
+        request
+    }
+
+    /// Waits while the server is far behind with the ops and the data that were taken out of messages.
+    /// Those do not fill the socket, so nothing else would hold back a program that never reads.
+    pub async fn until_there_is_room(&self) {
+        let is_taken_out =
+            |request: &&Request| matches!(request, Request::Run(_) | Request::Register(..));
+        while self.slots().requests.values().filter(is_taken_out).count() >= MAX_BACKLOG {
+            self.taken.notified().await;
+        }
     }
 
     pub fn answer(&self, ticket: u64, reply: Result<Reply, Error>) {
@@ -88,6 +106,27 @@ impl Mailbox {
     }
 
     fn slots(&self) -> MutexGuard<'_, Slots> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.slots.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn there_is_no_room_until_the_server_takes_some_of_a_backlog() {
+        let mailbox = Mailbox::default();
+        let post = |_| mailbox.post(Request::Run(Vec::new()));
+        let tickets: Vec<_> = (0..MAX_BACKLOG).map(post).collect();
+        // The relay has yet to see the op of this one.
+        mailbox.post(Request::Placement);
+
+        let mut waiting = Box::pin(mailbox.until_there_is_room());
+        assert!(waiting.as_mut().now_or_never().is_none());
+        mailbox.take(tickets[0]);
+        assert!(waiting.now_or_never().is_some());
     }
 }

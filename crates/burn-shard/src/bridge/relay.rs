@@ -3,7 +3,7 @@
 
 use std::{io, net::SocketAddr};
 
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::{SinkExt, TryStreamExt};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{
@@ -61,8 +61,12 @@ async fn requests(
         .max_frame_size(None);
     let client = tokio::io::join(client, tokio::io::sink());
     let server = tokio::io::join(tokio::io::empty(), server);
-    let client = WebSocketStream::from_raw_socket(client, Role::Server, Some(config)).await;
-    let server = WebSocketStream::from_raw_socket(server, Role::Client, Some(config)).await;
-    let rewritten = client.map_ok(|message| rewrite(message, &mailbox));
-    rewritten.forward(server).await.map_err(io::Error::other)
+    let mut client = WebSocketStream::from_raw_socket(client, Role::Server, Some(config)).await;
+    let mut server = WebSocketStream::from_raw_socket(server, Role::Client, Some(config)).await;
+    while let Some(message) = client.try_next().await.map_err(io::Error::other)? {
+        mailbox.until_there_is_room().await;
+        let sent = server.send(rewrite(message, &mailbox)).await;
+        sent.map_err(io::Error::other)?;
+    }
+    server.close(None).await.map_err(io::Error::other)
 }
