@@ -80,8 +80,8 @@ fn ordinary(builder: &mut Builder<'_>, mut inputs: Vec<ValueId>) -> Vec<ValueId>
         let at_rest = Placement::at_rest(&builder[inputs[0]].shape, builder.members);
         inputs[0] = builder.place(inputs[0], at_rest);
     }
-    if builder.signature.kind == Kind::Embedding {
-        inputs[1] = spans::place_ids(builder, inputs[1]);
+    if let Some(ids) = spans::position_of_ids(builder.signature) {
+        inputs[ids] = spans::place_ids(builder, inputs[ids]);
     }
     let is_matrix = |id: &ValueId| Placement::is_matrix(&builder[*id].shape);
     let from_matrix = builder.signature.call.rule != Rule::Reshape && inputs.iter().any(is_matrix);

@@ -6,7 +6,7 @@
 use super::{
     builder::Builder,
     op::home_of_sum,
-    signature::{Kind, Output},
+    signature::{Kind, Output, Signature},
 };
 use crate::{
     partition::{Partition, Sequence},
@@ -14,6 +14,21 @@ use crate::{
     program::{Action, ByRow, Indexed, Layout, Value, ValueId, Work},
     rules::{Combine, Factor, Rule},
 };
+
+/// Which input is a batch of ids, if the op is an embedding. Under Burn's fusion an embedding arrives
+/// as other ops, of which the first flattens the ids.
+pub(super) fn position_of_ids(signature: &Signature) -> Option<usize> {
+    if signature.kind == Kind::Embedding {
+        return Some(1);
+    }
+    let input = signature.inputs.first()?;
+    let flattens_ids = signature.call.rule == Rule::Reshape
+        && input.dtype.is_int()
+        && matches!(input.placement, Placement::Split(_))
+        && input.shape.num_dims() == 2
+        && signature.outputs[0].shape.num_dims() == 1;
+    flattens_ids.then_some(0)
+}
 
 /// Spans begin at an embedding, unless its ids were given some other placement than a batch's.
 pub(super) fn place_ids(builder: &mut Builder<'_>, ids: ValueId) -> ValueId {

@@ -6,6 +6,9 @@ use bytesize::ByteSize;
 use super::{Finetune, Method, Shard};
 use crate::{CausalLm, Devices, Error, Precision, data::Dataset};
 
+/// A mesh shares rows of this length about evenly, however few they are.
+const SPAN_TOKENS: usize = 64;
+
 /// What a run will train, on what, and in how much memory. It prints as a few lines.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -73,8 +76,8 @@ impl Plan {
         let rows = settings
             .rows_per_pass()
             .min(data.len().max(settings.batch_size));
-        let tokens = if rows == 1 {
-            data.longest.div_ceil(members)
+        let tokens = if rows == 1 || data.longest >= SPAN_TOKENS {
+            rows.saturating_mul(data.longest).div_ceil(members)
         } else {
             rows.div_ceil(members) * data.longest
         };
