@@ -163,7 +163,7 @@ impl<B: MemberBackend> MeshClient<B> {
     /// too large for Burn to read is given back.
     pub fn download(&self, tensor: ShardedTensor<B>) -> ShardedTensor<B> {
         let (shape, dtype) = (tensor.shape(), tensor.dtype());
-        if shape.num_elements() * dtype.size() > self.shared.read_limit.load(Relaxed) {
+        if self.check_read_limit(&shape, dtype).is_err() {
             return tensor;
         }
         let ir = tensor.into_ir();
@@ -224,6 +224,14 @@ impl<B: MemberBackend> MeshClient<B> {
         self.lock().set_stress(seed);
     }
 
+    fn check_read_limit(&self, shape: &Shape, dtype: DType) -> Result<(), Error> {
+        let bytes = shape.num_elements() * dtype.size();
+        if bytes > self.shared.read_limit.load(Relaxed) {
+            return Err(Error::TooLargeToRead { bytes });
+        }
+        Ok(())
+    }
+
     fn lock(&self) -> MutexGuard<'_, Engine<B>> {
         lock(&self.shared.engine)
     }
@@ -241,14 +249,14 @@ impl<B: MemberBackend> RouterClient for MeshClient<B> {
     }
 
     fn read_tensor_async(&self, tensor: TensorIr) -> DynFut<Result<TensorData, ExecutionError>> {
-        let bytes = tensor.shape.num_elements() * tensor.dtype.size();
-        let data = if bytes <= self.shared.read_limit.load(Relaxed) {
-            self.lock().read(&tensor)
-        } else {
-            if tensor.status == TensorStatus::ReadWrite {
-                self.register_op(OperationIr::Drop(tensor));
+        let data = match self.check_read_limit(&tensor.shape, tensor.dtype) {
+            Ok(()) => self.lock().read(&tensor),
+            Err(error) => {
+                if tensor.status == TensorStatus::ReadWrite {
+                    self.register_op(OperationIr::Drop(tensor));
+                }
+                Err(error)
             }
-            Err(Error::TooLargeToRead { bytes })
         };
         Box::pin(ready(data.map_err(ExecutionError::from)))
     }

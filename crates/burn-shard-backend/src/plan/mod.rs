@@ -4,6 +4,7 @@
 mod builder;
 mod division;
 mod embedding;
+mod home;
 mod op;
 mod signature;
 mod spans;

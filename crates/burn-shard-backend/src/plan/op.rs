@@ -5,7 +5,7 @@ use burn_backend::{DType, Shape};
 use super::{
     builder::Builder,
     division::{self, Division, Operand},
-    embedding,
+    embedding, home,
     signature::{Kind, Output, Signature},
     spans, windows,
 };
@@ -208,21 +208,9 @@ fn divided(
     for (index, result) in results.iter_mut().enumerate() {
         if factor.outputs[index].is_none() {
             let combine = builder.signature.call.combine(index);
-            let home = home_of_sum(builder, inputs, &outputs[index].shape);
+            let home = home::of_sum(builder, inputs, &outputs[index].shape);
             *result = builder.reduce(*result, combine, home);
         }
     }
     results
-}
-
-/// An activation's gradient goes where the activation is. A contraction's sum is a weight's.
-pub(super) fn home_of_sum(builder: &Builder<'_>, inputs: &[ValueId], shape: &Shape) -> Placement {
-    let is_contraction = matches!(builder.signature.call.rule, Rule::Contraction(_));
-    let mut inputs = inputs.iter().map(|id| &builder[*id]);
-    let activation = inputs
-        .find(|input| input.shape == *shape && matches!(input.placement(), Placement::Split(_)));
-    match activation {
-        Some(activation) if !is_contraction => activation.placement().clone(),
-        _ => Placement::at_rest(shape, builder.members),
-    }
 }

@@ -5,7 +5,7 @@
 
 use super::{
     builder::Builder,
-    op::home_of_sum,
+    home,
     signature::{Kind, Output, Signature},
 };
 use crate::{
@@ -200,24 +200,10 @@ fn divided(
     for ((result, output), (indexed, combine)) in results.iter_mut().zip(outputs).zip(made) {
         let home = match (indexed.rows, indexed.tokens) {
             (Some(_), Some(_)) => continue,
-            (Some(dim), None) => home_of_rows(builder, inputs, &output.shape, dim),
-            (None, _) => home_of_sum(builder, inputs, &output.shape),
+            (Some(dim), None) => home::of_rows(builder, inputs, &output.shape, dim),
+            (None, _) => home::of_sum(builder, inputs, &output.shape),
         };
         *result = builder.reduce(*result, combine, home);
     }
     results
-}
-
-/// A result for each row, such as the keys' gradient, goes where an activation of its shape is.
-fn home_of_rows(
-    builder: &Builder<'_>,
-    inputs: &[ValueId],
-    shape: &[usize],
-    dim: usize,
-) -> Placement {
-    let mut inputs = inputs.iter().map(|id| &builder[*id]);
-    match inputs.find(|input| input.shape.as_slice() == shape && input.placement().is_in_spans()) {
-        Some(activation) => activation.placement().clone(),
-        None => Placement::Split(Partition::even(dim, shape[dim], builder.members)),
-    }
 }
