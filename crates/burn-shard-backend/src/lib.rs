@@ -37,7 +37,7 @@ pub use error::{Cause, Description, Error};
 pub use host::{Piece, Pieces};
 pub use ledger::{MemberReport, Report};
 pub use partition::Partition;
-pub use placement::{Placement, Target, weight_placement};
+pub use placement::{Placement, Target, tokens_of_busiest, weight_placement};
 pub use random::Generator;
 pub use router::{Group, MeshChannel, MeshClient, MeshDevice, Sharded, ShardedTensor};
 pub use rules::rule_table;

@@ -65,7 +65,7 @@ impl Placement {
 
     /// Whether rows of this many tokens are better cut into spans than kept whole.
     pub(crate) fn is_better_in_spans(rows: usize, tokens: usize, members: usize) -> bool {
-        let imbalance = (rows.div_ceil(members) * members) as f64 / rows as f64;
+        let imbalance = rows.div_ceil(members) as f64 * members as f64 / rows as f64;
         rows > 1 && tokens >= MIN_TOKENS && imbalance > MAX_IMBALANCE
     }
 
@@ -156,4 +156,13 @@ pub(crate) enum PlacementForm {
 /// Where a weight of this shape is put, and its gradient and optimizer state.
 pub fn weight_placement(shape: &[usize], members: usize) -> Placement {
     Placement::at_rest(shape, members)
+}
+
+/// The most tokens that one member works on, of a batch of ids that goes into an embedding.
+pub fn tokens_of_busiest(rows: usize, tokens: usize, members: usize) -> usize {
+    if rows == 1 || Placement::is_better_in_spans(rows, tokens, members) {
+        rows.saturating_mul(tokens).div_ceil(members)
+    } else {
+        rows.div_ceil(members).saturating_mul(tokens)
+    }
 }

@@ -98,6 +98,28 @@ fn a_dry_run_predicts_the_state_and_writes_nothing() {
 }
 
 #[test]
+fn a_dry_run_counts_the_activations_of_the_busiest_member() {
+    let scratch = Scratch::new();
+    scratch.copy_model("llama", "model", |config| {
+        config["max_position_embeddings"] = json!(512);
+    });
+    let activations = |rows: usize, tokens: usize, members: usize| {
+        let row = json!({"input_ids": vec![5; tokens + 1]});
+        scratch.write("rows.jsonl", format!("{row}\n").repeat(rows));
+        let run = "finetune --model model --data rows.jsonl --out out --dry-run";
+        let run = format!("{run} --batch-size {rows} --devices cpu:{members}");
+        let plan = scratch.run(&run).0;
+        let (_, rest) = plan.split_once(" and about ").unwrap();
+        rest.split_once(" of activations").unwrap().0.to_owned()
+    };
+    // Seven rows are even enough to stay whole, and short rows always do.
+    assert_eq!(activations(7, 100, 4), activations(2, 100, 1));
+    assert_eq!(activations(5, 40, 4), activations(2, 40, 1));
+    assert_eq!(activations(5, 100, 4), activations(1, 125, 1));
+    assert_eq!(activations(1, 100, 4), activations(1, 25, 1));
+}
+
+#[test]
 fn evaluation_data_is_measured_as_eval_does_and_plotted() {
     let scratch = Scratch::new();
     let out = scratch.run(&format!("{RUN} --out out --steps 5 --lr 0.01 --devices cpu:3 --eval-data @recent/tokens.jsonl --eval-every 2")).0;

@@ -1,13 +1,11 @@
 use std::fmt;
 
 use burn_shard::{NamedParams, ParamInfo};
+use burn_shard_backend::{tokens_of_busiest, weight_placement};
 use bytesize::ByteSize;
 
 use super::{Finetune, Method, Shard};
 use crate::{CausalLm, Devices, Error, Precision, data::Dataset};
-
-/// A mesh shares rows of this length about evenly, however few they are.
-const SPAN_TOKENS: usize = 64;
 
 /// What a run will train, on what, and in how much memory. It prints as a few lines.
 #[derive(Clone, Debug, PartialEq)]
@@ -53,12 +51,10 @@ impl Plan {
         };
         let has_gradients = settings.perturb != Some(Method::Mezo);
         let state = |row: &ParamInfo| {
-            // A matrix is cut along its longest dimension.
-            let longest = row.shape.iter().max().copied().unwrap_or(1);
-            let share = if row.shape.len() > 1 {
-                row.elements() / longest * longest.div_ceil(members)
-            } else {
-                row.elements()
+            let placement = weight_placement(&row.shape, members);
+            let share = match placement.partition() {
+                Some(slices) => slices.elements(&row.shape).max().unwrap_or(0),
+                None => row.elements(),
             };
             let weight = if settings.shard == Shard::Full {
                 share
@@ -76,11 +72,7 @@ impl Plan {
         let rows = settings
             .rows_per_pass()
             .min(data.len().max(settings.batch_size));
-        let tokens = if rows == 1 || data.longest >= SPAN_TOKENS {
-            rows.saturating_mul(data.longest).div_ceil(members)
-        } else {
-            rows.div_ceil(members) * data.longest
-        };
+        let tokens = tokens_of_busiest(rows, data.longest, members);
         let per_token = match has_gradients {
             true if settings.recompute => config.layers * config.width + 2 * config.activations(),
             true => (config.layers + 1) * config.activations(),
