@@ -23,6 +23,7 @@ use crate::{
     random::Generator,
     rules::{self, Rule},
     runtime::{Job, Origin, Promise, Runtime},
+    store::{Residency, Store},
     stress::scramble,
     tensor::{Content, MeshTensor, Recipe},
     uploads::Uploads,
@@ -106,7 +107,7 @@ impl<B: MemberBackend> Engine<B> {
 
     /// Forgets the counts, the seed and the modes of an earlier use.
     pub fn reset(&mut self) {
-        self.flush();
+        self.runtime.set_store(None);
         for member in self.runtime.members.all() {
             member.ledger.reset();
         }
@@ -124,6 +125,19 @@ impl<B: MemberBackend> Engine<B> {
 
     pub fn set_stress(&mut self, seed: Option<u64>) {
         self.stress = seed.map(Generator::new);
+    }
+
+    /// Changes where shards may be kept. Those that exist would not follow, so there must be none.
+    pub fn change_residency(&mut self, change: impl FnOnce(&mut Residency)) -> Result<(), Error> {
+        if !self.is_idle() {
+            return Err(Error::HasTensors);
+        }
+        let store = self.runtime.store();
+        let mut residency = store.map(|s| s.residency.clone()).unwrap_or_default();
+        change(&mut residency);
+        let store = Store::new(residency, &self.runtime.members).map_err(Error::Device)?;
+        self.runtime.set_store(Some(store));
+        Ok(())
     }
 
     pub fn seed(&mut self, seed: u64) {
@@ -159,6 +173,10 @@ impl<B: MemberBackend> Engine<B> {
 
     pub fn sync(&mut self) -> Result<(), Error> {
         self.flush();
+        if let Some(store) = self.runtime.store() {
+            store.settle();
+            store.check().map_err(Error::Device)?;
+        }
         let members = &self.runtime.members;
         let sync = || Ok(members.all().iter().try_for_each(|m| B::sync(&m.device))?);
         members.guard(sync).flatten().map_err(Error::Device)
@@ -188,6 +206,9 @@ impl<B: MemberBackend> Engine<B> {
         let planned = planned.map_err(Arc::unwrap_or_clone)?;
         let described = Box::new(planned.describe());
         let tensor = self.wait_for(planned)?;
+        if let Some(store) = self.runtime.store() {
+            store.check().map_err(Error::Device)?;
+        }
 
         let members = &self.runtime.members;
         let data = members.guard(|| host::read(&tensor, &members.all()[0]));

@@ -1,10 +1,11 @@
 //! Why a tensor has no value, or a request was refused.
 
-use std::{any::Any, fmt};
+use std::{any::Any, fmt, io, path::Path, sync::Arc};
 
 use burn_backend::{ExecutionError, Shape};
 use burn_ir::TensorId;
 use burn_shard_kernels::Fault;
+use bytesize::ByteSize;
 
 use crate::placement::Placement;
 
@@ -34,6 +35,8 @@ pub enum Error {
          tensor, and `move_to` or `Checkpoints` for a module"
     )]
     TooLargeToRead { bytes: usize },
+    #[error("offloading and the memory limit must be set before the mesh has any tensor")]
+    HasTensors,
     #[error("{0} is not on this mesh")]
     Missing(TensorId),
     /// Work that was queued on a device fails late, when no op can be named.
@@ -59,6 +62,23 @@ pub enum Cause {
     NoElements,
     #[error("member {member} {fault}")]
     Member { member: usize, fault: Fault },
+    #[error("{reason}, in {action} the spill file in {}", folder.display())]
+    Spill {
+        action: &'static str,
+        folder: Arc<Path>,
+        reason: Arc<io::Error>,
+    },
+    #[error(
+        "it needs a memory limit of at least {needed} bytes ({}), but the limit is {}{}",
+        ByteSize(*needed),
+        ByteSize(*limit),
+        if *offloads { "" } else { ", and nothing is offloaded" }
+    )]
+    OverLimit {
+        needed: u64,
+        limit: u64,
+        offloads: bool,
+    },
     #[error("{}", .0.reason())]
     Backend(Box<ExecutionError>),
     /// Burn's backends panic at a bad argument.

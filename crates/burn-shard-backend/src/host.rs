@@ -7,7 +7,7 @@ use burn_std::future::block_on;
 
 use crate::{
     error::{Cause, Error},
-    member::{Member, Shard},
+    member::Member,
     placement::Placement,
     region::Region,
     tensor::{Content, MeshTensor, Recipe},
@@ -20,26 +20,26 @@ pub type Piece = Box<dyn FnOnce() -> Result<TensorData, ExecutionError> + Send>;
 /// A tensor's placement, with a piece for each slice that is not empty, or else one for all of it.
 pub type Pieces = (Placement, Vec<Piece>);
 
+/// Reads one shard, wherever it is.
+type Reader = Box<dyn FnOnce() -> Result<TensorData, Cause> + Send>;
+
 /// Takes a tensor that is neither deferred nor in spans.
 pub(crate) fn pieces<B: MemberBackend>(
     tensor: MeshTensor<B>,
     dtype: DType,
     stream: StreamId,
 ) -> Pieces {
-    let Content::Shards(mut shards) = tensor.content else {
-        unreachable!("a placed tensor has shards");
-    };
+    let mut readers = readers(tensor.content);
     if tensor.placement == Placement::Replicated {
-        shards.truncate(1);
+        readers.truncate(1);
     }
-    let piece = |shard: Shard<B>| -> Piece {
+    let piece = |(_, read): (usize, Reader)| -> Piece {
         Box::new(move || {
-            let data = stream.executes(|| download(shard));
+            let data = stream.executes(read);
             Ok(data.map_err(Error::Device)?.convert_dtype(dtype))
         })
     };
-    let pieces = shards.into_iter().flatten().map(piece).collect();
-    (tensor.placement, pieces)
+    (tensor.placement, readers.into_iter().map(piece).collect())
 }
 
 /// Reads the whole value. Slices are joined on the host, so that no member gathers them.
@@ -47,24 +47,40 @@ pub(crate) fn read<B: MemberBackend>(
     tensor: &MeshTensor<B>,
     first: &Member<B>,
 ) -> Result<TensorData, Cause> {
-    let (shards, partition) = match (&tensor.content, tensor.placement.partition()) {
-        (Content::Shards(shards), Some(partition)) => (shards, partition),
-        (Content::Recipe(recipe), _) if let Recipe::Host(data, _) = &**recipe => {
-            return Ok(data.clone());
-        }
-        _ => return download(tensor.make(first, &Region::Whole)),
+    if let Content::Recipe(recipe) = &tensor.content {
+        return match &**recipe {
+            Recipe::Host(data, _) => Ok(data.clone()),
+            _ => download(
+                tensor.make(first, &Region::Whole).into_tensor(),
+                first.index,
+            ),
+        };
+    }
+    let mut readers = readers(tensor.content.clone());
+    let Some(partition) = tensor.placement.partition() else {
+        let (_, read_replica) = readers.swap_remove(0);
+        return read_replica();
     };
     let size = tensor.dtype.size();
     let mut bytes = vec![0; tensor.shape.num_elements() * size];
-    for shard in shards.iter().flatten() {
-        let region = partition.region(shard.member());
-        for (in_whole, in_shard) in region.expect("it has a shard").blocks(&tensor.shape) {
-            let data = download(shard.view(&in_shard))?.convert_dtype(tensor.dtype);
-            let mut rest = data.as_bytes();
-            for run in in_whole.runs(&tensor.shape) {
-                let (first, others) = rest.split_at(run.len() * size);
-                bytes[run.start * size..run.end * size].copy_from_slice(first);
-                rest = others;
+    for (member, read) in readers {
+        let shard = read()?.convert_dtype(tensor.dtype);
+        let region = partition.region(member).expect("it has a shard");
+        for (in_whole, in_shard) in region.blocks(&tensor.shape) {
+            let mut sources = in_shard.runs(shard.shape());
+            let mut source = 0..0;
+            for mut target in in_whole.runs(&tensor.shape) {
+                // The two have the same elements, in runs of other lengths.
+                while !target.is_empty() {
+                    if source.is_empty() {
+                        source = sources.next().expect("the shard has the block");
+                    }
+                    let len = source.len().min(target.len());
+                    let run = &shard.as_bytes()[source.start * size..][..len * size];
+                    bytes[target.start * size..][..len * size].copy_from_slice(run);
+                    source.start += len;
+                    target.start += len;
+                }
             }
         }
     }
@@ -75,9 +91,31 @@ pub(crate) fn read<B: MemberBackend>(
     ))
 }
 
-fn download<B: MemberBackend>(shard: Shard<B>) -> Result<TensorData, Cause> {
-    let member = shard.member();
-    let tensor = shard.into_tensor();
+/// A reader for each member that has a shard, with its index.
+fn readers<B: MemberBackend>(content: Content<B>) -> Vec<(usize, Reader)> {
+    let mut readers: Vec<(usize, Reader)> = Vec::new();
+    match content {
+        Content::Shards(shards) => {
+            for shard in shards.into_iter().flatten() {
+                let member = shard.member();
+                let read = move || download(shard.into_tensor(), member);
+                readers.push((member, Box::new(read)));
+            }
+        }
+        Content::Parked(shards) => {
+            for shard in shards.into_iter().flatten() {
+                readers.push((shard.member(), Box::new(move || shard.read())));
+            }
+        }
+        Content::Recipe(_) => unreachable!("a placed tensor has shards"),
+    }
+    readers
+}
+
+pub(crate) fn download<B: MemberBackend>(
+    tensor: HandleKind<B>,
+    member: usize,
+) -> Result<TensorData, Cause> {
     B::check(&tensor).map_err(|fault| Cause::Member { member, fault })?;
     Ok(match tensor {
         HandleKind::Float(tensor) => block_on(B::float_into_data(tensor))?,

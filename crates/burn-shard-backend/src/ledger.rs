@@ -42,6 +42,14 @@ pub struct MemberReport {
     pub peak_bytes: u64,
     /// Bytes received from other members.
     pub received_bytes: u64,
+    /// Bytes that are [offloaded](crate::Offload) now, and so are not among those held.
+    pub offloaded_bytes: u64,
+    /// The most bytes offloaded at once.
+    pub peak_offloaded_bytes: u64,
+    /// Bytes written to the place of offloading.
+    pub written_bytes: u64,
+    /// Bytes read back from there.
+    pub read_bytes: u64,
 }
 
 impl Report {
@@ -61,6 +69,16 @@ impl fmt::Display for Report {
             let [held, peak, received] =
                 [member.held_bytes, member.peak_bytes, member.received_bytes].map(readable);
             writeln!(f, "{index:>6}{held:>12}{peak:>12}{received:>12}")?;
+        }
+        let total = |bytes: fn(&MemberReport) -> u64| self.members.iter().map(bytes).sum();
+        if total(|member| member.peak_offloaded_bytes) > 0 {
+            let now = readable(total(|member| member.offloaded_bytes));
+            let written = readable(total(|member| member.written_bytes));
+            let read = readable(total(|member| member.read_bytes));
+            writeln!(
+                f,
+                "offloaded: {now}, with {written} written and {read} read"
+            )?;
         }
         writeln!(f, "collectives: {}", self.collectives)?;
         for (op, names) in &self.kernels {
@@ -90,6 +108,10 @@ pub(crate) struct Ledger {
     held: AtomicU64,
     peak: AtomicU64,
     received: AtomicU64,
+    offloaded: AtomicU64,
+    peak_offloaded: AtomicU64,
+    written: AtomicU64,
+    read: AtomicU64,
     /// Pairs of an op and what ran it.
     kernels: Mutex<BTreeSet<[&'static str; 2]>>,
 }
@@ -120,6 +142,23 @@ impl Ledger {
         })
     }
 
+    pub fn offload(self: &Arc<Self>, bytes: u64) -> Absence {
+        let offloaded = self.offloaded.fetch_add(bytes, Relaxed) + bytes;
+        self.peak_offloaded.fetch_max(offloaded, Relaxed);
+        Absence {
+            bytes,
+            ledger: self.clone(),
+        }
+    }
+
+    pub fn count_written(&self, bytes: u64) {
+        self.written.fetch_add(bytes, Relaxed);
+    }
+
+    pub fn count_read(&self, bytes: u64) {
+        self.read.fetch_add(bytes, Relaxed);
+    }
+
     pub fn receive(&self, bytes: usize) {
         self.received.fetch_add(bytes as u64, Relaxed);
     }
@@ -135,7 +174,14 @@ impl Ledger {
     pub fn reset(&self) {
         self.kernels().clear();
         self.peak.store(self.held.load(Relaxed), Relaxed);
-        self.received.store(0, Relaxed);
+        for counter in [
+            &self.received,
+            &self.peak_offloaded,
+            &self.written,
+            &self.read,
+        ] {
+            counter.store(0, Relaxed);
+        }
     }
 
     pub fn report(&self) -> MemberReport {
@@ -143,6 +189,10 @@ impl Ledger {
             held_bytes: self.held.load(Relaxed),
             peak_bytes: self.peak.load(Relaxed),
             received_bytes: self.received.load(Relaxed),
+            offloaded_bytes: self.offloaded.load(Relaxed),
+            peak_offloaded_bytes: self.peak_offloaded.load(Relaxed),
+            written_bytes: self.written.load(Relaxed),
+            read_bytes: self.read.load(Relaxed),
         }
     }
 }
@@ -157,5 +207,18 @@ pub(crate) struct Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         self.ledger.held.fetch_sub(self.buffer.bytes, Relaxed);
+    }
+}
+
+/// Keeps bytes on the ledger for as long as they are offloaded.
+#[derive(Debug)]
+pub(crate) struct Absence {
+    bytes: u64,
+    ledger: Arc<Ledger>,
+}
+
+impl Drop for Absence {
+    fn drop(&mut self) {
+        self.ledger.offloaded.fetch_sub(self.bytes, Relaxed);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use burn_backend::{DType, Shape, Slice, TensorData, TensorMetadata};
+use burn_backend::{Bytes, DType, Shape, Slice, TensorData, TensorMetadata};
 use burn_ir::{HandleKind, OperationIr};
 use burn_shard_kernels::{MemberBackend, SendFault};
 
@@ -34,6 +34,18 @@ pub(crate) struct Shard<B: MemberBackend> {
 }
 
 impl<B: MemberBackend> Shard<B> {
+    pub fn new(tensor: HandleKind<B>, member: usize, allocation: Arc<Allocation>) -> Self {
+        Self {
+            tensor,
+            member,
+            allocation,
+        }
+    }
+
+    pub fn into_parts(self) -> (HandleKind<B>, Arc<Allocation>) {
+        (self.tensor, self.allocation)
+    }
+
     pub fn member(&self) -> usize {
         self.member
     }
@@ -90,6 +102,7 @@ pub(crate) fn metadata<B: MemberBackend>(tensor: &HandleKind<B>) -> (Shape, DTyp
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Member<B: MemberBackend> {
     pub index: usize,
     pub device: B::Device,
@@ -146,6 +159,12 @@ impl<B: MemberBackend> Member<B> {
             _ => HandleKind::Int(B::int_from_data(data, &self.device)),
         };
         self.adopt(reshape(flat, shape))
+    }
+
+    /// The bytes of one of this member's allocations.
+    pub fn to_host(&self, memory: B::Memory) -> Result<Arc<Bytes>, Cause> {
+        let member = self.index;
+        B::to_host(memory, &self.device).map_err(|fault| Cause::Member { member, fault })
     }
 
     /// One of this member's float shards in another dtype.

@@ -52,6 +52,14 @@ pub(crate) enum Layout {
 }
 
 impl Layout {
+    /// Whether it is that of weights, gradients and optimizer state.
+    pub fn is_state(&self) -> bool {
+        matches!(
+            self,
+            Self::Placed(Placement::Stored(_) | Placement::Replicated)
+        )
+    }
+
     pub fn region(&self, member: usize) -> Option<Region> {
         match self {
             Self::Placed(placement) => placement.region(member),

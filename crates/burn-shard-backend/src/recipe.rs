@@ -25,6 +25,7 @@ impl<B: MemberBackend> MeshTensor<B> {
                 let own = replicas[member.index].as_ref();
                 member.cut(own.expect("every member has a replica"), region)
             }
+            (Content::Parked(_), _) => unreachable!("an instruction's inputs are brought first"),
         }
     }
 

@@ -24,7 +24,7 @@ use burn_router::{
 use burn_shard_kernels::MemberBackend;
 use burn_std::future::{DynFut, block_on};
 
-use crate::{Error, Generator, Pieces, Placement, Report, Target, engine::Engine};
+use crate::{Error, Generator, Offload, Pieces, Placement, Report, Target, engine::Engine};
 
 /// The backend whose device is a [`Group`] of `B`'s devices.
 pub type Sharded<B> = BackendRouter<MeshChannel<B>>;
@@ -222,6 +222,18 @@ impl<B: MemberBackend> MeshClient<B> {
     /// Gives every new tensor a pseudo-random placement, drawn from this seed.
     pub fn set_stress(&self, seed: Option<u64>) {
         self.lock().set_stress(seed);
+    }
+
+    /// Keeps state off the members' devices. The group must have no tensor.
+    pub fn set_offload(&self, offload: Offload) -> Result<(), Error> {
+        self.lock()
+            .change_residency(|residency| residency.offload = Some(offload))
+    }
+
+    /// Limits what the members hold together. The group must have no tensor.
+    pub fn set_memory_limit(&self, bytes: u64) -> Result<(), Error> {
+        self.lock()
+            .change_residency(|residency| residency.limit = Some(bytes))
     }
 
     fn check_read_limit(&self, shape: &Shape, dtype: DType) -> Result<(), Error> {

@@ -6,7 +6,9 @@ use burn_backend::{DType, Distribution, Shape, TensorData};
 use burn_ir::OperationIr;
 use burn_shard_kernels::MemberBackend;
 
-use crate::{member::Shard, placement::Placement, rules::Factor, uploads::Uploads};
+use crate::{
+    member::Shard, placement::Placement, rules::Factor, store::ParkedShards, uploads::Uploads,
+};
 
 #[derive(Clone)]
 pub(crate) struct MeshTensor<B: MemberBackend> {
@@ -20,6 +22,8 @@ pub(crate) struct MeshTensor<B: MemberBackend> {
 pub(crate) enum Content<B: MemberBackend> {
     /// One entry per member, `None` where its slice is empty.
     Shards(Vec<Option<Shard<B>>>),
+    /// The same on a mesh that has a store, except while an instruction uses them.
+    Parked(ParkedShards<B>),
     Recipe(Arc<Recipe<B>>),
 }
 

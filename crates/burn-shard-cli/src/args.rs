@@ -1,11 +1,14 @@
 use std::path::PathBuf;
 
 use burn_shard_llm::{
-    Devices, Evaluate, Finetune, FrozenSlice, Generate, Lora, Method, Precision, RowFormat,
-    Schedule, Shard,
+    Devices, Evaluate, Finetune, FrozenSlice, Generate, Lora, Method, Offload, Precision,
+    RowFormat, Schedule, Shard,
 };
 use bytesize::ByteSize;
-use clap::{Args, Parser, Subcommand};
+use clap::{
+    Args, Parser, Subcommand,
+    builder::{PathBufValueParser, TypedValueParser},
+};
 
 /// Sharded fine-tuning of language models on Burn
 #[derive(Parser)]
@@ -60,6 +63,12 @@ struct ModelArgs {
     /// Compute in f32 or bf16; weights stay f32
     #[arg(long, value_name = "DTYPE", default_value_t = defaults().precision, help_heading = "Devices")]
     precision: Precision,
+    /// Keep weights, gradients and moments in host memory, or in a file in this folder
+    #[arg(long, value_name = "host|DIR", value_parser = PathBufValueParser::new().try_map(parse_offload), help_heading = "Devices")]
+    offload: Option<Offload>,
+    /// The most that all members may hold, such as 1.5GiB [default: with --offload, no state stays]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = "Devices")]
+    memory_limit: Option<u64>,
 }
 
 #[derive(Args)]
@@ -272,7 +281,7 @@ impl FinetuneArgs {
         let mut eval_data = self.eval_data.into_iter();
         settings.eval_data = eval_data.next();
         settings.more_eval_data = eval_data.collect();
-        copy!(settings <- self.model; revision, devices, precision);
+        copy!(settings <- self.model; revision, devices, precision, offload, memory_limit);
         copy!(settings <- self.data; data_format, batch_size, seq_len);
         copy!(settings <- self; shard, recompute, steps, epochs, micro_batch, seed, freeze);
         copy!(settings <- self; lr, schedule, warmup, weight_decay, clip);
@@ -298,7 +307,7 @@ impl EvalArgs {
     pub fn into_settings(mut self) -> Evaluate {
         let mut settings = Evaluate::new(self.model.model, self.data.data.remove(0));
         settings.more_data = self.data.data;
-        copy!(settings <- self.model; revision, devices, precision);
+        copy!(settings <- self.model; revision, devices, precision, offload, memory_limit);
         copy!(settings <- self.data; data_format, batch_size, seq_len);
         settings
     }
@@ -307,7 +316,7 @@ impl EvalArgs {
 impl GenerateArgs {
     pub fn into_settings(self) -> Generate {
         let mut settings = Generate::new(self.model.model, self.prompt);
-        copy!(settings <- self.model; revision, devices, precision);
+        copy!(settings <- self.model; revision, devices, precision, offload, memory_limit);
         copy!(settings <- self; system, raw, max_tokens, temperature, top_p, seed);
         settings
     }
@@ -318,5 +327,17 @@ fn parse_size(text: &str) -> Result<u64, String> {
     match text.trim().trim_start_matches('+').parse() {
         Ok(ByteSize(bytes @ 1..)) => Ok(bytes),
         _ => Err("write a size such as 5GB or 500MiB".to_owned()),
+    }
+}
+
+/// Other libraries' names for these places are not taken for folders.
+fn parse_offload(path: PathBuf) -> Result<Offload, String> {
+    match path.to_string_lossy().trim().to_lowercase().as_str() {
+        "host" => Ok(Offload::Host),
+        "" | "cpu" | "ram" | "nvme" | "none" | "true" | "false" => Err(
+            "write host for the host's memory, or a folder; one of this name needs ./ before it"
+                .to_owned(),
+        ),
+        _ => Ok(Offload::Folder(path)),
     }
 }

@@ -1,11 +1,13 @@
+use std::sync::Arc;
+
 use burn_backend::{
-    Backend, DType, Shape,
+    Backend, Bytes, DType, Shape,
     tensor::{FloatTensor, IntTensor},
 };
 use burn_fusion::{Fusion, FusionBackend};
 use burn_ir::{BackendIr, HandleKind};
 
-use crate::{Fault, Kernel, Mask, SendFault, reference};
+use crate::{Fault, Kernel, Mask, SendFault, Strided, reference};
 
 /// The fused operations of a backend.
 pub trait Kernels: Backend {
@@ -31,6 +33,9 @@ pub struct Buffer {
 pub trait MemberBackend: Kernels + BackendIr {
     /// Whether operations compute on the calling thread, so that members need a thread each.
     const SYNCHRONOUS: bool;
+
+    /// A whole allocation on a device. While a clone of it exists, no op writes to it.
+    type Memory: Clone + Send + Sync;
 
     /// Checks the fast paths of a new mesh's devices, and warns of those that it will do without.
     fn prepare(_devices: &[Self::Device]) {}
@@ -76,6 +81,25 @@ pub trait MemberBackend: Kernels + BackendIr {
 
     /// The allocation that `tensor` keeps alive.
     fn buffer(tensor: &HandleKind<Self>) -> Buffer;
+
+    /// The same for the allocation by itself.
+    fn buffer_of(memory: &Self::Memory) -> Buffer;
+
+    /// A tensor's allocation, and its place in that.
+    fn take_apart(tensor: HandleKind<Self>) -> (Self::Memory, Strided);
+
+    /// Undoes [`Self::take_apart`], with that allocation or a copy of it.
+    fn put_together(
+        memory: Self::Memory,
+        strided: &Strided,
+        device: &Self::Device,
+    ) -> HandleKind<Self>;
+
+    /// Waits for an allocation's bytes. They are in pinned memory, where a device has any.
+    fn to_host(memory: Self::Memory, device: &Self::Device) -> Result<Arc<Bytes>, Fault>;
+
+    /// An allocation with these bytes.
+    fn from_host(bytes: Arc<Bytes>, device: &Self::Device) -> Self::Memory;
 
     /// A dense copy in an allocation of its own.
     fn copy(tensor: HandleKind<Self>) -> HandleKind<Self>;

@@ -21,7 +21,8 @@ impl fmt::Display for Fault {
                 f,
                 "is out of memory: it wanted {wanted} more bytes, and holds {held}. Try fewer rows \
                  in a pass (--micro-batch), recomputation (--recompute), bf16 (--precision bf16), \
-                 LoRA (--lora-rank) or more devices, and see that nothing else uses this one"
+                 LoRA (--lora-rank), offloading (--offload) or more devices, and see that nothing \
+                 else uses this one"
             ),
             Self::Other(reason) => write!(f, "failed: {reason}"),
         }

@@ -19,16 +19,18 @@ mod kernel;
 mod noise;
 mod random;
 pub mod reference;
+mod strided;
 
 pub use adamw::AdamWStep;
 pub use backend::{Buffer, Kernels, MemberBackend};
-pub use cpu::side_by_side;
+pub use cpu::{adamw_on_host, side_by_side};
 #[cfg(feature = "cuda")]
 pub use cube::observe_products;
 pub use fault::{Fault, SendFault};
 pub use kernel::{Causal, Gradient, Kernel, KernelKind};
 pub use noise::Noise;
 pub use random::{Mask, split_mix};
+pub use strided::Strided;
 
 #[cfg(test)]
 mod tests;

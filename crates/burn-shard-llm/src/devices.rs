@@ -1,7 +1,7 @@
 use std::{fmt, str::FromStr};
 
 use burn::tensor::{Device, FloatDType};
-use burn_shard::{Mesh, NamedParams, Report, View};
+use burn_shard::{Mesh, NamedParams, Offload, Report, View};
 
 use crate::{CausalLm, Error, names};
 
@@ -69,6 +69,42 @@ impl Hardware {
             device,
             dtype,
         })
+    }
+
+    pub fn check_residency(
+        &self,
+        offload: Option<&Offload>,
+        limit: Option<u64>,
+    ) -> Result<(), Error> {
+        if self.mesh.is_none() && (offload.is_some() || limit.is_some()) {
+            return Err(Error::Setting(
+                "--offload and --memory-limit need a mesh: use --devices cpu:1 in place of plain"
+                    .to_owned(),
+            ));
+        }
+        Ok(())
+    }
+
+    /// Call it before any tensor is made. It makes the folder to offload to.
+    pub fn set_residency(
+        &self,
+        offload: Option<&Offload>,
+        limit: Option<u64>,
+    ) -> Result<(), Error> {
+        self.check_residency(offload, limit)?;
+        let Some(mut mesh) = self.mesh.clone() else {
+            return Ok(());
+        };
+        if offload == Some(&Offload::Host) && mesh.members()[0] == Device::flex() {
+            log::warn!("--offload host saves no memory on the CPU: give it a folder");
+        }
+        if let Some(limit) = limit {
+            mesh = mesh.with_memory_limit(limit)?;
+        }
+        if let Some(offload) = offload {
+            mesh.with_offload(offload.clone())?;
+        }
+        Ok(())
     }
 
     pub fn members(&self) -> usize {

@@ -5,7 +5,7 @@ use burn_shard::download;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    CausalLm, Devices, Error, Precision, Pretrained, RowFormat,
+    CausalLm, Devices, Error, Offload, Precision, Pretrained, RowFormat,
     data::{Dataset, Reader, collate, files},
     devices::Hardware,
     hf,
@@ -29,6 +29,11 @@ pub struct Evaluate {
     pub devices: Devices,
     /// The dtype to compute in.
     pub precision: Precision,
+    /// Where the weights go that do not stay on the members. No result changes.
+    pub offload: Option<Offload>,
+    /// The most bytes of tensors on all members together. With `offload` and without a limit, no
+    /// weight stays.
+    pub memory_limit: Option<u64>,
     /// Rows a pass, over all members.
     pub batch_size: usize,
     /// The most tokens kept of a row. By default, the model's number of positions.
@@ -58,6 +63,8 @@ impl Evaluate {
             data_format: None,
             devices: Devices::Cpu(1),
             precision: Precision::F32,
+            offload: None,
+            memory_limit: None,
             batch_size: 8,
             seq_len: None,
         }
@@ -71,6 +78,7 @@ impl Evaluate {
             ));
         }
         let hardware = Hardware::new(&self.devices, self.precision)?;
+        hardware.set_residency(self.offload.as_ref(), self.memory_limit)?;
         let pretrained = Pretrained::open_at(&self.model, self.revision.as_deref())?;
         let reader = Reader {
             model: &pretrained,

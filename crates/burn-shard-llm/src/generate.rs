@@ -6,7 +6,7 @@ use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus};
 use serde_json::json;
 
 use crate::{
-    Devices, Error, Precision, Pretrained,
+    Devices, Error, Offload, Precision, Pretrained,
     devices::Hardware,
     error::InFile,
     hf::{self, Conversation, Omission, Tokenizer},
@@ -31,6 +31,11 @@ pub struct Generate {
     pub devices: Devices,
     /// The dtype to compute in.
     pub precision: Precision,
+    /// Where the weights go that do not stay on the members. No result changes.
+    pub offload: Option<Offload>,
+    /// The most bytes of tensors on all members together. With `offload` and without a limit, no
+    /// weight stays.
+    pub memory_limit: Option<u64>,
     /// The most tokens to add. The model's context may end the reply sooner.
     pub max_tokens: usize,
     /// Divides the logits before a token is drawn. With 0, the likeliest is taken.
@@ -52,6 +57,8 @@ impl Generate {
             raw: false,
             devices: Devices::Cpu(1),
             precision: Precision::F32,
+            offload: None,
+            memory_limit: None,
             max_tokens: 128,
             temperature: 0.0,
             top_p: 1.0,
@@ -75,6 +82,7 @@ impl Generate {
             ));
         }
         let hardware = Hardware::new(&self.devices, self.precision)?;
+        hardware.set_residency(self.offload.as_ref(), self.memory_limit)?;
         let pretrained = Pretrained::open_at(&self.model, self.revision.as_deref())?;
         let (tokenizer, config) = (pretrained.tokenizer()?, &pretrained.config.model);
         let (text, adds_special) = self.text(&pretrained, &tokenizer)?;

@@ -12,13 +12,14 @@ mod lora;
 mod model;
 mod names;
 
+pub use burn_shard::Offload;
 pub use data::RowFormat;
 pub use devices::{Devices, Precision};
 pub use error::Error;
 pub use evaluate::{Evaluate, Evaluation};
 pub use finetune::{
-    Event, Finetune, FrozenSlice, MemberSummary, Method, Outcome, Plan, Schedule, Shard,
-    StepMetrics, Summary,
+    Event, Finetune, FrozenSlice, MemberSummary, Method, OffloadPlan, Outcome, Plan, Schedule,
+    Shard, StepMetrics, Summary,
 };
 pub use generate::Generate;
 pub use hf::Pretrained;

@@ -42,7 +42,7 @@ mod tensor;
 mod transfer;
 
 pub use batch::Batch;
-pub use burn_shard_backend::{MemberReport, Partition, Placement, Report};
+pub use burn_shard_backend::{MemberReport, Offload, Partition, Placement, Report};
 pub use burn_shard_format::{Consolidation, Precision};
 pub use checkpoint::{Checkpoint, Checkpoints, Export, FrozenSet, Saving, Snapshot};
 pub use error::{Error, Rejected};

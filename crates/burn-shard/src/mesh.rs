@@ -7,7 +7,7 @@ use burn::{
 };
 use burn_shard_backend::Target;
 
-use crate::{Error, Placement, Rejected, Report, bridge::Lease, params};
+use crate::{Error, Offload, Placement, Rejected, Report, bridge::Lease, params};
 
 /// Several devices, its members, that act as one Burn device.
 ///
@@ -37,6 +37,27 @@ impl Mesh {
     /// A mesh of members that share the CPU, and run in parallel.
     pub fn cpu(members: usize) -> Result<Self, Error> {
         Self::new(std::iter::repeat_n(Device::flex(), members))
+    }
+
+    /// Keeps weights, gradients and optimizer state in host memory or in a file, and brings each to its
+    /// member for the ops that use it. No result changes by a bit. Under a
+    /// [memory limit](Mesh::with_memory_limit), as much stays on the members as fits. Without one,
+    /// none stays.
+    ///
+    /// Call it before the mesh has any tensor. A write or a load that fails is an error at the next
+    /// read, which names the folder.
+    pub fn with_offload(self, offload: Offload) -> Result<Self, Error> {
+        self.link.set_offload(offload)?;
+        Ok(self)
+    }
+
+    /// Limits the bytes of tensors on all members together, of which each has an equal share. An op for
+    /// which no room can be made fails, and its error says what limit it needs.
+    ///
+    /// Call it before the mesh has any tensor. The limit counts what a [report](Mesh::report) does.
+    pub fn with_memory_limit(self, bytes: u64) -> Result<Self, Error> {
+        self.link.control()?.set_memory_limit(bytes)?;
+        Ok(self)
     }
 
     /// The mesh as an ordinary Burn device. Call `autodiff()` on it to train.

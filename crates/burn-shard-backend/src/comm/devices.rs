@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// Up to this size, sending a value to every member takes no longer than a call of its own.
-const SMALL_BYTES: usize = 64 << 10;
+pub(crate) const SMALL_BYTES: usize = 64 << 10;
 
 pub(super) struct BetweenDevices<B: MemberBackend> {
     /// The members' devices, if they have collectives of their own.

@@ -7,6 +7,7 @@ mod route;
 use std::sync::Arc;
 
 use burn_shard_kernels::MemberBackend;
+pub(crate) use devices::SMALL_BYTES;
 
 use crate::{
     error::Cause,

@@ -2,17 +2,19 @@
 //!
 //! Burn sends ops without waiting until something is read. So from the first collective on,
 //! instructions collect in a window, in which the [scheduler](crate::schedule) knows exactly what comes
-//! next.
+//! next. On a mesh that offloads they always do, so that it can load ahead.
 
 mod by_row;
 mod call;
 mod compute;
 mod embedding;
+mod growth;
 mod job;
+mod offload;
+mod pending;
 mod promise;
 
 use std::{
-    mem,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -20,16 +22,16 @@ use std::{
 use burn_shard_kernels::MemberBackend;
 pub(crate) use job::{Job, Origin};
 pub(crate) use promise::Promise;
-use promise::Slot;
 
 use crate::{
-    comm::{self, Communicator, Request, Transfer},
-    error::Error,
+    comm::{self, Communicator},
     members::Members,
     program::Action,
-    schedule::{self, Step, Task},
+    schedule::{self, Step},
+    store::Store,
 };
-use call::Call;
+use offload::Offloading;
+use pending::Pending;
 
 /// The instructions at which a window is run, though nothing is read.
 const WINDOW: usize = 512;
@@ -49,16 +51,7 @@ pub(crate) struct Runtime<B: MemberBackend> {
     pub scheduling_time: Duration,
     communicator: Box<dyn Communicator<B>>,
     window: Vec<Pending<B>>,
-}
-
-/// An instruction that is yet to run.
-struct Pending<B: MemberBackend> {
-    job: Arc<Job>,
-    index: usize,
-    inputs: Vec<Promise<B>>,
-    outputs: Vec<Promise<B>>,
-    /// Set when a collective starts.
-    transfer: Option<Result<Transfer<B>, Arc<Error>>>,
+    offloading: Option<Offloading<B>>,
 }
 
 impl<B: MemberBackend> Runtime<B> {
@@ -70,6 +63,7 @@ impl<B: MemberBackend> Runtime<B> {
             collectives: 0,
             scheduling_time: Duration::ZERO,
             window: Vec::new(),
+            offloading: None,
         }
     }
 
@@ -90,7 +84,8 @@ impl<B: MemberBackend> Runtime<B> {
             };
             // Values are numbered in the order in which they are made.
             values.extend(pending.outputs.iter().cloned().map(Some));
-            if self.window.is_empty() && !matches!(instruction.action, Action::Collective(_)) {
+            let is_collective = matches!(instruction.action, Action::Collective(_));
+            if self.window.is_empty() && !is_collective && self.offloading.is_none() {
                 pending.run(&self.members);
             } else {
                 self.window.push(pending);
@@ -112,41 +107,73 @@ impl<B: MemberBackend> Runtime<B> {
         let start = Instant::now();
         let tasks: Vec<_> = self.window.iter().map(Pending::as_task).collect();
         let steps = schedule::schedule(&tasks, self.budget(), self.communicator.overlaps());
+        if let Some(offloading) = &mut self.offloading {
+            offloading.begin(&steps, &self.window, self.members.count());
+        }
         self.scheduling_time += start.elapsed();
 
         let mut window: Vec<_> = self.window.drain(..).map(Some).collect();
         let take = |pending: &mut Option<Pending<B>>| pending.take().expect("a task ends once");
         for step in steps {
-            match step {
-                Step::Run(task) => take(&mut window[task]).run(&self.members),
-                Step::Start(bucket) => self.start(&bucket, &mut window),
-                Step::Finish(task) => take(&mut window[task]).finish(&self.members),
+            let members = &self.members;
+            match (step, &mut self.offloading) {
+                (Step::Run(task), None) => take(&mut window[task]).run(members),
+                (Step::Run(task), Some(offloading)) => {
+                    offloading.run(take(&mut window[task]), members);
+                }
+                (Step::Start(bucket), _) => self.start(&bucket, &mut window),
+                (Step::Finish(task), None) => take(&mut window[task]).finish(members),
+                (Step::Finish(task), Some(offloading)) => {
+                    offloading.finish(take(&mut window[task]), members);
+                }
             }
         }
     }
 
+    pub fn store(&mut self) -> Option<&mut Store<B>> {
+        Some(&mut self.offloading.as_mut()?.store)
+    }
+
+    /// Takes a mesh without tensors.
+    pub fn set_store(&mut self, store: Option<Store<B>>) {
+        self.flush();
+        self.offloading = store.map(Offloading::new);
+    }
+
     fn budget(&self) -> usize {
-        let members = self.members.all().iter();
-        let held: u64 = members.map(|m| m.ledger.report().held_bytes).sum();
+        let reports = self.members.all().iter().map(|m| m.ledger.report());
+        let total: u64 = reports.map(|r| r.held_bytes + r.offloaded_bytes).sum();
         let most = if B::SYNCHRONOUS {
             MAX_BUDGET_IN_MEMORY
         } else {
             MAX_BUDGET_BETWEEN_DEVICES
         };
-        (held / BUDGET_DIVISOR).clamp(MIN_BUDGET, most) as usize
+        let share = self.offloading.as_ref().and_then(|o| o.store.share());
+        let within_limit = share.unwrap_or(u64::MAX) / BUDGET_DIVISOR;
+        (total / BUDGET_DIVISOR)
+            .clamp(MIN_BUDGET, most)
+            .min(within_limit) as usize
     }
 
     fn start(&mut self, bucket: &[usize], window: &mut [Option<Pending<B>>]) {
+        let mut has_room = Ok(());
+        if let Some(offloading) = &mut self.offloading {
+            let bucket: Vec<_> = bucket.iter().flat_map(|task| &window[*task]).collect();
+            has_room = offloading.prepare_start(&bucket, self.members.count());
+        }
         let mut started = Vec::new();
         let mut requests = Vec::new();
         for &task in bucket {
             let pending = window[task].as_mut().expect("a task starts before it ends");
-            match pending.request() {
-                Ok(request) => {
+            match (pending.take_inputs(), &has_room) {
+                (Ok(mut inputs), Ok(())) => {
                     started.push(task);
-                    requests.push(request);
+                    requests.push(pending.request(inputs.remove(0)));
                 }
-                Err(error) => pending.transfer = Some(Err(error)),
+                (Ok(_), Err(cause)) => {
+                    pending.transfer = Some(Err(pending.job.error(cause.clone())))
+                }
+                (Err(error), _) => pending.transfer = Some(Err(error)),
             }
         }
         self.collectives += 1;
@@ -156,68 +183,6 @@ impl<B: MemberBackend> Runtime<B> {
         for (task, transfer) in started.into_iter().zip(transfers) {
             let pending = window[task].as_mut().expect("it has just started");
             pending.transfer = Some(transfer.map_err(|cause| pending.job.error(cause)));
-        }
-    }
-}
-
-impl<B: MemberBackend> Pending<B> {
-    fn as_task(&self) -> Task {
-        let program = &self.job.program;
-        let producers = self.inputs.iter().map(Promise::producer);
-        Task::new(program, &program.instructions[self.index], producers)
-    }
-
-    fn take_inputs(&mut self) -> Result<Vec<Slot<B>>, Arc<Error>> {
-        let inputs = mem::take(&mut self.inputs);
-        inputs.into_iter().map(Promise::take).collect()
-    }
-
-    fn run(mut self, members: &Members<B>) {
-        let outputs = self.take_inputs().and_then(|inputs| {
-            let call = Call::new(&self.job, self.index, members);
-            let outputs = members.guard(|| call.run(inputs)).flatten();
-            outputs.map_err(|cause| self.job.error(cause))
-        });
-        self.keep_promises(outputs);
-    }
-
-    fn request(&mut self) -> Result<Request<B>, Arc<Error>> {
-        let shards = self.take_inputs()?.remove(0).into_shards();
-        let program = &self.job.program;
-        let instruction = &program.instructions[self.index];
-        let Action::Collective(collective) = instruction.action else {
-            unreachable!("only collectives are started");
-        };
-        Ok(Request {
-            collective,
-            input: program.values[instruction.inputs[0]].clone(),
-            shards,
-            output: program.values[instruction.outputs[0]].layout.clone(),
-        })
-    }
-
-    fn finish(mut self, members: &Members<B>) {
-        let transfer = self.transfer.take().expect("it was started");
-        let outputs = transfer.and_then(|transfer| {
-            let call = Call::new(&self.job, self.index, members);
-            let outputs = members.guard(|| vec![call.deliver(transfer)]);
-            outputs.map_err(|cause| self.job.error(cause))
-        });
-        self.keep_promises(outputs);
-    }
-
-    fn keep_promises(self, outputs: Result<Vec<Slot<B>>, Arc<Error>>) {
-        match outputs {
-            Ok(slots) => {
-                for (promise, slot) in self.outputs.iter().zip(slots) {
-                    promise.keep(Ok(slot));
-                }
-            }
-            Err(error) => {
-                for promise in &self.outputs {
-                    promise.keep(Err(error.clone()));
-                }
-            }
         }
     }
 }

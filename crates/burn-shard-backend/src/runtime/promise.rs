@@ -4,7 +4,13 @@ use std::sync::{Arc, OnceLock};
 
 use burn_shard_kernels::MemberBackend;
 
-use crate::{comm::Transfer, error::Error, member::Shard, tensor::Content};
+use crate::{
+    comm::Transfer,
+    error::Error,
+    member::Shard,
+    store::{ParkedShards, Store},
+    tensor::Content,
+};
 
 /// Its clones keep the elements alive. The last one to be used gives them up, so that an op may
 /// write over them.
@@ -43,6 +49,15 @@ impl<B: MemberBackend> Promise<B> {
         self.0.slot.get().is_none()
     }
 
+    /// Tells live values apart.
+    pub(super) fn id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    pub(super) fn parked(&self) -> Option<&ParkedShards<B>> {
+        self.0.slot.get()?.as_ref().ok()?.parked()
+    }
+
     /// The instruction that it waits for, if any.
     pub(super) fn producer(&self) -> Option<usize> {
         self.is_pending().then_some(self.0.producer)
@@ -71,6 +86,21 @@ impl<B: MemberBackend> Slot<B> {
         Self::Held(Content::Shards(shards))
     }
 
+    pub fn parked(&self) -> Option<&ParkedShards<B>> {
+        match self {
+            Self::Held(Content::Parked(shards)) => Some(shards),
+            _ => None,
+        }
+    }
+
+    /// Takes an input of a step, once the store has brought it.
+    pub fn unparked(self) -> Self {
+        match self {
+            Self::Held(Content::Parked(shards)) => Self::shards(Store::unpark(shards)),
+            other => other,
+        }
+    }
+
     pub fn into_content(self) -> Content<B> {
         match self {
             Self::Held(content) => content,
@@ -81,7 +111,7 @@ impl<B: MemberBackend> Slot<B> {
     pub fn into_shards(self) -> Vec<Option<Shard<B>>> {
         match self.into_content() {
             Content::Shards(shards) => shards,
-            Content::Recipe(_) => unreachable!("a value is built before it is used so"),
+            _ => unreachable!("a value is built or brought before it is used so"),
         }
     }
 }

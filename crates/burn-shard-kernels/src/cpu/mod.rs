@@ -11,13 +11,18 @@ mod shards;
 mod sums;
 mod weights;
 
+use std::sync::Arc;
+
 use burn_backend::{Bytes, DType, Shape, ops::FloatTensorOps};
 use burn_flex::{Flex, FlexDevice, FlexTensor, Layout};
 use burn_ir::HandleKind;
 
 pub use matmul::side_by_side;
+pub use weights::adamw_on_host;
 
-use crate::{Buffer, Kernel, Kernels, MemberBackend, SendFault, kernel::fixed, reference};
+use crate::{
+    Buffer, Fault, Kernel, Kernels, MemberBackend, SendFault, Strided, kernel::fixed, reference,
+};
 
 /// Elements in one rayon task. Fixed, so that sums do not depend on the number of threads.
 const CHUNK: usize = 1 << 15;
@@ -61,21 +66,46 @@ fn run(kernel: &Kernel, x: Vec<FlexTensor>) -> Vec<FlexTensor> {
 impl MemberBackend for Flex {
     const SYNCHRONOUS: bool = true;
 
+    type Memory = Arc<Bytes>;
+
     fn send(tensor: HandleKind<Self>, _: &FlexDevice) -> Result<HandleKind<Self>, SendFault> {
         Ok(tensor)
     }
 
     fn buffer(tensor: &HandleKind<Self>) -> Buffer {
-        let bytes = match tensor {
-            HandleKind::Float(tensor) | HandleKind::Int(tensor) | HandleKind::Bool(tensor) => {
-                tensor.bytes()
-            }
-            HandleKind::Quantized(_) => unreachable!("a mesh holds no quantized tensors"),
+        buffer(inner(tensor).bytes())
+    }
+
+    fn buffer_of(memory: &Arc<Bytes>) -> Buffer {
+        buffer(memory)
+    }
+
+    fn take_apart(tensor: HandleKind<Self>) -> (Arc<Bytes>, Strided) {
+        let tensor = inner(&tensor);
+        let layout = tensor.layout();
+        let strided = Strided {
+            shape: layout.shape().clone(),
+            dtype: tensor.dtype(),
+            strides: layout.strides().to_vec(),
+            window: layout.start_offset() * tensor.dtype().size()..tensor.bytes().len(),
         };
-        Buffer {
-            id: bytes.as_ptr().addr(),
-            bytes: bytes.len() as u64,
-        }
+        (tensor.data_arc(), strided)
+    }
+
+    fn put_together(memory: Arc<Bytes>, strided: &Strided, _: &FlexDevice) -> HandleKind<Self> {
+        strided.handle(FlexTensor::from_arc(
+            memory,
+            strided.layout(),
+            strided.dtype,
+        ))
+    }
+
+    fn to_host(memory: Arc<Bytes>, _: &FlexDevice) -> Result<Arc<Bytes>, Fault> {
+        Ok(memory)
+    }
+
+    fn from_host(bytes: Arc<Bytes>, _: &FlexDevice) -> Arc<Bytes> {
+        bytes
     }
 
     fn copy(tensor: HandleKind<Self>) -> HandleKind<Self> {
@@ -115,6 +145,20 @@ impl MemberBackend for Flex {
 
     fn matmul_name(_: &FlexTensor, _: &FlexTensor) -> &'static str {
         "cpu"
+    }
+}
+
+fn inner(tensor: &HandleKind<Flex>) -> &FlexTensor {
+    match tensor {
+        HandleKind::Float(tensor) | HandleKind::Int(tensor) | HandleKind::Bool(tensor) => tensor,
+        HandleKind::Quantized(_) => unreachable!("a mesh holds no quantized tensors"),
+    }
+}
+
+fn buffer(bytes: &[u8]) -> Buffer {
+    Buffer {
+        id: bytes.as_ptr().addr(),
+        bytes: bytes.len() as u64,
     }
 }
 

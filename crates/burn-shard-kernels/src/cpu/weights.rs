@@ -1,6 +1,9 @@
 //! Passes over whole weights: the update and perturbations.
 
-use burn_flex::FlexTensor;
+use std::sync::Arc;
+
+use burn_backend::{Bytes, DType, Shape};
+use burn_flex::{FlexTensor, Layout};
 use rayon::prelude::*;
 
 use super::{
@@ -8,6 +11,15 @@ use super::{
     lanes::{ln, sin_pi, vectorised},
 };
 use crate::{AdamWStep, Noise};
+
+/// [`Kernel::AdamW`](crate::Kernel::AdamW) on runs of `f32`. It writes over those that are not shared.
+pub fn adamw_on_host(step: &AdamWStep, runs: [Arc<Bytes>; 4]) -> [Arc<Bytes>; 3] {
+    let tensors = runs.map(|bytes| {
+        let shape = Shape::new([bytes.len() / DType::F32.size()]);
+        FlexTensor::from_arc(bytes, Layout::contiguous(shape), DType::F32)
+    });
+    adamw(step, tensors).map(|tensor| tensor.data_arc())
+}
 
 pub(super) fn adamw(step: &AdamWStep, tensors: [FlexTensor; 4]) -> [FlexTensor; 3] {
     let k = step.factors(|value| value as f32);

@@ -4,16 +4,20 @@
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::{
     MemoryScope,
-    server::{IoError, ServerError},
+    client::Client,
+    server::{Handle, IoError, ServerError},
 };
 
 use crate::Fault;
 
 /// This waits for the device's thread, not for the GPU.
 pub(super) fn check(tensor: &CubeTensor) -> Result<(), Fault> {
-    let client = &tensor.client;
+    check_handle(&tensor.client, &tensor.handle)
+}
+
+pub(super) fn check_handle(client: &Client, handle: &Handle) -> Result<(), Fault> {
     client
-        .check([&tensor.handle])
+        .check([handle])
         .map_err(|error| match bytes_wanted(&error) {
             Some(wanted) => Fault::OutOfMemory {
                 wanted,

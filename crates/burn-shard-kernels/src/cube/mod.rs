@@ -10,6 +10,7 @@ mod fault;
 mod launch;
 mod layers;
 mod matmul;
+mod memory;
 mod random;
 mod rows;
 mod softmax;
@@ -18,13 +19,16 @@ mod sums;
 mod transfer;
 mod weights;
 
-use burn_backend::{Backend, DType, Shape, TensorMetadata};
+use std::sync::Arc;
+
+use burn_backend::{Backend, Bytes, DType, Shape, TensorMetadata};
 use burn_cubecl::{CubeBackend, CubeDevice, kernel::into_contiguous, tensor::CubeTensor};
 use burn_ir::HandleKind;
+use cubecl::server::Handle;
 
 use crate::{
-    Buffer, Fault, Kernel, Kernels, Mask, MemberBackend, SendFault, blocked, kernel::fixed,
-    reference,
+    Buffer, Fault, Kernel, Kernels, Mask, MemberBackend, SendFault, Strided, blocked,
+    kernel::fixed, reference,
 };
 #[cfg(feature = "cuda")]
 pub use cuda::cublas::observe_products;
@@ -87,6 +91,8 @@ impl Kernels for CubeBackend {
 impl MemberBackend for CubeBackend {
     const SYNCHRONOUS: bool = false;
 
+    type Memory = Handle;
+
     #[cfg(feature = "cuda")]
     fn prepare(devices: &[CubeDevice]) {
         cuda::prepare(devices);
@@ -131,11 +137,30 @@ impl MemberBackend for CubeBackend {
     }
 
     fn buffer(tensor: &HandleKind<Self>) -> Buffer {
-        let handle = &inner(tensor).handle;
+        Self::buffer_of(&inner(tensor).handle)
+    }
+
+    fn buffer_of(handle: &Handle) -> Buffer {
         Buffer {
             id: handle.memory.descriptor().id.value,
             bytes: handle.size(),
         }
+    }
+
+    fn take_apart(tensor: HandleKind<Self>) -> (Handle, Strided) {
+        memory::take_apart(unwrap(tensor).0)
+    }
+
+    fn put_together(memory: Handle, strided: &Strided, device: &CubeDevice) -> HandleKind<Self> {
+        strided.handle(memory::put_together(memory, strided, device))
+    }
+
+    fn to_host(memory: Handle, device: &CubeDevice) -> Result<Arc<Bytes>, Fault> {
+        memory::to_host(memory, device)
+    }
+
+    fn from_host(bytes: Arc<Bytes>, device: &CubeDevice) -> Handle {
+        memory::from_host(bytes, device)
     }
 
     fn copy(tensor: HandleKind<Self>) -> HandleKind<Self> {

@@ -7,6 +7,10 @@ use super::launch::{Grid, buffer, empty_like, launch, writable};
 use crate::{AdamWStep, Noise};
 
 /// The formula is at [`AdamWFactors`](crate::adamw::AdamWFactors).
+///
+/// The CPU updates offloaded state, and must get the same bits. It rounds each product, where a GPU's
+/// compiler would fuse the product with the next sum. `fma(a, b, -0.0)` is the rounded product, and
+/// stays so as long as the compiler does not know the zero.
 #[cube(launch, create_dummy_kernel, address_type = "dynamic")]
 #[allow(clippy::too_many_arguments)]
 fn adamw_kernel<N: Size>(
@@ -24,14 +28,17 @@ fn adamw_kernel<N: Size>(
     rate: f32,
     unbias: f32,
     epsilon: f32,
+    minus_zero: f32,
 ) {
     let at = ABSOLUTE_POS;
     if at < vectors {
+        let zero = Vector::new(minus_zero);
         let g = grad[at] * Vector::new(grad_scale);
-        let m = moment_1[at] * Vector::new(beta_1) + g * Vector::new(gain_1);
-        let v = moment_2[at] * Vector::new(beta_2) + g * g * Vector::new(gain_2);
-        let root = v.sqrt() * Vector::new(unbias) + Vector::new(epsilon);
-        weight[at] = weight[at] * Vector::new(shrink) - m * Vector::new(rate) / root;
+        let m = fma(moment_1[at], Vector::new(beta_1), zero) + fma(g, Vector::new(gain_1), zero);
+        let v =
+            fma(moment_2[at], Vector::new(beta_2), zero) + fma(g * g, Vector::new(gain_2), zero);
+        let root = fma(v.sqrt(), Vector::new(unbias), zero) + Vector::new(epsilon);
+        weight[at] = fma(weight[at], Vector::new(shrink), zero) - m * Vector::new(rate) / root;
         moment_1[at] = m;
         moment_2[at] = v;
     }
@@ -59,6 +66,7 @@ pub(super) fn adamw(step: &AdamWStep, tensors: [CubeTensor; 4]) -> [CubeTensor; 
         k.rate,
         k.unbias,
         k.epsilon,
+        -0.0,
     );
     [weight, moment_1, moment_2]
 }

@@ -2,44 +2,93 @@
 
 use std::{
     io::{self, ErrorKind},
+    path::Path,
     thread,
     time::{Duration, Instant},
 };
 
-use burn_shard::{Checkpoints, NamedParams, ParamInfo};
+use burn_shard::{Checkpoints, NamedParams, Offload, ParamInfo};
 use bytesize::ByteSize;
 
-use super::{Event, Finetune, Method, Notify, earlier::Earlier};
+use super::{Event, Finetune, Method, Notify, Plan, earlier::Earlier};
 use crate::{CausalLm, Error, Pretrained};
 
 const PATIENCE: Duration = Duration::from_secs(600);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+
+pub(super) fn check_writable(folder: &Path) -> Result<(), Error> {
+    let nearest = nearest_folder(folder);
+    if !nearest.is_dir() {
+        return Err(Error::file(nearest, "is not a folder"));
+    }
+    // A file without a name, which leaves nothing behind.
+    match tempfile::tempfile_in(nearest) {
+        Ok(_) => Ok(()),
+        Err(error) => Err(Error::file(
+            nearest,
+            format!("cannot be written to: {error}"),
+        )),
+    }
+}
+
+/// The folder, or the first above it that exists.
+fn nearest_folder(folder: &Path) -> &Path {
+    let mut folders = folder.ancestors();
+    let nearest = folders.find(|path| path.symlink_metadata().is_ok());
+    nearest.unwrap_or(Path::new("."))
+}
 
 pub(super) fn check_room(
     settings: &Finetune,
     pretrained: &Pretrained,
     model: &CausalLm,
     earlier: &Earlier,
-    steps: usize,
+    plan: &Plan,
 ) -> Result<(), Error> {
-    let needed = needed_bytes(settings, pretrained, model, earlier, steps)?;
+    let mut needed = needed_bytes(settings, pretrained, model, earlier, plan.steps)?;
+    if let Some(offload) = &plan.offload
+        && let Offload::Folder(folder) = &offload.to
+    {
+        check_writable(folder)?;
+        let advice = ", or raise --memory-limit, or --offload to another disk";
+        check_space(folder, offload.offloaded_bytes, advice)?;
+        if are_on_one_disk(folder, &settings.out) {
+            needed = needed.saturating_add(offload.offloaded_bytes);
+        }
+    }
+    let advice = match (settings.save_every, settings.keep) {
+        (Some(_), None | Some(2..)) => ", or keep fewer checkpoints with --keep",
+        _ => "",
+    };
+    check_space(&settings.out, needed, advice)
+}
+
+fn check_space(folder: &Path, needed: u64, advice: &str) -> Result<(), Error> {
     // Some file systems report no size at all.
-    let disk = fs4::statvfs(earlier.claim.nearest_folder()).ok();
+    let disk = fs4::statvfs(nearest_folder(folder)).ok();
     match disk.filter(|disk| disk.total_space() > 0) {
         Some(disk) if disk.available_space() < needed => {
-            let advice = match (settings.save_every, settings.keep) {
-                (Some(_), None | Some(2..)) => ", or keep fewer checkpoints with --keep",
-                _ => "",
-            };
             let problem = format!(
                 "the run will need {} of space, but the disk has {} free: make room{advice}",
                 ByteSize(needed),
                 ByteSize(disk.available_space()),
             );
-            Err(Error::file(&settings.out, problem))
+            Err(Error::file(folder, problem))
         }
         _ => Ok(()),
     }
+}
+
+#[cfg(unix)]
+fn are_on_one_disk(first: &Path, second: &Path) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    let disk = |folder| Some(nearest_folder(folder).metadata().ok()?.dev());
+    disk(first).is_some_and(|own| Some(own) == disk(second))
+}
+
+#[cfg(not(unix))]
+fn are_on_one_disk(_: &Path, _: &Path) -> bool {
+    false
 }
 
 /// The most by which the run's folder will have grown at any time.

@@ -6,6 +6,7 @@ use super::{
     Event, Finetune, Notify, Plan, disk,
     earlier::Earlier,
     identity::{Identity, Origin},
+    memory::Needs,
     order::Order,
 };
 use crate::{
@@ -50,6 +51,7 @@ pub(super) fn read(settings: &Finetune, notify: Notify<'_>) -> Result<(Inputs, S
     settings.validate()?;
     let earlier = Earlier::read(settings, &mut |text| notify(Event::Warning(text)))?;
     let hardware = Hardware::new(&settings.devices, settings.precision)?;
+    hardware.check_residency(settings.offload.as_ref(), settings.memory_limit)?;
     let status = format!("opening {}", settings.model.display());
     notify(Event::Status(&status));
     let (pretrained, origin) = open_model(settings, &earlier)?;
@@ -90,10 +92,13 @@ pub(super) fn read(settings: &Finetune, notify: Notify<'_>) -> Result<(Inputs, S
         warn(&jump);
     }
     pretrained.check_weights()?;
-    disk::check_room(settings, &pretrained, &lazy, &earlier, order.steps())?;
+    let needs = Needs::new(settings, &lazy, &data, hardware.members())?;
+    needs.check()?;
+    let plan = Plan::new(settings, &lazy, &data, order.steps(), &needs)?;
+    disk::check_room(settings, &pretrained, &lazy, &earlier, &plan)?;
 
     let inputs = Inputs {
-        plan: Plan::new(settings, &lazy, &data, order.steps(), hardware.members())?,
+        plan,
         hardware,
         pretrained,
         data,

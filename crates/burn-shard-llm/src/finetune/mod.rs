@@ -5,6 +5,7 @@ mod earlier;
 mod frozen_slice;
 mod identity;
 mod inputs;
+mod memory;
 mod order;
 mod output;
 mod plan;
@@ -20,7 +21,7 @@ mod trainer;
 use std::{path::PathBuf, sync::atomic::AtomicBool};
 
 pub use frozen_slice::FrozenSlice;
-pub use plan::Plan;
+pub use plan::{OffloadPlan, Plan};
 pub use results::{MemberSummary, StepMetrics, Summary};
 pub use schedule::Schedule;
 use session::Session;
@@ -77,8 +78,8 @@ pub enum Outcome {
 }
 
 impl Finetune {
-    /// Checks the settings, the devices, the model, every row, the output folder and its disk, and says
-    /// what a run would do. It refuses what a run would, but loads no model and writes nothing.
+    /// Checks the settings, the devices, the model, every row, the memory, the folders and their disks,
+    /// and says what a run would do. It refuses what a run would, but loads no model and writes nothing.
     pub fn plan(&self, mut notify: impl FnMut(Event<'_>)) -> Result<Plan, Error> {
         Ok(inputs::read(self, &mut notify)?.0.plan)
     }
@@ -98,6 +99,7 @@ impl Finetune {
     ) -> Result<Outcome, Error> {
         let (inputs, start) = inputs::read(self, &mut notify)?;
         notify(Event::Planned(&inputs.plan));
+        (inputs.hardware).set_residency(self.offload.as_ref(), self.memory_limit)?;
         Session::start(self, &inputs, start, &mut notify)?.run(stop)
     }
 }

@@ -8,7 +8,7 @@ use std::{
 
 use serde_json::json;
 
-use super::{StepMetrics, Summary, identity::Identity, plot};
+use super::{StepMetrics, Summary, disk, identity::Identity, plot};
 use crate::{Error, error::InFile, hf::write_synced};
 
 const METRICS_FILE: &str = "metrics.jsonl";
@@ -98,21 +98,8 @@ impl Claim {
             folder: folder.to_owned(),
             metrics: has_metrics.then(|| lock_metrics(folder)).transpose()?,
         };
-        let nearest = claim.nearest_folder();
-        if !nearest.is_dir() {
-            return Err(Error::file(nearest, "is not a folder"));
-        }
-        // A file without a name, which leaves nothing behind.
-        tempfile::tempfile_in(nearest)
-            .map_err(|error| Error::file(nearest, format!("cannot be written to: {error}")))?;
+        disk::check_writable(folder)?;
         Ok(claim)
-    }
-
-    /// The folder, or the first above it that exists.
-    pub fn nearest_folder(&self) -> &Path {
-        let mut folders = self.folder.ancestors();
-        let nearest = folders.find(|path| path.symlink_metadata().is_ok());
-        nearest.unwrap_or(Path::new("."))
     }
 
     pub fn checkpoints(&self) -> PathBuf {

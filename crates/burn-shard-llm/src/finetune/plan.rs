@@ -1,11 +1,13 @@
 use std::fmt;
 
-use burn_shard::{NamedParams, ParamInfo};
-use burn_shard_backend::{tokens_of_busiest, weight_placement};
+use burn_shard::{NamedParams, Offload, ParamInfo};
 use bytesize::ByteSize;
 
-use super::{Finetune, Method, Shard};
-use crate::{CausalLm, Devices, Error, Precision, data::Dataset};
+use super::{
+    Finetune,
+    memory::{Needs, as_flag},
+};
+use crate::{CausalLm, Devices, Error, data::Dataset};
 
 /// What a run will train, on what, and in how much memory. It prints as a few lines.
 #[derive(Clone, Debug, PartialEq)]
@@ -31,6 +33,28 @@ pub struct Plan {
     pub state_bytes: u64,
     /// An estimate of that member's activations and gathered weights, in a pass of the longest rows.
     pub working_bytes: u64,
+    /// Where the state will be, if the run offloads.
+    pub offload: Option<OffloadPlan>,
+}
+
+/// Estimates for a run that offloads, in bytes and for all members together.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct OffloadPlan {
+    /// Where it offloads to.
+    pub to: Offload,
+    /// The state that stays on the members.
+    pub resident_bytes: u64,
+    /// The rest of it.
+    pub offloaded_bytes: u64,
+    /// The most room that this takes on the disk or in host memory.
+    pub space_bytes: u64,
+    /// What a step reads from there.
+    pub read_bytes_per_step: u64,
+    /// What a step writes there.
+    pub written_bytes_per_step: u64,
+    /// The lowest memory limit that the run accepts.
+    pub least_limit: u64,
 }
 
 impl Plan {
@@ -39,51 +63,15 @@ impl Plan {
         model: &CausalLm,
         data: &Dataset,
         steps: usize,
-        members: usize,
+        needs: &Needs<'_>,
     ) -> Result<Self, Error> {
-        let (table, config) = (model.param_table()?, model.config());
+        let table = model.param_table()?;
         let names = |keep: fn(&ParamInfo) -> bool| {
             table
                 .iter()
                 .filter(|row| keep(row))
                 .map(|row| row.name.clone())
                 .collect()
-        };
-        let has_gradients = settings.perturb != Some(Method::Mezo);
-        let state = |row: &ParamInfo| {
-            let placement = weight_placement(&row.shape, members);
-            let share = match placement.partition() {
-                Some(slices) => slices.elements(&row.shape).max().unwrap_or(0),
-                None => row.elements(),
-            };
-            let weight = if settings.shard == Shard::Full {
-                share
-            } else {
-                row.elements()
-            };
-            4 * (weight
-                + if has_gradients && row.trainable_elements() > 0 {
-                    3 * share
-                } else {
-                    0
-                })
-        };
-
-        let rows = settings
-            .rows_per_pass()
-            .min(data.len().max(settings.batch_size));
-        let tokens = tokens_of_busiest(rows, data.longest, members);
-        let per_token = match has_gradients {
-            true if settings.recompute => config.layers * config.width + 2 * config.activations(),
-            true => (config.layers + 1) * config.activations(),
-            false => config.activations(),
-        };
-        let in_blocks = table.iter().filter(|row| row.shape[0] != config.vocab_size);
-        let gathered = 2 * in_blocks.map(ParamInfo::elements).max().unwrap_or(0);
-        let size = if settings.precision == Precision::F32 {
-            4
-        } else {
-            2
         };
         Ok(Self {
             parameters: table.iter().map(ParamInfo::elements).sum(),
@@ -94,11 +82,9 @@ impl Plan {
             tokens: data.targets,
             steps,
             devices: settings.devices.clone(),
-            state_bytes: table.iter().map(state).sum::<usize>() as u64,
-            working_bytes: (tokens as u64)
-                .saturating_mul(per_token as u64)
-                .saturating_add(gathered as u64)
-                .saturating_mul(size),
+            state_bytes: needs.state(),
+            working_bytes: needs.working,
+            offload: needs.offload_plan(),
         })
     }
 }
@@ -137,6 +123,34 @@ impl fmt::Display for Plan {
         write!(
             f,
             "memory  {state} of state and about {working} of activations on each member of {devices}"
+        )?;
+        match &self.offload {
+            Some(offload) => write!(f, "\n{offload}"),
+            None => Ok(()),
+        }
+    }
+}
+
+impl fmt::Display for OffloadPlan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (place, space) = match &self.to {
+            Offload::Folder(folder) => (format!("a file in {}", folder.display()), "the disk"),
+            _ => ("host memory".to_owned(), "host memory"),
+        };
+        writeln!(
+            f,
+            "offload {} of all the state to {place}, while {} stays on the members; the least \
+             memory limit is {}",
+            ByteSize(self.offloaded_bytes),
+            ByteSize(self.resident_bytes),
+            as_flag(self.least_limit),
+        )?;
+        write!(
+            f,
+            "moves   about {} read and {} written a step, in up to {} of {space}",
+            ByteSize(self.read_bytes_per_step),
+            ByteSize(self.written_bytes_per_step),
+            ByteSize(self.space_bytes),
         )
     }
 }

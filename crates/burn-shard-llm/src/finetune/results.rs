@@ -61,8 +61,11 @@ pub struct Summary {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct MemberSummary {
-    /// Weights, the step's gradients and moments, at their largest.
+    /// Weights, the step's gradients and moments, at their largest, wherever they are.
     pub state_bytes: u64,
-    /// Everything, with activations and gathered weights, at its largest.
+    /// Everything on its device, with activations and gathered weights, at its largest.
     pub peak_bytes: u64,
+    /// The most that it kept off its device.
+    #[serde(default)]
+    pub offloaded_bytes: u64,
 }

@@ -1,7 +1,7 @@
 use std::{path::PathBuf, str::FromStr};
 
 use super::{FrozenSlice, Schedule};
-use crate::{Devices, Error, Lora, Precision, RowFormat, names};
+use crate::{Devices, Error, Lora, Offload, Precision, RowFormat, names};
 
 /// The settings of a fine-tuning run. [`Finetune::run`] carries it out.
 ///
@@ -30,6 +30,11 @@ pub struct Finetune {
     pub shard: Shard,
     /// The dtype of the passes. Weights and moments are `f32` in any case.
     pub precision: Precision,
+    /// Where the weights, gradients and moments go that do not stay on the members. No result changes.
+    pub offload: Option<Offload>,
+    /// The most bytes of tensors on all members together. With `offload` and without a limit, no
+    /// state stays.
+    pub memory_limit: Option<u64>,
     /// Whether the backward pass runs each block again, in place of keeping its activations.
     pub recompute: bool,
     /// The number of steps, in all. The rows wrap round.
@@ -154,6 +159,8 @@ impl Finetune {
             devices: Devices::Cpu(1),
             shard: Shard::Full,
             precision: Precision::F32,
+            offload: None,
+            memory_limit: None,
             recompute: false,
             steps: None,
             epochs: None,

@@ -291,11 +291,14 @@ impl<'a> Trainer<'a> {
             .members
             .resize(after.members.len(), MemberSummary::default());
         for (index, member) in summary.members.iter_mut().enumerate() {
-            let held = |report: &Report| report.members[index].held_bytes;
+            let held = |report: &Report| {
+                report.members[index].held_bytes + report.members[index].offloaded_bytes
+            };
             member.state_bytes = member
                 .state_bytes
                 .max(held(after) + held(with_grads).saturating_sub(held(before)));
             member.peak_bytes = after.members[index].peak_bytes;
+            member.offloaded_bytes = after.members[index].peak_offloaded_bytes;
         }
         summary.bytes_moved_per_step = summary
             .bytes_moved_per_step

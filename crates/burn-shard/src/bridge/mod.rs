@@ -14,6 +14,8 @@ mod relay;
 mod rewrite;
 mod server;
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use burn::{
     backend::{
         BackendTensor, DispatchKindConversion, DispatchTensor, Remote, RemoteDevice,
@@ -29,7 +31,7 @@ use mailbox::{Mailbox, REQUEST, Reply, Request};
 pub(crate) use pool::{Lease, find};
 pub(crate) use server::Control;
 
-use crate::Error;
+use crate::{Error, Offload};
 
 /// A served group of members, and the device that is connected to it.
 pub(crate) struct Link {
@@ -38,6 +40,7 @@ pub(crate) struct Link {
     remote: RemoteDevice,
     mailbox: Mailbox,
     control: Box<dyn Control>,
+    offloads: AtomicBool,
 }
 
 impl Link {
@@ -45,6 +48,16 @@ impl Link {
     pub fn control(&self) -> Result<&dyn Control, Error> {
         self.device.sync()?;
         Ok(&*self.control)
+    }
+
+    pub fn set_offload(&self, offload: Offload) -> Result<(), Error> {
+        self.control()?.set_offload(offload)?;
+        self.offloads.store(true, Relaxed);
+        Ok(())
+    }
+
+    pub fn offloads(&self) -> bool {
+        self.offloads.load(Relaxed)
     }
 
     /// Makes a tensor in a weight's placement. The data is handed over, not serialised.

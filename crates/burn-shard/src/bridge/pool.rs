@@ -3,7 +3,7 @@
 
 use std::{
     ops::Deref,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::Ordering::Relaxed},
 };
 
 use burn::tensor::Device;
@@ -41,6 +41,7 @@ impl Lease {
             match lease.control() {
                 Ok(control) if control.is_idle() => {
                     control.reset();
+                    lease.offloads.store(false, Relaxed);
                     return Ok(lease);
                 }
                 _ => busy.push(lease),
@@ -73,6 +74,10 @@ impl Deref for Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
+        if self.offloads() {
+            // Tensors that were dropped take space on the disk until the backend hears of it.
+            let _ = self.device.flush();
+        }
         let mut pool = pool();
         let entry = pool.iter_mut().find(|e| Arc::ptr_eq(&e.link, &self.0));
         entry.expect("links never leave the pool").leased = false;

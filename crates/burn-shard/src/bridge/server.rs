@@ -26,7 +26,7 @@ use super::{
     relay::relay,
     rewrite::{self, INT_CAST},
 };
-use crate::Error;
+use crate::{Error, Offload};
 
 /// Burn's client drops the connection at an answer of more than 1 GiB, with its few bytes of framing.
 const MAX_READ_BYTES: usize = (1 << 30) - (1 << 10);
@@ -38,6 +38,8 @@ pub(crate) trait Control: Send + Sync {
     fn reset(&self);
     fn set_strict(&self, strict: bool);
     fn set_stress(&self, seed: Option<u64>);
+    fn set_offload(&self, offload: Offload) -> Result<(), Error>;
+    fn set_memory_limit(&self, bytes: u64) -> Result<(), Error>;
     fn generator(&self) -> Generator;
     fn set_generator(&self, generator: Generator);
 }
@@ -61,6 +63,14 @@ impl<B: MemberBackend> Control for Group<B> {
 
     fn set_stress(&self, seed: Option<u64>) {
         self.client().set_stress(seed);
+    }
+
+    fn set_offload(&self, offload: Offload) -> Result<(), Error> {
+        Ok(self.client().set_offload(offload)?)
+    }
+
+    fn set_memory_limit(&self, bytes: u64) -> Result<(), Error> {
+        Ok(self.client().set_memory_limit(bytes)?)
     }
 
     fn generator(&self) -> Generator {
@@ -156,6 +166,7 @@ fn serve<B: MemberBackend>(devices: Vec<B::Device>, members: Vec<Device>) -> Res
         remote,
         mailbox,
         control: Box::new(group),
+        offloads: false.into(),
     };
     link.ask(Request::StartPool, &[], &[])?;
     Ok(link)

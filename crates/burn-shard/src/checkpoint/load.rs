@@ -17,7 +17,7 @@ use crate::{
     Error, Mismatches, Optimizer,
     optim::{Named, Rule, State},
     params::{Entry, Params, Role, checked_data},
-    tensor::AnyTensor,
+    tensor::{AnyTensor, site},
 };
 
 /// One saved step, which loads on any mesh or plain device.
@@ -311,13 +311,12 @@ impl Checkpoint {
             .map(|(index, record)| (&params.entries[*index], record))
         {
             if let Some(state) = saved.state.get(&record.name) {
-                // Burn's optimizers take their state from the host, where a frozen weight's waits.
-                let waits = matches!(rule, Rule::Burn { .. })
-                    || if adopts { record.frozen } else { entry.frozen };
-                let device = if waits {
-                    Device::flex()
-                } else {
-                    entry.device()
+                let is_frozen = if adopts { record.frozen } else { entry.frozen };
+                let device = match rule {
+                    // Burn's optimizers take their state from the host.
+                    Rule::Burn { .. } => Device::flex(),
+                    Rule::Fused(_) if is_frozen => site::waiting_room(&entry.device()),
+                    Rule::Fused(_) => entry.device(),
                 };
                 let state = rule.state_from(self.read_named(state, &device)?, &entry.shape);
                 states.insert(

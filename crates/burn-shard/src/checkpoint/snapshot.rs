@@ -28,7 +28,8 @@ use crate::{
 /// The content of a checkpoint, as it is at one moment.
 ///
 /// It copies nothing: it shares the tensors, and an update that comes before one is written makes
-/// its own copy. Only the state of one of Burn's optimizers is copied, to the host.
+/// its own copy. Only the state of one of Burn's optimizers is copied: to the host, or to where
+/// its mesh offloads.
 #[derive(Debug)]
 pub struct Snapshot {
     draft: Draft,

@@ -176,7 +176,7 @@ impl Rule {
         Ok(())
     }
 
-    /// The state of one of Burn's optimizers comes as a copy on the host.
+    /// The state of one of Burn's optimizers comes as a copy.
     pub fn to_named(&self, state: &State) -> Result<Named, Error> {
         match (self, &state.values) {
             (_, Values::Moments { tensors, time }) => Ok(Named {
@@ -191,7 +191,8 @@ impl Rule {
                 check_size(&state.shape, &state.device)?;
                 let mut sink = StateSink::default();
                 optimizer.state_flatten("", inner, &mut sink);
-                let tensor = |(key, data)| Ok((key, AnyTensor::upload(data, &Device::flex())?));
+                let device = site::waiting_room(&state.device);
+                let tensor = |(key, data)| Ok((key, AnyTensor::upload(data, &device)?));
                 Ok(Named {
                     tensors: sink
                         .tensors

@@ -1,6 +1,5 @@
 //! A step, in two halves: one that checks everything and changes no weight, and one that cannot fail.
 
-use burn::tensor::Device;
 use burn_shard_backend::Target;
 
 use super::{
@@ -10,7 +9,7 @@ use super::{
 use crate::{
     Error, Placement,
     params::{Entry, Params, Role},
-    tensor::{AnyTensor, read_numbers},
+    tensor::{AnyTensor, read_numbers, site},
 };
 
 struct Update {
@@ -58,8 +57,10 @@ impl Optimizer {
                 entry.set_frozen(true);
             }
             if let Some(state) = self.state.get_mut(entry.name()) {
-                // It waits on the host for the weight to be unfrozen, or else where it is.
-                let _ = self.rule.move_to(state, &Device::flex());
+                // It waits there for the weight to be unfrozen, or else where it is.
+                let _ = self
+                    .rule
+                    .move_to(state, &site::waiting_room(&entry.device()));
             }
         }
         Ok(())

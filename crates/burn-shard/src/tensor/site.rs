@@ -24,6 +24,15 @@ pub(crate) fn is_mesh(device: &Device) -> bool {
     bridge::find(device).is_some()
 }
 
+/// Where optimizer state waits that is not in use: on the host, unless its mesh offloads it.
+pub(crate) fn waiting_room(device: &Device) -> Device {
+    if bridge::find(device).is_some_and(|link| link.offloads()) {
+        device.clone().without_autodiff()
+    } else {
+        Device::flex()
+    }
+}
+
 /// A plain device is one member.
 pub(crate) fn members(device: &Device) -> usize {
     bridge::find(device).map_or(1, |link| link.members.len())

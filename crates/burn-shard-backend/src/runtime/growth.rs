@@ -1,0 +1,87 @@
+//! The bytes that a step adds to each member while it runs, at most. A memory limit leaves room for them.
+
+use burn_shard_kernels::MemberBackend;
+
+use super::{Pending, promise::Slot};
+use crate::{
+    program::{Action, Collective, Value, Work},
+    region::Region,
+    tensor::Content,
+};
+
+/// A recipe's last op holds its inputs beside its result.
+const RECIPE_COPIES: u64 = 3;
+/// So does a join, with parts that were made for it.
+const JOINED_COPIES: u64 = 2;
+
+impl<B: MemberBackend> Pending<B> {
+    pub(super) fn growth_of_run(&self, inputs: &[Slot<B>], member: usize) -> u64 {
+        let made: u64 = self.output_values().map(|v| bytes(v, member)).sum();
+        let operands = self.input_values().zip(inputs);
+        let arriving = operands.filter(|(_, slot)| matches!(slot, Slot::Arriving(_)));
+        let arriving: u64 = arriving.map(|(value, _)| bytes(value, member)).sum();
+        match &self.instruction().action {
+            Action::Compute(_) if self.adamw_step().is_some() => {
+                let is_overwritten = |input: usize| match &inputs[input] {
+                    Slot::Held(Content::Parked(shards)) => {
+                        shards[member].as_ref().is_none_or(|s| s.is_writable())
+                    }
+                    _ => false,
+                };
+                let copied = [0, 2, 3].into_iter().filter(|i| !is_overwritten(*i));
+                made / 3 * copied.count() as u64
+            }
+            Action::Compute(Work::ByRow(_)) => RECIPE_COPIES * made + JOINED_COPIES * arriving,
+            Action::Compute(_) => made + JOINED_COPIES * arriving,
+            Action::Build => RECIPE_COPIES * made,
+            Action::Cut | Action::Round => made,
+            Action::Draw | Action::Blank | Action::Defer { .. } => 0,
+            Action::Keep | Action::CheckIds { .. } => 0,
+            Action::Collective(_) => unreachable!("a collective is started and finished"),
+        }
+    }
+
+    /// On the CPU a sum is made when it starts. A GPU gets a buffer for what it receives.
+    pub(super) fn growth_of_start(&self, member: usize, members: usize) -> u64 {
+        let output = self.collective_output();
+        match (B::SYNCHRONOUS, self.collective()) {
+            (true, collective) if collective.reduces() => assembled(output, member),
+            (true, _) => 0,
+            (false, Collective::AllReduce(_)) => output.bytes() as u64 * members as u64,
+            (false, Collective::ReduceScatter(_)) if output.bytes() <= crate::comm::SMALL_BYTES => {
+                output.bytes() as u64 * members as u64
+            }
+            // Uneven slices are padded to the longest.
+            (false, _) => 2 * output.bytes() as u64,
+        }
+    }
+
+    pub(super) fn growth_of_finish(&self, member: usize) -> u64 {
+        if B::SYNCHRONOUS && self.collective().reduces() {
+            return 0;
+        }
+        assembled(self.collective_output(), member)
+    }
+
+    fn collective_output(&self) -> &Value {
+        &self.job.program.values[self.instruction().outputs[0]]
+    }
+}
+
+/// The size of a member's region.
+pub(super) fn bytes(value: &Value, member: usize) -> u64 {
+    let shape = |region: Region| region.shape(&value.shape);
+    let elements = value.layout.region(member).map(shape);
+    (elements.map_or(0, |shape| shape.iter().product()) * value.dtype.size()) as u64
+}
+
+/// A value in rows may be joined from a sum or a join for each.
+fn assembled(value: &Value, member: usize) -> u64 {
+    let is_weight = matches!(value.layout.region(member), Some(Region::Slice(..)));
+    let copies = if is_weight && value.layout.is_state() {
+        1
+    } else {
+        JOINED_COPIES
+    };
+    copies * bytes(value, member)
+}

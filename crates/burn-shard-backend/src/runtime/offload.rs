@@ -1,0 +1,185 @@
+//! A window's steps on a mesh that has a [store](crate::store): inputs are brought, and results parked.
+
+use std::sync::Arc;
+
+use burn_backend::DType;
+use burn_ir::OperationIr;
+use burn_shard_kernels::{AdamWStep, Kernel, MemberBackend};
+use rustc_hash::FxHashMap;
+
+use super::{Pending, Promise, growth, job::Origin, promise::Slot};
+use crate::{
+    error::{Cause, Error},
+    members::Members,
+    program::Action,
+    schedule::Step,
+    store::{ParkedShards, Store},
+    tensor::Content,
+};
+
+pub(super) struct Offloading<B: MemberBackend> {
+    pub store: Store<B>,
+    /// The steps that use each value that the window is yet to make, by the id of its promise.
+    uses: FxHashMap<usize, Vec<u64>>,
+}
+
+impl<B: MemberBackend> Offloading<B> {
+    pub fn new(store: Store<B>) -> Self {
+        Self {
+            store,
+            uses: FxHashMap::default(),
+        }
+    }
+
+    /// Tells the store what each step will need.
+    pub fn begin(&mut self, steps: &[Step], window: &[Pending<B>], members: usize) {
+        self.uses.clear();
+        for (step, number) in steps.iter().zip(self.store.next_step()..) {
+            let tasks = match step {
+                Step::Run(task) if self.may_update_away(&window[*task], members) => continue,
+                Step::Run(task) => std::slice::from_ref(task),
+                Step::Start(bucket) => bucket,
+                Step::Finish(_) => continue,
+            };
+            for input in tasks.iter().flat_map(|task| &window[*task].inputs) {
+                if input.is_pending() {
+                    self.uses.entry(input.id()).or_default().push(number);
+                } else if let Some(shards) = input.parked() {
+                    self.store.expect(shards, number);
+                }
+            }
+        }
+    }
+
+    /// Takes a step in which an instruction runs.
+    pub fn run(&mut self, mut pending: Pending<B>, members: &Members<B>) {
+        let outputs = match pending.take_inputs() {
+            Ok(inputs) => {
+                let outputs = self.outputs_of(&pending, inputs, members);
+                outputs.map_err(|cause| pending.job.error(cause))
+            }
+            Err(error) => {
+                self.store.skip_step();
+                Err(error)
+            }
+        };
+        self.keep_promises(pending, outputs);
+    }
+
+    fn outputs_of(
+        &mut self,
+        pending: &Pending<B>,
+        inputs: Vec<Slot<B>>,
+        members: &Members<B>,
+    ) -> Result<Vec<Slot<B>>, Cause> {
+        let growth = |member| pending.growth_of_run(&inputs, member);
+        let growth: Vec<_> = (0..members.count()).map(growth).collect();
+        if self.may_update_away(pending, members.count()) {
+            let shards = || inputs.iter().filter_map(Slot::parked);
+            let is_here = shards().flatten().flatten().all(|s| s.is_on_device());
+            if !is_here || !self.store.can_keep(&growth) {
+                return self.update_away(pending, inputs, members);
+            }
+            let step = self.store.next_step();
+            shards().for_each(|shards| self.store.expect(shards, step));
+        }
+        self.store.take_step(&growth)?;
+        pending.call(inputs.into_iter().map(Slot::unparked).collect(), members)
+    }
+
+    fn may_update_away(&self, pending: &Pending<B>, members: usize) -> bool {
+        if pending.adamw_step().is_none() || pending.input_values().any(|v| v.dtype != DType::F32) {
+            return false;
+        }
+        let weight = pending.input_values().next().expect("it has four inputs");
+        let largest = (0..members)
+            .map(|member| growth::bytes(weight, member))
+            .max();
+        largest.is_some_and(|bytes| bytes > 0 && self.store.updates_away(bytes))
+    }
+
+    fn update_away(
+        &mut self,
+        pending: &Pending<B>,
+        inputs: Vec<Slot<B>>,
+        members: &Members<B>,
+    ) -> Result<Vec<Slot<B>>, Cause> {
+        self.store.skip_step();
+        let step = pending.adamw_step().expect("it is an update");
+        let shards = |slot: Slot<B>| match slot.into_content() {
+            Content::Parked(shards) => shards,
+            _ => unreachable!("an update's inputs are placed first"),
+        };
+        let inputs: Vec<ParkedShards<B>> = inputs.into_iter().map(shards).collect();
+        let Ok(inputs) = inputs.try_into() else {
+            unreachable!("it has four inputs");
+        };
+        let outputs = self.store.update(&step, inputs, members)?;
+        Ok(outputs.map(|s| Slot::Held(Content::Parked(s))).into())
+    }
+
+    /// Takes a step in which collectives start, before they take their inputs.
+    pub fn prepare_start(&mut self, bucket: &[&Pending<B>], members: usize) -> Result<(), Cause> {
+        let growth = |member| {
+            bucket
+                .iter()
+                .map(|p| p.growth_of_start(member, members))
+                .sum()
+        };
+        let growth: Vec<_> = (0..members).map(growth).collect();
+        self.store.take_step(&growth)
+    }
+
+    /// Takes a step in which a collective finishes.
+    pub fn finish(&mut self, mut pending: Pending<B>, members: &Members<B>) {
+        let growth = (0..members.count()).map(|member| pending.growth_of_finish(member));
+        let has_room = self.store.take_step(&growth.collect::<Vec<_>>());
+        let outputs = match has_room {
+            Err(cause) if matches!(pending.transfer, Some(Ok(_))) => Err(pending.job.error(cause)),
+            _ => pending.deliver(members),
+        };
+        self.keep_promises(pending, outputs);
+    }
+
+    fn keep_promises(&mut self, pending: Pending<B>, outputs: Result<Vec<Slot<B>>, Arc<Error>>) {
+        let outputs = outputs.map(|slots| {
+            let outputs = pending.output_values().zip(&pending.outputs).zip(slots);
+            let park = |((value, promise), slot): ((&crate::program::Value, _), _)| {
+                self.park(slot, promise, value.layout.is_state())
+            };
+            outputs.map(park).collect()
+        });
+        pending.keep_promises(outputs);
+    }
+
+    fn park(&mut self, slot: Slot<B>, promise: &Promise<B>, is_state: bool) -> Slot<B> {
+        let shards = match slot {
+            Slot::Held(Content::Shards(shards)) => self.store.park(shards, is_state),
+            Slot::Held(Content::Parked(shards)) => shards,
+            other => return other,
+        };
+        for step in self.uses.remove(&promise.id()).unwrap_or_default() {
+            self.store.expect(&shards, step);
+        }
+        Slot::Held(Content::Parked(shards))
+    }
+}
+
+impl<B: MemberBackend> Pending<B> {
+    /// The scalars of the update, if that is what it computes.
+    pub(super) fn adamw_step(&self) -> Option<AdamWStep> {
+        let (Action::Compute(_), Origin::Op { ir, .. }) =
+            (&self.instruction().action, &self.job.origin)
+        else {
+            return None;
+        };
+        match ir {
+            OperationIr::Custom(custom)
+                if let Some(Kernel::AdamW(step)) = Kernel::from_ir(custom) =>
+            {
+                Some(step)
+            }
+            _ => None,
+        }
+    }
+}

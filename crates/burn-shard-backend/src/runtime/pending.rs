@@ -1,0 +1,107 @@
+//! An instruction that is yet to run.
+
+use std::{mem, sync::Arc};
+
+use burn_shard_kernels::MemberBackend;
+
+use super::{Job, Promise, call::Call, promise::Slot};
+use crate::{
+    comm::{Request, Transfer},
+    error::{Cause, Error},
+    members::Members,
+    program::{Action, Collective, Instruction, Value},
+    schedule::Task,
+};
+
+pub(super) struct Pending<B: MemberBackend> {
+    pub job: Arc<Job>,
+    pub index: usize,
+    pub inputs: Vec<Promise<B>>,
+    pub outputs: Vec<Promise<B>>,
+    /// Set when a collective starts.
+    pub transfer: Option<Result<Transfer<B>, Arc<Error>>>,
+}
+
+impl<B: MemberBackend> Pending<B> {
+    pub fn instruction(&self) -> &Instruction {
+        &self.job.program.instructions[self.index]
+    }
+
+    pub fn input_values(&self) -> impl Iterator<Item = &Value> {
+        let ids = self.instruction().inputs.iter();
+        ids.map(|id| &self.job.program.values[*id])
+    }
+
+    pub fn output_values(&self) -> impl Iterator<Item = &Value> {
+        let ids = self.instruction().outputs.iter();
+        ids.map(|id| &self.job.program.values[*id])
+    }
+
+    pub fn collective(&self) -> Collective {
+        match self.instruction().action {
+            Action::Collective(collective) => collective,
+            _ => unreachable!("only collectives are started"),
+        }
+    }
+
+    pub fn as_task(&self) -> Task {
+        let producers = self.inputs.iter().map(Promise::producer);
+        Task::new(&self.job.program, self.instruction(), producers)
+    }
+
+    pub fn take_inputs(&mut self) -> Result<Vec<Slot<B>>, Arc<Error>> {
+        let inputs = mem::take(&mut self.inputs);
+        inputs.into_iter().map(Promise::take).collect()
+    }
+
+    pub fn run(mut self, members: &Members<B>) {
+        let outputs = self.take_inputs().and_then(|inputs| {
+            let outputs = self.call(inputs, members);
+            outputs.map_err(|cause| self.job.error(cause))
+        });
+        self.keep_promises(outputs);
+    }
+
+    pub fn call(&self, inputs: Vec<Slot<B>>, members: &Members<B>) -> Result<Vec<Slot<B>>, Cause> {
+        let call = Call::new(&self.job, self.index, members);
+        members.guard(|| call.run(inputs)).flatten()
+    }
+
+    pub fn request(&self, input: Slot<B>) -> Request<B> {
+        let (values, instruction) = (&self.job.program.values, self.instruction());
+        Request {
+            collective: self.collective(),
+            input: values[instruction.inputs[0]].clone(),
+            shards: input.unparked().into_shards(),
+            output: values[instruction.outputs[0]].layout.clone(),
+        }
+    }
+
+    pub fn finish(mut self, members: &Members<B>) {
+        let outputs = self.deliver(members);
+        self.keep_promises(outputs);
+    }
+
+    /// The output of a collective that has started.
+    pub fn deliver(&mut self, members: &Members<B>) -> Result<Vec<Slot<B>>, Arc<Error>> {
+        let transfer = self.transfer.take().expect("it was started")?;
+        let call = Call::new(&self.job, self.index, members);
+        let outputs = members.guard(|| vec![call.deliver(transfer)]);
+        outputs.map_err(|cause| self.job.error(cause))
+    }
+
+    pub fn keep_promises(self, outputs: Result<Vec<Slot<B>>, Arc<Error>>) {
+        match outputs {
+            Ok(slots) => {
+                for (promise, slot) in self.outputs.iter().zip(slots) {
+                    promise.keep(Ok(slot));
+                }
+            }
+            Err(error) => {
+                for promise in &self.outputs {
+                    promise.keep(Err(error.clone()));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! An allocation that may leave its device, and the shards that view it.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use burn_backend::{DType, Shape, TensorData};
+use burn_shard_kernels::{MemberBackend, Strided};
+
+use super::{lock, tier::Spill};
+use crate::{
+    error::Cause,
+    host,
+    ledger::{Absence, Allocation},
+    member::{Member, Shard},
+};
+
+/// A shard between the instruction that made it and those that use it.
+#[derive(Clone)]
+pub(crate) struct Parked<B: MemberBackend> {
+    pub(super) block: Arc<Block<B>>,
+    pub(super) strided: Strided,
+}
+
+/// Its bytes never change: an op can write over them only after the block is gone. So a block is
+/// written to its tier once at most.
+pub(super) struct Block<B: MemberBackend> {
+    pub member: Member<B>,
+    pub bytes: u64,
+    status: Mutex<Status<B>>,
+}
+
+pub(super) struct Status<B: MemberBackend> {
+    pub place: Place<B>,
+    /// There is one at least while the block is away.
+    pub spill: Option<Spill>,
+    /// Whether it is being written or loaded.
+    pub is_moving: bool,
+    /// Whether it holds a weight, a gradient or optimizer state, rather than an activation.
+    pub is_state: bool,
+    /// The steps in the window that use it.
+    pub uses: Vec<u64>,
+    pub last_use: u64,
+}
+
+pub(super) enum Place<B: MemberBackend> {
+    Device(B::Memory, Arc<Allocation>),
+    Away(#[expect(dead_code, reason = "it is held for its drop")] Absence),
+}
+
+impl<B: MemberBackend> Block<B> {
+    /// A block of state that has never been on the device.
+    pub fn away(member: &Member<B>, bytes: u64, spill: Spill) -> Arc<Self> {
+        let block = Self::new(member, bytes, Place::Away(member.ledger.offload(bytes)));
+        let mut status = block.status();
+        status.spill = Some(spill);
+        status.is_state = true;
+        drop(status);
+        block
+    }
+
+    pub fn new(member: &Member<B>, bytes: u64, place: Place<B>) -> Arc<Self> {
+        Arc::new(Self {
+            member: member.clone(),
+            bytes,
+            status: Mutex::new(Status {
+                place,
+                spill: None,
+                is_moving: false,
+                is_state: false,
+                uses: Vec::new(),
+                last_use: 0,
+            }),
+        })
+    }
+
+    pub fn status(&self) -> MutexGuard<'_, Status<B>> {
+        lock(&self.status)
+    }
+}
+
+impl<B: MemberBackend> Status<B> {
+    pub fn is_away(&self) -> bool {
+        matches!(self.place, Place::Away(_))
+    }
+
+    pub fn needs_load(&self) -> bool {
+        self.is_away() && !self.is_moving
+    }
+
+    /// Whether leaving the device would free its memory, which a transfer or a recipe may hold too.
+    pub fn can_leave(&self) -> bool {
+        match &self.place {
+            Place::Device(_, allocation) => !self.is_moving && Arc::strong_count(allocation) == 1,
+            Place::Away(_) => false,
+        }
+    }
+
+    /// `u64::MAX` if it is beyond the window.
+    pub fn next_use(&self, now: u64) -> u64 {
+        let later = self.uses.iter().copied().filter(|step| *step >= now);
+        later.min().unwrap_or(u64::MAX)
+    }
+
+    pub fn memory(&self) -> Option<B::Memory> {
+        match &self.place {
+            Place::Device(memory, _) => Some(memory.clone()),
+            Place::Away(_) => None,
+        }
+    }
+}
+
+impl<B: MemberBackend> Parked<B> {
+    pub fn member(&self) -> usize {
+        self.block.member.index
+    }
+
+    pub fn shape(&self) -> &Shape {
+        &self.strided.shape
+    }
+
+    pub fn is_on_device(&self) -> bool {
+        !self.block.status().is_away()
+    }
+
+    /// Whether a kernel could write over it.
+    pub fn is_writable(&self) -> bool {
+        Arc::strong_count(&self.block) == 1 && self.strided.dtype == DType::F32 && self.is_dense()
+    }
+
+    pub(super) fn is_dense(&self) -> bool {
+        self.strided.fills(self.block.bytes as usize)
+    }
+
+    /// Takes a shard that is on its device. If it is the block's last, an op may write over it.
+    pub(super) fn unpark(self) -> Shard<B> {
+        let member = &self.block.member;
+        let Place::Device(memory, allocation) = &self.block.status().place else {
+            unreachable!("the inputs of a step are brought first");
+        };
+        let tensor = B::put_together(memory.clone(), &self.strided, &member.device);
+        Shard::new(tensor, member.index, allocation.clone())
+    }
+
+    /// Reads the elements wherever they are, on any thread, and takes no room on the device.
+    pub fn read(&self) -> Result<TensorData, Cause> {
+        let member = &self.block.member;
+        let status = self.block.status();
+        let (memory, spill) = (status.memory(), status.spill.clone());
+        drop(status);
+        if let Some(memory) = memory {
+            let tensor = B::put_together(memory, &self.strided, &member.device);
+            return host::download(tensor, member.index);
+        }
+        let spill = spill.expect("a block that is away has a spill");
+        member.ledger.count_read(self.block.bytes);
+        Ok(self.strided.read(spill.read(self.block.bytes as usize)?))
+    }
+}

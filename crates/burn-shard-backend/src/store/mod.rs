@@ -1,0 +1,219 @@
+//! Where each shard's bytes are: on its member's device, in host memory or in a file.
+//!
+//! A mesh has a store only if it offloads or has a memory limit. Then every result is *parked* here,
+//! and is brought back for the instruction that uses it. Whole allocations move, and views keep their
+//! strides, so an op cannot tell where its inputs have been.
+
+mod block;
+mod file;
+mod movers;
+mod residents;
+#[cfg(test)]
+mod tests;
+mod tier;
+mod update;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+pub(crate) use block::Parked;
+use burn_shard_kernels::{AdamWStep, MemberBackend};
+use movers::Crew;
+use residents::{Refusal, Residents};
+pub use tier::Offload;
+use tier::Tier;
+
+use crate::{error::Cause, member::Shard, members::Members};
+
+/// Without a limit, a CPU member's larger shards are updated in chunks.
+const MAX_WHOLE_UPDATE_BYTES: u64 = if cfg!(test) { 8 << 10 } else { 32 << 20 };
+/// An update holds four shards, and three more if it cannot write over them.
+const MIN_SHARDS_IN_LIMIT: u64 = 8;
+
+/// What a user has asked for.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Residency {
+    pub offload: Option<Offload>,
+    /// For all members together.
+    pub limit: Option<u64>,
+}
+
+/// A value's shard on each member that has one.
+pub(crate) type ParkedShards<B> = Vec<Option<Parked<B>>>;
+
+pub(crate) struct Store<B: MemberBackend> {
+    pub residency: Residency,
+    crew: Option<Arc<Crew>>,
+    members: Vec<Residents<B>>,
+    /// Whether an update on the CPU gives the members' own bits.
+    can_update_on_cpu: bool,
+    /// The number of the step that runs, over all windows.
+    now: u64,
+}
+
+impl<B: MemberBackend> Store<B> {
+    pub fn new(residency: Residency, members: &Members<B>) -> Result<Self, Cause> {
+        let mut crew = None;
+        let mut can_update_on_cpu = false;
+        if let Some(offload) = &residency.offload {
+            let tier = Tier::open(offload)?;
+            crew = Some(Arc::new(Crew::new(
+                tier,
+                members.stream(),
+                members.count(),
+            )?));
+            can_update_on_cpu = B::SYNCHRONOUS || all_agree_with_cpu(members)?;
+        }
+        let share = residency.limit.map(|limit| limit / members.count() as u64);
+        let residents = members.all().iter();
+        let residents = residents.map(|member| Residents::new(member.clone(), share, crew.clone()));
+        Ok(Self {
+            residency,
+            members: residents.collect(),
+            crew,
+            can_update_on_cpu,
+            now: 0,
+        })
+    }
+
+    /// Each member's share of the limit.
+    pub fn share(&self) -> Option<u64> {
+        self.members[0].limit
+    }
+
+    /// The number of the step that will run next.
+    pub fn next_step(&self) -> u64 {
+        self.now + 1
+    }
+
+    pub fn park(&mut self, shards: Vec<Option<Shard<B>>>, is_state: bool) -> ParkedShards<B> {
+        let shards = shards.into_iter().zip(&mut self.members);
+        let park = |(shard, member): (Option<_>, &mut Residents<B>)| {
+            shard.map(|shard| member.park(shard, is_state))
+        };
+        shards.map(park).collect()
+    }
+
+    /// Notes that a step will need these shards on their devices.
+    pub fn expect(&mut self, shards: &ParkedShards<B>, step: u64) {
+        for shard in shards.iter().flatten() {
+            self.members[shard.member()].expect(&shard.block, step);
+        }
+    }
+
+    /// Takes a step: brings the shards that it is expected to need, and makes room for `growth` more
+    /// bytes on each member.
+    pub fn take_step(&mut self, growth: &[u64]) -> Result<(), Cause> {
+        self.now += 1;
+        for (member, growth) in self.members.iter_mut().zip(growth) {
+            member.turn_to(self.now);
+            member.advance(*growth);
+        }
+        let mut most_needed = None;
+        for (member, growth) in self.members.iter_mut().zip(growth) {
+            match member.wait_for_room(*growth) {
+                Ok(()) => {}
+                Err(Refusal::NoRoom(needed)) => most_needed = most_needed.max(Some(needed)),
+                Err(Refusal::Failed(cause)) => return Err(cause),
+            }
+        }
+        most_needed.map_or(Ok(()), |needed| {
+            Err(Cause::OverLimit {
+                needed: needed * self.members.len() as u64,
+                limit: self.residency.limit.unwrap_or(0),
+                offloads: self.crew.is_some(),
+            })
+        })
+    }
+
+    /// Passes over a step that will not run, since an input has failed.
+    pub fn skip_step(&mut self) {
+        self.now += 1;
+    }
+
+    /// Takes shards that the last step has brought.
+    pub fn unpark(shards: ParkedShards<B>) -> Vec<Option<Shard<B>>> {
+        let shards = shards.into_iter();
+        shards.map(|shard| shard.map(Parked::unpark)).collect()
+    }
+
+    /// Lets go of what need not stay, and waits until it has left.
+    pub fn settle(&mut self) {
+        self.now += 1;
+        for member in &mut self.members {
+            member.settle();
+            member.turn_to(self.now);
+            member.advance(0);
+        }
+        self.members.iter_mut().for_each(Residents::settle);
+    }
+
+    /// Reports a failed write or load once, also if nothing was lost by it.
+    pub fn check(&mut self) -> Result<(), Cause> {
+        let failures = self.members.iter_mut().map(|member| member.failure.take());
+        failures.fold(None, Option::or).map_or(Ok(()), Err)
+    }
+
+    /// Whether shards of this size that are away had better be updated there than be brought.
+    pub fn updates_away(&self, shard_bytes: u64) -> bool {
+        let most = self.share().map(|share| share / MIN_SHARDS_IN_LIMIT);
+        let is_large = shard_bytes > most.unwrap_or(MAX_WHOLE_UPDATE_BYTES);
+        self.can_update_on_cpu && (is_large || !B::SYNCHRONOUS)
+    }
+
+    /// Whether there is a limit, and room within it for `growth` more bytes on each member.
+    pub fn can_keep(&self, growth: &[u64]) -> bool {
+        let mut members = self.members.iter().zip(growth);
+        self.share().is_some() && members.all(|(member, growth)| member.has_room_for(*growth))
+    }
+
+    /// Updates `[weight, gradient, moment_1, moment_2]` without bringing them.
+    pub fn update(
+        &mut self,
+        step: &AdamWStep,
+        inputs: [ParkedShards<B>; 4],
+        members: &Members<B>,
+    ) -> Result<[ParkedShards<B>; 3], Cause> {
+        let tier = &self.crew.as_ref().expect("the store offloads").tier;
+        let elements = inputs[0].iter().flatten().map(|s| s.shape().num_elements());
+        let elements = elements.sum();
+        let mut inputs = inputs.map(Vec::into_iter);
+        let next_member = |_| {
+            let [weight, grad, first, second] = inputs.each_mut().map(|s| s.next().flatten());
+            Some([weight?, grad?, first?, second?])
+        };
+        let own = (0..members.count()).map(next_member).collect();
+        let update = |_: &_, own: Option<_>| own.map(|own| update::update(tier, step, own));
+        let results = members.guard(|| members.each_with(own, elements, update))?;
+
+        let mut outputs = [(); 3].map(|()| vec![None; members.count()]);
+        for (index, result) in results.into_iter().enumerate() {
+            let Some((shards, failure)) = result.transpose()? else {
+                continue;
+            };
+            let member = &mut self.members[index];
+            member.failure = member.failure.take().or(failure);
+            for (output, shard) in outputs.iter_mut().zip(shards) {
+                output[index] = Some(shard);
+            }
+        }
+        Ok(outputs)
+    }
+}
+
+fn all_agree_with_cpu<B: MemberBackend>(members: &Members<B>) -> Result<bool, Cause> {
+    for member in members.all() {
+        if !members.guard(|| update::agrees_with_cpu(member))?? {
+            log::warn!(
+                "offloaded state is updated on the devices, since member {} rounds otherwise than \
+                 the CPU",
+                member.index
+            );
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,69 @@
+//! Whole allocations, and their copies to and from the host.
+
+use std::sync::Arc;
+
+use burn_backend::{Bytes, TensorMetadata};
+use burn_cubecl::{CubeDevice, tensor::CubeTensor};
+use cubecl::{server::Handle, zspace::metadata::Metadata};
+
+use super::fault;
+use crate::{Fault, Strided};
+
+pub(super) fn take_apart(tensor: CubeTensor) -> (Handle, Strided) {
+    assert!(!tensor.meta.is_tiled(), "no op of a mesh tiles a tensor");
+    let shape = tensor.shape();
+    let mut handle = tensor.handle;
+    let start = handle.offset_start.take().unwrap_or(0);
+    let end = handle.size() - handle.offset_end.take().unwrap_or(0);
+    let strided = Strided {
+        shape,
+        dtype: tensor.dtype,
+        strides: tensor.meta.strides.iter().map(|s| *s as isize).collect(),
+        window: start as usize..end as usize,
+    };
+    (handle, strided)
+}
+
+pub(super) fn put_together(
+    mut handle: Handle,
+    strided: &Strided,
+    device: &CubeDevice,
+) -> CubeTensor {
+    let offset = |bytes: u64| (bytes > 0).then_some(bytes);
+    handle.offset_start = offset(strided.window.start as u64);
+    handle.offset_end = offset(handle.size() - strided.window.end as u64);
+    let strides: Vec<_> = strided.strides.iter().map(|s| *s as usize).collect();
+    let metadata = Metadata::new(strided.shape.clone(), &strides[..]);
+    CubeTensor::new(
+        device.client(),
+        handle,
+        metadata,
+        device.clone(),
+        strided.dtype,
+    )
+}
+
+pub(super) fn to_host(handle: Handle, device: &CubeDevice) -> Result<Arc<Bytes>, Fault> {
+    let client = device.client();
+    fault::check_handle(&client, &handle)?;
+    let bytes = client.read_one(handle);
+    let mut bytes = bytes.map_err(|error| Fault::Other(error.to_string()))?;
+    // A read pins only small buffers.
+    client.staging([&mut bytes].into_iter(), false);
+    Ok(Arc::new(bytes))
+}
+
+pub(super) fn from_host(bytes: Arc<Bytes>, device: &CubeDevice) -> Handle {
+    /// Lets the device read pinned bytes where they are.
+    struct Lent(Arc<Bytes>);
+
+    impl AsRef<[u8]> for Lent {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+
+    let property = bytes.property();
+    let lent = Bytes::from_shared(bytes::Bytes::from_owner(Lent(bytes)), property);
+    device.client().create(lent)
+}
