@@ -10,7 +10,7 @@ use burn::{
 use burn_shard::{Mesh, download};
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
-use crate::support::{assert_close, indices, noise, plain};
+use crate::support::{assert_close, indices, noise, offloading, plain};
 
 /// An op's number, a dimension, and a number that the op uses as it likes.
 type Step = (u8, usize, usize);
@@ -115,5 +115,9 @@ proptest! {
         for (index, (got, want)) in got.iter().zip(run(plain(), shape, &steps)).enumerate() {
             assert_close(got, &want, 2e-5, &format!("tensor {index}"));
         }
+
+        let mesh = offloading(members);
+        mesh.set_stress(Some(stress)).unwrap();
+        prop_assert_eq!(run(mesh.device().autodiff(), shape, &steps), got);
     }
 }

@@ -16,6 +16,7 @@ mod long_rows;
 mod memory;
 mod modules;
 mod moves;
+mod offload;
 mod optimizer;
 mod perturbation;
 mod precision;

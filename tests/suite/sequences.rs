@@ -319,7 +319,7 @@ proptest! {
         start in 0..4usize,
         calls in vec((0..CALLS, 0..4usize, 0..1000usize), 1..12),
     ) {
-        let meshes = [1, 3, 4].map(|members| Mesh::cpu(members).unwrap());
+        let meshes = [Mesh::cpu(1).unwrap(), offloading(3), Mesh::cpu(4).unwrap()];
         let devices = meshes.iter().map(|mesh| mesh.device().autodiff());
         let devices: Vec<_> = devices.chain([plain()]).collect();
         let mut trials = vec![Trial::new(&devices[start])];

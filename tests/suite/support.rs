@@ -11,7 +11,7 @@ use burn::{
     tensor::{DType, activation::tanh},
 };
 use burn_shard::{
-    AdamWConfig, Gradients, Mesh, NamedParams, Optimizer, Placement, Policy, download,
+    AdamWConfig, Gradients, Mesh, NamedParams, Offload, Optimizer, Placement, Policy, download,
 };
 use burn_shard_llm::Pretrained;
 
@@ -55,6 +55,15 @@ pub fn open(name: &str) -> Pretrained {
 
 pub fn plain() -> Device {
     Device::flex().autodiff()
+}
+
+pub fn on_disk() -> Offload {
+    Offload::Folder(env!("CARGO_TARGET_TMPDIR").into())
+}
+
+/// A mesh with all its state on the disk.
+pub fn offloading(members: usize) -> Mesh {
+    Mesh::cpu(members).unwrap().with_offload(on_disk()).unwrap()
 }
 
 /// Fails unless the shapes are equal and every value is within `tolerance` of the wanted one,
@@ -270,7 +279,7 @@ impl Site {
         Self::on(Mesh::cpu(members).unwrap(), policy)
     }
 
-    fn on(mesh: Mesh, policy: Policy) -> Self {
+    pub fn on(mesh: Mesh, policy: Policy) -> Self {
         mesh.set_strict(true).unwrap();
         Self {
             device: mesh.device().autodiff(),
@@ -279,12 +288,13 @@ impl Site {
         }
     }
 
-    /// A plain device, and meshes under both policies. None of them may fall back.
+    /// A plain device, meshes under both policies, and one that offloads. None of them may fall back.
     pub fn all() -> Vec<Self> {
         vec![
             Self::plain(),
             Self::mesh(4, Policy::Stored),
             Self::mesh(3, Policy::Whole),
+            Self::on(offloading(3), Policy::Stored),
             #[cfg(feature = "wgpu")]
             Self::on(
                 Mesh::new(vec![Device::wgpu(Default::default()); 3]).unwrap(),

@@ -32,8 +32,6 @@ pub(super) struct SpillFile {
     space: Mutex<RangeAllocator<u64>>,
     /// Aligned for direct I/O, which tensors are not.
     spare_buffers: Mutex<Vec<MmapMut>>,
-    #[cfg(test)]
-    pub faults: super::tests::Faults,
 }
 
 /// Bytes in the file. Dropping it frees their space.
@@ -59,8 +57,6 @@ impl SpillFile {
             shared: shared.map_err(failed)?,
             space: Mutex::new(RangeAllocator::new(0..i64::MAX as u64)),
             spare_buffers: Mutex::default(),
-            #[cfg(test)]
-            faults: Default::default(),
         }))
     }
 
@@ -90,7 +86,7 @@ impl SpillFile {
         let spare = lock(&self.spare_buffers).pop();
         let result = spare.map_or_else(new_buffer, Ok).and_then(|mut buffer| {
             #[cfg(test)]
-            self.faults.strike()?;
+            super::tests::strike(&self.folder)?;
             access(&mut buffer[..len])?;
             lock(&self.spare_buffers).push(buffer);
             Ok(())

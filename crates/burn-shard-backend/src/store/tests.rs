@@ -1,7 +1,206 @@
+//! Faults of the spill file, under a model that trains on three members.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    ops::Range,
+    path::{Path, PathBuf},
+    sync::Mutex,
+};
+
+use burn_backend::{TensorData, ops::FloatTensorOps};
+use burn_flex::Flex;
+use burn_ir::OperationIr;
+use burn_router::RouterClient;
+use burn_shard_kernels::{AdamWStep, Kernel};
+use tempfile::{TempDir, tempdir};
+
+use super::{Offload, lock};
+use crate::{Group, Sharded, ShardedTensor, Target};
+
+type Backend = Sharded<Flex>;
+type Tensor = ShardedTensor<Flex>;
+
+/// The first has shards of three chunks, and is updated in its file. The second is brought.
+const SHAPES: [[usize; 2]; 2] = [[70, 101], [101, 11]];
+const STEPS: usize = 2;
+
+static DISKS: Mutex<BTreeMap<PathBuf, Disk>> = Mutex::new(BTreeMap::new());
+
 #[derive(Default)]
-pub struct Faults;
-impl Faults {
-    pub fn strike(&self) -> std::io::Result<()> {
-        Ok(())
+struct Disk {
+    /// The writes and reads so far.
+    calls: usize,
+    failing: Range<usize>,
+}
+
+/// Every write and read of a spill file calls this first.
+pub(super) fn strike(folder: &Path) -> io::Result<()> {
+    let mut disks = lock(&DISKS);
+    let disk = disks.entry(folder.to_owned()).or_default();
+    disk.calls += 1;
+    match disk.failing.contains(&(disk.calls - 1)) {
+        true => Err(io::Error::other("the injected fault")),
+        false => Ok(()),
+    }
+}
+
+/// Each layer's weight and moments.
+type State = Vec<[Tensor; 3]>;
+
+struct Trainer {
+    group: Group<Flex>,
+    folder: TempDir,
+}
+
+impl Trainer {
+    fn resident() -> Self {
+        Self {
+            group: Group::new(vec![Default::default(); 3]),
+            folder: tempdir().unwrap(),
+        }
+    }
+
+    fn offloading(limit: Option<u64>) -> Self {
+        let trainer = Self::resident();
+        let (client, folder) = (trainer.group.client(), trainer.folder.path());
+        client.set_offload(Offload::Folder(folder.into())).unwrap();
+        limit.inspect(|limit| client.set_memory_limit(*limit).unwrap());
+        trainer
+    }
+
+    fn with_disk<R>(&self, access: impl FnOnce(&mut Disk) -> R) -> R {
+        access(lock(&DISKS).entry(self.folder.path().into()).or_default())
+    }
+
+    fn tensor(&self, shape: [usize; 2], scale: f32, target: Target) -> Tensor {
+        let values = (0..shape[0] * shape[1]).map(|index| scale * (index as f32).sin());
+        let client = self.group.client();
+        let tensor = client.register_tensor_data(TensorData::new(values.collect(), shape));
+        client.place(&tensor, target).unwrap();
+        tensor
+    }
+
+    fn initial(&self) -> State {
+        let layer = |shape| [0.1, 0.0, 0.0].map(|scale| self.tensor(shape, scale, Target::Weight));
+        SHAPES.map(layer).into()
+    }
+
+    /// Lowers the squares of a product of the two weights.
+    fn step(&self, state: State, time: usize) -> State {
+        let (product, flip) = (Backend::float_matmul, Backend::float_transpose);
+        let [first, second] = [0, 1].map(|layer| state[layer][0].clone());
+        let x = self.tensor([5, SHAPES[0][0]], time as f32, Target::Batch);
+        let hidden = product(x.clone(), first);
+        let y = product(hidden.clone(), second.clone());
+        let grads = [
+            product(flip(x), product(y.clone(), flip(second))),
+            product(flip(hidden), y),
+        ];
+        let kernel = Kernel::AdamW(AdamWStep {
+            lr: 0.01,
+            beta_1: 0.9,
+            beta_2: 0.999,
+            epsilon: 1e-8,
+            weight_decay: 0.1,
+            grad_scale: 1.0,
+            time: time as _,
+        });
+        let client = self.group.client();
+        let update = |([weight, first, second], grad): ([Tensor; 3], Tensor)| {
+            let inputs = [weight, grad, first, second].map(Tensor::into_ir);
+            let op = kernel.to_ir(&inputs, || client.create_empty_handle());
+            let mut outputs = client.register(OperationIr::Custom(op)).into_iter();
+            [(); 3].map(|()| outputs.next().unwrap())
+        };
+        state.into_iter().zip(grads).map(update).collect()
+    }
+
+    fn train(&self, state: State) -> State {
+        (1..=STEPS).fold(state, |state, time| self.step(state, time))
+    }
+
+    fn read(&self, state: &State) -> Result<Vec<TensorData>, crate::Error> {
+        let tensors = state.iter().flatten().cloned();
+        tensors.map(|t| self.group.client().read(t)).collect()
+    }
+
+    /// Whether it reports the fault, with its folder.
+    fn reports_fault(&self) -> bool {
+        let error = self.group.client().sync().err().map(|e| e.to_string());
+        error.inspect(|error| self.assert_is_fault(error)).is_some()
+    }
+
+    fn assert_is_fault(&self, error: &str) {
+        let folder = self.folder.path().to_str().unwrap();
+        let is_named = error.contains("the injected fault") && error.contains(folder);
+        assert!(is_named, "{error}");
+    }
+}
+
+/// With all state in the file, and with about half of it.
+const LIMITS: [Option<u64>; 2] = [None, Some(240 << 10)];
+
+fn resident_result() -> Vec<TensorData> {
+    let trainer = Trainer::resident();
+    trainer.read(&trainer.train(trainer.initial())).unwrap()
+}
+
+#[test]
+fn a_fault_at_each_call_is_reported_once_and_changes_no_bit() {
+    let want = resident_result();
+    for limit in LIMITS {
+        for call in 0.. {
+            let trainer = Trainer::offloading(limit);
+            trainer.with_disk(|disk| disk.failing = call..call + 1);
+            let state = trainer.train(trainer.initial());
+            let is_reported = trainer.reports_fault();
+            let has_struck = trainer.with_disk(|disk| {
+                disk.failing = 0..0;
+                disk.calls > call
+            });
+            assert_eq!(is_reported, has_struck, "call {call}");
+            assert!(!trainer.reports_fault());
+            assert!(trainer.read(&state).unwrap() == want, "call {call}");
+            if !has_struck {
+                assert!(call > 50, "only {call} calls");
+                break;
+            }
+        }
+    }
+}
+
+#[test]
+fn a_disk_that_fails_from_any_call_on_spares_what_was_kept() {
+    let want = resident_result();
+    for limit in LIMITS {
+        for call in 0.. {
+            let trainer = Trainer::offloading(limit);
+            let kept = trainer.initial();
+            assert!(!trainer.reports_fault());
+            let first = trainer.with_disk(|disk| {
+                disk.failing = disk.calls + call..usize::MAX;
+                disk.failing.start
+            });
+            let state = trainer.train(kept.clone());
+            let is_reported = trainer.reports_fault();
+            match trainer.read(&state) {
+                Ok(got) => assert!(got == want, "call {call}"),
+                Err(error) => trainer.assert_is_fault(&error.to_string()),
+            }
+            drop(state);
+
+            let has_struck = trainer.with_disk(|disk| {
+                disk.failing = 0..0;
+                disk.calls > first
+            });
+            trainer.reports_fault();
+            let again = trainer.read(&trainer.train(kept));
+            assert!(again.unwrap() == want, "call {call}");
+            if !has_struck {
+                assert!(!is_reported && call > 50, "only {call} calls");
+                break;
+            }
+        }
     }
 }

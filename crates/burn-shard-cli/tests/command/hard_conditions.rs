@@ -81,10 +81,8 @@ fn a_run_waits_for_room_on_a_disk_that_has_filled() {
         until grep -q 'the disk is full' log; do kill -0 $! || exit; sleep 0.05; done
         rm disk/filler
         wait $! && cp -r disk/out out"#;
-    let mut probe = Command::new("unshare");
-    let probe = probe.args(["-Urm", "mount", "-t", "tmpfs", "none", "/mnt"]);
-    if !probe.status().is_ok_and(|status| status.success()) {
-        return eprintln!("skipped: this system lets no user mount a small disk");
+    if !can_mount_a_small_disk() {
+        return;
     }
     for saving in ["", "--save-every 4 --keep 2"] {
         let (scratch, run) = (Scratch::new(), format!("{RUN} --steps 30 {saving}"));

@@ -7,6 +7,7 @@ mod hard_conditions;
 mod hub;
 mod inference;
 mod large_rows;
+mod offload;
 mod recorded;
 mod resume;
 mod settings;

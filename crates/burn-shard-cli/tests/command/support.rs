@@ -165,6 +165,17 @@ impl Scratch {
     }
 }
 
+#[cfg(target_os = "linux")]
+pub fn can_mount_a_small_disk() -> bool {
+    let mut probe = Command::new("unshare");
+    let probe = probe.args(["-Urm", "mount", "-t", "tmpfs", "none", "/mnt"]);
+    let can = probe.status().is_ok_and(|status| status.success());
+    if !can {
+        eprintln!("skipped: this system lets no user mount a small disk");
+    }
+    can
+}
+
 pub type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
 
 pub fn tensors(path: impl AsRef<Path>) -> Tensors {
