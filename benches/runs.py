@@ -1,5 +1,6 @@
 """Run burn-shard and its peers as processes of their own, and measure them. Needs Linux."""
 
+import hashlib
 import json
 import os
 import random
@@ -9,11 +10,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
+
+# Called with a process's id, ten times a second while it runs.
+Watch = Callable[[int], None]
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,8 @@ class Step:
     peak_mib: float
     # Our `summary.json`.
     summary: dict[str, Any] = field(default_factory=dict)
+    # A hash of our losses, norms and final weights.
+    bits: str = ""
 
     def __str__(self) -> str:
         return f"{self.seconds:.2f} s, {self.peak_mib:.0f} MiB"
@@ -40,10 +47,13 @@ class Step:
         return f"{time_ratio:.2f} of the time, {memory:.2f} of the memory"
 
 
-def run(*command: object) -> Process:
+def run(*command: object, watch: Watch | None = None) -> Process:
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         start = time.perf_counter()
         child = subprocess.Popen([str(part) for part in command], stdout=output, stderr=errors)
+        while watch and not os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            watch(child.pid)
+            time.sleep(0.1)
         _, status, usage = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - start
         child.returncode = os.waitstatus_to_exitcode(status)
@@ -60,7 +70,15 @@ def peer(model: object, rows: int, tokens: int, steps: int, flags: str) -> dict[
     return dict(json.loads(process.output))
 
 
-def finetune(binary: Path, model: object, rows: int, tokens: int, steps: int, flags: str) -> Step:
+def finetune(
+    binary: Path,
+    model: object,
+    rows: int,
+    tokens: int,
+    steps: int,
+    flags: str,
+    watch: Watch | None = None,
+) -> Step:
     """Train as the peers do: on random tokens, with as many inputs a row, and with no clip."""
     with tempfile.TemporaryDirectory() as folder:
         data, out, draws = Path(folder, "rows.jsonl"), Path(folder, "out"), random.Random(0)
@@ -68,10 +86,15 @@ def finetune(binary: Path, model: object, rows: int, tokens: int, steps: int, fl
         data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in ids))
         paths = ["--model", model, "--data", data, "--out", out]
         sizes = ["--batch-size", rows, "--steps", steps, "--lr", "1e-4", "--clip", 0]
-        process = run(binary, "finetune", *paths, *sizes, *flags.split())
-        lines = (out / "metrics.jsonl").read_text().splitlines()
-        seconds = statistics.median(json.loads(line)["seconds"] for line in lines[1:])
-        return Step(seconds, process.peak_mib, json.loads((out / "summary.json").read_text()))
+        process = run(binary, "finetune", *paths, *sizes, *flags.split(), watch=watch)
+        lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+        seconds = statistics.median(line["seconds"] for line in lines[1:])
+        bits = hashlib.sha256(repr([(line["loss"], line["grad_norm"]) for line in lines]).encode())
+        for path in sorted(out.glob("model/*.safetensors")):
+            with path.open("rb") as file:
+                bits.update(hashlib.file_digest(file, "sha256").digest())
+        summary = json.loads((out / "summary.json").read_text())
+        return Step(seconds, process.peak_mib, summary, bits.hexdigest())
 
 
 def build(*arguments: str, wrapper: Path | None = None) -> dict[str, Path]:

@@ -1,6 +1,7 @@
 """The command on simulated GPUs. It must be built first, with `--features cuda`."""
 
 import json
+import re
 import sys
 import tempfile
 import unittest
@@ -25,7 +26,12 @@ ONE_GPU = "cuda:0,0,0"
 class Run:
     outcome: Outcome
     losses: list[float]
-    kernels: dict[str, str]
+    summary: dict
+    weights: bytes
+
+    @property
+    def kernels(self):
+        return self.summary["kernels"]
 
     @property
     def warnings(self):
@@ -43,15 +49,17 @@ def finetune(flags, devices="cuda:0,1,2", **machine):
         command += ["--data", str(CASES / PLAIN["data"]), "--no-shuffle", "--schedule", "constant"]
         command += ["--out", out, "--devices", devices, *PLAIN["args"], *flags.split()]
         outcome = simulate(command, True, Machine(**machine))
-        metrics, summary = Path(out, "metrics.jsonl"), Path(out, "summary.json")
-        lines = metrics.read_text().splitlines() if metrics.exists() else []
-        kernels = json.loads(summary.read_text())["kernels"] if summary.exists() else {}
-        return Run(outcome, [json.loads(line)["loss"] for line in lines], kernels)
+        names = ("metrics.jsonl", "summary.json", "model/model.safetensors")
+        metrics, summary, weights = (
+            path.read_bytes() if path.exists() else b"" for path in map(Path(out).joinpath, names)
+        )
+        losses = [json.loads(line)["loss"] for line in metrics.splitlines()]
+        return Run(outcome, losses, json.loads(summary or "{}"), weights)
 
 
 class Case(unittest.TestCase):
-    def train(self, steps, precision="f32", **machine):
-        run = finetune(f"--steps {steps} --precision {precision}", **machine)
+    def train(self, steps, precision="f32", flags="", **machine):
+        run = finetune(f"--steps {steps} --precision {precision} {flags}", **machine)
         self.assertEqual(run.outcome.process.returncode, 0, run.outcome.process.stderr)
         for got, want in zip(run.losses, LOSSES[:steps], strict=True):
             self.assertAlmostEqual(got / want, 1, delta=2e-5 if precision == "f32" else 0.02)
@@ -88,6 +96,34 @@ class OnThreeGpus(Case):
             self.assertEqual((run.kernels, run.warnings), (FAST, []))
             self.assertIn("__nv_bfloat16", run.source)
             self.assertNotIn("atom.", run.source, "an atomic sum has other bits in every run")
+
+
+class Offloaded(Case):
+    def assert_same_bits(self, got, want):
+        self.assertEqual((got.losses, got.warnings), (want.losses, []))
+        self.assertTrue(got.weights == want.weights, "the weights differ")
+
+    def test_the_cpu_updates_what_is_in_host_memory_to_the_same_bits(self):
+        resident, offloaded = (self.train(3, flags=flags) for flags in ("", "--offload host"))
+        self.assert_same_bits(offloaded, resident)
+        for member in offloaded.summary["members"]:
+            self.assertGreater(member["offloaded_bytes"], 0.8 * member["state_bytes"])
+        # Each of three members is spared the update of 15 matrices in each of three steps.
+        launches = [run.outcome.counts["launches"] for run in (resident, offloaded)]
+        self.assertGreater(launches[0] - launches[1], 0.9 * 3 * 15 * 3)
+
+    def test_bf16_keeps_the_least_limit_with_a_file(self):
+        with tempfile.TemporaryDirectory(dir=TARGET) as spill:
+            flags = f"--freeze embed --recompute --offload {spill} --memory-limit"
+            kib = int(re.search(r"(\d+)KiB", self.refusal(f"{flags} 1"))[1])
+            resident, offloaded = (
+                finetune(f"--steps 2 --precision bf16 {more}")
+                for more in ("--freeze embed --recompute", f"{flags} {kib}KiB")
+            )
+        self.assertEqual(len(offloaded.losses), 2, offloaded.outcome.process.stderr)
+        self.assert_same_bits(offloaded, resident)
+        for member in offloaded.summary["members"]:
+            self.assertLessEqual(member["peak_bytes"], kib * 1024 / 3)
 
 
 class WithFaults(Case):

@@ -255,3 +255,44 @@ pub(super) fn as_flag(bytes: u64) -> String {
         format!("{}MiB", bytes.div_ceil(MIB))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use bytesize::GIB;
+
+    use super::*;
+
+    /// What a machine with 10 GiB says to 16 GiB of state on two members.
+    fn refusal(devices: Devices, offload: Option<Offload>, limit: Option<u64>) -> Option<String> {
+        let mut settings = Finetune::new("model", "data", "out");
+        (settings.devices, settings.offload, settings.memory_limit) = (devices, offload, limit);
+        let needs = Needs {
+            settings: &settings,
+            members: 2,
+            weights: 2 * GIB,
+            gradients: 2 * GIB,
+            largest_shard: 100 * MIB,
+            working: 512 * MIB,
+            largest_op: 400 * MIB,
+        };
+        needs.check_host(10 * GIB).err().map(|e| e.to_string())
+    }
+
+    #[test]
+    fn state_beyond_the_hosts_memory_is_refused_with_flags_that_fit() {
+        let (cpu, gpus) = (|| Devices::Cpu(2), || Devices::Cuda(vec![0, 1]));
+        let (disk, host) = (|| Some(Offload::Folder("spill".into())), Offload::Host);
+        for (devices, offload, limit) in [
+            (cpu(), None, None),
+            (cpu(), Some(host.clone()), None),
+            (cpu(), disk(), Some(12 * GIB)),
+            (gpus(), Some(host.clone()), None),
+        ] {
+            let refusal = refusal(devices, offload, limit).unwrap();
+            assert!(refusal.contains("--offload DIR --memory-limit 5120MiB"));
+        }
+        assert_eq!(refusal(cpu(), disk(), Some(5 * GIB)), None);
+        assert_eq!(refusal(gpus(), Some(host), Some(8 * GIB)), None);
+        assert_eq!(refusal(gpus(), None, None), None);
+    }
+}
