@@ -6,6 +6,8 @@ mod pages {
     struct Readme;
     #[doc = include_str!("../docs/sharding.md")]
     struct Sharding;
+    #[doc = include_str!("../docs/large-models.md")]
+    struct LargeModels;
     #[doc = include_str!("../docs/editing.md")]
     struct Editing;
     #[doc = include_str!("../docs/perturbation.md")]
