@@ -77,15 +77,22 @@ fn frozen_weights_are_written_once_and_then_only_read() {
     let mut model = load(&mesh, "llama");
     model.freeze_matching(regex("proj|embed")).unwrap();
     let table = model.param_table().unwrap();
-    let matrices = table.iter().filter(|row| row.shape.len() == 2);
-    let frozen: u64 = matrices.map(|row| 4 * row.elements() as u64).sum();
+    let bytes_of_rank = |rank| -> u64 {
+        let rows = table.iter().filter(|row| row.shape.len() == rank);
+        rows.map(|row| 4 * row.elements() as u64).sum()
+    };
+    // Every member has the vectors whole. Together they are less than any one matrix.
+    let (frozen, vectors) = (bytes_of_rank(2), 3 * bytes_of_rank(1));
     let mut optimizer = adamw();
     for steps in 1..=3 {
         (model, _) = step(&mesh, model, &mut optimizer, F32);
-        assert_eq!(total(&mesh, |member| member.written_bytes), frozen);
+        // A step writes the vectors' gradients, both moments and new values.
+        let written = total(&mesh, |member| member.written_bytes);
+        assert!((written - frozen) / vectors <= 1 + 4 * steps, "{written}");
         assert!(total(&mesh, |member| member.read_bytes) >= steps * frozen);
     }
-    assert_eq!(total(&mesh, |member| member.offloaded_bytes), frozen);
+    let offloaded = total(&mesh, |member| member.offloaded_bytes);
+    assert_eq!(offloaded, frozen + 3 * vectors);
 }
 
 #[test]

@@ -69,9 +69,8 @@ pub enum Cause {
         reason: Arc<io::Error>,
     },
     #[error(
-        "it needs a memory limit of at least {needed} bytes ({}), but the limit is {}{}",
+        "it needs a memory limit of at least {needed} bytes ({}), but the limit is {limit}{}",
         ByteSize(*needed),
-        ByteSize(*limit),
         if *offloads { "" } else { ", and nothing is offloaded" }
     )]
     OverLimit {

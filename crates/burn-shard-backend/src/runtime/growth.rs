@@ -6,7 +6,7 @@ use super::{Pending, promise::Slot};
 use crate::{
     program::{Action, Collective, Value, Work},
     region::Region,
-    tensor::Content,
+    tensor::{Content, Recipe},
 };
 
 /// A recipe's last op holds its inputs beside its result.
@@ -33,12 +33,21 @@ impl<B: MemberBackend> Pending<B> {
             }
             Action::Compute(Work::ByRow(_)) => RECIPE_COPIES * made + JOINED_COPIES * arriving,
             Action::Compute(_) => made + JOINED_COPIES * arriving,
+            Action::Build if self.is_made_directly(&inputs[0], member) => made,
             Action::Build => RECIPE_COPIES * made,
             Action::Cut | Action::Round => made,
             Action::Draw | Action::Blank | Action::Defer { .. } => 0,
             Action::Keep | Action::CheckIds { .. } => 0,
             Action::Collective(_) => unreachable!("a collective is started and finished"),
         }
+    }
+
+    /// Whether a recipe gives the member's region without other tensors on the way.
+    fn is_made_directly(&self, recipe: &Slot<B>, member: usize) -> bool {
+        let is_op =
+            matches!(recipe, Slot::Held(Content::Recipe(r)) if matches!(**r, Recipe::Op { .. }));
+        let mut regions = self.output_values().map(|v| v.layout.region(member));
+        !is_op && !regions.any(|region| matches!(region, Some(Region::Span(_))))
     }
 
     /// On the CPU a sum is made when it starts. A GPU gets a buffer for what it receives.

@@ -77,7 +77,11 @@ impl Trainer {
         let values = (0..shape[0] * shape[1]).map(|index| scale * (index as f32).sin());
         let client = self.group.client();
         let tensor = client.register_tensor_data(TensorData::new(values.collect(), shape));
-        client.place(&tensor, target).unwrap();
+        // A tensor that could not be placed fails whatever is computed from it.
+        if let Err(error) = client.place(&tensor, target) {
+            self.assert_is_fault(&error.to_string());
+            return client.register_failure(error);
+        }
         tensor
     }
 
