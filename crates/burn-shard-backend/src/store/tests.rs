@@ -16,7 +16,7 @@ use burn_shard_kernels::{AdamWStep, Kernel};
 use tempfile::{TempDir, tempdir};
 
 use super::{Offload, lock};
-use crate::{Group, Sharded, ShardedTensor, Target};
+use crate::{Error, Group, Sharded, ShardedTensor, Target};
 
 type Backend = Sharded<Flex>;
 type Tensor = ShardedTensor<Flex>;
@@ -73,28 +73,24 @@ impl Trainer {
         access(lock(&DISKS).entry(self.folder.path().into()).or_default())
     }
 
-    fn tensor(&self, shape: [usize; 2], scale: f32, target: Target) -> Tensor {
+    fn tensor(&self, shape: [usize; 2], scale: f32, target: Target) -> Result<Tensor, Error> {
         let values = (0..shape[0] * shape[1]).map(|index| scale * (index as f32).sin());
         let client = self.group.client();
         let tensor = client.register_tensor_data(TensorData::new(values.collect(), shape));
-        // A tensor that could not be placed fails whatever is computed from it.
-        if let Err(error) = client.place(&tensor, target) {
-            self.assert_is_fault(&error.to_string());
-            return client.register_failure(error);
-        }
-        tensor
+        client.place(&tensor, target).map(|()| tensor)
     }
 
     fn initial(&self) -> State {
-        let layer = |shape| [0.1, 0.0, 0.0].map(|scale| self.tensor(shape, scale, Target::Weight));
+        let weight = |shape, scale| self.tensor(shape, scale, Target::Weight).unwrap();
+        let layer = |shape| [0.1, 0.0, 0.0].map(|scale| weight(shape, scale));
         SHAPES.map(layer).into()
     }
 
     /// Lowers the squares of a product of the two weights.
-    fn step(&self, state: State, time: usize) -> State {
+    fn step(&self, state: State, time: usize) -> Result<State, Error> {
         let (product, flip) = (Backend::float_matmul, Backend::float_transpose);
         let [first, second] = [0, 1].map(|layer| state[layer][0].clone());
-        let x = self.tensor([5, SHAPES[0][0]], time as f32, Target::Batch);
+        let x = self.tensor([5, SHAPES[0][0]], time as f32, Target::Batch)?;
         let hidden = product(x.clone(), first);
         let y = product(hidden.clone(), second.clone());
         let grads = [
@@ -117,14 +113,14 @@ impl Trainer {
             let mut outputs = client.register(OperationIr::Custom(op)).into_iter();
             [(); 3].map(|()| outputs.next().unwrap())
         };
-        state.into_iter().zip(grads).map(update).collect()
+        Ok(state.into_iter().zip(grads).map(update).collect())
     }
 
-    fn train(&self, state: State) -> State {
-        (1..=STEPS).fold(state, |state, time| self.step(state, time))
+    fn train(&self, state: State) -> Result<State, Error> {
+        (1..=STEPS).try_fold(state, |state, time| self.step(state, time))
     }
 
-    fn read(&self, state: &State) -> Result<Vec<TensorData>, crate::Error> {
+    fn read(&self, state: &State) -> Result<Vec<TensorData>, Error> {
         let tensors = state.iter().flatten().cloned();
         tensors.map(|t| self.group.client().read(t)).collect()
     }
@@ -147,7 +143,8 @@ const LIMITS: [Option<u64>; 2] = [None, Some(240 << 10)];
 
 fn resident_result() -> Vec<TensorData> {
     let trainer = Trainer::resident();
-    trainer.read(&trainer.train(trainer.initial())).unwrap()
+    let state = trainer.train(trainer.initial()).unwrap();
+    trainer.read(&state).unwrap()
 }
 
 #[test]
@@ -157,7 +154,7 @@ fn a_fault_at_each_call_is_reported_once_and_changes_no_bit() {
         for call in 0.. {
             let trainer = Trainer::offloading(limit);
             trainer.with_disk(|disk| disk.failing = call..call + 1);
-            let state = trainer.train(trainer.initial());
+            let state = trainer.train(trainer.initial()).unwrap();
             let is_reported = trainer.reports_fault();
             let has_struck = trainer.with_disk(|disk| {
                 disk.failing = 0..0;
@@ -188,18 +185,17 @@ fn a_disk_that_fails_from_any_call_on_spares_what_was_kept() {
             });
             let state = trainer.train(kept.clone());
             let is_reported = trainer.reports_fault();
-            match trainer.read(&state) {
+            match state.and_then(|state| trainer.read(&state)) {
                 Ok(got) => assert!(got == want, "call {call}"),
                 Err(error) => trainer.assert_is_fault(&error.to_string()),
             }
-            drop(state);
 
             let has_struck = trainer.with_disk(|disk| {
                 disk.failing = 0..0;
                 disk.calls > first
             });
             trainer.reports_fault();
-            let again = trainer.read(&trainer.train(kept));
+            let again = trainer.read(&trainer.train(kept).unwrap());
             assert!(again.unwrap() == want, "call {call}");
             if !has_struck {
                 assert!(!is_reported && call > 50, "only {call} calls");
