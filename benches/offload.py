@@ -3,8 +3,9 @@
     python benches/offload.py [PART...]
 
 It builds the release binaries first, and needs `dd` and util-linux's `fincore`. The Python that
-runs it needs torch and transformers. The temporary folder must be on a disk, with 50 GB free. The
-workload is a full fp32 fine-tune with `--recompute`, on `cpu:2` and 4 rows of 256 tokens.
+runs it needs torch, transformers and deepspeed, which compiles against libaio at its first run. The
+temporary folder must be on a disk, with 50 GB free. The workload is a full fp32 fine-tune with
+`--recompute`, on `cpu:2` and 4 rows of 256 tokens.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from runs import HERE, Step, build, finetune, run
+from runs import HERE, Step, build, finetune, peer, run
 
 ROWS, TOKENS = 4, 256
 FLAGS = "--devices cpu:2 --recompute"
@@ -82,15 +83,20 @@ class Comparison:
     def small(self) -> None:
         """A shared machine drifts, so the runs take turns."""
         for _ in range(2):
-            resident = self.ours(SMALL, 4, "")
-            offloaded = self.ours(SMALL, 4, f"--offload {self.folder} --memory-limit 1GiB")
+            resident = self.ours(SMALL, 3, "")
+            offloaded = self.ours(SMALL, 3, f"--offload {self.folder} --memory-limit 1GiB")
             bits = "the same" if offloaded.bits == resident.bits else "OTHER"
             print(f"  beside resident: {offloaded.over(resident)}, {bits} bits", flush=True)
+        flags = f"--engine deepspeed --ranks 2 --recompute --no-save --offload {self.folder}/peer"
+        result = peer(SMALL, ROWS, TOKENS, 3, flags)
+        shutil.rmtree(self.folder / "peer")
+        deepspeed = Step(result["step_seconds"], result["train_peak_rss_mib"])
+        print(f"DeepSpeed: {deepspeed}\n  ours beside it: {offloaded.over(deepspeed)}", flush=True)
 
     def large(self) -> None:
         model = self.folder / "llama"
         run(sys.executable, HERE / "llama_reference.py", "write", model, json.dumps(LARGE))
-        self.ours(model, 3, f"--offload {self.folder} --memory-limit 3GiB")
+        self.ours(model, 2, f"--offload {self.folder} --memory-limit 3GiB")
         shutil.rmtree(model)
 
 
