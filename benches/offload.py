@@ -84,7 +84,7 @@ class Comparison:
         """A shared machine drifts, so the runs take turns."""
         for _ in range(2):
             resident = self.ours(SMALL, 3, "")
-            offloaded = self.ours(SMALL, 3, f"--offload {self.folder} --memory-limit 1GiB")
+            offloaded = self.ours(SMALL, 3, f"--offload {self.folder} --memory-limit 768MiB")
             bits = "the same" if offloaded.bits == resident.bits else "OTHER"
             print(f"  beside resident: {offloaded.over(resident)}, {bits} bits", flush=True)
         flags = f"--engine deepspeed --ranks 2 --recompute --no-save --offload {self.folder}/peer"
@@ -96,7 +96,7 @@ class Comparison:
     def large(self) -> None:
         model = self.folder / "llama"
         run(sys.executable, HERE / "llama_reference.py", "write", model, json.dumps(LARGE))
-        self.ours(model, 2, f"--offload {self.folder} --memory-limit 3GiB")
+        self.ours(model, 2, f"--offload {self.folder} --memory-limit 2.5GiB")
         shutil.rmtree(model)
 
 
