@@ -50,7 +50,7 @@ class SpillFile:
         with contextlib.suppress(FileNotFoundError, subprocess.CalledProcessError):
             for handle in Path(f"/proc/{pid}/fd").iterdir():
                 if handle.readlink().parent == self.folder:
-                    fincore = ["fincore", "--bytes", "--noheadings", "--output=SIZE,RES", handle]
+                    fincore = ["fincore", "-b", "--noheadings", "--output=SIZE,RES", str(handle)]
                     output = subprocess.run(fincore, check=True, capture_output=True).stdout
                     size, cached = map(int, output.split())
                     self.size, self.cached = max(self.size, size), max(self.cached, cached)
