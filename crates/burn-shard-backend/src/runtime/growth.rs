@@ -1,5 +1,6 @@
 //! The bytes that a step adds to each member while it runs, at most. A memory limit leaves room for them.
 
+use burn_backend::DType;
 use burn_shard_kernels::MemberBackend;
 
 use super::{Pending, promise::Slot};
@@ -13,13 +14,20 @@ use crate::{
 const RECIPE_COPIES: u64 = 3;
 /// So does a join, with parts that were made for it.
 const JOINED_COPIES: u64 = 2;
+/// CubeCL aligns an allocation to at most this, and each of its rows too.
+const GPU_ALIGNMENT: usize = 512;
 
 impl<B: MemberBackend> Pending<B> {
     pub(super) fn growth_of_run(&self, inputs: &[Slot<B>], member: usize) -> u64 {
-        let made: u64 = self.output_values().map(|v| bytes(v, member)).sum();
+        let made: u64 = self
+            .output_values()
+            .map(|v| allocated::<B>(v, member))
+            .sum();
         let operands = self.input_values().zip(inputs);
         let arriving = operands.filter(|(_, slot)| matches!(slot, Slot::Arriving(_)));
-        let arriving: u64 = arriving.map(|(value, _)| bytes(value, member)).sum();
+        let arriving: u64 = arriving
+            .map(|(value, _)| allocated::<B>(value, member))
+            .sum();
         match &self.instruction().action {
             Action::Compute(_) if self.adamw_step().is_some() => {
                 let is_overwritten = |input: usize| match &inputs[input] {
@@ -53,15 +61,16 @@ impl<B: MemberBackend> Pending<B> {
     /// On the CPU a sum is made when it starts. A GPU gets a buffer for what it receives.
     pub(super) fn growth_of_start(&self, member: usize, members: usize) -> u64 {
         let output = self.collective_output();
+        let whole = padded::<B>(&output.shape, output.dtype);
         match (B::SYNCHRONOUS, self.collective()) {
-            (true, collective) if collective.reduces() => assembled(output, member),
+            (true, collective) if collective.reduces() => assembled::<B>(output, member),
             (true, _) => 0,
-            (false, Collective::AllReduce(_)) => output.bytes() as u64 * members as u64,
+            (false, Collective::AllReduce(_)) => whole * members as u64,
             (false, Collective::ReduceScatter(_)) if output.bytes() <= crate::comm::SMALL_BYTES => {
-                output.bytes() as u64 * members as u64
+                whole * members as u64
             }
             // Uneven slices are padded to the longest.
-            (false, _) => 2 * output.bytes() as u64,
+            (false, _) => 2 * whole,
         }
     }
 
@@ -69,7 +78,7 @@ impl<B: MemberBackend> Pending<B> {
         if B::SYNCHRONOUS && self.collective().reduces() {
             return 0;
         }
-        assembled(self.collective_output(), member)
+        assembled::<B>(self.collective_output(), member)
     }
 
     fn collective_output(&self) -> &Value {
@@ -77,20 +86,32 @@ impl<B: MemberBackend> Pending<B> {
     }
 }
 
-/// The size of a member's region.
-pub(super) fn bytes(value: &Value, member: usize) -> u64 {
-    let shape = |region: Region| region.shape(&value.shape);
-    let elements = value.layout.region(member).map(shape);
-    (elements.map_or(0, |shape| shape.iter().product()) * value.dtype.size()) as u64
+/// The size of a member's region in its memory.
+pub(super) fn allocated<B: MemberBackend>(value: &Value, member: usize) -> u64 {
+    let size = |region: Region| padded::<B>(&region.shape(&value.shape), value.dtype);
+    value.layout.region(member).map_or(0, size)
+}
+
+fn padded<B: MemberBackend>(shape: &[usize], dtype: DType) -> u64 {
+    let bytes = shape.iter().product::<usize>() * dtype.size();
+    if B::SYNCHRONOUS || bytes == 0 {
+        return bytes as u64;
+    }
+    let row = shape.last().unwrap_or(&1) * dtype.size();
+    let pitch = match row == dtype.size() {
+        true => row,
+        false => row.next_multiple_of(row.next_power_of_two().clamp(16, GPU_ALIGNMENT)),
+    };
+    (bytes / row * pitch).next_multiple_of(GPU_ALIGNMENT) as u64
 }
 
 /// A value in rows may be joined from a sum or a join for each.
-fn assembled(value: &Value, member: usize) -> u64 {
+fn assembled<B: MemberBackend>(value: &Value, member: usize) -> u64 {
     let is_weight = matches!(value.layout.region(member), Some(Region::Slice(..)));
     let copies = if is_weight && value.layout.is_state() {
         1
     } else {
         JOINED_COPIES
     };
-    copies * bytes(value, member)
+    copies * allocated::<B>(value, member)
 }

@@ -93,7 +93,7 @@ impl<B: MemberBackend> Offloading<B> {
         }
         let weight = pending.input_values().next().expect("it has four inputs");
         let largest = (0..members)
-            .map(|member| growth::bytes(weight, member))
+            .map(|member| growth::allocated::<B>(weight, member))
             .max();
         largest.is_some_and(|bytes| bytes > 0 && self.store.updates_away(bytes))
     }
