@@ -53,7 +53,7 @@ fn every_recorded_case_gives_the_same_bits_with_its_state_on_disk() {
         recorded::assert_matches(&scratch, &case);
         assert_same_bits(&scratch, "out", "resident");
 
-        // Only vectors stay, which every member has whole.
+        // What is in use, or on its way, is on the member.
         let [state, offloaded] = ["state_bytes", "offloaded_bytes"]
             .map(|key| members(&scratch, "out", key).iter().sum::<u64>());
         assert!(offloaded > state * 8 / 10, "{offloaded} of {state}");
