@@ -39,6 +39,8 @@ pub enum Error {
     HasTensors,
     #[error("{0} is not on this mesh")]
     Missing(TensorId),
+    #[error("{host} runs another build than rank 0: give every host a copy of one program")]
+    OtherBuild { host: String },
     /// Work that was queued on a device fails late, when no op can be named.
     #[error(transparent)]
     Device(Cause),
@@ -62,6 +64,8 @@ pub enum Cause {
     NoElements,
     #[error("member {member} {fault}")]
     Member { member: usize, fault: Fault },
+    #[error("on {host}: {message}")]
+    Host { host: String, message: String },
     #[error("{reason}, in {action} the spill file in {}", folder.display())]
     Spill {
         action: &'static str,

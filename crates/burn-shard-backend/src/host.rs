@@ -23,15 +23,18 @@ pub type Pieces = (Placement, Vec<Piece>);
 /// Reads one shard, wherever it is.
 type Reader = Box<dyn FnOnce() -> Result<TensorData, Cause> + Send>;
 
-/// Takes a tensor that is neither deferred nor in spans.
+/// A member's shard in host memory, with the member's index.
+pub(crate) type ShardData = (usize, TensorData);
+
+/// This host's pieces of a tensor that is neither deferred nor in spans.
 pub(crate) fn pieces<B: MemberBackend>(
     tensor: MeshTensor<B>,
     dtype: DType,
     stream: StreamId,
-) -> Pieces {
+) -> Vec<Piece> {
     let mut readers = readers(tensor.content);
     if tensor.placement == Placement::Replicated {
-        readers.truncate(1);
+        readers.retain(|(member, _)| *member == 0);
     }
     let piece = |(_, read): (usize, Reader)| -> Piece {
         Box::new(move || {
@@ -39,13 +42,20 @@ pub(crate) fn pieces<B: MemberBackend>(
             Ok(data.map_err(Error::Device)?.convert_dtype(dtype))
         })
     };
-    (tensor.placement, readers.into_iter().map(piece).collect())
+    readers.into_iter().map(piece).collect()
+}
+
+/// This host's shards of a tensor that is in slices.
+pub(crate) fn shards<B: MemberBackend>(tensor: MeshTensor<B>) -> Result<Vec<ShardData>, Cause> {
+    let read = |(member, read): (usize, Reader)| Ok((member, read()?));
+    readers(tensor.content).into_iter().map(read).collect()
 }
 
 /// Reads the whole value. Slices are joined on the host, so that no member gathers them.
 pub(crate) fn read<B: MemberBackend>(
     tensor: &MeshTensor<B>,
     first: &Member<B>,
+    of_other_hosts: Vec<ShardData>,
 ) -> Result<TensorData, Cause> {
     if let Content::Recipe(recipe) = &tensor.content {
         return match &**recipe {
@@ -61,6 +71,9 @@ pub(crate) fn read<B: MemberBackend>(
         let (_, read_replica) = readers.swap_remove(0);
         return read_replica();
     };
+    for (member, data) in of_other_hosts {
+        readers.push((member, Box::new(|| Ok(data))));
+    }
     let size = tensor.dtype.size();
     let mut bytes = vec![0; tensor.shape.num_elements() * size];
     for (member, read) in readers {

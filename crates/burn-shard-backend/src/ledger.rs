@@ -10,6 +10,7 @@ use std::{
 };
 
 use burn_shard_kernels::Buffer;
+use serde::{Deserialize, Serialize};
 
 /// What a mesh holds, has moved, and could not shard.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -50,6 +51,22 @@ pub struct MemberReport {
     pub written_bytes: u64,
     /// Bytes read back from there.
     pub read_bytes: u64,
+}
+
+/// A [`MemberReport`] on its way between hosts, without a promise to users that it serialises.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SentReport(#[serde(with = "MemberReportForm")] pub MemberReport);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "MemberReport")]
+struct MemberReportForm {
+    held_bytes: u64,
+    peak_bytes: u64,
+    received_bytes: u64,
+    offloaded_bytes: u64,
+    peak_offloaded_bytes: u64,
+    written_bytes: u64,
+    read_bytes: u64,
 }
 
 impl Report {

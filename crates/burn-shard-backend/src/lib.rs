@@ -13,6 +13,7 @@ mod compat;
 mod engine;
 mod error;
 mod host;
+mod hosts;
 mod interpret;
 mod ledger;
 mod member;
@@ -34,8 +35,11 @@ mod tensor;
 mod uploads;
 mod wide;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use error::{Cause, Description, Error};
 pub use host::{Piece, Pieces};
+pub use hosts::{Greeting, Hosts, Lane, Network, launched_ranks, serve};
 pub use ledger::{MemberReport, Report};
 pub use partition::Partition;
 pub use placement::{Placement, Target, tokens_of_busiest, weight_placement};
@@ -43,3 +47,7 @@ pub use random::Generator;
 pub use router::{Group, MeshChannel, MeshClient, MeshDevice, Sharded, ShardedTensor};
 pub use rules::rule_table;
 pub use store::Offload;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

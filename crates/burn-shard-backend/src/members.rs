@@ -1,6 +1,7 @@
 //! All the members of a mesh, and the way to give each its work.
 
 use std::{
+    ops::Range,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
 };
@@ -9,30 +10,58 @@ use burn_backend::{DType, StreamId};
 use burn_shard_kernels::{MemberBackend, side_by_side};
 use rayon::prelude::*;
 
-use crate::{error::Cause, member::Member};
+use crate::{error::Cause, hosts::Hosts, member::Member};
 
 /// Below this many elements, waking other threads takes longer than the work.
 const PARALLEL_ELEMENTS: usize = 1 << 15;
 
 pub(crate) struct Members<B: MemberBackend> {
+    /// Those of other hosts do no work here, and stand on this one's first device.
     members: Vec<Member<B>>,
+    own: Range<usize>,
+    hosts: Option<Arc<Hosts>>,
     /// Stream ids are per thread. One id for the mesh keeps each device's work in one queue.
     stream: StreamId,
 }
 
 impl<B: MemberBackend> Members<B> {
-    pub fn new(devices: Vec<B::Device>) -> Self {
+    /// Takes this host's devices.
+    pub fn new(devices: Vec<B::Device>, hosts: Option<Arc<Hosts>>) -> Self {
         let stream = StreamId::allocate();
         stream.executes(|| B::prepare(&devices));
-        let member = |(index, device)| Member {
+        let (own, count) = match &hosts {
+            Some(hosts) => (hosts.members_of(hosts.rank()), hosts.members()),
+            None => (0..devices.len(), devices.len()),
+        };
+        let member = |index| Member {
             index,
-            device,
+            device: devices[if own.contains(&index) {
+                index - own.start
+            } else {
+                0
+            }]
+            .clone(),
             ledger: Arc::default(),
         };
         Self {
-            members: devices.into_iter().enumerate().map(member).collect(),
+            members: (0..count).map(member).collect(),
+            own,
+            hosts,
             stream,
         }
+    }
+
+    /// Those of this host.
+    pub fn own(&self) -> &[Member<B>] {
+        &self.members[self.own_indices()]
+    }
+
+    pub fn own_indices(&self) -> Range<usize> {
+        self.own.clone()
+    }
+
+    pub fn hosts(&self) -> Option<&Arc<Hosts>> {
+        self.hosts.as_ref()
     }
 
     pub fn all(&self) -> &[Member<B>] {
@@ -64,20 +93,28 @@ impl<B: MemberBackend> Members<B> {
         B::SYNCHRONOUS && elements < PARALLEL_ELEMENTS
     }
 
-    /// Has each member do the work. `elements` is the size of the largest tensor involved.
-    pub fn each<R: Send>(&self, elements: usize, work: impl Fn(&Member<B>) -> R + Sync) -> Vec<R> {
+    /// Has each member of this host do the work, and gives the default for the others. `elements` is
+    /// the size of the largest tensor involved.
+    pub fn each<R: Default + Send>(
+        &self,
+        elements: usize,
+        work: impl Fn(&Member<B>) -> R + Sync,
+    ) -> Vec<R> {
         self.each_with(vec![(); self.count()], elements, |member, ()| work(member))
     }
 
     /// Like [`Members::each`], with something of its own for each member.
-    pub fn each_with<T: Send, R: Send>(
+    pub fn each_with<T: Send, R: Default + Send>(
         &self,
         own: Vec<T>,
         elements: usize,
         work: impl Fn(&Member<B>, T) -> R + Sync,
     ) -> Vec<R> {
-        let work = |(member, own)| work(member, own);
-        if B::SYNCHRONOUS && self.count() > 1 && elements >= PARALLEL_ELEMENTS {
+        let work = |(member, own): (&Member<B>, T)| match self.own.contains(&member.index) {
+            true => work(member, own),
+            false => R::default(),
+        };
+        if B::SYNCHRONOUS && self.own.len() > 1 && elements >= PARALLEL_ELEMENTS {
             let work = |job| side_by_side(|| work(job));
             self.members.par_iter().zip(own).map(work).collect()
         } else {

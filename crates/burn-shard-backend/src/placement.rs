@@ -119,7 +119,7 @@ impl fmt::Display for Placement {
 }
 
 /// Where to put a tensor.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Target {
     /// As a weight: stored if it has two dimensions longer than 1, and otherwise replicated.
     Weight,
@@ -127,7 +127,7 @@ pub enum Target {
     /// few long sequences of vectors.
     Batch,
     /// Exactly here.
-    Exact(Placement),
+    Exact(#[serde(with = "PlacementForm")] Placement),
 }
 
 impl Target {

@@ -35,7 +35,7 @@ pub(crate) struct Segment {
 }
 
 /// A range of indices in each dimension.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Block(pub Vec<Range<usize>>);
 
 impl Region {

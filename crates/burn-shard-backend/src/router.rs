@@ -6,7 +6,7 @@ use std::{
     future::ready,
     marker::PhantomData,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex, MutexGuard,
         atomic::{AtomicU16, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
@@ -24,7 +24,9 @@ use burn_router::{
 use burn_shard_kernels::MemberBackend;
 use burn_std::future::{DynFut, block_on};
 
-use crate::{Error, Generator, Offload, Pieces, Placement, Report, Target, engine::Engine};
+use crate::{
+    Error, Generator, Hosts, Offload, Pieces, Placement, Report, Target, engine::Engine, lock,
+};
 
 /// The backend whose device is a [`Group`] of `B`'s devices.
 pub type Sharded<B> = BackendRouter<MeshChannel<B>>;
@@ -45,12 +47,18 @@ impl<B: MemberBackend> Group<B> {
     ///
     /// If there are no members, or 65,536 groups exist.
     pub fn new(members: Vec<B::Device>) -> Self {
+        Self::on_hosts(members, None)
+    }
+
+    /// Like [`Group::new`]. On rank 0 of `hosts`, it has the members of the others too, which
+    /// [`serve`](crate::serve) it.
+    pub fn on_hosts(members: Vec<B::Device>, hosts: Option<Hosts>) -> Self {
         static NEXT_ID: AtomicU16 = AtomicU16::new(0);
 
         let first = members.first().expect("a group has a member").clone();
         let shared = Arc::new(Shared {
             first,
-            engine: Mutex::new(Engine::new(members)),
+            engine: Mutex::new(Engine::new(members, hosts.map(Arc::new))),
             graphs: Mutex::default(),
             tensors: AtomicU64::new(0),
             read_limit: AtomicUsize::new(usize::MAX),
@@ -191,7 +199,11 @@ impl<B: MemberBackend> MeshClient<B> {
 
     /// Reads or sets the source of the keys of random tensors.
     pub fn with_generator<R>(&self, access: impl FnOnce(&mut Generator) -> R) -> R {
-        access(self.lock().generator())
+        let mut engine = self.lock();
+        let mut generator = engine.generator();
+        let result = access(&mut generator);
+        engine.set_generator(generator);
+        result
     }
 
     /// What the members hold and have moved, as of the last flush.
@@ -249,10 +261,6 @@ impl<B: MemberBackend> MeshClient<B> {
     }
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl<B: MemberBackend> RouterClient for MeshClient<B> {
     type Device = MeshDevice<B>;
 
@@ -300,7 +308,7 @@ impl<B: MemberBackend> RouterClient for MeshClient<B> {
     }
 
     fn seed(&self, seed: u64) {
-        self.lock().seed(seed);
+        self.lock().set_generator(Generator::new(seed));
     }
 
     fn dtype_usage(&self, dtype: DType) -> DTypeUsageSet {

@@ -60,6 +60,9 @@ struct ModelArgs {
     /// cpu:N for N members; cuda:0,1 or wgpu:0,0 by index, which may repeat; plain for no mesh
     #[arg(long, default_value_t = defaults().devices, help_heading = "Devices")]
     devices: Devices,
+    /// Under mpirun or srun: one mesh of every rank's --devices, which rank 0 leads
+    #[arg(long, help_heading = "Devices")]
+    mpi: bool,
     /// Compute in f32 or bf16; weights stay f32
     #[arg(long, value_name = "DTYPE", default_value_t = defaults().precision, help_heading = "Devices")]
     precision: Precision,
@@ -281,7 +284,7 @@ impl FinetuneArgs {
         let mut eval_data = self.eval_data.into_iter();
         settings.eval_data = eval_data.next();
         settings.more_eval_data = eval_data.collect();
-        copy!(settings <- self.model; revision, devices, precision, offload, memory_limit);
+        copy!(settings <- self.model; revision, devices, mpi, precision, offload, memory_limit);
         copy!(settings <- self.data; data_format, batch_size, seq_len);
         copy!(settings <- self; shard, recompute, steps, epochs, micro_batch, seed, freeze);
         copy!(settings <- self; lr, schedule, warmup, weight_decay, clip);
@@ -307,7 +310,7 @@ impl EvalArgs {
     pub fn into_settings(mut self) -> Evaluate {
         let mut settings = Evaluate::new(self.model.model, self.data.data.remove(0));
         settings.more_data = self.data.data;
-        copy!(settings <- self.model; revision, devices, precision, offload, memory_limit);
+        copy!(settings <- self.model; revision, devices, mpi, precision, offload, memory_limit);
         copy!(settings <- self.data; data_format, batch_size, seq_len);
         settings
     }
@@ -316,7 +319,7 @@ impl EvalArgs {
 impl GenerateArgs {
     pub fn into_settings(self) -> Generate {
         let mut settings = Generate::new(self.model.model, self.prompt);
-        copy!(settings <- self.model; revision, devices, precision, offload, memory_limit);
+        copy!(settings <- self.model; revision, devices, mpi, precision, offload, memory_limit);
         copy!(settings <- self; system, raw, max_tokens, temperature, top_p, seed);
         settings
     }

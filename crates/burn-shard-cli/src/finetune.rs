@@ -1,5 +1,6 @@
 use std::process::ExitCode;
 
+use burn_shard_backend::launched_ranks;
 use burn_shard_llm::{Event, Outcome};
 
 use crate::{
@@ -12,6 +13,14 @@ use crate::{
 pub fn run(args: FinetuneArgs) -> crate::Outcome {
     let (is_dry, mut progress) = (args.dry_run, Progress::default());
     let settings = args.into_settings();
+    if let Some((variable, ranks)) = launched_ranks().filter(|_| !settings.mpi) {
+        return Err(format!(
+            "this is one of {ranks} ranks, which would each train by themselves into {}: add --mpi \
+             for one run on all of them, or unset {variable} if each has an --out of its own",
+            settings.out.display()
+        )
+        .into());
+    }
     if is_dry {
         let plan = settings.plan(|event| progress.show(event))?;
         plan.to_string().lines().for_each(say);

@@ -79,6 +79,11 @@ pub trait MemberBackend: Kernels + BackendIr {
         tensor
     }
 
+    /// The most that a new tensor takes of a device's memory.
+    fn allocated_bytes(shape: &[usize], dtype: DType) -> u64 {
+        (shape.iter().product::<usize>() * dtype.size()) as u64
+    }
+
     /// The allocation that `tensor` keeps alive.
     fn buffer(tensor: &HandleKind<Self>) -> Buffer;
 

@@ -36,6 +36,12 @@ impl Strided {
         has_every_byte && self.window.start == 0 && self.layout().is_contiguous()
     }
 
+    /// Whether it is row-major only once its last two dimensions are swapped.
+    pub fn is_transposed(&self) -> bool {
+        let (layout, rank) = (self.layout(), self.shape.num_dims());
+        rank >= 2 && !layout.is_contiguous() && layout.transpose(rank - 2, rank - 1).is_contiguous()
+    }
+
     /// The elements in row-major order, from the bytes of the allocation.
     pub fn read(&self, bytes: Arc<Bytes>) -> TensorData {
         // Flex cannot copy every backend's booleans.

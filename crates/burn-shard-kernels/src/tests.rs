@@ -318,6 +318,14 @@ fn a_copy_of_a_slice_holds_only_the_slice<B: MemberBackend>(device: &B::Device) 
     assert_eq!(values::<B>(copy), wave(256 * 64, 0)[64 * 64..128 * 64]);
 }
 
+fn a_new_tensor_is_no_larger_than_was_reckoned<B: MemberBackend>(device: &B::Device) {
+    for shape in [[1, 1], [300, 1], [7, 3], [5, 33], [9, 129], [4, 256]] {
+        let tensor = B::float_empty(shape.into(), device, FloatDType::F32);
+        let reckoned = B::allocated_bytes(&shape, DType::F32);
+        assert!(buffer::<B>(&tensor).bytes <= reckoned, "{shape:?}");
+    }
+}
+
 macro_rules! on_backend {
     ($module:ident, $backend:ty, $device:expr) => {
         on_backend!($module, $backend, $device; every_kernel_matches_the_reference, every_kernel_matches_in_half_precision,
@@ -325,7 +333,8 @@ macro_rules! on_backend {
             a_sum_is_added_up_in_f32, an_embedding_gradient_is_added_up_in_f32,
             a_sum_of_one_matrix_is_that_matrix, adamw_works_in_place,
             adamw_leaves_a_clone_alone, sum_squares_loses_no_digits_over_millions,
-            sum_squares_keeps_a_non_finite_value, a_copy_of_a_slice_holds_only_the_slice);
+            sum_squares_keeps_a_non_finite_value, a_copy_of_a_slice_holds_only_the_slice,
+            a_new_tensor_is_no_larger_than_was_reckoned);
     };
     ($module:ident, $backend:ty, $device:expr; $($test:ident),*) => {
         mod $module {

@@ -47,8 +47,13 @@ pub(crate) struct Hardware {
 }
 
 impl Hardware {
-    pub fn new(devices: &Devices, precision: Precision) -> Result<Self, Error> {
-        let mesh = devices.mesh()?;
+    /// With `mpi`, only rank 0 returns.
+    pub fn new(devices: &Devices, mpi: bool, precision: Precision) -> Result<Self, Error> {
+        let mesh = if mpi {
+            Some(devices.mesh_over_mpi()?)
+        } else {
+            devices.mesh()?
+        };
         let device = mesh.as_ref().map_or_else(Device::flex, Mesh::device);
         let dtype = if precision == Precision::F32 {
             FloatDType::F32
@@ -150,6 +155,19 @@ impl Devices {
         };
         let members: Vec<_> = indices.iter().map(member).collect::<Result<_, _>>()?;
         Ok(Some(Mesh::new(members)?))
+    }
+
+    fn mesh_over_mpi(&self) -> Result<Mesh, Error> {
+        match self {
+            #[cfg(feature = "mpi")]
+            Self::Cpu(members) => Ok(Mesh::mpi(std::iter::repeat_n(Device::flex(), *members))?),
+            _ if cfg!(feature = "mpi") => Err(Error::Setting(format!(
+                "--mpi takes --devices cpu:N, not {self}: only CPU members can be on several hosts"
+            ))),
+            _ => Err(Error::Setting(
+                "--mpi is not compiled in: build with `--features mpi`".to_owned(),
+            )),
+        }
     }
 }
 

@@ -27,6 +27,9 @@ pub struct Evaluate {
     pub data_format: Option<RowFormat>,
     /// Where to compute.
     pub devices: Devices,
+    /// Whether to make one mesh of the `devices` of every rank that `mpirun` or `srun` has started. Only
+    /// rank 0 then returns. It needs the `mpi` feature.
+    pub mpi: bool,
     /// The dtype to compute in.
     pub precision: Precision,
     /// Where the weights go that do not stay on the members. No result changes.
@@ -62,6 +65,7 @@ impl Evaluate {
             more_data: Vec::new(),
             data_format: None,
             devices: Devices::Cpu(1),
+            mpi: false,
             precision: Precision::F32,
             offload: None,
             memory_limit: None,
@@ -77,7 +81,7 @@ impl Evaluate {
                 "the batch size must be at least 1, not 0".into(),
             ));
         }
-        let hardware = Hardware::new(&self.devices, self.precision)?;
+        let hardware = Hardware::new(&self.devices, self.mpi, self.precision)?;
         hardware.set_residency(self.offload.as_ref(), self.memory_limit)?;
         let pretrained = Pretrained::open_at(&self.model, self.revision.as_deref())?;
         let reader = Reader {

@@ -29,6 +29,9 @@ pub struct Generate {
     pub raw: bool,
     /// Where to compute.
     pub devices: Devices,
+    /// Whether to make one mesh of the `devices` of every rank that `mpirun` or `srun` has started. Only
+    /// rank 0 then returns. It needs the `mpi` feature.
+    pub mpi: bool,
     /// The dtype to compute in.
     pub precision: Precision,
     /// Where the weights go that do not stay on the members. No result changes.
@@ -56,6 +59,7 @@ impl Generate {
             system: None,
             raw: false,
             devices: Devices::Cpu(1),
+            mpi: false,
             precision: Precision::F32,
             offload: None,
             memory_limit: None,
@@ -81,7 +85,7 @@ impl Generate {
                 self.top_p
             ));
         }
-        let hardware = Hardware::new(&self.devices, self.precision)?;
+        let hardware = Hardware::new(&self.devices, self.mpi, self.precision)?;
         hardware.set_residency(self.offload.as_ref(), self.memory_limit)?;
         let pretrained = Pretrained::open_at(&self.model, self.revision.as_deref())?;
         let (tokenizer, config) = (pretrained.tokenizer()?, &pretrained.config.model);

@@ -33,6 +33,8 @@ mod checkpoint;
 mod error;
 mod mesh;
 mod mismatches;
+#[cfg(feature = "mpi")]
+mod mpi;
 mod named;
 pub mod ops;
 mod optim;

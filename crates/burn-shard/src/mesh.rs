@@ -24,14 +24,44 @@ impl Mesh {
 
     /// A mesh of these devices, which are all Flex or all GPUs. A device may repeat.
     pub fn new(members: impl IntoIterator<Item = Device>) -> Result<Self, Error> {
+        let link = Arc::new(Lease::new(Self::counted(members)?)?);
+        Ok(Self { link })
+    }
+
+    /// One mesh of the devices of every rank that `mpirun` or `srun` has started, in the order of the
+    /// ranks. Each rank gives its own, which must be Flex devices, and may give another number of them.
+    ///
+    /// **Only rank 0 returns.** The others serve its mesh until its program ends, so call this before
+    /// anything that only one process should do. A process can call it once. If a rank is silent for 30
+    /// seconds, the job ends with a message that names its host.
+    #[cfg(feature = "mpi")]
+    pub fn mpi(members: impl IntoIterator<Item = Device>) -> Result<Self, Error> {
+        use burn::backend::{Flex, FlexDevice};
+
+        let own = Self::counted(members)?;
+        if let Some(other) = own.iter().find(|member| **member != Device::flex()) {
+            return Err(Error::Members(format!(
+                "only CPU members can be on several hosts, not {other:?}"
+            )));
+        }
+        let hosts = crate::mpi::join(own.len())?;
+        let all = Self::counted(std::iter::repeat_n(Device::flex(), hosts.members()))?;
+        let own = vec![FlexDevice; own.len()];
+        if hosts.rank() > 0 {
+            burn_shard_backend::serve::<Flex>(hosts, own);
+        }
+        let link = Arc::new(Lease::on_hosts(own, all, hosts)?);
+        Ok(Self { link })
+    }
+
+    fn counted(members: impl IntoIterator<Item = Device>) -> Result<Vec<Device>, Error> {
         let members = members.into_iter().take(Self::MAX_MEMBERS + 1);
         let members: Vec<_> = members.map(Device::without_autodiff).collect();
         if !(1..=Self::MAX_MEMBERS).contains(&members.len()) {
             let limit = Self::MAX_MEMBERS;
             return Err(Error::Members(format!("it takes 1 to {limit} members")));
         }
-        let link = Arc::new(Lease::new(members)?);
-        Ok(Self { link })
+        Ok(members)
     }
 
     /// A mesh of members that share the CPU, and run in parallel.
@@ -51,8 +81,9 @@ impl Mesh {
         Ok(self)
     }
 
-    /// Limits the bytes of tensors on all members together, of which each has an equal share. An op for
-    /// which no room can be made fails, and its error says what limit it needs.
+    /// Limits the bytes of tensors on all members together, of which each has an equal share. On
+    /// several hosts, each host has this limit for its own members. An op for which no room can be
+    /// made fails, and its error says what limit it needs.
     ///
     /// Call it before the mesh has any tensor. The limit counts what a [report](Mesh::report) does.
     pub fn with_memory_limit(self, bytes: u64) -> Result<Self, Error> {

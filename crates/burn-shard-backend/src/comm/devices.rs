@@ -9,7 +9,7 @@ use burn_backend::DType;
 use burn_ir::HandleKind;
 use burn_shard_kernels::MemberBackend;
 
-use super::{Communicator, Request, Transfer, route::Route};
+use super::{Arrival, Communicator, Request, Transfer, route::Route};
 use crate::{
     error::Cause,
     member::{Member, Shard},
@@ -46,9 +46,9 @@ impl<B: MemberBackend> Communicator<B> for BetweenDevices<B> {
         &self,
         requests: Vec<Request<B>>,
         members: &Members<B>,
-    ) -> Vec<Result<Transfer<B>, Cause>> {
+    ) -> Vec<Result<Arrival<B>, Cause>> {
         let Some(devices) = &self.devices else {
-            let start = |request| start_copies(request, members);
+            let start = |request| start_copies(request, members).map(Transfer::at_hand);
             return requests.iter().map(start).collect();
         };
         let gathers: Vec<_> = requests.iter().filter(|r| is_for_all_gather(r)).collect();
@@ -60,7 +60,8 @@ impl<B: MemberBackend> Communicator<B> for BetweenDevices<B> {
                 reduce_scatter(request, devices, members)
             };
             // If a device has no memory, the copies find out which.
-            transfer.map_or_else(|| start_copies(request, members), Ok)
+            let transfer = transfer.map_or_else(|| start_copies(request, members), Ok);
+            transfer.map(Transfer::at_hand)
         };
         requests.iter().map(start).collect()
     }
@@ -163,6 +164,6 @@ fn start_copies<B: MemberBackend>(
 }
 
 /// Takes each member's route, whose parts are on their way to it.
-fn assembling<B: MemberBackend>(routes: Vec<Option<Route<B>>>) -> Transfer<B> {
+fn assembling<B: MemberBackend>(routes: Vec<Option<Route<Shard<B>>>>) -> Transfer<B> {
     Transfer::new(move |member| Some(routes[member.index].clone()?.assemble(member)))
 }

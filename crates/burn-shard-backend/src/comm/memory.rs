@@ -5,7 +5,7 @@
 
 use burn_shard_kernels::MemberBackend;
 
-use super::{Communicator, Request, Transfer};
+use super::{Arrival, Communicator, Request, Transfer, route::Part};
 use crate::{
     error::Cause,
     member::{Member, Shard},
@@ -23,20 +23,33 @@ impl<B: MemberBackend> Communicator<B> for InMemory {
         &self,
         requests: Vec<Request<B>>,
         members: &Members<B>,
-    ) -> Vec<Result<Transfer<B>, Cause>> {
-        let start = |request: Request<B>| {
-            if !request.collective.reduces() {
-                return Ok(Transfer::new(move |member| copy(&request, member)));
-            }
-            let elements = request.input.shape.num_elements();
-            let sums = members.each(elements, |member| copy(&request, member));
-            Ok(Transfer::new(move |member| sums[member.index].clone()))
-        };
+    ) -> Vec<Result<Arrival<B>, Cause>> {
+        let start = |request| Ok(transfer(request, Vec::new(), members).at_hand());
         requests.into_iter().map(start).collect()
     }
 }
 
-fn copy<B: MemberBackend>(request: &Request<B>, member: &Member<B>) -> Option<Shard<B>> {
-    let route = request.route(member.index)?.send_to(member);
-    Some(route.expect("memory is only viewed").assemble(member))
+/// Takes the parts that have come from other hosts, too.
+pub(super) fn transfer<B: MemberBackend>(
+    request: Request<B>,
+    received: Vec<(Part, Shard<B>)>,
+    members: &Members<B>,
+) -> Transfer<B> {
+    let (reduces, elements) = (
+        request.collective.reduces(),
+        request.input.shape.num_elements(),
+    );
+    let copy = move |member: &Member<B>| {
+        let view = &mut |part| match received.iter().find(|(own, _)| *own == part) {
+            Some((_, shard)) => shard.clone(),
+            None => request.view(&part),
+        };
+        let route = request.plan(member.index)?.map(view).send_to(member);
+        Some(route.expect("memory is only viewed").assemble(member))
+    };
+    if !reduces {
+        return Transfer::new(copy);
+    }
+    let sums = members.each(elements, copy);
+    Transfer::new(move |member| sums[member.index].clone())
 }

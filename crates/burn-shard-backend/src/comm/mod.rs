@@ -1,6 +1,7 @@
 //! Collectives: all that moves between members.
 
 mod devices;
+mod hosts;
 mod memory;
 mod route;
 
@@ -10,7 +11,7 @@ use burn_shard_kernels::MemberBackend;
 pub(crate) use devices::SMALL_BYTES;
 
 use crate::{
-    error::Cause,
+    error::{Cause, Error},
     member::{Member, Shard},
     members::Members,
     program::{Collective, Layout, Value},
@@ -18,6 +19,8 @@ use crate::{
 
 /// A collective on one value.
 pub(crate) struct Request<B: MemberBackend> {
+    /// Among all the mesh's requests, and the same on every host.
+    pub number: u64,
     pub collective: Collective,
     pub input: Value,
     /// What each member has of the input.
@@ -30,6 +33,7 @@ impl<B: MemberBackend> Request<B> {
     /// The same request, on copies of its shards.
     fn with_shards(&self, shards: Vec<Option<Shard<B>>>) -> Self {
         Self {
+            number: self.number,
             collective: self.collective,
             input: self.input.clone(),
             shards,
@@ -48,16 +52,27 @@ pub(crate) trait Communicator<B: MemberBackend>: Send {
         &self,
         requests: Vec<Request<B>>,
         members: &Members<B>,
-    ) -> Vec<Result<Transfer<B>, Cause>>;
+    ) -> Vec<Result<Arrival<B>, Cause>>;
+
+    /// Tells whoever would wait for a collective that its input has failed. The request has no shards.
+    fn abandon(&self, _request: &Request<B>, _error: &Error) {}
+
+    /// Lets go of what has come for the requests before this one, which have all ended.
+    fn forget_before(&self, _number: u64) {}
 }
 
 pub(crate) fn communicator<B: MemberBackend>(members: &Members<B>) -> Box<dyn Communicator<B>> {
-    if B::SYNCHRONOUS {
+    if let Some(hosts) = members.hosts() {
+        Box::new(hosts::BetweenHosts::new(hosts.clone()))
+    } else if B::SYNCHRONOUS {
         Box::new(memory::InMemory)
     } else {
         Box::new(devices::BetweenDevices::new(members))
     }
 }
+
+/// Waits until a collective's parts have come to this host.
+pub(crate) type Arrival<B> = Box<dyn FnOnce(&Members<B>) -> Result<Transfer<B>, Cause> + Send>;
 
 /// A value on its way to the members.
 #[derive(Clone)]
@@ -68,6 +83,11 @@ type Finish<B> = dyn Fn(&Member<B>) -> Option<Shard<B>> + Send + Sync;
 impl<B: MemberBackend> Transfer<B> {
     pub fn new(finish: impl Fn(&Member<B>) -> Option<Shard<B>> + Send + Sync + 'static) -> Self {
         Self(Arc::new(finish))
+    }
+
+    /// For a transfer that needs nothing of another host.
+    fn at_hand(self) -> Arrival<B> {
+        Box::new(|_| Ok(self))
     }
 
     /// The member's region, if it gets one. Its later work waits for that.

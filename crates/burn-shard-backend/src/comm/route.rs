@@ -13,10 +13,17 @@ use crate::{
     rules::Combine,
 };
 
+/// A block of a member's shard.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct Part {
+    pub member: usize,
+    block: Block,
+}
+
 #[derive(Clone)]
-pub(super) enum Route<B: MemberBackend> {
-    /// A view of a shard.
-    Take(Shard<B>),
+pub(super) enum Route<T> {
+    /// A [`Part`], or a view of it.
+    Take(T),
     /// Joins along this dimension.
     Join(Vec<Self>, usize),
     /// Each partial result comes with its share of the reduced length.
@@ -25,7 +32,17 @@ pub(super) enum Route<B: MemberBackend> {
 
 impl<B: MemberBackend> Request<B> {
     /// How a member gets its region, if it is to have one.
-    pub(super) fn route(&self, member: usize) -> Option<Route<B>> {
+    pub(super) fn route(&self, member: usize) -> Option<Route<Shard<B>>> {
+        Some(self.plan(member)?.map(&mut |part| self.view(&part)))
+    }
+
+    pub(super) fn view(&self, part: &Part) -> Shard<B> {
+        let shard = self.shards[part.member].as_ref();
+        shard.expect("a member has its region").view(&part.block)
+    }
+
+    /// Like [`Request::route`], without a look at the shards.
+    pub(super) fn plan(&self, member: usize) -> Option<Route<Part>> {
         let region = self.output.region(member)?;
         let blocks = region.blocks(&self.input.shape).into_iter();
         let routes = blocks.map(|(block, _)| self.route_of(&block));
@@ -48,7 +65,7 @@ impl<B: MemberBackend> Request<B> {
         }
     }
 
-    fn route_of(&self, wanted: &Block) -> Route<B> {
+    fn route_of(&self, wanted: &Block) -> Route<Part> {
         let held = self.held();
         let Some(sequence) = held.sequence() else {
             let share = |member| held.range(member).len() as f64 / held.len() as f64;
@@ -68,13 +85,13 @@ impl<B: MemberBackend> Request<B> {
     }
 
     /// Combines what the members have of a block, or joins it along `dim`.
-    fn merge(&self, wanted: &Block, dim: usize, share: impl Fn(usize) -> f64) -> Route<B> {
-        let part = |(member, shard): (usize, &Option<Shard<B>>)| {
+    fn merge(&self, wanted: &Block, dim: usize, share: impl Fn(usize) -> f64) -> Route<Part> {
+        let part = |member| {
             let blocks = self.input.layout.region(member)?.blocks(&self.input.shape);
             let block = blocks.iter().find_map(|held| wanted.in_shard(held))?;
-            Some((Route::Take(shard.as_ref()?.view(&block)), share(member)))
+            Some((Route::Take(Part { member, block }), share(member)))
         };
-        let parts = self.shards.iter().enumerate().filter_map(part);
+        let parts = (0..self.shards.len()).filter_map(part);
         match self.collective {
             Collective::ReduceScatter(combine) | Collective::AllReduce(combine) => {
                 Route::Combine(parts.collect(), combine)
@@ -86,7 +103,7 @@ impl<B: MemberBackend> Request<B> {
     }
 }
 
-impl<B: MemberBackend> Route<B> {
+impl<T> Route<T> {
     fn join(mut routes: Vec<Self>, dim: usize) -> Self {
         match routes.len() {
             1 => routes.remove(0),
@@ -94,6 +111,23 @@ impl<B: MemberBackend> Route<B> {
         }
     }
 
+    /// Visits the parts in order.
+    pub fn map<U>(self, take: &mut impl FnMut(T) -> U) -> Route<U> {
+        match self {
+            Self::Take(part) => Route::Take(take(part)),
+            Self::Join(routes, dim) => {
+                Route::Join(routes.into_iter().map(|r| r.map(take)).collect(), dim)
+            }
+            Self::Combine(partials, combine) => {
+                let partials = partials.into_iter();
+                let partials = partials.map(|(route, share)| (route.map(take), share));
+                Route::Combine(partials.collect(), combine)
+            }
+        }
+    }
+}
+
+impl<B: MemberBackend> Route<Shard<B>> {
     /// Begins to bring all the parts to a member.
     pub fn send_to(self, member: &Member<B>) -> Result<Self, Cause> {
         Ok(match self {

@@ -57,7 +57,7 @@ impl<'a, B: MemberBackend> Call<'a, B> {
             Action::Round => self.round(inputs.remove(0)),
             Action::CheckIds { rows } => {
                 let ids = self.tensor(0, inputs.remove(0));
-                embedding::check_ids(&ids, *rows, &self.members.all()[0])?;
+                embedding::check_ids(&ids, *rows, &self.members.own()[0])?;
                 Slot::Held(ids.content)
             }
             Action::Keep => self.keep(inputs.remove(0)),

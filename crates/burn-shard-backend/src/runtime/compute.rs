@@ -1,6 +1,6 @@
 //! The instructions in which each member works on its own regions.
 
-use std::{borrow::Cow, ops::Range};
+use std::{borrow::Cow, mem, ops::Range};
 
 use burn_backend::Shape;
 use burn_ir::{BaseOperationIr, OperationIr};
@@ -43,7 +43,8 @@ impl<B: MemberBackend> Call<'_, B> {
         };
         let elements = self.elements();
         let results = if self.is_alike_on_all() && self.members.share_work_of(elements) {
-            let made = run(&self.members.all()[0], held.remove(0));
+            let first = &self.members.own()[0];
+            let made = run(first, mem::take(&mut held[first.index]));
             self.shared(made, &held)
         } else {
             self.members.each_with(held, elements, run)
@@ -53,13 +54,14 @@ impl<B: MemberBackend> Call<'_, B> {
         self.instruction.outputs.iter().map(next).collect()
     }
 
-    /// Every member's results, from the first one's and the others' operands.
-    fn shared(&self, made: Vec<Shard<B>>, others: &[Operands<B>]) -> Vec<Vec<Shard<B>>> {
-        let mut results = vec![made.clone()];
-        for (member, operands) in self.members.all()[1..].iter().zip(others) {
-            let share = |result| member.share(result, operands.iter().flatten());
-            results.push(made.iter().map(share).collect());
+    /// The results of this host's members, from the first one's and the others' operands.
+    fn shared(&self, made: Vec<Shard<B>>, operands: &[Operands<B>]) -> Vec<Vec<Shard<B>>> {
+        let (mut results, own) = (vec![Vec::new(); operands.len()], self.members.own());
+        for member in &own[1..] {
+            let share = |result| member.share(result, operands[member.index].iter().flatten());
+            results[member.index] = made.iter().map(share).collect();
         }
+        results[own[0].index] = made;
         results
     }
 

@@ -22,7 +22,8 @@ pub(super) fn check_ids<B: MemberBackend>(
     if !B::SYNCHRONOUS {
         return Ok(());
     }
-    let ids = host::read(ids, first)?;
+    // Other hosts check their own ids, which read as 0 here.
+    let ids = host::read(ids, first, Vec::new())?;
     let is_outside = |id: &i64| !(0..rows as i64).contains(id);
     match ids.iter::<i64>().find(is_outside) {
         Some(id) => Err(Cause::IdOutsideTable { id, rows }),

@@ -1,6 +1,5 @@
 //! The bytes that a step adds to each member while it runs, at most. A memory limit leaves room for them.
 
-use burn_backend::DType;
 use burn_shard_kernels::MemberBackend;
 
 use super::{Pending, promise::Slot};
@@ -14,8 +13,6 @@ use crate::{
 const RECIPE_COPIES: u64 = 3;
 /// So does a join, with parts that were made for it.
 const JOINED_COPIES: u64 = 2;
-/// CubeCL aligns an allocation to at most this, and each of its rows too.
-const GPU_ALIGNMENT: usize = 512;
 
 impl<B: MemberBackend> Pending<B> {
     pub(super) fn growth_of_run(&self, inputs: &[Slot<B>], member: usize) -> u64 {
@@ -61,7 +58,7 @@ impl<B: MemberBackend> Pending<B> {
     /// On the CPU a sum is made when it starts. A GPU gets a buffer for what it receives.
     pub(super) fn growth_of_start(&self, member: usize, members: usize) -> u64 {
         let output = self.collective_output();
-        let whole = padded::<B>(&output.shape, output.dtype);
+        let whole = B::allocated_bytes(&output.shape, output.dtype);
         match (B::SYNCHRONOUS, self.collective()) {
             (true, collective) if collective.reduces() => assembled::<B>(output, member),
             (true, _) => 0,
@@ -88,21 +85,8 @@ impl<B: MemberBackend> Pending<B> {
 
 /// The size of a member's region in its memory.
 pub(super) fn allocated<B: MemberBackend>(value: &Value, member: usize) -> u64 {
-    let size = |region: Region| padded::<B>(&region.shape(&value.shape), value.dtype);
+    let size = |region: Region| B::allocated_bytes(&region.shape(&value.shape), value.dtype);
     value.layout.region(member).map_or(0, size)
-}
-
-fn padded<B: MemberBackend>(shape: &[usize], dtype: DType) -> u64 {
-    let bytes = shape.iter().product::<usize>() * dtype.size();
-    if B::SYNCHRONOUS || bytes == 0 {
-        return bytes as u64;
-    }
-    let row = shape.last().unwrap_or(&1) * dtype.size();
-    let pitch = match row == dtype.size() {
-        true => row,
-        false => row.next_multiple_of(row.next_power_of_two().clamp(16, GPU_ALIGNMENT)),
-    };
-    (bytes / row * pitch).next_multiple_of(GPU_ALIGNMENT) as u64
 }
 
 /// A value in rows may be joined from a sum or a join for each.

@@ -2,7 +2,8 @@
 //!
 //! Burn sends ops without waiting until something is read. So from the first collective on,
 //! instructions collect in a window, in which the [scheduler](crate::schedule) knows exactly what comes
-//! next. On a mesh that offloads they always do, so that it can load ahead.
+//! next. On a mesh that offloads they always do, so that it can load ahead, and on several hosts,
+//! so that all work at the same time.
 
 mod by_row;
 mod call;
@@ -25,6 +26,7 @@ pub(crate) use promise::Promise;
 
 use crate::{
     comm::{self, Communicator},
+    hosts::Hosts,
     members::Members,
     program::Action,
     schedule::{self, Step},
@@ -49,18 +51,21 @@ pub(crate) struct Runtime<B: MemberBackend> {
     /// The calls of the communicator so far.
     pub collectives: u64,
     pub scheduling_time: Duration,
+    /// The collectives so far, fused or not.
+    requests: u64,
     communicator: Box<dyn Communicator<B>>,
     window: Vec<Pending<B>>,
     offloading: Option<Offloading<B>>,
 }
 
 impl<B: MemberBackend> Runtime<B> {
-    pub fn new(devices: Vec<B::Device>) -> Self {
-        let members = Members::new(devices);
+    pub fn new(devices: Vec<B::Device>, hosts: Option<Arc<Hosts>>) -> Self {
+        let members = Members::new(devices, hosts);
         Self {
             communicator: comm::communicator(&members),
             members,
             collectives: 0,
+            requests: 0,
             scheduling_time: Duration::ZERO,
             window: Vec::new(),
             offloading: None,
@@ -70,6 +75,7 @@ impl<B: MemberBackend> Runtime<B> {
     /// Promises the outputs of a job. If it fails, they carry its error.
     pub fn submit(&mut self, job: Job, inputs: Vec<Promise<B>>) -> Vec<Promise<B>> {
         let job = Arc::new(job);
+        let always_waits = self.offloading.is_some() || self.members.hosts().is_some();
         let mut values: Vec<_> = inputs.into_iter().map(Some).collect();
         let take = |value: &mut Option<_>| value.take().expect("a value is used once");
         for (index, instruction) in job.program.instructions.iter().enumerate() {
@@ -85,7 +91,7 @@ impl<B: MemberBackend> Runtime<B> {
             // Values are numbered in the order in which they are made.
             values.extend(pending.outputs.iter().cloned().map(Some));
             let is_collective = matches!(instruction.action, Action::Collective(_));
-            if self.window.is_empty() && !is_collective && self.offloading.is_none() {
+            if self.window.is_empty() && !is_collective && !always_waits {
                 pending.run(&self.members);
             } else {
                 self.window.push(pending);
@@ -103,6 +109,9 @@ impl<B: MemberBackend> Runtime<B> {
     pub fn flush(&mut self) {
         if self.window.is_empty() {
             return;
+        }
+        if let Some(hosts) = self.members.hosts() {
+            hosts.send_commands();
         }
         let start = Instant::now();
         let tasks: Vec<_> = self.window.iter().map(Pending::as_task).collect();
@@ -128,6 +137,7 @@ impl<B: MemberBackend> Runtime<B> {
                 }
             }
         }
+        self.communicator.forget_before(self.requests);
     }
 
     pub fn store(&mut self) -> Option<&mut Store<B>> {
@@ -141,6 +151,15 @@ impl<B: MemberBackend> Runtime<B> {
     }
 
     fn budget(&self) -> usize {
+        if let Some(hosts) = self.members.hosts() {
+            // All must schedule alike, and none knows what the others hold.
+            let limit = self
+                .offloading
+                .as_ref()
+                .and_then(|o| o.store.residency.limit);
+            let least_share = limit.unwrap_or(u64::MAX) / hosts.most_members() as u64;
+            return (least_share / BUDGET_DIVISOR).min(MAX_BUDGET_IN_MEMORY) as usize;
+        }
         let reports = self.members.all().iter().map(|m| m.ledger.report());
         let total: u64 = reports.map(|r| r.held_bytes + r.offloaded_bytes).sum();
         let most = if B::SYNCHRONOUS {
@@ -165,21 +184,29 @@ impl<B: MemberBackend> Runtime<B> {
         let mut requests = Vec::new();
         for &task in bucket {
             let pending = window[task].as_mut().expect("a task starts before it ends");
-            match (pending.take_inputs(), &has_room) {
-                (Ok(mut inputs), Ok(())) => {
+            let inputs = pending.take_inputs().and_then(|inputs| match &has_room {
+                Ok(()) => Ok(inputs),
+                Err(cause) => Err(pending.job.error(cause.clone())),
+            });
+            match inputs {
+                Ok(mut inputs) => {
+                    let shards = inputs.remove(0).unparked().into_shards();
                     started.push(task);
-                    requests.push(pending.request(inputs.remove(0)));
+                    requests.push(pending.request(self.requests, shards));
                 }
-                (Ok(_), Err(cause)) => {
-                    pending.transfer = Some(Err(pending.job.error(cause.clone())))
+                Err(error) => {
+                    let request = pending.request(self.requests, vec![None; self.members.count()]);
+                    self.communicator.abandon(&request, &error);
+                    pending.transfer = Some(Err(error));
                 }
-                (Err(error), _) => pending.transfer = Some(Err(error)),
             }
+            self.requests += 1;
         }
         self.collectives += 1;
         let start = || self.communicator.start(requests, &self.members);
         let transfers = self.members.guard(start);
-        let transfers = transfers.unwrap_or_else(|cause| vec![Err(cause); started.len()]);
+        let transfers =
+            transfers.unwrap_or_else(|cause| started.iter().map(|_| Err(cause.clone())).collect());
         for (task, transfer) in started.into_iter().zip(transfers) {
             let pending = window[task].as_mut().expect("it has just started");
             pending.transfer = Some(transfer.map_err(|cause| pending.job.error(cause)));

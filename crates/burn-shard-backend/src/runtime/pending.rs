@@ -6,8 +6,9 @@ use burn_shard_kernels::MemberBackend;
 
 use super::{Job, Promise, call::Call, promise::Slot};
 use crate::{
-    comm::{Request, Transfer},
+    comm::{Arrival, Request},
     error::{Cause, Error},
+    member::Shard,
     members::Members,
     program::{Action, Collective, Instruction, Value},
     schedule::Task,
@@ -19,7 +20,7 @@ pub(super) struct Pending<B: MemberBackend> {
     pub inputs: Vec<Promise<B>>,
     pub outputs: Vec<Promise<B>>,
     /// Set when a collective starts.
-    pub transfer: Option<Result<Transfer<B>, Arc<Error>>>,
+    pub transfer: Option<Result<Arrival<B>, Arc<Error>>>,
 }
 
 impl<B: MemberBackend> Pending<B> {
@@ -67,12 +68,13 @@ impl<B: MemberBackend> Pending<B> {
         members.guard(|| call.run(inputs)).flatten()
     }
 
-    pub fn request(&self, input: Slot<B>) -> Request<B> {
+    pub fn request(&self, number: u64, shards: Vec<Option<Shard<B>>>) -> Request<B> {
         let (values, instruction) = (&self.job.program.values, self.instruction());
         Request {
+            number,
             collective: self.collective(),
             input: values[instruction.inputs[0]].clone(),
-            shards: input.unparked().into_shards(),
+            shards,
             output: values[instruction.outputs[0]].layout.clone(),
         }
     }
@@ -84,10 +86,10 @@ impl<B: MemberBackend> Pending<B> {
 
     /// The output of a collective that has started.
     pub fn deliver(&mut self, members: &Members<B>) -> Result<Vec<Slot<B>>, Arc<Error>> {
-        let transfer = self.transfer.take().expect("it was started")?;
+        let arrive = self.transfer.take().expect("it was started")?;
         let call = Call::new(&self.job, self.index, members);
-        let outputs = members.guard(|| vec![call.deliver(transfer)]);
-        outputs.map_err(|cause| self.job.error(cause))
+        let outputs = members.guard(|| Ok(vec![call.deliver(arrive(members)?)]));
+        outputs.flatten().map_err(|cause| self.job.error(cause))
     }
 
     pub fn keep_promises(self, outputs: Result<Vec<Slot<B>>, Arc<Error>>) {

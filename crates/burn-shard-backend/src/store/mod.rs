@@ -13,7 +13,7 @@ mod tests;
 mod tier;
 mod update;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{ops::Range, sync::Arc};
 
 pub(crate) use block::Parked;
 use burn_shard_kernels::{AdamWStep, MemberBackend};
@@ -22,7 +22,12 @@ use residents::{Refusal, Residents};
 pub use tier::Offload;
 use tier::Tier;
 
-use crate::{error::Cause, member::Shard, members::Members};
+use crate::{
+    error::Cause,
+    lock,
+    member::{Member, Shard},
+    members::Members,
+};
 
 /// Without a limit, a CPU member's larger shards are updated in chunks.
 const MAX_WHOLE_UPDATE_BYTES: u64 = if cfg!(test) { 8 << 10 } else { 32 << 20 };
@@ -33,7 +38,7 @@ const MIN_SHARDS_IN_LIMIT: u64 = 8;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Residency {
     pub offload: Option<Offload>,
-    /// For all members together.
+    /// For all the members of one host together.
     pub limit: Option<u64>,
 }
 
@@ -44,6 +49,8 @@ pub(crate) struct Store<B: MemberBackend> {
     pub residency: Residency,
     crew: Option<Arc<Crew>>,
     members: Vec<Residents<B>>,
+    /// Those of this host. The others hold nothing here, and have no limit.
+    own: Range<usize>,
     /// Whether an update on the CPU gives the members' own bits.
     can_update_on_cpu: bool,
     /// The number of the step that runs, over all windows.
@@ -59,16 +66,20 @@ impl<B: MemberBackend> Store<B> {
             crew = Some(Arc::new(Crew::new(
                 tier,
                 members.stream(),
-                members.count(),
+                members.own().len(),
             )?));
             can_update_on_cpu = B::SYNCHRONOUS || all_agree_with_cpu(members)?;
         }
-        let share = residency.limit.map(|limit| limit / members.count() as u64);
-        let residents = members.all().iter();
-        let residents = residents.map(|member| Residents::new(member.clone(), share, crew.clone()));
+        let own = members.own_indices();
+        let share = residency.limit.map(|limit| limit / own.len() as u64);
+        let residents = |member: &Member<B>| {
+            let share = share.filter(|_| own.contains(&member.index));
+            Residents::new(member.clone(), share, crew.clone())
+        };
         Ok(Self {
             residency,
-            members: residents.collect(),
+            members: members.all().iter().map(residents).collect(),
+            own,
             crew,
             can_update_on_cpu,
             now: 0,
@@ -77,7 +88,7 @@ impl<B: MemberBackend> Store<B> {
 
     /// Each member's share of the limit.
     pub fn share(&self) -> Option<u64> {
-        self.members[0].limit
+        self.members[self.own.start].limit
     }
 
     /// The number of the step that will run next.
@@ -118,7 +129,7 @@ impl<B: MemberBackend> Store<B> {
         }
         most_needed.map_or(Ok(()), |needed| {
             Err(Cause::OverLimit {
-                needed: needed * self.members.len() as u64,
+                needed: needed * self.own.len() as u64,
                 limit: self.residency.limit.unwrap_or(0),
                 offloads: self.crew.is_some(),
             })
@@ -201,7 +212,7 @@ impl<B: MemberBackend> Store<B> {
 }
 
 fn all_agree_with_cpu<B: MemberBackend>(members: &Members<B>) -> Result<bool, Cause> {
-    for member in members.all() {
+    for member in members.own() {
         if !members.guard(|| update::agrees_with_cpu(member))?? {
             log::warn!(
                 "offloaded state is updated on the devices, since member {} rounds otherwise than \
@@ -212,8 +223,4 @@ fn all_agree_with_cpu<B: MemberBackend>(members: &Members<B>) -> Result<bool, Ca
         }
     }
     Ok(true)
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -136,6 +136,10 @@ impl MemberBackend for CubeBackend {
         strides::prefers_flat(&inputs.iter().map(inner).collect::<Vec<_>>())
     }
 
+    fn allocated_bytes(shape: &[usize], dtype: DType) -> u64 {
+        strides::padded_bytes(shape, dtype)
+    }
+
     fn buffer(tensor: &HandleKind<Self>) -> Buffer {
         Self::buffer_of(&inner(tensor).handle)
     }

@@ -1,6 +1,19 @@
 //! What follows from CUDA's padding of rows.
 
+use burn_backend::DType;
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
+use cubecl_runtime::memory_management::optimal_align;
+
+/// CUDA aligns an allocation to this, and wgpu to less.
+const ALIGNMENT: usize = 512;
+
+/// The size of a new tensor with padded rows.
+pub(super) fn padded_bytes(shape: &[usize], dtype: DType) -> u64 {
+    let (&width, outer) = shape.split_last().unwrap_or((&1, &[]));
+    let row_alignment = optimal_align(width, dtype.size(), ALIGNMENT);
+    let pitch = (width * dtype.size()).next_multiple_of(row_alignment);
+    (outer.iter().product::<usize>() * pitch).next_multiple_of(ALIGNMENT) as u64
+}
 
 /// Whether an op on vectors would keep dense rows dense. Beside a dense input, a padded one is copied
 /// once, so that its padding does not pass down a whole residual stream.

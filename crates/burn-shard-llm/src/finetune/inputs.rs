@@ -49,8 +49,9 @@ impl Start {
 
 pub(super) fn read(settings: &Finetune, notify: Notify<'_>) -> Result<(Inputs, Start), Error> {
     settings.validate()?;
+    // Before the folder is claimed, which is for rank 0 alone.
+    let hardware = Hardware::new(&settings.devices, settings.mpi, settings.precision)?;
     let earlier = Earlier::read(settings, &mut |text| notify(Event::Warning(text)))?;
-    let hardware = Hardware::new(&settings.devices, settings.precision)?;
     hardware.check_residency(settings.offload.as_ref(), settings.memory_limit)?;
     let status = format!("opening {}", settings.model.display());
     notify(Event::Status(&status));

@@ -16,6 +16,7 @@ const INNER_STEPS: usize = 3;
 /// The sizes are in bytes, and for the member that has the most.
 pub(super) struct Needs<'a> {
     settings: &'a Finetune,
+    /// Those on this host, which share its memory and its limit.
     members: u64,
     weights: u64,
     gradients: u64,
@@ -86,9 +87,13 @@ impl<'a> Needs<'a> {
         };
         let in_block = tokens.saturating_mul(F32 * config.activations() as u64);
         let in_block = in_block.saturating_add(copies * F32 * gathered + shared_rows);
+        let on_this_host = match settings.devices {
+            Devices::Cpu(own) => own,
+            _ => members,
+        };
         Ok(Self {
             settings,
-            members: members as u64,
+            members: on_this_host as u64,
             weights: table.iter().map(weight).sum(),
             gradients: table.iter().filter(is_trained).map(share).sum(),
             largest_shard,

@@ -26,6 +26,9 @@ pub struct Finetune {
     pub out: PathBuf,
     /// Where to train.
     pub devices: Devices,
+    /// Whether to make one mesh of the `devices` of every rank that `mpirun` or `srun` has started. Only
+    /// rank 0 then returns. It needs the `mpi` feature.
+    pub mpi: bool,
     /// What is in slices.
     pub shard: Shard,
     /// The dtype of the passes. Weights and moments are `f32` in any case.
@@ -157,6 +160,7 @@ impl Finetune {
             data_format: None,
             out: out.into(),
             devices: Devices::Cpu(1),
+            mpi: false,
             shard: Shard::Full,
             precision: Precision::F32,
             offload: None,

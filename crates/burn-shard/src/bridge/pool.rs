@@ -14,6 +14,8 @@ use crate::Error;
 struct Entry {
     link: Arc<Link>,
     leased: bool,
+    /// Not if it has members in other processes.
+    can_be_taken_over: bool,
 }
 
 fn pool() -> MutexGuard<'static, Vec<Entry>> {
@@ -47,17 +49,35 @@ impl Lease {
                 _ => busy.push(lease),
             }
         }
-        let link = Arc::new(server::connect(members)?);
+        Ok(Self::of_new(server::connect(members)?, true))
+    }
+
+    /// Takes rank 0's own members, and those of all hosts.
+    #[cfg(feature = "mpi")]
+    pub fn on_hosts(
+        own: Vec<burn::backend::FlexDevice>,
+        all: Vec<Device>,
+        hosts: burn_shard_backend::Hosts,
+    ) -> Result<Self, Error> {
+        let group = burn_shard_backend::Group::<burn::backend::Flex>::on_hosts(own, Some(hosts));
+        Ok(Self::of_new(server::serve(group, all)?, false))
+    }
+
+    fn of_new(link: Link, can_be_taken_over: bool) -> Self {
+        let link = Arc::new(link);
         pool().push(Entry {
             link: link.clone(),
             leased: true,
+            can_be_taken_over,
         });
-        Ok(Self(link))
+        Self(link)
     }
 
     fn any_free(members: &[Device]) -> Option<Self> {
         let mut pool = pool();
-        let is_free = |entry: &&mut Entry| !entry.leased && entry.link.members == members;
+        let is_free = |entry: &&mut Entry| {
+            entry.can_be_taken_over && !entry.leased && entry.link.members == members
+        };
         let entry = pool.iter_mut().find(is_free)?;
         entry.leased = true;
         Some(Self(entry.link.clone()))

@@ -88,7 +88,7 @@ pub(super) fn connect(members: Vec<Device>) -> Result<Link, Error> {
         _ => None,
     };
     if let Some(devices) = members.iter().map(flex).collect() {
-        return serve::<Flex>(devices, members);
+        return serve(Group::<Flex>::new(devices), members);
     }
     #[cfg(feature = "cube")]
     {
@@ -101,7 +101,7 @@ pub(super) fn connect(members: Vec<Device>) -> Result<Link, Error> {
                 super::probe::probe(member, device)
                     .map_err(|problem| Error::Members(format!("member {index} {problem}")))?;
             }
-            return serve::<burn_cubecl::CubeBackend>(devices, members);
+            return serve(Group::<burn_cubecl::CubeBackend>::new(devices), members);
         }
     }
     Err(Error::Members(format!(
@@ -110,7 +110,10 @@ pub(super) fn connect(members: Vec<Device>) -> Result<Link, Error> {
     )))
 }
 
-fn serve<B: MemberBackend>(devices: Vec<B::Device>, members: Vec<Device>) -> Result<Link, Error> {
+pub(super) fn serve<B: MemberBackend>(
+    group: Group<B>,
+    members: Vec<Device>,
+) -> Result<Link, Error> {
     static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
         let mut builder = Builder::new_multi_thread();
         builder.worker_threads(1).thread_name("burn-shard-bridge");
@@ -128,7 +131,6 @@ fn serve<B: MemberBackend>(devices: Vec<B::Device>, members: Vec<Device>) -> Res
 
     let entrance = listener.try_clone().map_err(no_connection)?;
 
-    let group = Group::<B>::new(devices);
     group.client().set_read_limit(MAX_READ_BYTES);
     let mailbox = Mailbox::default();
     let mut server = BackendServer::<Sharded<B>>::new([group.client().device()])

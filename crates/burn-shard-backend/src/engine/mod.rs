@@ -1,5 +1,7 @@
 //! The state of a mesh: its tensors by id, and the path that every op takes.
 
+mod reads;
+
 use std::{
     collections::BTreeMap,
     sync::Arc,
@@ -15,8 +17,7 @@ use rustc_hash::FxHashMap;
 use crate::{
     compat,
     error::{Cause, Description, Error},
-    host::{self, Pieces},
-    ledger::{self, Report},
+    hosts::{Command, Hosts, Snapshots},
     placement::{Placement, Target},
     plan::{self, Input, Planner, Signature},
     program::Program,
@@ -27,7 +28,6 @@ use crate::{
     stress::scramble,
     tensor::{Content, MeshTensor, Recipe},
     uploads::Uploads,
-    wide,
 };
 
 /// By the name of the op.
@@ -43,6 +43,8 @@ pub(crate) struct Engine<B: MemberBackend> {
     keys: Generator,
     strict: bool,
     stress: Option<Generator>,
+    /// On a mesh of several hosts.
+    snapshots: Option<Snapshots>,
 }
 
 /// A tensor whose placement is known, though its elements may be yet to come.
@@ -87,25 +89,30 @@ impl<B: MemberBackend> Planned<B> {
 }
 
 impl<B: MemberBackend> Engine<B> {
-    pub fn new(devices: Vec<B::Device>) -> Self {
-        Self {
-            planner: Planner::new(devices.len()),
-            runtime: Runtime::new(devices),
+    /// Takes this host's devices.
+    pub fn new(devices: Vec<B::Device>, hosts: Option<Arc<Hosts>>) -> Self {
+        let runtime = Runtime::new(devices, hosts.clone());
+        let mut engine = Self {
+            planner: Planner::new(runtime.members.count()),
+            runtime,
             tensors: FxHashMap::default(),
             calls: Counts::new(),
             fallbacks: Counts::new(),
             planning_time: Duration::ZERO,
-            keys: Generator::new(IdGenerator::generate()),
+            keys: Generator::default(),
             strict: false,
             stress: None,
-        }
+            snapshots: hosts.map(Snapshots::new),
+        };
+        engine.set_generator(Generator::new(IdGenerator::generate()));
+        engine
     }
 
     pub fn is_idle(&self) -> bool {
         self.tensors.is_empty()
     }
 
-    /// Forgets the counts, the seed and the modes of an earlier use.
+    /// Forgets the counts, the seed and the modes of an earlier use. It takes a mesh of one host.
     pub fn reset(&mut self) {
         self.runtime.set_store(None);
         for member in self.runtime.members.all() {
@@ -114,16 +121,18 @@ impl<B: MemberBackend> Engine<B> {
         self.runtime.collectives = 0;
         self.calls.clear();
         self.fallbacks.clear();
-        self.seed(IdGenerator::generate());
+        self.keys = Generator::new(IdGenerator::generate());
         self.strict = false;
         self.stress = None;
     }
 
     pub fn set_strict(&mut self, strict: bool) {
+        self.announce(|| Command::SetStrict(strict));
         self.strict = strict;
     }
 
     pub fn set_stress(&mut self, seed: Option<u64>) {
+        self.announce(|| Command::SetStress(seed));
         self.stress = seed.map(Generator::new);
     }
 
@@ -135,32 +144,21 @@ impl<B: MemberBackend> Engine<B> {
         let store = self.runtime.store();
         let mut residency = store.map(|s| s.residency.clone()).unwrap_or_default();
         change(&mut residency);
-        let store = Store::new(residency, &self.runtime.members).map_err(Error::Device)?;
+        self.announce(|| Command::set_residency(&residency));
+        let store = Store::new(residency, &self.runtime.members).map_err(Error::Device);
+        let store = self.agree(store)?;
         self.runtime.set_store(Some(store));
         Ok(())
     }
 
-    pub fn seed(&mut self, seed: u64) {
-        self.keys = Generator::new(seed);
+    pub fn generator(&self) -> Generator {
+        self.keys
     }
 
-    pub fn generator(&mut self) -> &mut Generator {
-        &mut self.keys
-    }
-
-    pub fn report(&self) -> Report {
-        let ledgers = || self.runtime.members.all().iter().map(|m| &*m.ledger);
-        let owned = |counts: &Counts| {
-            let counts = counts.iter();
-            counts.map(|(op, n)| ((*op).to_owned(), *n)).collect()
-        };
-        Report {
-            members: ledgers().map(|ledger| ledger.report()).collect(),
-            fallbacks: owned(&self.fallbacks),
-            calls: owned(&self.calls),
-            collectives: self.runtime.collectives,
-            kernels: ledger::kernels(ledgers()),
-        }
+    pub fn set_generator(&mut self, keys: Generator) {
+        let Generator { seed, drawn } = keys;
+        self.announce(|| Command::SetGenerator { seed, drawn });
+        self.keys = keys;
     }
 
     pub fn planning_time(&self) -> Duration {
@@ -168,69 +166,40 @@ impl<B: MemberBackend> Engine<B> {
     }
 
     pub fn flush(&mut self) {
+        self.announce(|| Command::Flush);
         self.runtime.flush();
     }
 
     pub fn sync(&mut self) -> Result<(), Error> {
         self.flush();
+        self.announce(|| Command::Sync);
+        let synced = self.sync_own_members();
+        self.agree(synced)
+    }
+
+    fn sync_own_members(&mut self) -> Result<(), Error> {
         if let Some(store) = self.runtime.store() {
             store.settle();
             store.check().map_err(Error::Device)?;
         }
         let members = &self.runtime.members;
-        let sync = || Ok(members.all().iter().try_for_each(|m| B::sync(&m.device))?);
+        let sync = || Ok(members.own().iter().try_for_each(|m| B::sync(&m.device))?);
         members.guard(sync).flatten().map_err(Error::Device)
     }
 
     pub fn write(&mut self, id: TensorId, data: TensorData) {
+        self.announce(|| Command::Write(id, data.clone()));
         self.insert(id, Planned::on_host(data));
     }
 
-    /// Reads a tensor into a new one, which any thread can then read without running an instruction.
-    pub fn download(&mut self, ir: &TensorIr, copy: TensorId) {
-        let tensor = self.read(ir).map(Planned::on_host);
-        self.tensors.insert(copy, tensor.map_err(Arc::new));
-    }
-
     pub fn fail(&mut self, id: TensorId, error: Error) {
+        self.announce(|| Command::Fail(id));
         self.tensors.insert(id, Err(Arc::new(error)));
     }
 
     pub fn alias(&mut self, new: TensorId, source: TensorId) {
+        self.announce(|| Command::Alias { new, source });
         self.tensors.insert(new, self.get(source));
-    }
-
-    pub fn read(&mut self, ir: &TensorIr) -> Result<TensorData, Error> {
-        let planned = self.get(ir.id);
-        self.release(ir);
-        let planned = planned.map_err(Arc::unwrap_or_clone)?;
-        let described = Box::new(planned.describe());
-        let tensor = self.wait_for(planned)?;
-        if let Some(store) = self.runtime.store() {
-            store.check().map_err(Error::Device)?;
-        }
-
-        let members = &self.runtime.members;
-        let data = members.guard(|| host::read(&tensor, &members.all()[0]));
-        let data = data.map_err(|cause| Error::Read {
-            tensor: described,
-            cause,
-        })?;
-        let data = data.map_err(Error::Device)?;
-        if wide::is_wider(tensor.dtype, ir.dtype) {
-            return Ok(data.convert_dtype(ir.dtype));
-        }
-        Ok(data)
-    }
-
-    pub fn pieces(&mut self, id: TensorId, dtype: DType) -> Result<Pieces, Error> {
-        let mut tensor = self.get(id).map_err(Arc::unwrap_or_clone)?;
-        if tensor.placement == Placement::Deferred || tensor.placement.is_in_spans() {
-            let at_rest = Placement::at_rest(&tensor.shape, self.runtime.members.count());
-            tensor = self.moved(tensor, at_rest);
-        }
-        let tensor = self.wait_for(tensor)?;
-        Ok(host::pieces(tensor, dtype, self.runtime.members.stream()))
     }
 
     pub fn placement(&mut self, id: TensorId) -> Result<Placement, Error> {
@@ -241,6 +210,7 @@ impl<B: MemberBackend> Engine<B> {
     /// Moves a tensor's elements between members. Its value, and so its id, stays. If that fails, the
     /// tensor stays where it was.
     pub fn place(&mut self, id: TensorId, target: Target) -> Result<(), Error> {
+        self.announce(|| Command::Place(id, target.clone()));
         let tensor = self.get(id).map_err(Arc::unwrap_or_clone)?;
         let members = self.runtime.members.count();
         let placement = target.placement(&tensor.shape, tensor.dtype, members);
@@ -252,13 +222,15 @@ impl<B: MemberBackend> Engine<B> {
             });
         }
         let placed = self.moved(tensor, placement);
-        self.wait_for(placed.clone())?;
+        let outcome = self.wait_for(placed.clone());
+        self.agree(outcome)?;
         self.tensors.insert(id, Ok(placed));
         Ok(())
     }
 
     /// Plans an op, and has it run. If it fails, its outputs carry the error, and the mesh goes on.
     pub fn register(&mut self, op: OperationIr) {
+        self.announce(|| Command::Register(Box::new(op.clone())));
         match &op {
             OperationIr::Init(_) => return,
             OperationIr::Drop(ir) => {
@@ -396,6 +368,21 @@ impl<B: MemberBackend> Engine<B> {
             placement: tensor.placement,
             content: content.map_err(Arc::unwrap_or_clone)?,
         })
+    }
+
+    /// Has the other hosts, if there are any, make the same call.
+    fn announce(&self, command: impl FnOnce() -> Command) {
+        if let Some(hosts) = self.runtime.members.hosts() {
+            hosts.announce(command);
+        }
+    }
+
+    /// Fails if this host or any other has.
+    fn agree<T>(&self, own: Result<T, Error>) -> Result<T, Error> {
+        match self.runtime.members.hosts() {
+            Some(hosts) => hosts.agree(own),
+            None => own,
+        }
     }
 
     fn get(&self, id: TensorId) -> Result<Planned<B>, Arc<Error>> {

@@ -1,0 +1,133 @@
+//! What leaves a mesh: values, the pieces of checkpoints, and the report. Rank 0 gets all of it, and the
+//! other hosts answer with their part.
+
+use std::sync::Arc;
+
+use burn_backend::{DType, TensorData};
+use burn_ir::{TensorId, TensorIr};
+use burn_shard_kernels::MemberBackend;
+use serde::de::DeserializeOwned;
+
+use super::{Counts, Engine, Planned};
+use crate::{
+    error::Error,
+    host::{self, Pieces},
+    hosts::{Command, Hosts},
+    ledger::{self, Report, SentReport},
+    placement::Placement,
+    tensor::MeshTensor,
+    wide,
+};
+
+impl<B: MemberBackend> Engine<B> {
+    /// Reads a tensor into a new one, which any thread can then read without running an instruction.
+    /// No other host has that one, so it is only for reading.
+    pub fn download(&mut self, ir: &TensorIr, copy: TensorId) {
+        let tensor = self.read(ir).map(Planned::on_host);
+        self.tensors.insert(copy, tensor.map_err(Arc::new));
+    }
+
+    pub fn read(&mut self, ir: &TensorIr) -> Result<TensorData, Error> {
+        self.announce(|| Command::Read(ir.clone()));
+        let planned = self.take(ir)?;
+        let described = Box::new(planned.describe());
+        let is_in_slices = planned.placement.partition().is_some();
+        let tensor = self.wait_for(planned);
+        let of_other_hosts = is_in_slices.then(|| self.answers()).transpose();
+        let (tensor, of_other_hosts) = (self.checked(tensor?)?, of_other_hosts?);
+
+        let members = &self.runtime.members;
+        let first = &members.own()[0];
+        let data = members.guard(|| host::read(&tensor, first, of_other_hosts.unwrap_or_default()));
+        let data = data.map_err(|cause| Error::Read {
+            tensor: described,
+            cause,
+        })?;
+        let data = data.map_err(Error::Device)?;
+        if wide::is_wider(tensor.dtype, ir.dtype) {
+            return Ok(data.convert_dtype(ir.dtype));
+        }
+        Ok(data)
+    }
+
+    pub fn answer_read(&mut self, ir: &TensorIr) {
+        let Ok(planned) = self.take(ir) else { return };
+        if planned.placement.partition().is_none() {
+            return;
+        }
+        let shards = self.wait_for(planned).and_then(|tensor| {
+            let tensor = self.checked(tensor)?;
+            let shards = self.runtime.members.guard(|| host::shards(tensor));
+            shards.flatten().map_err(Error::Device)
+        });
+        self.hosts().answer(shards);
+    }
+
+    pub fn pieces(&mut self, id: TensorId, dtype: DType) -> Result<Pieces, Error> {
+        self.announce(|| Command::Pieces(id, dtype));
+        let mut tensor = self.get(id).map_err(Arc::unwrap_or_clone)?;
+        if tensor.placement == Placement::Deferred || tensor.placement.is_in_spans() {
+            let at_rest = Placement::at_rest(&tensor.shape, self.runtime.members.count());
+            tensor = self.moved(tensor, at_rest);
+        }
+        let (placement, stream) = (tensor.placement.clone(), self.runtime.members.stream());
+        let tensor = self.wait_for(tensor);
+        let mut pieces = tensor.map(|tensor| host::pieces(tensor, dtype, stream));
+        if let Some(snapshots) = &mut self.snapshots {
+            pieces = snapshots.join(pieces);
+        }
+        Ok((placement, pieces?))
+    }
+
+    pub fn report(&self) -> Report {
+        self.announce(|| Command::Report);
+        let ledgers = || self.runtime.members.own().iter().map(|m| &*m.ledger);
+        let others: Vec<SentReport> = self.answers().expect("a report cannot fail");
+        let others = others.into_iter().map(|sent| sent.0);
+        let owned = |counts: &Counts| {
+            let counts = counts.iter();
+            counts.map(|(op, n)| ((*op).to_owned(), *n)).collect()
+        };
+        Report {
+            members: ledgers().map(|own| own.report()).chain(others).collect(),
+            fallbacks: owned(&self.fallbacks),
+            calls: owned(&self.calls),
+            collectives: self.runtime.collectives,
+            kernels: ledger::kernels(ledgers()),
+        }
+    }
+
+    pub fn answer_report(&self) {
+        let members = self.runtime.members.own().iter();
+        let reports: Vec<_> = members.map(|m| SentReport(m.ledger.report())).collect();
+        self.hosts().answer(Ok::<_, Error>(reports));
+    }
+
+    fn take(&mut self, ir: &TensorIr) -> Result<Planned<B>, Error> {
+        let planned = self.get(ir.id);
+        self.release(ir);
+        planned.map_err(Arc::unwrap_or_clone)
+    }
+
+    /// A read also reports a write or a load that has failed.
+    fn checked(&mut self, tensor: MeshTensor<B>) -> Result<MeshTensor<B>, Error> {
+        if let Some(store) = self.runtime.store() {
+            store.check().map_err(Error::Device)?;
+        }
+        Ok(tensor)
+    }
+
+    /// What the other hosts answer for their members, in member order.
+    fn answers<T: DeserializeOwned>(&self) -> Result<Vec<T>, Error> {
+        let Some(hosts) = self.runtime.members.hosts() else {
+            return Ok(Vec::new());
+        };
+        let answers = hosts.answers::<Vec<T>>().map_err(Error::Device)?;
+        Ok(answers.into_iter().flatten().collect())
+    }
+
+    fn hosts(&self) -> &Hosts {
+        let hosts = self.runtime.members.hosts();
+        hosts.expect("only one of several hosts answers")
+    }
+}

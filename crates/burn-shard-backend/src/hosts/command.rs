@@ -1,0 +1,93 @@
+//! The calls of rank 0's engine, which the other hosts repeat.
+
+use std::{ffi::OsString, sync::Arc};
+
+use burn_backend::{DType, TensorData};
+use burn_ir::{OperationIr, TensorId, TensorIr};
+use burn_shard_kernels::MemberBackend;
+use serde::{Deserialize, Serialize};
+
+use super::{Hosts, Lane};
+use crate::{Generator, Offload, Target, engine::Engine, error::Error, store::Residency};
+
+/// Each is named after its method of [`Engine`].
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Command {
+    Register(Box<OperationIr>),
+    Write(TensorId, TensorData),
+    Alias {
+        new: TensorId,
+        source: TensorId,
+    },
+    /// The reason stays on rank 0, where the tensor is read.
+    Fail(TensorId),
+    Place(TensorId, Target),
+    Read(TensorIr),
+    Pieces(TensorId, DType),
+    Flush,
+    Sync,
+    Report,
+    SetGenerator {
+        seed: u64,
+        drawn: u64,
+    },
+    SetStrict(bool),
+    SetStress(Option<u64>),
+    SetResidency {
+        offloads: bool,
+        folder: Option<OsString>,
+        limit: Option<u64>,
+    },
+}
+
+impl Command {
+    pub fn set_residency(residency: &Residency) -> Self {
+        Self::SetResidency {
+            offloads: residency.offload.is_some(),
+            folder: match &residency.offload {
+                Some(Offload::Folder(folder)) => Some(folder.into()),
+                Some(Offload::Host) | None => None,
+            },
+            limit: residency.limit,
+        }
+    }
+
+    /// A failure reaches rank 0 within the call, or else through what is computed from it.
+    fn obey<B: MemberBackend>(self, engine: &mut Engine<B>) {
+        match self {
+            Self::Register(op) => engine.register(*op),
+            Self::Write(id, data) => engine.write(id, data),
+            Self::Alias { new, source } => engine.alias(new, source),
+            Self::Fail(id) => engine.fail(id, Error::Missing(id)),
+            Self::Place(id, target) => drop(engine.place(id, target)),
+            Self::Read(tensor) => engine.answer_read(&tensor),
+            Self::Pieces(id, dtype) => drop(engine.pieces(id, dtype)),
+            Self::Flush => engine.flush(),
+            Self::Sync => drop(engine.sync()),
+            Self::Report => engine.answer_report(),
+            Self::SetGenerator { seed, drawn } => engine.set_generator(Generator { seed, drawn }),
+            Self::SetStrict(strict) => engine.set_strict(strict),
+            Self::SetStress(seed) => engine.set_stress(seed),
+            Self::SetResidency {
+                offloads,
+                folder,
+                limit,
+            } => {
+                let tier = folder.map_or(Offload::Host, |folder| Offload::Folder(folder.into()));
+                let offload = offloads.then_some(tier);
+                drop(engine.change_residency(|now| *now = Residency { offload, limit }));
+            }
+        }
+    }
+}
+
+/// Makes these devices members of rank 0's mesh, until the network ends the process.
+pub fn serve<B: MemberBackend>(hosts: Hosts, devices: Vec<B::Device>) -> ! {
+    let hosts = Arc::new(hosts);
+    let mut engine = Engine::<B>::new(devices, Some(hosts.clone()));
+    loop {
+        for command in hosts.receive::<Vec<Command>>(0, Lane::Commands) {
+            command.obey(&mut engine);
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! A mesh of several processes, its *hosts*.
+//!
+//! Every host has an engine that knows all the members, and holds the shards of its own. Rank 0 passes
+//! on each call of its engine as a [`Command`], so all plan the same programs and schedule the same
+//! collectives. Nothing that only one host knows, such as a failure or the bytes that it holds, may
+//! therefore decide a placement or the order of a window.
+
+mod command;
+mod network;
+mod pieces;
+
+use std::{
+    fmt::Display,
+    mem,
+    ops::Range,
+    sync::{Arc, Mutex},
+};
+
+pub(crate) use command::Command;
+pub use command::serve;
+pub use network::{Lane, Network, launched_ranks};
+pub(crate) use pieces::Snapshots;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::{
+    error::{Cause, Error},
+    lock,
+};
+
+/// The other hosts plan one batch of commands while rank 0 collects the next.
+const COMMANDS_IN_A_BATCH: usize = 64;
+
+/// What a process tells the others about itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Greeting {
+    /// The name of its machine.
+    pub name: String,
+    /// Tells builds apart.
+    pub build: u64,
+    /// The number of its members.
+    pub members: usize,
+}
+
+/// The processes that share a mesh, as one of them sees them.
+pub struct Hosts {
+    network: Box<dyn Network>,
+    /// By rank.
+    greetings: Vec<Greeting>,
+    /// The commands that are yet to be sent.
+    batch: Mutex<Vec<Command>>,
+}
+
+impl Hosts {
+    /// Waits until every process has called this.
+    pub fn meet(network: Box<dyn Network>, own: Greeting) -> Result<Self, Error> {
+        let mut hosts = Self {
+            network,
+            greetings: Vec::new(),
+            batch: Mutex::default(),
+        };
+        hosts.broadcast(Lane::Answers, &own);
+        let greeting = |rank| match rank == hosts.rank() {
+            true => own.clone(),
+            false => hosts.receive(rank, Lane::Answers),
+        };
+        hosts.greetings = (0..hosts.count()).map(greeting).collect();
+        let build = |rank: usize| hosts.greetings[rank].build;
+        match (1..hosts.count()).find(|rank| build(*rank) != build(0)) {
+            Some(rank) => Err(Error::OtherBuild {
+                host: hosts.name(rank),
+            }),
+            None => Ok(hosts),
+        }
+    }
+
+    /// This process's rank.
+    pub fn rank(&self) -> usize {
+        self.network.rank()
+    }
+
+    /// The members of all hosts.
+    pub fn members(&self) -> usize {
+        self.members_of(self.count() - 1).end
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.network.ranks()
+    }
+
+    pub(crate) fn others(&self) -> impl Iterator<Item = usize> {
+        (0..self.count()).filter(|rank| *rank != self.rank())
+    }
+
+    pub(crate) fn members_of(&self, rank: usize) -> Range<usize> {
+        let first = self.greetings[..rank].iter().map(|host| host.members).sum();
+        first..first + self.greetings[rank].members
+    }
+
+    /// The members of the host that has most.
+    pub(crate) fn most_members(&self) -> usize {
+        let counts = self.greetings.iter().map(|host| host.members);
+        counts.max().expect("there is a host")
+    }
+
+    fn name(&self, rank: usize) -> String {
+        format!("{} (rank {rank})", self.greetings[rank].name)
+    }
+
+    /// A failure that another host has told of.
+    pub(crate) fn failure_on(&self, rank: usize, message: String) -> Cause {
+        Cause::Host {
+            host: self.name(rank),
+            message,
+        }
+    }
+
+    /// On rank 0, queues a command for the others.
+    pub(crate) fn announce(&self, command: impl FnOnce() -> Command) {
+        if self.rank() > 0 {
+            return;
+        }
+        let mut batch = lock(&self.batch);
+        batch.push(command());
+        if batch.len() >= COMMANDS_IN_A_BATCH {
+            drop(batch);
+            self.send_commands();
+        }
+    }
+
+    /// Call it before any work in which the others have a part.
+    pub(crate) fn send_commands(&self) {
+        let batch = mem::take(&mut *lock(&self.batch));
+        if !batch.is_empty() {
+            self.broadcast(Lane::Commands, &batch);
+        }
+    }
+
+    /// On rank 0, the others' answers to a command, in the order of their ranks.
+    pub(crate) fn answers<T: DeserializeOwned>(&self) -> Result<Vec<T>, Cause> {
+        self.send_commands();
+        let answer = |rank| {
+            let answer: Result<T, String> = self.receive(rank, Lane::Answers);
+            answer.map_err(|message| self.failure_on(rank, message))
+        };
+        // Every answer is taken, also after a failure.
+        let answers: Vec<_> = self.others().map(answer).collect();
+        answers.into_iter().collect()
+    }
+
+    /// On any other rank, answers a command.
+    pub(crate) fn answer(&self, answer: Result<impl Serialize, impl Display>) {
+        self.send(0, Lane::Answers, &answer.map_err(|error| error.to_string()));
+    }
+
+    /// Fails on every host if it has failed on any.
+    pub(crate) fn agree<T>(&self, own: Result<T, Error>) -> Result<T, Error> {
+        if self.rank() > 0 {
+            self.answer(own.as_ref().map(drop));
+            let verdict: Result<(), String> = self.receive(0, Lane::Answers);
+            verdict.map_err(|message| Error::Device(self.failure_on(0, message)))?;
+            return own;
+        }
+        let others = self.answers::<()>().map_err(Error::Device);
+        let verdict = own.and_then(|value| others.map(|_| value));
+        let told = verdict.as_ref().map(drop).map_err(Error::to_string);
+        self.broadcast(Lane::Answers, &told);
+        verdict
+    }
+
+    pub(crate) fn send(&self, to: usize, lane: Lane, message: &impl Serialize) {
+        self.network.send(to, lane, encode(message));
+    }
+
+    fn broadcast(&self, lane: Lane, message: &impl Serialize) {
+        let message = encode(message);
+        for rank in self.others() {
+            self.network.send(rank, lane, message.clone());
+        }
+    }
+
+    pub(crate) fn receive<T: DeserializeOwned>(&self, from: usize, lane: Lane) -> T {
+        let message = self.network.receive(from, lane);
+        rmp_serde::from_slice(&message).expect("all hosts run one build")
+    }
+}
+
+fn encode(message: &impl Serialize) -> Arc<Vec<u8>> {
+    Arc::new(rmp_serde::to_vec(message).expect("a message is plain data"))
+}

@@ -1,0 +1,276 @@
+//! The one thread that calls MPI. It carries messages while the members compute, notices a rank that
+//! has fallen silent, and ends MPI with the program.
+
+use std::{
+    io::{self, Write},
+    process,
+    sync::{
+        Arc, Mutex, OnceLock, PoisonError,
+        mpsc::{self, Receiver, Sender},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use burn_shard_backend::{Lane, Network};
+use mpi::{Threading, topology::SimpleCommunicator, traits::Communicator};
+
+use super::wire::{Received, Wire};
+
+const BEAT: Duration = Duration::from_secs(1);
+/// The deadline. It counts our own beats, so a job that was suspended as a whole goes on.
+const BEATS_OF_SILENCE: u32 = 30;
+
+/// MPI's own waits spin on a core, so the courier naps: briefly at first, and longer while it is idle.
+const SHORTEST_NAP: Duration = Duration::from_micros(20);
+const LONGEST_NAP: Duration = Duration::from_millis(1);
+
+/// The kinds of message beyond the lanes. A beat has its sender's name.
+const BEAT_KIND: usize = Lane::ALL.len();
+const FAREWELL_KIND: usize = BEAT_KIND + 1;
+
+enum Errand {
+    Send(usize, Lane, Arc<Vec<u8>>),
+    /// The program has ended, and waits until this is dropped.
+    Close(Sender<()>),
+}
+
+/// Where this process is in the job.
+pub(super) struct Place {
+    pub rank: usize,
+    pub ranks: usize,
+    pub name: String,
+}
+
+/// The other threads' end of the courier.
+pub(super) struct Post {
+    rank: usize,
+    errands: Sender<Errand>,
+    /// By rank and lane.
+    inboxes: Vec<[Mutex<Receiver<Vec<u8>>>; Lane::ALL.len()]>,
+}
+
+impl Post {
+    /// Starts MPI, unless something else has.
+    pub fn open() -> Option<(Self, Place)> {
+        let (opened, is_open) = mpsc::channel();
+        let run = move || {
+            let Some((universe, _)) = mpi::initialize_with_threading(Threading::Funneled) else {
+                return;
+            };
+            let (post, place, courier) = Courier::new(&universe.world());
+            let _ = opened.send((post, place));
+            let program = courier.run();
+            drop(universe);
+            if program.is_none() {
+                process::exit(0);
+            }
+        };
+        let builder = thread::Builder::new().name("burn-shard-mpi".to_owned());
+        builder.spawn(run).expect("a thread can be started");
+        let (post, place) = is_open.recv().ok()?;
+        if place.rank == 0 {
+            close_at_exit(post.errands.clone());
+        }
+        Some((post, place))
+    }
+}
+
+impl Network for Post {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn ranks(&self) -> usize {
+        self.inboxes.len()
+    }
+
+    fn send(&self, to: usize, lane: Lane, message: Arc<Vec<u8>>) {
+        // Without a courier, the process is ending.
+        let _ = self.errands.send(Errand::Send(to, lane, message));
+    }
+
+    fn receive(&self, from: usize, lane: Lane) -> Vec<u8> {
+        let inbox = self.inboxes[from][lane as usize].lock();
+        let message = inbox.unwrap_or_else(PoisonError::into_inner).recv();
+        message.unwrap_or_else(|_| {
+            loop {
+                thread::park();
+            }
+        })
+    }
+}
+
+/// A mesh's device outlives the mesh, so the job lasts as long as rank 0's program.
+#[expect(unsafe_code, reason = "only the C library has a hook at the exit")]
+fn close_at_exit(errands: Sender<Errand>) {
+    static ERRANDS: OnceLock<Sender<Errand>> = OnceLock::new();
+    extern "C" fn close() {
+        let (closing, closed) = mpsc::channel();
+        if let Some(errands) = ERRANDS.get() {
+            let _ = errands.send(Errand::Close(closing));
+            let _ = closed.recv();
+        }
+    }
+    ERRANDS.get_or_init(|| errands);
+    // SAFETY: the function does not exit or unwind, and uses only a static.
+    unsafe { libc::atexit(close) };
+}
+
+struct Peer {
+    rank: usize,
+    /// Known from its first beat on.
+    name: String,
+    wire: Wire,
+    inboxes: [Sender<Vec<u8>>; Lane::ALL.len()],
+    silent_beats: u32,
+    has_left: bool,
+}
+
+struct Courier {
+    rank: usize,
+    name: Arc<Vec<u8>>,
+    errands: Receiver<Errand>,
+    /// All ranks but this one.
+    peers: Vec<Peer>,
+    next_beat: Instant,
+    /// After its farewell, a rank sends nothing.
+    has_left: bool,
+}
+
+impl Courier {
+    fn new(world: &SimpleCommunicator) -> (Post, Place, Self) {
+        let place = Place {
+            rank: world.rank() as usize,
+            ranks: world.size() as usize,
+            name: mpi::environment::processor_name().unwrap_or_default(),
+        };
+        let (mut peers, mut inboxes) = (Vec::new(), Vec::new());
+        for rank in 0..place.ranks {
+            let channels = Lane::ALL.map(|_| mpsc::channel());
+            let senders = channels.each_ref().map(|(sender, _)| sender.clone());
+            inboxes.push(channels.map(|(_, receiver)| Mutex::new(receiver)));
+            if rank != place.rank {
+                peers.push(Peer {
+                    rank,
+                    name: "a host".to_owned(),
+                    wire: Wire::new(rank),
+                    inboxes: senders,
+                    silent_beats: 0,
+                    has_left: false,
+                });
+            }
+        }
+        let (sender, errands) = mpsc::channel();
+        let post = Post {
+            rank: place.rank,
+            errands: sender,
+            inboxes,
+        };
+        let courier = Self {
+            rank: place.rank,
+            name: Arc::new(place.name.clone().into_bytes()),
+            errands,
+            peers,
+            next_beat: Instant::now(),
+            has_left: false,
+        };
+        (post, place, courier)
+    }
+
+    /// Returns when all ranks have left. On rank 0, it gives what the program waits for.
+    fn run(mut self) -> Option<Sender<()>> {
+        let (mut nap, mut program) = (SHORTEST_NAP, None);
+        loop {
+            self.beat();
+            let has_news = self.receive();
+            let mut is_sending = false;
+            for peer in &mut self.peers {
+                is_sending |= !peer.wire.has_sent_all();
+            }
+            if self.has_left && !is_sending && self.peers.iter().all(|peer| peer.has_left) {
+                return program;
+            }
+            let is_receiving = self.peers.iter().any(|peer| peer.wire.is_receiving());
+            nap = match has_news || is_sending || is_receiving {
+                true => SHORTEST_NAP,
+                false => (nap + nap / 4).min(LONGEST_NAP),
+            };
+            match self.errands.recv_timeout(nap) {
+                Ok(Errand::Send(..)) if self.has_left => {}
+                Ok(Errand::Send(to, lane, message)) => {
+                    let peer = &mut self.peers[to - usize::from(to > self.rank)];
+                    peer.wire.send(lane as usize, &message);
+                    nap = SHORTEST_NAP;
+                }
+                Ok(Errand::Close(waiting)) => {
+                    program = Some(waiting);
+                    self.leave();
+                }
+                Err(mpsc::RecvTimeoutError::Timeout) => {}
+                Err(mpsc::RecvTimeoutError::Disconnected) => thread::sleep(nap),
+            }
+        }
+    }
+
+    /// Says whether anything has come.
+    fn receive(&mut self) -> bool {
+        let mut has_news = false;
+        for peer in &mut self.peers {
+            loop {
+                match peer.wire.receive() {
+                    Received::Nothing => break,
+                    Received::Chunk => {}
+                    Received::Message { kind, bytes } => match kind {
+                        BEAT_KIND => peer.name = String::from_utf8_lossy(&bytes).into_owned(),
+                        FAREWELL_KIND => peer.has_left = true,
+                        lane => drop(peer.inboxes[lane].send(bytes)),
+                    },
+                }
+                (has_news, peer.silent_beats) = (true, 0);
+            }
+        }
+        if self.peers.iter().any(|peer| peer.has_left) {
+            self.leave();
+        }
+        has_news
+    }
+
+    fn beat(&mut self) {
+        if Instant::now() < self.next_beat {
+            return;
+        }
+        self.next_beat = Instant::now() + BEAT;
+        for peer in &mut self.peers {
+            if !self.has_left {
+                peer.wire.send(BEAT_KIND, &self.name);
+            }
+            peer.silent_beats += 1;
+        }
+        // A rank that has left is silent, but may still be lost with our farewell on its way.
+        let peers = self.peers.iter();
+        let lost = peers.filter(|peer| peer.silent_beats > BEATS_OF_SILENCE);
+        if let Some(peer) = lost.min_by_key(|peer| peer.has_left) {
+            // Not through `log`: the process ends here, and may have no logger.
+            let _ = writeln!(
+                io::stderr(),
+                "error: {} (rank {}) has not heard from {} (rank {}) for {BEATS_OF_SILENCE} \
+                 seconds, and ends the job",
+                String::from_utf8_lossy(&self.name),
+                self.rank,
+                peer.name,
+                peer.rank,
+            );
+            SimpleCommunicator::world().abort(1);
+        }
+    }
+
+    fn leave(&mut self) {
+        if !self.has_left {
+            self.has_left = true;
+            for peer in &mut self.peers {
+                peer.wire.send(FAREWELL_KIND, &Arc::default());
+            }
+        }
+    }
+}
