@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -64,9 +64,12 @@ def run(*command: object, watch: Watch | None = None) -> Process:
         return Process(output.read(), seconds, usage.ru_maxrss / 1024)
 
 
-def peer(model: object, rows: int, tokens: int, steps: int, flags: str) -> dict[str, Any]:
+def peer(
+    model: object, rows: int, tokens: int, steps: int, flags: str, launcher: Sequence[object] = ()
+) -> dict[str, Any]:
     sizes = ["--batch-size", rows, "--seq-len", tokens, "--steps", steps]
-    process = run(sys.executable, HERE / "peer_bench.py", "--model", model, *sizes, *flags.split())
+    script = [sys.executable, HERE / "peer_bench.py"]
+    process = run(*launcher, *script, "--model", model, *sizes, *flags.split())
     return dict(json.loads(process.output))
 
 
@@ -78,6 +81,7 @@ def finetune(
     steps: int,
     flags: str,
     watch: Watch | None = None,
+    launcher: Sequence[object] = (),
 ) -> Step:
     """Train as the peers do: on random tokens, with as many inputs a row, and with no clip."""
     with tempfile.TemporaryDirectory() as folder:
@@ -86,7 +90,7 @@ def finetune(
         data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in ids))
         paths = ["--model", model, "--data", data, "--out", out]
         sizes = ["--batch-size", rows, "--steps", steps, "--lr", "1e-4", "--clip", 0]
-        process = run(binary, "finetune", *paths, *sizes, *flags.split(), watch=watch)
+        process = run(*launcher, binary, "finetune", *paths, *sizes, *flags.split(), watch=watch)
         lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
         seconds = statistics.median(line["seconds"] for line in lines[1:])
         bits = hashlib.sha256(repr([(line["loss"], line["grad_norm"]) for line in lines]).encode())

@@ -58,6 +58,8 @@ def environment(hosts: list[str], folder: Path) -> dict[str, str]:
         "plm_rsh_agent": folder / "agent",
         "plm_rsh_no_tree_spawn": 1,
         "orte_default_hostfile": folder / "hostfile",
+        # Two networks on one machine have the same names of hosts and ids of processes.
+        "orte_tmpdir_base": folder,
         "pml": "ob1",
         "btl": "tcp,self",
         "hwloc_base_binding_policy": "none",

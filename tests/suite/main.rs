@@ -11,6 +11,8 @@ mod cuda;
 mod editing;
 mod freezing;
 mod fused_ops;
+#[cfg(feature = "mpi")]
+mod hosts;
 mod language_models;
 mod long_rows;
 mod memory;

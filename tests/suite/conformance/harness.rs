@@ -145,6 +145,22 @@ impl Case {
         [device].into_iter().chain(autodiff)
     }
 
+    #[cfg(feature = "mpi")]
+    pub fn assert_same_bits(&self, meshes: [&Mesh; 2], sweep: Sweep) {
+        for plain in self.devices(Device::flex()) {
+            let (shapes, _) = self.run(&plain, None);
+            for placements in choices(&shapes, meshes[0].members().len(), sweep) {
+                let [got, want] = meshes.map(|mesh| {
+                    let device = mesh.device().with_autodiff_context_from(&plain);
+                    let (_, results) = self.run(&device, Some((mesh, &placements)));
+                    let bits = |(what, data): (_, TensorData)| (what, data.as_bytes().to_vec());
+                    results.into_iter().map(bits).collect::<Vec<_>>()
+                });
+                assert_eq!(got, want, "{} with {placements:?}", self.name);
+            }
+        }
+    }
+
     pub fn call_ops(&self, mesh: &Mesh) {
         for device in self.devices(mesh.device()) {
             self.run(&device, None);

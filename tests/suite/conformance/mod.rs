@@ -23,6 +23,15 @@ const FAMILIES: [&[Case]; 5] = [
     layers::CASES,
 ];
 
+/// Two meshes with as many members give the same bits in every case.
+#[cfg(feature = "mpi")]
+pub fn assert_same_bits(meshes: [&Mesh; 2], is_full: bool) {
+    let sweep = if is_full { Sweep::Full } else { Sweep::Sample };
+    for case in FAMILIES.into_iter().flatten() {
+        case.assert_same_bits(meshes, sweep);
+    }
+}
+
 macro_rules! on_devices {
     ($module:ident, $devices:expr, $second:expr, $sweep:expr) => {
         mod $module {

@@ -6,7 +6,7 @@ use std::{
     process,
     sync::{
         Arc, Mutex, OnceLock, PoisonError,
-        mpsc::{self, Receiver, Sender},
+        mpsc::{self, Receiver, RecvTimeoutError, Sender},
     },
     thread,
     time::{Duration, Instant},
@@ -17,6 +17,8 @@ use mpi::{Threading, topology::SimpleCommunicator, traits::Communicator};
 
 use super::wire::{Received, Wire};
 
+/// Ranks may come this much later than one another.
+const START: Duration = Duration::from_secs(300);
 const BEAT: Duration = Duration::from_secs(1);
 /// The deadline. It counts our own beats, so a job that was suspended as a whole goes on.
 const BEATS_OF_SILENCE: u32 = 30;
@@ -51,8 +53,8 @@ pub(super) struct Post {
 }
 
 impl Post {
-    /// Starts MPI, unless something else has.
-    pub fn open() -> Option<(Self, Place)> {
+    /// Starts MPI, which waits for all ranks.
+    pub fn open() -> Result<(Self, Place), String> {
         let (opened, is_open) = mpsc::channel();
         let run = move || {
             let Some((universe, _)) = mpi::initialize_with_threading(Threading::Funneled) else {
@@ -68,11 +70,20 @@ impl Post {
         };
         let builder = thread::Builder::new().name("burn-shard-mpi".to_owned());
         builder.spawn(run).expect("a thread can be started");
-        let (post, place) = is_open.recv().ok()?;
+        let (post, place) = is_open.recv_timeout(START).map_err(|error| match error {
+            RecvTimeoutError::Timeout => format!(
+                "MPI has not started in {} seconds: does every rank make this mesh, and can the \
+                 hosts reach each other?",
+                START.as_secs()
+            ),
+            RecvTimeoutError::Disconnected => {
+                "MPI was started before the mesh, which must start it itself".to_owned()
+            }
+        })?;
         if place.rank == 0 {
             close_at_exit(post.errands.clone());
         }
-        Some((post, place))
+        Ok((post, place))
     }
 }
 
@@ -207,8 +218,8 @@ impl Courier {
                     program = Some(waiting);
                     self.leave();
                 }
-                Err(mpsc::RecvTimeoutError::Timeout) => {}
-                Err(mpsc::RecvTimeoutError::Disconnected) => thread::sleep(nap),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => thread::sleep(nap),
             }
         }
     }

@@ -4,12 +4,14 @@ mod courier;
 mod wire;
 
 use std::{
-    env, fs, io,
+    env,
+    fs::File,
+    io::{self, Read},
     sync::atomic::{AtomicBool, Ordering::SeqCst},
 };
 
 use burn_shard_backend::{Greeting, Hosts, launched_ranks};
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::Xxh3;
 
 use crate::Error;
 use courier::Post;
@@ -25,9 +27,7 @@ pub(crate) fn join(members: usize) -> Result<Hosts, Error> {
         Ok(build) => build,
         Err(error) => return refusal(format!("this program's file cannot be read: {error}")),
     };
-    let Some((post, place)) = Post::open() else {
-        return refusal("MPI was started before the mesh, which must start it itself".to_owned());
-    };
+    let (post, place) = Post::open().map_err(Error::Members)?;
     if let Some((variable, ranks)) = launched_ranks().filter(|_| place.ranks == 1) {
         return refusal(format!(
             "{variable} says that there are {ranks} ranks, but MPI finds only this one: use the \
@@ -45,8 +45,16 @@ pub(crate) fn join(members: usize) -> Result<Hosts, Error> {
     Hosts::meet(Box::new(post), greeting).map_err(|error| Error::Members(error.to_string()))
 }
 
+/// A hash of this program's file.
 fn build() -> io::Result<u64> {
-    Ok(xxh3_64(&fs::read(env::current_exe()?)?))
+    let (mut file, mut hash) = (File::open(env::current_exe()?)?, Xxh3::new());
+    let mut chunk = vec![0; 1 << 20];
+    loop {
+        match file.read(&mut chunk)? {
+            0 => return Ok(hash.digest()),
+            len => hash.update(&chunk[..len]),
+        }
+    }
 }
 
 /// Launchers signal every rank. Rank 0 may want to save first, for which it needs the others, and

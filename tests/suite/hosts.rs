@@ -1,0 +1,71 @@
+//! A mesh of several hosts against one process. A process can make only one, so this is one test:
+//!
+//! `python tests/hosts/network.py 3 -- mpirun -n 3 SUITE hosts::`
+//!
+//! With `ALL_CASES=1`, it takes every placement of every op's inputs, and not only a sample.
+
+use std::env;
+
+use burn::{
+    module::ParamGroup,
+    nn::LinearConfig,
+    prelude::*,
+    tensor::{Distribution, module::embedding},
+};
+use burn_shard::{AdamWConfig, Gradients, Mesh, NamedParams, Part, download};
+
+use crate::{conformance, support::*};
+
+#[test]
+fn a_program_cannot_tell_them_from_one_process() {
+    let is_rank_1 = env::var("OMPI_COMM_WORLD_RANK").is_ok_and(|rank| rank == "1");
+    let hosts = Mesh::mpi(vec![Device::flex(); 1 + usize::from(is_rank_1)]).unwrap();
+    let alone = Mesh::cpu(hosts.members().len()).unwrap();
+
+    let again = Mesh::mpi([Device::flex()]).unwrap_err().to_string();
+    assert!(again.contains("only one mesh"), "{again}");
+    a_bad_id_fails_its_op_and_the_mesh_goes_on(&hosts);
+    assert_eq!(edited_and_trained(&hosts), edited_and_trained(&alone));
+    for mesh in [&hosts, &alone] {
+        mesh.set_stress(Some(7)).unwrap();
+    }
+    assert_eq!(edited_and_trained(&hosts), edited_and_trained(&alone));
+    for mesh in [&hosts, &alone] {
+        mesh.set_stress(None).unwrap();
+    }
+    conformance::assert_same_bits([&hosts, &alone], env::var_os("ALL_CASES").is_some());
+}
+
+/// Only the last member has the bad id.
+fn a_bad_id_fails_its_op_and_the_mesh_goes_on(mesh: &Mesh) {
+    let device = mesh.device();
+    let mut ids = vec![1; 2 * mesh.members().len()];
+    *ids.last_mut().unwrap() = 99;
+    let ids = TensorData::new(ids, [mesh.members().len(), 2]);
+    let ids = mesh.split(Tensor::<2, Int>::from_data(ids, &device));
+    let table = mesh.shard(burn::module::Param::from_tensor(noise([40, 3], 0, &device)));
+    let error = download(&embedding(table.unwrap().val(), ids).sum()).unwrap_err();
+    assert!(error.to_string().contains("id 99 is outside"), "{error}");
+}
+
+/// The weights after edits by name and two steps on random rows.
+fn edited_and_trained(mesh: &Mesh) -> Named {
+    let device = mesh.device().autodiff();
+    device.seed(3);
+    let mut model = mesh.shard(LinearConfig::new(11, 7).init(&device)).unwrap();
+    let rows = Part::of("weight").slice(0, 4..10);
+    model.write_param(rows.clone(), [[0.5; 7]; 6]).unwrap();
+    model.freeze_part(rows.clone()).unwrap();
+    let bias = ParamGroup::from_path("bias");
+    model.freeze_matching(bias).unwrap();
+
+    let mut optimizer = AdamWConfig::new().with_weight_decay(0.1).init();
+    for _ in 0..2 {
+        let batch = mesh.split(Tensor::<2>::random([9, 11], Distribution::Default, &device));
+        let grads = Gradients::of(&model, model.forward(batch).square().mean().backward());
+        model = optimizer.step(0.1, model, grads).unwrap();
+    }
+    let frozen = model.read_param(rows).unwrap();
+    assert_eq!(frozen, TensorData::from([[0.5f32; 7]; 6]));
+    weights(&model)
+}
