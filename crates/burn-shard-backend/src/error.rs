@@ -35,12 +35,18 @@ pub enum Error {
          tensor, and `move_to` or `Checkpoints` for a module"
     )]
     TooLargeToRead { bytes: usize },
-    #[error("offloading and the memory limit must be set before the mesh has any tensor")]
-    HasTensors,
+    #[error("{0} must be set before the mesh has any tensor")]
+    HasTensors(&'static str),
     #[error("{0} is not on this mesh")]
     Missing(TensorId),
     #[error("{host} runs another build than rank 0: give every host a copy of one program")]
     OtherBuild { host: String },
+    #[error("{host} has {devices}, but rank 0 has {on_rank_0}: all hosts need devices of one kind")]
+    OtherDevices {
+        host: String,
+        devices: String,
+        on_rank_0: String,
+    },
     /// Work that was queued on a device fails late, when no op can be named.
     #[error(transparent)]
     Device(Cause),

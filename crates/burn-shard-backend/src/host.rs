@@ -1,21 +1,38 @@
 //! From a tensor's shards to host memory.
 
-use burn_backend::{DType, ExecutionError, StreamId, TensorData};
+use std::sync::Arc;
+
+use burn_backend::{BoolStore, DType, ExecutionError, StreamId, TensorData};
 use burn_ir::HandleKind;
 use burn_shard_kernels::MemberBackend;
 use burn_std::future::block_on;
 
 use crate::{
     error::{Cause, Error},
+    hosts::Claim,
     member::Member,
     placement::Placement,
     region::Region,
     tensor::{Content, MeshTensor, Recipe},
 };
 
-/// Reads what one member holds of a tensor. It keeps that value alive and unchanged until then, and
-/// may be called on any thread while the mesh works on.
-pub type Piece = Box<dyn FnOnce() -> Result<TensorData, ExecutionError> + Send>;
+/// What one member holds of a tensor. It keeps that value alive and unchanged until it is read.
+pub enum Piece {
+    /// Of a member of this process.
+    Here(Box<dyn FnOnce() -> Result<TensorData, ExecutionError> + Send>),
+    /// Of a member on another host.
+    Elsewhere(Arc<Claim>),
+}
+
+impl Piece {
+    /// It may be called on any thread while the mesh works on. Booleans come as one byte each.
+    pub fn read(self) -> Result<TensorData, ExecutionError> {
+        match self {
+            Self::Here(read) => read(),
+            Self::Elsewhere(claim) => Ok(claim.fetch()?),
+        }
+    }
+}
 
 /// A tensor's placement, with a piece for each slice that is not empty, or else one for all of it.
 pub type Pieces = (Placement, Vec<Piece>);
@@ -36,11 +53,15 @@ pub(crate) fn pieces<B: MemberBackend>(
     if tensor.placement == Placement::Replicated {
         readers.retain(|(member, _)| *member == 0);
     }
-    let piece = |(_, read): (usize, Reader)| -> Piece {
-        Box::new(move || {
+    let dtype = match dtype {
+        DType::Bool(_) => DType::Bool(BoolStore::Native),
+        dtype => dtype,
+    };
+    let piece = |(_, read): (usize, Reader)| {
+        Piece::Here(Box::new(move || {
             let data = stream.executes(read);
             Ok(data.map_err(Error::Device)?.convert_dtype(dtype))
-        })
+        }))
     };
     readers.into_iter().map(piece).collect()
 }
@@ -80,20 +101,9 @@ pub(crate) fn read<B: MemberBackend>(
         let shard = read()?.convert_dtype(tensor.dtype);
         let region = partition.region(member).expect("it has a shard");
         for (in_whole, in_shard) in region.blocks(&tensor.shape) {
-            let mut sources = in_shard.runs(shard.shape());
-            let mut source = 0..0;
-            for mut target in in_whole.runs(&tensor.shape) {
-                // The two have the same elements, in runs of other lengths.
-                while !target.is_empty() {
-                    if source.is_empty() {
-                        source = sources.next().expect("the shard has the block");
-                    }
-                    let len = source.len().min(target.len());
-                    let run = &shard.as_bytes()[source.start * size..][..len * size];
-                    bytes[target.start * size..][..len * size].copy_from_slice(run);
-                    source.start += len;
-                    target.start += len;
-                }
+            for (from, to) in in_shard.runs_to(shard.shape(), in_whole, &tensor.shape) {
+                let run = &shard.as_bytes()[from * size..][..to.len() * size];
+                bytes[to.start * size..to.end * size].copy_from_slice(run);
             }
         }
     }

@@ -18,6 +18,7 @@ mod interpret;
 mod ledger;
 mod member;
 mod members;
+mod mirror;
 mod partition;
 mod placement;
 mod plan;
@@ -39,7 +40,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use error::{Cause, Description, Error};
 pub use host::{Piece, Pieces};
-pub use hosts::{Greeting, Hosts, Lane, Network, launched_ranks, serve};
+pub use hosts::{Claim, Greeting, Hosts, Lane, Network, Source, launched_ranks, serve};
 pub use ledger::{MemberReport, Report};
 pub use partition::Partition;
 pub use placement::{Placement, Target, tokens_of_busiest, weight_placement};

@@ -6,6 +6,7 @@ use burn_backend::{DType, Shape};
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    mirror::Mirror,
     partition::{Partition, PartitionForm},
     placement::{Placement, PlacementForm},
     region::Region,
@@ -49,6 +50,8 @@ pub(crate) enum Layout {
     /// A partial result from each member that took turns of a loop. If the turns are spans, it is for
     /// the member's rows alone.
     Partial(#[serde(with = "PartitionForm")] Partition),
+    /// Under hybrid sharding, what a weight is gathered from.
+    Mirror(Mirror),
 }
 
 impl Layout {
@@ -56,7 +59,7 @@ impl Layout {
     pub fn is_state(&self) -> bool {
         matches!(
             self,
-            Self::Placed(Placement::Stored(_) | Placement::Replicated)
+            Self::Placed(Placement::Stored(_) | Placement::Replicated) | Self::Mirror(_)
         )
     }
 
@@ -64,6 +67,7 @@ impl Layout {
         match self {
             Self::Placed(placement) => placement.region(member),
             Self::Regions(regions) => regions[member].clone(),
+            Self::Mirror(mirror) => mirror.region(member),
             Self::Partial(turns) => match turns.region(member)? {
                 Region::Span(span) => Some(span.whole_rows()),
                 _ => Some(Region::Whole),
@@ -78,12 +82,15 @@ impl Value {
         self.shape.num_elements() * self.dtype.size()
     }
 
+    /// A mirror has that of its tensor.
+    ///
     /// # Panics
     ///
     /// If it is an operand or a partial result.
     pub fn placement(&self) -> &Placement {
         match &self.layout {
             Layout::Placed(placement) => placement,
+            Layout::Mirror(mirror) => &mirror.home,
             other => panic!("a value that is {other} has no placement"),
         }
     }
@@ -221,6 +228,7 @@ impl fmt::Display for Layout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let regions = match self {
             Self::Placed(placement) => return placement.fmt(f),
+            Self::Mirror(mirror) => return mirror.fmt(f),
             Self::Partial(_) => return f.write_str("partial"),
             Self::Regions(regions) => regions.iter(),
         };

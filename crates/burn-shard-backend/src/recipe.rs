@@ -34,6 +34,7 @@ impl<B: MemberBackend> MeshTensor<B> {
         let shape = Shape::from(region.shape(&self.shape));
         match recipe {
             Recipe::Host(data, uploads) => uploads.get(data, member, region),
+            Recipe::Slices(slices) => member.upload(slices[&member.index].clone()),
             Recipe::Random { key, distribution } => {
                 if let Distribution::Bernoulli(chance) = *distribution
                     && let mask = random::mask(*key, chance, &self.shape, region)

@@ -1,6 +1,6 @@
 //! The part of a tensor that one member holds or wants.
 
-use std::{fmt, ops::Range};
+use std::{fmt, iter, ops::Range};
 
 use burn_backend::TensorData;
 use serde::{Deserialize, Serialize};
@@ -167,6 +167,30 @@ impl Block {
                 stride *= len;
             }
             start..start + self.0[last_cut].len() * inner
+        })
+    }
+
+    /// The runs in which its elements go to a block of the same size in another tensor. Each is the index
+    /// of its first element here, and its indices there.
+    pub fn runs_to(
+        self,
+        whole: &[usize],
+        target: Self,
+        whole_target: &[usize],
+    ) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let (mut sources, mut targets) = (self.runs(whole), target.runs(whole_target));
+        let (mut from, mut to) = (0..0, 0..0);
+        iter::from_fn(move || {
+            if from.is_empty() {
+                from = sources.next()?;
+            }
+            if to.is_empty() {
+                to = targets.next()?;
+            }
+            let len = from.len().min(to.len());
+            from.start += len;
+            to.start += len;
+            Some((from.start - len, to.start - len..to.start))
         })
     }
 }

@@ -25,7 +25,7 @@ use burn_shard_kernels::MemberBackend;
 use burn_std::future::{DynFut, block_on};
 
 use crate::{
-    Error, Generator, Hosts, Offload, Pieces, Placement, Report, Target, engine::Engine, lock,
+    Error, Generator, Hosts, Offload, Pieces, Placement, Report, Source, Target, engine::Engine, lock,
 };
 
 /// The backend whose device is a [`Group`] of `B`'s devices.
@@ -156,6 +156,17 @@ impl<B: MemberBackend> MeshClient<B> {
         self.lock().place(tensor.id(), target)
     }
 
+    /// Makes a tensor in a weight's placement. Other hosts look for their slices in the `source`.
+    pub fn upload(
+        &self,
+        data: TensorData,
+        source: Option<Source>,
+    ) -> (ShardedTensor<B>, Result<(), Error>) {
+        let id = self.create_empty_handle();
+        let tensor = RouterTensor::new(id, data.shape().clone(), data.dtype(), self.clone());
+        (tensor, self.lock().upload(id, data, source))
+    }
+
     /// Where a tensor is.
     pub fn placement(&self, tensor: &ShardedTensor<B>) -> Result<Placement, Error> {
         self.lock().placement(tensor.id())
@@ -240,6 +251,11 @@ impl<B: MemberBackend> MeshClient<B> {
     pub fn set_offload(&self, offload: Offload) -> Result<(), Error> {
         self.lock()
             .change_residency(|residency| residency.offload = Some(offload))
+    }
+
+    /// Has each host keep a mirror of the weights that it gathers. The group must have no tensor.
+    pub fn set_hybrid(&self) -> Result<(), Error> {
+        self.lock().set_hybrid()
     }
 
     /// Limits what the members hold together. The group must have no tensor.

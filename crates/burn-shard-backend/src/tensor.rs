@@ -1,6 +1,6 @@
 //! A logical tensor on a mesh, and what holds its elements.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use burn_backend::{DType, Distribution, Shape, TensorData};
 use burn_ir::OperationIr;
@@ -33,6 +33,8 @@ pub(crate) enum Content<B: MemberBackend> {
 /// once, they would be whole on every member.
 pub(crate) enum Recipe<B: MemberBackend> {
     Host(TensorData, Uploads<B>),
+    /// By member, the slices that this host is about to build, and no other part.
+    Slices(HashMap<usize, TensorData>),
     Random {
         key: u64,
         distribution: Distribution,

@@ -67,6 +67,10 @@ impl Disk {
         self.attempt(from, || fs::rename(from, to))
     }
 
+    pub fn remove_file(&self, path: &Path) -> Result<(), Error> {
+        self.attempt(path, || fs::remove_file(path))
+    }
+
     pub fn remove_folder(&self, path: &Path) -> Result<(), Error> {
         self.attempt(path, || fs::remove_dir_all(path))
     }

@@ -10,6 +10,7 @@ mod error;
 mod header;
 mod manifest;
 mod open;
+mod order;
 mod run;
 mod save;
 mod seal;
@@ -24,6 +25,7 @@ pub use manifest::{
     Adapter, Export, ExportTensor, FileRecord, MANIFEST_FILE, Manifest, OptimizerRecord,
     ParamRecord, PieceRecord, RandomRecord, Scalar, StateRecord, TensorRecord,
 };
+pub use order::{Delegate, FileOrder};
 pub use run::Run;
 pub use safetensors::Dtype;
 pub use save::{Draft, Piece, PieceBytes};

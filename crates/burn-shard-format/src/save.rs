@@ -1,13 +1,21 @@
 //! Writes a checkpoint's files into an empty folder.
 
-use std::{collections::BTreeMap, fmt, ops::Range, path::Path, thread};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    fs::File,
+    hash::{BuildHasher, RandomState},
+    ops::Range,
+    path::{self, Path, PathBuf},
+    thread,
+};
 
 use rayon::prelude::*;
 use safetensors::Dtype;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
-    Error, FileRecord, MANIFEST_FILE, Manifest, PieceRecord, TensorRecord,
+    Delegate, Error, FileOrder, FileRecord, MANIFEST_FILE, Manifest, PieceRecord, TensorRecord,
     disk::Disk,
     header::{element_bytes, header},
     manifest::hexadecimal,
@@ -39,6 +47,8 @@ pub struct Draft {
     /// Everything but the step, the tensors and the files, which a save fills in.
     pub manifest: Manifest,
     files: BTreeMap<String, Vec<Pending>>,
+    /// By the name of the file.
+    delegates: BTreeMap<String, Delegate>,
 }
 
 impl fmt::Debug for Draft {
@@ -71,10 +81,7 @@ impl Draft {
             if let Some(len) = shape.get_mut(dim) {
                 *len = piece.rows.len();
             }
-            let file = self
-                .files
-                .entry(format!("{}.safetensors", piece.file))
-                .or_default();
+            let file = self.files.entry(file_name(&piece.file)).or_default();
             file.push(Pending {
                 key: key.to_owned(),
                 dtype,
@@ -93,19 +100,31 @@ impl Draft {
         });
     }
 
+    /// Offers the writing of a file, named as a [`Piece`] names it, to the process that holds its pieces.
+    pub fn delegate(&mut self, file: &str, delegate: Delegate) {
+        self.delegates.insert(file_name(file), delegate);
+    }
+
     pub(crate) fn write(self, folder: &Path, disk: &Disk) -> Result<(), Error> {
         let Self {
             mut manifest,
             files,
+            mut delegates,
         } = self;
+        let witness = (!delegates.is_empty()).then(|| leave_witness(folder, disk));
+        let witness = witness.transpose()?;
+        let with_delegate = |(name, pending): (String, _)| (delegates.remove(&name), name, pending);
+        let files: Vec<_> = files.into_iter().map(with_delegate).collect();
         // A pool of its own, because waiting for the disk must not hold up threads that compute.
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let pool = rayon::ThreadPoolBuilder::new().num_threads(files.len().clamp(1, 2 * cores));
         let pool = pool
             .build()
             .map_err(|error| Error::invalid(folder, error.to_string()))?;
-        let write = |(name, pending): (String, _)| {
-            write_file(&folder.join(&name), &name, pending, disk).map(|written| (name, written))
+        let write = |(delegate, name, pending): (Option<Delegate>, String, _)| {
+            let delegate = delegate.zip(witness.as_deref());
+            let written = write_file(&folder.join(&name), &name, pending, delegate, disk)?;
+            Ok::<_, Error>((name, written))
         };
         let written: Result<Vec<_>, _> =
             pool.install(|| files.into_par_iter().map(write).collect());
@@ -121,6 +140,9 @@ impl Draft {
                     .push(piece);
             }
         }
+        if let Some(witness) = witness {
+            disk.remove_file(&witness)?;
+        }
         for tensor in manifest.tensors.values_mut() {
             tensor.pieces.sort_by_key(|piece| piece.start);
         }
@@ -132,62 +154,87 @@ impl Draft {
     }
 }
 
+fn file_name(stem: &str) -> String {
+    format!("{stem}.safetensors")
+}
+
+/// Makes a file by which other processes know that they see this very folder.
+fn leave_witness(folder: &Path, disk: &Disk) -> Result<PathBuf, Error> {
+    let name = format!("witness-{}", hexadecimal(RandomState::new().hash_one(())));
+    let witness = path::absolute(folder.join(name)).map_err(Error::io(folder))?;
+    disk.write_file(&witness, &[])?;
+    Ok(witness)
+}
+
+/// A delegate comes with the witness.
 fn write_file(
     path: &Path,
     name: &str,
     mut pending: Vec<Pending>,
+    delegate: Option<(Delegate, &Path)>,
     disk: &Disk,
 ) -> Result<(FileRecord, Vec<(String, PieceRecord)>), Error> {
     // Wider elements first, so that every tensor is aligned for readers that map the file.
     pending.sort_by_key(|pending| std::cmp::Reverse(element_bytes(pending.dtype)));
-    let header = header(
-        path,
-        pending
-            .iter()
-            .map(|p| (p.key.as_str(), p.dtype, &p.shape[..])),
-    )?;
-    let mut file = disk.create(path)?;
-    disk.write(path, &mut file, &header)?;
+    let described = pending.iter();
+    let described = described.map(|p| (p.key.as_str(), p.dtype, &p.shape[..]));
+    let len = |p: &Pending| p.shape.iter().product::<usize>() * element_bytes(p.dtype);
+    let order = FileOrder {
+        path: path.into(),
+        witness: None,
+        header: header(path, described)?,
+        pieces: pending.iter().map(|p| (p.key.clone(), len(p))).collect(),
+    };
+    let rows: Vec<_> = pending.iter().map(|p| p.piece.rows.clone()).collect();
+    let delegated = delegate.map(|(delegate, witness)| hand_over(&order, name, delegate, witness));
+    let checksums = match delegated.transpose()?.flatten() {
+        Some(checksums) => checksums,
+        None => order.write(pending.into_iter().map(|p| (p.piece.read)()), disk)?,
+    };
 
-    let (mut offset, mut pieces) = (header.len() as u64, Vec::new());
-    for Pending {
-        key,
-        dtype,
-        shape,
-        piece,
-    } in pending
-    {
-        let failed =
-            |problem| Error::invalid(path, format!("`{key}` could not be read: {problem}"));
-        let bytes = (piece.read)().map_err(failed)?;
-        if bytes.len() != shape.iter().product::<usize>() * element_bytes(dtype) {
-            return Err(failed(format!(
-                "{} bytes are not {shape:?} of {dtype:?}",
-                bytes.len()
-            )));
-        }
-        disk.write(path, &mut file, &bytes)?;
-        let (Range { start, end }, checksum) = (piece.rows, hexadecimal(xxh3_64(&bytes)));
-        pieces.push((
-            key,
-            PieceRecord {
-                start,
-                end,
-                file: name.to_owned(),
-                offset,
-                checksum,
-            },
-        ));
-        offset += bytes.len() as u64;
+    let file = FileRecord {
+        bytes: order.bytes(),
+        header_bytes: order.header.len() as u64,
+        header_checksum: hexadecimal(xxh3_64(&order.header)),
+    };
+    let (mut offset, mut pieces) = (file.header_bytes, Vec::new());
+    for (((key, len), rows), checksum) in order.pieces.into_iter().zip(rows).zip(checksums) {
+        let piece = PieceRecord {
+            start: rows.start,
+            end: rows.end,
+            file: name.to_owned(),
+            offset,
+            checksum: hexadecimal(checksum),
+        };
+        pieces.push((key, piece));
+        offset += len as u64;
     }
-    disk.sync(path, &file)?;
-    let header_checksum = hexadecimal(xxh3_64(&header));
-    Ok((
-        FileRecord {
-            bytes: offset,
-            header_bytes: header.len() as u64,
-            header_checksum,
-        },
-        pieces,
-    ))
+    Ok((file, pieces))
+}
+
+/// The checksums of the pieces, unless the delegate does not see the folder.
+fn hand_over(
+    order: &FileOrder,
+    name: &str,
+    delegate: Delegate,
+    witness: &Path,
+) -> Result<Option<Vec<u64>>, Error> {
+    let path = witness.with_file_name(name);
+    let order = FileOrder {
+        path: path.clone().into(),
+        witness: Some(witness.into()),
+        ..order.clone()
+    };
+    let Some(checksums) = delegate(&order).map_err(|problem| Error::invalid(&path, problem))?
+    else {
+        return Ok(None);
+    };
+    // Opening the file makes a network file system ask its server.
+    let seen = File::open(&path).and_then(|file| file.metadata());
+    let (seen, written) = (seen.map_err(Error::io(&path))?.len(), order.bytes());
+    if seen != written {
+        let problem = format!("another host wrote {written} bytes, but this one sees {seen}");
+        return Err(Error::invalid(&path, problem));
+    }
+    Ok(Some(checksums))
 }

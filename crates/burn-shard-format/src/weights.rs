@@ -96,6 +96,12 @@ impl Weights {
         self.tensors.get(name).map(|entry| entry.dtype)
     }
 
+    /// A tensor's file, and the byte at which it starts.
+    pub fn location(&self, name: &str) -> Option<(&Path, u64)> {
+        let entry = self.tensors.get(name)?;
+        Some((&entry.file, entry.start))
+    }
+
     /// Reads one floating-point tensor as `f32`, in row-major order.
     pub fn read_f32(&self, name: &str) -> Result<Vec<f32>, Error> {
         let missing = || Error::invalid(&self.folder, format!("has no tensor `{name}`"));

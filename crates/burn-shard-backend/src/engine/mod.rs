@@ -1,6 +1,8 @@
 //! The state of a mesh: its tensors by id, and the path that every op takes.
 
+pub(crate) mod mirrors;
 mod reads;
+mod uploads;
 
 use std::{
     collections::BTreeMap,
@@ -20,7 +22,7 @@ use crate::{
     hosts::{Command, Hosts, Snapshots},
     placement::{Placement, Target},
     plan::{self, Input, Planner, Signature},
-    program::Program,
+    program::{Layout, Program, Value},
     random::Generator,
     rules::{self, Rule},
     runtime::{Job, Origin, Promise, Runtime},
@@ -29,6 +31,7 @@ use crate::{
     tensor::{Content, MeshTensor, Recipe},
     uploads::Uploads,
 };
+use mirrors::Lineage;
 
 /// By the name of the op.
 type Counts = BTreeMap<&'static str, u64>;
@@ -56,16 +59,24 @@ struct Planned<B: MemberBackend> {
     /// The ops in its recipe, if it is deferred.
     steps: usize,
     content: Promise<B>,
+    /// Under hybrid sharding, if it is stored.
+    lineage: Option<Lineage<B>>,
 }
 
 impl<B: MemberBackend> Planned<B> {
     fn on_host(data: TensorData) -> Self {
+        let (shape, dtype) = (data.shape().clone(), data.dtype());
+        Self::deferred(shape, dtype, Recipe::Host(data, Uploads::new()))
+    }
+
+    fn deferred(shape: Shape, dtype: DType, recipe: Recipe<B>) -> Self {
         Self {
-            shape: data.shape().clone(),
-            dtype: data.dtype(),
+            shape,
+            dtype,
             placement: Placement::Deferred,
             steps: 0,
-            content: Promise::ready(Content::Recipe(Recipe::Host(data, Uploads::new()).into())),
+            content: Promise::ready(Content::Recipe(recipe.into())),
+            lineage: None,
         }
     }
 
@@ -139,7 +150,7 @@ impl<B: MemberBackend> Engine<B> {
     /// Changes where shards may be kept. Those that exist would not follow, so there must be none.
     pub fn change_residency(&mut self, change: impl FnOnce(&mut Residency)) -> Result<(), Error> {
         if !self.is_idle() {
-            return Err(Error::HasTensors);
+            return Err(Error::HasTensors("offloading and the memory limit"));
         }
         let store = self.runtime.store();
         let mut residency = store.map(|s| s.residency.clone()).unwrap_or_default();
@@ -221,6 +232,16 @@ impl<B: MemberBackend> Engine<B> {
                 cause,
             });
         }
+        self.keep_moved(id, tensor, placement)
+    }
+
+    /// Gives an id the moved tensor, unless the move fails on any host.
+    fn keep_moved(
+        &mut self,
+        id: TensorId,
+        tensor: Planned<B>,
+        placement: Placement,
+    ) -> Result<(), Error> {
         let placed = self.moved(tensor, placement);
         let outcome = self.wait_for(placed.clone());
         self.agree(outcome)?;
@@ -282,7 +303,13 @@ impl<B: MemberBackend> Engine<B> {
             *self.fallbacks.entry(name).or_default() += 1;
         }
         let key = (rule == Rule::Random).then(|| self.keys.next());
-        Ok(self.submit(program, Origin::Op { name, ir, key }, inputs))
+        let lineage = inputs.first().and_then(|input| input.lineage.as_ref());
+        let lineage = lineage.and_then(|lineage| lineage.after(name, rule, &ir, &program));
+        let mut outputs = self.submit(program, Origin::Op { name, ir, key }, inputs);
+        if lineage.is_some() {
+            outputs[0].lineage = lineage;
+        }
+        Ok(outputs)
     }
 
     /// Gives an op's inputs whole rows for good. The next op on them is likely to need that too, as
@@ -334,16 +361,24 @@ impl<B: MemberBackend> Engine<B> {
             program: program.clone(),
             origin,
         };
-        let inputs = inputs.into_iter().map(|input| input.content).collect();
+        let content = |(input, value): (Planned<B>, &Value)| match value.layout {
+            Layout::Mirror(_) => self.mirror_of(&input),
+            _ => input.content,
+        };
+        let inputs = inputs.into_iter().zip(&program.values);
+        let inputs = inputs.map(content).collect();
+        let has_mirrors = self.planner.has_mirrors();
         let promises = self.runtime.submit(job, inputs);
         let planned = |(id, content): (&usize, _)| {
             let value = &program.values[*id];
+            let lineage = has_mirrors.then(|| Lineage::of_own(value, &content));
             Planned {
                 shape: value.shape.clone(),
                 dtype: value.dtype,
                 placement: value.placement().clone(),
                 steps: program.steps,
                 content,
+                lineage: lineage.flatten(),
             }
         };
         program.outputs.iter().zip(promises).map(planned).collect()

@@ -28,6 +28,10 @@ impl<B: MemberBackend> Engine<B> {
     }
 
     pub fn read(&mut self, ir: &TensorIr) -> Result<TensorData, Error> {
+        self.value_of(ir).inspect_err(|_| self.forget_mirrors())
+    }
+
+    fn value_of(&mut self, ir: &TensorIr) -> Result<TensorData, Error> {
         self.announce(|| Command::Read(ir.clone()));
         let planned = self.take(ir)?;
         let described = Box::new(planned.describe());
@@ -126,7 +130,7 @@ impl<B: MemberBackend> Engine<B> {
         Ok(answers.into_iter().flatten().collect())
     }
 
-    fn hosts(&self) -> &Hosts {
+    pub(super) fn hosts(&self) -> &Hosts {
         let hosts = self.runtime.members.hosts();
         hosts.expect("only one of several hosts answers")
     }

@@ -7,7 +7,7 @@ use burn_ir::{OperationIr, TensorId, TensorIr};
 use burn_shard_kernels::MemberBackend;
 use serde::{Deserialize, Serialize};
 
-use super::{Hosts, Lane};
+use super::{Hosts, Lane, Offer};
 use crate::{Generator, Offload, Target, engine::Engine, error::Error, store::Residency};
 
 /// Each is named after its method of [`Engine`].
@@ -15,6 +15,9 @@ use crate::{Generator, Offload, Target, engine::Engine, error::Error, store::Res
 pub(crate) enum Command {
     Register(Box<OperationIr>),
     Write(TensorId, TensorData),
+    Upload(TensorId, TensorData),
+    /// An upload of which each host gets only its slices.
+    Offer(TensorId, Offer),
     Alias {
         new: TensorId,
         source: TensorId,
@@ -31,6 +34,8 @@ pub(crate) enum Command {
         seed: u64,
         drawn: u64,
     },
+    SetHybrid,
+    ForgetMirrors,
     SetStrict(bool),
     SetStress(Option<u64>),
     SetResidency {
@@ -57,6 +62,8 @@ impl Command {
         match self {
             Self::Register(op) => engine.register(*op),
             Self::Write(id, data) => engine.write(id, data),
+            Self::Upload(id, data) => drop(engine.upload(id, data, None)),
+            Self::Offer(id, offer) => drop(engine.accept(id, offer)),
             Self::Alias { new, source } => engine.alias(new, source),
             Self::Fail(id) => engine.fail(id, Error::Missing(id)),
             Self::Place(id, target) => drop(engine.place(id, target)),
@@ -66,6 +73,8 @@ impl Command {
             Self::Sync => drop(engine.sync()),
             Self::Report => engine.answer_report(),
             Self::SetGenerator { seed, drawn } => engine.set_generator(Generator { seed, drawn }),
+            Self::SetHybrid => engine.set_hybrid().expect("it has rank 0's tensors"),
+            Self::ForgetMirrors => engine.forget_mirrors(),
             Self::SetStrict(strict) => engine.set_strict(strict),
             Self::SetStress(seed) => engine.set_stress(seed),
             Self::SetResidency {
@@ -86,7 +95,7 @@ pub fn serve<B: MemberBackend>(hosts: Hosts, devices: Vec<B::Device>) -> ! {
     let hosts = Arc::new(hosts);
     let mut engine = Engine::<B>::new(devices, Some(hosts.clone()));
     loop {
-        for command in hosts.receive::<Vec<Command>>(0, Lane::Commands) {
+        for command in hosts.wait_for_rank_0::<Vec<Command>>(Lane::Commands) {
             command.obey(&mut engine);
         }
     }

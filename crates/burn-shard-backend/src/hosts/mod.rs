@@ -6,8 +6,11 @@
 //! therefore decide a placement or the order of a window.
 
 mod command;
+mod greeting;
 mod network;
+mod offer;
 mod pieces;
+mod source;
 
 use std::{
     fmt::Display,
@@ -19,8 +22,13 @@ use std::{
 pub(crate) use command::Command;
 pub use command::serve;
 pub use network::{Lane, Network, launched_ranks};
+pub use greeting::Greeting;
+pub(crate) use offer::Offer;
+pub use pieces::Claim;
 pub(crate) use pieces::Snapshots;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use burn_shard_kernels::Peers;
+use serde::{Serialize, de::DeserializeOwned};
+pub use source::Source;
 
 use crate::{
     error::{Cause, Error},
@@ -29,17 +37,6 @@ use crate::{
 
 /// The other hosts plan one batch of commands while rank 0 collects the next.
 const COMMANDS_IN_A_BATCH: usize = 64;
-
-/// What a process tells the others about itself.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Greeting {
-    /// The name of its machine.
-    pub name: String,
-    /// Tells builds apart.
-    pub build: u64,
-    /// The number of its members.
-    pub members: usize,
-}
 
 /// The processes that share a mesh, as one of them sees them.
 pub struct Hosts {
@@ -64,13 +61,10 @@ impl Hosts {
             false => hosts.receive(rank, Lane::Answers),
         };
         hosts.greetings = (0..hosts.count()).map(greeting).collect();
-        let build = |rank: usize| hosts.greetings[rank].build;
-        match (1..hosts.count()).find(|rank| build(*rank) != build(0)) {
-            Some(rank) => Err(Error::OtherBuild {
-                host: hosts.name(rank),
-            }),
-            None => Ok(hosts),
+        for (rank, greeting) in hosts.greetings.iter().enumerate() {
+            greeting.check(&hosts.greetings[0], hosts.name(rank))?;
         }
+        Ok(hosts)
     }
 
     /// This process's rank.
@@ -178,10 +172,48 @@ impl Hosts {
         }
     }
 
+    /// Waits for a message that is due.
     pub(crate) fn receive<T: DeserializeOwned>(&self, from: usize, lane: Lane) -> T {
-        let message = self.network.receive(from, lane);
-        rmp_serde::from_slice(&message).expect("all hosts run one build")
+        decode(&self.network.receive(from, lane, true))
     }
+
+    /// Waits for whatever the user's program does next, which may take any time.
+    fn wait_for_rank_0<T: DeserializeOwned>(&self, lane: Lane) -> T {
+        decode(&self.network.receive(0, lane, false))
+    }
+}
+
+impl Peers for Hosts {
+    fn own(&self) -> Range<usize> {
+        self.members_of(self.rank())
+    }
+
+    fn members(&self) -> usize {
+        self.members()
+    }
+
+    fn all(&self, own: bool) -> bool {
+        if self.rank() > 0 {
+            self.answer(Ok::<_, Error>(own));
+            return self.receive(0, Lane::Answers);
+        }
+        let others = self.answers::<bool>().expect("the answer is yes or no");
+        let all = own && others.into_iter().all(|other| other);
+        self.broadcast(Lane::Answers, &all);
+        all
+    }
+
+    fn of_first(&self, own: Vec<u8>) -> Vec<u8> {
+        if self.rank() > 0 {
+            return self.receive(0, Lane::Answers);
+        }
+        self.broadcast(Lane::Answers, &own);
+        own
+    }
+}
+
+fn decode<T: DeserializeOwned>(message: &[u8]) -> T {
+    rmp_serde::from_slice(message).expect("all hosts run one build")
 }
 
 fn encode(message: &impl Serialize) -> Arc<Vec<u8>> {

@@ -23,8 +23,9 @@ pub trait Network: Send + Sync {
     /// Queues a message, and does not wait for it to leave.
     fn send(&self, to: usize, lane: Lane, message: Arc<Vec<u8>>);
 
-    /// Waits for the next message that a rank has sent on a lane.
-    fn receive(&self, from: usize, lane: Lane) -> Vec<u8>;
+    /// Waits for the next message that a rank has sent on a lane. If one that `is_due` does not come, the
+    /// rank counts as lost.
+    fn receive(&self, from: usize, lane: Lane, is_due: bool) -> Vec<u8>;
 }
 
 /// Messages keep their order within a lane, and never wait for those of another to be read.

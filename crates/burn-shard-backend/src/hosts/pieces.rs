@@ -1,15 +1,17 @@
-//! The pieces of a checkpoint that other hosts hold. Rank 0 fetches one at a time, beside the mesh's
-//! work, so a save needs no shared folder and little memory.
+//! The pieces of a checkpoint that other hosts hold. They are written beside the mesh's work: by their
+//! host if it sees the folder, and else by rank 0, which fetches one at a time.
 
 use std::{
     collections::HashMap,
+    fmt,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, Mutex},
     thread,
 };
 
 use burn_backend::TensorData;
-use serde::{Deserialize, Serialize};
+use burn_shard_format::{FileOrder, PieceBytes};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{Hosts, Lane};
 use crate::{Cause, Error, Piece, lock};
@@ -18,16 +20,17 @@ use crate::{Cause, Error, Piece, lock};
 #[derive(Serialize, Deserialize)]
 enum Wish {
     Fetch(u64),
+    Write(FileOrder, Vec<u64>),
     Release(u64),
 }
 
 pub(crate) struct Snapshots {
     hosts: Arc<Hosts>,
-    /// This host's pieces that rank 0 may yet fetch.
+    /// This host's pieces that rank 0 has a claim to.
     held: Arc<Mutex<HashMap<u64, Piece>>>,
     next_number: u64,
-    /// Held from a fetch to its answer.
-    turn: Arc<Mutex<()>>,
+    /// On rank 0, the other hosts.
+    holders: Vec<Arc<Holder>>,
 }
 
 impl Snapshots {
@@ -37,11 +40,16 @@ impl Snapshots {
             let (hosts, held) = (hosts.clone(), Arc::clone(&held));
             thread::spawn(move || grant_wishes(&hosts, &held));
         }
+        let holder = |rank| Holder {
+            hosts: hosts.clone(),
+            rank,
+            turn: Mutex::default(),
+        };
         Self {
+            holders: hosts.others().map(holder).map(Arc::new).collect(),
             hosts,
             held,
             next_number: 0,
-            turn: Arc::default(),
         }
     }
 
@@ -58,10 +66,14 @@ impl Snapshots {
         let answers = self.hosts.answers::<Result<Vec<u64>, String>>();
         let mut others = Vec::new();
         let mut failure = None;
-        for (rank, numbers) in self.hosts.others().zip(answers.map_err(Error::Device)?) {
+        for (holder, numbers) in self.holders.iter().zip(answers.map_err(Error::Device)?) {
+            let claim = |number| {
+                let holder = holder.clone();
+                Piece::Elsewhere(Arc::new(Claim { holder, number }))
+            };
             match numbers {
-                Ok(numbers) => others.extend(numbers.into_iter().map(|n| self.claim(rank, n))),
-                Err(message) => failure = Some(self.hosts.failure_on(rank, message)),
+                Ok(numbers) => others.extend(numbers.into_iter().map(claim)),
+                Err(message) => failure = Some(self.hosts.failure_on(holder.rank, message)),
             }
         }
         let pieces = own?.into_iter().chain(others).collect();
@@ -73,55 +85,72 @@ impl Snapshots {
         lock(&self.held).insert(self.next_number, piece);
         self.next_number
     }
+}
 
-    fn claim(&self, rank: usize, number: u64) -> Piece {
-        let (hosts, turn) = (self.hosts.clone(), self.turn.clone());
-        let claim = Claim {
-            hosts,
-            rank,
-            number,
-        };
-        Box::new(move || {
-            let _turn = lock(&turn);
-            Ok(claim.fetch()?)
-        })
+/// Another host, as rank 0 asks it for pieces.
+struct Holder {
+    hosts: Arc<Hosts>,
+    rank: usize,
+    /// Held from a wish to its answer.
+    turn: Mutex<()>,
+}
+
+impl Holder {
+    fn ask<T: DeserializeOwned>(&self, wish: &Wish) -> Result<T, Error> {
+        let _turn = lock(&self.turn);
+        self.hosts.send(self.rank, Lane::Pieces, wish);
+        let answer: Result<T, String> = self.hosts.receive(self.rank, Lane::Pieces);
+        answer.map_err(|message| Error::Device(self.hosts.failure_on(self.rank, message)))
     }
 }
 
-/// Keeps a piece alive on another host.
-struct Claim {
-    hosts: Arc<Hosts>,
-    rank: usize,
+/// Keeps a piece alive on another host, from which it can be taken once.
+pub struct Claim {
+    holder: Arc<Holder>,
     number: u64,
 }
 
 impl Claim {
-    fn fetch(self) -> Result<TensorData, Error> {
-        let (hosts, rank) = (&self.hosts, self.rank);
-        hosts.send(rank, Lane::Pieces, &Wish::Fetch(self.number));
-        let data: Result<TensorData, String> = hosts.receive(rank, Lane::Pieces);
-        data.map_err(|message| Error::Device(hosts.failure_on(rank, message)))
+    pub(crate) fn fetch(&self) -> Result<TensorData, Error> {
+        self.holder.ask(&Wish::Fetch(self.number))
+    }
+
+    /// Has the host of these pieces [carry out](FileOrder::carry_out) the order for their file.
+    pub fn write(claims: &[&Self], order: &FileOrder) -> Result<Option<Vec<u64>>, Error> {
+        let numbers = claims.iter().map(|claim| claim.number).collect();
+        claims[0].holder.ask(&Wish::Write(order.clone(), numbers))
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        let wish = Wish::Release(self.number);
-        self.hosts.send(self.rank, Lane::Pieces, &wish);
+        let Holder { hosts, rank, .. } = &*self.holder;
+        hosts.send(*rank, Lane::Pieces, &Wish::Release(self.number));
+    }
+}
+
+impl fmt::Debug for Claim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "piece {} of rank {}", self.number, self.holder.rank)
     }
 }
 
 fn grant_wishes(hosts: &Hosts, held: &Mutex<HashMap<u64, Piece>>) {
+    let read = |number| {
+        let piece = lock(held).remove(&number).expect("a piece is taken once");
+        match catch_unwind(AssertUnwindSafe(|| piece.read())) {
+            Ok(data) => data.map_err(|error| error.reason().to_string()),
+            Err(panic) => Err(Cause::of_panic(&*panic).to_string()),
+        }
+    };
     loop {
-        match hosts.receive(0, Lane::Pieces) {
+        match hosts.wait_for_rank_0(Lane::Pieces) {
             Wish::Release(number) => drop(lock(held).remove(&number)),
-            Wish::Fetch(number) => {
-                let read = lock(held).remove(&number).expect("a piece is fetched once");
-                let data = match catch_unwind(AssertUnwindSafe(read)) {
-                    Ok(data) => data.map_err(|error| error.reason().to_string()),
-                    Err(panic) => Err(Cause::of_panic(&*panic).to_string()),
-                };
-                hosts.send(0, Lane::Pieces, &data);
+            Wish::Fetch(number) => hosts.send(0, Lane::Pieces, &read(number)),
+            Wish::Write(order, numbers) => {
+                let bytes = |number| Ok(Box::new(read(number)?.into_bytes()) as PieceBytes);
+                let written = order.carry_out(numbers.into_iter().map(bytes));
+                hosts.send(0, Lane::Pieces, &written.map_err(|error| error.to_string()));
             }
         }
     }

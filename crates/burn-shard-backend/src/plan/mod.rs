@@ -5,6 +5,7 @@ mod builder;
 mod division;
 mod embedding;
 mod home;
+mod mirrors;
 mod op;
 mod signature;
 mod spans;
@@ -14,6 +15,7 @@ mod windows;
 
 use std::sync::Arc;
 
+pub(crate) use mirrors::{keeps_slices, mirrored};
 use rustc_hash::FxHashMap;
 pub(crate) use signature::{Input, Signature};
 
@@ -26,6 +28,8 @@ const MAX_PROGRAMS: usize = 4096;
 pub(crate) struct Planner {
     members: usize,
     programs: FxHashMap<Signature, Arc<Program>>,
+    /// Under hybrid sharding, the number of each host's members.
+    hosts: Option<Arc<[usize]>>,
 }
 
 impl Planner {
@@ -33,17 +37,25 @@ impl Planner {
         Self {
             members,
             programs: FxHashMap::default(),
+            hosts: None,
         }
     }
 
     /// The program of an op whose rule does not refuse it.
     pub fn plan(&mut self, signature: Signature) -> Arc<Program> {
+        if let Some(program) = self.programs.get(&signature) {
+            return program.clone();
+        }
         if self.programs.len() == MAX_PROGRAMS {
             self.programs.clear();
         }
-        let plan = |signature: &Signature| Arc::new(op::plan(signature, self.members));
-        let program = self.programs.entry(signature).or_insert_with_key(plan);
-        program.clone()
+        let mut program = op::plan(&signature, self.members);
+        if self.has_mirrors() {
+            self.gather_from_mirrors(&mut program, signature.inputs.len());
+        }
+        let program = Arc::new(program);
+        self.programs.insert(signature, program.clone());
+        program
     }
 }
 

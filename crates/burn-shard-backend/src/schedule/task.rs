@@ -29,7 +29,7 @@ pub(crate) enum Kind {
     Weights,
     /// Any other work. It may run late.
     Other,
-    /// An all-gather of a stored tensor. It may start early.
+    /// An all-gather of a stored tensor, or the making of its mirror. It may start early.
     Gather,
     /// A reduction that gives no activation, such as a gradient's. It may start and finish late.
     Sum,
@@ -74,9 +74,12 @@ impl Kind {
         } = instruction;
         let layout = |id: &ValueId| &program.values[*id].layout;
         let is_split = |id| matches!(layout(id), Layout::Placed(Placement::Split(_)));
-        let is_stored = |id| matches!(layout(id), Layout::Placed(Placement::Stored(_)));
+        let is_mirror = |id| matches!(layout(id), Layout::Mirror(_));
+        let is_stored =
+            |id| matches!(layout(id), Layout::Placed(Placement::Stored(_))) || is_mirror(id);
         match action {
             Action::Collective(Collective::AllGather) if is_stored(&inputs[0]) => Self::Gather,
+            Action::Collective(_) if is_mirror(&outputs[0]) => Self::Gather,
             Action::Collective(sum) if sum.reduces() && !is_split(&outputs[0]) => Self::Sum,
             Action::Collective(_) => Self::Exchange,
             _ if inputs.iter().chain(outputs).any(is_split) => Self::Batch,
@@ -92,6 +95,7 @@ fn bytes_held(value: &Value) -> usize {
         Layout::Placed(Placement::Split(slices) | Placement::Stored(slices)) => {
             value.bytes() / slices.members()
         }
+        Layout::Mirror(mirror) => value.bytes() / mirror.host_of(0).len(),
         _ => value.bytes(),
     }
 }

@@ -1,0 +1,47 @@
+use std::{fmt, ops::Range, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    partition::Partition,
+    placement::{Placement, PlacementForm},
+    region::Region,
+};
+
+/// A copy of a stored tensor on every host, in even slices among that host's members.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Mirror {
+    /// Where the tensor itself is. The same dimension is cut.
+    #[serde(with = "PlacementForm")]
+    pub home: Placement,
+    /// The number of each host's members.
+    hosts: Arc<[usize]>,
+}
+
+impl Mirror {
+    pub fn new(home: Placement, hosts: Arc<[usize]>) -> Self {
+        Self { home, hosts }
+    }
+
+    /// The members that have one copy together with this one.
+    pub fn host_of(&self, member: usize) -> Range<usize> {
+        let mut host = 0..0;
+        for members in self.hosts.iter() {
+            if host.end <= member {
+                host = host.end..host.end + members;
+            }
+        }
+        host
+    }
+
+    pub fn region(&self, member: usize) -> Option<Region> {
+        let (home, host) = (self.home.partition()?, self.host_of(member));
+        Partition::even(home.dim(), home.len(), host.len()).region(member - host.start)
+    }
+}
+
+impl fmt::Display for Mirror {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "mirrored on hosts of {:?}", self.hosts)
+    }
+}

@@ -1,0 +1,68 @@
+//! One file of a checkpoint, which the process that holds its pieces may write by itself.
+
+use std::{ffi::OsString, path::Path};
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::{Error, PieceBytes, disk::Disk};
+
+/// Has another process [carry out](FileOrder::carry_out) an order, and gives what that returns.
+pub type Delegate = Box<dyn FnOnce(&FileOrder) -> Result<Option<Vec<u64>>, String> + Send>;
+
+/// All that it takes to write a file, but for the bytes of its pieces.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FileOrder {
+    pub(crate) path: OsString,
+    /// A file beside it, with a name that no other save has used. Whoever sees that shares the folder.
+    pub(crate) witness: Option<OsString>,
+    pub(crate) header: Vec<u8>,
+    /// The key and the length of each piece.
+    pub(crate) pieces: Vec<(String, usize)>,
+}
+
+impl FileOrder {
+    /// The tensors of which the file has a piece, in order.
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.pieces.iter().map(|(key, _)| key.as_str())
+    }
+
+    /// Makes the file durable, and gives the checksums of its pieces. If this process does not see the
+    /// folder, it reads no piece and gives `None`.
+    pub fn carry_out(
+        &self,
+        pieces: impl Iterator<Item = Result<PieceBytes, String>>,
+    ) -> Result<Option<Vec<u64>>, Error> {
+        let is_shared = self.witness.as_ref().is_some_and(|w| Path::new(w).exists());
+        let write = || self.write(pieces, &Disk::default());
+        is_shared.then(write).transpose()
+    }
+
+    pub(crate) fn write(
+        &self,
+        pieces: impl Iterator<Item = Result<PieceBytes, String>>,
+        disk: &Disk,
+    ) -> Result<Vec<u64>, Error> {
+        let path = Path::new(&self.path);
+        let mut file = disk.create(path)?;
+        disk.write(path, &mut file, &self.header)?;
+        let mut checksums = Vec::new();
+        for ((key, len), bytes) in self.pieces.iter().zip(pieces) {
+            let failed =
+                |problem| Error::invalid(path, format!("`{key}` could not be read: {problem}"));
+            let bytes = bytes.map_err(failed)?;
+            if bytes.len() != *len {
+                return Err(failed(format!("it has {} bytes, not {len}", bytes.len())));
+            }
+            disk.write(path, &mut file, &bytes)?;
+            checksums.push(xxh3_64(&bytes));
+        }
+        disk.sync(path, &file)?;
+        Ok(checksums)
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        let pieces = self.pieces.iter().map(|(_, len)| *len as u64);
+        self.header.len() as u64 + pieces.sum::<u64>()
+    }
+}
