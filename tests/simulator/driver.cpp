@@ -7,6 +7,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <deque>
+#include <filesystem>
 #include <fstream>
 #include <map>
 #include <mutex>
@@ -37,6 +38,21 @@ struct Message {
 struct Communicator {
     long group;
     int rank, size, device;
+    // If its ranks are in several processes, the folder of their messages, which are numbered for each peer.
+    std::string folder = {};
+    std::map<int, long> sent = {}, received = {};
+};
+
+struct UniqueId {
+    char folder[128];
+};
+
+struct Receive {
+    char* buffer;
+    size_t bytes;
+    int peer;
+    Communicator* own;
+    Stream* stream;
 };
 
 struct Event {
@@ -80,6 +96,8 @@ struct Machine {
 }& machine = *new Machine;
 
 thread_local int device;
+// Between `ncclGroupStart` and `ncclGroupEnd`, the receives so far.
+thread_local std::vector<Receive>* grouped;
 
 using Lock = std::unique_lock<std::mutex>;
 
@@ -213,17 +231,47 @@ size_t nccl_bytes(size_t count, int dtype) {
     return count * SIZES[dtype];
 }
 
-void post(Communicator* own, int peer, const char* buffer, size_t bytes, Stream* stream) {
-    machine.messages[{own->group, own->rank, peer}].push_back({{buffer, bytes}, stream->clock});
-    machine.sent.notify_all();
+std::string message_file(Communicator* own, int from, int to, long number) {
+    return own->folder + "/" + std::to_string(from) + "-" + std::to_string(to) + "-" + std::to_string(number);
 }
 
-std::string await(Lock& lock, Communicator* own, int peer, size_t bytes, Stream* stream) {
+void post(Communicator* own, int peer, const char* buffer, size_t bytes, Stream* stream) {
+    if (own->folder.empty()) {
+        machine.messages[{own->group, own->rank, peer}].push_back({{buffer, bytes}, stream->clock});
+        return machine.sent.notify_all();
+    }
+    auto path = message_file(own, own->rank, peer, own->sent[peer]++);
+    std::ofstream(path + ".new").write(buffer, bytes);
+    std::filesystem::rename(path + ".new", path);
+}
+
+// It has no clock, as another process shares no memory with this one.
+Message await_file(Lock& lock, Communicator* own, int peer) {
+    auto path = message_file(own, peer, own->rank, own->received[peer]++);
+    auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(5);
+    lock.unlock();
+    while (!std::filesystem::exists(path)) {
+        if (std::chrono::steady_clock::now() > deadline) fail("a rank never makes its call of NCCL");
+        std::this_thread::sleep_for(std::chrono::microseconds(200));
+    }
+    lock.lock();
+    std::ostringstream bytes;
+    bytes << std::ifstream(path).rdbuf();
+    std::filesystem::remove(path);
+    return {bytes.str(), {}};
+}
+
+Message await_in_process(Lock& lock, Communicator* own, int peer) {
     auto& queue = machine.messages[{own->group, peer, own->rank}];
     if (!machine.sent.wait_for(lock, std::chrono::minutes(5), [&] { return !queue.empty(); }))
         fail("a rank never makes its call of NCCL");
     Message message = std::move(queue.front());
     queue.pop_front();
+    return message;
+}
+
+std::string await(Lock& lock, Communicator* own, int peer, size_t bytes, Stream* stream) {
+    Message message = (own->folder.empty() ? await_in_process : await_file)(lock, own, peer);
     if (message.bytes.size() != bytes) fail("two ranks call NCCL with different sizes");
     stream->clock.join(message.clock);
     return message.bytes;
@@ -241,6 +289,17 @@ void end_receive(char* buffer, const std::string& bytes, Stream* stream, bool is
     if (!is_wrong) bytes.copy(buffer, bytes.size());
     machine.transfers++;
     machine.received[stream->device].emplace_back(stream->index, stream->clock[stream->index]);
+}
+
+void receive(const Receive& call) {
+    Lock lock(machine.mutex);
+    auto bytes = await(lock, call.own, call.peer, call.bytes, call.stream);
+    end_receive(call.buffer, bytes, call.stream, is_broken("nccl"));
+}
+
+// A send of the simulator never waits, so it would hide two ranks that wait for each other.
+void check_grouped(Communicator* own) {
+    if (!own->folder.empty() && !grouped) fail("a send or a receive between hosts is outside a group");
 }
 
 [[gnu::destructor]] void log_counts() {
@@ -419,7 +478,30 @@ int ncclCommInitAll(Communicator** communicators, int count, const int* devices)
     return OK;
 }
 
+int ncclGetUniqueId(UniqueId* id) {
+    snprintf(id->folder, sizeof id->folder, "%s/XXXXXX", setting("SIMULATOR_MESSAGES").c_str());
+    return mkdtemp(id->folder) ? OK : INVALID_VALUE;
+}
+
+// It waits for all ranks, as NCCL's does.
+int ncclCommInitRank(Communicator** communicator, int count, UniqueId id, int rank) {
+    Lock lock(machine.mutex);
+    auto own = *communicator = new Communicator{machine.groups++, rank, count, device, id.folder};
+    for (int peer = 0; peer < count; peer++) post(own, peer, "", 0, nullptr);
+    for (int peer = 0; peer < count; peer++) await_file(lock, own, peer);
+    return OK;
+}
+
+int ncclGroupStart() { return grouped = new std::vector<Receive>, OK; }
+
+int ncclGroupEnd() {
+    for (const Receive& call : *grouped) receive(call);
+    delete grouped;
+    return grouped = nullptr, OK;
+}
+
 int ncclSend(const char* buffer, size_t count, int dtype, int peer, Communicator* own, Stream* stream) {
+    check_grouped(own);
     Lock lock(machine.mutex);
     begin_send(own, buffer, nccl_bytes(count, dtype), stream);
     post(own, peer, buffer, nccl_bytes(count, dtype), stream);
@@ -427,9 +509,9 @@ int ncclSend(const char* buffer, size_t count, int dtype, int peer, Communicator
 }
 
 int ncclRecv(char* buffer, size_t count, int dtype, int peer, Communicator* own, Stream* stream) {
-    Lock lock(machine.mutex);
-    end_receive(buffer, await(lock, own, peer, nccl_bytes(count, dtype), stream), stream, is_broken("nccl"));
-    return OK;
+    check_grouped(own);
+    Receive call{buffer, nccl_bytes(count, dtype), peer, own, stream};
+    return grouped ? grouped->push_back(call) : receive(call), OK;
 }
 
 int ncclAllGather(const char* input, char* output, size_t count, int dtype, Communicator* own, Stream* stream) {

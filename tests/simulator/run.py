@@ -80,13 +80,14 @@ def simulate(command: list[str], capture: bool = False, machine: Machine | None 
     folder = build()
     compile_kernel = [*COMPILER, *KERNEL_FLAGS, "-shared", "-include", str(HERE / "kernel.h")]
     compile_kernel += ["-Wl,--no-as-needed", str(folder / "libsimulator.so"), "-x", "c++"]
-    with tempfile.NamedTemporaryFile("r") as log:
+    with tempfile.NamedTemporaryFile("r") as log, tempfile.TemporaryDirectory() as messages:
         settings = {
             "LD_LIBRARY_PATH": os.pathsep.join(str(folder / name) for name in libraries),
             "CUDA_PATH": str(folder),
             "SIMULATOR_KERNELS": str(folder / "kernels"),
             "SIMULATOR_COMPILE": shlex.join(compile_kernel),
             "SIMULATOR_LOG": log.name,
+            "SIMULATOR_MESSAGES": messages,
             "SIMULATOR_ARCHITECTURE": str(machine.architecture),
             "SIMULATOR_BROKEN": machine.broken,
             "SIMULATOR_SKIP_LARGE": str(int(machine.skip_large)),

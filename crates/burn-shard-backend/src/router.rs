@@ -25,7 +25,8 @@ use burn_shard_kernels::MemberBackend;
 use burn_std::future::{DynFut, block_on};
 
 use crate::{
-    Error, Generator, Hosts, Offload, Pieces, Placement, Report, Source, Target, engine::Engine, lock,
+    Error, Generator, Hosts, Offload, Pieces, Placement, Report, Source, Target, engine::Engine,
+    lock,
 };
 
 /// The backend whose device is a [`Group`] of `B`'s devices.

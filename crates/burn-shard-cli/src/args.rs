@@ -63,6 +63,9 @@ struct ModelArgs {
     /// Under mpirun or srun: one mesh of every rank's --devices, which rank 0 leads
     #[arg(long, help_heading = "Devices")]
     mpi: bool,
+    /// With --mpi, for slow links: shard weights within each host, and replicate them between hosts
+    #[arg(long, help_heading = "Devices")]
+    hybrid: bool,
     /// Compute in f32 or bf16; weights stay f32
     #[arg(long, value_name = "DTYPE", default_value_t = defaults().precision, help_heading = "Devices")]
     precision: Precision,
@@ -284,7 +287,7 @@ impl FinetuneArgs {
         let mut eval_data = self.eval_data.into_iter();
         settings.eval_data = eval_data.next();
         settings.more_eval_data = eval_data.collect();
-        copy!(settings <- self.model; revision, devices, mpi, precision, offload, memory_limit);
+        copy!(settings <- self.model; revision, devices, mpi, hybrid, precision, offload, memory_limit);
         copy!(settings <- self.data; data_format, batch_size, seq_len);
         copy!(settings <- self; shard, recompute, steps, epochs, micro_batch, seed, freeze);
         copy!(settings <- self; lr, schedule, warmup, weight_decay, clip);
@@ -310,7 +313,7 @@ impl EvalArgs {
     pub fn into_settings(mut self) -> Evaluate {
         let mut settings = Evaluate::new(self.model.model, self.data.data.remove(0));
         settings.more_data = self.data.data;
-        copy!(settings <- self.model; revision, devices, mpi, precision, offload, memory_limit);
+        copy!(settings <- self.model; revision, devices, mpi, hybrid, precision, offload, memory_limit);
         copy!(settings <- self.data; data_format, batch_size, seq_len);
         settings
     }
@@ -319,7 +322,7 @@ impl EvalArgs {
 impl GenerateArgs {
     pub fn into_settings(self) -> Generate {
         let mut settings = Generate::new(self.model.model, self.prompt);
-        copy!(settings <- self.model; revision, devices, mpi, precision, offload, memory_limit);
+        copy!(settings <- self.model; revision, devices, mpi, hybrid, precision, offload, memory_limit);
         copy!(settings <- self; system, raw, max_tokens, temperature, top_p, seed);
         settings
     }

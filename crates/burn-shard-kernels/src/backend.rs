@@ -7,7 +7,7 @@ use burn_backend::{
 use burn_fusion::{Fusion, FusionBackend};
 use burn_ir::{BackendIr, HandleKind};
 
-use crate::{Fault, Kernel, Mask, SendFault, Strided, reference};
+use crate::{Collectives, Fault, Kernel, Mask, Peers, SendFault, Strided, reference};
 
 /// The fused operations of a backend.
 pub trait Kernels: Backend {
@@ -43,23 +43,11 @@ pub trait MemberBackend: Kernels + BackendIr {
     /// Begins a copy to a device. The result may view the original, and may only be read.
     fn send(tensor: HandleKind<Self>, to: &Self::Device) -> Result<HandleKind<Self>, SendFault>;
 
-    /// Whether these devices have [`Self::all_gather`] and [`Self::reduce_scatter`].
-    fn has_collectives(_devices: &[Self::Device]) -> bool {
-        false
-    }
-
-    /// Begins to give each device a copy of the tensors of all, in order and as one call. The copies
-    /// on a device view one buffer, and may only be read. `None` if a tensor or a buffer has failed.
-    fn all_gather(
+    /// The collectives of these devices and those of the peers, if they have any. It checks them first.
+    fn collectives(
         _devices: &[Self::Device],
-        _tensors: Vec<Vec<HandleKind<Self>>>,
-    ) -> Option<Vec<Vec<HandleKind<Self>>>> {
-        None
-    }
-
-    /// Takes from each device a slice in `f32` for each, and begins to give each the sum of those for
-    /// it, which may only be read. `None` if a tensor or a buffer has failed.
-    fn reduce_scatter(_slices: Vec<Vec<FloatTensor<Self>>>) -> Option<Vec<FloatTensor<Self>>> {
+        _peers: Option<&dyn Peers>,
+    ) -> Option<Box<dyn Collectives<Self>>> {
         None
     }
 

@@ -9,6 +9,7 @@
 mod adamw;
 mod backend;
 mod blocked;
+mod collectives;
 mod cpu;
 #[cfg(feature = "cube")]
 mod cube;
@@ -23,6 +24,7 @@ mod strided;
 
 pub use adamw::AdamWStep;
 pub use backend::{Buffer, Kernels, MemberBackend};
+pub use collectives::{Collectives, Outgoing, Peers, Prepared};
 pub use cpu::{adamw_on_host, side_by_side};
 #[cfg(feature = "cuda")]
 pub use cube::observe_products;

@@ -44,6 +44,7 @@ pub(crate) struct Hardware {
     /// Without autodiff.
     pub device: Device,
     dtype: FloatDType,
+    is_over_mpi: bool,
 }
 
 impl Hardware {
@@ -73,7 +74,21 @@ impl Hardware {
             mesh,
             device,
             dtype,
+            is_over_mpi: mpi,
         })
+    }
+
+    /// Call it before any tensor is made.
+    pub fn with_hybrid(self, hybrid: bool) -> Result<Self, Error> {
+        match self.mesh.clone() {
+            _ if !hybrid => {}
+            Some(mesh) if self.is_over_mpi => drop(mesh.with_hybrid_sharding()?),
+            _ => {
+                let problem = "--hybrid replicates weights between hosts, so it needs --mpi";
+                return Err(Error::Setting(problem.to_owned()));
+            }
+        }
+        Ok(self)
     }
 
     pub fn check_residency(
@@ -136,9 +151,31 @@ impl Hardware {
 impl Devices {
     /// Makes the mesh, or `None` for [`Devices::Plain`].
     pub fn mesh(&self) -> Result<Option<Mesh>, Error> {
+        match self {
+            Self::Plain => Ok(None),
+            _ => Ok(Some(Mesh::new(self.members()?)?)),
+        }
+    }
+
+    /// The number of members in this process.
+    pub(crate) fn count(&self) -> usize {
+        match self {
+            Self::Plain => 1,
+            Self::Cpu(members) => *members,
+            Self::Cuda(indices) | Self::Wgpu(indices) => indices.len(),
+        }
+    }
+
+    fn members(&self) -> Result<Vec<Device>, Error> {
         let (kind, indices, found) = match self {
-            Self::Plain => return Ok(None),
-            Self::Cpu(members) => return Ok(Some(Mesh::cpu(*members)?)),
+            Self::Plain => {
+                let problem = "--mpi needs a mesh: use --devices cpu:1 in place of plain";
+                return Err(Error::Setting(problem.to_owned()));
+            }
+            // One too many is enough for the mesh to refuse.
+            Self::Cpu(count) => {
+                return Ok(vec![Device::flex(); (Mesh::MAX_MEMBERS + 1).min(*count)]);
+            }
             Self::Cuda(indices) => ("cuda", indices, cuda_devices()),
             Self::Wgpu(indices) => ("wgpu", indices, wgpu_devices()),
         };
@@ -153,17 +190,15 @@ impl Devices {
                 Error::Setting(format!("there is no {kind} device {index}: {count} found"))
             })
         };
-        let members: Vec<_> = indices.iter().map(member).collect::<Result<_, _>>()?;
-        Ok(Some(Mesh::new(members)?))
+        indices.iter().map(member).collect()
     }
 
     fn mesh_over_mpi(&self) -> Result<Mesh, Error> {
-        match self {
-            #[cfg(feature = "mpi")]
-            Self::Cpu(members) => Ok(Mesh::mpi(std::iter::repeat_n(Device::flex(), *members))?),
-            _ if cfg!(feature = "mpi") => Err(Error::Setting(format!(
-                "--mpi takes --devices cpu:N, not {self}: only CPU members can be on several hosts"
-            ))),
+        cfg_select! {
+            feature = "mpi" => {
+                let refuse = |error: Error| burn_shard::__private::refuse(error.to_string());
+                Ok(Mesh::mpi(self.members().map_err(refuse)?)?)
+            }
             _ => Err(Error::Setting(
                 "--mpi is not compiled in: build with `--features mpi`".to_owned(),
             )),

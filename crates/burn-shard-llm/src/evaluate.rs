@@ -30,6 +30,8 @@ pub struct Evaluate {
     /// Whether to make one mesh of the `devices` of every rank that `mpirun` or `srun` has started. Only
     /// rank 0 then returns. It needs the `mpi` feature.
     pub mpi: bool,
+    /// With `mpi`, whether to use [hybrid sharding](burn_shard::Mesh::with_hybrid_sharding).
+    pub hybrid: bool,
     /// The dtype to compute in.
     pub precision: Precision,
     /// Where the weights go that do not stay on the members. No result changes.
@@ -66,6 +68,7 @@ impl Evaluate {
             data_format: None,
             devices: Devices::Cpu(1),
             mpi: false,
+            hybrid: false,
             precision: Precision::F32,
             offload: None,
             memory_limit: None,
@@ -82,6 +85,7 @@ impl Evaluate {
             ));
         }
         let hardware = Hardware::new(&self.devices, self.mpi, self.precision)?;
+        let hardware = hardware.with_hybrid(self.hybrid)?;
         hardware.set_residency(self.offload.as_ref(), self.memory_limit)?;
         let pretrained = Pretrained::open_at(&self.model, self.revision.as_deref())?;
         let reader = Reader {

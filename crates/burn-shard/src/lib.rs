@@ -55,3 +55,11 @@ pub use optim::{AdamWConfig, Gradients, Optimizer};
 pub use params::{ParamInfo, ParamTable, Part, Policy, View};
 pub use perturb::{FreeLb, Mezo, MezoStep, Perturbation, Perturbed};
 pub use transfer::{download, upload};
+
+/// For `burn-shard-llm` alone. It is no part of the API, and changes with any release.
+#[doc(hidden)]
+pub mod __private {
+    #[cfg(feature = "mpi")]
+    pub use crate::mpi::refuse;
+    pub use crate::transfer::upload_from;
+}

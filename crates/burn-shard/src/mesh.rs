@@ -24,44 +24,35 @@ impl Mesh {
 
     /// A mesh of these devices, which are all Flex or all GPUs. A device may repeat.
     pub fn new(members: impl IntoIterator<Item = Device>) -> Result<Self, Error> {
-        let link = Arc::new(Lease::new(Self::counted(members)?)?);
+        let link = Arc::new(Lease::new(Self::counted(members).map_err(Error::Members)?)?);
         Ok(Self { link })
     }
 
     /// One mesh of the devices of every rank that `mpirun` or `srun` has started, in the order of the
-    /// ranks. Each rank gives its own, which must be Flex devices, and may give another number of them.
+    /// ranks. Each rank gives its own. They are of one kind on all ranks, but their number may differ.
     ///
-    /// **Only rank 0 returns.** The others serve its mesh until its program ends, so call this before
-    /// anything that only one process should do. A process can call it once. If a rank is silent for 30
-    /// seconds, the job ends with a message that names its host.
+    /// **Only rank 0 gets the mesh.** The others serve it until rank 0's program ends, and never return,
+    /// so call this before anything that only one process should do. If any rank is refused, every rank
+    /// gets the error. A process can call it once. If a rank is silent for 30 seconds, the job ends with
+    /// a message that names its host.
     #[cfg(feature = "mpi")]
     pub fn mpi(members: impl IntoIterator<Item = Device>) -> Result<Self, Error> {
-        use burn::backend::{Flex, FlexDevice};
-
-        let own = Self::counted(members)?;
-        if let Some(other) = own.iter().find(|member| **member != Device::flex()) {
-            return Err(Error::Members(format!(
-                "only CPU members can be on several hosts, not {other:?}"
-            )));
-        }
-        let hosts = crate::mpi::join(own.len())?;
-        let all = Self::counted(std::iter::repeat_n(Device::flex(), hosts.members()))?;
-        let own = vec![FlexDevice; own.len()];
-        if hosts.rank() > 0 {
-            burn_shard_backend::serve::<Flex>(hosts, own);
-        }
-        let link = Arc::new(Lease::on_hosts(own, all, hosts)?);
+        let own = Self::counted(members).map_err(crate::mpi::refuse)?;
+        let link = Arc::new(Lease::over_mpi(own)?);
         Ok(Self { link })
     }
 
-    fn counted(members: impl IntoIterator<Item = Device>) -> Result<Vec<Device>, Error> {
+    fn counted(members: impl IntoIterator<Item = Device>) -> Result<Vec<Device>, String> {
         let members = members.into_iter().take(Self::MAX_MEMBERS + 1);
         let members: Vec<_> = members.map(Device::without_autodiff).collect();
-        if !(1..=Self::MAX_MEMBERS).contains(&members.len()) {
-            let limit = Self::MAX_MEMBERS;
-            return Err(Error::Members(format!("it takes 1 to {limit} members")));
+        Self::check_count(members.len()).map(|()| members)
+    }
+
+    pub(crate) fn check_count(members: usize) -> Result<(), String> {
+        match members {
+            1..=Self::MAX_MEMBERS => Ok(()),
+            _ => Err(format!("it takes 1 to {} members", Self::MAX_MEMBERS)),
         }
-        Ok(members)
     }
 
     /// A mesh of members that share the CPU, and run in parallel.
@@ -91,12 +82,22 @@ impl Mesh {
         Ok(self)
     }
 
+    /// Shards weights within each host and replicates them between hosts, for slow links. A weight then
+    /// crosses the network once after each update, and not at each use. Gradients and optimizer state
+    /// stay sharded over all members, and no result changes by a bit.
+    ///
+    /// Call it before the mesh has any tensor. On one host it changes nothing.
+    pub fn with_hybrid_sharding(self) -> Result<Self, Error> {
+        self.link.control()?.set_hybrid()?;
+        Ok(self)
+    }
+
     /// The mesh as an ordinary Burn device. Call `autodiff()` on it to train.
     pub fn device(&self) -> Device {
         self.link.device.clone()
     }
 
-    /// The members' devices, in order.
+    /// The members' devices, in order. The first also stands for each member on another host.
     pub fn members(&self) -> &[Device] {
         &self.link.members
     }

@@ -1,6 +1,7 @@
 //! Whole tensors between the host and a device, of any size, on a mesh or not.
 
 use burn::tensor::{Device, Tensor, TensorData, kind::Basic};
+use burn_shard_backend::Source;
 
 use crate::{Error, tensor::AnyTensor};
 
@@ -9,13 +10,22 @@ use crate::{Error, tensor::AnyTensor};
 /// On a mesh, each member keeps only its slice. Unlike `Tensor::from_data`, this does not send the
 /// data through the mesh's connection, which is slower.
 pub fn upload<const D: usize>(data: TensorData, device: &Device) -> Result<Tensor<D>, Error> {
+    upload_from(data, None, device)
+}
+
+/// [`upload`] for data that was read from files, in which other hosts may find their own slices.
+pub fn upload_from<const D: usize>(
+    data: TensorData,
+    source: Option<Source>,
+    device: &Device,
+) -> Result<Tensor<D>, Error> {
     let (shape, dtype) = (data.shape().as_slice(), data.dtype());
     let reason = if !dtype.is_float() {
         format!("a weight cannot be {dtype:?}")
     } else if shape.len() != D {
         format!("data of shape {shape:?} is not a tensor of rank {D}")
     } else {
-        return Ok(AnyTensor::upload(data, device)?
+        return Ok(AnyTensor::upload_from(data, source, device)?
             .in_context_of(device)
             .typed());
     };

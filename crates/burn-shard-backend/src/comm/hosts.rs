@@ -1,4 +1,5 @@
-//! The communicator of CPU members in several processes.
+//! The communicator of several processes through their memory: of CPU members, and of GPUs that have no
+//! collectives in common.
 //!
 //! Every host works out from the request which parts each other host lacks, and sends those straight
 //! there, once for all its members. The receiver then takes the routes of members that share memory, so
@@ -14,7 +15,7 @@ use burn_ir::HandleKind;
 use burn_shard_kernels::MemberBackend;
 use serde::{Deserialize, Serialize};
 
-use super::{Arrival, Communicator, Request, memory, route::Part};
+use super::{Arrival, Communicator, Request, devices, memory, route::Part};
 use crate::{
     error::{Cause, Error},
     host,
@@ -75,25 +76,11 @@ impl BetweenHosts {
         }
     }
 
-    /// The parts that a host's members need, each of them once.
-    fn needs_of<B: MemberBackend>(&self, rank: usize, request: &Request<B>) -> Vec<Part> {
-        let mut needs = Vec::new();
-        let members = self.hosts.members_of(rank);
-        for route in members.filter_map(|member| request.plan(member)) {
-            route.map(&mut |part| {
-                if !needs.contains(&part) {
-                    needs.push(part);
-                }
-            });
-        }
-        needs
-    }
-
     /// Sends a parcel to each host that needs any part of this one's.
     fn send<B: MemberBackend>(&self, request: &Request<B>, pack: impl Fn(&[Part]) -> Parcel) {
         let own = self.hosts.members_of(self.hosts.rank());
         for rank in self.hosts.others() {
-            let mut parts = self.needs_of(rank, request);
+            let mut parts = request.needs(self.hosts.members_of(rank));
             parts.retain(|part| own.contains(&part.member));
             if !parts.is_empty() {
                 let message = (request.number, pack(&parts));
@@ -108,7 +95,7 @@ impl BetweenHosts {
         request: &Request<B>,
         members: &Members<B>,
     ) -> Result<Vec<(Part, Shard<B>)>, Cause> {
-        let needs = self.needs_of(self.hosts.rank(), request);
+        let needs = request.needs(members.own_indices());
         let mut received = Vec::new();
         for rank in self.hosts.others() {
             let senders = self.hosts.members_of(rank);
@@ -157,7 +144,10 @@ impl<B: MemberBackend> Communicator<B> for BetweenHosts {
             let this = self.clone();
             Ok(Box::new(move |members| {
                 let received = this.receive(&request, members)?;
-                Ok(memory::transfer(request, received, members))
+                match B::SYNCHRONOUS {
+                    true => Ok(memory::transfer(request, received, members)),
+                    false => devices::start_copies(&request, &received, members),
+                }
             }))
         };
         requests.into_iter().map(start).collect()

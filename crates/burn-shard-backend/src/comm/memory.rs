@@ -40,11 +40,7 @@ pub(super) fn transfer<B: MemberBackend>(
         request.input.shape.num_elements(),
     );
     let copy = move |member: &Member<B>| {
-        let view = &mut |part| match received.iter().find(|(own, _)| *own == part) {
-            Some((_, shard)) => shard.clone(),
-            None => request.view(&part),
-        };
-        let route = request.plan(member.index)?.map(view).send_to(member);
+        let route = request.route(member.index, &received)?.send_to(member);
         Some(route.expect("memory is only viewed").assemble(member))
     };
     if !reduces {

@@ -1,5 +1,6 @@
 //! Collectives: all that moves between members.
 
+mod calls;
 mod devices;
 mod hosts;
 mod memory;
@@ -7,8 +8,8 @@ mod route;
 
 use std::sync::Arc;
 
-use burn_shard_kernels::MemberBackend;
-pub(crate) use devices::SMALL_BYTES;
+use burn_shard_kernels::{MemberBackend, Peers};
+pub(crate) use calls::SMALL_BYTES;
 
 use crate::{
     error::{Cause, Error},
@@ -16,6 +17,7 @@ use crate::{
     members::Members,
     program::{Collective, Layout, Value},
 };
+use route::Route;
 
 /// A collective on one value.
 pub(crate) struct Request<B: MemberBackend> {
@@ -62,12 +64,17 @@ pub(crate) trait Communicator<B: MemberBackend>: Send {
 }
 
 pub(crate) fn communicator<B: MemberBackend>(members: &Members<B>) -> Box<dyn Communicator<B>> {
-    if let Some(hosts) = members.hosts() {
-        Box::new(hosts::BetweenHosts::new(hosts.clone()))
-    } else if B::SYNCHRONOUS {
-        Box::new(memory::InMemory)
-    } else {
-        Box::new(devices::BetweenDevices::new(members))
+    let devices: Vec<_> = members.own().iter().map(|m| m.device.clone()).collect();
+    let hosts = members.hosts().filter(|hosts| hosts.count() > 1);
+    let peers = hosts.map(|hosts| &**hosts as &dyn Peers);
+    let collectives = members
+        .stream()
+        .executes(|| B::collectives(&devices, peers));
+    match (hosts.cloned(), collectives) {
+        (Some(hosts), Some(collectives)) => Box::new(devices::OnHosts::new(collectives, hosts)),
+        (Some(hosts), None) => Box::new(hosts::BetweenHosts::new(hosts)),
+        (None, _) if B::SYNCHRONOUS => Box::new(memory::InMemory),
+        (None, collectives) => Box::new(devices::BetweenDevices(collectives)),
     }
 }
 
@@ -83,6 +90,11 @@ type Finish<B> = dyn Fn(&Member<B>) -> Option<Shard<B>> + Send + Sync;
 impl<B: MemberBackend> Transfer<B> {
     pub fn new(finish: impl Fn(&Member<B>) -> Option<Shard<B>> + Send + Sync + 'static) -> Self {
         Self(Arc::new(finish))
+    }
+
+    /// Takes each member's route, whose parts are on their way to it.
+    fn assembling(routes: Vec<Option<Route<Shard<B>>>>) -> Self {
+        Self::new(move |member| Some(routes[member.index].clone()?.assemble(member)))
     }
 
     /// For a transfer that needs nothing of another host.

@@ -1,6 +1,8 @@
 //! What one member needs of the others' shards in a collective, and how it puts that together.
 //! The parts are always in member order, so results do not vary.
 
+use std::ops::Range;
+
 use burn_shard_kernels::MemberBackend;
 
 use super::Request;
@@ -17,8 +19,11 @@ use crate::{
 #[derive(Clone, PartialEq, Eq)]
 pub(super) struct Part {
     pub member: usize,
-    block: Block,
+    pub block: Block,
 }
+
+/// Copies of parts, which have come from their members.
+pub(super) type Received<B> = [(Part, Shard<B>)];
 
 #[derive(Clone)]
 pub(super) enum Route<T> {
@@ -31,9 +36,26 @@ pub(super) enum Route<T> {
 }
 
 impl<B: MemberBackend> Request<B> {
-    /// How a member gets its region, if it is to have one.
-    pub(super) fn route(&self, member: usize) -> Option<Route<Shard<B>>> {
-        Some(self.plan(member)?.map(&mut |part| self.view(&part)))
+    /// How a member gets its region, if it is to have one. It prefers the parts that it has `received`.
+    pub(super) fn route(&self, member: usize, received: &Received<B>) -> Option<Route<Shard<B>>> {
+        let take = &mut |part| match received.iter().find(|(own, _)| *own == part) {
+            Some((_, shard)) => shard.clone(),
+            None => self.view(&part),
+        };
+        Some(self.plan(member)?.map(take))
+    }
+
+    /// The parts that these members need, each of them once.
+    pub(super) fn needs(&self, members: Range<usize>) -> Vec<Part> {
+        let mut needs = Vec::new();
+        for route in members.filter_map(|member| self.plan(member)) {
+            route.map(&mut |part| {
+                if !needs.contains(&part) {
+                    needs.push(part);
+                }
+            });
+        }
+        needs
     }
 
     pub(super) fn view(&self, part: &Part) -> Shard<B> {
@@ -42,10 +64,14 @@ impl<B: MemberBackend> Request<B> {
     }
 
     /// Like [`Request::route`], without a look at the shards.
-    pub(super) fn plan(&self, member: usize) -> Option<Route<Part>> {
+    fn plan(&self, member: usize) -> Option<Route<Part>> {
         let region = self.output.region(member)?;
+        let senders = match &self.input.layout {
+            Layout::Mirror(mirror) => mirror.host_of(member),
+            _ => 0..self.shards.len(),
+        };
         let blocks = region.blocks(&self.input.shape).into_iter();
-        let routes = blocks.map(|(block, _)| self.route_of(&block));
+        let routes = blocks.map(|(block, _)| self.route_of(&block, &senders));
         let dim = match &region {
             Region::Span(span) => span.sequence.dim,
             _ => 0,
@@ -65,11 +91,11 @@ impl<B: MemberBackend> Request<B> {
         }
     }
 
-    fn route_of(&self, wanted: &Block) -> Route<Part> {
+    fn route_of(&self, wanted: &Block, senders: &Range<usize>) -> Route<Part> {
         let held = self.held();
         let Some(sequence) = held.sequence() else {
             let share = |member| held.range(member).len() as f64 / held.len() as f64;
-            return self.merge(wanted, held.dim(), share);
+            return self.merge(wanted, senders, held.dim(), share);
         };
         // Each row has its own holders.
         let route_of_row = |row: usize| {
@@ -78,20 +104,27 @@ impl<B: MemberBackend> Request<B> {
                 let own = overlap(&held.range(member), &tokens).unwrap_or_default();
                 own.len() as f64 / sequence.len as f64
             };
-            self.merge(&wanted.with(held.dim(), row..row + 1), sequence.dim, share)
+            let wanted = wanted.with(held.dim(), row..row + 1);
+            self.merge(&wanted, senders, sequence.dim, share)
         };
         let rows = wanted.0[held.dim()].clone();
         Route::join(rows.map(route_of_row).collect(), held.dim())
     }
 
-    /// Combines what the members have of a block, or joins it along `dim`.
-    fn merge(&self, wanted: &Block, dim: usize, share: impl Fn(usize) -> f64) -> Route<Part> {
+    /// Combines what the senders have of a block, or joins it along `dim`.
+    fn merge(
+        &self,
+        wanted: &Block,
+        senders: &Range<usize>,
+        dim: usize,
+        share: impl Fn(usize) -> f64,
+    ) -> Route<Part> {
         let part = |member| {
             let blocks = self.input.layout.region(member)?.blocks(&self.input.shape);
             let block = blocks.iter().find_map(|held| wanted.in_shard(held))?;
             Some((Route::Take(Part { member, block }), share(member)))
         };
-        let parts = (0..self.shards.len()).filter_map(part);
+        let parts = senders.clone().filter_map(part);
         match self.collective {
             Collective::ReduceScatter(combine) | Collective::AllReduce(combine) => {
                 Route::Combine(parts.collect(), combine)
@@ -112,7 +145,7 @@ impl<T> Route<T> {
     }
 
     /// Visits the parts in order.
-    pub fn map<U>(self, take: &mut impl FnMut(T) -> U) -> Route<U> {
+    fn map<U>(self, take: &mut impl FnMut(T) -> U) -> Route<U> {
         match self {
             Self::Take(part) => Route::Take(take(part)),
             Self::Join(routes, dim) => {

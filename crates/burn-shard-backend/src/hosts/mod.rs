@@ -19,14 +19,14 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use burn_shard_kernels::Peers;
 pub(crate) use command::Command;
 pub use command::serve;
-pub use network::{Lane, Network, launched_ranks};
 pub use greeting::Greeting;
+pub use network::{Lane, Network, launched_ranks};
 pub(crate) use offer::Offer;
 pub use pieces::Claim;
 pub(crate) use pieces::Snapshots;
-use burn_shard_kernels::Peers;
 use serde::{Serialize, de::DeserializeOwned};
 pub use source::Source;
 

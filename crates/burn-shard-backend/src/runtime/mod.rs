@@ -151,6 +151,11 @@ impl<B: MemberBackend> Runtime<B> {
     }
 
     fn budget(&self) -> usize {
+        let most = if B::SYNCHRONOUS {
+            MAX_BUDGET_IN_MEMORY
+        } else {
+            MAX_BUDGET_BETWEEN_DEVICES
+        };
         if let Some(hosts) = self.members.hosts() {
             // All must schedule alike, and none knows what the others hold.
             let limit = self
@@ -158,15 +163,10 @@ impl<B: MemberBackend> Runtime<B> {
                 .as_ref()
                 .and_then(|o| o.store.residency.limit);
             let least_share = limit.unwrap_or(u64::MAX) / hosts.most_members() as u64;
-            return (least_share / BUDGET_DIVISOR).min(MAX_BUDGET_IN_MEMORY) as usize;
+            return (least_share / BUDGET_DIVISOR).min(most) as usize;
         }
         let reports = self.members.all().iter().map(|m| m.ledger.report());
         let total: u64 = reports.map(|r| r.held_bytes + r.offloaded_bytes).sum();
-        let most = if B::SYNCHRONOUS {
-            MAX_BUDGET_IN_MEMORY
-        } else {
-            MAX_BUDGET_BETWEEN_DEVICES
-        };
         let share = self.offloading.as_ref().and_then(|o| o.store.share());
         let within_limit = share.unwrap_or(u64::MAX) / BUDGET_DIVISOR;
         (total / BUDGET_DIVISOR)

@@ -33,7 +33,7 @@ use crate::{
 #[cfg(feature = "cuda")]
 pub use cuda::cublas::observe_products;
 #[cfg(feature = "cuda")]
-use cuda::{cublas, flash, nccl::collectives};
+use cuda::{cublas, flash};
 use launch::dense_copy;
 use softmax::Fused;
 
@@ -104,28 +104,11 @@ impl MemberBackend for CubeBackend {
     }
 
     #[cfg(feature = "cuda")]
-    fn has_collectives(devices: &[CubeDevice]) -> bool {
-        collectives::serve(devices)
-    }
-
-    #[cfg(feature = "cuda")]
-    fn all_gather(
+    fn collectives(
         devices: &[CubeDevice],
-        tensors: Vec<Vec<HandleKind<Self>>>,
-    ) -> Option<Vec<Vec<HandleKind<Self>>>> {
-        let unwrap_all = |own: Vec<_>| -> (Vec<_>, Vec<_>) { own.into_iter().map(unwrap).unzip() };
-        let (tensors, kinds): (Vec<_>, Vec<_>) = tensors.into_iter().map(unwrap_all).unzip();
-        let wrap_all = |copies: Vec<_>| {
-            let copies = copies.into_iter().zip(kinds.iter().flatten());
-            copies.map(|(copy, kind)| kind(copy)).collect()
-        };
-        let copies = collectives::all_gather(devices, &tensors)?;
-        Some(copies.into_iter().map(wrap_all).collect())
-    }
-
-    #[cfg(feature = "cuda")]
-    fn reduce_scatter(slices: Vec<Vec<CubeTensor>>) -> Option<Vec<CubeTensor>> {
-        collectives::reduce_scatter(&slices)
+        peers: Option<&dyn crate::Peers>,
+    ) -> Option<Box<dyn crate::Collectives<Self>>> {
+        Some(Box::new(cuda::nccl::Group::new(devices, peers)?))
     }
 
     fn check(tensor: &HandleKind<Self>) -> Result<(), Fault> {

@@ -51,6 +51,7 @@ pub(super) fn read(settings: &Finetune, notify: Notify<'_>) -> Result<(Inputs, S
     settings.validate()?;
     // Before the folder is claimed, which is for rank 0 alone.
     let hardware = Hardware::new(&settings.devices, settings.mpi, settings.precision)?;
+    let hardware = hardware.with_hybrid(settings.hybrid)?;
     let earlier = Earlier::read(settings, &mut |text| notify(Event::Warning(text)))?;
     hardware.check_residency(settings.offload.as_ref(), settings.memory_limit)?;
     let status = format!("opening {}", settings.model.display());

@@ -20,6 +20,8 @@ pub(super) struct Needs<'a> {
     members: u64,
     weights: u64,
     gradients: u64,
+    /// Its share of its host's copy of the weights, under hybrid sharding.
+    mirrors: u64,
     /// Of one weight.
     largest_shard: u64,
     /// Activations and gathered weights, in a pass of the longest rows.
@@ -87,24 +89,27 @@ impl<'a> Needs<'a> {
         };
         let in_block = tokens.saturating_mul(F32 * config.activations() as u64);
         let in_block = in_block.saturating_add(copies * F32 * gathered + shared_rows);
-        let on_this_host = match settings.devices {
-            Devices::Cpu(own) => own,
-            _ => members,
-        };
+        let on_this_host = settings.devices.count() as u64;
+        let has_mirrors = settings.hybrid && settings.shard == Shard::Full;
+        let mirrored = table
+            .iter()
+            .filter(|_| has_mirrors && members as u64 > on_this_host);
+        let mirrored: u64 = mirrored.map(|row| size * row.elements() as u64).sum();
         Ok(Self {
             settings,
-            members: on_this_host as u64,
+            members: on_this_host,
             weights: table.iter().map(weight).sum(),
             gradients: table.iter().filter(is_trained).map(share).sum(),
+            mirrors: mirrored.div_ceil(on_this_host),
             largest_shard,
             working,
             largest_op: on_weight.max(in_block),
         })
     }
 
-    /// Weights, gradients and moments.
+    /// Weights, gradients and moments, and any mirrors.
     pub fn state(&self) -> u64 {
-        self.weights + 3 * self.gradients
+        self.weights + self.mirrors + 3 * self.gradients
     }
 
     /// The forward and backward passes of a step.
@@ -276,6 +281,7 @@ mod tests {
             members: 2,
             weights: 2 * GIB,
             gradients: 2 * GIB,
+            mirrors: 0,
             largest_shard: 100 * MIB,
             working: 512 * MIB,
             largest_op: 400 * MIB,

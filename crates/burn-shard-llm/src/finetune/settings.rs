@@ -29,6 +29,8 @@ pub struct Finetune {
     /// Whether to make one mesh of the `devices` of every rank that `mpirun` or `srun` has started. Only
     /// rank 0 then returns. It needs the `mpi` feature.
     pub mpi: bool,
+    /// With `mpi`, whether to use [hybrid sharding](burn_shard::Mesh::with_hybrid_sharding).
+    pub hybrid: bool,
     /// What is in slices.
     pub shard: Shard,
     /// The dtype of the passes. Weights and moments are `f32` in any case.
@@ -161,6 +163,7 @@ impl Finetune {
             out: out.into(),
             devices: Devices::Cpu(1),
             mpi: false,
+            hybrid: false,
             shard: Shard::Full,
             precision: Precision::F32,
             offload: None,

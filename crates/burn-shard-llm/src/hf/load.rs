@@ -4,7 +4,10 @@ use burn::{
     backend::DispatchTensor,
     module::{ModuleMapper, Param, ParamId},
     prelude::*,
+    tensor::DType,
 };
+use burn_shard::__private::upload_from;
+use burn_shard_backend::Source;
 use burn_shard_format::Dtype;
 use xxhash_rust::xxh3::Xxh3;
 
@@ -27,6 +30,19 @@ impl Pretrained {
             }
         }
         Ok(values)
+    }
+
+    /// Where a weight lies, for the other hosts.
+    fn source_of(&self, weight: &Weight, shape: &Shape) -> Option<Source> {
+        let name = &weight.stored[0].name;
+        let dtype = match self.weights.dtype(name)? {
+            Dtype::F32 => DType::F32,
+            Dtype::F16 => DType::F16,
+            Dtype::BF16 => DType::BF16,
+            _ => return None,
+        };
+        let (path, offset) = self.weights.location(name)?;
+        Some(Source::new(dtype, 0).with_slice(0..shape[0], path, offset))
     }
 
     /// Fails where loading or exporting would, and reads only the weights that it must.
@@ -92,7 +108,8 @@ impl Loader<'_> {
         if !values.iter().all(|value| value.is_finite()) {
             (self.non_finite)(&weight.stored[0].name);
         }
-        let tensor = burn_shard::upload(TensorData::new(values, shape), self.device)?;
+        let source = self.source.source_of(weight, &shape);
+        let tensor = upload_from(TensorData::new(values, shape), source, self.device)?;
         Ok(tensor.set_require_grad(self.device.is_autodiff()))
     }
 }

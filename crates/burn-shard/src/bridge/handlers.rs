@@ -5,7 +5,7 @@ use burn::backend::{
     ops::IntTensorOps,
 };
 use burn_router::{RouterClient, RouterTensor};
-use burn_shard_backend::{MeshClient, Placement, Sharded, ShardedTensor, Target};
+use burn_shard_backend::{MeshClient, Placement, Sharded, ShardedTensor};
 use burn_shard_kernels::MemberBackend;
 
 use super::mailbox::{Mailbox, Reply, Request};
@@ -71,9 +71,8 @@ pub(super) fn answer<B: MemberBackend>(
         return;
     };
     let reply = match request {
-        Request::Upload(data) => {
-            let tensor = client.register_tensor_data(data);
-            let placed = client.place(&tensor, Target::Weight);
+        Request::Upload(data, source) => {
+            let (tensor, placed) = client.upload(data, source);
             handles.register_handle(op.outputs[0].id, tensor);
             placed.map(|()| Reply::Done)
         }

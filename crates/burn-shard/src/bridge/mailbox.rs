@@ -10,7 +10,7 @@ use burn::{
     backend::ir::{OperationIr, TensorId},
     tensor::TensorData,
 };
-use burn_shard_backend::{Generator, Pieces, Placement, Target};
+use burn_shard_backend::{Generator, Pieces, Placement, Source, Target};
 use tokio::sync::Notify;
 
 use crate::Error;
@@ -24,7 +24,7 @@ const MAX_BACKLOG: usize = 32;
 pub(super) type Parcel = Arc<OnceLock<Result<TensorData, burn_shard_backend::Error>>>;
 
 pub(super) enum Request {
-    Upload(TensorData),
+    Upload(TensorData, Option<Source>),
     Download,
     Placement,
     Place(Target),

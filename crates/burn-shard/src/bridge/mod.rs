@@ -6,10 +6,13 @@
 
 mod batching;
 mod handlers;
+mod inner;
 mod mailbox;
 mod pool;
 #[cfg(feature = "cube")]
 mod probe;
+#[cfg(feature = "mpi")]
+mod ranks;
 mod relay;
 mod rewrite;
 mod server;
@@ -24,7 +27,7 @@ use burn::{
     tensor::{DType, Device, TensorData},
 };
 use burn_remote::CustomOpClient;
-use burn_shard_backend::{Generator, Pieces, Placement, Target};
+use burn_shard_backend::{Generator, Pieces, Placement, Source, Target};
 use burn_shard_kernels::Kernel;
 
 use mailbox::{Mailbox, REQUEST, Reply, Request};
@@ -37,6 +40,8 @@ use crate::{Error, Offload};
 pub(crate) struct Link {
     pub device: Device,
     pub members: Vec<Device>,
+    /// How many of them, from the first on, are in this process.
+    pub own_members: usize,
     remote: RemoteDevice,
     mailbox: Mailbox,
     control: Box<dyn Control>,
@@ -61,10 +66,14 @@ impl Link {
     }
 
     /// Makes a tensor in a weight's placement. The data is handed over, not serialised.
-    pub fn upload(&self, data: TensorData) -> Result<DispatchTensor, Error> {
+    pub fn upload(
+        &self,
+        data: TensorData,
+        source: Option<Source>,
+    ) -> Result<DispatchTensor, Error> {
         let id = self.client().create_empty_handle();
         let output = TensorIr::uninit(id, data.shape().clone(), data.dtype());
-        let (_, mut outputs) = self.ask(Request::Upload(data), &[], &[output])?;
+        let (_, mut outputs) = self.ask(Request::Upload(data, source), &[], &[output])?;
         Ok(outputs.remove(0))
     }
 

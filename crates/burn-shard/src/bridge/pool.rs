@@ -52,15 +52,10 @@ impl Lease {
         Ok(Self::of_new(server::connect(members)?, true))
     }
 
-    /// Takes rank 0's own members, and those of all hosts.
+    /// Takes this rank's members.
     #[cfg(feature = "mpi")]
-    pub fn on_hosts(
-        own: Vec<burn::backend::FlexDevice>,
-        all: Vec<Device>,
-        hosts: burn_shard_backend::Hosts,
-    ) -> Result<Self, Error> {
-        let group = burn_shard_backend::Group::<burn::backend::Flex>::on_hosts(own, Some(hosts));
-        Ok(Self::of_new(server::serve(group, all)?, false))
+    pub fn over_mpi(own: Vec<Device>) -> Result<Self, Error> {
+        Ok(Self::of_new(super::ranks::connect(own)?, false))
     }
 
     fn of_new(link: Link, can_be_taken_over: bool) -> Self {

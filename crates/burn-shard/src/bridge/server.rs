@@ -22,6 +22,7 @@ use super::{
     Link,
     batching::in_large_batches,
     handlers::{answer, cast_ints, forward},
+    inner::Inner,
     mailbox::{Mailbox, REQUEST, Request},
     relay::relay,
     rewrite::{self, INT_CAST},
@@ -40,6 +41,7 @@ pub(crate) trait Control: Send + Sync {
     fn set_stress(&self, seed: Option<u64>);
     fn set_offload(&self, offload: Offload) -> Result<(), Error>;
     fn set_memory_limit(&self, bytes: u64) -> Result<(), Error>;
+    fn set_hybrid(&self) -> Result<(), Error>;
     fn generator(&self) -> Generator;
     fn set_generator(&self, generator: Generator);
 }
@@ -73,6 +75,10 @@ impl<B: MemberBackend> Control for Group<B> {
         Ok(self.client().set_memory_limit(bytes)?)
     }
 
+    fn set_hybrid(&self) -> Result<(), Error> {
+        Ok(self.client().set_hybrid()?)
+    }
+
     fn generator(&self) -> Generator {
         self.client().with_generator(|now| *now)
     }
@@ -83,31 +89,11 @@ impl<B: MemberBackend> Control for Group<B> {
 }
 
 pub(super) fn connect(members: Vec<Device>) -> Result<Link, Error> {
-    let flex = |device: &Device| match device.as_dispatch() {
-        DispatchDevice::Flex(device) => Some(*device),
-        _ => None,
-    };
-    if let Some(devices) = members.iter().map(flex).collect() {
-        return serve(Group::<Flex>::new(devices), members);
+    match Inner::of(&members).map_err(Error::Members)? {
+        Inner::Flex(devices) => serve(Group::<Flex>::new(devices), members),
+        #[cfg(feature = "cube")]
+        Inner::Cube(devices) => serve(Group::<burn_cubecl::CubeBackend>::new(devices), members),
     }
-    #[cfg(feature = "cube")]
-    {
-        let cube = |device: &Device| match device.as_dispatch() {
-            DispatchDevice::Cube(device) => Some(device.clone()),
-            _ => None,
-        };
-        if let Some(devices) = members.iter().map(cube).collect::<Option<Vec<_>>>() {
-            for (index, (member, device)) in members.iter().zip(&devices).enumerate() {
-                super::probe::probe(member, device)
-                    .map_err(|problem| Error::Members(format!("member {index} {problem}")))?;
-            }
-            return serve(Group::<burn_cubecl::CubeBackend>::new(devices), members);
-        }
-    }
-    Err(Error::Members(format!(
-        "the members must all be Flex devices, or all GPUs with burn-shard's `cuda` or `wgpu` \
-         feature on, but they are {members:?}"
-    )))
 }
 
 pub(super) fn serve<B: MemberBackend>(
@@ -164,6 +150,7 @@ pub(super) fn serve<B: MemberBackend>(
     };
     let link = Link {
         device,
+        own_members: members.len(),
         members,
         remote,
         mailbox,

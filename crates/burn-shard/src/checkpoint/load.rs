@@ -4,7 +4,7 @@ use burn::{
     module::Module,
     tensor::{DType, Device, TensorData},
 };
-use burn_shard_backend::Generator;
+use burn_shard_backend::{Generator, Source};
 use burn_shard_format::{Consolidation, Manifest, ParamRecord, StateRecord};
 use serde::de::DeserializeOwned;
 
@@ -245,6 +245,18 @@ impl Checkpoint {
         ))
     }
 
+    /// Where a tensor of floats lies, for the other hosts.
+    fn source(&self, key: &str) -> Option<Source> {
+        let tensor = self.manifest().tensors.get(key)?;
+        let dtype = Some(loaded_dtype(tensor.dtype)).filter(DType::is_float)?;
+        let mut source = Source::new(dtype, tensor.dim);
+        for piece in &tensor.pieces {
+            let path = self.folder().join(&piece.file);
+            source = source.with_slice(piece.start..piece.end, &path, piece.offset);
+        }
+        Some(source)
+    }
+
     fn dtype_for(&self, entry: &Entry, record: &ParamRecord) -> DType {
         if entry.is_initialized() {
             entry.dtype()
@@ -275,9 +287,10 @@ impl Checkpoint {
             entry.set_mask(mask.transpose()?)?;
             entry.set_frozen(record.frozen);
         }
-        if record.value.is_some() {
-            let saved =
-                AnyTensor::upload(self.read_value(entry, record)?, &device)?.in_context_of(&device);
+        if let Some(key) = &record.value {
+            let value = self.read_value(entry, record)?;
+            let saved = AnyTensor::upload_from(value, self.source(key), &device)?;
+            let saved = saved.in_context_of(&device);
             entry
                 .fields
                 .iter_mut()
@@ -348,7 +361,8 @@ impl Checkpoint {
 
     fn read_named(&self, state: &StateRecord, device: &Device) -> Result<Named, Error> {
         let tensor = |(name, key): (&String, &String)| {
-            Ok((name.clone(), AnyTensor::upload(self.read(key)?, device)?))
+            let tensor = AnyTensor::upload_from(self.read(key)?, self.source(key), device)?;
+            Ok((name.clone(), tensor))
         };
         Ok(Named {
             tensors: state

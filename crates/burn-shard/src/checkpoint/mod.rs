@@ -1,5 +1,6 @@
 //! Checkpoints of any module, its optimizer and the caller's own state.
 
+mod claims;
 mod convert;
 mod export;
 mod load;

@@ -4,7 +4,7 @@ use burn::{
     module::Module,
     tensor::{Device, TensorData},
 };
-use burn_shard_backend::Pieces;
+use burn_shard_backend::{Piece as Held, Pieces};
 use burn_shard_format::{
     Adapter, Draft, ExportTensor, OptimizerRecord, ParamRecord, Piece, PieceBytes, RandomRecord,
     StateRecord,
@@ -12,6 +12,7 @@ use burn_shard_format::{
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
+    claims::Claims,
     convert::{loaded_dtype, saved_dtype, saved_scalar},
     export::{Export, Source},
     merge::Merge,
@@ -35,6 +36,7 @@ pub struct Snapshot {
     draft: Draft,
     /// By the name of the weight.
     merges: HashMap<String, Merge>,
+    claims: Claims,
 }
 
 /// Those of the meshes that a module is on, in the order of its parameters.
@@ -65,6 +67,7 @@ impl Snapshot {
         let mut snapshot = Self {
             draft: Draft::default(),
             merges: Merge::all_in(params),
+            claims: Claims::default(),
         };
         let mut tensors = Vec::new();
         for entry in &params.entries {
@@ -163,6 +166,7 @@ impl Snapshot {
             .collect::<Vec<_>>()
         {
             self.draft.remove_tensor(&key);
+            self.claims.remove(&key);
         }
         self.draft.manifest.frozen_omitted = true;
         self
@@ -234,7 +238,8 @@ impl Snapshot {
         Ok(self)
     }
 
-    pub(super) fn into_draft(self) -> Draft {
+    pub(super) fn into_draft(mut self) -> Draft {
+        self.claims.delegate(&mut self.draft);
         self.draft
     }
 
@@ -273,13 +278,9 @@ impl Snapshot {
         let (shape, whole) = (tensor.shape(), tensor.clone());
         let dtype =
             saved_dtype(tensor.dtype()).ok_or_else(|| Error::param(key, "it is quantized"))?;
-        let (placement, readers) = on_mesh.unwrap_or_else(|| {
-            (
-                Placement::Replicated,
-                vec![Box::new(move || {
-                    whole.download().map_err(Error::into_execution)
-                })],
-            )
+        let (placement, held) = on_mesh.unwrap_or_else(|| {
+            let read = move || whole.download().map_err(Error::into_execution);
+            (Placement::Replicated, vec![Held::Here(Box::new(read))])
         });
         let (dim, owners): (_, Vec<_>) = match placement.partition() {
             Some(slices) => (
@@ -290,9 +291,10 @@ impl Snapshot {
                     .filter(|(_, rows)| !rows.is_empty())
                     .collect(),
             ),
-            // Every member has it, so the one with the least to write takes it.
+            // Every member has it, so the one of this process with the least to write takes it.
             None => {
-                let member = (0..file_sizes.len()).min_by_key(|member| file_sizes[*member]);
+                let own = 0..site::own_members(&tensor.device());
+                let member = own.min_by_key(|member| file_sizes[*member]);
                 (
                     0,
                     vec![(member.unwrap_or(0), 0..shape.first().copied().unwrap_or(1))],
@@ -300,19 +302,19 @@ impl Snapshot {
             }
         };
         let mut pieces = Vec::new();
-        for ((member, rows), read) in owners.iter().cloned().zip(readers) {
+        for ((member, rows), held) in owners.iter().cloned().zip(held) {
+            let file = format!("{group}-{member}");
+            if let Held::Elsewhere(claim) = &held {
+                self.claims.add(&file, key, claim.clone());
+            }
             file_sizes[member] += shape.iter().product::<usize>() / owners.len();
-            let read = Box::new(move || match read() {
+            let read = Box::new(move || match held.read() {
                 Ok(data) => Ok(
                     Box::new(data.convert_dtype(loaded_dtype(dtype)).into_bytes()) as PieceBytes,
                 ),
                 Err(error) => Err(error.reason().to_owned()),
             });
-            pieces.push(Piece {
-                file: format!("{group}-{member}"),
-                rows,
-                read,
-            });
+            pieces.push(Piece { file, rows, read });
         }
         self.draft.add_tensor(key, dtype, &shape, dim, pieces);
         Ok(())

@@ -2,6 +2,7 @@
 //! has fallen silent, and ends MPI with the program.
 
 use std::{
+    fmt,
     io::{self, Write},
     process,
     sync::{
@@ -33,6 +34,8 @@ const FAREWELL_KIND: usize = BEAT_KIND + 1;
 
 enum Errand {
     Send(usize, Lane, Arc<Vec<u8>>),
+    /// A rank is alive, but what it owes has not come in so many seconds.
+    GiveUp(usize, u32),
     /// The program has ended, and waits until this is dropped.
     Close(Sender<()>),
 }
@@ -47,6 +50,8 @@ pub(super) struct Place {
 /// The other threads' end of the courier.
 pub(super) struct Post {
     rank: usize,
+    /// In beats.
+    patience: u32,
     errands: Sender<Errand>,
     /// By rank and lane.
     inboxes: Vec<[Mutex<Receiver<Vec<u8>>>; Lane::ALL.len()]>,
@@ -54,13 +59,13 @@ pub(super) struct Post {
 
 impl Post {
     /// Starts MPI, which waits for all ranks.
-    pub fn open() -> Result<(Self, Place), String> {
+    pub fn open(patience: u32) -> Result<(Self, Place), String> {
         let (opened, is_open) = mpsc::channel();
         let run = move || {
             let Some((universe, _)) = mpi::initialize_with_threading(Threading::Funneled) else {
                 return;
             };
-            let (post, place, courier) = Courier::new(&universe.world());
+            let (post, place, courier) = Courier::new(&universe.world(), patience);
             let _ = opened.send((post, place));
             let program = courier.run();
             drop(universe);
@@ -101,14 +106,21 @@ impl Network for Post {
         let _ = self.errands.send(Errand::Send(to, lane, message));
     }
 
-    fn receive(&self, from: usize, lane: Lane) -> Vec<u8> {
+    fn receive(&self, from: usize, lane: Lane, is_due: bool) -> Vec<u8> {
         let inbox = self.inboxes[from][lane as usize].lock();
-        let message = inbox.unwrap_or_else(PoisonError::into_inner).recv();
-        message.unwrap_or_else(|_| {
-            loop {
-                thread::park();
+        let inbox = inbox.unwrap_or_else(PoisonError::into_inner);
+        let mut beats = 0;
+        loop {
+            match inbox.recv_timeout(BEAT) {
+                Ok(message) => return message,
+                Err(RecvTimeoutError::Timeout) => beats += u32::from(is_due),
+                // The process is ending.
+                Err(RecvTimeoutError::Disconnected) => thread::park(),
             }
-        })
+            if beats == self.patience {
+                let _ = self.errands.send(Errand::GiveUp(from, beats));
+            }
+        }
     }
 }
 
@@ -138,6 +150,12 @@ struct Peer {
     has_left: bool,
 }
 
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (rank {})", self.name, self.rank)
+    }
+}
+
 struct Courier {
     rank: usize,
     name: Arc<Vec<u8>>,
@@ -150,7 +168,7 @@ struct Courier {
 }
 
 impl Courier {
-    fn new(world: &SimpleCommunicator) -> (Post, Place, Self) {
+    fn new(world: &SimpleCommunicator, patience: u32) -> (Post, Place, Self) {
         let place = Place {
             rank: world.rank() as usize,
             ranks: world.size() as usize,
@@ -175,6 +193,7 @@ impl Courier {
         let (sender, errands) = mpsc::channel();
         let post = Post {
             rank: place.rank,
+            patience,
             errands: sender,
             inboxes,
         };
@@ -210,10 +229,14 @@ impl Courier {
             match self.errands.recv_timeout(nap) {
                 Ok(Errand::Send(..)) if self.has_left => {}
                 Ok(Errand::Send(to, lane, message)) => {
-                    let peer = &mut self.peers[to - usize::from(to > self.rank)];
-                    peer.wire.send(lane as usize, &message);
+                    let peer = self.index_of(to);
+                    self.peers[peer].wire.send(lane as usize, &message);
                     nap = SHORTEST_NAP;
                 }
+                Ok(Errand::GiveUp(rank, seconds)) => self.abort(&format!(
+                    "has waited for the work of {} for {seconds} seconds (BURN_SHARD_PATIENCE)",
+                    self.peers[self.index_of(rank)]
+                )),
                 Ok(Errand::Close(waiting)) => {
                     program = Some(waiting);
                     self.leave();
@@ -262,18 +285,22 @@ impl Courier {
         let peers = self.peers.iter();
         let lost = peers.filter(|peer| peer.silent_beats > BEATS_OF_SILENCE);
         if let Some(peer) = lost.min_by_key(|peer| peer.has_left) {
-            // Not through `log`: the process ends here, and may have no logger.
-            let _ = writeln!(
-                io::stderr(),
-                "error: {} (rank {}) has not heard from {} (rank {}) for {BEATS_OF_SILENCE} \
-                 seconds, and ends the job",
-                String::from_utf8_lossy(&self.name),
-                self.rank,
-                peer.name,
-                peer.rank,
-            );
-            SimpleCommunicator::world().abort(1);
+            self.abort(&format!(
+                "has not heard from {peer} for {BEATS_OF_SILENCE} seconds"
+            ));
         }
+    }
+
+    fn abort(&self, reason: &str) -> ! {
+        let (name, rank) = (String::from_utf8_lossy(&self.name), self.rank);
+        // Not through `log`: the process ends here, and may have no logger.
+        let line = format!("error: {name} (rank {rank}) {reason}, and ends the job\n");
+        let _ = io::stderr().write_all(line.as_bytes());
+        SimpleCommunicator::world().abort(1)
+    }
+
+    fn index_of(&self, rank: usize) -> usize {
+        rank - usize::from(rank > self.rank)
     }
 
     fn leave(&mut self) {

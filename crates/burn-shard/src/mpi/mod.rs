@@ -10,14 +10,18 @@ use std::{
     sync::atomic::{AtomicBool, Ordering::SeqCst},
 };
 
+use burn::backend::Flex;
 use burn_shard_backend::{Greeting, Hosts, launched_ranks};
+use burn_shard_kernels::MemberBackend;
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::Error;
 use courier::Post;
 
-/// Waits for all ranks. This one has so many members.
-pub(crate) fn join(members: usize) -> Result<Hosts, Error> {
+/// Waits for all ranks. It takes this one's members, or the reason for which it has none.
+pub(crate) fn join<B: MemberBackend>(
+    members: Result<&[B::Device], String>,
+) -> Result<Hosts, Error> {
     static HAS_JOINED: AtomicBool = AtomicBool::new(false);
     let refusal = |reason: String| Err(Error::Members(reason));
     if HAS_JOINED.swap(true, SeqCst) {
@@ -27,7 +31,7 @@ pub(crate) fn join(members: usize) -> Result<Hosts, Error> {
         Ok(build) => build,
         Err(error) => return refusal(format!("this program's file cannot be read: {error}")),
     };
-    let (post, place) = Post::open().map_err(Error::Members)?;
+    let (post, place) = Post::open(patience()?).map_err(Error::Members)?;
     if let Some((variable, ranks)) = launched_ranks().filter(|_| place.ranks == 1) {
         return refusal(format!(
             "{variable} says that there are {ranks} ranks, but MPI finds only this one: use the \
@@ -37,12 +41,28 @@ pub(crate) fn join(members: usize) -> Result<Hosts, Error> {
     if place.rank > 0 {
         leave_signals_to_rank_0();
     }
-    let greeting = Greeting {
-        name: place.name,
-        build,
-        members,
-    };
+    let greeting = Greeting::new::<B>(place.name, build, members);
     Hosts::meet(Box::new(post), greeting).map_err(|error| Error::Members(error.to_string()))
+}
+
+/// Meets the other ranks only to tell them why this one has no members, so that none waits for it.
+pub fn refuse(reason: String) -> Error {
+    let refusal = join::<Flex>(Err(reason)).err();
+    refusal.expect("a rank without members is refused")
+}
+
+/// The seconds for which a rank waits for the work of another that is alive.
+fn patience() -> Result<u32, Error> {
+    const VARIABLE: &str = "BURN_SHARD_PATIENCE";
+    let Some(text) = env::var_os(VARIABLE) else {
+        return Ok(30 * 60);
+    };
+    let seconds = text.to_str().and_then(|text| text.trim().parse().ok());
+    seconds.filter(|seconds| *seconds > 0).ok_or_else(|| {
+        Error::Members(format!(
+            "{VARIABLE} must be a whole number of seconds above 0, not {text:?}"
+        ))
+    })
 }
 
 /// A hash of this program's file.

@@ -11,7 +11,7 @@ use burn::{
     },
     tensor::{Bool, DType, Device, Int, TensorData},
 };
-use burn_shard_backend::{Generator, Pieces, Placement, Target};
+use burn_shard_backend::{Generator, Pieces, Placement, Source, Target};
 use burn_shard_kernels::{Kernel, Kernels, reference};
 
 use super::AnyTensor;
@@ -38,9 +38,23 @@ pub(crate) fn members(device: &Device) -> usize {
     bridge::find(device).map_or(1, |link| link.members.len())
 }
 
+/// How many of those are in this process.
+pub(crate) fn own_members(device: &Device) -> usize {
+    bridge::find(device).map_or(1, |link| link.own_members)
+}
+
 impl AnyTensor {
     /// Makes a tensor without autodiff. On a mesh it has a weight's placement.
-    pub fn upload(mut data: TensorData, device: &Device) -> Result<Self, Error> {
+    pub fn upload(data: TensorData, device: &Device) -> Result<Self, Error> {
+        Self::upload_from(data, None, device)
+    }
+
+    /// The same for data that was read from files, in which other hosts may find their own slices.
+    pub fn upload_from(
+        mut data: TensorData,
+        source: Option<Source>,
+        device: &Device,
+    ) -> Result<Self, Error> {
         let device = device.clone().without_autodiff();
         Self::check_dtype(data.dtype(), &device)?;
         if data.dtype().is_bool() {
@@ -48,7 +62,7 @@ impl AnyTensor {
             data = data.convert_dtype(device.settings().bool_dtype.into());
         }
         Ok(Self(match (bridge::find(&device), data.dtype()) {
-            (Some(link), _) => link.upload(data)?,
+            (Some(link), _) => link.upload(data, source)?,
             (None, DType::Bool(_)) => Dispatch::bool_from_data(data, device.as_dispatch()),
             (None, dtype) if dtype.is_float() => {
                 Dispatch::float_from_data(data, device.as_dispatch())

@@ -87,11 +87,20 @@ pub(super) fn input(
     dtype: DType,
     seed: u32,
 ) -> (CubeTensor, FlexTensor) {
+    let on_device = CubeBackend::float_from_data(numbers(shape, dtype, seed), device);
+    (on_device, on_host(shape, dtype, seed))
+}
+
+/// The second of those by itself.
+pub(super) fn on_host(shape: &[usize], dtype: DType, seed: u32) -> FlexTensor {
+    let data = numbers(shape, dtype, seed).convert_dtype(DType::F64);
+    Host::float_from_data(data, &FlexDevice)
+}
+
+fn numbers(shape: &[usize], dtype: DType, seed: u32) -> TensorData {
     let value = |index: usize| mix(mix(seed) ^ index as u32) as i32 as f32 / i32::MAX as f32;
     let values = (0..shape.iter().product()).map(value).collect();
-    let data = TensorData::new(values, shape.to_vec()).convert_dtype(dtype);
-    let host = Host::float_from_data(data.clone().convert_dtype(DType::F64), &FlexDevice);
-    (CubeBackend::float_from_data(data, device), host)
+    TensorData::new(values, shape.to_vec()).convert_dtype(dtype)
 }
 
 /// Allows a few roundings to the dtype of `got`, at the size of the largest element.

@@ -1,159 +1,166 @@
-//! NCCL's all-gather and reduce-scatter.
+//! NCCL's all-gather and reduce-scatter, and its sends and receives as one group of calls.
 //!
-//! Both take parts of one size, so each device first packs its tensors into a buffer. That is also a
-//! buffer that is new to the copying stream, which waits for no other.
+//! Each device first packs its tensors into a buffer, since the first two take parts of one size. That is
+//! also a buffer that is new to the copying stream, which waits for no other.
 
 use std::ffi::c_int;
 
-use burn_backend::{DType, ops::FloatTensorOps};
-use burn_cubecl::{CubeDevice, tensor::CubeTensor};
-use burn_flex::FlexTensor;
-use cudarc::driver::sys::CUstream;
+use burn_backend::TensorMetadata;
+use burn_cubecl::{CubeBackend, tensor::CubeTensor};
+use burn_ir::HandleKind;
 
 use super::{
-    copying_stream, index,
-    library::{BYTES, Communicator, FLOAT32, NCCL, Nccl, SUM, groups, succeeded},
-    packing::{buffer, in_a_row, room_for, view, write},
+    Group,
+    group::{Share, Site},
+    library::{BYTES, FLOAT32, Nccl, SUM},
+    packing::{Place, Row, buffer},
 };
-use crate::cube::{
-    cuda::{
-        guard::{self, FastPath, Host},
-        stream::{enqueue, flush},
-    },
-    fault,
-};
+use crate::{Collectives, Outgoing, Prepared, cube::inner};
 
-/// Whether NCCL serves these devices as a group. It takes no device twice.
-pub(in crate::cube) fn serve(devices: &[CubeDevice]) -> bool {
-    let Some(indices) = devices.iter().map(index).collect::<Option<Vec<_>>>() else {
-        return false;
-    };
-    let repeats = (0..indices.len()).any(|nth| indices[..nth].contains(&indices[nth]));
-    if repeats || indices.len() < 2 {
-        return false;
-    }
-    NCCL.as_ref().is_some_and(|nccl| {
-        guard::passes(&devices[0], FastPath::Collectives(indices.clone()), || {
-            nccl.connect(&indices)?;
-            check(devices)
+type Copies = Vec<HandleKind<CubeBackend>>;
+
+impl Collectives<CubeBackend> for Group {
+    fn all_gather(&self, tensors: Vec<Outgoing<CubeBackend>>) -> Option<Prepared<Copies>> {
+        let (rows, places) = self.lay_out(tensors.iter());
+        let part = rows.iter().map(Row::bytes).max()?;
+        let share = |input| Share {
+            input,
+            output_bytes: part * self.members,
+            call: move |nccl: &Nccl, at: Site| {
+                let own = at.communicator.handle();
+                // SAFETY: the input holds one part, and the output one for each member.
+                unsafe { (nccl.all_gather)(at.input, at.output, part, BYTES, own, at.stream) }
+            },
+        };
+        let inputs = self.pack(tensors.iter().zip(&places), |_| part);
+        let in_output = |(tensor, place): (&Outgoing<_>, Place)| place.after(tensor.sender * part);
+        let places: Vec<_> = tensors.iter().zip(places).map(in_output).collect();
+        self.prepare(inputs.into_iter().map(share).collect(), move |_, output| {
+            places.iter().map(|place| place.copy_in(output)).collect()
         })
-    })
-}
-
-/// Runs both on parts of unequal lengths, in buffers that CubeCL rounds up.
-fn check(devices: &[CubeDevice]) -> Result<(), String> {
-    let parts_of = |(sender, device): (usize, &CubeDevice)| -> (Vec<_>, Vec<_>) {
-        let seed = |part: usize| (sender * devices.len() + part) as u32;
-        let part = |part| guard::input(device, &[900 + 4 * part], DType::F32, seed(part));
-        (0..devices.len()).map(part).unzip()
-    };
-    let (parts, on_host): (Vec<_>, Vec<Vec<FlexTensor>>) =
-        devices.iter().enumerate().map(parts_of).unzip();
-    let no_memory = "a device has no memory for it";
-
-    for copies in all_gather(devices, &parts).ok_or(no_memory)? {
-        for (got, want) in copies.into_iter().zip(on_host.iter().flatten()) {
-            guard::compare(got, want.clone())?;
-        }
     }
-    let sums = reduce_scatter(&parts).ok_or(no_memory)?;
-    for (receiver, got) in sums.into_iter().enumerate() {
-        let terms = on_host.iter().map(|parts| parts[receiver].clone());
-        guard::compare(
-            got,
-            terms.reduce(Host::float_add).expect("there are devices"),
-        )?;
-    }
-    Ok(())
-}
 
-/// See [`MemberBackend::all_gather`](crate::MemberBackend::all_gather).
-pub(in crate::cube) fn all_gather(
-    devices: &[CubeDevice],
-    tensors: &[Vec<CubeTensor>],
-) -> Option<Vec<Vec<CubeTensor>>> {
-    let room = |own: &Vec<CubeTensor>| own.iter().map(room_for).sum();
-    let part: usize = tensors.iter().map(room).max()?;
-    let pack = |(device, own): (&CubeDevice, &Vec<CubeTensor>)| {
-        let packed = buffer(device, part);
-        for (start, tensor) in in_a_row(own, 0) {
-            write(&packed, start, tensor);
-        }
-        packed
-    };
-    let inputs: Vec<_> = devices.iter().zip(tensors).map(pack).collect();
-    let outputs = call(
-        &inputs,
-        part * devices.len(),
-        move |nccl, at, own, stream| {
-            // SAFETY: the input holds one part, and the output one for each device.
-            unsafe { (nccl.all_gather)(at[0], at[1], part, BYTES, own.handle(), stream) }
-        },
-    )?;
-    let unpack = |output: &CubeTensor| {
-        let senders = tensors.iter().enumerate();
-        let places = senders.flat_map(|(sender, own)| in_a_row(own, sender * part));
-        places
-            .map(|(start, like)| view(output, start, like))
-            .collect()
-    };
-    Some(outputs.iter().map(unpack).collect())
-}
-
-/// See [`MemberBackend::reduce_scatter`](crate::MemberBackend::reduce_scatter).
-pub(in crate::cube) fn reduce_scatter(slices: &[Vec<CubeTensor>]) -> Option<Vec<CubeTensor>> {
-    let part = slices[0].iter().map(room_for).max()?;
-    let pack = |own: &Vec<CubeTensor>| {
-        let packed = buffer(&own[0].device, part * own.len());
-        for (receiver, slice) in own.iter().enumerate() {
-            write(&packed, receiver * part, slice);
-        }
-        packed
-    };
-    let inputs: Vec<_> = slices.iter().map(pack).collect();
-    let len = part / size_of::<f32>();
-    let outputs = call(&inputs, part, move |nccl, at, own, stream| {
-        // SAFETY: the output holds one part, and the input one for each device.
-        unsafe { (nccl.reduce_scatter)(at[0], at[1], len, FLOAT32, SUM, own.handle(), stream) }
-    })?;
-    let sums = outputs.iter().zip(&slices[0]);
-    Some(sums.map(|(output, like)| view(output, 0, like)).collect())
-}
-
-/// Queues a collective on the device of each input, with the addresses of that and of a new output.
-/// CubeCL keeps both until the stream has done it.
-///
-/// `None` if any buffer has failed. CubeCL would skip that device, and the rest would wait for ever.
-fn call<F>(inputs: &[CubeTensor], output_bytes: usize, collective: F) -> Option<Vec<CubeTensor>>
-where
-    F: Fn(&Nccl, [u64; 2], Communicator, CUstream) -> c_int + Copy + Send + 'static,
-{
-    let nccl = NCCL.as_ref().expect("callers ask `serve`");
-    let indices = inputs.iter().map(|input| index(&input.device));
-    let indices: Vec<_> = indices.collect::<Option<_>>()?;
-    inputs.iter().try_for_each(fault::check).ok()?;
-    copying_stream().executes(|| {
-        let output = |input: &CubeTensor| buffer(&input.device, output_bytes);
-        let outputs: Vec<_> = inputs.iter().map(output).collect();
-        outputs.iter().try_for_each(fault::check).ok()?;
-
-        let groups = groups();
-        for ((input, output), &own) in inputs.iter().zip(&outputs).zip(&groups[&indices]) {
-            let handle = Some(&output.handle);
-            enqueue(
-                &output.client,
-                &[&input.handle],
-                handle,
-                move |stream, at| {
-                    let buffers = [at.inputs[0], at.output.expect("it has one")];
-                    succeeded(collective(nccl, buffers, own, stream))
+    fn reduce_scatter(&self, slices: Vec<Vec<CubeTensor>>) -> Option<Prepared<CubeTensor>> {
+        let mut rows = vec![Row::default(); self.members];
+        let place = |(row, slice): (&mut Row, &CubeTensor)| row.add(slice.shape(), slice.dtype);
+        let places: Vec<_> = rows.iter_mut().zip(&slices[0]).map(place).collect();
+        let part = rows.iter().map(Row::bytes).max()?;
+        let share = |own: &Vec<CubeTensor>| {
+            let input = buffer(&own[0].device, part * self.members);
+            for (receiver, (slice, place)) in own.iter().zip(&places).enumerate() {
+                place.clone().after(receiver * part).write(&input, slice);
+            }
+            Share {
+                input,
+                output_bytes: part,
+                call: move |nccl: &Nccl, at: Site| {
+                    let (len, own) = (part / size_of::<f32>(), at.communicator.handle());
+                    let reduce = nccl.reduce_scatter;
+                    // SAFETY: the output holds one part, and the input one for each member.
+                    unsafe { reduce(at.input, at.output, len, FLOAT32, SUM, own, at.stream) }
                 },
-            );
+            }
+        };
+        let shares = slices.iter().map(share).collect();
+        self.prepare(shares, move |member, output| places[member].view(output))
+    }
+
+    fn exchange(
+        &self,
+        tensors: Vec<(Outgoing<CubeBackend>, Vec<usize>)>,
+    ) -> Option<Prepared<Copies>> {
+        let outgoing = || tensors.iter().map(|(tensor, _)| tensor);
+        let (rows, places) = self.lay_out(outgoing());
+        let inputs = self.pack(outgoing().zip(&places), |member| rows[member].bytes());
+
+        let mut arriving = Vec::new();
+        let share = |(member, input)| {
+            let (mut sends, mut receives, mut row) = (Vec::new(), Vec::new(), Row::default());
+            for ((tensor, receivers), place) in tensors.iter().zip(&places) {
+                if tensor.sender == member {
+                    sends.extend(receivers.iter().map(|receiver| (*receiver, place.clone())));
+                }
+                if receivers.contains(&member) {
+                    receives.push((tensor.sender, row.add(tensor.shape.clone(), tensor.dtype)));
+                }
+            }
+            arriving.push(receives.clone());
+            Share {
+                input,
+                output_bytes: row.bytes(),
+                call: move |nccl: &Nccl, at: Site| send_and_receive(nccl, &at, &sends, &receives),
+            }
+        };
+        let shares = self.own.clone().zip(inputs).map(share).collect();
+        let first = self.own.start;
+        self.prepare(shares, move |member, output| {
+            let places = arriving[member - first].iter();
+            places.map(|(_, place)| place.copy_in(output)).collect()
+        })
+    }
+}
+
+impl Group {
+    /// Puts the tensors of each sender in a row. Gives those rows, and each tensor's place in its own.
+    fn lay_out<'a>(
+        &self,
+        tensors: impl Iterator<Item = &'a Outgoing<CubeBackend>>,
+    ) -> (Vec<Row>, Vec<Place>) {
+        let mut rows = vec![Row::default(); self.members];
+        let places = tensors.map(|t| rows[t.sender].add(t.shape.clone(), t.dtype));
+        let places = places.collect();
+        (rows, places)
+    }
+
+    /// A buffer for each member of this host, of so many bytes and with its tensors in their places.
+    fn pack<'a>(
+        &self,
+        tensors: impl Iterator<Item = (&'a Outgoing<CubeBackend>, &'a Place)>,
+        bytes: impl Fn(usize) -> usize,
+    ) -> Vec<CubeTensor> {
+        let own = self.devices.iter().zip(self.own.clone());
+        let buffers: Vec<_> = own.map(|(device, m)| buffer(device, bytes(m))).collect();
+        for (outgoing, place) in tensors {
+            if let Some(tensor) = &outgoing.tensor {
+                place.write(&buffers[outgoing.sender - self.own.start], inner(tensor));
+            }
         }
-        // Each call may block its thread until the others have been made.
-        for output in &outputs {
-            flush(&output.client);
+        buffers
+    }
+}
+
+/// Takes each peer with a place in the input, or in the output. Outside a group of calls, two devices
+/// that send to each other would wait for ever.
+fn send_and_receive(
+    nccl: &Nccl,
+    at: &Site,
+    sends: &[(usize, Place)],
+    receives: &[(usize, Place)],
+) -> c_int {
+    let halves = [
+        (nccl.send, at.input, sends),
+        (nccl.receive, at.output, receives),
+    ];
+    // SAFETY: each place lies within its buffer, and the group is always ended.
+    unsafe {
+        let mut statuses = vec![(nccl.group_start)()];
+        for (half, buffer, parts) in halves {
+            for (peer, place) in parts {
+                let (start, own) = (buffer + place.start as u64, at.communicator.handle());
+                statuses.push(half(
+                    start,
+                    place.bytes(),
+                    BYTES,
+                    *peer as c_int,
+                    own,
+                    at.stream,
+                ));
+            }
         }
-        Some(outputs)
-    })
+        statuses.push((nccl.group_end)());
+        statuses
+            .into_iter()
+            .find(|status| *status != 0)
+            .unwrap_or(0)
+    }
 }

@@ -22,7 +22,17 @@ type Handle = *mut c_void;
 /// `ncclSend` or `ncclRecv`: the buffer, its length and type, the peer, the communicator, the stream.
 pub(super) type Half = unsafe extern "C" fn(Buffer, usize, c_int, c_int, Handle, CUstream) -> c_int;
 
+/// `ncclUniqueId`, by which the members of several processes find each other.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct UniqueId(pub [u8; 128]);
+
 pub(super) struct Nccl {
+    get_unique_id: unsafe extern "C" fn(*mut UniqueId) -> c_int,
+    /// The communicator, the number of members, their id, this member.
+    init_rank: unsafe extern "C" fn(*mut Handle, c_int, UniqueId, c_int) -> c_int,
+    pub group_start: unsafe extern "C" fn() -> c_int,
+    pub group_end: unsafe extern "C" fn() -> c_int,
     init_all: unsafe extern "C" fn(*mut Handle, c_int, *const c_int) -> c_int,
     pub send: Half,
     pub receive: Half,
@@ -39,6 +49,10 @@ pub(super) static NCCL: LazyLock<Option<Nccl>> = LazyLock::new(|| {
     let load = |name: &str| unsafe {
         let library = Library::new(name).ok()?;
         Some(Nccl {
+            get_unique_id: *library.get("ncclGetUniqueId").ok()?,
+            init_rank: *library.get("ncclCommInitRank").ok()?,
+            group_start: *library.get("ncclGroupStart").ok()?,
+            group_end: *library.get("ncclGroupEnd").ok()?,
             init_all: *library.get("ncclCommInitAll").ok()?,
             send: *library.get("ncclSend").ok()?,
             receive: *library.get("ncclRecv").ok()?,
@@ -95,6 +109,27 @@ impl Nccl {
             handles.into_iter().map(communicator).collect(),
         );
         Ok(())
+    }
+
+    /// The id of a new group of several processes.
+    pub fn unique_id(&self) -> Result<UniqueId, String> {
+        let mut id = UniqueId([0; _]);
+        // SAFETY: it writes one id.
+        succeeded(unsafe { (self.get_unique_id)(&raw mut id) }).map(|()| id)
+    }
+
+    /// Makes the current device a member of such a group, and waits for the others.
+    pub fn join(
+        &self,
+        id: UniqueId,
+        member: usize,
+        members: usize,
+    ) -> Result<Communicator, String> {
+        let mut handle = ptr::null_mut();
+        // SAFETY: it writes one handle.
+        let status =
+            unsafe { (self.init_rank)(&raw mut handle, members as c_int, id, member as c_int) };
+        succeeded(status).map(|()| Communicator(handle.expose_provenance()))
     }
 }
 

@@ -6,13 +6,16 @@
 
 #![allow(unsafe_code, reason = "NCCL is a C library")]
 
-pub(in crate::cube) mod collectives;
+mod check;
+mod collectives;
 pub(in crate::cube) mod copies;
+mod group;
 mod library;
 mod packing;
 
 use burn_backend::StreamId;
 use burn_cubecl::CubeDevice;
+pub(in crate::cube) use group::Group;
 
 /// From the stream that computes to the one that copies. CubeCL folds ids into a pool of 128
 /// streams, and the ids next to a mesh's are likely to be other threads'.

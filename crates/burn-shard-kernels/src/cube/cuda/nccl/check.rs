@@ -1,0 +1,130 @@
+//! Holds a group's collectives against the CPU, on parts of unequal lengths in buffers that CubeCL
+//! rounds up.
+
+use std::ops::Range;
+
+use burn_backend::{DType, ops::FloatTensorOps};
+use burn_cubecl::{CubeBackend, tensor::CubeTensor};
+use burn_flex::FlexTensor;
+use burn_ir::HandleKind;
+
+use super::Group;
+use crate::{
+    Collectives, Outgoing, Peers, Prepared,
+    cube::{
+        cuda::guard::{self, Host},
+        unwrap,
+    },
+};
+
+/// A process that has all of so many members.
+pub(super) struct Alone(pub usize);
+
+impl Peers for Alone {
+    fn own(&self) -> Range<usize> {
+        0..self.0
+    }
+
+    fn members(&self) -> usize {
+        self.0
+    }
+
+    fn all(&self, own: bool) -> bool {
+        own
+    }
+
+    fn of_first(&self, own: Vec<u8>) -> Vec<u8> {
+        own
+    }
+}
+
+/// Numbers that any host can make.
+#[derive(Clone, Copy)]
+struct Sample {
+    sender: usize,
+    index: usize,
+}
+
+impl Sample {
+    fn shape(self) -> [usize; 1] {
+        [900 + 4 * (self.index % 8)]
+    }
+
+    fn seed(self) -> u32 {
+        ((self.sender << 16) + self.index) as u32
+    }
+
+    fn on_host(self) -> FlexTensor {
+        guard::on_host(&self.shape(), DType::F32, self.seed())
+    }
+
+    fn on_device(self, group: &Group) -> Option<CubeTensor> {
+        let device = group
+            .devices
+            .get(self.sender.checked_sub(group.own.start)?)?;
+        Some(guard::input(device, &self.shape(), DType::F32, self.seed()).0)
+    }
+
+    fn outgoing(self, group: &Group) -> Outgoing<CubeBackend> {
+        Outgoing {
+            sender: self.sender,
+            shape: self.shape().into(),
+            dtype: DType::F32,
+            tensor: self.on_device(group).map(HandleKind::Float),
+        }
+    }
+}
+
+/// Every host makes every call before it looks at a result, so that none waits for another in vain.
+pub(super) fn check(group: &Group, peers: &dyn Peers) -> Result<(), String> {
+    let members = group.members;
+    let of_two = |sender| [sender, sender + 1].map(|index| Sample { sender, index });
+    let samples = || (0..members).flat_map(of_two);
+
+    let outgoing = samples().map(|sample| sample.outgoing(group));
+    let gathered = begin(group.all_gather(outgoing.collect()), peers)?;
+
+    let slices_of = |sender| {
+        let slices = (0..members).map(|index| Sample { sender, index });
+        slices.filter_map(|slice| slice.on_device(group)).collect()
+    };
+    let slices = group.own.clone().map(slices_of).collect();
+    let sums = begin(group.reduce_scatter(slices), peers)?;
+
+    // One process has its devices copy in pairs instead.
+    let next = |sample: &Sample| (sample.sender + 1) % members;
+    let mut passed_on = Vec::new();
+    if members > group.devices.len() {
+        let outgoing = samples().map(|sample| (sample.outgoing(group), vec![next(&sample)]));
+        passed_on = begin(group.exchange(outgoing.collect()), peers)?;
+    }
+
+    for copies in gathered {
+        compare(copies, samples())?;
+    }
+    for (index, sum) in group.own.clone().zip(sums) {
+        let terms = (0..members).map(|sender| Sample { sender, index }.on_host());
+        guard::compare(
+            sum,
+            terms.reduce(Host::float_add).expect("there are members"),
+        )?;
+    }
+    for (member, copies) in group.own.clone().zip(passed_on) {
+        compare(copies, samples().filter(|sample| next(sample) == member))?;
+    }
+    Ok(())
+}
+
+fn begin<T>(prepared: Option<Prepared<T>>, peers: &dyn Peers) -> Result<Vec<T>, String> {
+    let all_are_ready = peers.all(prepared.is_some());
+    let begin = prepared.filter(|_| all_are_ready);
+    Ok(begin.ok_or("a device has no memory for it")?())
+}
+
+fn compare(
+    copies: Vec<HandleKind<CubeBackend>>,
+    samples: impl Iterator<Item = Sample>,
+) -> Result<(), String> {
+    let mut pairs = copies.into_iter().zip(samples);
+    pairs.try_for_each(|(copy, sample)| guard::compare(unwrap(copy).0, sample.on_host()))
+}
