@@ -109,3 +109,8 @@ def build(*arguments: str, wrapper: Path | None = None) -> dict[str, Path]:
     output = subprocess.run(cargo, cwd=HERE.parent, check=True, stdout=subprocess.PIPE).stdout
     messages = (json.loads(line) for line in output.splitlines())
     return {m["target"]["name"]: Path(m["executable"]) for m in messages if m.get("executable")}
+
+
+def with_mpi() -> Path:
+    """Build the command for several hosts."""
+    return build("build", "--release", "--workspace", "--features=burn-shard-cli/mpi")["burn-shard"]

@@ -86,6 +86,25 @@ fn a_linear_layer_has_the_programs_that_the_manual_shows() {
 }
 
 #[test]
+fn under_hybrid_sharding_a_weight_is_cast_mirrored_and_then_gathered_from_the_mirror() {
+    let mut planner = Planner::new(3);
+    planner.mirror_on([2, 1].into());
+    let op = matmul(float(&[5, 90]), float(&[90, 8]));
+    let signature = signature(&op, &[split(0, [2, 2, 1]), stored(0, [30; 3])]);
+    let weight = Planner::new(3).plan(signature.clone()).values[1].clone();
+    assert_eq!(
+        planner.mirroring(&weight, DType::BF16).to_string(),
+        "%0 = input              f32[90, 8] stored on dim 0 as [30, 30, 30]\n\
+         %1 = round %0           bf16[90, 8] stored on dim 0 as [30, 30, 30]\n\
+         %2 = exchange %1        bf16[90, 8] mirrored on hosts of [2, 1]\n\
+         return %2"
+    );
+    let mirror = &planner.plan(signature).values[1].layout;
+    let regions = [0, 1, 2].map(|member| mirror.region(member).unwrap().to_string());
+    assert_eq!(regions, ["[0..45]", "[45..90]", "[0..90]"]);
+}
+
+#[test]
 fn a_member_with_no_rows_gathers_nothing() {
     let op = matmul(float(&[2, 90]), float(&[90, 8]));
     assert_program(

@@ -26,6 +26,19 @@ fn edited(scratch: &Scratch, edit: impl FnOnce(&mut Tensors)) {
 }
 
 #[test]
+fn several_ranks_need_the_flag_and_the_flag_needs_the_feature() {
+    let scratch = Scratch::new();
+    let mut command = scratch.command(&format!("{RUN} @llama"));
+    let output = command.env("OMPI_COMM_WORLD_SIZE", "4").output().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(said.contains("one of 4 ranks"), "{said}");
+    scratch.refuses(&format!("{RUN} @llama --hybrid"), "it needs --mpi");
+    #[cfg(not(feature = "mpi"))]
+    scratch.refuses(&format!("{RUN} @llama --mpi"), "`--features mpi`");
+    assert!(!scratch.path("out").exists());
+}
+
+#[test]
 fn a_bad_model_is_refused() {
     let scratch = Scratch::new();
     for (key, value, cause) in [

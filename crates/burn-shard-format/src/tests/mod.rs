@@ -1,3 +1,4 @@
+mod delegates;
 mod faults;
 mod reading;
 mod weights;
