@@ -2,20 +2,22 @@
 
     python benches/controller.py
 
-It needs what hosts.py does. The model has the 80 layers of a Llama of 70B parameters, and so its ops,
-but is so narrow that they take next to no arithmetic. Each rank has one member and one row. A step's cost
-is the difference between a long run and a short one, in processor time, as the ranks may share cores.
+It needs what hosts.py does. The model has the 80 layers of a Llama of 70B parameters, and so its
+ops, but is so narrow that they take next to no arithmetic. Each rank has one member and one row.
+A step's cost is the difference between a long run and a short one, in processor time, as the ranks
+may share cores.
 """
 
 import argparse
 import contextlib
+import json
 import os
 import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
 
-from runs import HERE, finetune, with_mpi
+from runs import HERE, finetune, run, with_mpi
 
 SHAPE = {
     "vocab_size": 256,
@@ -75,15 +77,13 @@ def measure(binary: Path, model: str, ranks: int) -> None:
 
 
 def main() -> None:
-    from transformers import LlamaConfig, LlamaForCausalLM
-
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--binary", type=Path, help="in the place of a new build")
     binary = parser.parse_args().binary or with_mpi()
     with tempfile.TemporaryDirectory() as model:
-        LlamaForCausalLM(LlamaConfig(**SHAPE)).save_pretrained(model)
+        run(sys.executable, HERE / "llama_reference.py", "write", model, json.dumps(SHAPE))
         for ranks in (2, 4, 8):
             measure(binary, model, ranks)
 

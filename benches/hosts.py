@@ -2,8 +2,9 @@
 
     python benches/hosts.py [--turns N]
 
-It builds the release binary with the `mpi` feature first, and needs what tests/hosts/network.py does,
-and GNU time. The Python that runs it needs torch and transformers. The workload is that of compare.py.
+It builds the release binary with the `mpi` feature first, and needs GNU time and what
+tests/hosts/network.py does. The Python that runs it needs torch and transformers. The workload is
+that of compare.py.
 """
 
 import argparse

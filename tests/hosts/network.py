@@ -79,9 +79,9 @@ def main() -> int:
     parser.add_argument("command", nargs="+")
     args = parser.parse_args()
     if INSIDE not in os.environ:
-        isolation = "--map-root-user --net --mount --uts --pid --mount-proc --kill-child".split()
+        isolation = "--map-root-user --net --mount --uts --pid --mount-proc --kill-child"
         path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
-        again = ["unshare", *isolation, sys.executable, *sys.argv]
+        again = ["unshare", *isolation.split(), sys.executable, *sys.argv]
         return subprocess.call(again, env=os.environ | {INSIDE: "1", "PATH": path})
 
     hosts = [f"host{number}" for number in range(args.hosts)]

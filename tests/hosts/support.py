@@ -25,7 +25,7 @@ def arguments(out, flags="", case="plain-llama"):
 
 
 def on_hosts(arguments, members=(1, 1, 1), launchers=((BINARY,),) * 3):
-    """Takes for each host its number of CPU members or its devices, and what stands for the binary."""
+    """Takes each host's devices or number of CPU members, and what stands for its binary."""
     command = ["mpirun"]
     for own, launcher in zip(members, launchers, strict=False):
         command += ["-n", "1", *launcher, *arguments, "--mpi", "--devices", devices(own), ":"]
@@ -52,7 +52,7 @@ def results(out):
 
 
 def write_llama(folder, width, seed=0):
-    """A model of one layer, which is wider than the recorded ones. Gives the bytes of its weights."""
+    """A model of one layer, wider than the recorded ones. Gives the bytes of its weights."""
     config = json.loads((FOLDER / "llama/config.json").read_text())
     config |= {"hidden_size": width, "intermediate_size": width + 1, "num_hidden_layers": 1}
     queries, keys = (

@@ -28,7 +28,7 @@ class Traffic(Case):
         return [(now - then) / self.weights for now, then in zip(counters(), before, strict=True)]
 
     def sent_in_eval(self, flags="", members=(1, 1, 1)):
-        """The rows are one token long, so that little but weights travels. They fill four batches."""
+        """Four batches of rows of one token, so that little but weights travels."""
         data = self.folder / "rows.jsonl"
         data.write_text('{"input_ids": [1, 2]}\n' * 24)
         command = ["eval", "--model", str(self.model), "--data", str(data), "--batch-size", "6"]
@@ -40,7 +40,7 @@ class Traffic(Case):
         self.assertAlmostEqual(self.sent_in_eval() - shared, 2 / 3, delta=0.05)
 
     def test_a_weight_goes_to_a_host_once_for_all_its_members(self):
-        # A quarter of each weight in each of four passes, less the embedding, which stays where it is.
+        # A quarter of each weight in each of four passes. The embedding stays where it is.
         self.assertAlmostEqual(self.sent_in_eval(members=(1, 3)), 4 / 4, delta=0.15)
 
     def test_under_hybrid_sharding_it_goes_once_for_all_passes(self):
@@ -49,7 +49,8 @@ class Traffic(Case):
     def test_each_host_writes_and_reads_its_own_part_of_a_shared_checkpoint(self):
         flags = f"--model {self.model} --resume --steps"
         saves, loads = [], []
-        for self.out in (self.folder / "out", self.shared / "out"):
+        for folder in (self.folder, self.shared):
+            self.out = folder / "out"
             saves.append(self.traffic(on_hosts(arguments(self.out, f"{flags} 1")))[0])
             loads.append(self.traffic(on_hosts(arguments(self.out, f"{flags} 2")))[1])
             self.assert_has_bits_of_one_process(f"{flags} 2")
