@@ -1,5 +1,6 @@
 """Ranks that are refused, and ranks that are lost."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -12,9 +13,14 @@ from support import BINARY, FOLDER, Case, after, arguments, in_one_process, on_h
 DEADLINE = 30
 
 
-def rank_on(host):
-    listed = subprocess.check_output(["ip", "netns", "pids", host], text=True).split()
-    return next(int(p) for p in listed if Path(f"/proc/{p}/exe").resolve().samefile(BINARY))
+def ranks_on(*hosts):
+    found = []
+    for host in hosts:
+        for process in subprocess.check_output(["ip", "netns", "pids", host], text=True).split():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                if Path(f"/proc/{process}/exe").samefile(BINARY):
+                    found.append(int(process))
+    return found
 
 
 class Refusals(Case):
@@ -51,11 +57,12 @@ class Refusals(Case):
 
 
 class Faults(Case):
-    def interrupt(self, act):
+    def interrupt(self, act, **options):
         """Acts on a run that has a checkpoint. Gives its exit code and all that it said."""
         command = on_hosts(arguments(self.out, "--steps 100000 --save-every 1"))
+        options = {f"OMPI_MCA_{name}": str(value) for name, value in options.items()}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        with subprocess.Popen(command, text=True, **pipes) as job:
+        with subprocess.Popen(command, env=os.environ | options, text=True, **pipes) as job:
             try:
                 while not list(self.out.glob("checkpoints/step-*[0-9]")):
                     self.assertIsNone(job.poll(), "it has ended by itself")
@@ -72,26 +79,48 @@ class Faults(Case):
         self.assert_has_bits_of_one_process(flags)
 
     def test_a_killed_rank_ends_the_job_and_two_hosts_go_on(self):
-        code, said = self.interrupt(lambda _: os.kill(rank_on("host1"), signal.SIGKILL))
+        code, said = self.interrupt(lambda _: os.kill(*ranks_on("host1"), signal.SIGKILL))
         self.assertNotEqual(code, 0)
         self.assertRegex(said, "rank 1 .* on node host1")
         self.assert_resumes(lambda arguments: on_hosts(arguments, members=(1, 2)))
 
     def test_a_stopped_rank_ends_the_job_and_one_process_goes_on(self):
-        code, said = self.interrupt(lambda _: os.kill(rank_on("host2"), signal.SIGSTOP))
+        code, said = self.interrupt(lambda _: os.kill(*ranks_on("host2"), signal.SIGSTOP))
         self.assertNotEqual(code, 0)
         self.assertIn(f"has not heard from host2 (rank 2) for {DEADLINE} seconds", said)
         self.assert_resumes(in_one_process)
 
-    def test_a_rank_that_is_cut_off_ends_the_job(self):
-        def set_port(*state):
-            subprocess.run(["ip", "-netns", "switch", "link", "set", "host1", *state], check=True)
+    def cut_off(self, host):
+        port = ["ip", "-netns", "switch", "link", "set", host]
+        self.addCleanup(subprocess.run, [*port, "master", "switch"], check=True)
+        subprocess.run([*port, "nomaster"], check=True)
 
-        self.addCleanup(set_port, "master", "switch")
-        code, said = self.interrupt(lambda _: set_port("nomaster"))
-        self.assertNotEqual(code, 0)
+    def test_a_rank_that_is_cut_off_ends_with_all_others(self):
+        def act(job):
+            self.cut_off("host1")
+            deadline = time.monotonic() + 2 * DEADLINE
+            while ranks_on("host0", "host1", "host2"):
+                self.assertLess(time.monotonic(), deadline, "a rank lives on")
+                time.sleep(0.5)
+            # mpirun would wait for its own daemon on that host.
+            job.kill()
+
+        _, said = self.interrupt(act)
         self.assertIn(f"has not heard from host1 (rank 1) for {DEADLINE} seconds", said)
         self.assert_resumes(in_one_process)
+
+    def test_with_keepalives_mpirun_ends_too(self):
+        options = {"time": 5, "intvl": 1, "probes": 3}
+        options = {f"oob_tcp_keepalive_{name}": value for name, value in options.items()}
+        code, said = self.interrupt(lambda _: self.cut_off("host1"), **options)
+        self.assertNotEqual(code, 0)
+        self.assertRegex(said, "lost communication(?s:.*)on node host1")
+
+    def test_ctrl_c_saves_first_if_mpirun_waits_for_that(self):
+        _, said = self.interrupt(
+            lambda job: job.send_signal(signal.SIGINT), odls_base_sigkill_timeout=5
+        )
+        self.assertIn(f"stopped after step {len(results(self.out)[0])}, and saved", said)
 
     def test_a_rank_that_lives_but_does_no_work_ends_the_job(self):
         model = shutil.copytree(FOLDER / "llama", self.folder / "model")
