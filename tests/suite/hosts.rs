@@ -24,16 +24,26 @@ fn a_program_cannot_tell_them_from_one_process() {
 
     let again = Mesh::mpi([Device::flex()]).unwrap_err().to_string();
     assert!(again.contains("only one mesh"), "{again}");
-    a_bad_id_fails_its_op_and_the_mesh_goes_on(&hosts);
-    assert_eq!(edited_and_trained(&hosts), edited_and_trained(&alone));
-    for mesh in [&hosts, &alone] {
-        mesh.set_stress(Some(7)).unwrap();
+    let is_full = env::var_os("ALL_CASES").is_some();
+    edits_have_the_same_bits([&hosts, &alone]);
+    conformance::assert_same_bits([&hosts, &alone], is_full);
+
+    let hybrid = hosts.with_hybrid_sharding().unwrap();
+    edits_have_the_same_bits([&hybrid, &alone]);
+    if is_full {
+        conformance::assert_same_bits([&hybrid, &alone], false);
     }
-    assert_eq!(edited_and_trained(&hosts), edited_and_trained(&alone));
-    for mesh in [&hosts, &alone] {
-        mesh.set_stress(None).unwrap();
+}
+
+fn edits_have_the_same_bits(meshes: [&Mesh; 2]) {
+    a_bad_id_fails_its_op_and_the_mesh_goes_on(meshes[0]);
+    for stress in [Some(7), None] {
+        let [got, want] = meshes.map(|mesh| {
+            mesh.set_stress(stress).unwrap();
+            edited_and_trained(mesh)
+        });
+        assert_eq!(got, want);
     }
-    conformance::assert_same_bits([&hosts, &alone], env::var_os("ALL_CASES").is_some());
 }
 
 /// Only the last member has the bad id.
@@ -54,6 +64,8 @@ fn edited_and_trained(mesh: &Mesh) -> Named {
     device.seed(3);
     let mut model = mesh.shard(LinearConfig::new(11, 7).init(&device)).unwrap();
     let rows = Part::of("weight").slice(0, 4..10);
+    // Under hybrid sharding, the weight has a mirror when it is edited.
+    download(&model.forward(mesh.split(Tensor::<2>::ones([9, 11], &device)))).unwrap();
     model.write_param(rows.clone(), [[0.5; 7]; 6]).unwrap();
     model.freeze_part(rows.clone()).unwrap();
     let bias = ParamGroup::from_path("bias");

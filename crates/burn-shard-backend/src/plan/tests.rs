@@ -90,8 +90,8 @@ fn under_hybrid_sharding_a_weight_is_cast_mirrored_and_then_gathered_from_the_mi
     let mut planner = Planner::new(3);
     planner.mirror_on([2, 1].into());
     let op = matmul(float(&[5, 90]), float(&[90, 8]));
-    let signature = signature(&op, &[split(0, [2, 2, 1]), stored(0, [30; 3])]);
-    let weight = Planner::new(3).plan(signature.clone()).values[1].clone();
+    let signature = || signature(&op, &[split(0, [2, 2, 1]), stored(0, [30; 3])]);
+    let weight = Planner::new(3).plan(signature()).values[1].clone();
     assert_eq!(
         planner.mirroring(&weight, DType::BF16).to_string(),
         "%0 = input              f32[90, 8] stored on dim 0 as [30, 30, 30]\n\
@@ -99,7 +99,7 @@ fn under_hybrid_sharding_a_weight_is_cast_mirrored_and_then_gathered_from_the_mi
          %2 = exchange %1        bf16[90, 8] mirrored on hosts of [2, 1]\n\
          return %2"
     );
-    let mirror = &planner.plan(signature).values[1].layout;
+    let mirror = &planner.plan(signature()).values[1].layout;
     let regions = [0, 1, 2].map(|member| mirror.region(member).unwrap().to_string());
     assert_eq!(regions, ["[0..45]", "[45..90]", "[0..90]"]);
 }
