@@ -36,6 +36,9 @@ pub struct Outgoing<B: MemberBackend> {
 
 /// A collective that has its buffers. Calling it begins the transfers, and gives a result for each member
 /// of this host, which may only be read. Either every host must call its own, or none.
+///
+/// Begin all that are prepared before using any result. Work that waits for one result takes every buffer
+/// that exists by then for written.
 pub type Prepared<T> = Box<dyn FnOnce() -> Vec<T>>;
 
 /// Each method gives `None` if a tensor or a buffer has failed.

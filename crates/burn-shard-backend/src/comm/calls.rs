@@ -8,7 +8,7 @@
 
 use burn_backend::{DType, Shape};
 use burn_ir::HandleKind;
-use burn_shard_kernels::{Collectives, MemberBackend, Outgoing};
+use burn_shard_kernels::{Collectives, MemberBackend, Outgoing, Prepared};
 
 use super::{
     Request, Transfer,
@@ -39,8 +39,21 @@ pub(super) struct Call<'a, B: MemberBackend> {
     indices: Vec<usize>,
 }
 
-/// Begins a call that has its buffers, and gives a transfer for each of its requests.
-pub(super) type Begin<'a, B> = Box<dyn FnOnce() -> Vec<Transfer<B>> + 'a>;
+/// Begins a call that has its buffers. No kernel that reads what it brings runs yet.
+pub(super) type Begin<'a, B> = Box<dyn FnOnce() -> Begun<'a, B> + 'a>;
+
+/// Gives a transfer for each of the call's requests.
+type Begun<'a, B> = Box<dyn FnOnce() -> Vec<Transfer<B>> + 'a>;
+
+fn then<'a, B: MemberBackend, T: 'a>(
+    prepared: Prepared<T>,
+    transfers: impl FnOnce(Vec<T>) -> Vec<Transfer<B>> + 'a,
+) -> Begin<'a, B> {
+    Box::new(|| {
+        let results = prepared();
+        Box::new(|| transfers(results))
+    })
+}
 
 /// By request, and then by member.
 type Routes<B> = Vec<Vec<Option<Route<Shard<B>>>>>;
@@ -79,8 +92,8 @@ impl<'a, B: MemberBackend> Call<'a, B> {
     }
 
     /// Puts its transfers among those of the bucket.
-    pub fn fill(&self, bucket: &mut [Option<Transfer<B>>], own: Vec<Transfer<B>>) {
-        for (index, transfer) in self.indices.iter().zip(own) {
+    pub fn fill(&self, bucket: &mut [Option<Transfer<B>>], begun: Begun<'a, B>) {
+        for (index, transfer) in self.indices.iter().zip(begun()) {
             bucket[*index] = Some(transfer);
         }
     }
@@ -96,10 +109,10 @@ impl<'a, B: MemberBackend> Call<'a, B> {
         };
         let parts = self.requests.iter().flat_map(shards);
         let tensors = parts.map(|(request, part)| outgoing(request, &part, members));
-        let begin = collectives.all_gather(tensors.collect::<Option<_>>()?)?;
-        Some(Box::new(move || {
+        let prepared = collectives.all_gather(tensors.collect::<Option<_>>()?)?;
+        Some(then(prepared, move |results| {
             let mut routes = self.no_routes(members);
-            for (member, tensors) in members.own().iter().zip(begin()) {
+            for (member, tensors) in members.own().iter().zip(results) {
                 let mut copies = member.adopt_received(tensors).into_iter();
                 for (routes, request) in routes.iter_mut().zip(&self.requests) {
                     let copy = |sender| {
@@ -133,10 +146,10 @@ impl<'a, B: MemberBackend> Call<'a, B> {
             (0..members.count()).map(slice).collect::<Option<Vec<_>>>()
         };
         let slices = members.own_indices().map(slices_of);
-        let begin = collectives.reduce_scatter(slices.collect::<Option<_>>()?)?;
-        Some(Box::new(move || {
+        let prepared = collectives.reduce_scatter(slices.collect::<Option<_>>()?)?;
+        Some(then(prepared, move |results| {
             let mut routes = vec![None; members.count()];
-            for (member, sum) in members.own().iter().zip(begin()) {
+            for (member, sum) in members.own().iter().zip(results) {
                 let sum = member.adopt(HandleKind::Float(sum));
                 member.ledger.receive(sum.bytes() * (members.count() - 1));
                 routes[member.index] = Some(Route::Take(sum));
@@ -158,10 +171,10 @@ impl<'a, B: MemberBackend> Call<'a, B> {
                 tensors.push((outgoing(request, part, members)?, receivers.clone()));
             }
         }
-        let begin = collectives.exchange(tensors)?;
-        Some(Box::new(move || {
+        let prepared = collectives.exchange(tensors)?;
+        Some(then(prepared, move |results| {
             let mut routes = self.no_routes(members);
-            for (member, tensors) in members.own().iter().zip(begin()) {
+            for (member, tensors) in members.own().iter().zip(results) {
                 let copies = member.adopt_received(tensors);
                 member.ledger.receive(copies.iter().map(Shard::bytes).sum());
                 let mut copies = copies.into_iter();

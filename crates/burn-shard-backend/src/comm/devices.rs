@@ -86,8 +86,10 @@ impl<B: MemberBackend> OnHosts<B> {
             return None;
         }
         let mut transfers = vec![None; requests.len()];
-        for (call, begin) in calls.iter().zip(prepared?) {
-            call.fill(&mut transfers, begin());
+        // All begin before any result is used.
+        let begun: Vec<_> = prepared?.into_iter().map(|begin| begin()).collect();
+        for (call, begun) in calls.iter().zip(begun) {
+            call.fill(&mut transfers, begun);
         }
         transfers.into_iter().collect()
     }
