@@ -40,7 +40,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use error::{Cause, Description, Error};
 pub use host::{Piece, Pieces};
-pub use hosts::{Claim, Greeting, Hosts, Lane, Network, Source, launched_ranks, serve};
+pub use hosts::{Claim, Greeting, Hosts, Lane, Message, Network, Source, launched_ranks, serve};
 pub use ledger::{MemberReport, Report};
 pub use partition::Partition;
 pub use placement::{Placement, Target, tokens_of_busiest, weight_placement};

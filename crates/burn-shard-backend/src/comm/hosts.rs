@@ -10,56 +10,20 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use burn_backend::TensorData;
-use burn_ir::HandleKind;
 use burn_shard_kernels::MemberBackend;
-use serde::{Deserialize, Serialize};
 
-use super::{Arrival, Communicator, Request, devices, memory, route::Part};
+use super::{
+    Arrival, Communicator, Request, devices, memory,
+    parcel::{self, Packed, Parcel},
+    route::Part,
+};
 use crate::{
     error::{Cause, Error},
-    host,
-    hosts::{Hosts, Lane},
+    hosts::Hosts,
     lock,
-    member::{Member, Shard},
+    member::Shard,
     members::Members,
 };
-
-/// What one host sends another in a collective: its parts, or why it has none.
-type Parcel = Result<Vec<Packed>, String>;
-
-/// A part on its way. The layout of a joined tensor follows that of its parts, and decides the order
-/// of later sums, so a transposed part arrives transposed.
-#[derive(Serialize, Deserialize)]
-struct Packed {
-    data: TensorData,
-    is_transposed: bool,
-}
-
-impl Packed {
-    fn new<B: MemberBackend>(shard: Shard<B>) -> Result<Self, Cause> {
-        let (member, tensor) = (shard.member(), shard.into_tensor());
-        let (tensor, is_transposed) = match tensor {
-            HandleKind::Float(float) if B::take_apart(tensor.clone()).1.is_transposed() => {
-                (HandleKind::Float(B::float_transpose(float)), true)
-            }
-            tensor => (tensor, false),
-        };
-        Ok(Self {
-            data: host::download::<B>(tensor, member)?,
-            is_transposed,
-        })
-    }
-
-    /// It becomes a shard of its sender, whose ledger on this host nobody reads.
-    fn unpack<B: MemberBackend>(self, sender: &Member<B>) -> Shard<B> {
-        let shard = sender.upload(self.data);
-        if !self.is_transposed {
-            return shard;
-        }
-        sender.adopt(HandleKind::Float(B::float_transpose(shard.into_float())))
-    }
-}
 
 #[derive(Clone)]
 pub(super) struct BetweenHosts {
@@ -83,8 +47,7 @@ impl BetweenHosts {
             let mut parts = request.needs(self.hosts.members_of(rank));
             parts.retain(|part| own.contains(&part.member));
             if !parts.is_empty() {
-                let message = (request.number, pack(&parts));
-                self.hosts.send(rank, Lane::Shards, &message);
+                parcel::send(&self.hosts, rank, request.number, pack(&parts));
             }
         }
     }
@@ -119,7 +82,7 @@ impl BetweenHosts {
             if let Some(parcel) = early.remove(&(from, number)) {
                 return parcel;
             }
-            let (number, parcel) = self.hosts.receive(from, Lane::Shards);
+            let (number, parcel) = parcel::receive(&self.hosts, from);
             early.insert((from, number), parcel);
         }
     }

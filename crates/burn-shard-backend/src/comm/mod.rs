@@ -4,6 +4,7 @@ mod calls;
 mod devices;
 mod hosts;
 mod memory;
+mod parcel;
 mod route;
 
 use std::sync::Arc;

@@ -23,7 +23,7 @@ use burn_shard_kernels::Peers;
 pub(crate) use command::Command;
 pub use command::serve;
 pub use greeting::Greeting;
-pub use network::{Lane, Network, launched_ranks};
+pub use network::{Lane, Message, Network, launched_ranks};
 pub(crate) use offer::Offer;
 pub use pieces::Claim;
 pub(crate) use pieces::Snapshots;
@@ -165,6 +165,15 @@ impl Hosts {
         self.network.send(to, lane, encode(message));
     }
 
+    /// For large tensors, which encoding and decoding would each copy.
+    pub(crate) fn send_bytes(&self, to: usize, lane: Lane, bytes: Message) {
+        self.network.send(to, lane, bytes);
+    }
+
+    pub(crate) fn receive_bytes(&self, from: usize, lane: Lane) -> Vec<u8> {
+        self.network.receive(from, lane, true)
+    }
+
     fn broadcast(&self, lane: Lane, message: &impl Serialize) {
         let message = encode(message);
         for rank in self.others() {
@@ -174,7 +183,7 @@ impl Hosts {
 
     /// Waits for a message that is due.
     pub(crate) fn receive<T: DeserializeOwned>(&self, from: usize, lane: Lane) -> T {
-        decode(&self.network.receive(from, lane, true))
+        decode(&self.receive_bytes(from, lane))
     }
 
     /// Waits for whatever the user's program does next, which may take any time.
@@ -216,6 +225,6 @@ fn decode<T: DeserializeOwned>(message: &[u8]) -> T {
     rmp_serde::from_slice(message).expect("all hosts run one build")
 }
 
-fn encode(message: &impl Serialize) -> Arc<Vec<u8>> {
+fn encode(message: &impl Serialize) -> Message {
     Arc::new(rmp_serde::to_vec(message).expect("a message is plain data"))
 }

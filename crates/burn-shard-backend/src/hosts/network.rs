@@ -1,4 +1,7 @@
-use std::{env, sync::Arc};
+use std::{env, ops::Deref, sync::Arc};
+
+/// Bytes that stay where they are until they have been sent.
+pub type Message = Arc<dyn Deref<Target = [u8]> + Send + Sync>;
 
 /// If a launcher has started several ranks of this program, the variable that says so, and how many.
 pub fn launched_ranks() -> Option<(&'static str, usize)> {
@@ -21,7 +24,7 @@ pub trait Network: Send + Sync {
     fn ranks(&self) -> usize;
 
     /// Queues a message, and does not wait for it to leave.
-    fn send(&self, to: usize, lane: Lane, message: Arc<Vec<u8>>);
+    fn send(&self, to: usize, lane: Lane, message: Message);
 
     /// Waits for the next message that a rank has sent on a lane. If one that `is_due` does not come, the
     /// rank counts as lost.

@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use burn_shard_backend::{Lane, Network};
+use burn_shard_backend::{Lane, Message, Network};
 use mpi::{Threading, topology::SimpleCommunicator, traits::Communicator};
 
 use super::wire::{Received, Wire};
@@ -33,7 +33,7 @@ const BEAT_KIND: usize = Lane::ALL.len();
 const FAREWELL_KIND: usize = BEAT_KIND + 1;
 
 enum Errand {
-    Send(usize, Lane, Arc<Vec<u8>>),
+    Send(usize, Lane, Message),
     /// A rank is alive, but what it owes has not come in so many seconds.
     GiveUp(usize, u32),
     /// The program has ended, and waits until this is dropped.
@@ -101,7 +101,7 @@ impl Network for Post {
         self.inboxes.len()
     }
 
-    fn send(&self, to: usize, lane: Lane, message: Arc<Vec<u8>>) {
+    fn send(&self, to: usize, lane: Lane, message: Message) {
         // Without a courier, the process is ending.
         let _ = self.errands.send(Errand::Send(to, lane, message));
     }
@@ -158,7 +158,7 @@ impl fmt::Display for Peer {
 
 struct Courier {
     rank: usize,
-    name: Arc<Vec<u8>>,
+    name: Message,
     errands: Receiver<Errand>,
     /// All ranks but this one.
     peers: Vec<Peer>,
@@ -230,7 +230,7 @@ impl Courier {
                 Ok(Errand::Send(..)) if self.has_left => {}
                 Ok(Errand::Send(to, lane, message)) => {
                     let peer = self.index_of(to);
-                    self.peers[peer].wire.send(lane as usize, &message);
+                    self.peers[peer].wire.send(lane as usize, message);
                     nap = SHORTEST_NAP;
                 }
                 Ok(Errand::GiveUp(rank, seconds)) => self.abort(&format!(
@@ -277,7 +277,7 @@ impl Courier {
         self.next_beat = Instant::now() + BEAT;
         for peer in &mut self.peers {
             if !self.has_left {
-                peer.wire.send(BEAT_KIND, &self.name);
+                peer.wire.send(BEAT_KIND, self.name.clone());
             }
             peer.silent_beats += 1;
         }
@@ -307,7 +307,7 @@ impl Courier {
         if !self.has_left {
             self.has_left = true;
             for peer in &mut self.peers {
-                peer.wire.send(FAREWELL_KIND, &Arc::default());
+                peer.wire.send(FAREWELL_KIND, Arc::new(Vec::new()));
             }
         }
     }

@@ -4,8 +4,9 @@
 
 #![expect(unsafe_code, reason = "MPI is a C library")]
 
-use std::{collections::VecDeque, mem, ptr, sync::Arc};
+use std::{collections::VecDeque, mem, ptr};
 
+use burn_shard_backend::Message;
 use mpi::{
     ffi::{self, MPI_Request},
     topology::SimpleCommunicator,
@@ -18,7 +19,7 @@ const CHUNK_BYTES: usize = 4 << 20;
 /// The messages that are on their way to and from one other rank. They keep their order.
 pub(super) struct Wire {
     peer: i32,
-    leaving: VecDeque<(MPI_Request, Arc<Vec<u8>>)>,
+    leaving: VecDeque<(MPI_Request, Message)>,
     /// The chunk that is being written behind the end of `message`.
     arriving: Option<Chunk>,
     message: Vec<u8>,
@@ -47,7 +48,7 @@ impl Wire {
         }
     }
 
-    pub fn send(&mut self, kind: usize, message: &Arc<Vec<u8>>) {
+    pub fn send(&mut self, kind: usize, message: Message) {
         let last = message.len().saturating_sub(1) / CHUNK_BYTES;
         for index in 0..=last {
             let chunk = &message[index * CHUNK_BYTES..message.len().min((index + 1) * CHUNK_BYTES)];
