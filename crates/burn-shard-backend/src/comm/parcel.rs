@@ -1,6 +1,6 @@
 //! What one host sends another in a collective.
 
-use std::sync::Arc;
+use std::{hint, sync::Arc};
 
 use burn_backend::{Bytes, DType, Shape, TensorData};
 use burn_ir::HandleKind;
@@ -39,6 +39,8 @@ impl Packed {
             tensor => (tensor, false),
         };
         let (bytes, shape, dtype) = host::download::<B>(tensor, member)?.into_parts();
+        // A GPU's bytes are read when they are first looked at, which must not be left to MPI's thread.
+        hint::black_box(&*bytes);
         Ok(Self {
             shape,
             dtype,
