@@ -55,7 +55,12 @@ fn a_bad_id_fails_its_op_and_the_mesh_goes_on(mesh: &Mesh) {
     let ids = mesh.split(Tensor::<2, Int>::from_data(ids, &device));
     let table = mesh.shard(burn::module::Param::from_tensor(noise([40, 3], 0, &device)));
     let error = download(&embedding(table.unwrap().val(), ids).sum()).unwrap_err();
-    assert!(error.to_string().contains("id 99 is outside"), "{error}");
+    // Burn's fusion sends an embedding as a `select`.
+    let cause = match cfg!(feature = "fusion") {
+        true => "index 99 out of bounds",
+        false => "id 99 is outside",
+    };
+    assert!(error.to_string().contains(cause), "{error}");
 }
 
 /// The weights after edits by name and two steps on random rows.
