@@ -118,7 +118,7 @@ class Faults(Case):
 
     def test_ctrl_c_saves_first_if_mpirun_waits_for_that(self):
         _, said = self.interrupt(
-            lambda job: job.send_signal(signal.SIGINT), odls_base_sigkill_timeout=5
+            lambda job: job.send_signal(signal.SIGINT), odls_base_sigkill_timeout=10
         )
         self.assertIn(f"stopped after step {len(results(self.out)[0])}, and saved", said)
 

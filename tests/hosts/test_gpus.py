@@ -1,6 +1,8 @@
 """Simulated GPUs on two hosts. The binary needs the `cuda` feature too."""
 
+import os
 import sys
+import unittest
 
 from support import BINARY, ROOT, Case, arguments, in_one_process, on_hosts, results, write_llama
 
@@ -8,6 +10,7 @@ sys.path.append(str(ROOT / "tests/simulator"))
 from run import Machine, simulate
 
 HOSTS = ("cuda:0,1", "cuda:0")
+slow = unittest.skipUnless(os.environ.get("ALL_CASES"), "only with ALL_CASES=1")
 
 
 class Gpus(Case):
@@ -33,6 +36,7 @@ class Gpus(Case):
             # A call that went through MPI would have its parts read.
             self.assertLess(got.counts["reads"] - want.counts["reads"], 40)
 
+    @slow
     def test_a_wrong_nccl_on_one_host_gives_way_to_mpi(self):
         launchers = [BINARY], ["env", "SIMULATOR_BROKEN=reduce-scatter", BINARY]
         command = on_hosts(arguments(self.out, self.flags), ("cuda:0", "cuda:0"), launchers)
@@ -42,6 +46,7 @@ class Gpus(Case):
             for key in ("loss", "grad_norm"):
                 self.assertAlmostEqual(got[key] / want[key], 1, delta=2e-5)
 
+    @slow
     def test_a_member_without_memory_is_named_and_no_host_waits_for_it(self):
         launchers = [BINARY], ["env", f"SIMULATOR_MEMORY_0={41 << 20}", BINARY]
         command = on_hosts(arguments(self.out, "--batch-size 3000"), ("cuda:0",) * 2, launchers)

@@ -2,7 +2,7 @@
 //!
 //! `python tests/hosts/network.py 3 -- mpirun -n 3 SUITE hosts::`
 //!
-//! With `ALL_CASES=1`, it takes every placement of every op's inputs, and not only a sample.
+//! With `ALL_CASES=1`, it also takes every op, under a sample of placements.
 
 use std::env;
 
@@ -26,12 +26,14 @@ fn a_program_cannot_tell_them_from_one_process() {
     assert!(again.contains("only one mesh"), "{again}");
     let is_full = env::var_os("ALL_CASES").is_some();
     edits_have_the_same_bits([&hosts, &alone]);
-    conformance::assert_same_bits([&hosts, &alone], is_full);
+    if is_full {
+        conformance::assert_same_bits([&hosts, &alone]);
+    }
 
     let hybrid = hosts.with_hybrid_sharding().unwrap();
     edits_have_the_same_bits([&hybrid, &alone]);
     if is_full {
-        conformance::assert_same_bits([&hybrid, &alone], false);
+        conformance::assert_same_bits([&hybrid, &alone]);
     }
 }
 

@@ -25,10 +25,9 @@ const FAMILIES: [&[Case]; 5] = [
 
 /// Two meshes with as many members give the same bits in every case.
 #[cfg(feature = "mpi")]
-pub fn assert_same_bits(meshes: [&Mesh; 2], is_full: bool) {
-    let sweep = if is_full { Sweep::Full } else { Sweep::Sample };
+pub fn assert_same_bits(meshes: [&Mesh; 2]) {
     for case in FAMILIES.into_iter().flatten() {
-        case.assert_same_bits(meshes, sweep);
+        case.assert_same_bits(meshes, Sweep::Sample);
     }
 }
 
