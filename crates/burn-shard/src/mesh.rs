@@ -84,7 +84,7 @@ impl Mesh {
 
     /// Shards weights within each host and replicates them between hosts, for slow links. A weight then
     /// crosses the network once after each update, and not at each use. Gradients and optimizer state
-    /// stay sharded over all members, and no result changes by a bit.
+    /// stay sharded over all members. Results are the same up to rounding.
     ///
     /// Call it before the mesh has any tensor. On one host it changes nothing.
     pub fn with_hybrid_sharding(self) -> Result<Self, Error> {

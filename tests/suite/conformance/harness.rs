@@ -174,14 +174,18 @@ pub fn sweep(cases: &[Case], devices: &[Device], second_reference: Option<Device
     let counts = if sweep == Sweep::Full { 1..=5 } else { 3..=3 };
     let mesh = |count| Mesh::new(devices.iter().cycle().take(count).cloned()).unwrap();
     let meshes: Vec<_> = counts.map(mesh).collect();
+    sweep_on(cases, &meshes, second_reference, sweep);
+}
 
+/// The same on meshes that exist, whose first member is the reference.
+pub fn sweep_on(cases: &[Case], meshes: &[Mesh], second_reference: Option<Device>, sweep: Sweep) {
     for case in cases {
-        for plain in case.devices(devices[0].clone()) {
+        for plain in case.devices(meshes[0].members()[0].clone()) {
             let (shapes, want) = case.run(&plain, None);
             assert!(!want.is_empty(), "{} checks nothing", case.name);
             let second = (second_reference.clone())
                 .map(|device| case.run(&device.with_autodiff_context_from(&plain), None).1);
-            for mesh in &meshes {
+            for mesh in meshes {
                 let device = mesh.device().with_autodiff_context_from(&plain);
                 for placements in choices(&shapes, mesh.members().len(), sweep) {
                     let (_, got) = case.run(&device, Some((mesh, &placements)));

@@ -31,6 +31,15 @@ pub fn assert_same_bits(meshes: [&Mesh; 2]) {
     }
 }
 
+/// A mesh gives a plain device's results in every case.
+#[cfg(feature = "mpi")]
+pub fn assert_conforms(mesh: Mesh) {
+    let meshes = [mesh];
+    for cases in FAMILIES {
+        harness::sweep_on(cases, &meshes, None, Sweep::Sample);
+    }
+}
+
 macro_rules! on_devices {
     ($module:ident, $devices:expr, $second:expr, $sweep:expr) => {
         mod $module {

@@ -1,5 +1,5 @@
 //! The programs of [hybrid sharding](crate::engine::mirrors). An op is planned as ever, and then takes
-//! the mirrors of the weights that it would gather, so its result has the same bits.
+//! the mirrors of the weights that it would gather, so no placement and no order of a sum changes.
 
 use std::sync::Arc;
 
