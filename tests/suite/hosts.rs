@@ -32,7 +32,8 @@ fn a_program_cannot_tell_them_from_one_process() {
 
     let hybrid = hosts.with_hybrid_sharding().unwrap();
     edits_have_the_same_bits([&hybrid, &alone]);
-    if is_full {
+    // Under Burn's fusion, a mesh gets some ops as approximations, which a plain Flex device does not.
+    if is_full && !cfg!(feature = "fusion") {
         // Not the bits: a gather from a mirror can round a tiny product otherwise.
         conformance::assert_conforms(hybrid);
     }
