@@ -59,6 +59,7 @@ pub fn call<B: Kernels>(
     let causal = Causal {
         scale: 1.0 / (head_width as f64).sqrt(),
         offset: 0,
+        reach: None,
     };
     let step = AdamWStep {
         lr: 1e-2,

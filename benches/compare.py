@@ -1,4 +1,4 @@
-"""Measure burn-shard on the CPU beside PyTorch's FSDP2 and DCP, and beside itself.
+"""Measure burn-shard on the CPU beside itself, and its checkpoints beside PyTorch's DCP.
 
     python benches/compare.py [PART...]
 
@@ -38,13 +38,6 @@ class Comparison:
     @functools.cached_property
     def fsdp2(self) -> dict[str, Any]:
         return peer(self.model, ROWS, TOKENS, self.steps, "--engine fsdp2 --ranks 2")
-
-    def step(self) -> None:
-        fsdp2 = Step(self.fsdp2["step_seconds"], self.fsdp2["train_peak_rss_mib"])
-        print(f"FSDP2 on two ranks: {fsdp2}")
-        print(f"  beside FSDP2: {self.two_members.over(fsdp2)}")
-        single = peer(self.model, ROWS, TOKENS, self.steps, "--engine single --no-save")
-        print(f"unsharded PyTorch: {Step(single['step_seconds'], single['train_peak_rss_mib'])}")
 
     def overhead(self) -> None:
         """The differences are smaller than a shared machine's drift, so the runs take turns."""
@@ -97,7 +90,7 @@ class Comparison:
 
     def methods(self) -> None:
         base = self.two_members
-        for flags in ("--perturb fgm", "--lora-rank 8", "--shard optimizer", "--precision bf16"):
+        for flags in ("--perturb fgm", "--lora-rank 8", "--shard optimizer"):
             print(f"  beside a full step: {self.ours(f'--devices cpu:2 {flags}').over(base)}")
 
     def recompute(self) -> None:
@@ -133,7 +126,7 @@ class Comparison:
 
 
 def main() -> None:
-    parts = ["step", "overhead", "lstm", "planning", "rows", "collectives"]
+    parts = ["overhead", "lstm", "planning", "rows", "collectives"]
     parts += ["scaling", "methods", "recompute", "checkpoint"]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter

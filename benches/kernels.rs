@@ -7,7 +7,7 @@ use burn_shard_kernels::{Kernel, KernelKind, Kernels, reference};
 use divan::{Bencher, counter::BytesCount};
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: burn_shard_cli::TensorHeap = burn_shard_cli::TensorHeap::new();
 
 const SMOLLM2: calls::Sizes = calls::Sizes {
     rows: 4,

@@ -82,11 +82,16 @@ def finetune(
     flags: str,
     watch: Watch | None = None,
     launcher: Sequence[object] = (),
+    lengths: Sequence[int] = (),
 ) -> Step:
-    """Train as the peers do: on random tokens, with as many inputs a row, and with no clip."""
+    """Train as the peers do: on random tokens, with as many inputs a row, and with no clip.
+
+    `lengths` has each row's number of inputs, if they differ.
+    """
     with tempfile.TemporaryDirectory() as folder:
         data, out, draws = Path(folder, "rows.jsonl"), Path(folder, "out"), random.Random(0)
-        ids = ([draws.randrange(256) for _ in range(tokens + 1)] for _ in range(rows * steps))
+        lengths = lengths or [tokens] * (rows * steps)
+        ids = ([draws.randrange(256) for _ in range(length + 1)] for length in lengths)
         data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in ids))
         paths = ["--model", model, "--data", data, "--out", out]
         sizes = ["--batch-size", rows, "--steps", steps, "--lr", "1e-4", "--clip", 0]

@@ -7,6 +7,7 @@ mod calls;
 #[cfg(feature = "cuda")]
 mod errors;
 mod long_rows;
+mod peak;
 mod planning;
 #[cfg(feature = "cuda")]
 mod profile;
@@ -18,11 +19,11 @@ mod small_ops;
 use std::{env, error::Error, process::ExitCode};
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: burn_shard_cli::TensorHeap = burn_shard_cli::TensorHeap::new();
 
 const USAGE: &str =
     "usage: measure burn-shard ARGUMENT... | saves MODEL RUN | enlarge CHECKPOINT RUN | small-ops
-| planning MEMBERS | long-rows MODEL ROWS MEMBERS
+| peak | planning MEMBERS | long-rows MODEL ROWS MEMBERS
 with the cuda feature: errors SIZES | rates SIZES | profile MODEL DATA RUN ROWS
 SIZES is ROWS,TOKENS,WIDTH,INNER_WIDTH,HEADS,KV_HEADS,CLASSES";
 
@@ -35,6 +36,7 @@ fn main() -> Outcome<ExitCode> {
         ["saves", model, run] => println!("{}", saves::time(model, run)?),
         ["enlarge", checkpoint, run] => println!("{}", saves::enlarge(checkpoint, run)?),
         ["small-ops"] => println!("{}", small_ops::time()?),
+        ["peak"] => println!("{}", peak::rate()?),
         ["planning", members] => println!("{}", planning::time(members.parse()?)?),
         ["long-rows", model, rows, members] => {
             println!(

@@ -97,6 +97,10 @@ class OnThreeGpus(Case):
             self.assertIn("__nv_bfloat16", run.source)
             self.assertNotIn("atom.", run.source, "an atomic sum has other bits in every run")
 
+    def test_packed_rows_keep_their_losses_in_flash_attention(self):
+        run = self.train(3, "bf16", flags="--pack")
+        self.assertEqual((run.kernels, run.warnings), (FAST, []))
+
 
 class Offloaded(Case):
     def assert_same_bits(self, got, want):

@@ -45,6 +45,18 @@ impl<B: MemberBackend> Member<B> {
                     product.out.dtype,
                 ))]
             }
+            // A GPU would rather see these as vectors, further down.
+            OperationIr::BaseFloat(BaseOperationIr::Cast(cast)) if B::SYNCHRONOUS => {
+                let input = floats(inputs).remove(0);
+                vec![HandleKind::Float(B::member_cast(input, cast.out.dtype))]
+            }
+            OperationIr::NumericFloat(DType::BF16, NumericOperationIr::Add(_))
+                if B::SYNCHRONOUS =>
+            {
+                let mut inputs = floats(inputs);
+                let sum = B::member_add(inputs.remove(0), inputs.remove(0));
+                vec![HandleKind::Float(sum)]
+            }
             OperationIr::Module(ModuleOperationIr::EmbeddingBackward(_)) => {
                 let Ok([_, grad, HandleKind::Int(ids)]) = <[_; 3]>::try_from(inputs) else {
                     unreachable!("it takes the table, a gradient and the ids");
@@ -85,7 +97,7 @@ impl<B: MemberBackend> Member<B> {
         outputs: &[Shape],
     ) -> Vec<HandleKind<B>> {
         let cast = |tensor, dtype: DType| match tensor {
-            HandleKind::Float(tensor) => HandleKind::Float(B::float_cast(tensor, dtype.into())),
+            HandleKind::Float(tensor) => HandleKind::Float(B::member_cast(tensor, dtype)),
             other => other,
         };
         let call = rules::lookup(op);

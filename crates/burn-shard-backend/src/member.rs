@@ -169,10 +169,7 @@ impl<B: MemberBackend> Member<B> {
 
     /// One of this member's float shards in another dtype.
     pub fn cast(&self, shard: Shard<B>, dtype: DType) -> Shard<B> {
-        self.adopt(HandleKind::Float(B::float_cast(
-            shard.into_float(),
-            dtype.into(),
-        )))
+        self.adopt(HandleKind::Float(B::member_cast(shard.into_float(), dtype)))
     }
 
     /// Zeros that take the memory of one element.

@@ -92,6 +92,9 @@ struct DataArgs {
     /// Cut longer rows to this length [default: the model's number of positions]
     #[arg(long, value_name = "TOKENS", help_heading = "Length")]
     seq_len: Option<usize>,
+    /// Put several rows into one sequence in place of padding them; they never see each other
+    #[arg(long, help_heading = "Length")]
+    pack: bool,
 }
 
 #[derive(Args)]
@@ -288,7 +291,7 @@ impl FinetuneArgs {
         settings.eval_data = eval_data.next();
         settings.more_eval_data = eval_data.collect();
         copy!(settings <- self.model; revision, devices, mpi, hybrid, precision, offload, memory_limit);
-        copy!(settings <- self.data; data_format, batch_size, seq_len);
+        copy!(settings <- self.data; data_format, batch_size, seq_len, pack);
         copy!(settings <- self; shard, recompute, steps, epochs, micro_batch, seed, freeze);
         copy!(settings <- self; lr, schedule, warmup, weight_decay, clip);
         copy!(settings <- self; perturb, perturb_params, perturb_eps, perturb_alpha, perturb_steps);
@@ -314,7 +317,7 @@ impl EvalArgs {
         let mut settings = Evaluate::new(self.model.model, self.data.data.remove(0));
         settings.more_data = self.data.data;
         copy!(settings <- self.model; revision, devices, mpi, hybrid, precision, offload, memory_limit);
-        copy!(settings <- self.data; data_format, batch_size, seq_len);
+        copy!(settings <- self.data; data_format, batch_size, seq_len, pack);
         settings
     }
 }

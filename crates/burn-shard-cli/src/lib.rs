@@ -5,6 +5,7 @@ mod args;
 mod checkpoints;
 mod config_file;
 mod finetune;
+mod heap;
 mod inspect;
 mod progress;
 mod signals;
@@ -20,6 +21,8 @@ use log::Level;
 use serde_json::json;
 
 use args::{Cli, Command};
+#[doc(hidden)]
+pub use heap::TensorHeap;
 use terminal::{note, say, stream, warn};
 
 type Outcome = Result<ExitCode, Box<dyn Error>>;

@@ -2,9 +2,10 @@
 
 use std::{env, process::ExitCode};
 
-/// The system allocator returns every large tensor to the kernel, which zeroes it again for the next.
+use burn_shard_cli::TensorHeap;
+
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: TensorHeap = TensorHeap::new();
 
 fn main() -> ExitCode {
     burn_shard_cli::main(env::args_os().collect())

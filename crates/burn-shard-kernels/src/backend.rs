@@ -118,6 +118,16 @@ pub trait MemberBackend: Kernels + BackendIr {
         dtype: DType,
     ) -> FloatTensor<Self>;
 
+    /// The tensor in another dtype.
+    fn member_cast(tensor: FloatTensor<Self>, dtype: DType) -> FloatTensor<Self> {
+        Self::float_cast(tensor, dtype.into())
+    }
+
+    /// The sum of two tensors, which broadcast.
+    fn member_add(lhs: FloatTensor<Self>, rhs: FloatTensor<Self>) -> FloatTensor<Self> {
+        Self::float_add(lhs, rhs)
+    }
+
     /// The gradient of an embedding's table of `rows` rows, in at least `f32`.
     fn embedding_gradient(
         rows: usize,

@@ -3,11 +3,13 @@
 
 use std::ops::Range;
 
-use burn_backend::{Backend, Shape, Slice, TensorMetadata, tensor::FloatTensor};
+use burn_backend::{
+    Backend, DType, Scalar, Shape, Slice, TensorMetadata, f16, tensor::FloatTensor,
+};
 
 use crate::{
     Causal, Gradient,
-    floats::{accumulator, log_sum_exp, widen},
+    floats::{accumulator, bool_dtype, constant, log_sum_exp, widen},
 };
 
 /// Queries whose scores exist at once.
@@ -146,49 +148,94 @@ fn join<B: Backend>(mut parts: Vec<FloatTensor<B>>, dim: usize) -> FloatTensor<B
     }
 }
 
+/// A block of queries, and the keys that any of them may see.
+struct Block {
+    tokens: Range<usize>,
+    keys: Range<usize>,
+    /// With positions that count from the first of those keys.
+    causal: Causal,
+    group: usize,
+}
+
+impl Block {
+    fn all(causal: Causal, heads: Heads) -> impl Iterator<Item = Self> {
+        blocks(heads.queries, QUERIES).map(move |tokens| {
+            let position = causal.offset + tokens.start;
+            let reach = causal.reach.unwrap_or(usize::MAX);
+            let first = (position + 1).saturating_sub(reach);
+            Self {
+                keys: first..causal.offset + tokens.end,
+                tokens,
+                causal: Causal {
+                    offset: position - first,
+                    ..causal
+                },
+                group: heads.group,
+            }
+        })
+    }
+
+    /// Takes the block's own queries and keys, and the starts of all queries.
+    fn probabilities<B: Backend, S: RowSteps<B>>(
+        &self,
+        [q, k]: [FloatTensor<B>; 2],
+        starts: Option<&FloatTensor<B>>,
+    ) -> FloatTensor<B> {
+        let mut scores = S::matmul(q, B::float_transpose(k));
+        if let Some(starts) = starts {
+            let (rows, len) = (starts.shape()[0], self.tokens.len());
+            let starts = narrow::<B>(starts, 1, self.tokens.clone());
+            let starts = B::float_reshape(starts, Shape::new([rows, len, 1]));
+            let starts = B::float_expand(starts, Shape::new([rows, len, self.group]));
+            let starts = B::float_reshape(starts, Shape::new([rows, 1, len * self.group, 1]));
+            let keys = self.keys.clone().map(|key| key as f64).collect();
+            let keys = constant::<B>(keys, Shape::new([1, 1, 1, self.keys.len()]), &starts);
+            let earlier = B::float_lower(keys, starts, bool_dtype(&scores));
+            let earlier = B::bool_expand(earlier, scores.shape());
+            // WGSL has no infinite constants.
+            let lowest = match scores.dtype() {
+                DType::F16 => f16::MIN.to_f64(),
+                _ => -1e30,
+            };
+            scores = B::float_mask_fill(scores, earlier, Scalar::Float(lowest));
+        }
+        S::causal_softmax(scores, self.causal, self.group)
+    }
+}
+
 pub(crate) fn attention<B: Backend, S: RowSteps<B>>(
     causal: Causal,
-    [q, k, v]: [FloatTensor<B>; 3],
+    ([q, k, v], starts): ([FloatTensor<B>; 3], Option<FloatTensor<B>>),
 ) -> FloatTensor<B> {
     let heads = Heads::of(&q, &k);
     let [k, v] = [k, v].map(|x| heads.by_group::<B>(&x, 0..heads.keys));
-    let block = |tokens: Range<usize>| {
-        let [k, v] = [&k, &v].map(|x| narrow::<B>(x, 2, 0..causal.offset + tokens.end));
-        let causal = Causal {
-            offset: causal.offset + tokens.start,
-            ..causal
-        };
-        let scores = S::matmul(heads.by_group::<B>(&q, tokens), B::float_transpose(k));
-        let probs = S::causal_softmax(scores, causal, heads.group);
+    let run = |block: Block| {
+        let [k, v] = [&k, &v].map(|x| narrow::<B>(x, 2, block.keys.clone()));
+        let q = heads.by_group::<B>(&q, block.tokens.clone());
+        let probs = block.probabilities::<B, S>([q, k], starts.as_ref());
         heads.by_token::<B>(S::matmul(probs, v), heads.group)
     };
-    join::<B>(blocks(heads.queries, QUERIES).map(block).collect(), 1)
+    join::<B>(Block::all(causal, heads).map(run).collect(), 1)
 }
 
 pub(crate) fn attention_backward<B: Backend, S: RowSteps<B>>(
     causal: Causal,
-    [q, k, v, dy]: [FloatTensor<B>; 4],
+    ([q, k, v, dy], starts): ([FloatTensor<B>; 4], Option<FloatTensor<B>>),
 ) -> [FloatTensor<B>; 3] {
     let (heads, dtype) = (Heads::of(&q, &k), q.dtype());
     let [k, v] = [k, v].map(|x| heads.by_group::<B>(&x, 0..heads.keys));
     let zeros = || B::float_zeros(k.shape(), &k.device(), accumulator(dtype));
     let (mut dq, mut dk, mut dv) = (Vec::new(), zeros(), zeros());
-    let add_seen = |sum: FloatTensor<B>, part: FloatTensor<B>| {
-        let seen = 0..part.shape()[2];
-        let part = B::float_add(widen::<B>(part), narrow::<B>(&sum, 2, seen.clone()));
-        let slices = slices(&sum, 2, seen);
-        B::float_slice_assign(sum, &slices, part)
-    };
-    for tokens in blocks(heads.queries, QUERIES) {
-        let [k, v] = [&k, &v].map(|x| narrow::<B>(x, 2, 0..causal.offset + tokens.end));
-        let [q, dy] = [&q, &dy].map(|x| heads.by_group::<B>(x, tokens.clone()));
-        let causal = Causal {
-            offset: causal.offset + tokens.start,
-            ..causal
+    for block in Block::all(causal, heads) {
+        let add_seen = |sum: FloatTensor<B>, part: FloatTensor<B>| {
+            let part = B::float_add(widen::<B>(part), narrow::<B>(&sum, 2, block.keys.clone()));
+            let slices = slices(&sum, 2, block.keys.clone());
+            B::float_slice_assign(sum, &slices, part)
         };
+        let [k, v] = [&k, &v].map(|x| narrow::<B>(x, 2, block.keys.clone()));
+        let [q, dy] = [&q, &dy].map(|x| heads.by_group::<B>(x, block.tokens.clone()));
 
-        let scores = S::matmul(q.clone(), B::float_transpose(k.clone()));
-        let probs = S::causal_softmax(scores, causal, heads.group);
+        let probs = block.probabilities::<B, S>([q.clone(), k.clone()], starts.as_ref());
         dv = add_seen(dv, S::matmul(B::float_transpose(probs.clone()), dy.clone()));
         let dprobs = S::matmul(dy, B::float_transpose(v));
         let dscores = S::softmax_backward(probs, dprobs, causal.scale);

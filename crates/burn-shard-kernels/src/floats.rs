@@ -1,6 +1,9 @@
 //! Small operations on float tensors, which the plain and the blocked kernels share.
 
-use burn_backend::{Backend, DType, FloatDType, TensorMetadata, tensor::FloatTensor};
+use burn_backend::{
+    Backend, BoolDType, DType, DeviceOps, FloatDType, Shape, TensorData, TensorMetadata,
+    tensor::FloatTensor,
+};
 
 /// The type in which values of `dtype` are summed, and optimizer state is kept.
 pub fn accumulator(dtype: DType) -> FloatDType {
@@ -28,4 +31,18 @@ pub(crate) fn cast<B: Backend>(tensor: FloatTensor<B>, dtype: DType) -> FloatTen
     } else {
         B::float_cast(tensor, dtype.into())
     }
+}
+
+/// Host values on the device and in the dtype of `like`.
+pub(crate) fn constant<B: Backend>(
+    values: Vec<f64>,
+    shape: Shape,
+    like: &FloatTensor<B>,
+) -> FloatTensor<B> {
+    let data = TensorData::new(values, shape).convert_dtype(like.dtype());
+    B::float_from_data(data, &like.device())
+}
+
+pub(crate) fn bool_dtype(tensor: &impl TensorMetadata<Device: DeviceOps>) -> BoolDType {
+    tensor.device().defaults().bool_dtype
 }

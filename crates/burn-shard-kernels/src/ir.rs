@@ -44,7 +44,9 @@ impl Kernel {
             Self::RmsNorm { epsilon } | Self::RmsNormBackward { epsilon } => vec![Float(epsilon)],
             Self::Rotary { inverse } => vec![Bool(inverse)],
             Self::Attention(causal) | Self::AttentionBackward(causal) => {
-                vec![Float(causal.scale), count(causal.offset)]
+                let mut scalars = vec![Float(causal.scale), count(causal.offset)];
+                scalars.extend(causal.reach.map(count));
+                scalars
             }
             Self::CrossEntropy { first_class } => vec![count(first_class)],
             Self::CrossEntropyBackward {
@@ -70,6 +72,7 @@ impl Kernel {
             Some(Causal {
                 scale: float(0)?,
                 offset: count(1)?,
+                reach: count(2),
             })
         };
 

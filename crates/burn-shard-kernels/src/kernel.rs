@@ -49,7 +49,7 @@ pub enum Kernel {
     /// `[gate, up, dy]` to `[dgate, dup]`.
     SwiGluBackward,
     /// Causal attention of `[q, k, v]`, each `[rows, tokens, heads, width]`. A head of `k` and `v`
-    /// serves a group of consecutive heads of `q`.
+    /// serves a group of consecutive heads of `q`. See [`Causal::reach`] for one more input.
     #[strum_discriminants(strum(serialize = "CausalAttention"))]
     Attention(Causal),
     /// `[q, k, v, dy]` to `[dq, dk, dv]`.
@@ -87,6 +87,9 @@ pub struct Causal {
     pub scale: f64,
     /// The position of the first query. A query sees the keys up to its own position.
     pub offset: usize,
+    /// If set, the last input is `[rows, tokens]` in `f32`, and has the first key that each query
+    /// sees. Those never fall along a row, and no query sees more keys than this, nor none.
+    pub reach: Option<usize>,
 }
 
 /// The inputs of [`Kernel::CrossEntropy`] that need a gradient.
@@ -146,4 +149,10 @@ pub(crate) fn fixed<T, const N: usize>(inputs: Vec<T>) -> [T; N] {
     inputs.try_into().unwrap_or_else(|inputs: Vec<T>| {
         panic!("the kernel takes {N} tensors, not {}", inputs.len())
     })
+}
+
+/// The inputs of an attention, and the first keys if [they follow](Causal::reach).
+pub(crate) fn with_starts<T, const N: usize>(mut inputs: Vec<T>) -> ([T; N], Option<T>) {
+    let starts = (inputs.len() > N).then(|| inputs.remove(N));
+    (fixed(inputs), starts)
 }

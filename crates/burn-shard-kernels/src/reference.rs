@@ -3,7 +3,7 @@
 use std::f64::consts::PI;
 
 use burn_backend::{
-    Backend, BoolDType, DeviceOps, Scalar, Shape, TensorData, TensorMetadata,
+    Backend, Scalar, Shape, TensorMetadata,
     tensor::{FloatTensor, IntTensor},
 };
 
@@ -12,16 +12,19 @@ pub(crate) use crate::floats::{cast, widen};
 use crate::{
     AdamWStep, Causal, Kernel, Noise,
     blocked::{self, RowSteps, narrow},
-    kernel::fixed,
+    floats::{bool_dtype, constant},
+    kernel::{fixed, with_starts},
 };
 
 /// Runs a kernel.
 pub fn run<B: Backend>(kernel: &Kernel, inputs: Vec<FloatTensor<B>>) -> Vec<FloatTensor<B>> {
     match *kernel {
         // The products of these keep the inputs' dtype, in which they are fastest.
-        Kernel::Attention(causal) => vec![blocked::attention::<B, Plain>(causal, fixed(inputs))],
+        Kernel::Attention(causal) => {
+            vec![blocked::attention::<B, Plain>(causal, with_starts(inputs))]
+        }
         Kernel::AttentionBackward(causal) => {
-            blocked::attention_backward::<B, Plain>(causal, fixed(inputs)).into()
+            blocked::attention_backward::<B, Plain>(causal, with_starts(inputs)).into()
         }
         Kernel::CrossEntropy { first_class } => {
             blocked::cross_entropy::<B, Plain>(first_class, fixed(inputs)).into()
@@ -108,16 +111,6 @@ fn square<B: Backend>(x: FloatTensor<B>) -> FloatTensor<B> {
 
 fn times<B: Backend>(x: FloatTensor<B>, factor: f64) -> FloatTensor<B> {
     B::float_mul_scalar(x, Scalar::Float(factor))
-}
-
-/// Host values on the device and in the dtype of `like`.
-fn constant<B: Backend>(values: Vec<f64>, shape: Shape, like: &FloatTensor<B>) -> FloatTensor<B> {
-    let data = TensorData::new(values, shape).convert_dtype(like.dtype());
-    B::float_from_data(data, &like.device())
-}
-
-fn bool_dtype(tensor: &impl TensorMetadata<Device: DeviceOps>) -> BoolDType {
-    tensor.device().defaults().bool_dtype
 }
 
 fn adamw<B: Backend>(step: &AdamWStep, tensors: [FloatTensor<B>; 4]) -> [FloatTensor<B>; 3] {

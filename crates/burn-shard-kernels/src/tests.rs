@@ -132,6 +132,18 @@ pub(crate) fn calls<B: MemberBackend>(
         let causal = Causal {
             scale: 0.7,
             offset: (keys - queries) / 2,
+            reach: None,
+        };
+        // Runs of 7 or 8 tokens.
+        let start = |at: usize| {
+            let (position, len) = (causal.offset + at % queries, 7 + at / queries % 2);
+            (position / len * len) as f32
+        };
+        let starts = (0..rows * queries).map(start).collect();
+        let starts = from(starts, &[rows, queries], DType::F32);
+        let packed = Causal {
+            reach: Some(8),
+            ..causal
         };
         calls.extend([
             (
@@ -146,6 +158,14 @@ pub(crate) fn calls<B: MemberBackend>(
             (
                 Kernel::AttentionBackward(causal),
                 vec![q(0), k(1), k(2), q(3)],
+            ),
+            (
+                Kernel::Attention(packed),
+                vec![q(0), k(1), k(2), starts.clone()],
+            ),
+            (
+                Kernel::AttentionBackward(packed),
+                vec![q(0), k(1), k(2), q(3), starts],
             ),
         ]);
     }
@@ -400,7 +420,7 @@ fn layouts(shape: [usize; 2], phase: usize) -> [FloatTensor<Flex>; 4] {
 
 #[test]
 fn the_tiled_matmul_matches_flex() {
-    for [rows, inner, columns] in [[1, 1, 1], [5, 33, 7], [1027, 9, 1601]] {
+    for [rows, inner, columns] in [[1, 1, 1], [1, 70, 999], [5, 33, 7], [1027, 9, 1601]] {
         let pairs = layouts([rows, inner], 0)
             .into_iter()
             .zip(layouts([inner, columns], 1).into_iter().rev());
@@ -409,6 +429,27 @@ fn the_tiled_matmul_matches_flex() {
             let got = Flex::member_matmul(lhs, rhs, DType::F32);
             assert_close(&values::<Flex>(got), &values::<Flex>(want), 1e-5);
         }
+    }
+}
+
+#[test]
+fn bf16_of_any_layout_is_cast_added_and_multiplied_as_by_flex() {
+    let narrow = |x| Flex::float_cast(x, FloatDType::BF16);
+    let wide = |x| Flex::float_cast(x, FloatDType::F32);
+    for shape @ [rows, columns] in SHAPES {
+        for x in layouts(shape, 0) {
+            let (got, want) = (Flex::member_cast(x.clone(), DType::BF16), narrow(x));
+            let got = Flex::member_cast(got, DType::F32);
+            assert_eq!(values::<Flex>(got), values::<Flex>(want));
+        }
+        let x = narrow(tensor::<Flex>(shape, 0, &FlexDevice));
+        let y = narrow(tensor::<Flex>([columns, rows], 1, &FlexDevice));
+        let got = Flex::member_add(x.clone(), y.transpose(0, 1));
+        let want = Flex::float_add(x.clone(), y.transpose(0, 1));
+        assert_eq!(values::<Flex>(got), values::<Flex>(want));
+        let got = Flex::member_matmul(x.clone(), y.clone(), DType::F32);
+        let want = Flex::float_matmul(wide(x), wide(y));
+        assert_close(&values::<Flex>(got), &values::<Flex>(want), 1e-4);
     }
 }
 

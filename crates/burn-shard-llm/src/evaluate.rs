@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     CausalLm, Devices, Error, Offload, Precision, Pretrained, RowFormat,
-    data::{Dataset, Reader, collate, files},
+    data::{Arrangement, Dataset, Reader, files},
     devices::Hardware,
     hf,
 };
@@ -43,6 +43,8 @@ pub struct Evaluate {
     pub batch_size: usize,
     /// The most tokens kept of a row. By default, the model's number of positions.
     pub seq_len: Option<usize>,
+    /// Whether rows share sequences in place of being padded. They never see each other.
+    pub pack: bool,
 }
 
 /// How well a model predicts the targets of a dataset.
@@ -74,6 +76,7 @@ impl Evaluate {
             memory_limit: None,
             batch_size: 8,
             seq_len: None,
+            pack: false,
         }
     }
 
@@ -100,6 +103,7 @@ impl Evaluate {
             &data,
             &hardware,
             self.batch_size,
+            self.pack,
         )
     }
 }
@@ -109,14 +113,16 @@ pub(crate) fn evaluate(
     data: &Dataset,
     hardware: &Hardware,
     batch_size: usize,
+    pack: bool,
 ) -> Result<Evaluation, Error> {
     let (model, mut total) = (model.valid(), 0.0);
     let model = hardware.view(&model)?;
     for start in (0..data.len()).step_by(batch_size) {
         let rows = data.rows(start..data.len().min(start.saturating_add(batch_size)))?;
         if !rows.is_empty() {
-            let (ids, targets) = collate(&rows, &hardware.device, hardware.mesh.as_ref());
-            total += download(&model.token_losses(ids, targets))?
+            let arrangement = Arrangement::new(&rows, hardware.mesh.as_ref(), pack);
+            let (inputs, targets) = arrangement.tensors(&hardware.device, None);
+            total += download(&model.losses(inputs, targets))?
                 .iter::<f64>()
                 .sum::<f64>();
         }

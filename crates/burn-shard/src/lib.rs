@@ -61,5 +61,5 @@ pub use transfer::{download, upload};
 pub mod __private {
     #[cfg(feature = "mpi")]
     pub use crate::mpi::refuse;
-    pub use crate::transfer::upload_from;
+    pub use crate::{ops::attention::packed_attention, transfer::upload_from};
 }

@@ -167,6 +167,13 @@ fn kernel(op: &CustomOpIr) -> Option<Call> {
         Kernel::CrossEntropyBackward { wanted, .. } if !wanted.hidden => {
             call(kind.name(), Head("n_ v_ n n n -> v_", Sum), [], true)
         }
+        Kernel::Attention(causal) if causal.reach.is_some() => {
+            call(kind.name(), Factors("bsh_ b_h_ b_h_ bs -> bsh_"), [], true)
+        }
+        Kernel::AttentionBackward(causal) if causal.reach.is_some() => {
+            let rule = Factors("bsh_ b_h_ b_h_ bsh_ bs -> bsh_ b_h_ b_h_");
+            call(kind.name(), rule, [], true)
+        }
         _ => call(kind.name(), of_kernel(kind), [], true),
     })
 }

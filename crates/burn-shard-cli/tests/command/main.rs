@@ -4,10 +4,12 @@ mod bad_input;
 mod data;
 #[cfg(unix)]
 mod hard_conditions;
+mod heap;
 mod hub;
 mod inference;
 mod large_rows;
 mod offload;
+mod packing;
 mod recorded;
 mod resume;
 mod settings;

@@ -164,9 +164,20 @@ fn with_recomputation_a_row_at_a_time() {
     });
 }
 
+#[test]
+fn with_packed_rows() {
+    check("--devices cpu:3 --pack", |_| true);
+    for flags in ["plain", "cpu:2 --recompute", "cpu:4 --micro-batch 3"] {
+        check(&format!("--pack --devices {flags}"), |name| {
+            name.starts_with("plain")
+        });
+    }
+}
+
 #[cfg(feature = "wgpu")]
 #[test]
 fn on_two_wgpu_members() {
+    check("--devices wgpu:0,0 --pack", |name| name == "plain-llama");
     check("--devices wgpu:0,0", |name| {
         ["plain-llama", "awp-frozen"].contains(&name)
     });

@@ -1,14 +1,18 @@
-//! Causal attention, with a task for each row and key head. Only one block's scores exist at a
-//! time, and the backward pass computes them again.
+//! Causal attention, with a task for each key head and each run of queries that have one first key.
+//! Only one block's scores exist at a time, and the backward pass computes them again.
+
+use std::ops::Range;
 
 use burn_backend::TensorMetadata;
 use burn_flex::FlexTensor;
+use burn_shard_matmul::{Matrix, Write};
 use rayon::prelude::*;
 
 use super::{
+    Value,
+    casts::write,
     from_values,
     lanes::{dot, exponentiate, vectorised},
-    matrix::{Matrix, Write},
 };
 use crate::{
     Causal,
@@ -18,80 +22,90 @@ use crate::{
 /// Queries in a block. Its keys stop at its last query, so smaller blocks skip more of them.
 const QUERIES: usize = 32;
 
-/// One row's query heads that share a key head.
-struct Task<'a> {
+/// Some of a row's tokens, and their query heads that share a key head.
+struct Task {
     heads: Heads,
     causal: Causal,
     row: usize,
     key_head: usize,
-    k: &'a [f32],
-    v: &'a [f32],
+    queries: Range<usize>,
+    keys: Range<usize>,
 }
 
-impl<'a> Task<'a> {
-    fn all(causal: Causal, q: &FlexTensor, k: &'a FlexTensor, v: &'a FlexTensor) -> Vec<Self> {
-        let heads = Heads::of(q, k);
-        let task = |index: usize| {
-            let (row, key_head) = (index / heads.groups, index % heads.groups);
-            let start = (row * heads.keys * heads.groups + key_head) * heads.width;
-            let [k, v] = [k, v].map(|x| &x.storage::<f32>()[start..]);
-            Self {
-                heads,
-                causal,
-                row,
-                key_head,
-                k,
-                v,
+struct Block<'a> {
+    /// Its place in a packed tensor.
+    packed: Range<usize>,
+    /// The number of keys.
+    seen: usize,
+    q: Matrix<'a>,
+    k: Matrix<'a>,
+    v: Matrix<'a>,
+    probs: &'a [f32],
+}
+
+impl Task {
+    fn all(causal: Causal, heads: Heads, starts: Option<FlexTensor>) -> Vec<Self> {
+        let zeros = vec![0.0; heads.queries];
+        let mut tasks = Vec::new();
+        for row in 0..heads.rows {
+            let starts = match &starts {
+                Some(starts) => &starts.storage::<f32>()[row * heads.queries..][..heads.queries],
+                None => &zeros,
+            };
+            let mut queries = 0..0;
+            for run in starts.chunk_by(|a, b| a == b) {
+                queries = queries.end..queries.end + run.len();
+                tasks.extend((0..heads.groups).map(|key_head| Self {
+                    heads,
+                    causal,
+                    row,
+                    key_head,
+                    queries: queries.clone(),
+                    keys: run[0] as usize..causal.offset + queries.end,
+                }));
             }
-        };
-        (0..heads.rows * heads.groups).map(task).collect()
+        }
+        tasks
     }
 
-    /// This task's part of a tensor shaped like the queries, as `[tokens × group, width]`.
-    fn pack(&self, x: &FlexTensor) -> Vec<f32> {
-        let Heads {
-            queries,
-            groups,
-            group,
-            width,
-            ..
-        } = self.heads;
-        let parts = x.storage::<f32>().chunks_exact(group * width);
-        let parts = parts.skip(self.row * queries * groups + self.key_head);
-        parts
-            .step_by(groups)
-            .take(queries)
-            .collect::<Vec<_>>()
-            .concat()
+    /// Where this task's heads of these tokens are in a tensor like `x`.
+    fn runs(&self, x: &FlexTensor, tokens: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let ([_, len, heads, width], groups) = (x.shape().dims(), self.heads.groups);
+        let run = heads / groups * width;
+        tokens.clone().map(move |token| {
+            let start = ((self.row * len + token) * groups + self.key_head) * run;
+            start..start + run
+        })
     }
 
-    /// Gives `work` each block's place in a packed tensor, its keys and values, and its softmax.
-    fn each_block(&self, q: &[f32], mut work: impl FnMut(Block<'_>)) {
-        let Heads {
-            queries,
-            groups,
-            group,
-            width,
-            ..
-        } = self.heads;
-        let mut probs = Vec::new();
-        for tokens in blocks(queries, QUERIES) {
-            let (first, seen) = (
-                self.causal.offset + tokens.start,
-                self.causal.offset + tokens.end,
-            );
+    /// This task's part of `x`, as `[tokens × heads, width]`.
+    fn pack<T: Value>(&self, x: &FlexTensor, tokens: &Range<usize>) -> Vec<f32> {
+        let run = x.shape()[2] / self.heads.groups * self.heads.width;
+        let (values, mut packed) = (x.storage::<T>(), vec![0.0; tokens.len() * run]);
+        vectorised!({
+            for (run, packed) in self.runs(x, tokens).zip(packed.chunks_exact_mut(run)) {
+                write(&values[run], packed);
+            }
+        });
+        packed
+    }
+
+    /// Gives `work` each block of the task, with its softmax.
+    fn each_block<T: Value>(&self, [q, k, v]: [&FlexTensor; 3], mut work: impl FnMut(Block<'_>)) {
+        let Heads { group, width, .. } = self.heads;
+        let (q, [k, v]) = (
+            self.pack::<T>(q, &self.queries),
+            [k, v].map(|x| self.pack::<T>(x, &self.keys)),
+        );
+        let earlier = self.keys.len() - self.queries.len();
+        let (scale, mut probs) = (self.causal.scale as f32, Vec::new());
+        for tokens in blocks(self.queries.len(), QUERIES) {
+            let (first, seen) = (earlier + tokens.start, earlier + tokens.end);
             let packed = tokens.start * group * width..tokens.end * group * width;
-            let [k, v] =
-                [self.k, self.v].map(|x| Matrix::strided(x, [seen, width], groups * width));
+            let [k, v] = [&k, &v].map(|x| Matrix::dense(&x[..seen * width], width));
             let q = Matrix::dense(&q[packed.clone()], width);
             probs.resize(tokens.len() * group * seen, 0.0);
-            q.multiply(
-                k.transposed(),
-                self.causal.scale as f32,
-                Write::Replace,
-                &mut probs,
-                seen,
-            );
+            q.multiply(&k.clone().transposed(), scale, Write::Replace, &mut probs);
             vectorised!({
                 for (index, scores) in probs.chunks_exact_mut(seen).enumerate() {
                     let (visible, later) = scores.split_at_mut(first + index / group + 1);
@@ -110,110 +124,92 @@ impl<'a> Task<'a> {
             });
         }
     }
+
+    /// A packed tensor of zeros, like the queries.
+    fn zeros(&self) -> Vec<f32> {
+        vec![0.0; self.queries.len() * self.heads.group * self.heads.width]
+    }
+
+    fn forward<T: Value>(&self, qkv: [&FlexTensor; 3]) -> Vec<f32> {
+        let mut y = self.zeros();
+        self.each_block::<T>(qkv, |block| {
+            let probs = Matrix::dense(block.probs, block.seen);
+            probs.multiply(&block.v, 1.0, Write::Replace, &mut y[block.packed]);
+        });
+        y
+    }
+
+    fn backward<T: Value>(
+        &self,
+        qkv: [&FlexTensor; 3],
+        dy: &FlexTensor,
+    ) -> (Vec<f32>, (Vec<f32>, Vec<f32>)) {
+        let (width, scale) = (self.heads.width, self.causal.scale as f32);
+        let (dy, mut dq) = (self.pack::<T>(dy, &self.queries), self.zeros());
+        let [mut dk, mut dv] = [(); 2].map(|()| vec![0.0; self.keys.len() * width]);
+        let mut dscores = Vec::new();
+        self.each_block::<T>(qkv, |block| {
+            let Block { seen, probs, .. } = block;
+            let dy = Matrix::dense(&dy[block.packed.clone()], width);
+            let by_key = Matrix::dense(probs, seen).transposed();
+            by_key.multiply(&dy, 1.0, Write::Add, &mut dv);
+            dscores.resize(probs.len(), 0.0);
+            dy.multiply(&block.v.transposed(), 1.0, Write::Replace, &mut dscores);
+            vectorised!({
+                for (grads, probs) in dscores.chunks_exact_mut(seen).zip(probs.chunks_exact(seen)) {
+                    let mean = dot(grads, probs);
+                    for (grad, prob) in grads.iter_mut().zip(probs) {
+                        *grad = prob * (*grad - mean);
+                    }
+                }
+            });
+            let dscores = Matrix::dense(&dscores, seen);
+            dscores.multiply(&block.k, scale, Write::Replace, &mut dq[block.packed]);
+            let by_key = dscores.transposed();
+            by_key.multiply(&block.q, scale, Write::Add, &mut dk);
+        });
+        (dq, (dk, dv))
+    }
 }
 
-struct Block<'a> {
-    packed: std::ops::Range<usize>,
-    /// The number of keys.
-    seen: usize,
-    q: Matrix<'a>,
-    k: Matrix<'a>,
-    v: Matrix<'a>,
-    probs: &'a [f32],
-}
-
-/// Interleaves the tasks' packed results into a tensor shaped like `like`.
-fn unpack(parts: &[Vec<f32>], groups: usize, like: &FlexTensor) -> FlexTensor {
-    let (shape, tokens) = (like.shape(), like.shape()[1]);
-    let mut values = Vec::with_capacity(shape.num_elements());
-    for row in parts.chunks(groups) {
-        let run = row[0].len() / tokens;
-        for token in 0..tokens {
-            for part in row {
-                values.extend_from_slice(&part[token * run..][..run]);
+/// Adds up the tasks' packed results, in a tensor shaped like `like`.
+fn unpack(
+    tasks: &[Task],
+    parts: Vec<Vec<f32>>,
+    tokens: fn(&Task) -> &Range<usize>,
+    like: &FlexTensor,
+) -> FlexTensor {
+    let mut values = vec![0.0f32; like.layout().num_elements()];
+    for (task, part) in tasks.iter().zip(parts) {
+        let packed = part.chunks_exact(part.len() / tokens(task).len());
+        for (run, packed) in task.runs(like, tokens(task)).zip(packed) {
+            for (sum, value) in values[run].iter_mut().zip(packed) {
+                *sum += value;
             }
         }
     }
-    from_values(values, shape)
+    from_values(values, like.shape())
 }
 
-pub(super) fn attention(causal: Causal, [q, k, v]: [FlexTensor; 3]) -> FlexTensor {
-    let Heads { groups, width, .. } = Heads::of(&q, &k);
-    let run = |task: Task<'_>| {
-        let q = task.pack(&q);
-        let mut y = vec![0.0; q.len()];
-        task.each_block(&q, |block| {
-            let probs = Matrix::dense(block.probs, block.seen);
-            probs.multiply(block.v, 1.0, Write::Replace, &mut y[block.packed], width);
-        });
-        y
-    };
-    let parts: Vec<_> = Task::all(causal, &q, &k, &v)
-        .into_par_iter()
-        .map(run)
-        .collect();
-    unpack(&parts, groups, &q)
-}
-
-pub(super) fn attention_backward(
+pub(super) fn attention<T: Value>(
     causal: Causal,
-    [q, k, v, dy]: [FlexTensor; 4],
+    ([q, k, v], starts): ([FlexTensor; 3], Option<FlexTensor>),
+) -> FlexTensor {
+    let tasks = Task::all(causal, Heads::of(&q, &k), starts);
+    let parts = tasks.par_iter().map(|task| task.forward::<T>([&q, &k, &v]));
+    unpack(&tasks, parts.collect(), |task| &task.queries, &q)
+}
+
+pub(super) fn attention_backward<T: Value>(
+    causal: Causal,
+    ([q, k, v, dy], starts): ([FlexTensor; 4], Option<FlexTensor>),
 ) -> [FlexTensor; 3] {
-    let (
-        Heads {
-            keys,
-            groups,
-            width,
-            ..
-        },
-        scale,
-    ) = (Heads::of(&q, &k), causal.scale as f32);
-    let run = |task: Task<'_>| {
-        let (q, dy) = (task.pack(&q), task.pack(&dy));
-        let [mut dq, mut dk, mut dv] = [q.len(), keys * width, keys * width].map(|n| vec![0.0; n]);
-        let mut dscores = Vec::new();
-        task.each_block(
-            &q,
-            |Block {
-                 packed,
-                 seen,
-                 q,
-                 k,
-                 v,
-                 probs,
-             }| {
-                let dy = Matrix::dense(&dy[packed.clone()], width);
-                Matrix::dense(probs, seen).transposed().multiply(
-                    dy,
-                    1.0,
-                    Write::Add,
-                    &mut dv,
-                    width,
-                );
-                dscores.resize(probs.len(), 0.0);
-                dy.multiply(v.transposed(), 1.0, Write::Replace, &mut dscores, seen);
-                vectorised!({
-                    for (grads, probs) in
-                        dscores.chunks_exact_mut(seen).zip(probs.chunks_exact(seen))
-                    {
-                        let mean = dot(grads, probs);
-                        for (grad, prob) in grads.iter_mut().zip(probs) {
-                            *grad = prob * (*grad - mean);
-                        }
-                    }
-                });
-                let dscores = Matrix::dense(&dscores, seen);
-                dscores.multiply(k, scale, Write::Replace, &mut dq[packed], width);
-                dscores
-                    .transposed()
-                    .multiply(q, scale, Write::Add, &mut dk, width);
-            },
-        );
-        (dq, (dk, dv))
-    };
-    let (dq, (dk, dv)): (Vec<_>, (Vec<_>, Vec<_>)) = Task::all(causal, &q, &k, &v)
-        .into_par_iter()
-        .map(run)
-        .unzip();
-    [(dq, q), (dk, k), (dv, v)].map(|(parts, like)| unpack(&parts, groups, &like))
+    let tasks = Task::all(causal, Heads::of(&q, &k), starts);
+    let run = |task: &Task| task.backward::<T>([&q, &k, &v], &dy);
+    let (dq, (dk, dv)) = tasks.par_iter().map(run).unzip();
+    [
+        unpack(&tasks, dq, |task| &task.queries, &q),
+        unpack(&tasks, dk, |task| &task.keys, &k),
+        unpack(&tasks, dv, |task| &task.keys, &v),
+    ]
 }

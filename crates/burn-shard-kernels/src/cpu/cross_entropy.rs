@@ -5,12 +5,14 @@ use std::ops::Range;
 
 use burn_backend::{Shape, TensorMetadata};
 use burn_flex::FlexTensor;
+use burn_shard_matmul::{Matrix, Write};
 use rayon::prelude::*;
 
 use super::{
+    Value,
+    casts::write,
     from_values,
     lanes::{exp, exponentiate, vectorised},
-    matrix::{Matrix, Write},
 };
 use crate::{Gradient, blocked::blocks};
 
@@ -19,23 +21,21 @@ const TILE: [usize; 2] = if cfg!(test) { [16, 24] } else { [512, 512] };
 /// Fixed, so that sums do not depend on the number of threads.
 const TASKS: usize = 8;
 
-struct Head<'a> {
-    hidden: &'a [f32],
-    weight: &'a [f32],
+struct Head<'a, T> {
+    hidden: &'a [T],
+    weight: &'a [T],
     targets: &'a [f32],
     width: usize,
     first_class: usize,
 }
 
-impl<'a> Head<'a> {
+impl<'a, T: Value> Head<'a, T> {
     fn new(first_class: usize, [hidden, weight, targets]: [&'a FlexTensor; 3]) -> Self {
-        let width = hidden.shape()[1];
-        let [hidden, weight, targets] = [hidden, weight, targets].map(FlexTensor::storage);
         Self {
-            hidden,
-            weight,
-            targets,
-            width,
+            hidden: hidden.storage(),
+            weight: weight.storage(),
+            targets: targets.storage(),
+            width: hidden.shape()[1],
             first_class,
         }
     }
@@ -50,7 +50,7 @@ impl<'a> Head<'a> {
         blocks(self.weight.len() / self.width, self.classes_per_task()).collect()
     }
 
-    fn matrix(&self, values: &'a [f32], rows: &Range<usize>) -> Matrix<'a> {
+    fn matrix(&self, values: &'a [T], rows: &Range<usize>) -> Matrix<'a> {
         Matrix::dense(
             &values[rows.start * self.width..rows.end * self.width],
             self.width,
@@ -70,7 +70,7 @@ impl<'a> Head<'a> {
                 logits.resize(rows.len() * classes.len(), 0.0);
                 let weight = self.matrix(self.weight, &classes).transposed();
                 let hidden = self.matrix(self.hidden, &rows);
-                hidden.multiply(weight, 1.0, Write::Replace, &mut logits, classes.len());
+                hidden.multiply(&weight, 1.0, Write::Replace, &mut logits);
                 work(rows, classes.clone(), &mut logits);
             }
         }
@@ -112,8 +112,11 @@ impl Total {
     }
 }
 
-pub(super) fn cross_entropy(first_class: usize, inputs: [FlexTensor; 3]) -> [FlexTensor; 2] {
-    let head = Head::new(first_class, inputs.each_ref());
+pub(super) fn cross_entropy<T: Value>(
+    first_class: usize,
+    inputs: [FlexTensor; 3],
+) -> [FlexTensor; 2] {
+    let head = Head::<T>::new(first_class, inputs.each_ref());
     let run = |task: Range<usize>| {
         let mut totals = vec![Total::ZERO; head.targets.len()];
         head.each_tile(&task, |rows, classes, logits| {
@@ -152,14 +155,14 @@ pub(super) fn cross_entropy(first_class: usize, inputs: [FlexTensor; 3]) -> [Fle
     ]
 }
 
-pub(super) fn cross_entropy_backward(
+pub(super) fn cross_entropy_backward<T: Value>(
     first_class: usize,
     wanted: Gradient,
     [hidden, weight, targets, totals, dloss]: [FlexTensor; 5],
 ) -> Vec<FlexTensor> {
-    let head = Head::new(first_class, [&hidden, &weight, &targets]);
+    let head = Head::<T>::new(first_class, [&hidden, &weight, &targets]);
     let (totals, dloss, width) = (totals.storage::<f32>(), dloss.storage::<f32>(), head.width);
-    let mut dweight = vec![0.0; head.weight.len() * usize::from(wanted.weight)];
+    let mut dweight = vec![T::round(0.0); head.weight.len() * usize::from(wanted.weight)];
     let mut parts = dweight.chunks_mut(head.classes_per_task() * width);
     let tasks: Vec<_> = head
         .tasks()
@@ -167,45 +170,40 @@ pub(super) fn cross_entropy_backward(
         .map(|task| (task, parts.next()))
         .collect();
 
-    let run = |(task, mut dweight): (Range<usize>, Option<&mut [f32]>)| {
+    let run = |(task, mut dweight): (Range<usize>, Option<&mut [T]>)| {
         let mut dhidden = vec![0.0; head.hidden.len() * usize::from(wanted.hidden)];
+        let (mut dlogits, mut sums) = (Vec::new(), Vec::new());
         head.each_tile(&task, |rows, classes, logits| {
+            dlogits.resize(logits.len(), T::round(0.0));
+            let by_row = logits.chunks_exact(classes.len()).zip(rows.clone());
             vectorised!({
-                for (row, logits) in rows.clone().zip(logits.chunks_exact_mut(classes.len())) {
+                for (grads, (logits, row)) in dlogits.chunks_exact_mut(classes.len()).zip(by_row) {
                     let (total, dloss) = (totals[row], dloss[row]);
-                    logits
-                        .iter_mut()
-                        .for_each(|logit| *logit = exp(*logit - total) * dloss);
+                    for (grad, logit) in grads.iter_mut().zip(logits) {
+                        *grad = T::round(exp(logit - total) * dloss);
+                    }
                     if let Some(column) = head.target(row, &classes) {
-                        logits[column] -= dloss;
+                        grads[column] = T::round(exp(logits[column] - total) * dloss - dloss);
                     }
                 }
             });
-            let dlogits = Matrix::dense(logits, classes.len());
+            let dlogits = Matrix::dense(&dlogits, classes.len());
             if wanted.hidden {
-                let out = &mut dhidden[rows.start * width..];
-                dlogits.multiply(
-                    head.matrix(head.weight, &classes),
-                    1.0,
-                    Write::Add,
-                    out,
-                    width,
-                );
+                let weight = head.matrix(head.weight, &classes);
+                dlogits.multiply(&weight, 1.0, Write::Add, &mut dhidden[rows.start * width..]);
             }
             if let Some(dweight) = &mut dweight {
-                let out = &mut dweight[(classes.start - task.start) * width..];
-                let write = if rows.start == 0 {
-                    Write::Replace
-                } else {
-                    Write::Add
+                let mode = match rows.start {
+                    0 => Write::Replace,
+                    _ => Write::Add,
                 };
-                dlogits.transposed().multiply(
-                    head.matrix(head.hidden, &rows),
-                    1.0,
-                    write,
-                    out,
-                    width,
-                );
+                sums.resize(classes.len() * width, 0.0);
+                let hidden = head.matrix(head.hidden, &rows);
+                dlogits.transposed().multiply(&hidden, 1.0, mode, &mut sums);
+                if rows.end == head.targets.len() {
+                    let out = &mut dweight[(classes.start - task.start) * width..];
+                    vectorised!({ write(&sums, out) });
+                }
             }
         });
         dhidden

@@ -3,6 +3,8 @@
 
 use std::f32::consts::{LN_2, LOG2_E, PI};
 
+use super::Value;
+
 /// Independent sums, enough to fill several vector registers.
 const LANES: usize = 32;
 
@@ -86,8 +88,8 @@ pub(super) fn sin_pi(x: f32) -> f32 {
 
 #[inline(always)]
 fn fold(
-    a: &[f32],
-    b: &[f32],
+    a: &[impl Value],
+    b: &[impl Value],
     start: f32,
     term: impl Fn(f32, f32) -> f32,
     merge: impl Fn(f32, f32) -> f32,
@@ -96,12 +98,12 @@ fn fold(
     let mut lanes = [start; LANES];
     for (a, b) in a_rows.iter().zip(b_rows) {
         for lane in 0..LANES {
-            lanes[lane] = merge(lanes[lane], term(a[lane], b[lane]));
+            lanes[lane] = merge(lanes[lane], term(a[lane].widen(), b[lane].widen()));
         }
     }
     let mut rest = start;
     for (a, b) in a_rest.iter().zip(b_rest) {
-        rest = merge(rest, term(*a, *b));
+        rest = merge(rest, term(a.widen(), b.widen()));
     }
     let mut quarter = [start; LANES / 4];
     for part in lanes.as_chunks::<{ LANES / 4 }>().0 {
@@ -116,7 +118,7 @@ fn fold(
 }
 
 #[inline(always)]
-pub(super) fn dot(a: &[f32], b: &[f32]) -> f32 {
+pub(super) fn dot(a: &[impl Value], b: &[impl Value]) -> f32 {
     fold(a, b, 0.0, |a, b| a * b, |a, b| a + b)
 }
 

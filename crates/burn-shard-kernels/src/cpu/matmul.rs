@@ -2,21 +2,21 @@
 //!
 //! Flex spreads each product over the whole thread pool, with a barrier for every block of the
 //! inner dimension. Members already share that pool, so here the output is cut into independent
-//! tiles, which idle threads can take over.
+//! parts, which idle threads can take over.
 
 use std::cell::Cell;
 
-use burn_backend::{DType, FloatDType, Shape, TensorMetadata, ops::FloatTensorOps};
+use burn_backend::{DType, Shape, TensorMetadata, bf16, ops::FloatTensorOps};
 use burn_flex::{Flex, FlexTensor};
+use burn_shard_matmul::Matrix;
 use rayon::prelude::*;
 
-use super::{from_values, is_f32};
-
-/// The most rows and columns in a tile. The inner dimension is never cut, so that a result does not
-/// depend on the number of threads.
-const TILE: [usize; 2] = [512, 768];
-/// Below this, packing the operands once more costs more than another thread gains.
-const SHORTEST_SIDE: usize = 128;
+use super::{
+    CHUNK, Value,
+    casts::cast,
+    dense, from_values,
+    lanes::{dot, vectorised},
+};
 
 thread_local! {
     static HAS_NEIGHBOURS: Cell<bool> = const { Cell::new(false) };
@@ -31,126 +31,63 @@ pub fn side_by_side<R>(work: impl FnOnce() -> R) -> R {
     result
 }
 
+/// The product in at least `f32`.
 pub(super) fn matmul(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
-    let dtype = lhs.dtype();
-    if matches!(dtype, DType::BF16 | DType::F16) && rhs.dtype() == dtype {
-        return Flex::float_cast(matmul(widen(lhs), widen(rhs)), dtype.into());
+    let is_matrix = |x: &FlexTensor| x.rank() == 2 && x.layout().num_elements() > 0;
+    match (lhs.dtype(), rhs.dtype(), is_matrix(&lhs) && is_matrix(&rhs)) {
+        (DType::F32, DType::F32, true) => product::<f32>(lhs, rhs),
+        (DType::BF16, DType::BF16, true) => product::<bf16>(lhs, rhs),
+        (DType::BF16, DType::BF16, _) | (DType::F16, DType::F16, _) => {
+            matmul(widen(lhs), widen(rhs))
+        }
+        _ => Flex::float_matmul(lhs, rhs),
     }
-    let suits = |tensor: &FlexTensor| {
-        is_f32(tensor) && tensor.rank() == 2 && tensor.layout().num_elements() > 0
-    };
-    if !suits(&lhs) || !suits(&rhs) {
-        return Flex::float_matmul(lhs, rhs);
-    }
-    let ([rows, inner], [rhs_inner, columns]) = (lhs.shape().dims(), rhs.shape().dims());
-    assert_eq!(inner, rhs_inner, "matmul: inner dimensions must match");
-
-    let sharers = 1 + usize::from(HAS_NEIGHBOURS.get());
-    let threads = rayon::current_num_threads().div_ceil(sharers);
-    let [height, width] = tile([rows, columns], threads);
-    let across = columns.div_ceil(width);
-    let mut values = vec![0.0f32; rows * columns];
-    let out = Output(values.as_mut_ptr());
-
-    (0..rows.div_ceil(height) * across)
-        .into_par_iter()
-        .for_each(|tile| {
-            let (top, left) = (tile / across * height, tile % across * width);
-            let lhs = lhs.narrow(0, top, height.min(rows - top));
-            let rhs = rhs.narrow(1, left, width.min(columns - left));
-            // SAFETY: the tile lies within `values`, and no two tiles overlap.
-            #[allow(unsafe_code)]
-            unsafe {
-                multiply(&lhs, &rhs, out.at(top * columns + left), columns);
-            }
-        });
-    from_values(values, Shape::new([rows, columns]))
 }
 
-/// The size of the tiles of an output, which keep `threads` equally busy where it is large enough.
-fn tile(shape: [usize; 2], threads: usize) -> [usize; 2] {
-    let mut cuts = [0, 1].map(|dim| shape[dim].div_ceil(TILE[dim]));
-    loop {
-        let sides = [0, 1].map(|dim| shape[dim].div_ceil(cuts[dim]));
-        let (tiles, longer) = (cuts[0] * cuts[1], usize::from(sides[1] > sides[0]));
-        let is_balanced = tiles.is_multiple_of(threads) || tiles >= 4 * threads;
-        if is_balanced || shape[longer] / (cuts[longer] + 1) < SHORTEST_SIDE {
-            return sides;
+fn product<T: Value>(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
+    let shape = Shape::new([lhs.shape()[0], rhs.shape()[1]]);
+    let [lhs, rhs] = [lhs, rhs].map(|x| match x.layout().strides() {
+        [stride, 1] | [1, stride] if *stride >= 0 => x,
+        _ => dense(x),
+    });
+    if shape[0] == 1 && rhs.layout().strides()[0] == 1 {
+        return from_values(row_by_columns::<T>(&dense(lhs), &rhs), shape);
+    }
+    let sharers = 1 + usize::from(HAS_NEIGHBOURS.get());
+    let threads = rayon::current_num_threads().div_ceil(sharers);
+    let values = matrix::<T>(&lhs).product(&matrix::<T>(&rhs), threads);
+    from_values(values, shape)
+}
+
+/// A step of generation. Memory limits it, so each column is read once, from end to end.
+fn row_by_columns<T: Value>(row: &FlexTensor, columns: &FlexTensor) -> Vec<f32> {
+    let (row, layout) = (row.storage::<T>(), columns.layout());
+    let values = &columns.storage::<T>()[layout.start_offset()..];
+    let stride = layout.strides()[1].unsigned_abs();
+    let indices = (0..columns.shape()[1]).into_par_iter();
+    indices
+        .with_min_len(CHUNK.div_ceil(row.len()))
+        .map(|index| vectorised!({ dot(row, &values[index * stride..][..row.len()]) }))
+        .collect()
+}
+
+/// Takes a matrix whose rows or whose columns are contiguous.
+fn matrix<T: Value>(tensor: &FlexTensor) -> Matrix<'_> {
+    let (layout, [rows, columns]) = (tensor.layout(), tensor.shape().dims());
+    let values = &tensor.storage::<T>()[layout.start_offset()..];
+    match *layout.strides() {
+        [1, stride @ (0 | 2..)] => {
+            Matrix::strided(values, [columns, rows], stride as usize).transposed()
         }
-        cuts[longer] += 1;
+        ref strides => Matrix::strided(values, [rows, columns], strides[0].unsigned_abs()),
     }
 }
 
 /// Casts a transposed matrix in its memory order, which spares a transposition.
 fn widen(tensor: FlexTensor) -> FlexTensor {
-    let cast = |tensor| Flex::float_cast(tensor, FloatDType::F32);
     if tensor.rank() == 2 && !tensor.is_contiguous() {
-        cast(tensor.transpose(0, 1)).transpose(0, 1)
+        cast(tensor.transpose(0, 1), DType::F32).transpose(0, 1)
     } else {
-        cast(tensor)
-    }
-}
-
-struct Output(*mut f32);
-
-// SAFETY: threads write to disjoint tiles, and nothing reads until they have all finished.
-#[allow(unsafe_code)]
-unsafe impl Sync for Output {}
-
-impl Output {
-    fn at(&self, offset: usize) -> *mut f32 {
-        self.0.wrapping_add(offset)
-    }
-}
-
-/// Writes `lhs × rhs` to rows that start at `out`, `stride` elements apart.
-///
-/// # Safety
-///
-/// The inner dimensions must agree, and those rows must be valid and the caller's alone.
-#[allow(unsafe_code)]
-unsafe fn multiply(lhs: &FlexTensor, rhs: &FlexTensor, out: *mut f32, stride: usize) {
-    let ([rows, inner], [_, columns]) = (lhs.shape().dims(), rhs.shape().dims());
-    let (lhs_strides, rhs_strides) = (lhs.layout().strides(), rhs.layout().strides());
-    let first = |tensor: &FlexTensor| {
-        let storage = tensor.storage::<f32>().as_ptr();
-        storage.wrapping_add(tensor.layout().start_offset())
-    };
-    // SAFETY: a layout addresses only its tensor's storage, and the caller vouches for `out`.
-    unsafe {
-        gemm::gemm(
-            rows,
-            columns,
-            inner,
-            out,
-            1,
-            stride as isize,
-            false,
-            first(lhs),
-            lhs_strides[1],
-            lhs_strides[0],
-            first(rhs),
-            rhs_strides[1],
-            rhs_strides[0],
-            0.0,
-            1.0,
-            false,
-            false,
-            false,
-            gemm::Parallelism::None,
-        );
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::tile;
-
-    #[test]
-    fn every_thread_gets_a_tile_unless_they_would_be_tiny() {
-        assert_eq!(tile([512, 576], 1), [512, 576]);
-        assert_eq!(tile([512, 576], 2), [512, 288]);
-        assert_eq!(tile([512, 576], 4), [256, 288]);
-        assert_eq!(tile([200, 7], 16), [200, 7]);
+        cast(tensor, DType::F32)
     }
 }

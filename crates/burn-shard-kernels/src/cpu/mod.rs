@@ -1,19 +1,19 @@
 //! The kernels for Flex: `f32` loops, spread by rayon and compiled by `pulp` for the vector
-//! instructions found at run time. Half-precision inputs are widened, and `f64` takes the reference path.
+//! instructions found at run time. Half-precision values are widened, and `f64` takes the reference path.
 
 mod attention;
+mod casts;
 mod cross_entropy;
 mod lanes;
 mod layers;
 mod matmul;
-mod matrix;
 mod shards;
 mod sums;
 mod weights;
 
 use std::sync::Arc;
 
-use burn_backend::{Bytes, DType, Shape, ops::FloatTensorOps};
+use burn_backend::{Bytes, DType, Element, Shape, TensorMetadata, bf16, ops::FloatTensorOps};
 use burn_flex::{Flex, FlexDevice, FlexTensor, Layout};
 use burn_ir::HandleKind;
 
@@ -21,11 +21,20 @@ pub use matmul::side_by_side;
 pub use weights::adamw_on_host;
 
 use crate::{
-    Buffer, Fault, Kernel, Kernels, MemberBackend, SendFault, Strided, kernel::fixed, reference,
+    Buffer, Fault, Kernel, Kernels, MemberBackend, SendFault, Strided,
+    kernel::{fixed, with_starts},
+    reference,
 };
+use casts::cast;
 
 /// Elements in one rayon task. Fixed, so that sums do not depend on the number of threads.
 const CHUNK: usize = 1 << 15;
+
+/// A dtype that the loops read and write as it is.
+trait Value: burn_shard_matmul::Element + Element + bytemuck::Pod {}
+
+impl Value for f32 {}
+impl Value for bf16 {}
 
 impl Kernels for Flex {
     fn run_kernel(kernel: &Kernel, inputs: Vec<FlexTensor>) -> Vec<FlexTensor> {
@@ -33,33 +42,61 @@ impl Kernels for Flex {
         if !inputs.iter().all(has_kernel) {
             return reference::run::<Self>(kernel, inputs);
         }
-        reference::widened::<Self>(kernel, inputs, |x| {
-            run(kernel, x.into_iter().map(dense).collect())
-        })
+        let described: Vec<_> = inputs.iter().map(|x| (x.shape(), x.dtype())).collect();
+        let is_bf16 = |index: &usize| inputs[*index].dtype() == DType::BF16;
+        let outputs = match activations(kernel) {
+            indices @ [_, ..] if indices.iter().all(is_bf16) => run::<bf16>(kernel, inputs),
+            _ => run::<f32>(kernel, inputs),
+        };
+        let declared = outputs.into_iter().zip(kernel.outputs(&described));
+        declared.map(|(x, (_, dtype))| cast(x, dtype)).collect()
+    }
+}
+
+/// The inputs that a kernel reads as any one [`Value`]. It gets the others in `f32`.
+fn activations(kernel: &Kernel) -> &'static [usize] {
+    match kernel {
+        Kernel::AdamW(_) | Kernel::SumSquares | Kernel::Perturb { .. } | Kernel::AddNoise(_) => &[],
+        Kernel::RmsNorm { .. } | Kernel::Rotary { .. } => &[0],
+        Kernel::RmsNormBackward { .. } => &[0, 2],
+        Kernel::SwiGlu | Kernel::CrossEntropy { .. } | Kernel::CrossEntropyBackward { .. } => {
+            &[0, 1]
+        }
+        Kernel::SwiGluBackward | Kernel::Attention(_) => &[0, 1, 2],
+        Kernel::AttentionBackward(_) => &[0, 1, 2, 3],
     }
 }
 
 /// Most kernels write to an input. `storage_mut` copies one that is shared, so no clone sees that.
-fn run(kernel: &Kernel, x: Vec<FlexTensor>) -> Vec<FlexTensor> {
+fn run<T: Value>(kernel: &Kernel, inputs: Vec<FlexTensor>) -> Vec<FlexTensor> {
+    let prepare = |(index, input)| match activations(kernel).contains(&index) {
+        true => dense(cast(input, T::dtype())),
+        false => dense(cast(input, DType::F32)),
+    };
+    let x: Vec<_> = inputs.into_iter().enumerate().map(prepare).collect();
     match *kernel {
         Kernel::AdamW(step) => weights::adamw(&step, fixed(x)).into(),
         Kernel::SumSquares => vec![sums::sum_squares(fixed(x))],
         Kernel::Perturb { scale, floor } => vec![weights::perturb(scale, floor, fixed(x))],
         Kernel::AddNoise(noise) => vec![weights::add_noise(&noise, fixed(x))],
-        Kernel::RmsNorm { epsilon } => vec![layers::rms_norm(epsilon, fixed(x))],
-        Kernel::RmsNormBackward { epsilon } => layers::rms_norm_backward(epsilon, fixed(x)).into(),
-        Kernel::Rotary { inverse } => vec![layers::rotary(inverse, fixed(x))],
-        Kernel::SwiGlu => vec![layers::swiglu(fixed(x))],
-        Kernel::SwiGluBackward => layers::swiglu_backward(fixed(x)).into(),
-        Kernel::Attention(causal) => vec![attention::attention(causal, fixed(x))],
-        Kernel::AttentionBackward(causal) => attention::attention_backward(causal, fixed(x)).into(),
+        Kernel::RmsNorm { epsilon } => vec![layers::rms_norm::<T>(epsilon, fixed(x))],
+        Kernel::RmsNormBackward { epsilon } => {
+            layers::rms_norm_backward::<T>(epsilon, fixed(x)).into()
+        }
+        Kernel::Rotary { inverse } => vec![layers::rotary::<T>(inverse, fixed(x))],
+        Kernel::SwiGlu => vec![layers::swiglu::<T>(fixed(x))],
+        Kernel::SwiGluBackward => layers::swiglu_backward::<T>(fixed(x)).into(),
+        Kernel::Attention(causal) => vec![attention::attention::<T>(causal, with_starts(x))],
+        Kernel::AttentionBackward(causal) => {
+            attention::attention_backward::<T>(causal, with_starts(x)).into()
+        }
         Kernel::CrossEntropy { first_class } => {
-            cross_entropy::cross_entropy(first_class, fixed(x)).into()
+            cross_entropy::cross_entropy::<T>(first_class, fixed(x)).into()
         }
         Kernel::CrossEntropyBackward {
             first_class,
             wanted,
-        } => cross_entropy::cross_entropy_backward(first_class, wanted, fixed(x)),
+        } => cross_entropy::cross_entropy_backward::<T>(first_class, wanted, fixed(x)),
     }
 }
 
@@ -121,7 +158,9 @@ impl MemberBackend for Flex {
 
     fn sum_shards(shards: Vec<FlexTensor>) -> FlexTensor {
         if shards.iter().all(is_f32) {
-            shards::sum(shards)
+            shards::sum::<f32>(shards)
+        } else if shards.iter().all(|shard| shard.dtype() == DType::BF16) {
+            shards::sum::<bf16>(shards)
         } else {
             reference::sum_shards::<Self>(shards)
         }
@@ -140,7 +179,25 @@ impl MemberBackend for Flex {
     }
 
     fn member_matmul(lhs: FlexTensor, rhs: FlexTensor, dtype: DType) -> FlexTensor {
-        reference::cast::<Self>(matmul::matmul(lhs, rhs), dtype)
+        cast(matmul::matmul(lhs, rhs), dtype)
+    }
+
+    fn member_cast(tensor: FlexTensor, dtype: DType) -> FlexTensor {
+        cast(tensor, dtype)
+    }
+
+    fn member_add(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
+        let is_like_lhs = |x: &FlexTensor| (x.dtype(), x.shape()) == (DType::BF16, lhs.shape());
+        // Flex adds `bf16` one element at a time.
+        if [&lhs, &rhs].into_iter().all(is_like_lhs) {
+            shards::sum::<bf16>(vec![lhs, rhs])
+        } else {
+            Self::float_add(lhs, rhs)
+        }
+    }
+
+    fn has_wide_matmul(_: &FlexDevice, _: DType) -> bool {
+        true
     }
 
     fn matmul_name(_: &FlexTensor, _: &FlexTensor) -> &'static str {
@@ -172,10 +229,10 @@ fn dense(tensor: FlexTensor) -> FlexTensor {
     tensor.to_contiguous()
 }
 
-fn from_values(values: Vec<f32>, shape: Shape) -> FlexTensor {
+fn from_values<T: Value>(values: Vec<T>, shape: Shape) -> FlexTensor {
     FlexTensor::new(
         Bytes::from_elems(values),
         Layout::contiguous(shape),
-        DType::F32,
+        T::dtype(),
     )
 }

@@ -3,7 +3,7 @@
 use burn_backend::{TensorMetadata, ops::FloatTensorOps};
 use burn_flex::{Flex, FlexTensor};
 
-use super::{dense, from_values, lanes::vectorised};
+use super::{Value, casts::write, dense, from_values, lanes::vectorised};
 
 /// Joins transposed matrices in their memory order, which is a copy and not a transposition.
 pub(super) fn join(shards: Vec<FlexTensor>, dim: usize) -> FlexTensor {
@@ -27,25 +27,29 @@ pub(super) fn join(shards: Vec<FlexTensor>, dim: usize) -> FlexTensor {
 }
 
 /// Adds the shards row by row, reading a slice of a matrix where it lies.
-pub(super) fn sum(shards: Vec<FlexTensor>) -> FlexTensor {
+pub(super) fn sum<T: Value>(shards: Vec<FlexTensor>) -> FlexTensor {
     let shape = shards[0].shape();
     let columns = shape[shape.num_dims() - 1];
     let shards: Vec<Rows> = shards.into_iter().map(Rows::new).collect();
-    let mut sum: Vec<f32> = Vec::with_capacity(shape.num_elements());
+    let mut values = Vec::with_capacity(shape.num_elements());
+    let (mut sums, mut rounded) = (vec![0.0; columns], vec![T::round(0.0); columns]);
 
     vectorised!({
         for row in 0..shape.num_elements() / columns.max(1) {
-            let (first, second) = (shards[0].row(row, columns), shards[1].row(row, columns));
-            sum.extend(first.iter().zip(second).map(|(a, b)| a + b));
+            let [first, second] = [0, 1].map(|index| shards[index].row::<T>(row, columns));
+            for ((sum, first), second) in sums.iter_mut().zip(first).zip(second) {
+                *sum = first.widen() + second.widen();
+            }
             for shard in &shards[2..] {
-                let values = shard.row(row, columns);
-                for (sum, value) in sum[row * columns..].iter_mut().zip(values) {
-                    *sum += value;
+                for (sum, value) in sums.iter_mut().zip(shard.row::<T>(row, columns)) {
+                    *sum += value.widen();
                 }
             }
+            write(&sums, &mut rounded);
+            values.extend_from_slice(&rounded);
         }
     });
-    from_values(sum, shape)
+    from_values(values, shape)
 }
 
 /// A tensor whose last dimension is contiguous, with one distance between its rows.
@@ -69,7 +73,7 @@ impl Rows {
     }
 
     #[inline(always)]
-    fn row(&self, row: usize, columns: usize) -> &[f32] {
+    fn row<T: Value>(&self, row: usize, columns: usize) -> &[T] {
         let start = self.tensor.layout().start_offset() + row * self.stride;
         &self.tensor.storage()[start..start + columns]
     }

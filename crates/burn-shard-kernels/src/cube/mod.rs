@@ -28,7 +28,8 @@ use cubecl::server::Handle;
 
 use crate::{
     Buffer, Fault, Kernel, Kernels, Mask, MemberBackend, SendFault, Strided, blocked,
-    kernel::fixed, reference,
+    kernel::{fixed, with_starts},
+    reference,
 };
 #[cfg(feature = "cuda")]
 pub use cuda::cublas::observe_products;
@@ -65,17 +66,26 @@ impl Kernels for CubeBackend {
             Kernel::SwiGluBackward => layers::swiglu_backward(fixed(dense(inputs))).into(),
             #[cfg(feature = "cuda")]
             Kernel::Attention(causal) if flash::takes(&inputs[0]) => {
-                vec![flash::attention(causal, None, fixed(inputs))]
+                let (inputs, starts) = with_starts(inputs);
+                vec![flash::attention(
+                    causal,
+                    starts.map(flash::as_indices),
+                    inputs,
+                )]
             }
             #[cfg(feature = "cuda")]
             Kernel::AttentionBackward(causal) if flash::takes(&inputs[0]) => {
-                flash::attention_backward(causal, None, fixed(inputs)).into()
+                let (inputs, starts) = with_starts(inputs);
+                flash::attention_backward(causal, starts.map(flash::as_indices), inputs).into()
             }
             Kernel::Attention(causal) => {
-                vec![blocked::attention::<Self, Fused>(causal, fixed(inputs))]
+                vec![blocked::attention::<Self, Fused>(
+                    causal,
+                    with_starts(inputs),
+                )]
             }
             Kernel::AttentionBackward(causal) => {
-                blocked::attention_backward::<Self, Fused>(causal, fixed(inputs)).into()
+                blocked::attention_backward::<Self, Fused>(causal, with_starts(inputs)).into()
             }
             Kernel::CrossEntropy { first_class } => {
                 blocked::cross_entropy::<Self, Fused>(first_class, fixed(inputs)).into()

@@ -2,6 +2,7 @@
 //!
 //! A file gives records, a record's fields say what kind of sample it is, and a sample becomes tokens.
 
+mod arrangement;
 mod delimited;
 mod encode;
 mod fields;
@@ -17,12 +18,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use burn::prelude::*;
-use burn_shard::Mesh;
 use jiff::civil::DateTime;
 use rayon::prelude::*;
 use xxhash_rust::xxh3::Xxh3;
 
+pub(crate) use arrangement::{Arrangement, MOST_SHARED_ROWS};
 use encode::{Encoder, Tokens};
 use record::{Record, Records};
 use remarks::{Remark, Remarks};
@@ -61,36 +61,6 @@ impl Row {
             .iter()
             .filter(|target| **target != IGNORED)
             .count()
-    }
-}
-
-/// Rows padded on the right, as ids and targets, and split if there is a mesh.
-pub(crate) fn collate(
-    rows: &[Row],
-    device: &Device,
-    mesh: Option<&Mesh>,
-) -> (Tensor<2, Int>, Tensor<2, Int>) {
-    let len = rows.iter().map(|row| row.inputs.len()).max().unwrap_or(0);
-    let padded = |part: fn(&Row) -> &[i32], padding| {
-        let row = |row| {
-            part(row)
-                .iter()
-                .copied()
-                .chain(std::iter::repeat(padding))
-                .take(len)
-        };
-        Tensor::from_data(
-            TensorData::new(rows.iter().flat_map(row).collect(), [rows.len(), len]),
-            device,
-        )
-    };
-    let batch = (
-        padded(|row| &row.inputs, 0),
-        padded(|row| &row.targets, IGNORED),
-    );
-    match mesh {
-        Some(mesh) => mesh.split(batch),
-        None => batch,
     }
 }
 

@@ -6,7 +6,10 @@ use bytesize::{ByteSize, KIB, MIB};
 use sysinfo::System;
 
 use super::{Finetune, Method, OffloadPlan, Shard};
-use crate::{CausalLm, Devices, Error, Precision, data::Dataset};
+use crate::{
+    CausalLm, Devices, Error, Precision,
+    data::{Dataset, MOST_SHARED_ROWS},
+};
 
 /// The bytes of an element of a weight, a gradient or a moment.
 const F32: u64 = 4;
@@ -82,7 +85,9 @@ impl<'a> Needs<'a> {
         // GPUs have the next weight and the last gradient under way too. Members that share a row each
         // hold all its keys and values, and their gradients.
         let copies = if is_on_cpu { 4 } else { 10 };
-        let shared_rows = if rows.is_multiple_of(members) {
+        let shared_rows = if settings.pack && members > 1 {
+            12 * row * rows.min(MOST_SHARED_ROWS) as u64
+        } else if rows.is_multiple_of(members) {
             0
         } else {
             12 * row

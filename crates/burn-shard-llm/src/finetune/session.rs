@@ -161,6 +161,7 @@ impl<'a> Session<'a> {
             data,
             &self.inputs.hardware,
             self.settings.rows_per_pass(),
+            self.settings.pack,
         )?;
         (self.notify)(Event::Evaluated {
             step: self.state.step,

@@ -6,8 +6,8 @@ use crate::{Devices, Error, Lora, Offload, Precision, RowFormat, names};
 /// The settings of a fine-tuning run. [`Finetune::run`] carries it out.
 ///
 /// A step minimises the mean cross-entropy over all the target tokens of its rows, with AdamW and a
-/// global clip. Its result does not depend on the devices, the sharding or the micro-batch, beyond
-/// rounding. Tensor names and layouts are Hugging Face's.
+/// global clip. Its result does not depend on the devices, the sharding, the micro-batch or packing,
+/// beyond rounding. Tensor names and layouts are Hugging Face's.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Finetune {
@@ -52,6 +52,9 @@ pub struct Finetune {
     pub micro_batch: Option<usize>,
     /// The most tokens kept of a row. By default, the model's number of positions.
     pub seq_len: Option<usize>,
+    /// Whether rows share sequences in place of being padded. They never see each other, so the loss
+    /// and the update stay the same.
+    pub pack: bool,
     /// The peak learning rate. By default 5e-5, or 2e-4 with LoRA, or 1e-6 with MeZO.
     pub lr: Option<f64>,
     /// How the learning rate falls after the warm-up.
@@ -174,6 +177,7 @@ impl Finetune {
             batch_size: 8,
             micro_batch: None,
             seq_len: None,
+            pack: false,
             lr: None,
             schedule: Schedule::Cosine,
             warmup: None,

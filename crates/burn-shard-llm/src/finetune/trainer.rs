@@ -9,7 +9,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::{Finetune, MemberSummary, Shard, StepMetrics, Summary, setup::Training};
 use crate::{
     CausalLm, Error,
-    data::{Row, collate},
+    data::{Arrangement, Row},
     devices::Hardware,
 };
 
@@ -30,6 +30,7 @@ struct Batch<'a> {
     hardware: &'a Hardware,
     rows: &'a [Row],
     micro_batch: usize,
+    pack: bool,
     tokens: usize,
 }
 
@@ -37,9 +38,13 @@ struct Batch<'a> {
 type Loss = Vec<Tensor<1>>;
 
 impl Batch<'_> {
+    fn arrange<'a>(&'a self, rows: &'a [Row]) -> Arrangement<'a> {
+        Arrangement::new(rows, self.hardware.mesh.as_ref(), self.pack)
+    }
+
     fn padded_size(&self) -> usize {
         let parts = self.rows.chunks(self.micro_batch);
-        parts.map(|rows| rows.len() * longest(rows)).sum()
+        parts.map(|rows| self.arrange(rows).size()).sum()
     }
 
     /// Each micro-batch's share of the step's mean loss.
@@ -50,12 +55,12 @@ impl Batch<'_> {
         device: &Device,
         offset: Option<Tensor<3>>,
     ) -> Tensor<1> {
-        let (ids, targets) = collate(rows, device, self.hardware.mesh.as_ref());
+        let (inputs, targets) = self.arrange(rows).tensors(device, offset);
         let model = self
             .hardware
             .view(model)
             .expect("the device was checked for the precision");
-        model.offset_losses(ids, targets, offset).sum() / self.tokens as f64
+        model.losses(inputs, targets).sum() / self.tokens as f64
     }
 
     fn without_gradients(&self, model: &CausalLm) -> Loss {
@@ -206,6 +211,7 @@ impl<'a> Trainer<'a> {
             hardware: self.hardware,
             rows,
             micro_batch: self.settings.rows_per_pass(),
+            pack: self.settings.pack,
             tokens,
         };
         let failed = |error: Error| Error::Step {

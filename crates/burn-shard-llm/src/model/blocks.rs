@@ -1,7 +1,9 @@
 //! What the two families' stacks of blocks share.
 
 use burn::prelude::*;
-use burn_shard::ops;
+use burn_shard::{__private::packed_attention, ops};
+
+use super::Packing;
 
 /// One block's keys and values so far, as `[rows, tokens, heads, head_dim]`.
 pub(super) type Past = Option<[Tensor<4>; 2]>;
@@ -65,6 +67,7 @@ pub(super) fn by_head(x: Tensor<2>, rows: usize, head_dim: usize) -> Tensor<4> {
 pub(super) fn attend(
     [q, mut k, mut v]: [Tensor<4>; 3],
     scale: f64,
+    packing: Option<&Packing>,
     past: Option<&mut Past>,
 ) -> Tensor<2> {
     if let Some(past) = past {
@@ -77,5 +80,11 @@ pub(super) fn attend(
         *past = Some([k.clone(), v.clone()]);
     }
     let [rows, tokens, heads, head_dim] = q.dims();
-    ops::causal_attention(q, k, v, scale).reshape([rows * tokens, heads * head_dim])
+    let attended = match packing {
+        Some(packing) => {
+            packed_attention([q, k, v], scale, packing.starts.clone(), packing.longest)
+        }
+        None => ops::causal_attention(q, k, v, scale),
+    };
+    attended.reshape([rows * tokens, heads * head_dim])
 }

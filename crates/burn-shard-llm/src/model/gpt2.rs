@@ -1,7 +1,8 @@
 use burn::prelude::*;
+use burn_shard::ops;
 
 use super::{
-    Activation, ModelConfig, Table,
+    Activation, ModelConfig, Packing, Table,
     blocks::{Mode, Past, attend, by_head},
     layers::{Layout, Linear, Norm, matrix},
 };
@@ -80,16 +81,20 @@ impl Gpt2Config {
 
 impl Gpt2 {
     /// From embedded tokens to the final hidden states, as `[rows × tokens, width]`.
-    pub fn forward(&self, embedded: Tensor<3>, mode: Mode<'_>) -> Tensor<2> {
+    pub fn forward(
+        &self,
+        embedded: Tensor<3>,
+        packing: Option<Packing>,
+        mode: Mode<'_>,
+    ) -> Tensor<2> {
         let ([rows, tokens, _], config) = (embedded.dims(), self.config);
-        let positions = self
-            .wpe
-            .weight
-            .val()
-            .narrow(0, mode.start(), tokens)
-            .unsqueeze();
+        let table = self.wpe.weight.val();
+        let positions = match &packing {
+            Some(packing) => ops::embedding(table, packing.positions.clone()),
+            None => table.narrow(0, mode.start(), tokens).unsqueeze(),
+        };
         let forward = move |block: &Block, index, hidden, past: Option<&mut Past>| {
-            block.forward(&config, rows, index, hidden, past)
+            block.forward(&config, rows, index, hidden, packing.as_ref(), past)
         };
         self.ln_f
             .forward(mode.run(&self.h, (embedded + positions).flatten(0, 1), forward))
@@ -103,6 +108,7 @@ impl Block {
         rows: usize,
         index: usize,
         hidden: Tensor<2>,
+        packing: Option<&Packing>,
         past: Option<&mut Past>,
     ) -> Tensor<2> {
         let width = hidden.dims()[1];
@@ -116,7 +122,7 @@ impl Block {
         let qkv = self.attn.c_attn.forward(self.ln_1.forward(hidden.clone()));
         let qkv = [0, 1, 2]
             .map(|part| by_head(qkv.clone().narrow(1, part * width, width), rows, head_dim));
-        let hidden = hidden + self.attn.c_proj.forward(attend(qkv, scale, past));
+        let hidden = hidden + self.attn.c_proj.forward(attend(qkv, scale, packing, past));
 
         let inner = self.mlp.c_fc.forward(self.ln_2.forward(hidden.clone()));
         hidden + self.mlp.c_proj.forward(config.activation.apply(inner))

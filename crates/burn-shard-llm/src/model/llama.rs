@@ -4,7 +4,7 @@ use burn::prelude::*;
 use burn_shard::ops;
 
 use super::{
-    Activation, ModelConfig, RotaryConfig, Table,
+    Activation, ModelConfig, Packing, RotaryConfig, Table,
     blocks::{Mode, Past, attend, by_head},
     layers::{Layout, Linear, Norm},
 };
@@ -93,18 +93,32 @@ impl LlamaConfig {
 
 impl Llama {
     /// From embedded tokens to the final hidden states, as `[rows × tokens, width]`.
-    pub fn forward(&self, embedded: Tensor<3>, mode: Mode<'_>) -> Tensor<2> {
+    pub fn forward(
+        &self,
+        embedded: Tensor<3>,
+        packing: Option<Packing>,
+        mode: Mode<'_>,
+    ) -> Tensor<2> {
         let ([rows, tokens, _], config) = (embedded.dims(), self.config);
-        let positions = mode.start()..mode.start() + tokens;
-        let angles = config
+        let longest = packing.as_ref().map_or(tokens, |packing| packing.longest);
+        let positions = mode.start()..mode.start() + longest;
+        let mut angles = config
             .rotary
             .tables(positions, config.head_dim, &embedded.device());
+        if let Some(Packing { positions, .. }) = &packing {
+            angles = angles.map(|table| ops::embedding(table, positions.clone()).flatten(0, 1));
+        }
         let forward = move |block: &Block, _, hidden: Tensor<2>, past: Option<&mut Past>| {
             let x = block.input_layernorm.forward(hidden.clone());
             let hidden = hidden
-                + block
-                    .self_attn
-                    .forward(x, rows, config.head_dim, &angles, past);
+                + block.self_attn.forward(
+                    x,
+                    rows,
+                    config.head_dim,
+                    &angles,
+                    packing.as_ref(),
+                    past,
+                );
             let x = block.post_attention_layernorm.forward(hidden.clone());
             hidden + block.mlp.forward(x, config.activation)
         };
@@ -120,6 +134,7 @@ impl Attention {
         rows: usize,
         head_dim: usize,
         [cos, sin]: &[Tensor<2>; 2],
+        packing: Option<&Packing>,
         past: Option<&mut Past>,
     ) -> Tensor<2> {
         let heads = |linear: &Linear| by_head(linear.forward(x.clone()), rows, head_dim);
@@ -128,7 +143,13 @@ impl Attention {
             if let Some(norm) = norm {
                 x = norm.forward(x);
             }
-            ops::rotary(x, cos.clone(), sin.clone())
+            let turn = |x| ops::rotary(x, cos.clone(), sin.clone());
+            let shape @ [_, tokens, heads, _] = x.dims();
+            match packing {
+                // Each token has angles of its own.
+                Some(_) => turn(x.reshape([1, rows * tokens, heads, head_dim])).reshape(shape),
+                None => turn(x),
+            }
         };
         let qkv = [
             turned(&self.q_proj, &self.q_norm),
@@ -136,7 +157,7 @@ impl Attention {
             heads(&self.v_proj),
         ];
         self.o_proj
-            .forward(attend(qkv, (head_dim as f64).sqrt().recip(), past))
+            .forward(attend(qkv, (head_dim as f64).sqrt().recip(), packing, past))
     }
 }
 

@@ -6,6 +6,7 @@
 
 mod blocks;
 mod gpt2;
+mod inputs;
 mod layers;
 mod llama;
 mod rotary;
@@ -21,6 +22,7 @@ pub(crate) use blocks::Cache;
 use blocks::Mode;
 use gpt2::Gpt2;
 pub(crate) use gpt2::Gpt2Config;
+pub(crate) use inputs::{Inputs, Packing};
 pub(crate) use layers::Layout;
 use llama::Llama;
 pub(crate) use llama::LlamaConfig;
@@ -138,7 +140,7 @@ impl CausalLm {
     /// so padding on the right changes nothing before it.
     pub fn forward(&self, ids: Tensor<2, Int>) -> Tensor<3> {
         let [rows, tokens] = ids.dims();
-        let (hidden, head) = self.hidden(ids, None, None);
+        let (hidden, head) = self.hidden(ids.into(), None);
         ops::project(hidden, head).reshape([rows, tokens, self.config.vocab_size])
     }
 
@@ -152,40 +154,38 @@ impl CausalLm {
     /// The cross-entropy of `targets`, the token that should follow each of `ids`, without ever
     /// holding all the logits. All are `[rows, tokens]`, and a negative target has a loss of 0.
     pub fn token_losses(&self, ids: Tensor<2, Int>, targets: Tensor<2, Int>) -> Tensor<2> {
-        self.offset_losses(ids, targets, None)
+        self.losses(ids.into(), targets)
     }
 
-    /// Like [`CausalLm::token_losses`], with an offset on the embedded tokens.
-    pub(crate) fn offset_losses(
-        &self,
-        ids: Tensor<2, Int>,
-        targets: Tensor<2, Int>,
-        offset: Option<Tensor<3>>,
-    ) -> Tensor<2> {
-        let (shape, (hidden, head)) = (ids.dims(), self.hidden(ids, offset, None));
+    /// Like [`CausalLm::token_losses`].
+    pub(crate) fn losses(&self, inputs: Inputs, targets: Tensor<2, Int>) -> Tensor<2> {
+        let (shape, (hidden, head)) = (inputs.ids.dims(), self.hidden(inputs, None));
         ops::linear_cross_entropy(hidden, head, targets.flatten(0, 1)).reshape(shape)
     }
 
     /// The logits `[1, vocabulary]` after one row of tokens that follow those in the cache.
     pub(crate) fn next_logits(&self, ids: Tensor<2, Int>, cache: &mut Cache) -> Tensor<2> {
-        let (tokens, (hidden, head)) = (ids.dims()[1], self.hidden(ids, None, Some(cache)));
+        let (tokens, (hidden, head)) = (ids.dims()[1], self.hidden(ids.into(), Some(cache)));
         cache.tokens += tokens;
         ops::project(hidden.narrow(0, tokens - 1, 1), head)
     }
 
     /// The final hidden states, and the output layer's weight.
-    fn hidden(
-        &self,
-        ids: Tensor<2, Int>,
-        offset: Option<Tensor<3>>,
-        cache: Option<&mut Cache>,
-    ) -> (Tensor<2>, Tensor<2>) {
+    fn hidden(&self, inputs: Inputs, cache: Option<&mut Cache>) -> (Tensor<2>, Tensor<2>) {
+        let Inputs {
+            ids,
+            offset,
+            packing,
+        } = inputs;
         let mode = match cache {
             Some(cache) => Mode::Cached(cache),
             None if self.recompute => Mode::Recompute,
             None => Mode::Plain,
         };
-        let (end, device) = (mode.start() + ids.dims()[1], ids.device());
+        let longest = packing
+            .as_ref()
+            .map_or(ids.dims()[1], |packing| packing.longest);
+        let (end, device) = (mode.start() + longest, ids.device());
         let limit = self
             .transformer
             .as_ref()
@@ -210,8 +210,8 @@ impl CausalLm {
             }
         };
         let hidden = match (&this.model, &this.transformer) {
-            (Some(llama), _) => llama.forward(embed(&llama.embed_tokens), mode),
-            (_, Some(gpt2)) => gpt2.forward(embed(&gpt2.wte), mode),
+            (Some(llama), _) => llama.forward(embed(&llama.embed_tokens), packing, mode),
+            (_, Some(gpt2)) => gpt2.forward(embed(&gpt2.wte), packing, mode),
             (None, None) => unreachable!("a model has a backbone"),
         };
         (hidden, this.lm_head.weight.val())

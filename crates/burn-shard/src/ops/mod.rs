@@ -4,14 +4,16 @@
 //! `f32` whatever their dtype. Like Burn's own ops, they panic if the shapes, the dtypes or the
 //! devices of their inputs do not fit.
 
+pub(crate) mod attention;
 mod recompute;
 
 use burn::{
     backend::Dispatch,
     tensor::{FloatDType, Int, Tensor, module},
 };
-use burn_shard_kernels::{Causal, Gradient, Kernel, reference};
+use burn_shard_kernels::{Gradient, Kernel, reference};
 
+pub use attention::causal_attention;
 pub use recompute::recompute;
 
 use crate::{
@@ -108,39 +110,6 @@ pub fn rotary(x: Tensor<4>, cos: Tensor<2>, sin: Tensor<2>) -> Tensor<4> {
                 vec![dx.into_iter().next(), None, None]
             }
         },
-    )
-    .typed()
-}
-
-/// Causal attention that keeps no matrix of scores for the backward pass.
-///
-/// All are `[rows, tokens, heads, width]`. `k` and `v` may have fewer heads, each of which serves a
-/// group of consecutive query heads, and more tokens, of which the queries are then the last.
-pub fn causal_attention(q: Tensor<4>, k: Tensor<4>, v: Tensor<4>, scale: f64) -> Tensor<4> {
-    let ([rows, queries, heads, width], [_, keys, groups, _]) = (q.dims(), k.dims());
-    assert!(
-        [k.dims(), v.dims()] == [[rows, keys, groups, width]; 2]
-            && keys >= queries
-            && heads.is_multiple_of(groups),
-        "causal_attention: keys of {:?} and values of {:?} do not fit queries of {:?}",
-        k.dims(),
-        v.dims(),
-        q.dims(),
-    );
-    assert_eq!(
-        [k.dtype(), v.dtype()],
-        [q.dtype(); 2],
-        "causal_attention: the dtypes must agree"
-    );
-    let causal = Causal {
-        scale,
-        offset: keys - queries,
-    };
-    let inputs = vec![q.into(), k.into(), v.into()];
-    with_backward(
-        Kernel::Attention(causal),
-        Kernel::AttentionBackward(causal),
-        inputs,
     )
     .typed()
 }

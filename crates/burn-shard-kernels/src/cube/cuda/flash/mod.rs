@@ -7,7 +7,7 @@ mod tests;
 mod tiles;
 
 use burn_backend::{
-    DType, Shape, TensorMetadata, cubecl::dtype_to_storage_type, ops::FloatTensorOps,
+    DType, IntDType, Shape, TensorMetadata, cubecl::dtype_to_storage_type, ops::FloatTensorOps,
 };
 use burn_cubecl::{CubeBackend, CubeDevice, kernel::into_contiguous, tensor::CubeTensor};
 use cubecl::{features::MmaConfig, prelude::*};
@@ -81,6 +81,11 @@ pub(super) fn serves(device: &CubeDevice, dtype: DType, width: usize) -> bool {
         && guard::passes(device, FastPath::Flash { dtype, width }, || {
             check(device, dtype, width)
         })
+}
+
+/// A kernel's [first keys](Causal::reach), as these kernels take them.
+pub(in crate::cube) fn as_indices(starts: CubeTensor) -> CubeTensor {
+    CubeBackend::float_into_int(starts, IntDType::U32)
 }
 
 /// `starts` is `[rows, queries]` in `u32`, and has the first key that each query sees. It must not
@@ -204,6 +209,7 @@ fn check(device: &CubeDevice, dtype: DType, width: usize) -> Result<(), String> 
     let causal = Causal {
         scale: 4.0 / (width as f64).sqrt(),
         offset: 3,
+        reach: None,
     };
     let (queries, keys) = ([1, 134, 2, width], [1, 137, 1, width]);
     let shapes = [queries, keys, keys, queries].into_iter().zip(0..);

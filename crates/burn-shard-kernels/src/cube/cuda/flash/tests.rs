@@ -68,6 +68,7 @@ fn compare(
     let causal = Causal {
         scale: 5.0 / (width as f64).sqrt(),
         offset,
+        reach: start.map(|_| keys),
     };
     let (query_shape, key_shape) = ([rows, queries, heads, width], [rows, keys, groups, width]);
     let inputs = [

@@ -1,0 +1,200 @@
+//! Where the rows of a pass go in its tensors.
+
+use std::{cmp::Reverse, iter};
+
+use burn::{
+    prelude::*,
+    tensor::{DType, module::embedding},
+};
+use burn_shard::Mesh;
+
+use super::{Row, sample::IGNORED};
+use crate::model::{Inputs, Packing};
+
+/// Members that share a sequence each hold all its keys, so it is at most as long as this many of the
+/// longest row.
+pub(crate) const MOST_SHARED_ROWS: usize = 8;
+/// Attention takes a place in a sequence as an `f32`.
+const MOST_TOKENS: usize = 1 << 24;
+
+/// Rows in sequences, which are padded on the right to one length.
+pub(crate) struct Arrangement<'a> {
+    rows: &'a [Row],
+    mesh: Option<&'a Mesh>,
+    /// The indices of each one's rows.
+    sequences: Vec<Vec<usize>>,
+    len: usize,
+}
+
+impl<'a> Arrangement<'a> {
+    /// A sequence for each row, unless they are to be packed and that spares padding.
+    pub fn new(rows: &'a [Row], mesh: Option<&'a Mesh>, pack: bool) -> Self {
+        let lengths: Vec<_> = rows.iter().map(|row| row.inputs.len()).collect();
+        let members = mesh.map_or(1, |mesh| mesh.members().len());
+        let packed = pack.then(|| packed(&lengths, members)).flatten();
+        let sequences = packed.unwrap_or_else(|| (0..rows.len()).map(|row| vec![row]).collect());
+        Self {
+            rows,
+            mesh,
+            len: longest(&sequences, &lengths),
+            sequences,
+        }
+    }
+
+    /// The number of tokens, with padding.
+    pub fn size(&self) -> usize {
+        self.sequences.len() * self.len
+    }
+
+    /// The model's inputs and its targets. `offset` is for each row padded by itself, and is added to
+    /// the embedded tokens.
+    pub fn tensors(&self, device: &Device, offset: Option<Tensor<3>>) -> (Inputs, Tensor<2, Int>) {
+        let by_token = |value: &dyn Fn(Place) -> i32| {
+            let values = self.places().map(value).collect();
+            TensorData::new(values, [self.sequences.len(), self.len])
+        };
+        let ints =
+            |value: &dyn Fn(Place) -> i32| self.split(Tensor::from_data(by_token(value), device));
+        let mut inputs = Inputs {
+            ids: ints(&|at| at.row.map_or(0, |row| self.rows[row].inputs[at.position])),
+            offset,
+            packing: None,
+        };
+        if self.sequences.len() < self.rows.len() {
+            let longest = self.longest_row();
+            let starts = Tensor::from_data(by_token(&|at| at.start as i32), (device, DType::F32));
+            inputs.packing = Some(Packing {
+                positions: ints(&|at| at.position as i32),
+                starts: self.split(starts),
+                longest,
+            });
+            inputs.offset = inputs.offset.map(|offset| {
+                let padded = ints(&|at| (at.row.unwrap_or(0) * longest + at.position) as i32);
+                embedding(offset.flatten(0, 1), padded)
+            });
+        }
+        let target = |at: Place| {
+            at.row
+                .map_or(IGNORED, |row| self.rows[row].targets[at.position])
+        };
+        (inputs, ints(&target))
+    }
+
+    fn longest_row(&self) -> usize {
+        let lengths = self.rows.iter().map(|row| row.inputs.len());
+        lengths.max().unwrap_or(0)
+    }
+
+    /// Every token's, in order. Padding is made of rows too, none longer than a real one.
+    fn places(&self) -> impl Iterator<Item = Place> {
+        let longest = self.longest_row();
+        self.sequences.iter().flat_map(move |rows| {
+            let rows = rows
+                .iter()
+                .map(|row| (Some(*row), self.rows[*row].inputs.len()));
+            let tokens = rows
+                .chain(iter::repeat((None, longest)))
+                .flat_map(|(row, len)| (0..len).map(move |position| (row, position)));
+            tokens
+                .zip(0..self.len)
+                .map(|((row, position), index)| Place {
+                    row,
+                    position,
+                    start: index - position,
+                })
+        })
+    }
+
+    fn split<T: burn_shard::Batch>(&self, tensor: T) -> T {
+        match self.mesh {
+            Some(mesh) => mesh.split(tensor),
+            None => tensor,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    /// Padding has none.
+    row: Option<usize>,
+    /// In the row.
+    position: usize,
+    /// Where the row begins in its sequence.
+    start: usize,
+}
+
+fn longest(sequences: &[Vec<usize>], lengths: &[usize]) -> usize {
+    let len = |rows: &Vec<usize>| rows.iter().map(|row| lengths[*row]).sum();
+    sequences.iter().map(len).max().unwrap_or(0)
+}
+
+/// A sequence for each member needs no exchange of keys. Fewer are taken only while over 5% would be
+/// padding, and none if the rows by themselves have as little.
+fn packed(lengths: &[usize], members: usize) -> Option<Vec<Vec<usize>>> {
+    let (tokens, longest_row) = (lengths.iter().sum::<usize>(), *lengths.iter().max()?);
+    let (mut best, mut size) = (None, lengths.len() * longest_row);
+    for count in (1..lengths.len())
+        .rev()
+        .filter(|count| members.is_multiple_of(*count))
+    {
+        if size <= tokens + tokens / 20 {
+            break;
+        }
+        let sequences = balanced(lengths, count);
+        let len = longest(&sequences, lengths);
+        let fits =
+            len <= MOST_TOKENS && (count == members || len <= MOST_SHARED_ROWS * longest_row);
+        if fits && count * len < size {
+            (best, size) = (Some(sequences), count * len);
+        }
+    }
+    best
+}
+
+/// The longest row that is left goes to the shortest sequence.
+fn balanced(lengths: &[usize], count: usize) -> Vec<Vec<usize>> {
+    let mut order: Vec<_> = (0..lengths.len()).collect();
+    order.sort_by_key(|row| Reverse(lengths[*row]));
+    let mut sequences = vec![(0, Vec::new()); count];
+    for row in order {
+        let shortest = sequences.iter_mut().min_by_key(|(len, _)| *len);
+        let (len, rows) = shortest.expect("there is a sequence");
+        *len += lengths[row];
+        rows.push(row);
+    }
+    sequences.into_iter().map(|(_, rows)| rows).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn members_share_a_sequence_only_to_spare_padding() {
+        assert_eq!(packed(&[100, 99, 100, 98], 2), None);
+        assert_eq!(packed(&[20, 250], 1), Some(vec![vec![1, 0]]));
+        let each = vec![vec![1, 0], vec![3, 2]];
+        assert_eq!(packed(&[20, 250, 130, 135], 2), Some(each));
+        assert_eq!(packed(&[20, 250, 30, 40], 2), Some(vec![vec![1, 3, 2, 0]]));
+        let pairs = vec![vec![0, 2], vec![1, 3]];
+        assert_eq!(packed(&[200, 200, 20, 20], 4), Some(pairs));
+    }
+
+    #[test]
+    fn every_row_is_packed_once_and_never_into_more_tokens() {
+        for seed in 0..500usize {
+            let (rows, members) = (1 + seed % 41, 1 + seed % 12);
+            let length = |row: usize| 1 + (seed * 31 + row).pow(2) % 251;
+            let lengths: Vec<_> = (0..rows).map(length).collect();
+            let Some(sequences) = packed(&lengths, members) else {
+                continue;
+            };
+            let (len, most) = (longest(&sequences, &lengths), lengths.iter().max().unwrap());
+            assert!(sequences.len() * len < rows * most);
+            assert!(sequences.len() == members || len <= MOST_SHARED_ROWS * most);
+            let mut all = sequences.concat();
+            all.sort_unstable();
+            assert!(all.into_iter().eq(0..rows));
+        }
+    }
+}

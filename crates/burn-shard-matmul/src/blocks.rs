@@ -1,0 +1,110 @@
+//! The loops around a tile, after Goto and van de Geijn (2008).
+//!
+//! A block of the left operand stays in the second cache. The right one, usually a weight, is packed a
+//! panel at a time, just before its use. The next panel is fetched from memory meanwhile.
+
+use std::cell::RefCell;
+
+use crate::{
+    Element, Write,
+    matrix::{Lines, ranges},
+    pack::{DEPTH, Operand, ROW_STRIDE, terms},
+    product::Part,
+    tile::{MOST_COLUMNS, Simd, Tile, Word},
+};
+
+/// The most rows in a block.
+const HEIGHT: usize = 264;
+
+/// Aligned, so that no vector straddles two cache lines.
+#[repr(C, align(64))]
+pub(crate) struct Scratch {
+    block: [Word; HEIGHT * ROW_STRIDE],
+    panel: [Word; MOST_COLUMNS * DEPTH],
+    /// On their way into a panel.
+    rows: [Word; 8 * ROW_STRIDE],
+}
+
+impl Scratch {
+    pub fn with(work: impl FnOnce(&mut Self)) {
+        thread_local! {
+            static SCRATCH: RefCell<Box<Scratch>> = RefCell::new(
+                // SAFETY: it is all integers. `Box::new` would build it on the stack first.
+                #[allow(unsafe_code)]
+                unsafe { Box::new_zeroed().assume_init() },
+            );
+        }
+        SCRATCH.with_borrow_mut(|scratch| work(scratch));
+    }
+}
+
+/// The size of equal blocks of at most `most`, as a multiple of `unit`, which divides `most`.
+fn even(len: usize, most: usize, unit: usize) -> usize {
+    len.div_ceil(len.div_ceil(most)).next_multiple_of(unit)
+}
+
+/// All of it is inlined, so that it is compiled for the caller's instructions.
+#[inline(always)]
+pub(crate) fn multiply<S: Simd>(simd: S, part: Part<'_>, scratch: &mut Scratch) {
+    match (&part.lhs.lines, &part.rhs.lines) {
+        (Lines::F32(lhs), Lines::F32(rhs)) if !S::PAIRS => by_block(simd, lhs, rhs, part, scratch),
+        (Lines::Bf16(lhs), Lines::Bf16(rhs)) => by_block(simd, lhs, rhs, part, scratch),
+        _ => panic!("matmul: the dtypes must match"),
+    }
+}
+
+#[inline(always)]
+fn by_block<S: Simd, T: Element>(
+    simd: S,
+    lhs: &[&[T]],
+    rhs: &[&[T]],
+    mut part: Part<'_>,
+    Scratch { block, panel, rows }: &mut Scratch,
+) {
+    let lhs = Operand {
+        lines: lhs,
+        runs_inward: !part.lhs.is_transposed,
+    };
+    let rhs = Operand {
+        lines: rhs,
+        runs_inward: part.rhs.is_transposed,
+    };
+    let (len, height) = (part.lhs.shape()[1], even(part.rows.len(), HEIGHT, S::ROWS));
+
+    for (outer, out) in ranges(part.rows.clone(), height).zip(part.out.chunks_mut(height)) {
+        for inner in ranges(0..len, even(len, DEPTH * terms::<S>(), 16)) {
+            let steps = inner.len().div_ceil(terms::<S>());
+            let write = match inner.start {
+                0 => part.write,
+                _ => Write::Add,
+            };
+            match lhs.runs_inward {
+                true => lhs.pack_rows::<S>(&outer, &inner, block),
+                false => lhs.pack_panels::<S>(&outer, &inner, S::ROWS, block),
+            }
+            for columns in ranges(part.columns.clone(), S::COLUMNS) {
+                rhs.pack_panel(simd, &columns, &inner, rows, panel);
+                let next = columns.end..part.columns.end.min(columns.end + S::COLUMNS);
+                let mut next = rhs.lookahead(&next, &inner);
+                let lines = next.lines.len().div_ceil(out.len().div_ceil(S::ROWS));
+                for (strip, out) in out.chunks_mut(S::ROWS).enumerate() {
+                    next.prefetch(simd, lines);
+                    let tile = |start: usize, lhs_strides, out| Tile {
+                        lhs: &block[strip * S::ROWS * start..],
+                        lhs_strides,
+                        rhs: &panel[..steps * S::COLUMNS],
+                        scale: part.scale,
+                        write,
+                        out,
+                        left: columns.start - part.columns.start,
+                    };
+                    // Two copies of the loop, each with constant strides.
+                    match lhs.runs_inward {
+                        true => tile(ROW_STRIDE, [ROW_STRIDE, 1], out).multiply(simd),
+                        false => tile(steps, [1, S::ROWS], out).multiply(simd),
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,63 @@
+use burn::tensor::Tensor;
+use burn_shard_kernels::{Causal, Kernel};
+
+use super::{fused, with_backward};
+use crate::tensor::run;
+
+/// Causal attention that keeps no matrix of scores for the backward pass.
+///
+/// All are `[rows, tokens, heads, width]`. `k` and `v` may have fewer heads, each of which serves a
+/// group of consecutive query heads, and more tokens, of which the queries are then the last.
+pub fn causal_attention(q: Tensor<4>, k: Tensor<4>, v: Tensor<4>, scale: f64) -> Tensor<4> {
+    let causal = options([&q, &k, &v], scale, None);
+    with_backward(
+        Kernel::Attention(causal),
+        Kernel::AttentionBackward(causal),
+        vec![q.into(), k.into(), v.into()],
+    )
+    .typed()
+}
+
+/// [`causal_attention`] from the key in `starts` on, which is `[rows, tokens]` in `f32`. The starts
+/// must never fall along a row, and must leave each query from 1 to `reach` keys. That is not checked.
+pub fn packed_attention(
+    [q, k, v]: [Tensor<4>; 3],
+    scale: f64,
+    starts: Tensor<2>,
+    reach: usize,
+) -> Tensor<4> {
+    let causal = options([&q, &k, &v], scale, Some(reach));
+    let inputs = vec![q.into(), k.into(), v.into(), starts.into()];
+    fused(Kernel::Attention(causal), inputs, |inputs, _| {
+        let mut saved = inputs.to_vec();
+        move |dy, _: &[bool]| {
+            saved.insert(3, dy);
+            let grads = run(Kernel::AttentionBackward(causal), saved);
+            grads.into_iter().map(Some).chain([None]).collect()
+        }
+    })
+    .typed()
+}
+
+fn options([q, k, v]: [&Tensor<4>; 3], scale: f64, reach: Option<usize>) -> Causal {
+    let ([rows, queries, heads, width], [_, keys, groups, _]) = (q.dims(), k.dims());
+    assert!(
+        [k.dims(), v.dims()] == [[rows, keys, groups, width]; 2]
+            && keys >= queries
+            && heads.is_multiple_of(groups),
+        "causal_attention: keys of {:?} and values of {:?} do not fit queries of {:?}",
+        k.dims(),
+        v.dims(),
+        q.dims(),
+    );
+    assert_eq!(
+        [k.dtype(), v.dtype()],
+        [q.dtype(); 2],
+        "causal_attention: the dtypes must agree"
+    );
+    Causal {
+        scale,
+        offset: keys - queries,
+        reach,
+    }
+}
