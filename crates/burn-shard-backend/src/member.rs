@@ -172,6 +172,24 @@ impl<B: MemberBackend> Member<B> {
         self.adopt(HandleKind::Float(B::member_cast(shard.into_float(), dtype)))
     }
 
+    /// The product with a matrix in slices along `dim`, if the backend can do without joining them.
+    pub fn multiply(
+        &self,
+        lhs: &Shard<B>,
+        slices: &[Shard<B>],
+        dim: usize,
+        dtype: DType,
+    ) -> Option<Shard<B>> {
+        let own = |shard: &Shard<B>| {
+            assert_eq!(shard.member, self.index, "an op must not mix members");
+            shard.clone().into_float()
+        };
+        let (lhs, slices): (_, Vec<_>) = (own(lhs), slices.iter().map(own).collect());
+        let product = B::matmul_in_place(&lhs, &slices, dim, dtype)?;
+        self.ledger.ran("matmul", B::matmul_name(&lhs, &slices[0]));
+        Some(self.adopt(HandleKind::Float(product)))
+    }
+
     /// Zeros that take the memory of one element.
     pub fn blank(&self, shape: Shape, dtype: DType) -> Shard<B> {
         let mut zero = self.upload(TensorData::full_dtype(vec![1; shape.num_dims()], 0, dtype));

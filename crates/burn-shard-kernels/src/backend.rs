@@ -118,6 +118,17 @@ pub trait MemberBackend: Kernels + BackendIr {
         dtype: DType,
     ) -> FloatTensor<Self>;
 
+    /// The same product, with the same bits, of a right operand that is in slices along `dim`, if it
+    /// can read them where they lie.
+    fn matmul_in_place(
+        _lhs: &FloatTensor<Self>,
+        _slices: &[FloatTensor<Self>],
+        _dim: usize,
+        _dtype: DType,
+    ) -> Option<FloatTensor<Self>> {
+        None
+    }
+
     /// The tensor in another dtype.
     fn member_cast(tensor: FloatTensor<Self>, dtype: DType) -> FloatTensor<Self> {
         Self::float_cast(tensor, dtype.into())

@@ -433,6 +433,21 @@ fn the_tiled_matmul_matches_flex() {
 }
 
 #[test]
+fn slices_that_are_read_in_place_give_the_bits_of_the_whole() {
+    let lhs = tensor::<Flex>([13, 301], 0, &FlexDevice);
+    for (layout, rhs) in layouts([301, 70], 1).into_iter().enumerate() {
+        let want = values::<Flex>(Flex::member_matmul(lhs.clone(), rhs.clone(), DType::F32));
+        for dim in 0..2 {
+            let cuts = [(0, 33), (33, 2), (35, rhs.shape()[dim] - 35)];
+            let slices = cuts.map(|(start, len)| rhs.narrow(dim, start, len));
+            let got = Flex::matmul_in_place(&lhs, &slices, dim, DType::F32);
+            let keeps_runs = [(0, 0), (1, 1), (2, 0)].contains(&(layout, dim));
+            assert_eq!(got.map(values::<Flex>), keeps_runs.then(|| want.clone()));
+        }
+    }
+}
+
+#[test]
 fn bf16_of_any_layout_is_cast_added_and_multiplied_as_by_flex() {
     let narrow = |x| Flex::float_cast(x, FloatDType::BF16);
     let wide = |x| Flex::float_cast(x, FloatDType::F32);

@@ -21,8 +21,6 @@ const HEIGHT: usize = 264;
 pub(crate) struct Scratch {
     block: [Word; HEIGHT * ROW_STRIDE],
     panel: [Word; MOST_COLUMNS * DEPTH],
-    /// On their way into a panel.
-    rows: [Word; 8 * ROW_STRIDE],
 }
 
 impl Scratch {
@@ -59,7 +57,7 @@ fn by_block<S: Simd, T: Element>(
     lhs: &[&[T]],
     rhs: &[&[T]],
     mut part: Part<'_>,
-    Scratch { block, panel, rows }: &mut Scratch,
+    Scratch { block, panel }: &mut Scratch,
 ) {
     let lhs = Operand {
         lines: lhs,
@@ -70,9 +68,10 @@ fn by_block<S: Simd, T: Element>(
         runs_inward: part.rhs.is_transposed,
     };
     let (len, height) = (part.lhs.shape()[1], even(part.rows.len(), HEIGHT, S::ROWS));
+    let (depth, mut ahead) = (even(len, DEPTH * terms::<S>(), 16), Vec::new());
 
     for (outer, out) in ranges(part.rows.clone(), height).zip(part.out.chunks_mut(height)) {
-        for inner in ranges(0..len, even(len, DEPTH * terms::<S>(), 16)) {
+        for inner in ranges(0..len, depth) {
             let steps = inner.len().div_ceil(terms::<S>());
             let write = match inner.start {
                 0 => part.write,
@@ -83,16 +82,22 @@ fn by_block<S: Simd, T: Element>(
                 false => lhs.pack_panels::<S>(&outer, &inner, S::ROWS, block),
             }
             for columns in ranges(part.columns.clone(), S::COLUMNS) {
-                rhs.pack_panel(simd, &columns, &inner, rows, panel);
-                let next = columns.end..part.columns.end.min(columns.end + S::COLUMNS);
-                let mut next = rhs.lookahead(&next, &inner);
-                let lines = next.lines.len().div_ceil(out.len().div_ceil(S::ROWS));
+                rhs.pack_panel(simd, &columns, &inner, panel);
+                let (left, top) = match columns.end < part.columns.end {
+                    true => (columns.end, inner.start),
+                    false => (part.columns.start, inner.end),
+                };
+                let next = left..part.columns.end.min(left + S::COLUMNS);
+                rhs.list_lines(&next, &(top..len.min(top + depth)), &mut ahead);
+                let share = ahead.len().div_ceil(out.len().div_ceil(S::ROWS));
+                let mut shares = ahead.chunks(share.max(1));
                 for (strip, out) in out.chunks_mut(S::ROWS).enumerate() {
-                    next.prefetch(simd, lines);
+                    let ahead = shares.next().unwrap_or_default();
                     let tile = |start: usize, lhs_strides, out| Tile {
                         lhs: &block[strip * S::ROWS * start..],
                         lhs_strides,
                         rhs: &panel[..steps * S::COLUMNS],
+                        ahead,
                         scale: part.scale,
                         write,
                         out,

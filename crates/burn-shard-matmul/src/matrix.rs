@@ -101,6 +101,30 @@ impl<'a> Matrix<'a> {
         T::matrix(values.chunks(columns).collect())
     }
 
+    /// Joins views of one dtype and layout along `dim`, unless that would cut the contiguous runs.
+    pub fn join(parts: Vec<Self>, dim: usize) -> Option<Self> {
+        let mut parts = parts.into_iter();
+        let first = parts.next()?;
+        parts.try_fold(first, |mut whole, part| {
+            let runs_across = |x: &Self| usize::from(x.is_transposed) == dim;
+            if !runs_across(&whole) || !runs_across(&part) {
+                return None;
+            }
+            assert_eq!(
+                whole.shape[1 - dim],
+                part.shape[1 - dim],
+                "join: the parts must fit"
+            );
+            match (&mut whole.lines, part.lines) {
+                (Lines::F32(lines), Lines::F32(more)) => lines.extend(more),
+                (Lines::Bf16(lines), Lines::Bf16(more)) => lines.extend(more),
+                _ => return None,
+            }
+            whole.shape[dim] += part.shape[dim];
+            Some(whole)
+        })
+    }
+
     /// The numbers of rows and of columns.
     pub fn shape(&self) -> [usize; 2] {
         self.shape

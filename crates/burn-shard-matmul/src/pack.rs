@@ -1,6 +1,6 @@
 //! Copies blocks of the operands into the order in which a tile reads them.
 
-use std::ops::Range;
+use std::{array, ops::Range, ptr};
 
 use crate::{
     Element,
@@ -34,26 +34,13 @@ fn pair(first: impl Element, second: impl Element) -> Word {
     first.widen().to_bits() >> 16 | second.widen().to_bits()
 }
 
-impl<'a, T: Element> Operand<'a, T> {
+impl<T: Element> Operand<'_, T> {
     /// For lines that run inward: a row of words for each outer index, [`ROW_STRIDE`] apart.
     #[inline(always)]
     pub fn pack_rows<S: Simd>(self, outer: &Range<usize>, inner: &Range<usize>, to: &mut [Word]) {
         let lines = self.lines[outer.clone()].iter();
         for (line, row) in lines.zip(to.chunks_exact_mut(ROW_STRIDE)) {
-            let line = &line[inner.clone()];
-            if S::PAIRS {
-                let (pairs, odd) = line.as_chunks();
-                for (word, [first, second]) in row.iter_mut().zip(pairs) {
-                    *word = pair(*first, *second);
-                }
-                if let [last] = odd {
-                    row[pairs.len()] = pair(*last, 0.0);
-                }
-            } else {
-                for (word, value) in row.iter_mut().zip(line) {
-                    *word = value.widen().to_bits();
-                }
-            }
+            pack_run::<S, T>(&line[inner.clone()], row);
         }
     }
 
@@ -89,64 +76,75 @@ impl<'a, T: Element> Operand<'a, T> {
         simd: S,
         outer: &Range<usize>,
         inner: &Range<usize>,
-        rows: &mut [Word],
         to: &mut [Word],
     ) {
         if !self.runs_inward {
             return self.pack_panels::<S>(outer, inner, S::COLUMNS, to);
         }
-        let steps = inner.len().div_ceil(terms::<S>());
+        let span = 8 * terms::<S>();
+        let (whole, rest) = (inner.len() / span, inner.len() % span);
         for first in (0..S::COLUMNS).step_by(8) {
-            let eight = outer.end.min(outer.start + first)..outer.end.min(outer.start + first + 8);
-            let rows = &mut rows[..8 * ROW_STRIDE];
-            self.pack_rows::<S>(&eight, inner, rows);
-            for row in rows.chunks_exact_mut(ROW_STRIDE).skip(eight.len()) {
-                row[..steps].fill(0);
-            }
-            let squares = to.chunks_exact_mut(8 * S::COLUMNS);
-            for (step, to) in (0..steps.min(DEPTH)).step_by(8).zip(squares) {
+            // Columns past the edge repeat the last. Their sums are dropped.
+            let line = |row: usize| self.lines[(outer.end - 1).min(outer.start + first + row)];
+            let lines: [_; 8] = array::from_fn(|row| &line(row)[inner.clone()]);
+            let mut squares = to.chunks_exact_mut(8 * S::COLUMNS);
+            for (index, to) in (0..whole).zip(&mut squares) {
                 let mut square = [[0; 8]; 8];
-                for (row, words) in square.iter_mut().enumerate() {
-                    words.copy_from_slice(&rows[row * ROW_STRIDE + step..][..8]);
+                for (words, line) in square.iter_mut().zip(lines) {
+                    pack_run::<S, T>(&line[index * span..][..span], words);
                 }
-                for (step, words) in simd.transpose(square).iter().enumerate() {
-                    to[step * S::COLUMNS + first..][..8].copy_from_slice(words);
+                write_transposed(simd, square, &mut to[first..]);
+            }
+            if let (1.., Some(to)) = (rest, squares.next()) {
+                let mut square = [[0; 8]; 8];
+                for (words, line) in square.iter_mut().zip(lines) {
+                    pack_run::<S, T>(&line[whole * span..], words);
                 }
+                write_transposed(simd, square, &mut to[first..]);
             }
         }
     }
 
-    /// A block that is to be prefetched, a few lines at a time.
+    /// Lists an address in each cache line of a block.
     #[inline(always)]
-    pub fn lookahead(self, outer: &Range<usize>, inner: &Range<usize>) -> Lookahead<'a, T> {
+    pub fn list_lines(self, outer: &Range<usize>, inner: &Range<usize>, to: &mut Vec<*const u8>) {
         let (lines, run) = match self.runs_inward {
             true => (outer, inner),
             false => (inner, outer),
         };
-        Lookahead {
-            lines: &self.lines[lines.clone()],
-            run: run.clone(),
+        to.clear();
+        for line in &self.lines[lines.clone()] {
+            // From the end, since the run before it has brought in the start.
+            let values = line[run.clone()].iter().rev();
+            let firsts = values.step_by(CACHE_LINE / size_of::<T>());
+            to.extend(firsts.map(|value| ptr::from_ref(value).cast()));
         }
     }
 }
 
-/// What is yet to be prefetched of a block: this run of each of these lines.
-pub(crate) struct Lookahead<'a, T> {
-    pub lines: &'a [&'a [T]],
-    run: Range<usize>,
+/// The words of terms that follow each other.
+#[inline(always)]
+fn pack_run<S: Simd, T: Element>(run: &[T], to: &mut [Word]) {
+    if S::PAIRS {
+        let (pairs, odd) = run.as_chunks();
+        for (word, [first, second]) in to.iter_mut().zip(pairs) {
+            *word = pair(*first, *second);
+        }
+        if let [last] = odd {
+            to[pairs.len()] = pair(*last, 0.0);
+        }
+    } else {
+        for (word, value) in to.iter_mut().zip(run) {
+            *word = value.widen().to_bits();
+        }
+    }
 }
 
-impl<T> Lookahead<'_, T> {
-    #[inline(always)]
-    pub fn prefetch(&mut self, simd: impl Simd, lines: usize) {
-        let (now, later) = self.lines.split_at(lines.min(self.lines.len()));
-        self.lines = later;
-        for line in now {
-            // From the end, since the run before it has brought in the start.
-            for index in self.run.clone().rev().step_by(CACHE_LINE / size_of::<T>()) {
-                simd.prefetch(line.as_ptr().wrapping_add(index));
-            }
-        }
+/// Writes eight steps of eight columns of a panel.
+#[inline(always)]
+fn write_transposed<S: Simd>(simd: S, square: [[Word; 8]; 8], to: &mut [Word]) {
+    for (step, words) in simd.transpose(square).iter().enumerate() {
+        to[step * S::COLUMNS..][..8].copy_from_slice(words);
     }
 }
 

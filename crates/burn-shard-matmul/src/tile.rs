@@ -58,6 +58,8 @@ pub(crate) struct Tile<'a, 'b> {
     pub lhs_strides: [usize; 2],
     /// [`Simd::COLUMNS`] words for each step.
     pub rhs: &'a [Word],
+    /// Cache lines to ask for meanwhile. All at once, they would hold up the loop.
+    pub ahead: &'a [*const u8],
     pub scale: f32,
     pub write: Write,
     /// At most [`Simd::ROWS`] rows, which are initialised if the product is added.
@@ -82,11 +84,6 @@ impl Tile<'_, '_> {
     fn in_rows<S: Simd, const ROWS: usize>(self, simd: S) {
         let ([down, along], steps) = (self.lhs_strides, self.rhs.len() / S::COLUMNS);
         assert!(steps > 0 && (ROWS - 1) * down + (steps - 1) * along < self.lhs.len());
-        for row in self.out.iter() {
-            let first = row.as_ptr().wrapping_add(self.left);
-            simd.prefetch(first);
-            simd.prefetch(first.wrapping_add(S::COLUMNS - 1));
-        }
 
         let mut sums = [[simd.splat(0); 2]; ROWS];
         let (mut lhs, mut rhs) = (self.lhs.as_ptr(), self.rhs.as_ptr());
@@ -105,7 +102,15 @@ impl Tile<'_, '_> {
                 (lhs, rhs) = (lhs.wrapping_add(along), rhs.wrapping_add(S::COLUMNS));
             };
         }
+        let (mut out, mut ahead) = (self.out.iter(), self.ahead.iter());
         for _ in 0..steps / 4 {
+            if let Some(row) = out.next() {
+                let first = row.as_ptr().wrapping_add(self.left);
+                simd.prefetch(first);
+                simd.prefetch(first.wrapping_add(S::COLUMNS - 1));
+            } else if let Some(line) = ahead.next() {
+                simd.prefetch(*line);
+            }
             step!();
             step!();
             step!();

@@ -52,8 +52,8 @@ impl Avx512<true> {
         is_x86_feature_detected!("avx512bf16").then_some(Self(avx2))
     }
 
-    /// AMD's cores issue a product of pairs as often as one of `f32`. Intel's take at least twice as
-    /// long over it, so that widening is no slower there.
+    /// It about doubles the rate of AMD's cores. Intel's take twice as long over a product of pairs as
+    /// over one of `f32`, going by LLVM's model of Sapphire Rapids, so widening is no slower there.
     pub fn is_fast(self) -> bool {
         __cpuid(0).ebx.to_le_bytes() == *b"Auth"
     }

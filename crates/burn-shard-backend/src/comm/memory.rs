@@ -1,14 +1,15 @@
 //! The communicator of members that share the host's memory.
 //!
 //! Copying takes the cores that would compute, so nothing is gained by doing it beside other work.
-//! Each collective copies at whichever of its two ends holds less memory.
+//! Each collective copies at whichever of its two ends holds less memory, and a product
+//! reads a weight's shards without any copy where it can.
 
 use burn_shard_kernels::MemberBackend;
 
 use super::{Arrival, Communicator, Request, Transfer, route::Part};
 use crate::{
     error::Cause,
-    member::{Member, Shard},
+    member::Shard,
     members::Members,
 };
 
@@ -39,13 +40,13 @@ pub(super) fn transfer<B: MemberBackend>(
         request.collective.reduces(),
         request.input.shape.num_elements(),
     );
-    let copy = move |member: &Member<B>| {
+    let transfer = Transfer::routed(move |member| {
         let route = request.route(member.index, &received)?.send_to(member);
-        Some(route.expect("memory is only viewed").assemble(member))
-    };
+        Some(route.expect("memory is only viewed"))
+    });
     if !reduces {
-        return Transfer::new(copy);
+        return transfer;
     }
-    let sums = members.each(elements, copy);
+    let sums = members.each(elements, |member| transfer.finish(member));
     Transfer::new(move |member| sums[member.index].clone())
 }

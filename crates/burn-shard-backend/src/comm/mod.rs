@@ -84,18 +84,40 @@ pub(crate) type Arrival<B> = Box<dyn FnOnce(&Members<B>) -> Result<Transfer<B>, 
 
 /// A value on its way to the members.
 #[derive(Clone)]
-pub(crate) struct Transfer<B: MemberBackend>(Arc<Finish<B>>);
+pub(crate) struct Transfer<B: MemberBackend>(Arc<Arrive<B>>);
 
-type Finish<B> = dyn Fn(&Member<B>) -> Option<Shard<B>> + Send + Sync;
+type Arrive<B> = dyn Fn(&Member<B>) -> Option<Arrived<B>> + Send + Sync;
+
+/// A member's region of a value.
+pub(crate) enum Arrived<B: MemberBackend> {
+    Whole(Shard<B>),
+    /// Along this dimension. They may view other members' memory, and may only be read.
+    Slices(Vec<Shard<B>>, usize),
+}
+
+impl<B: MemberBackend> Arrived<B> {
+    pub fn join(self, member: &Member<B>) -> Shard<B> {
+        match self {
+            Self::Whole(shard) => shard,
+            Self::Slices(slices, dim) => member.join(slices, dim),
+        }
+    }
+}
 
 impl<B: MemberBackend> Transfer<B> {
     pub fn new(finish: impl Fn(&Member<B>) -> Option<Shard<B>> + Send + Sync + 'static) -> Self {
-        Self(Arc::new(finish))
+        Self(Arc::new(move |member| finish(member).map(Arrived::Whole)))
     }
 
-    /// Takes each member's route, whose parts are on their way to it.
+    /// Takes what gives a member its route, whose parts are on their way to it.
+    fn routed(
+        route: impl Fn(&Member<B>) -> Option<Route<Shard<B>>> + Send + Sync + 'static,
+    ) -> Self {
+        Self(Arc::new(move |member| Some(route(member)?.arrive(member))))
+    }
+
     fn assembling(routes: Vec<Option<Route<Shard<B>>>>) -> Self {
-        Self::new(move |member| Some(routes[member.index].clone()?.assemble(member)))
+        Self::routed(move |member| routes[member.index].clone())
     }
 
     /// For a transfer that needs nothing of another host.
@@ -105,6 +127,11 @@ impl<B: MemberBackend> Transfer<B> {
 
     /// The member's region, if it gets one. Its later work waits for that.
     pub fn finish(&self, member: &Member<B>) -> Option<Shard<B>> {
+        Some(self.arrive(member)?.join(member))
+    }
+
+    /// The same, before its last join.
+    pub fn arrive(&self, member: &Member<B>) -> Option<Arrived<B>> {
         self.0(member)
     }
 }

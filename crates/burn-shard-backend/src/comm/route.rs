@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use burn_shard_kernels::MemberBackend;
 
-use super::Request;
+use super::{Arrived, Request};
 use crate::{
     error::Cause,
     member::{Member, Shard},
@@ -179,17 +179,22 @@ impl<B: MemberBackend> Route<Shard<B>> {
 
     /// Takes a route whose parts are all on this member, and gives a shard in memory of its own.
     pub fn assemble(self, member: &Member<B>) -> Shard<B> {
+        self.arrive(member).join(member)
+    }
+
+    /// The same, but for a last join.
+    pub fn arrive(self, member: &Member<B>) -> Arrived<B> {
         let part = |route: Self| match route {
             Self::Take(view) => view,
             route => route.assemble(member),
         };
         match self {
-            Self::Take(view) => member.copy(view),
-            Self::Join(routes, dim) => member.join(routes.into_iter().map(part).collect(), dim),
+            Self::Take(view) => Arrived::Whole(member.copy(view)),
+            Self::Join(routes, dim) => Arrived::Slices(routes.into_iter().map(part).collect(), dim),
             Self::Combine(partials, combine) => {
                 let partials = partials.into_iter();
                 let partials = partials.map(|(route, share)| (part(route), share));
-                member.combine(partials.collect(), combine)
+                Arrived::Whole(member.combine(partials.collect(), combine))
             }
         }
     }

@@ -3,11 +3,12 @@
 use std::{borrow::Cow, mem, ops::Range};
 
 use burn_backend::Shape;
-use burn_ir::{BaseOperationIr, OperationIr};
+use burn_ir::{BaseOperationIr, FloatOperationIr, OperationIr};
 use burn_shard_kernels::{Kernel, MemberBackend};
 
 use super::{call::Call, embedding, promise::Slot};
 use crate::{
+    comm::Arrived,
     member::{Member, Shard},
     placement::Placement,
     program::{Instruction, Layout, Value, ValueId, Work},
@@ -37,7 +38,15 @@ impl<B: MemberBackend> Call<'_, B> {
                 return Vec::new();
             }
             for (index, transfer) in &arriving {
-                operands[*index] = transfer.finish(member);
+                let arrived = transfer.arrive(member);
+                if let (Work::Op, [Some(lhs), _], 1, Some(Arrived::Slices(slices, dim))) =
+                    (work, &operands[..], index, &arrived)
+                    && let OperationIr::Float(_, FloatOperationIr::Matmul(_)) = self.job.op()
+                    && let Some(product) = member.multiply(lhs, slices, *dim, self.output(0).dtype)
+                {
+                    return vec![product];
+                }
+                operands[*index] = arrived.map(|arrived| arrived.join(member));
             }
             self.work(work, member, operands)
         };

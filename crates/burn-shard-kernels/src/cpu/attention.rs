@@ -108,10 +108,10 @@ impl Task {
             q.multiply(&k.clone().transposed(), scale, Write::Replace, &mut probs);
             vectorised!({
                 for (index, scores) in probs.chunks_exact_mut(seen).enumerate() {
-                    let (visible, later) = scores.split_at_mut(first + index / group + 1);
-                    let inverse = exponentiate(visible).1.recip();
-                    visible.iter_mut().for_each(|value| *value *= inverse);
-                    later.fill(0.0);
+                    // Whole rows have no scalar tail.
+                    scores[first + index / group + 1..].fill(f32::NEG_INFINITY);
+                    let inverse = exponentiate(scores).1.recip();
+                    scores.iter_mut().for_each(|value| *value *= inverse);
                 }
             });
             work(Block {

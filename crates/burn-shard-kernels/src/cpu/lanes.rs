@@ -11,13 +11,20 @@ const LANES: usize = 32;
 /// Runs a block, compiled for the widest vector instructions that the processor has.
 macro_rules! vectorised {
     ($body:block) => {
-        pulp::Arch::new().dispatch(
+        $crate::cpu::lanes::dispatch(
             #[inline(always)]
             || $body,
         )
     };
 }
 pub(super) use vectorised;
+
+/// The bound makes a closure `FnOnce` only. Any other is called through a shim, which may not be
+/// inlined and is then compiled for the oldest instructions.
+#[inline(always)]
+pub(super) fn dispatch<R>(work: impl FnOnce() -> R) -> R {
+    pulp::Arch::new().dispatch(work)
+}
 
 #[inline(always)]
 fn polynomial<const N: usize>(x: f32, highest_first: [f32; N]) -> f32 {

@@ -33,8 +33,12 @@ pub fn side_by_side<R>(work: impl FnOnce() -> R) -> R {
 
 /// The product in at least `f32`.
 pub(super) fn matmul(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
-    let is_matrix = |x: &FlexTensor| x.rank() == 2 && x.layout().num_elements() > 0;
-    match (lhs.dtype(), rhs.dtype(), is_matrix(&lhs) && is_matrix(&rhs)) {
+    let has_kernel = |x: &FlexTensor| x.rank() == 2 && x.layout().num_elements() > 0;
+    match (
+        lhs.dtype(),
+        rhs.dtype(),
+        has_kernel(&lhs) && has_kernel(&rhs),
+    ) {
         (DType::F32, DType::F32, true) => product::<f32>(lhs, rhs),
         (DType::BF16, DType::BF16, true) => product::<bf16>(lhs, rhs),
         (DType::BF16, DType::BF16, _) | (DType::F16, DType::F16, _) => {
@@ -44,19 +48,44 @@ pub(super) fn matmul(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
     }
 }
 
+/// The same with the right operand in slices along `dim`, if they can be read where they lie.
+pub(super) fn matmul_in_place(
+    lhs: &FlexTensor,
+    slices: &[FlexTensor],
+    dim: usize,
+) -> Option<FlexTensor> {
+    fn product<T: Value>(
+        lhs: &FlexTensor,
+        slices: &[FlexTensor],
+        dim: usize,
+    ) -> Option<FlexTensor> {
+        let slices = slices.iter().map(matrix::<T>).collect::<Option<_>>()?;
+        Some(multiply(&matrix::<T>(lhs)?, &Matrix::join(slices, dim)?))
+    }
+    match lhs.dtype() {
+        // One row may take another path, whose bits it must have here too.
+        _ if lhs.shape()[0] == 1 => None,
+        DType::F32 => product::<f32>(lhs, slices, dim),
+        DType::BF16 => product::<bf16>(lhs, slices, dim),
+        _ => None,
+    }
+}
+
 fn product<T: Value>(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
-    let shape = Shape::new([lhs.shape()[0], rhs.shape()[1]]);
-    let [lhs, rhs] = [lhs, rhs].map(|x| match x.layout().strides() {
-        [stride, 1] | [1, stride] if *stride >= 0 => x,
-        _ => dense(x),
-    });
-    if shape[0] == 1 && rhs.layout().strides()[0] == 1 {
+    let [lhs, rhs] = [lhs, rhs].map(|x| if is_matrix(&x) { x } else { dense(x) });
+    if lhs.shape()[0] == 1 && rhs.layout().strides()[0] == 1 {
+        let shape = Shape::new([1, rhs.shape()[1]]);
         return from_values(row_by_columns::<T>(&dense(lhs), &rhs), shape);
     }
+    let [lhs, rhs] = [&lhs, &rhs].map(|x| matrix::<T>(x).expect("it is dense"));
+    multiply(&lhs, &rhs)
+}
+
+fn multiply(lhs: &Matrix<'_>, rhs: &Matrix<'_>) -> FlexTensor {
     let sharers = 1 + usize::from(HAS_NEIGHBOURS.get());
     let threads = rayon::current_num_threads().div_ceil(sharers);
-    let values = matrix::<T>(&lhs).product(&matrix::<T>(&rhs), threads);
-    from_values(values, shape)
+    let shape = Shape::new([lhs.shape()[0], rhs.shape()[1]]);
+    from_values(lhs.product(rhs, threads), shape)
 }
 
 /// A step of generation. Memory limits it, so each column is read once, from end to end.
@@ -71,16 +100,24 @@ fn row_by_columns<T: Value>(row: &FlexTensor, columns: &FlexTensor) -> Vec<f32> 
         .collect()
 }
 
-/// Takes a matrix whose rows or whose columns are contiguous.
-fn matrix<T: Value>(tensor: &FlexTensor) -> Matrix<'_> {
+/// Whether it has elements, and its rows or its columns are contiguous.
+fn is_matrix(tensor: &FlexTensor) -> bool {
+    let has_runs = matches!(*tensor.layout().strides(), [stride, 1] | [1, stride] if stride >= 0);
+    has_runs && tensor.layout().num_elements() > 0
+}
+
+fn matrix<T: Value>(tensor: &FlexTensor) -> Option<Matrix<'_>> {
+    if !is_matrix(tensor) || tensor.dtype() != T::dtype() {
+        return None;
+    }
     let (layout, [rows, columns]) = (tensor.layout(), tensor.shape().dims());
     let values = &tensor.storage::<T>()[layout.start_offset()..];
-    match *layout.strides() {
+    Some(match *layout.strides() {
         [1, stride @ (0 | 2..)] => {
             Matrix::strided(values, [columns, rows], stride as usize).transposed()
         }
         ref strides => Matrix::strided(values, [rows, columns], strides[0].unsigned_abs()),
-    }
+    })
 }
 
 /// Casts a transposed matrix in its memory order, which spares a transposition.

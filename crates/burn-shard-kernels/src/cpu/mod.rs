@@ -182,6 +182,15 @@ impl MemberBackend for Flex {
         cast(matmul::matmul(lhs, rhs), dtype)
     }
 
+    fn matmul_in_place(
+        lhs: &FlexTensor,
+        slices: &[FlexTensor],
+        dim: usize,
+        dtype: DType,
+    ) -> Option<FlexTensor> {
+        Some(cast(matmul::matmul_in_place(lhs, slices, dim)?, dtype))
+    }
+
     fn member_cast(tensor: FlexTensor, dtype: DType) -> FlexTensor {
         cast(tensor, dtype)
     }
