@@ -135,7 +135,9 @@ def main() -> None:
         race.take_turn()
     name, flags = processor()
     print(f"{name}, with {', '.join(flags)}; {peers}")
-    print(f"A step is {race.operations / 1e9:.0f} GFLOP, and the peak {race.peak / 1e9:.0f} GFLOP/s.")
+    print(
+        f"A step is {race.operations / 1e9:.0f} GFLOP, and the peak {race.peak / 1e9:.0f} GFLOP/s."
+    )
     race.print_engines()
     race.print_aims(has_bf16=any("bf16" in flag for flag in flags))
 

@@ -88,7 +88,7 @@ pub struct Causal {
     /// The position of the first query. A query sees the keys up to its own position.
     pub offset: usize,
     /// If set, the last input is `[rows, tokens]` in `f32`, and has the first key that each query
-    /// sees. Those never fall along a row, and no query sees more keys than this, nor none.
+    /// sees. Those never fall along a row, and each query sees from 1 to this many keys.
     pub reach: Option<usize>,
 }
 

@@ -106,8 +106,8 @@ impl<'a> Matrix<'a> {
         let mut parts = parts.into_iter();
         let first = parts.next()?;
         parts.try_fold(first, |mut whole, part| {
-            let runs_across = |x: &Self| usize::from(x.is_transposed) == dim;
-            if !runs_across(&whole) || !runs_across(&part) {
+            let keeps_lines = |x: &Self| usize::from(x.is_transposed) == dim;
+            if !keeps_lines(&whole) || !keeps_lines(&part) {
                 return None;
             }
             assert_eq!(

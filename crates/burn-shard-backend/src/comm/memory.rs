@@ -1,17 +1,13 @@
 //! The communicator of members that share the host's memory.
 //!
 //! Copying takes the cores that would compute, so nothing is gained by doing it beside other work.
-//! Each collective copies at whichever of its two ends holds less memory, and a product
-//! reads a weight's shards without any copy where it can.
+//! Each collective copies at whichever of its two ends holds less memory. A product reads a weight's
+//! shards without any copy where it can.
 
 use burn_shard_kernels::MemberBackend;
 
 use super::{Arrival, Communicator, Request, Transfer, route::Part};
-use crate::{
-    error::Cause,
-    member::Shard,
-    members::Members,
-};
+use crate::{error::Cause, member::Shard, members::Members};
 
 pub(super) struct InMemory;
 

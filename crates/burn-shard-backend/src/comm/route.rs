@@ -182,7 +182,7 @@ impl<B: MemberBackend> Route<Shard<B>> {
         self.arrive(member).join(member)
     }
 
-    /// The same, but for a last join.
+    /// The same, without the last join.
     pub fn arrive(self, member: &Member<B>) -> Arrived<B> {
         let part = |route: Self| match route {
             Self::Take(view) => view,

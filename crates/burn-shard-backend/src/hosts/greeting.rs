@@ -54,7 +54,7 @@ fn describe<B: MemberBackend>(devices: &[B::Device]) -> String {
         if !has(B::supports_dtype) {
             words += &format!(", without {}", dtype.name());
         } else if has(B::has_wide_matmul) {
-            words += &format!(", with unrounded products of {}", dtype.name());
+            words += &format!(", with cuBLAS in {}", dtype.name());
         }
     }
     words

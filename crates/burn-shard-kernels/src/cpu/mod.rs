@@ -53,7 +53,7 @@ impl Kernels for Flex {
     }
 }
 
-/// The inputs that a kernel reads as any one [`Value`]. It gets the others in `f32`.
+/// The inputs that stay in `bf16` if they all are. A kernel gets the others in `f32`.
 fn activations(kernel: &Kernel) -> &'static [usize] {
     match kernel {
         Kernel::AdamW(_) | Kernel::SumSquares | Kernel::Perturb { .. } | Kernel::AddNoise(_) => &[],
@@ -203,10 +203,6 @@ impl MemberBackend for Flex {
         } else {
             Self::float_add(lhs, rhs)
         }
-    }
-
-    fn has_wide_matmul(_: &FlexDevice, _: DType) -> bool {
-        true
     }
 
     fn matmul_name(_: &FlexTensor, _: &FlexTensor) -> &'static str {
