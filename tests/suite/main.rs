@@ -9,8 +9,10 @@ mod conformance;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod editing;
+mod ema;
 mod freezing;
 mod fused_ops;
+mod groups;
 #[cfg(feature = "mpi")]
 mod hosts;
 mod language_models;
@@ -22,7 +24,9 @@ mod offload;
 mod optimizer;
 mod perturbation;
 mod precision;
+mod profile;
 mod random;
+mod resizing;
 mod rule_table;
 mod scenarios;
 mod sequences;
@@ -32,3 +36,4 @@ mod support;
 mod ties;
 mod training;
 mod views;
+mod weight_files;

@@ -2,127 +2,24 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fmt,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        Arc, Mutex, MutexGuard,
+        atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed},
     },
 };
 
 use burn_shard_kernels::Buffer;
-use serde::{Deserialize, Serialize};
 
-/// What a mesh holds, has moved, and could not shard.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Report {
-    /// One entry per member, in order.
-    pub members: Vec<MemberReport>,
-    /// How often each op had to gather its sharded inputs and run whole on every member.
-    pub fallbacks: BTreeMap<String, u64>,
-    /// How often each op was called, fallbacks included.
-    pub calls: BTreeMap<String, u64>,
-    /// How often the members have begun an all-gather, a reduce-scatter, an all-reduce or an exchange.
-    /// Several that were fused into one call count once.
-    pub collectives: u64,
-    /// What has run `matmul` (`cublas`, `cubecl` or `cpu`) and the fused `attention` (`flash` or
-    /// `blocked`). Where several have, their names are joined by `+`.
-    pub kernels: BTreeMap<String, String>,
-}
-
-/// One member's part of a [`Report`].
-///
-/// It counts the allocations behind tensors, so a view costs nothing, but not the scratch memory
-/// inside an op or what an allocator keeps in reserve.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct MemberReport {
-    /// Bytes held now.
-    pub held_bytes: u64,
-    /// The most bytes held at once.
-    pub peak_bytes: u64,
-    /// Bytes received from other members.
-    pub received_bytes: u64,
-    /// Bytes that are [offloaded](crate::Offload) now, and so are not among those held.
-    pub offloaded_bytes: u64,
-    /// The most bytes offloaded at once.
-    pub peak_offloaded_bytes: u64,
-    /// Bytes written to the place of offloading.
-    pub written_bytes: u64,
-    /// Bytes read back from there.
-    pub read_bytes: u64,
-}
-
-/// A [`MemberReport`] on its way between hosts, without a promise to users that it serialises.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct SentReport(#[serde(with = "MemberReportForm")] pub MemberReport);
-
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "MemberReport")]
-struct MemberReportForm {
-    held_bytes: u64,
-    peak_bytes: u64,
-    received_bytes: u64,
-    offloaded_bytes: u64,
-    peak_offloaded_bytes: u64,
-    written_bytes: u64,
-    read_bytes: u64,
-}
-
-impl Report {
-    /// Bytes that have moved between members.
-    pub fn moved_bytes(&self) -> u64 {
-        self.members
-            .iter()
-            .map(|member| member.received_bytes)
-            .sum()
-    }
-}
-
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "member        held        peak    received")?;
-        for (index, member) in self.members.iter().enumerate() {
-            let [held, peak, received] =
-                [member.held_bytes, member.peak_bytes, member.received_bytes].map(readable);
-            writeln!(f, "{index:>6}{held:>12}{peak:>12}{received:>12}")?;
-        }
-        let total = |bytes: fn(&MemberReport) -> u64| self.members.iter().map(bytes).sum();
-        if total(|member| member.peak_offloaded_bytes) > 0 {
-            let now = readable(total(|member| member.offloaded_bytes));
-            let written = readable(total(|member| member.written_bytes));
-            let read = readable(total(|member| member.read_bytes));
-            writeln!(
-                f,
-                "offloaded: {now}, with {written} written and {read} read"
-            )?;
-        }
-        writeln!(f, "collectives: {}", self.collectives)?;
-        for (op, names) in &self.kernels {
-            writeln!(f, "{op}: {names}")?;
-        }
-        if self.fallbacks.is_empty() {
-            return f.write_str("fallbacks: none");
-        }
-        let counts = self.fallbacks.iter().map(|(op, n)| format!("{op} × {n}"));
-        write!(f, "fallbacks: {}", counts.collect::<Vec<_>>().join(", "))
-    }
-}
-
-fn readable(bytes: u64) -> String {
-    match bytes.max(1).ilog(1024).min(4) {
-        0 => format!("{bytes} B"),
-        power => {
-            let unit = ["KiB", "MiB", "GiB", "TiB"][power as usize - 1];
-            format!("{:.1} {unit}", bytes as f64 / 1024f64.powi(power as i32))
-        }
-    }
-}
+use crate::{MemberReport, MemoryByRole, lock, role::Role};
 
 /// One member's counters.
 #[derive(Debug, Default)]
 pub(crate) struct Ledger {
     held: AtomicU64,
+    held_by_role: [AtomicU64; Role::ALL.len()],
+    is_profiled: AtomicBool,
+    /// Since the profile began.
+    peak_by_role: Mutex<MemoryByRole>,
     peak: AtomicU64,
     received: AtomicU64,
     offloaded: AtomicU64,
@@ -133,7 +30,7 @@ pub(crate) struct Ledger {
     kernels: Mutex<BTreeSet<[&'static str; 2]>>,
 }
 
-/// The [`Report::kernels`] of all members.
+/// The [`Report::kernels`](crate::Report::kernels) of all members.
 pub(crate) fn kernels<'a>(ledgers: impl Iterator<Item = &'a Ledger>) -> BTreeMap<String, String> {
     let pairs: BTreeSet<_> = ledgers
         .flat_map(|ledger| ledger.kernels().clone())
@@ -150,13 +47,37 @@ pub(crate) fn kernels<'a>(ledgers: impl Iterator<Item = &'a Ledger>) -> BTreeMap
 }
 
 impl Ledger {
-    pub fn allocate(self: &Arc<Self>, buffer: Buffer) -> Arc<Allocation> {
+    pub fn allocate(self: &Arc<Self>, buffer: Buffer, role: Role) -> Arc<Allocation> {
         let held = self.held.fetch_add(buffer.bytes, Relaxed) + buffer.bytes;
         self.peak.fetch_max(held, Relaxed);
+        self.held_by_role[role as usize].fetch_add(buffer.bytes, Relaxed);
+        self.note_roles();
         Arc::new(Allocation {
             buffer,
+            role: AtomicU8::new(role as u8),
             ledger: self.clone(),
         })
+    }
+
+    /// Starts the peak by role afresh, or stops following it.
+    pub fn set_profiled(&self, on: bool) {
+        *lock(&self.peak_by_role) = MemoryByRole::default();
+        self.is_profiled.store(on, Relaxed);
+        self.note_roles();
+    }
+
+    pub fn peak_by_role(&self) -> MemoryByRole {
+        *lock(&self.peak_by_role)
+    }
+
+    fn note_roles(&self) {
+        if self.is_profiled.load(Relaxed) {
+            let now = MemoryByRole::new(|role| self.held_by_role[role as usize].load(Relaxed));
+            let mut peak = lock(&self.peak_by_role);
+            if now.total() >= peak.total() {
+                *peak = now;
+            }
+        }
     }
 
     pub fn offload(self: &Arc<Self>, bytes: u64) -> Absence {
@@ -185,7 +106,7 @@ impl Ledger {
     }
 
     fn kernels(&self) -> MutexGuard<'_, BTreeSet<[&'static str; 2]>> {
-        self.kernels.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.kernels)
     }
 
     pub fn reset(&self) {
@@ -218,12 +139,32 @@ impl Ledger {
 #[derive(Debug)]
 pub(crate) struct Allocation {
     pub buffer: Buffer,
+    /// An index into [`Role::ALL`].
+    role: AtomicU8,
     ledger: Arc<Ledger>,
+}
+
+impl Allocation {
+    pub fn role(&self) -> Role {
+        Role::ALL[usize::from(self.role.load(Relaxed))]
+    }
+
+    /// An op may write its result over an input, so the role can change.
+    pub fn set_role(&self, role: Role) {
+        let earlier = usize::from(self.role.swap(role as u8, Relaxed));
+        if earlier != role as usize {
+            let by_role = &self.ledger.held_by_role;
+            by_role[earlier].fetch_sub(self.buffer.bytes, Relaxed);
+            by_role[role as usize].fetch_add(self.buffer.bytes, Relaxed);
+            self.ledger.note_roles();
+        }
+    }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
         self.ledger.held.fetch_sub(self.buffer.bytes, Relaxed);
+        self.ledger.held_by_role[self.role() as usize].fetch_sub(self.buffer.bytes, Relaxed);
     }
 }
 

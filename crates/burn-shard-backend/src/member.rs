@@ -10,6 +10,7 @@ use crate::{
     error::Cause,
     ledger::{Allocation, Ledger},
     region::Block,
+    role::Role,
 };
 
 /// Applies the float, int or bool version of a backend op, keeping the kind.
@@ -48,6 +49,10 @@ impl<B: MemberBackend> Shard<B> {
 
     pub fn member(&self) -> usize {
         self.member
+    }
+
+    pub fn set_role(&self, role: Role) {
+        self.allocation.set_role(role);
     }
 
     pub fn shape(&self) -> Shape {
@@ -122,7 +127,8 @@ impl<B: MemberBackend> Member<B> {
         Shard {
             tensor,
             member: self.index,
-            allocation: source.map_or_else(|| self.ledger.allocate(buffer), Arc::clone),
+            allocation: source
+                .map_or_else(|| self.ledger.allocate(buffer, Role::Buffers), Arc::clone),
         }
     }
 

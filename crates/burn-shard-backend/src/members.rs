@@ -4,13 +4,19 @@ use std::{
     ops::Range,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
+    time::Instant,
 };
 
 use burn_backend::{DType, StreamId};
 use burn_shard_kernels::{MemberBackend, side_by_side};
 use rayon::prelude::*;
 
-use crate::{error::Cause, hosts::Hosts, member::Member};
+use crate::{
+    error::Cause,
+    hosts::Hosts,
+    member::Member,
+    profile::{Activity, Profile, Profiler},
+};
 
 /// Below this many elements, waking other threads takes longer than the work.
 const PARALLEL_ELEMENTS: usize = 1 << 15;
@@ -22,6 +28,7 @@ pub(crate) struct Members<B: MemberBackend> {
     hosts: Option<Arc<Hosts>>,
     /// Stream ids are per thread. One id for the mesh keeps each device's work in one queue.
     stream: StreamId,
+    profiler: Option<Profiler>,
 }
 
 impl<B: MemberBackend> Members<B> {
@@ -48,6 +55,7 @@ impl<B: MemberBackend> Members<B> {
             own,
             hosts,
             stream,
+            profiler: None,
         }
     }
 
@@ -86,6 +94,45 @@ impl<B: MemberBackend> Members<B> {
     pub fn guard<R>(&self, work: impl FnOnce() -> R) -> Result<R, Cause> {
         catch_unwind(AssertUnwindSafe(|| self.stream.executes(work)))
             .map_err(|panic| Cause::of_panic(&*panic))
+    }
+
+    /// Starts a new profile, or ends the present one.
+    pub fn set_profiling(&mut self, on: bool) {
+        self.profiler = on.then(Profiler::new);
+        for member in self.own() {
+            member.ledger.set_profiled(on);
+        }
+    }
+
+    pub fn profiler(&self) -> Option<&Profiler> {
+        self.profiler.as_ref()
+    }
+
+    pub fn profile(&self) -> Option<Profile> {
+        let peaks = self.own().iter().map(|own| own.ledger.peak_by_role());
+        Some(
+            self.profiler()?
+                .profile(peaks.max_by_key(|peak| peak.total())?),
+        )
+    }
+
+    /// Does some of the engine's work, and counts its time if there is a profile.
+    pub fn timed<R>(&self, activity: Activity, work: impl FnOnce() -> R) -> R {
+        let Some(profiler) = &self.profiler else {
+            return work();
+        };
+        let _span = activity.enter();
+        let start = Instant::now();
+        let result = work();
+        if !B::SYNCHRONOUS {
+            // A GPU has only queued the work.
+            let sync = || self.own().iter().try_for_each(|own| B::sync(&own.device));
+            if let Ok(Err(fault)) = self.guard(sync) {
+                log::error!("a device failed while it was profiled: {fault}");
+            }
+        }
+        profiler.add(activity, start.elapsed());
+        result
     }
 
     /// Whether work of this size had better be done once, for members that all want its result.

@@ -123,6 +123,8 @@ impl fmt::Display for Placement {
 pub enum Target {
     /// As a weight: stored if it has two dimensions longer than 1, and otherwise replicated.
     Weight,
+    /// Where a weight would be, but counted as optimizer state, like all that is computed from it.
+    OptimizerState,
     /// As a batch: split along the first dimension that is longer than 1, or into spans if it is a
     /// few long sequences of vectors.
     Batch,
@@ -133,7 +135,7 @@ pub enum Target {
 impl Target {
     pub(crate) fn placement(self, shape: &[usize], dtype: DType, members: usize) -> Placement {
         match self {
-            Self::Weight => Placement::at_rest(shape, members),
+            Self::Weight | Self::OptimizerState => Placement::at_rest(shape, members),
             Self::Batch => match Placement::of_long_rows(shape, members) {
                 Some(spans) if dtype.is_float() && shape.len() > 2 => spans,
                 _ => Placement::of_batch(shape, members),

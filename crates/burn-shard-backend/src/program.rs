@@ -144,6 +144,15 @@ pub(crate) enum Collective {
 }
 
 impl Collective {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::AllGather => "all-gather",
+            Self::Exchange => "exchange",
+            Self::ReduceScatter(_) => "reduce-scatter",
+            Self::AllReduce(_) => "all-reduce",
+        }
+    }
+
     pub fn reduces(self) -> bool {
         matches!(self, Self::ReduceScatter(_) | Self::AllReduce(_))
     }
@@ -216,10 +225,7 @@ impl Action {
             Self::Compute(Work::Join { .. }) => "join",
             Self::Compute(Work::LookUp) => "look-up",
             Self::Compute(Work::AddUp) => "add-up",
-            Self::Collective(Collective::AllGather) => "all-gather",
-            Self::Collective(Collective::Exchange) => "exchange",
-            Self::Collective(Collective::ReduceScatter(_)) => "reduce-scatter",
-            Self::Collective(Collective::AllReduce(_)) => "all-reduce",
+            Self::Collective(collective) => collective.name(),
         }
     }
 }

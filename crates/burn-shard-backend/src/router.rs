@@ -238,6 +238,11 @@ impl<B: MemberBackend> MeshClient<B> {
         self.lock().reset();
     }
 
+    /// Starts a new profile for the report, or ends the present one.
+    pub fn set_profiling(&self, on: bool) {
+        self.lock().set_profiling(on);
+    }
+
     /// Makes an op that would fall back fail instead.
     pub fn set_strict(&self, strict: bool) {
         self.lock().set_strict(strict);

@@ -7,7 +7,8 @@ use burn_ir::OperationIr;
 use burn_shard_kernels::MemberBackend;
 
 use crate::{
-    member::Shard, placement::Placement, rules::Factor, store::ParkedShards, uploads::Uploads,
+    member::Shard, placement::Placement, role::Role, rules::Factor, store::ParkedShards,
+    uploads::Uploads,
 };
 
 #[derive(Clone)]
@@ -25,6 +26,16 @@ pub(crate) enum Content<B: MemberBackend> {
     /// The same on a mesh that has a store, except while an instruction uses them.
     Parked(ParkedShards<B>),
     Recipe(Arc<Recipe<B>>),
+}
+
+impl<B: MemberBackend> Content<B> {
+    pub fn set_role(&self, role: Role) {
+        match self {
+            Self::Shards(shards) => shards.iter().flatten().for_each(|own| own.set_role(role)),
+            Self::Parked(shards) => shards.iter().flatten().for_each(|own| own.set_role(role)),
+            Self::Recipe(_) => {}
+        }
+    }
 }
 
 /// How to make any part of a deferred tensor.

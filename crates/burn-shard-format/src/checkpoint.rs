@@ -12,6 +12,8 @@ use crate::{
 pub struct Checkpoint {
     folder: PathBuf,
     manifest: Manifest,
+    /// Its name, if it is a part of the folder's checkpoint.
+    part: Option<String>,
 }
 
 impl Checkpoint {
@@ -20,6 +22,7 @@ impl Checkpoint {
         Ok(Self {
             folder: folder.to_owned(),
             manifest,
+            part: None,
         })
     }
 
@@ -33,6 +36,49 @@ impl Checkpoint {
         &self.manifest
     }
 
+    /// One of its parts, as a checkpoint in the same folder.
+    pub fn part(&self, name: &str) -> Result<Self, Error> {
+        match self.manifest.parts.get(name) {
+            Some(part) => Ok(self.with_part(name, part)),
+            None if self.manifest.parts.is_empty() => {
+                Err(self.error(format!("has no part `{name}`, nor any other")))
+            }
+            None => Err(self.error(format!("has no part `{name}`, but {}", self.part_names()))),
+        }
+    }
+
+    fn with_part(&self, name: &str, part: &Manifest) -> Self {
+        Self {
+            folder: self.folder.clone(),
+            manifest: part.clone(),
+            part: Some(name.to_owned()),
+        }
+    }
+
+    fn part_names(&self) -> String {
+        let names = self.manifest.parts.keys().map(|name| format!("`{name}`"));
+        names.collect::<Vec<_>>().join(", ")
+    }
+
+    /// A problem with its content, which names its folder and its part.
+    pub fn error(&self, problem: String) -> Error {
+        match &self.part {
+            Some(name) => Error::invalid(&self.folder, format!("the part `{name}` {problem}")),
+            None => Error::invalid(&self.folder, problem),
+        }
+    }
+
+    /// Says that it holds no such thing, and which parts might.
+    pub fn lacks(&self, what: &str) -> Error {
+        if self.manifest.parts.is_empty() {
+            return self.error(format!("holds no {what}"));
+        }
+        let parts = self.part_names();
+        self.error(format!(
+            "holds no {what} outside its parts: choose one of {parts}"
+        ))
+    }
+
     /// Reads a whole tensor, in row-major order.
     pub fn read(&self, key: &str) -> Result<(&TensorRecord, Vec<u8>), Error> {
         let (tensor, mut stream) = self.stream(key)?;
@@ -41,12 +87,15 @@ impl Checkpoint {
         Ok((tensor, bytes))
     }
 
-    /// Checks every byte of every file, and returns the first fault of each damaged one.
+    /// Checks every byte of every file, also of its parts, and returns the first fault of each damaged one.
     pub fn faults(&self) -> Vec<Error> {
         let files = self.manifest.files.par_iter();
-        files
-            .filter_map(|(name, _)| self.verify_file(name).err())
-            .collect()
+        let faults = files.filter_map(|(name, _)| self.verify_file(name).err());
+        let mut faults: Vec<_> = faults.collect();
+        for (name, part) in &self.manifest.parts {
+            faults.extend(self.with_part(name, part).faults());
+        }
+        faults
     }
 
     /// Checks these tensors, and reads no others.

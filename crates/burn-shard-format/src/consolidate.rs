@@ -121,6 +121,9 @@ impl Checkpoint {
 
     fn export(&self) -> Result<Export, Error> {
         let manifest = self.manifest();
+        if manifest.params.is_empty() && manifest.export.is_none() {
+            return Err(self.lacks("module"));
+        }
         let omitted: Vec<_> = manifest
             .params
             .iter()
@@ -132,7 +135,7 @@ impl Checkpoint {
                 first.name,
                 others.len()
             );
-            return Err(Error::invalid(self.folder(), problem));
+            return Err(self.error(problem));
         }
         // A tied weight is written under each name, so that a strict loader finds them all.
         let tensors = manifest.params.iter().flat_map(|param| {

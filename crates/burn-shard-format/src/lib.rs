@@ -29,10 +29,11 @@ pub use order::{Delegate, FileOrder};
 pub use run::Run;
 pub use safetensors::Dtype;
 pub use save::{Draft, Piece, PieceBytes};
+pub use validate::is_part_name;
 pub use weights::{INDEX_FILE, WEIGHTS_FILE, Weights, indexed_files, write_weights};
 
-/// The version of the format that this release writes, and the latest that it reads.
-pub const VERSION: u64 = 1;
+/// The latest version of the format that this release reads and writes.
+pub const VERSION: u64 = 2;
 
 #[cfg(test)]
 mod tests;

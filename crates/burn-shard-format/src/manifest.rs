@@ -23,6 +23,9 @@ pub struct Manifest {
     pub params: Vec<ParamRecord>,
     /// The optimizer's state, if it was saved.
     pub optimizer: Option<OptimizerRecord>,
+    /// The numbers of a learning-rate scheduler's record, if one was saved.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scheduler: Option<BTreeMap<String, Scalar>>,
     /// The random counter of each mesh that the module was on.
     pub random: Vec<RandomRecord>,
     /// The caller's own state.
@@ -33,6 +36,22 @@ pub struct Manifest {
     pub tensors: BTreeMap<String, TensorRecord>,
     /// Every safetensors file, by its name.
     pub files: BTreeMap<String, FileRecord>,
+    /// Further modules and optimizers by name, each with tensors and files of its own.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub parts: BTreeMap<String, Manifest>,
+}
+
+impl Manifest {
+    /// The earliest version of the format that holds all of it, which is the one that is written.
+    pub(crate) fn version(&self) -> u64 {
+        let mut states = self.optimizer.iter().flat_map(|own| own.state.values());
+        let has_several_kinds = states.any(|state| state.kind.is_some());
+        if has_several_kinds || self.scheduler.is_some() || !self.parts.is_empty() {
+            2
+        } else {
+            1
+        }
+    }
 }
 
 /// A weight or a buffer.
@@ -98,13 +117,16 @@ pub struct OptimizerRecord {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct StateRecord {
+    /// Which optimizer it is from, if its group has another than [`OptimizerRecord::kind`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kind: Option<String>,
     /// Tensors, by the optimizer's name for each.
     pub tensors: BTreeMap<String, String>,
     /// Numbers, such as the count of updates.
     pub scalars: BTreeMap<String, Scalar>,
 }
 
-/// A number of an optimizer's state.
+/// A number of an optimizer's or a scheduler's state.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[allow(missing_docs)]

@@ -44,11 +44,12 @@ struct Pending {
 /// A checkpoint that is yet to be written.
 #[derive(Default)]
 pub struct Draft {
-    /// Everything but the step, the tensors and the files, which a save fills in.
+    /// Everything but the step, the tensors, the files and the parts, which a save fills in.
     pub manifest: Manifest,
     files: BTreeMap<String, Vec<Pending>>,
     /// By the name of the file.
     delegates: BTreeMap<String, Delegate>,
+    parts: BTreeMap<String, Self>,
 }
 
 impl fmt::Debug for Draft {
@@ -105,15 +106,33 @@ impl Draft {
         self.delegates.insert(file_name(file), delegate);
     }
 
+    /// Adds a part, whose files' names will begin with its name and a dot.
+    pub fn add_part(&mut self, name: String, part: Self) {
+        self.parts.insert(name, part);
+    }
+
     pub(crate) fn write(self, folder: &Path, disk: &Disk) -> Result<(), Error> {
+        let manifest = self.write_files("", folder, disk)?;
+        let (path, text) = (folder.join(MANIFEST_FILE), manifest.to_text());
+        // A checkpoint that could not be read back must fail now, not on the day that it is needed.
+        Manifest::parse(text.clone().into_bytes(), &path)?;
+        disk.write_file(&path, text.as_bytes())?;
+        disk.sync_folder(folder)
+    }
+
+    /// Writes the tensors, also those of the parts, and returns the finished manifest.
+    fn write_files(self, prefix: &str, folder: &Path, disk: &Disk) -> Result<Manifest, Error> {
         let Self {
             mut manifest,
             files,
             mut delegates,
+            parts,
         } = self;
         let witness = (!delegates.is_empty()).then(|| leave_witness(folder, disk));
         let witness = witness.transpose()?;
-        let with_delegate = |(name, pending): (String, _)| (delegates.remove(&name), name, pending);
+        let with_delegate = |(name, pending): (String, _)| {
+            (delegates.remove(&name), format!("{prefix}{name}"), pending)
+        };
         let files: Vec<_> = files.into_iter().map(with_delegate).collect();
         // A pool of its own, because waiting for the disk must not hold up threads that compute.
         let cores = thread::available_parallelism().map_or(1, usize::from);
@@ -146,11 +165,12 @@ impl Draft {
         for tensor in manifest.tensors.values_mut() {
             tensor.pieces.sort_by_key(|piece| piece.start);
         }
-        let (path, text) = (folder.join(MANIFEST_FILE), manifest.to_text());
-        // A checkpoint that could not be read back must fail now, not on the day that it is needed.
-        Manifest::parse(text.clone().into_bytes(), &path)?;
-        disk.write_file(&path, text.as_bytes())?;
-        disk.sync_folder(folder)
+        for (name, mut part) in parts {
+            part.manifest.step = manifest.step;
+            let part = part.write_files(&format!("{name}."), folder, disk)?;
+            manifest.parts.insert(name, part);
+        }
+        Ok(manifest)
     }
 }
 

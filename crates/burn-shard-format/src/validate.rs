@@ -25,7 +25,34 @@ pub(crate) fn is_plain_name(name: &str) -> bool {
     !name.is_empty() && !name.starts_with('.') && !name.contains(['/', '\\', ':', '\0'])
 }
 
+/// Whether a checkpoint's part may have this name, with which its files' names begin.
+pub fn is_part_name(name: &str) -> bool {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
+    (1..=64).contains(&name.len()) && name.chars().all(is_allowed)
+}
+
 pub(crate) fn validate(manifest: &Manifest) -> Result<(), String> {
+    check_contents(manifest)?;
+    let mut files: HashSet<_> = manifest.files.keys().collect();
+    for (name, part) in &manifest.parts {
+        let in_part = |problem: String| format!("in the part `{name}`, {problem}");
+        if !is_part_name(name) || !part.parts.is_empty() {
+            return Err(in_part(
+                "the name is not allowed, or there are further parts".into(),
+            ));
+        }
+        check_contents(part).map_err(in_part)?;
+        if let Some(shared) = part.files.keys().find(|file| !files.insert(file)) {
+            return Err(in_part(format!(
+                "the file `{shared}` is another part's too"
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// All but its parts.
+fn check_contents(manifest: &Manifest) -> Result<(), String> {
     let mut spans: BTreeMap<&str, Vec<Range<u64>>> = BTreeMap::new();
     for (name, file) in &manifest.files {
         if !is_plain_name(name) || name == MANIFEST_FILE {

@@ -46,17 +46,24 @@ struct Entry {
 }
 
 impl Weights {
-    /// Opens one file, or a folder's [`WEIGHTS_FILE`], or else the files that [`INDEX_FILE`] lists.
-    pub fn open(folder: impl AsRef<Path>) -> Result<Self, Error> {
-        let folder = folder.as_ref();
-        if folder.is_file() {
+    /// Opens one file, the files that an index in JSON lists, or a folder's [`WEIGHTS_FILE`] or else its
+    /// [`INDEX_FILE`].
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let mut folder = path.as_ref();
+        let is_json = folder
+            .extension()
+            .is_some_and(|own| own.eq_ignore_ascii_case("json"));
+        let files = if folder.is_file() && is_json {
+            let files = indexed_files(folder)?;
+            folder = folder.parent().expect("a file is in a folder");
+            files
+        } else if folder.is_file() {
             let tensors = read_header(folder)?.into_iter().collect();
             return Ok(Self {
                 folder: folder.to_owned(),
                 tensors,
             });
-        }
-        let files = if folder.join(WEIGHTS_FILE).exists() {
+        } else if folder.join(WEIGHTS_FILE).exists() {
             BTreeSet::from([WEIGHTS_FILE.to_owned()])
         } else if folder.join(INDEX_FILE).exists() {
             indexed_files(&folder.join(INDEX_FILE))?
@@ -102,26 +109,46 @@ impl Weights {
         Some((&entry.file, entry.start))
     }
 
+    /// Reads one tensor's bytes, in row-major order.
+    pub fn read(&self, name: &str) -> Result<Vec<u8>, Error> {
+        let entry = self.entry(name)?;
+        let mut bytes = vec![0; entry.bytes];
+        let read = entry.open()?.read_exact(&mut bytes);
+        read.map_err(Error::io(&entry.file))?;
+        Ok(bytes)
+    }
+
     /// Reads one floating-point tensor as `f32`, in row-major order.
     pub fn read_f32(&self, name: &str) -> Result<Vec<f32>, Error> {
-        let missing = || Error::invalid(&self.folder, format!("has no tensor `{name}`"));
-        let entry = self.tensors.get(name).ok_or_else(missing)?;
+        let entry = self.entry(name)?;
         if !is_float(entry.dtype) {
             let problem = format!("`{name}` is {:?}, not F32, F16, BF16 or F64", entry.dtype);
             return Err(Error::invalid(&entry.file, problem));
         }
-        let failed = Error::io(&entry.file);
-        let mut file = File::open(&entry.file).map_err(&failed)?;
-        file.seek(SeekFrom::Start(entry.start)).map_err(&failed)?;
-
+        let mut file = entry.open()?;
         let mut values = Vec::with_capacity(entry.bytes / element_bytes(entry.dtype));
         let mut block = vec![0; entry.bytes.min(BLOCK_BYTES)];
         for start in (0..entry.bytes).step_by(BLOCK_BYTES) {
             let block = &mut block[..BLOCK_BYTES.min(entry.bytes - start)];
-            file.read_exact(block).map_err(&failed)?;
+            file.read_exact(block).map_err(Error::io(&entry.file))?;
             decode(block, entry.dtype, &mut values);
         }
         Ok(values)
+    }
+
+    fn entry(&self, name: &str) -> Result<&Entry, Error> {
+        let missing = || Error::invalid(&self.folder, format!("has no tensor `{name}`"));
+        self.tensors.get(name).ok_or_else(missing)
+    }
+}
+
+impl Entry {
+    /// Its file, at its first byte.
+    fn open(&self) -> Result<File, Error> {
+        let failed = Error::io(&self.file);
+        let mut file = File::open(&self.file).map_err(&failed)?;
+        file.seek(SeekFrom::Start(self.start)).map_err(&failed)?;
+        Ok(file)
     }
 }
 

@@ -50,11 +50,11 @@ pub enum Error {
         /// The names that are most like it.
         nearest: Vec<String>,
     },
-    /// A checkpoint could not be written or read. The message names the file.
+    /// A checkpoint or a file of weights could not be written or read. The message names the file.
     #[error("{0}")]
     Checkpoint(String),
-    /// A checkpoint has other parameters than the module.
-    #[error("the checkpoint does not fit the module; {0}")]
+    /// A checkpoint or a file of weights has other parameters than the module.
+    #[error("what was saved does not fit the module; {0}")]
     Mismatch(Mismatches),
     /// A gradient holds a NaN or an infinity, or is so large that its norm overflows.
     #[error("the gradient of `{name}` is not finite")]

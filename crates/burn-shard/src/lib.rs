@@ -30,6 +30,7 @@ mod autodiff;
 mod batch;
 mod bridge;
 mod checkpoint;
+mod ema;
 mod error;
 mod mesh;
 mod mismatches;
@@ -42,19 +43,24 @@ mod params;
 mod perturb;
 mod tensor;
 mod transfer;
+mod weights;
 
 pub use batch::Batch;
-pub use burn_shard_backend::{MemberReport, Offload, Partition, Placement, Report};
+pub use burn_shard_backend::{
+    MemberReport, MemoryByRole, Offload, OpTime, Partition, Placement, Profile, Report,
+};
 pub use burn_shard_format::{Consolidation, Precision};
 pub use checkpoint::{Checkpoint, Checkpoints, Export, FrozenSet, Saving, Snapshot};
+pub use ema::Ema;
 pub use error::{Error, Rejected};
 pub use mesh::Mesh;
 pub use mismatches::Mismatches;
 pub use named::NamedParams;
-pub use optim::{AdamWConfig, Gradients, Optimizer};
-pub use params::{ParamInfo, ParamTable, Part, Policy, View};
+pub use optim::{AdamWConfig, Gradients, GroupConfig, Optimizer};
+pub use params::{Fill, ParamInfo, ParamTable, Part, Policy, View};
 pub use perturb::{FreeLb, Mezo, MezoStep, Perturbation, Perturbed};
 pub use transfer::{download, upload};
+pub use weights::WeightFiles;
 
 /// For `burn-shard-llm` alone. It is no part of the API, and changes with any release.
 #[doc(hidden)]

@@ -135,6 +135,16 @@ impl Mesh {
         Ok(self.link.control()?.report())
     }
 
+    /// Starts a new [profile](crate::Profile), which each later [report](Mesh::report) holds, or with
+    /// `false` ends it. Start it just before the step that is to be measured.
+    ///
+    /// While it is on, each piece of work is also a `tracing` span. A mesh of GPUs then waits for every
+    /// op to finish, which slows it down. On several hosts, only rank 0's members are measured.
+    pub fn set_profiling(&self, on: bool) -> Result<(), Error> {
+        self.link.control()?.set_profiling(on);
+        Ok(())
+    }
+
     /// In strict mode, an op that would gather its inputs and run whole fails instead. The error
     /// comes when its result, or anything computed from it, is read.
     pub fn set_strict(&self, strict: bool) -> Result<(), Error> {

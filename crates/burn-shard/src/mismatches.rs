@@ -1,12 +1,13 @@
 use std::fmt;
 
-/// The ways in which a checkpoint and a module differ, by name.
+/// The ways in which a module differs from a checkpoint or from [`WeightFiles`](crate::WeightFiles),
+/// which has an example.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Mismatches {
-    /// In the module, but without a value in the checkpoint.
+    /// In the module, but without a saved value.
     pub missing: Vec<String>,
-    /// In the checkpoint only.
+    /// Saved, but not in the module, and so unused.
     pub unexpected: Vec<String>,
     /// In both, with how their shapes, dtypes or ties differ.
     pub misshapen: Vec<(String, String)>,

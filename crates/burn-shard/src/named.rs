@@ -5,7 +5,7 @@ use burn::{
 
 use crate::{
     Error,
-    params::{self, Constants, ParamTable, Params, Part, Policy, Role, View},
+    params::{self, Constants, Fill, ParamTable, Params, Part, Policy, Role, View},
     perturb::Perturbed,
     tensor::{AnyTensor, read_numbers, site},
 };
@@ -74,6 +74,37 @@ pub trait NamedParams: Module {
         Params::edit(self, |params| {
             params.edit_part(&part, D, Box::new(|old| edit(old.typed()).into()))
         })
+    }
+
+    /// Grows or shrinks a parameter to `len` along one dimension, at its end.
+    ///
+    /// It keeps its id, its ties and its policy, and the elements that remain keep their values and stay
+    /// frozen if they were. New elements are trainable, unless the whole weight is frozen. If an
+    /// optimizer has stepped the weight, call [`resize_state`](crate::Optimizer::resize_state) next.
+    ///
+    /// ```
+    /// use burn::{nn::EmbeddingConfig, prelude::*};
+    /// use burn_shard::{AdamWConfig, Fill, Mesh, NamedParams, Part};
+    ///
+    /// let mesh = Mesh::cpu(3)?;
+    /// let mut table = mesh.shard(EmbeddingConfig::new(100, 8).init(&mesh.device().autodiff()))?;
+    /// let mut optimizer = AdamWConfig::new().init();
+    ///
+    /// table.resize_param("weight", 0, 103, Fill::Mean)?;
+    /// optimizer.resize_state(&table, "weight")?;
+    /// // Train only the three new rows.
+    /// table.freeze_part(Part::of("weight").slice(0, ..100))?;
+    /// assert_eq!(table.param_table()?[0].trainable_elements(), 3 * 8);
+    /// # Ok::<(), burn_shard::Error>(())
+    /// ```
+    fn resize_param(
+        &mut self,
+        name: &str,
+        dim: usize,
+        len: usize,
+        fill: Fill,
+    ) -> Result<(), Error> {
+        Params::edit(self, |params| params.resize(name, dim, len, fill))
     }
 
     /// Freezes the weights in the group, which then get no gradient. Like Burn's `freeze_group`, it

@@ -2,6 +2,7 @@
 //! and the command's tests kill and resume whole processes.
 
 mod consolidation;
+mod parts;
 mod versions;
 
 use std::{collections::BTreeMap, fs, path::Path};

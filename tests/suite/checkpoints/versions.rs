@@ -1,6 +1,6 @@
 //! What each released version of the format stored still opens.
 
-use super::*;
+use super::{parts::Pair, *};
 
 #[derive(Module, Debug)]
 struct Everything {
@@ -68,4 +68,39 @@ fn a_version_1_checkpoint_opens() {
         (checkpoint.step(), checkpoint.state()),
         (1, Ok(("epoch".to_owned(), 3)))
     );
+}
+
+/// It has parts, a scheduler, and groups with two kinds of optimizer. It was saved on three members
+/// after two steps from the seed 7, and never changes either.
+#[test]
+fn a_version_2_checkpoint_resumes() {
+    let site = Site::mesh(3, Policy::Stored);
+    site.device.seed(7);
+    let want = Pair::new(&site).train(&site, 2);
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("checkpoints/v2");
+    let want = want.train(&site, 2).state();
+
+    let checkpoint = Checkpoint::open(folder).unwrap();
+    checkpoint.verify().unwrap();
+    let site = Site::mesh(2, Policy::Stored);
+    let got = Pair::load(&site, &checkpoint)
+        .unwrap()
+        .train(&site, 2)
+        .state();
+    for (got, want) in got.iter().zip(&want) {
+        assert_all_close(got, want, 1e-5);
+    }
+}
+
+#[test]
+fn a_checkpoint_has_the_earliest_version_that_holds_it() {
+    let version = |snapshot| {
+        let (checkpoint, _folder) = saved(snapshot);
+        let text = fs::read(checkpoint.folder().join("manifest.json")).unwrap();
+        serde_json::from_slice::<serde_json::Value>(&text).unwrap()["version"].clone()
+    };
+    let (site, mut optimizer) = (Site::plain(), adamw());
+    let model = site.train(site.mlp(), &mut optimizer, 0..1);
+    assert_eq!(version(with_optimizer(&model, &optimizer)), 1);
+    assert_eq!(version(Pair::new(&site).snapshot().unwrap()), 2);
 }

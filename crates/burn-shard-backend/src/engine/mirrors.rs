@@ -17,6 +17,7 @@ use crate::{
     hosts::Command,
     lock, plan,
     program::{Program, Value},
+    role::Role,
     rules::Rule,
     runtime::{Job, Origin, Promise},
     wide,
@@ -133,7 +134,12 @@ impl<B: MemberBackend> Engine<B> {
 
     fn run_on(&mut self, input: Promise<B>, program: Program, origin: Origin) -> Promise<B> {
         let program = Arc::new(program);
-        let job = Job { program, origin };
+        let roles = [Role::Weights].into_iter().collect();
+        let job = Arc::new(Job {
+            program,
+            origin,
+            roles,
+        });
         self.runtime.submit(job, vec![input]).remove(0)
     }
 }

@@ -24,6 +24,7 @@ use crate::{
     plan::{self, Input, Planner, Signature},
     program::{Layout, Program, Value},
     random::Generator,
+    role::Role,
     rules::{self, Rule},
     runtime::{Job, Origin, Promise, Runtime},
     store::{Residency, Store},
@@ -59,6 +60,7 @@ struct Planned<B: MemberBackend> {
     /// The ops in its recipe, if it is deferred.
     steps: usize,
     content: Promise<B>,
+    role: Role,
     /// Under hybrid sharding, if it is stored.
     lineage: Option<Lineage<B>>,
 }
@@ -76,6 +78,7 @@ impl<B: MemberBackend> Planned<B> {
             placement: Placement::Deferred,
             steps: 0,
             content: Promise::ready(Content::Recipe(recipe.into())),
+            role: Role::Activations,
             lineage: None,
         }
     }
@@ -129,12 +132,18 @@ impl<B: MemberBackend> Engine<B> {
         for member in self.runtime.members.all() {
             member.ledger.reset();
         }
+        self.runtime.members.set_profiling(false);
         self.runtime.collectives = 0;
         self.calls.clear();
         self.fallbacks.clear();
         self.keys = Generator::new(IdGenerator::generate());
         self.strict = false;
         self.stress = None;
+    }
+
+    /// No plan depends on it, so the other hosts are not told.
+    pub fn set_profiling(&mut self, on: bool) {
+        self.runtime.members.set_profiling(on);
     }
 
     pub fn set_strict(&mut self, strict: bool) {
@@ -189,8 +198,8 @@ impl<B: MemberBackend> Engine<B> {
     }
 
     fn sync_own_members(&mut self) -> Result<(), Error> {
+        self.runtime.settle();
         if let Some(store) = self.runtime.store() {
-            store.settle();
             store.check().map_err(Error::Device)?;
         }
         let members = &self.runtime.members;
@@ -224,6 +233,7 @@ impl<B: MemberBackend> Engine<B> {
         self.announce(|| Command::Place(id, target.clone()));
         let tensor = self.get(id).map_err(Arc::unwrap_or_clone)?;
         let members = self.runtime.members.count();
+        let role = Role::of_target(&target);
         let placement = target.placement(&tensor.shape, tensor.dtype, members);
         if let Err(cause) = check(&placement, &tensor.shape, members) {
             return Err(Error::Place {
@@ -232,7 +242,7 @@ impl<B: MemberBackend> Engine<B> {
                 cause,
             });
         }
-        self.keep_moved(id, tensor, placement)
+        self.keep_moved(id, tensor, placement, role)
     }
 
     /// Gives an id the moved tensor, unless the move fails on any host.
@@ -241,10 +251,13 @@ impl<B: MemberBackend> Engine<B> {
         id: TensorId,
         tensor: Planned<B>,
         placement: Placement,
+        role: Role,
     ) -> Result<(), Error> {
-        let placed = self.moved(tensor, placement);
+        let mut placed = self.moved(Planned { role, ..tensor }, placement);
+        placed.role = role;
         let outcome = self.wait_for(placed.clone());
-        self.agree(outcome)?;
+        // A tensor that was there already has had no instruction to give it the role.
+        self.agree(outcome)?.content.set_role(role);
         self.tensors.insert(id, Ok(placed));
         Ok(())
     }
@@ -357,10 +370,11 @@ impl<B: MemberBackend> Engine<B> {
         origin: Origin,
         inputs: Vec<Planned<B>>,
     ) -> Vec<Planned<B>> {
-        let job = Job {
+        let job = Arc::new(Job {
             program: program.clone(),
             origin,
-        };
+            roles: inputs.iter().map(|input| input.role).collect(),
+        });
         let content = |(input, value): (Planned<B>, &Value)| match value.layout {
             Layout::Mirror(_) => self.mirror_of(&input),
             _ => input.content,
@@ -368,9 +382,9 @@ impl<B: MemberBackend> Engine<B> {
         let inputs = inputs.into_iter().zip(&program.values);
         let inputs = inputs.map(content).collect();
         let has_mirrors = self.planner.has_mirrors();
-        let promises = self.runtime.submit(job, inputs);
-        let planned = |(id, content): (&usize, _)| {
-            let value = &program.values[*id];
+        let promises = self.runtime.submit(job.clone(), inputs);
+        let planned = |(index, content): (usize, _)| {
+            let value = &program.values[program.outputs[index]];
             let lineage = has_mirrors.then(|| Lineage::of_own(value, &content));
             Planned {
                 shape: value.shape.clone(),
@@ -378,10 +392,11 @@ impl<B: MemberBackend> Engine<B> {
                 placement: value.placement().clone(),
                 steps: program.steps,
                 content,
+                role: job.role_of(index),
                 lineage: lineage.flatten(),
             }
         };
-        program.outputs.iter().zip(promises).map(planned).collect()
+        promises.into_iter().enumerate().map(planned).collect()
     }
 
     /// The same value in another placement, which must not be deferred.

@@ -13,8 +13,9 @@ use crate::{
     error::Error,
     host::{self, Pieces},
     hosts::{Command, Hosts},
-    ledger::{self, Report, SentReport},
+    ledger,
     placement::Placement,
+    report::{Report, SentReport},
     tensor::MeshTensor,
     wide,
 };
@@ -98,6 +99,7 @@ impl<B: MemberBackend> Engine<B> {
             calls: owned(&self.calls),
             collectives: self.runtime.collectives,
             kernels: ledger::kernels(ledgers()),
+            profile: self.runtime.members.profile(),
         }
     }
 

@@ -9,6 +9,7 @@ use crate::{
     error::Error,
     hosts::{Command, Offer, Source},
     placement::Placement,
+    role::Role,
     tensor::Recipe,
 };
 
@@ -40,6 +41,6 @@ impl<B: MemberBackend> Engine<B> {
 
     fn keep_at_rest(&mut self, id: TensorId, new: Planned<B>) -> Result<(), Error> {
         let placement = Placement::at_rest(&new.shape, self.runtime.members.count());
-        self.keep_moved(id, new, placement)
+        self.keep_moved(id, new, placement, Role::Weights)
     }
 }

@@ -1,6 +1,11 @@
 //! The instructions in which each member works on its own regions.
 
-use std::{borrow::Cow, mem, ops::Range};
+use std::{
+    borrow::Cow,
+    mem,
+    ops::Range,
+    time::{Duration, Instant},
+};
 
 use burn_backend::Shape;
 use burn_ir::{BaseOperationIr, FloatOperationIr, OperationIr};
@@ -11,6 +16,7 @@ use crate::{
     comm::Arrived,
     member::{Member, Shard},
     placement::Placement,
+    profile::Activity,
     program::{Instruction, Layout, Value, ValueId, Work},
     region::{Region, overlap},
     wide,
@@ -33,12 +39,12 @@ impl<B: MemberBackend> Call<'_, B> {
                 operands[index] = shard;
             }
         }
-        let run = |member: &Member<B>, mut operands: Operands<B>| {
+        let work_of = |member: &Member<B>, mut operands: Operands<B>, gathering: &mut Duration| {
             if self.output(0).layout.region(member.index).is_none() {
                 return Vec::new();
             }
             for (index, transfer) in &arriving {
-                let arrived = transfer.arrive(member);
+                let arrived = self.gather(gathering, || transfer.arrive(member));
                 if let (Work::Op, [Some(lhs), _], 1, Some(Arrived::Slices(slices, dim))) =
                     (work, &operands[..], index, &arrived)
                     && let OperationIr::Float(_, FloatOperationIr::Matmul(_)) = self.job.op()
@@ -46,9 +52,18 @@ impl<B: MemberBackend> Call<'_, B> {
                 {
                     return vec![product];
                 }
-                operands[*index] = arrived.map(|arrived| arrived.join(member));
+                operands[*index] = self.gather(gathering, || arrived.map(|own| own.join(member)));
             }
             self.work(work, member, operands)
+        };
+        let run = |member: &Member<B>, operands| {
+            let mut gathering = Duration::ZERO;
+            let clock = self.members.profiler().map(|own| (own, Instant::now()));
+            let results = work_of(member, operands, &mut gathering);
+            if let Some((profiler, start)) = clock {
+                profiler.add_member(start.elapsed(), gathering);
+            }
+            results
         };
         let elements = self.elements();
         let results = if self.is_alike_on_all() && self.members.share_work_of(elements) {
@@ -61,6 +76,18 @@ impl<B: MemberBackend> Call<'_, B> {
         let mut results: Vec<_> = results.into_iter().map(Vec::into_iter).collect();
         let next = |_| Slot::shards(results.iter_mut().map(Iterator::next).collect());
         self.instruction.outputs.iter().map(next).collect()
+    }
+
+    /// Does a member's part of a collective, and adds its time to `total` if there is a profile.
+    fn gather<R>(&self, total: &mut Duration, work: impl FnOnce() -> R) -> R {
+        if self.members.profiler().is_none() {
+            return work();
+        }
+        let _span = Activity::Collective("copy").enter();
+        let start = Instant::now();
+        let result = work();
+        *total += start.elapsed();
+        result
     }
 
     /// The results of this host's members, from the first one's and the others' operands.

@@ -3,15 +3,19 @@
 use std::sync::Arc;
 
 use burn_ir::OperationIr;
+use burn_shard_kernels::Kernel;
 
 use crate::{
     error::{Cause, Description, Error},
     program::{Program, Value},
+    role::{Role, Roles},
 };
 
 pub(crate) struct Job {
     pub program: Arc<Program>,
     pub origin: Origin,
+    /// Those of its inputs.
+    pub roles: Roles,
 }
 
 #[allow(clippy::large_enum_variant, reason = "nearly every job is an op")]
@@ -27,6 +31,33 @@ pub(crate) enum Origin {
 }
 
 impl Job {
+    pub(super) fn name(&self) -> &'static str {
+        match self.origin {
+            Origin::Op { name, .. } => name,
+            Origin::Place => "Place",
+        }
+    }
+
+    /// The role of one of the program's outputs, by its place among them.
+    pub fn role_of(&self, output: usize) -> Role {
+        let value = &self.program.values[self.program.outputs[output]];
+        match (self.kernel(), output) {
+            (Some(Kernel::AdamW(_) | Kernel::Perturb { .. }), 0) => Role::Weights,
+            (Some(Kernel::AdamW(_)), _) => Role::OptimizerState,
+            _ => Role::of_result(self.roles, value.placement()),
+        }
+    }
+
+    pub(super) fn kernel(&self) -> Option<Kernel> {
+        match &self.origin {
+            Origin::Op {
+                ir: OperationIr::Custom(custom),
+                ..
+            } => Kernel::from_ir(custom),
+            _ => None,
+        }
+    }
+
     pub(super) fn op(&self) -> &OperationIr {
         match &self.origin {
             Origin::Op { ir, .. } => ir,

@@ -28,6 +28,7 @@ use crate::{
     comm::{self, Communicator},
     hosts::Hosts,
     members::Members,
+    profile::Activity,
     program::Action,
     schedule::{self, Step},
     store::Store,
@@ -73,8 +74,7 @@ impl<B: MemberBackend> Runtime<B> {
     }
 
     /// Promises the outputs of a job. If it fails, they carry its error.
-    pub fn submit(&mut self, job: Job, inputs: Vec<Promise<B>>) -> Vec<Promise<B>> {
-        let job = Arc::new(job);
+    pub fn submit(&mut self, job: Arc<Job>, inputs: Vec<Promise<B>>) -> Vec<Promise<B>> {
         let always_waits = self.offloading.is_some() || self.members.hosts().is_some();
         let mut values: Vec<_> = inputs.into_iter().map(Some).collect();
         let take = |value: &mut Option<_>| value.take().expect("a value is used once");
@@ -144,6 +144,14 @@ impl<B: MemberBackend> Runtime<B> {
         Some(&mut self.offloading.as_mut()?.store)
     }
 
+    /// Waits until all that need not stay on the members has left.
+    pub fn settle(&mut self) {
+        if let Some(offloading) = &mut self.offloading {
+            self.members
+                .timed(Activity::Offload, || offloading.store.settle());
+        }
+    }
+
     /// Takes a mesh without tensors.
     pub fn set_store(&mut self, store: Option<Store<B>>) {
         self.flush();
@@ -178,7 +186,7 @@ impl<B: MemberBackend> Runtime<B> {
         let mut has_room = Ok(());
         if let Some(offloading) = &mut self.offloading {
             let bucket: Vec<_> = bucket.iter().flat_map(|task| &window[*task]).collect();
-            has_room = offloading.prepare_start(&bucket, self.members.count());
+            has_room = offloading.prepare_start(&bucket, &self.members);
         }
         let mut started = Vec::new();
         let mut requests = Vec::new();
@@ -203,8 +211,10 @@ impl<B: MemberBackend> Runtime<B> {
             self.requests += 1;
         }
         self.collectives += 1;
-        let start = || self.communicator.start(requests, &self.members);
-        let transfers = self.members.guard(start);
+        let members = &self.members;
+        let name = requests.first().map_or("none", |own| own.collective.name());
+        let start = || members.guard(|| self.communicator.start(requests, members));
+        let transfers = members.timed(Activity::Collective(name), start);
         let transfers =
             transfers.unwrap_or_else(|cause| started.iter().map(|_| Err(cause.clone())).collect());
         for (task, transfer) in started.into_iter().zip(transfers) {

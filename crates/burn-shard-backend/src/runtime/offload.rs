@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use burn_backend::DType;
-use burn_ir::OperationIr;
 use burn_shard_kernels::{AdamWStep, Kernel, MemberBackend};
 use rustc_hash::FxHashMap;
 
-use super::{Pending, Promise, growth, job::Origin, promise::Slot};
+use super::{Pending, Promise, growth, promise::Slot};
 use crate::{
     error::{Cause, Error},
     members::Members,
+    profile::Activity,
     program::Action,
     schedule::Step,
     store::{ParkedShards, Store},
@@ -83,8 +83,12 @@ impl<B: MemberBackend> Offloading<B> {
             let step = self.store.next_step();
             shards().for_each(|shards| self.store.expect(shards, step));
         }
-        self.store.take_step(&growth)?;
+        self.take_step(&growth, members)?;
         pending.call(inputs.into_iter().map(Slot::unparked).collect(), members)
+    }
+
+    fn take_step(&mut self, growth: &[u64], members: &Members<B>) -> Result<(), Cause> {
+        members.timed(Activity::Offload, || self.store.take_step(growth))
     }
 
     fn may_update_away(&self, pending: &Pending<B>, members: usize) -> bool {
@@ -114,26 +118,32 @@ impl<B: MemberBackend> Offloading<B> {
         let Ok(inputs) = inputs.try_into() else {
             unreachable!("it has four inputs");
         };
-        let outputs = self.store.update(&step, inputs, members)?;
+        let outputs = members.timed(Activity::Offload, || {
+            self.store.update(&step, inputs, members)
+        })?;
         Ok(outputs.map(|s| Slot::Held(Content::Parked(s))).into())
     }
 
     /// Takes a step in which collectives start, before they take their inputs.
-    pub fn prepare_start(&mut self, bucket: &[&Pending<B>], members: usize) -> Result<(), Cause> {
+    pub fn prepare_start(
+        &mut self,
+        bucket: &[&Pending<B>],
+        members: &Members<B>,
+    ) -> Result<(), Cause> {
         let growth = |member| {
             bucket
                 .iter()
-                .map(|p| p.growth_of_start(member, members))
+                .map(|p| p.growth_of_start(member, members.count()))
                 .sum()
         };
-        let growth: Vec<_> = (0..members).map(growth).collect();
-        self.store.take_step(&growth)
+        let growth: Vec<_> = (0..members.count()).map(growth).collect();
+        self.take_step(&growth, members)
     }
 
     /// Takes a step in which a collective finishes.
     pub fn finish(&mut self, mut pending: Pending<B>, members: &Members<B>) {
         let growth = (0..members.count()).map(|member| pending.growth_of_finish(member));
-        let has_room = self.store.take_step(&growth.collect::<Vec<_>>());
+        let has_room = self.take_step(&growth.collect::<Vec<_>>(), members);
         let outputs = match has_room {
             Err(cause) if matches!(pending.transfer, Some(Ok(_))) => Err(pending.job.error(cause)),
             _ => pending.deliver(members),
@@ -168,17 +178,8 @@ impl<B: MemberBackend> Offloading<B> {
 impl<B: MemberBackend> Pending<B> {
     /// The scalars of the update, if that is what it computes.
     pub(super) fn adamw_step(&self) -> Option<AdamWStep> {
-        let (Action::Compute(_), Origin::Op { ir, .. }) =
-            (&self.instruction().action, &self.job.origin)
-        else {
-            return None;
-        };
-        match ir {
-            OperationIr::Custom(custom)
-                if let Some(Kernel::AdamW(step)) = Kernel::from_ir(custom) =>
-            {
-                Some(step)
-            }
+        match (&self.instruction().action, self.job.kernel()) {
+            (Action::Compute(_), Some(Kernel::AdamW(step))) => Some(step),
             _ => None,
         }
     }

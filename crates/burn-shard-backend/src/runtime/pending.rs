@@ -10,6 +10,7 @@ use crate::{
     error::{Cause, Error},
     member::Shard,
     members::Members,
+    profile::Activity,
     program::{Action, Collective, Instruction, Value},
     schedule::Task,
 };
@@ -65,7 +66,8 @@ impl<B: MemberBackend> Pending<B> {
 
     pub fn call(&self, inputs: Vec<Slot<B>>, members: &Members<B>) -> Result<Vec<Slot<B>>, Cause> {
         let call = Call::new(&self.job, self.index, members);
-        members.guard(|| call.run(inputs)).flatten()
+        let run = || members.guard(|| call.run(inputs)).flatten();
+        members.timed(Activity::Compute(self.job.name()), run)
     }
 
     pub fn request(&self, number: u64, shards: Vec<Option<Shard<B>>>) -> Request<B> {
@@ -88,14 +90,20 @@ impl<B: MemberBackend> Pending<B> {
     pub fn deliver(&mut self, members: &Members<B>) -> Result<Vec<Slot<B>>, Arc<Error>> {
         let arrive = self.transfer.take().expect("it was started")?;
         let call = Call::new(&self.job, self.index, members);
-        let outputs = members.guard(|| Ok(vec![call.deliver(arrive(members)?)]));
+        let deliver = || members.guard(|| Ok(vec![call.deliver(arrive(members)?)]));
+        let outputs = members.timed(Activity::Collective(self.collective().name()), deliver);
         outputs.flatten().map_err(|cause| self.job.error(cause))
     }
 
     pub fn keep_promises(self, outputs: Result<Vec<Slot<B>>, Arc<Error>>) {
         match outputs {
             Ok(slots) => {
-                for (promise, slot) in self.outputs.iter().zip(slots) {
+                let ids = &self.instruction().outputs;
+                for ((promise, slot), id) in self.outputs.iter().zip(slots).zip(ids) {
+                    let output = self.job.program.outputs.iter().position(|own| own == id);
+                    if let (Some(output), Slot::Held(content)) = (output, &slot) {
+                        content.set_role(self.job.role_of(output));
+                    }
                     promise.keep(Ok(slot));
                 }
             }

@@ -11,6 +11,7 @@ use crate::{
     host,
     ledger::{Absence, Allocation},
     member::{Member, Shard},
+    role::Role,
 };
 
 /// A shard between the instruction that made it and those that use it.
@@ -36,6 +37,8 @@ pub(super) struct Status<B: MemberBackend> {
     pub is_moving: bool,
     /// Whether it holds a weight, a gradient or optimizer state, rather than an activation.
     pub is_state: bool,
+    /// For the ledger, when it comes back to the device.
+    pub role: Role,
     /// The steps in the window that use it.
     pub uses: Vec<u64>,
     pub last_use: u64,
@@ -66,6 +69,7 @@ impl<B: MemberBackend> Block<B> {
                 spill: None,
                 is_moving: false,
                 is_state: false,
+                role: Role::Buffers,
                 uses: Vec::new(),
                 last_use: 0,
             }),
@@ -115,6 +119,14 @@ impl<B: MemberBackend> Parked<B> {
 
     pub fn shape(&self) -> &Shape {
         &self.strided.shape
+    }
+
+    pub fn set_role(&self, role: Role) {
+        let mut status = self.block.status();
+        status.role = role;
+        if let Place::Device(_, allocation) = &status.place {
+            allocation.set_role(role);
+        }
     }
 
     pub fn is_on_device(&self) -> bool {

@@ -283,7 +283,10 @@ impl<B: MemberBackend> Residents<B> {
                 }
             }
             Ok(Arrival::OnDevice(memory)) => {
-                let allocation = self.member.ledger.allocate(B::buffer_of(&memory));
+                let allocation = self
+                    .member
+                    .ledger
+                    .allocate(B::buffer_of(&memory), status.role);
                 let key = address(&allocation);
                 self.blocks.insert(key, Arc::downgrade(&block));
                 status.place = Place::Device(memory, allocation);

@@ -37,6 +37,7 @@ pub(crate) trait Control: Send + Sync {
     fn report(&self) -> Report;
     fn is_idle(&self) -> bool;
     fn reset(&self);
+    fn set_profiling(&self, on: bool);
     fn set_strict(&self, strict: bool);
     fn set_stress(&self, seed: Option<u64>);
     fn set_offload(&self, offload: Offload) -> Result<(), Error>;
@@ -57,6 +58,10 @@ impl<B: MemberBackend> Control for Group<B> {
 
     fn reset(&self) {
         self.client().reset();
+    }
+
+    fn set_profiling(&self, on: bool) {
+        self.client().set_profiling(on);
     }
 
     fn set_strict(&self, strict: bool) {

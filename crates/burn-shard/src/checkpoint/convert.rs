@@ -1,6 +1,6 @@
 //! Burn's types and the format's.
 
-use burn::tensor::{BoolStore, DType};
+use burn::tensor::{BoolStore, DType, TensorData};
 use burn_pack::Scalar;
 use burn_shard_format::{Dtype, Scalar as Saved};
 
@@ -33,11 +33,21 @@ pub(super) fn saved_dtype(dtype: DType) -> Option<Dtype> {
 }
 
 pub(super) fn loaded_dtype(dtype: Dtype) -> DType {
-    DTYPES
-        .iter()
-        .find(|(_, saved)| *saved == dtype)
-        .expect("a manifest has only these")
-        .0
+    known_dtype(dtype).expect("a manifest has only these")
+}
+
+pub(crate) fn known_dtype(dtype: Dtype) -> Option<DType> {
+    let known = DTYPES.iter().find(|(_, saved)| *saved == dtype);
+    known.map(|(own, _)| *own)
+}
+
+pub(crate) fn loaded_data(bytes: Vec<u8>, shape: &[usize], dtype: DType) -> TensorData {
+    if dtype.is_bool() {
+        // Not every byte is a `bool`.
+        let flags = bytes.into_iter().map(|byte| byte != 0);
+        return TensorData::new(flags.collect(), shape.to_vec());
+    }
+    TensorData::from_bytes_vec(bytes, shape.to_vec(), dtype)
 }
 
 pub(super) fn saved_scalar(scalar: Scalar) -> Saved {

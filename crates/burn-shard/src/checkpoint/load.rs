@@ -1,23 +1,23 @@
-use std::{collections::BTreeMap, path::Path};
+use std::path::Path;
 
 use burn::{
     module::Module,
-    tensor::{DType, Device, TensorData},
+    tensor::{DType, TensorData},
 };
 use burn_shard_backend::{Generator, Source};
-use burn_shard_format::{Consolidation, Manifest, ParamRecord, StateRecord};
+use burn_shard_format::{Consolidation, Manifest, ParamRecord};
 use serde::de::DeserializeOwned;
 
 use super::{
-    convert::{loaded_dtype, loaded_scalar},
+    convert::{loaded_data, loaded_dtype},
     matching::match_up,
+    resume::{Resumed, install},
     snapshot::generators,
 };
 use crate::{
     Error, Mismatches, Optimizer,
-    optim::{Named, Rule, State},
     params::{Entry, Params, Role, checked_data},
-    tensor::{AnyTensor, site},
+    tensor::AnyTensor,
 };
 
 /// One saved step, which loads on any mesh or plain device.
@@ -67,6 +67,21 @@ impl Checkpoint {
     /// Its `step-N` folder.
     pub fn folder(&self) -> &Path {
         self.files.folder()
+    }
+
+    /// The names of its [parts](crate::Snapshot::with_part), in alphabetical order.
+    pub fn parts(&self) -> impl Iterator<Item = &str> {
+        self.manifest().parts.keys().map(String::as_str)
+    }
+
+    /// One part, as a checkpoint of its own that loads or consolidates without reading the others.
+    /// [`Snapshot`](crate::Snapshot) has an example.
+    pub fn part(&self, name: &str) -> Result<Self, Error> {
+        Ok(Self {
+            files: self.files.part(name)?,
+            frozen: self.frozen,
+            is_verified: self.is_verified,
+        })
     }
 
     /// The caller's state, from [`Snapshot::with_state`](crate::Snapshot::with_state).
@@ -127,12 +142,16 @@ impl Checkpoint {
         Ok(self.files.consolidate(folder, options)?)
     }
 
-    fn manifest(&self) -> &Manifest {
+    pub(super) fn manifest(&self) -> &Manifest {
         self.files.manifest()
     }
 
-    fn error(&self, problem: String) -> Error {
-        Error::Checkpoint(format!("{}: {problem}", self.folder().display()))
+    pub(super) fn error(&self, problem: String) -> Error {
+        self.files.error(problem).into()
+    }
+
+    pub(super) fn lacks(&self, what: &str) -> Error {
+        self.files.lacks(what).into()
     }
 
     fn load_params(
@@ -141,6 +160,9 @@ impl Checkpoint {
         optimizer: Option<&mut Optimizer>,
         partial: bool,
     ) -> Result<Mismatches, Error> {
+        if self.manifest().params.is_empty() && !params.entries.is_empty() {
+            return Err(self.lacks("module"));
+        }
         let (pairs, mismatches) = match_up(params, self.manifest());
         if !mismatches.is_empty() && (!partial || pairs.is_empty()) {
             return Err(Error::Mismatch(mismatches));
@@ -159,22 +181,24 @@ impl Checkpoint {
                 .verify_tensors(&keys.map(String::as_str).collect::<Vec<_>>())?;
         }
         let adopts = frozen == Some(FrozenSet::AsSaved);
-        let state = optimizer
-            .as_ref()
-            .map(|optimizer| self.read_states(&optimizer.rule, params, &pairs, adopts));
-        let state = state.transpose()?;
+        let resumed = pairs.iter().map(|(index, record)| Resumed {
+            entry: *index,
+            saved_name: &record.name,
+            is_frozen: if adopts {
+                record.frozen
+            } else {
+                params.entries[*index].frozen
+            },
+        });
+        let resumed: Vec<_> = resumed.collect();
+        let read_states = |optimizer| self.read_states(optimizer, params, &resumed);
+        let states = optimizer.as_deref().map(read_states).transpose()?;
 
         for (index, record) in pairs {
             self.load_entry(&mut params.entries[index], record, adopts)?;
         }
-        if let Some((optimizer, mut state)) = optimizer.zip(state) {
-            for entry in &mut params.entries {
-                if let Some(state) = state.get_mut(entry.name()) {
-                    entry.keep_lasting_id();
-                    state.owner = Some(entry.lasting_id());
-                }
-            }
-            optimizer.state = state;
+        if let Some((optimizer, states)) = optimizer.zip(states) {
+            install(states, optimizer, params);
             for (generator, saved) in generators(params).iter().zip(&self.manifest().random) {
                 generator.set(Generator {
                     seed: saved.seed,
@@ -228,25 +252,17 @@ impl Checkpoint {
         }
     }
 
-    fn read(&self, key: &str) -> Result<TensorData, Error> {
+    pub(super) fn read(&self, key: &str) -> Result<TensorData, Error> {
         let (tensor, bytes) = self.files.read(key)?;
-        let dtype = loaded_dtype(tensor.dtype);
-        if dtype.is_bool() {
-            // Not every byte is a `bool`.
-            return Ok(TensorData::new(
-                bytes.into_iter().map(|byte| byte != 0).collect(),
-                tensor.shape.clone(),
-            ));
-        }
-        Ok(TensorData::from_bytes_vec(
+        Ok(loaded_data(
             bytes,
-            tensor.shape.clone(),
-            dtype,
+            &tensor.shape,
+            loaded_dtype(tensor.dtype),
         ))
     }
 
     /// Where a tensor of floats lies, for the other hosts.
-    fn source(&self, key: &str) -> Option<Source> {
+    pub(super) fn source(&self, key: &str) -> Option<Source> {
         let tensor = self.manifest().tensors.get(key)?;
         let dtype = Some(loaded_dtype(tensor.dtype)).filter(DType::is_float)?;
         let mut source = Source::new(dtype, tensor.dim);
@@ -281,100 +297,14 @@ impl Checkpoint {
         record: &ParamRecord,
         adopts: bool,
     ) -> Result<(), Error> {
-        let (device, policy) = (entry.device(), entry.policy()?);
         if adopts && entry.role == Role::Weight {
             let mask = record.mask.as_ref().map(|key| self.read(key));
             entry.set_mask(mask.transpose()?)?;
             entry.set_frozen(record.frozen);
         }
         if let Some(key) = &record.value {
-            let value = self.read_value(entry, record)?;
-            let saved = AnyTensor::upload_from(value, self.source(key), &device)?;
-            let saved = saved.in_context_of(&device);
-            entry
-                .fields
-                .iter_mut()
-                .for_each(|field| field.param.load_saved(saved.clone()));
-            entry.set(entry.value(), &device);
-            entry.set_policy(policy);
+            entry.load_saved(self.read_value(entry, record)?, self.source(key))?;
         }
         Ok(())
-    }
-
-    fn read_states(
-        &self,
-        rule: &Rule,
-        params: &Params,
-        pairs: &[(usize, &ParamRecord)],
-        adopts: bool,
-    ) -> Result<BTreeMap<String, State>, Error> {
-        let saved = self.manifest().optimizer.as_ref();
-        let saved = saved
-            .ok_or_else(|| self.error("holds no optimizer's state: use `load_weights`".into()))?;
-        if saved.kind != rule.kind() {
-            return Err(self.error(format!(
-                "holds the state of {}, not of {}",
-                saved.kind,
-                rule.kind()
-            )));
-        }
-        let mut states = BTreeMap::new();
-        for (entry, record) in pairs
-            .iter()
-            .map(|(index, record)| (&params.entries[*index], record))
-        {
-            if let Some(state) = saved.state.get(&record.name) {
-                let is_frozen = if adopts { record.frozen } else { entry.frozen };
-                let device = match rule {
-                    // Burn's optimizers take their state from the host.
-                    Rule::Burn { .. } => Device::flex(),
-                    Rule::Fused(_) if is_frozen => site::waiting_room(&entry.device()),
-                    Rule::Fused(_) => entry.device(),
-                };
-                let state = rule.state_from(self.read_named(state, &device)?, &entry.shape);
-                states.insert(
-                    entry.name().to_owned(),
-                    state.map_err(|error| entry.error(error))?,
-                );
-            }
-        }
-        // The optimizer may also serve weights of another module, which were not saved with it.
-        let is_foreign = |name: &String| {
-            !self
-                .manifest()
-                .params
-                .iter()
-                .any(|param| param.name == *name)
-        };
-        for (name, state) in saved.state.iter().filter(|(name, _)| is_foreign(name)) {
-            let named = self.read_named(state, &Device::flex())?;
-            if let Some(shape) = named.tensors.values().map(AnyTensor::shape).max() {
-                states.insert(
-                    name.clone(),
-                    rule.state_from(named, &shape)
-                        .map_err(|e| Error::param(name, e))?,
-                );
-            }
-        }
-        Ok(states)
-    }
-
-    fn read_named(&self, state: &StateRecord, device: &Device) -> Result<Named, Error> {
-        let tensor = |(name, key): (&String, &String)| {
-            let tensor = AnyTensor::upload_from(self.read(key)?, self.source(key), device)?;
-            Ok((name.clone(), tensor))
-        };
-        Ok(Named {
-            tensors: state
-                .tensors
-                .iter()
-                .map(tensor)
-                .collect::<Result<_, Error>>()?,
-            scalars: state
-                .scalars
-                .iter()
-                .map(|(name, value)| (name.clone(), loaded_scalar(*value)))
-                .collect(),
-        })
     }
 }

@@ -9,7 +9,6 @@ use super::convert::loaded_dtype;
 use crate::{
     Mismatches,
     params::{Entry, Params, Role},
-    tensor::AnyTensor,
 };
 
 /// The entries that have a record which fits, although it may lack its value, and what is left over.
@@ -59,7 +58,7 @@ fn misfit(entry: &Entry, records: &[&ParamRecord]) -> Option<String> {
             other.name
         ));
     }
-    let shape = saved_shape(entry);
+    let shape = entry.saved_shape();
     if shape != record.shape {
         return Some(format!(
             "{:?} in the checkpoint, {shape:?} in the module",
@@ -81,16 +80,4 @@ fn misfit(entry: &Entry, records: &[&ParamRecord]) -> Option<String> {
         }
     };
     (!fits).then(|| format!("{saved:?} in the checkpoint, {own:?} in the module"))
-}
-
-/// A parameter may have another layout in files, as `Linear` does with `LinearLayout::Col`.
-fn saved_shape(entry: &Entry) -> Vec<usize> {
-    let param = &entry.fields[0].param;
-    let value = match entry.is_initialized() {
-        true if matches!(entry.dtype(), DType::QFloat(_)) => return entry.shape.clone(),
-        true => entry.value(),
-        false if entry.role == Role::Table => return entry.shape.clone(),
-        false => AnyTensor::zeros(&entry.shape, entry.dtype(), &entry.device()),
-    };
-    param.to_saved(value.in_context_of(&entry.device())).shape()
 }

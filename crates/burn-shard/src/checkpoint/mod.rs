@@ -1,11 +1,13 @@
 //! Checkpoints of any module, its optimizer and the caller's own state.
 
 mod claims;
-mod convert;
+pub(crate) mod convert;
 mod export;
 mod load;
 mod matching;
 mod merge;
+mod resume;
+mod scheduler;
 mod snapshot;
 
 use std::{

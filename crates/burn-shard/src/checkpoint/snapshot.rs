@@ -1,4 +1,7 @@
-use std::collections::HashMap;
+use std::{
+    collections::{BTreeMap, HashMap},
+    mem,
+};
 
 use burn::{
     module::Module,
@@ -7,7 +10,7 @@ use burn::{
 use burn_shard_backend::{Piece as Held, Pieces};
 use burn_shard_format::{
     Adapter, Draft, ExportTensor, OptimizerRecord, ParamRecord, Piece, PieceBytes, RandomRecord,
-    StateRecord,
+    StateRecord, is_part_name,
 };
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -31,9 +34,41 @@ use crate::{
 /// It copies nothing: it shares the tensors, and an update that comes before one is written makes
 /// its own copy. Only the state of one of Burn's optimizers is copied: to the host, or to where
 /// its mesh offloads.
-#[derive(Debug)]
+///
+/// A snapshot holds at most one module, one optimizer, one scheduler and one state of your own. For
+/// more, give it other snapshots as named [parts](Snapshot::with_part), which are all saved together
+/// or not at all.
+///
+/// ```
+/// use burn::{lr_scheduler::linear::LinearLrSchedulerConfig, nn::LinearConfig, prelude::*};
+/// use burn_shard::{AdamWConfig, Checkpoint, Checkpoints, Snapshot};
+///
+/// let device = Device::flex().autodiff();
+/// let mut actor = LinearConfig::new(9, 5).init(&device);
+/// let mut critic = LinearConfig::new(9, 1).init(&device);
+/// let mut optimizer = AdamWConfig::new().init();
+/// let mut scheduler = LinearLrSchedulerConfig::new(1e-3, 1e-5, 100).init()?;
+///
+/// let snapshot = Snapshot::new()
+///     .with_part("actor", Snapshot::of(&actor)?.with_optimizer(&optimizer)?)?
+///     .with_part("critic", Snapshot::of(&critic)?)?
+///     .with_scheduler(&scheduler)?
+///     .with_state(&[3, 1250])?;
+/// # let run = tempfile::tempdir()?;
+/// Checkpoints::new(run.path()).write(100, snapshot)?;
+///
+/// let checkpoint = Checkpoint::open(run.path())?;
+/// assert!(checkpoint.parts().eq(["actor", "critic"]));
+/// checkpoint.part("actor")?.load(&mut actor, &mut optimizer)?;
+/// checkpoint.part("critic")?.load_weights(&mut critic)?;
+/// checkpoint.load_scheduler(&mut scheduler)?;
+/// let [epoch, row]: [usize; 2] = checkpoint.state()?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug, Default)]
 pub struct Snapshot {
-    draft: Draft,
+    pub(super) draft: Draft,
+    parts: BTreeMap<String, Self>,
     /// By the name of the weight.
     merges: HashMap<String, Merge>,
     claims: Claims,
@@ -57,6 +92,11 @@ fn value_key(name: &str) -> String {
 }
 
 impl Snapshot {
+    /// Nothing yet, for a checkpoint whose modules are all in parts.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
     /// Every weight and buffer, with ties, frozen state, masks and LoRA factors, and the random
     /// counter of each mesh.
     pub fn of<M: Module>(module: &M) -> Result<Self, Error> {
@@ -65,9 +105,8 @@ impl Snapshot {
 
     fn of_params(params: &Params) -> Result<Self, Error> {
         let mut snapshot = Self {
-            draft: Draft::default(),
             merges: Merge::all_in(params),
-            claims: Claims::default(),
+            ..Self::default()
         };
         let mut tensors = Vec::new();
         for entry in &params.entries {
@@ -119,11 +158,10 @@ impl Snapshot {
         let (mut saved, mut tensors) = (OptimizerRecord::default(), Vec::new());
         saved.kind = optimizer.rule.kind().to_owned();
         for (name, state) in &optimizer.state {
-            let named = optimizer
-                .rule
-                .to_named(state)
-                .map_err(|error| Error::param(name, error))?;
+            let named = state.to_named().map_err(|e| Error::param(name, e))?;
             let record: &mut StateRecord = saved.state.entry(name.clone()).or_default();
+            let kind = state.rule.kind();
+            record.kind = (kind != saved.kind).then(|| kind.to_owned());
             record.scalars.extend(
                 named
                     .scalars
@@ -150,11 +188,42 @@ impl Snapshot {
         Ok(self)
     }
 
-    /// Leaves the values of wholly frozen weights out, and records that. Such a checkpoint loads
-    /// only through [`Checkpoint::load_partial`](crate::Checkpoint::load_partial), and cannot be
-    /// consolidated. Nothing else ever omits a tensor.
+    /// Adds another snapshot under a name, which [`Checkpoint::part`](crate::Checkpoint::part) takes.
+    ///
+    /// The name becomes part of file names. So it has 1 to 64 ASCII letters, digits, `-` or `_`, and
+    /// differs from the others in more than its case. A part cannot have parts of its own.
+    pub fn with_part(mut self, name: &str, part: Self) -> Result<Self, Error> {
+        let problem = if !is_part_name(name) {
+            "needs a name of 1 to 64 ASCII letters, digits, `-` or `_`"
+        } else if self.parts.keys().any(|own| own.eq_ignore_ascii_case(name)) {
+            "is in the snapshot already"
+        } else if !part.parts.is_empty() {
+            "has parts of its own, which a part cannot"
+        } else {
+            self.parts.insert(name.to_owned(), part);
+            return Ok(self);
+        };
+        Err(Error::InvalidArgument(format!(
+            "the part {name:?} {problem}"
+        )))
+    }
+
+    /// Leaves the values of wholly frozen weights out, also in the parts so far, and records that. Such
+    /// a checkpoint loads only through [`Checkpoint::load_partial`](crate::Checkpoint::load_partial),
+    /// and cannot be consolidated. Nothing else ever omits a tensor.
+    ///
+    /// ```
+    /// # use burn::{nn::LinearConfig, prelude::*};
+    /// # use burn_shard::Snapshot;
+    /// let model = LinearConfig::new(9, 5).init(&Device::flex().autodiff());
+    /// let adapters_alone = Snapshot::of(&model.apply_lora(burn::module::Lora::new(2, 4.0)))?.without_frozen();
+    /// # Ok::<(), burn_shard::Error>(())
+    /// ```
     #[must_use]
     pub fn without_frozen(mut self) -> Self {
+        for part in self.parts.values_mut() {
+            *part = mem::take(part).without_frozen();
+        }
         let frozen = self
             .draft
             .manifest
@@ -240,6 +309,9 @@ impl Snapshot {
 
     pub(super) fn into_draft(mut self) -> Draft {
         self.claims.delegate(&mut self.draft);
+        for (name, part) in self.parts {
+            self.draft.add_part(name, part.into_draft());
+        }
         self.draft
     }
 

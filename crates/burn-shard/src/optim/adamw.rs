@@ -9,6 +9,8 @@ pub struct AdamWConfig {
     beta_2: f64,
     epsilon: f64,
     weight_decay: f64,
+    /// Only a group's own decay does.
+    decays_vectors: bool,
 }
 
 impl Default for AdamWConfig {
@@ -25,6 +27,7 @@ impl AdamWConfig {
             beta_2: 0.999,
             epsilon: 1e-8,
             weight_decay: 0.0,
+            decays_vectors: false,
         }
     }
 
@@ -47,11 +50,19 @@ impl AdamWConfig {
     }
 
     /// Sets the decoupled decay of weights with two or more dimensions. Biases and the scales of
-    /// norms never decay.
+    /// norms decay only in a [group](crate::GroupConfig::with_weight_decay) that says so.
     #[must_use]
     pub fn with_weight_decay(self, weight_decay: f64) -> Self {
         Self {
             weight_decay,
+            ..self
+        }
+    }
+
+    pub(super) fn decaying_all(self, weight_decay: f64) -> Self {
+        Self {
+            weight_decay,
+            decays_vectors: true,
             ..self
         }
     }
@@ -75,7 +86,8 @@ impl AdamWConfig {
             epsilon,
             ..
         } = *self;
-        let weight_decay = if rank >= 2 { self.weight_decay } else { 0.0 };
+        let decays = rank >= 2 || self.decays_vectors;
+        let weight_decay = if decays { self.weight_decay } else { 0.0 };
         AdamWStep {
             lr,
             beta_1,

@@ -2,16 +2,24 @@
 
 mod adamw;
 mod gradients;
+mod groups;
 mod rule;
+mod state;
 mod step;
 
 use std::{any::type_name, collections::BTreeMap, sync::Arc};
 
-use burn::{module::Module, tensor::TensorData};
+use burn::{
+    module::{Module, ParamGroup},
+    tensor::TensorData,
+};
 
 pub use adamw::AdamWConfig;
 pub use gradients::Gradients;
-pub(crate) use rule::{Named, Rule, State};
+pub use groups::GroupConfig;
+pub(crate) use groups::Groups;
+pub(crate) use rule::Rule;
+pub(crate) use state::{Named, State};
 
 use crate::{
     Error, Part, Rejected,
@@ -27,7 +35,9 @@ use crate::{
 /// update. Make one with [`AdamWConfig::init`], or from one of Burn's with [`Optimizer::new`].
 #[derive(Clone, Debug)]
 pub struct Optimizer {
+    /// That of the weights in no group.
     pub(crate) rule: Rule,
+    groups: Groups,
     /// By the first name of each weight.
     pub(crate) state: BTreeMap<String, State>,
     clip: Option<f64>,
@@ -56,6 +66,7 @@ impl Optimizer {
     fn with_rule(rule: Rule) -> Self {
         Self {
             rule,
+            groups: Groups::default(),
             state: BTreeMap::new(),
             clip: None,
             grad_norm: None,
@@ -69,6 +80,22 @@ impl Optimizer {
     pub fn with_clip(mut self, max_norm: f64) -> Self {
         self.clip = Some(max_norm);
         self
+    }
+
+    /// Trains a group of weights with [settings of its own](GroupConfig). The clip still takes one norm
+    /// over all groups, and one checkpoint holds the state of all.
+    ///
+    /// A step fails if the group matches no weight, or one that another group has too. A tied weight
+    /// is in a group if any of its names is.
+    #[must_use]
+    pub fn with_group(mut self, group: ParamGroup, config: GroupConfig) -> Self {
+        self.groups.push(group, config);
+        self
+    }
+
+    /// Checks the settings and the groups against a module, as a step does first.
+    pub fn check<M: Module>(&self, module: &M) -> Result<(), Error> {
+        self.settings(&Params::of(module)?).map(drop)
     }
 
     /// Lets the module of the next step take over the state by name, although its weights are not
@@ -107,8 +134,7 @@ impl Optimizer {
         mut module: M,
         grads: Gradients,
     ) -> Result<M, Rejected<M>> {
-        let stepped = self
-            .validate(lr)
+        let stepped = require("the learning rate", lr, 0.0..f64::INFINITY)
             .and_then(|()| Params::edit(&mut module, |params| self.step_params(lr, params, grads)));
         Rejected::unless(stepped, module)
     }
@@ -117,11 +143,8 @@ impl Optimizer {
     /// `moment_2`; Burn's optimizers have none before their first step.
     pub fn state_keys<M: Module>(&self, module: &M, name: &str) -> Result<Vec<String>, Error> {
         let params = Params::of(module)?;
-        Ok(self
-            .named_state(&params.entries[params.find(name)?])?
-            .tensors
-            .into_keys()
-            .collect())
+        let (_, named) = self.named_state(&params, params.find(name)?)?;
+        Ok(named.tensors.into_keys().collect())
     }
 
     /// Copies one of those tensors, or a part of it, to the host.
@@ -132,8 +155,10 @@ impl Optimizer {
         key: &str,
     ) -> Result<TensorData, Error> {
         let (part, params) = (part.into(), Params::of(module)?);
-        let entry = &params.entries[params.entry_of(&part)?];
-        let tensor = state_tensor(&self.named_state(entry)?, entry, key)?;
+        let index = params.entry_of(&part)?;
+        let entry = &params.entries[index];
+        let (_, named) = self.named_state(&params, index)?;
+        let tensor = state_tensor(&named, entry, key)?;
         part.in_companion(entry, &tensor.shape())?.read(tensor)
     }
 
@@ -146,8 +171,9 @@ impl Optimizer {
         values: impl Into<TensorData>,
     ) -> Result<(), Error> {
         let (part, params, values) = (part.into(), Params::of(module)?, values.into());
-        let entry = &params.entries[params.entry_of(&part)?];
-        let mut named = self.named_state(entry)?;
+        let index = params.entry_of(&part)?;
+        let entry = &params.entries[index];
+        let (state, mut named) = self.named_state(&params, index)?;
         let old = state_tensor(&named, entry, key)?;
         // Its root would put a NaN into the weight.
         if key.ends_with("moment_2") && values.iter::<f64>().any(|value| value < 0.0) {
@@ -155,43 +181,80 @@ impl Optimizer {
         }
         let new = part.in_companion(entry, &old.shape())?.write(old, values)?;
         named.tensors.insert(key.to_owned(), new);
-        let mut state = self
-            .rule
-            .state_from(named, &entry.shape)
-            .map_err(|error| entry.error(error))?;
-        state.owner = self.state.get(entry.name()).and_then(|old| old.owner);
+        let state = state.expect("it has that tensor");
+        let state = state.replaced_by(named, &entry.shape);
+        let state = state.map_err(|error| entry.error(error))?;
         self.state.insert(entry.name().to_owned(), state);
         Ok(())
     }
 
-    fn named_state(&self, entry: &Entry) -> Result<Named, Error> {
-        let initial = || {
-            self.rule
-                .initial(&entry.value())
-                .filter(|_| entry.is_trainable())
-        };
-        let named = self
-            .state
-            .get(entry.name())
-            .cloned()
-            .or_else(initial)
-            .map(|state| self.rule.to_named(&state));
-        Ok(named
-            .transpose()
-            .map_err(|error| entry.error(error))?
-            .unwrap_or_default())
+    /// Makes a weight's state follow [`resize_param`](crate::NamedParams::resize_param). The elements
+    /// that remain keep their moments, and new ones start at zero.
+    pub fn resize_state<M: Module>(&mut self, module: &M, name: &str) -> Result<(), Error> {
+        let params = Params::of(module)?;
+        let entry = &params.entries[params.find(name)?];
+        if let Some(state) = self.state.get_mut(entry.name()) {
+            *state = state.resized(&entry.shape).map_err(|e| entry.error(e))?;
+        }
+        Ok(())
     }
 
-    fn validate(&self, lr: f64) -> Result<(), Error> {
-        require("the learning rate", lr, 0.0..f64::INFINITY)?;
+    /// A weight's state, and the same by name. Before its first step, that is the state to start from.
+    fn named_state(&self, params: &Params, index: usize) -> Result<(Option<State>, Named), Error> {
+        let entry = &params.entries[index];
+        let state = match self.state.get(entry.name()) {
+            Some(state) => Some(state.clone()),
+            None if entry.is_trainable() => {
+                self.settings(params)?[index].rule.initial(&entry.value())
+            }
+            None => None,
+        };
+        let named = state.as_ref().map(State::to_named).transpose();
+        let named = named.map_err(|error| entry.error(error))?;
+        Ok((state, named.unwrap_or_default()))
+    }
+
+    /// Checks the settings, and gives those of each entry.
+    pub(crate) fn settings(&self, params: &Params) -> Result<Vec<Setting>, Error> {
         if let Some(clip) = self.clip {
             require("the clip", clip, f64::MIN_POSITIVE..=f64::INFINITY)?;
         }
-        match &self.rule {
-            Rule::Fused(config) => config.validate(),
-            Rule::Burn { .. } => Ok(()),
-        }
+        self.rule.validate()?;
+        let setting = |config: Option<&GroupConfig>| {
+            Ok(match config {
+                Some(config) => Setting {
+                    rule: config.rule(&self.rule)?,
+                    lr_scale: config.lr_scale,
+                },
+                None => Setting {
+                    rule: self.rule.clone(),
+                    lr_scale: 1.0,
+                },
+            })
+        };
+        self.groups
+            .assign(params)?
+            .into_iter()
+            .map(setting)
+            .collect()
     }
+
+    /// The rule, its own or a group's, whose state is saved under this name.
+    pub(crate) fn rule_of_kind(&self, kind: &str) -> Option<&Rule> {
+        let others = self.groups.configs().flat_map(|config| &config.optimizer);
+        let mut rules = [self].into_iter().chain(others).map(|own| &own.rule);
+        rules.find(|rule| rule.kind() == kind)
+    }
+
+    fn is_rule_alone(&self) -> bool {
+        self.clip.is_none() && self.state.is_empty() && self.groups.configs().next().is_none()
+    }
+}
+
+/// How one weight is updated.
+pub(crate) struct Setting {
+    pub rule: Rule,
+    lr_scale: f64,
 }
 
 fn state_tensor(named: &Named, entry: &Entry, key: &str) -> Result<AnyTensor, Error> {

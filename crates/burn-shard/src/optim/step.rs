@@ -3,7 +3,7 @@
 use burn_shard_backend::Target;
 
 use super::{
-    Gradients, Optimizer, Rule,
+    Gradients, Optimizer, Rule, Setting,
     gradients::{check_none_foreign, fitted},
 };
 use crate::{
@@ -15,6 +15,7 @@ use crate::{
 struct Update {
     entry: usize,
     grad: AnyTensor,
+    setting: Setting,
     /// Where the weight must return to. The fused kernel's rule sees to that without being told.
     home: Option<Placement>,
 }
@@ -58,9 +59,7 @@ impl Optimizer {
             }
             if let Some(state) = self.state.get_mut(entry.name()) {
                 // It waits there for the weight to be unfrozen, or else where it is.
-                let _ = self
-                    .rule
-                    .move_to(state, &site::waiting_room(&entry.device()));
+                let _ = state.move_to(&site::waiting_room(&entry.device()));
             }
         }
         Ok(())
@@ -68,12 +67,11 @@ impl Optimizer {
 
     fn survey(&mut self, params: &Params, mut grads: Gradients) -> Result<Vec<Update>, Error> {
         let mut updates = Vec::new();
-        for (index, entry) in params
-            .entries
-            .iter()
-            .enumerate()
-            .filter(|(_, e)| e.role == Role::Weight)
-        {
+        let entries = params.entries.iter().zip(self.settings(params)?);
+        for (index, (entry, setting)) in entries.enumerate() {
+            if entry.role != Role::Weight {
+                continue;
+            }
             let grad = grads.sums.remove(&entry.id);
             if entry.frozen {
                 continue;
@@ -97,14 +95,22 @@ impl Optimizer {
                 if state.shape != entry.shape {
                     let (own, other) = (&entry.shape, &state.shape);
                     return Err(entry.error(format!(
-                        "its shape is {own:?}, but its optimizer state has {other:?}"
+                        "its shape is {own:?}, but its optimizer state has {other:?}: after \
+                         `resize_param`, call `Optimizer::resize_state`"
                     )));
                 }
-                self.rule
-                    .move_to(state, &entry.device())
+                let (was, now) = (state.rule.kind(), setting.rule.kind());
+                if was != now {
+                    return Err(entry.error(format!(
+                        "it has the state of {was}, but is now to be updated by {now}"
+                    )));
+                }
+                state
+                    .move_to(&entry.device())
                     .map_err(|error| entry.error(error))?;
             }
-            let is_placed_by_rule = matches!(self.rule, Rule::Fused(_)) && entry.mask().is_none();
+            let is_placed_by_rule =
+                matches!(setting.rule, Rule::Fused(_)) && entry.mask().is_none();
             let home = if is_placed_by_rule {
                 None
             } else {
@@ -113,6 +119,7 @@ impl Optimizer {
             updates.push(Update {
                 entry: index,
                 grad,
+                setting,
                 home,
             });
         }
@@ -127,13 +134,14 @@ impl Optimizer {
     fn apply(&mut self, lr: f64, scale: f64, entry: &mut Entry, update: Update) {
         if update.home.is_some() {
             // The state of Burn's optimizers takes the placement of the gradient.
-            update.grad.place(Target::Weight);
+            update.grad.place(Target::OptimizerState);
         }
         entry.keep_lasting_id();
         let (weight, context) = entry.take();
         let kept = entry.mask().map(|mask| (mask, weight.clone()));
         let state = self.state.remove(entry.name());
-        let (mut weight, state) = self.rule.update(lr, scale, weight, update.grad, state);
+        let Setting { rule, lr_scale } = update.setting;
+        let (mut weight, state) = rule.update(lr * lr_scale, scale, weight, update.grad, state);
         if let Some((mask, kept)) = kept {
             weight = weight.replace_where(mask, kept);
         }

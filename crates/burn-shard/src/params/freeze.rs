@@ -52,7 +52,7 @@ impl Params {
         self.set_frozen_set(index, TensorData::new(set.collect(), entry.shape.clone()))
     }
 
-    fn set_frozen_set(&mut self, index: usize, set: TensorData) -> Result<(), Error> {
+    pub(super) fn set_frozen_set(&mut self, index: usize, set: TensorData) -> Result<(), Error> {
         let entry = &self.entries[index];
         let count = set.iter::<bool>().filter(|frozen| *frozen).count();
         let is_full = count == entry.elements();
@@ -88,7 +88,7 @@ impl Params {
         }
     }
 
-    fn check_leaves_work(&self, to_freeze: &[usize]) -> Result<(), Error> {
+    pub(super) fn check_leaves_work(&self, to_freeze: &[usize]) -> Result<(), Error> {
         let mut trainable =
             (0..self.entries.len()).filter(|index| self.entries[*index].is_trainable());
         if trainable.any(|index| !to_freeze.contains(&index)) {

@@ -9,7 +9,9 @@ mod notes;
 mod overlay;
 mod part;
 mod policy;
+mod resize;
 mod running;
+mod saved;
 mod select;
 mod slots;
 mod table;
@@ -24,10 +26,11 @@ use burn::{
 
 pub(crate) use field::{AnyParam, Field};
 pub(crate) use moves::{move_all, shard};
-pub(crate) use overlay::{PerUse, Slot};
+pub(crate) use overlay::{NAME as MASK_NAME, PerUse, Slot};
 pub use part::Part;
 pub(crate) use part::checked_data;
 pub use policy::Policy;
+pub use resize::Fill;
 pub(crate) use running::RunningStates;
 pub use table::{ParamInfo, ParamTable};
 pub(crate) use view::Constants;

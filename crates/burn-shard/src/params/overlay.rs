@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// The last part of a mask's path.
-pub(super) const NAME: &str = "frozen_elements";
+pub(crate) const NAME: &str = "frozen_elements";
 
 /// What a `Param` has as its one reparameterization.
 #[derive(Clone, Debug, PartialEq, Eq)]

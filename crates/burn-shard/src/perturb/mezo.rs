@@ -7,8 +7,9 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::trainable;
 use crate::{
-    Error, download,
+    Error, GroupConfig, download,
     error::require,
+    optim::Groups,
     params::{Entry, Params, PerUse},
     tensor::AnyTensor,
 };
@@ -26,6 +27,7 @@ pub struct Mezo {
     eps: f64,
     weight_decay: f64,
     params: Option<ParamGroup>,
+    groups: Groups,
 }
 
 /// What a step of [`Mezo`] measured.
@@ -46,6 +48,7 @@ impl Mezo {
             eps: 1e-3,
             weight_decay: 0.0,
             params: None,
+            groups: Groups::default(),
         }
     }
 
@@ -71,6 +74,14 @@ impl Mezo {
             params: Some(params),
             ..self
         }
+    }
+
+    /// Gives a group of weights its own learning rate or decay, as
+    /// [`Optimizer::with_group`](crate::Optimizer::with_group) does. It cannot have an optimizer.
+    #[must_use]
+    pub fn with_group(mut self, group: ParamGroup, config: GroupConfig) -> Self {
+        self.groups.push(group, config);
+        self
     }
 
     /// Checks the settings against a module, as a step does first.
@@ -105,12 +116,14 @@ impl Mezo {
         let slope = (losses[0] - losses[1]) / (2.0 * self.eps);
         Params::edit(module, |params| {
             params.store_deferred();
+            let configs = self.groups.assign(params)?;
             for index in chosen {
-                let entry = &mut params.entries[index];
-                let decay = if entry.shape.len() >= 2 {
-                    self.weight_decay
-                } else {
-                    0.0
+                let (entry, config) = (&mut params.entries[index], configs[index]);
+                let lr = lr * config.map_or(1.0, |config| config.lr_scale);
+                let decay = match config.and_then(|config| config.weight_decay) {
+                    Some(decay) => decay,
+                    None if entry.shape.len() >= 2 => self.weight_decay,
+                    None => 0.0,
                 };
                 if lr * slope != 0.0 || lr * decay != 0.0 {
                     let home = entry
@@ -155,6 +168,11 @@ impl Mezo {
             f64::MIN_POSITIVE..f64::INFINITY,
         )?;
         require("the weight decay", self.weight_decay, 0.0..f64::INFINITY)?;
+        if self.groups.configs().any(|own| own.optimizer.is_some()) {
+            let reason = "MeZO has no gradients to give to a group's optimizer";
+            return Err(Error::InvalidArgument(reason.to_owned()));
+        }
+        self.groups.assign(params)?;
         trainable(params, self.params.as_ref())
     }
 

@@ -8,9 +8,9 @@ use burn::{
         Dispatch, DispatchTensor, Scalar, TensorMetadata,
         ops::{BoolTensorOps, FloatTensorOps, IntTensorOps},
     },
-    tensor::{Bool, DType, Device, Int, Slice, Tensor, kind::Basic},
+    tensor::{Bool, DType, Device, Int, Slice, Tensor, TensorData, kind::Basic},
 };
-use burn_shard_kernels::Kernel;
+use burn_shard_kernels::{Kernel, reference::accumulator};
 
 use crate::Error;
 
@@ -135,6 +135,40 @@ impl AnyTensor {
             _ => Dispatch::int_slice_assign,
         };
         Self(assign(self.0, &slices(ranges), value.0))
+    }
+
+    /// The first `len` indices of a dimension, with zeros after those that it has.
+    pub fn resized(self, dim: usize, len: usize) -> Result<Self, Error> {
+        let mut shape = self.shape();
+        if len <= shape[dim] {
+            shape[dim] = len;
+            return Ok(self.slice(&Vec::from_iter(shape.iter().map(|len| 0..*len))));
+        }
+        shape[dim] = len - shape[dim];
+        let zeros = match self.dtype() {
+            dtype if dtype.is_float() => Self::zeros(&shape, dtype, &self.device()),
+            dtype => Self::upload(TensorData::full_dtype(shape, 0, dtype), &self.device())?,
+        };
+        Ok(self.followed_by(zeros, dim))
+    }
+
+    pub fn followed_by(self, other: Self, dim: usize) -> Self {
+        let cat = match self.dtype() {
+            DType::Bool(_) => Dispatch::bool_cat,
+            dtype if dtype.is_float() => Dispatch::float_cat,
+            _ => Dispatch::int_cat,
+        };
+        Self(cat(vec![self.0, other.0], dim))
+    }
+
+    /// The mean of floats along a dimension, taken in at least `f32` and repeated `count` times there.
+    pub fn repeated_mean(self, dim: usize, count: usize) -> Self {
+        let (mut shape, dtype) = (self.shape(), self.dtype());
+        shape[dim] = count;
+        let wide = Self::from(self.float().cast(accumulator(dtype)));
+        let mean = Self(Dispatch::float_mean_dim(wide.0, dim));
+        let mean = Self::from(mean.float().cast(dtype));
+        Self(Dispatch::float_expand(mean.0, shape.into()))
     }
 
     /// Sets a float tensor to zero where there is a mask, and it is true.

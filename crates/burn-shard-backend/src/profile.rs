@@ -1,0 +1,213 @@
+//! Where a mesh's time and memory go.
+
+use std::{
+    cmp::Reverse,
+    collections::BTreeMap,
+    fmt,
+    sync::Mutex,
+    time::{Duration, Instant},
+};
+
+use bytesize::ByteSize;
+use tracing::{info_span, span::EnteredSpan};
+
+use crate::{lock, role::Role};
+
+/// How many ops a profile prints.
+const SHOWN_OPS: usize = 8;
+
+/// Where a mesh's time and memory have gone since `Mesh::set_profiling`. It prints as a table.
+///
+/// The four times add up to the time that has passed. `Report` has an [example](crate::Report).
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Profile {
+    /// The members' work on ops.
+    pub compute: Duration,
+    /// Starting collectives and waiting for them. On the CPU that includes their copies and sums.
+    pub collectives: Duration,
+    /// Waiting for offloaded tensors to be loaded or written, and updating them where they are.
+    pub offload: Duration,
+    /// The rest, in which the members are idle: the program itself, autodiff, planning and reads.
+    pub overhead: Duration,
+    /// Every op that has run, the slowest first.
+    pub ops: Vec<OpTime>,
+    /// What the member that held the most was holding at that moment.
+    pub peak_memory: MemoryByRole,
+}
+
+/// One kind of op in a [`Profile`]. `Report` has an [example](crate::Report).
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OpTime {
+    /// Its name, as in [`Report::calls`](crate::Report::calls). `Place` moves a tensor between members.
+    pub name: String,
+    /// Its share of [`Profile::compute`].
+    pub compute: Duration,
+}
+
+/// A member's bytes, by what they are for. `Report` has an [example](crate::Report).
+///
+/// The first three are told apart by what `burn_shard::Optimizer` does with them. If one of Burn's
+/// optimizers updates the module by itself, all three count as gradients.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryByRole {
+    /// Weights, with their casts, masks, perturbed copies and averages.
+    pub weights: u64,
+    /// The gradients of sharded weights.
+    pub gradients: u64,
+    /// An optimizer's moments.
+    pub optimizer_state: u64,
+    /// The batch and what is computed from it, including the gradients of replicated vectors.
+    pub activations: u64,
+    /// Gathered weights, partial sums, and the results of the op that is under way.
+    pub buffers: u64,
+}
+
+impl MemoryByRole {
+    pub(crate) fn new(bytes: impl Fn(Role) -> u64) -> Self {
+        Self {
+            weights: bytes(Role::Weights),
+            gradients: bytes(Role::Gradients),
+            optimizer_state: bytes(Role::OptimizerState),
+            activations: bytes(Role::Activations),
+            buffers: bytes(Role::Buffers),
+        }
+    }
+
+    /// The bytes of all roles.
+    pub fn total(&self) -> u64 {
+        self.weights + self.gradients + self.optimizer_state + self.activations + self.buffers
+    }
+}
+
+impl Profile {
+    /// The time that it covers.
+    pub fn total(&self) -> Duration {
+        self.compute + self.collectives + self.offload + self.overhead
+    }
+}
+
+impl fmt::Display for Profile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let total = self.total().max(Duration::from_nanos(1));
+        let mut line = |name: &str, time: Duration| {
+            let (millis, share) = (1e3 * time.as_secs_f64(), time.div_duration_f64(total));
+            writeln!(f, "{name:<26}{millis:>10.1} ms{:>7.1}%", 100.0 * share)
+        };
+        line("time", total)?;
+        line("  compute", self.compute)?;
+        for op in self.ops.iter().take(SHOWN_OPS) {
+            line(&format!("    {}", op.name), op.compute)?;
+        }
+        line("  waiting for collectives", self.collectives)?;
+        line("  waiting for offload", self.offload)?;
+        line("  overhead", self.overhead)?;
+
+        let memory = &self.peak_memory;
+        let roles = [
+            ("peak memory of a member", memory.total()),
+            ("  weights", memory.weights),
+            ("  gradients", memory.gradients),
+            ("  optimizer state", memory.optimizer_state),
+            ("  activations", memory.activations),
+            ("  buffers", memory.buffers),
+        ];
+        let lines =
+            roles.map(|(name, bytes)| format!("{name:<26}{:>13}", ByteSize(bytes).to_string()));
+        f.write_str(&lines.join("\n"))
+    }
+}
+
+/// What the engine's thread is busy with.
+#[derive(Clone, Copy)]
+pub(crate) enum Activity {
+    /// With the op's name.
+    Compute(&'static str),
+    /// With the collective's.
+    Collective(&'static str),
+    Offload,
+}
+
+impl Activity {
+    pub fn enter(self) -> EnteredSpan {
+        let span = match self {
+            Self::Compute(op) => info_span!(target: "burn_shard", "compute", op),
+            Self::Collective(op) => info_span!(target: "burn_shard", "collective", op),
+            Self::Offload => info_span!(target: "burn_shard", "offload"),
+        };
+        span.entered()
+    }
+}
+
+/// The clock of a mesh that is being profiled.
+pub(crate) struct Profiler {
+    start: Instant,
+    times: Mutex<Times>,
+}
+
+#[derive(Default)]
+struct Times {
+    ops: BTreeMap<&'static str, Duration>,
+    collectives: Duration,
+    offload: Duration,
+    /// In the instruction that is under way, over all members.
+    working: Duration,
+    gathering: Duration,
+}
+
+impl Profiler {
+    pub fn new() -> Self {
+        Self {
+            start: Instant::now(),
+            times: Mutex::default(),
+        }
+    }
+
+    pub fn add(&self, activity: Activity, time: Duration) {
+        let times = &mut *lock(&self.times);
+        match activity {
+            Activity::Compute(op) => {
+                let mut waiting = Duration::ZERO;
+                if !times.gathering.is_zero() {
+                    let share = times.gathering.div_duration_f64(times.working);
+                    waiting = time.mul_f64(share.min(1.0)).min(time);
+                }
+                (times.working, times.gathering) = Default::default();
+                times.collectives += waiting;
+                *times.ops.entry(op).or_default() += time - waiting;
+            }
+            Activity::Collective(_) => times.collectives += time,
+            Activity::Offload => times.offload += time,
+        }
+    }
+
+    /// A CPU member copies a gathered operand together just before it computes. So an instruction's
+    /// time is divided between the two as the members' own times are.
+    pub fn add_member(&self, working: Duration, of_which_gathering: Duration) {
+        let mut times = lock(&self.times);
+        times.working += working;
+        times.gathering += of_which_gathering;
+    }
+
+    pub fn profile(&self, peak_memory: MemoryByRole) -> Profile {
+        let times = lock(&self.times);
+        let op = |(name, compute): (&&str, &Duration)| OpTime {
+            name: (*name).to_owned(),
+            compute: *compute,
+        };
+        let mut ops: Vec<_> = times.ops.iter().map(op).collect();
+        ops.sort_by_key(|op| Reverse(op.compute));
+        let compute = times.ops.values().sum();
+        let busy = compute + times.collectives + times.offload;
+        Profile {
+            compute,
+            collectives: times.collectives,
+            offload: times.offload,
+            overhead: self.start.elapsed().saturating_sub(busy),
+            ops,
+            peak_memory,
+        }
+    }
+}

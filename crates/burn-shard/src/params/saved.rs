@@ -1,0 +1,38 @@
+//! A parameter as files have it. That may be another layout, as for `LinearLayout::Col`.
+
+use burn::tensor::{DType, TensorData};
+use burn_shard_backend::Source;
+
+use super::{Entry, Role};
+use crate::{Error, tensor::AnyTensor};
+
+impl Entry {
+    /// Initialises nothing.
+    pub(crate) fn saved_shape(&self) -> Vec<usize> {
+        let value = match self.is_initialized() {
+            true if matches!(self.dtype(), DType::QFloat(_)) => return self.shape.clone(),
+            true => self.value(),
+            false if self.role == Role::Table => return self.shape.clone(),
+            false => AnyTensor::zeros(&self.shape, self.dtype(), &self.device()),
+        };
+        let param = &self.fields[0].param;
+        param.to_saved(value.in_context_of(&self.device())).shape()
+    }
+
+    /// Sets every field from a file's values, which go straight into slices. `source` says where other
+    /// hosts may find theirs. A lazy parameter is never initialised.
+    pub(crate) fn load_saved(
+        &mut self,
+        data: TensorData,
+        source: Option<Source>,
+    ) -> Result<(), Error> {
+        let (device, policy) = (self.device(), self.policy()?);
+        let saved = AnyTensor::upload_from(data, source, &device)?.in_context_of(&device);
+        for field in &mut self.fields {
+            field.param.load_saved(saved.clone());
+        }
+        self.set(self.value(), &device);
+        self.set_policy(policy);
+        Ok(())
+    }
+}
