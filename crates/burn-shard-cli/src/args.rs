@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use burn_shard_llm::{
-    Devices, Evaluate, Finetune, FrozenSlice, Generate, Lora, Method, Offload, Precision,
+    Devices, Evaluate, Finetune, FrozenSlice, Generate, Lora, LrScale, Method, Offload, Precision,
     RowFormat, Schedule, Shard,
 };
 use bytesize::ByteSize;
@@ -109,6 +109,15 @@ pub struct FinetuneArgs {
     /// Check everything, say what would be trained and in how much memory, and stop
     #[arg(long)]
     pub dry_run: bool,
+    /// Add these tokens to the tokenizer, with rows that start at the mean of the old ones
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    add_tokens: Vec<String>,
+    /// Print where the last step's time and memory went
+    #[arg(long, help_heading = "Profiling")]
+    profile: bool,
+    /// Like --profile, and write that step as a trace for Perfetto
+    #[arg(long, value_name = "FILE", help_heading = "Profiling")]
+    pub trace: Option<PathBuf>,
 
     /// full shards weights, gradients and moments; optimizer keeps the weights whole
     #[arg(long, value_name = "WHAT", default_value_t = defaults().shard, help_heading = "Devices")]
@@ -135,6 +144,9 @@ pub struct FinetuneArgs {
     /// AdamW's peak learning rate [default: 5e-5; 2e-4 with LoRA; 1e-6 with MeZO]
     #[arg(long, help_heading = "Optimizer")]
     lr: Option<f64>,
+    /// Multiply the learning rate of the weights whose name contains this; repeatable
+    #[arg(long, value_name = "REGEX=FACTOR", help_heading = "Optimizer")]
+    lr_scale: Vec<LrScale>,
     /// How the rate falls after the warm-up: constant, linear or cosine
     #[arg(long, default_value_t = defaults().schedule, help_heading = "Optimizer")]
     schedule: Schedule,
@@ -260,6 +272,9 @@ pub struct ConsolidateArgs {
     pub checkpoint: PathBuf,
     /// A new folder; for a finetune checkpoint, it becomes a Hugging Face folder
     pub out: PathBuf,
+    /// Of a checkpoint with several parts, the one to write
+    #[arg(long, value_name = "NAME")]
+    pub part: Option<String>,
     /// f32, bf16 or f16; integers stay integers
     #[arg(long, default_value = "f32")]
     pub dtype: burn_shard_format::Precision,
@@ -297,6 +312,10 @@ impl FinetuneArgs {
         copy!(settings <- self; perturb, perturb_params, perturb_eps, perturb_alpha, perturb_steps);
         copy!(settings <- self; perturb_init, eval_every, save_every, keep, resume);
         settings.shuffle = !self.no_shuffle;
+        settings.profile = self.profile || self.trace.is_some();
+        settings.lr_scales = self.lr_scale;
+        let tokens = self.add_tokens.iter();
+        settings.add_tokens = tokens.map(|token| token.trim().to_owned()).collect();
         settings.freeze_slices = self.freeze_slice;
         settings.lora = self.lora_rank.map(|rank| {
             let mut lora = Lora::new(rank);

@@ -17,7 +17,9 @@ pub fn verify(path: &Path) -> Outcome {
             .for_each(|fault| note(&format!("error: {fault}")));
         return Ok(ExitCode::FAILURE);
     }
-    let (tensors, files) = (manifest.tensors.len(), manifest.files.len());
+    let all = || [manifest].into_iter().chain(manifest.parts.values());
+    let tensors: usize = all().map(|part| part.tensors.len()).sum();
+    let files: usize = all().map(|part| part.files.len()).sum();
     say(format_args!(
         "{} is intact: {tensors} tensors in {files} files",
         checkpoint.folder().display()
@@ -30,7 +32,11 @@ pub fn consolidate(args: &ConsolidateArgs) -> Result<(), Error> {
     if let Some(bytes) = args.max_shard_size {
         options = options.with_max_file_bytes(bytes);
     }
-    Checkpoint::open(&args.checkpoint)?.consolidate(&args.out, options)?;
+    let mut checkpoint = Checkpoint::open(&args.checkpoint)?;
+    if let Some(name) = &args.part {
+        checkpoint = checkpoint.part(name)?;
+    }
+    checkpoint.consolidate(&args.out, options)?;
     say(args.out.display());
     Ok(())
 }

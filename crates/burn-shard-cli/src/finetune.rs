@@ -1,4 +1,4 @@
-use std::process::ExitCode;
+use std::{process::ExitCode, sync::atomic::Ordering::Relaxed};
 
 use burn_shard_backend::launched_ranks;
 use burn_shard_llm::{Event, Outcome};
@@ -8,10 +8,12 @@ use crate::{
     progress::Progress,
     signals::Signals,
     terminal::{say, warn},
+    trace::Trace,
 };
 
 pub fn run(args: FinetuneArgs) -> crate::Outcome {
     let (is_dry, mut progress) = (args.dry_run, Progress::default());
+    let trace_path = args.trace.clone();
     let settings = args.into_settings();
     if let Some((variable, ranks)) = launched_ranks().filter(|_| !settings.mpi) {
         return Err(format!(
@@ -28,18 +30,38 @@ pub fn run(args: FinetuneArgs) -> crate::Outcome {
     }
 
     let signals = Signals::register()?;
+    let (mut trace, mut profile) = (None, None);
     let outcome = settings.run_until(&signals.stop, |event| {
-        if let Event::Started { .. } = event {
-            signals.defer();
+        match event {
+            // Only rank 0 comes this far, and the run's folder is there by now.
+            Event::Started { .. } => {
+                signals.defer();
+                trace = trace_path.as_deref().map(Trace::start);
+                signals
+                    .stop
+                    .fetch_or(matches!(trace, Some(Err(_))), Relaxed);
+            }
+            Event::Profiled(own) => profile = Some(own.to_string()),
+            _ => {}
         }
         progress.show(event);
     });
     let losses = progress.finish();
+    let traced = trace.map(|trace| trace?.finish());
+    let outcome = outcome?;
+    traced.transpose()?;
 
-    match outcome? {
+    match outcome {
         Outcome::Finished(summary) => {
             for (op, count) in &summary.fallbacks {
                 warn(&format!("{op} ran unsharded {count} times"));
+            }
+            match profile {
+                Some(profile) => profile.lines().for_each(say),
+                None if settings.profile => {
+                    warn("no profile: the last step had nothing to train on, or was taken earlier")
+                }
+                None => {}
             }
             losses.iter().for_each(say);
             say(format_args!(

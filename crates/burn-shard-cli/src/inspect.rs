@@ -2,7 +2,7 @@
 
 use std::{error::Error, fs, path::Path};
 
-use burn_shard_format::{Checkpoint, INDEX_FILE, ParamRecord, WEIGHTS_FILE, Weights};
+use burn_shard_format::{Checkpoint, INDEX_FILE, Manifest, ParamRecord, WEIGHTS_FILE, Weights};
 use serde_json::{Value, json};
 
 use crate::terminal::say;
@@ -26,7 +26,7 @@ pub fn run(path: &Path, as_json: bool) -> Result<(), Box<dyn Error>> {
             (
                 checkpoint.folder().to_owned(),
                 Some(checkpoint.manifest().step),
-                checkpoint.manifest().params.clone(),
+                with_parts(checkpoint.manifest()),
             )
         };
 
@@ -68,6 +68,20 @@ pub fn run(path: &Path, as_json: bool) -> Result<(), Box<dyn Error>> {
         source.display()
     ));
     Ok(())
+}
+
+/// A part's parameters are named `PART/NAME`.
+fn with_parts(manifest: &Manifest) -> Vec<ParamRecord> {
+    let mut params = manifest.params.clone();
+    for (part, contents) in &manifest.parts {
+        for mut param in contents.params.iter().cloned() {
+            for name in [&mut param.name].into_iter().chain(&mut param.aliases) {
+                *name = format!("{part}/{name}");
+            }
+            params.push(param);
+        }
+    }
+    params
 }
 
 fn weights(path: &Path) -> Result<Vec<ParamRecord>, burn_shard_format::Error> {

@@ -10,6 +10,7 @@ mod inspect;
 mod progress;
 mod signals;
 mod terminal;
+mod trace;
 
 use std::{
     collections::HashSet, error::Error, ffi::OsString, ops::ControlFlow, process::ExitCode,

@@ -5,10 +5,11 @@ use burn_shard::download;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    CausalLm, Devices, Error, Offload, Precision, Pretrained, RowFormat,
-    data::{Arrangement, Dataset, Reader, files},
+    CausalLm, Devices, Error, MicroBatch, Objective, Offload, Precision, Pretrained, RowFormat,
+    data::{Dataset, Reader, files},
     devices::Hardware,
     hf,
+    objective::CrossEntropy,
 };
 
 /// The settings of an evaluation. [`Evaluate::run`] carries it out.
@@ -51,7 +52,7 @@ pub struct Evaluate {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Evaluation {
-    /// The mean cross-entropy over all target tokens.
+    /// The mean cross-entropy over all target tokens, or the mean of a run's own [`Objective`].
     pub loss: f64,
     /// Its exponential.
     pub perplexity: f64,
@@ -93,6 +94,7 @@ impl Evaluate {
         let pretrained = Pretrained::open_at(&self.model, self.revision.as_deref())?;
         let reader = Reader {
             model: &pretrained,
+            objective: &CrossEntropy,
             format: self.data_format,
             seq_len: self.seq_len,
             date: Some(hf::now()),
@@ -100,6 +102,7 @@ impl Evaluate {
         let data = reader.read(&files(Some(&self.data), &self.more_data), &mut warn)?;
         evaluate(
             &pretrained.load_warning(&hardware.device, &mut warn)?,
+            &CrossEntropy,
             &data,
             &hardware,
             self.batch_size,
@@ -110,24 +113,25 @@ impl Evaluate {
 
 pub(crate) fn evaluate(
     model: &CausalLm,
+    objective: &dyn Objective,
     data: &Dataset,
     hardware: &Hardware,
     batch_size: usize,
     pack: bool,
 ) -> Result<Evaluation, Error> {
-    let (model, mut total) = (model.valid(), 0.0);
-    let model = hardware.view(&model)?;
+    let model = model.valid();
+    let (mut total, mut count) = (0.0, 0);
     for start in (0..data.len()).step_by(batch_size) {
-        let rows = data.rows(start..data.len().min(start.saturating_add(batch_size)))?;
-        if !rows.is_empty() {
-            let arrangement = Arrangement::new(&rows, hardware.mesh.as_ref(), pack);
-            let (inputs, targets) = arrangement.tensors(&hardware.device, None);
-            total += download(&model.losses(inputs, targets))?
+        let examples = data.examples(start..data.len().min(start.saturating_add(batch_size)))?;
+        if !examples.is_empty() {
+            let batch = MicroBatch::new(&model, &examples, hardware, pack, &hardware.device, None);
+            total += download(&objective.loss(&batch))?
                 .iter::<f64>()
                 .sum::<f64>();
+            count += objective.mean().count(&examples);
         }
     }
-    match total / data.targets as f64 {
+    match total / count as f64 {
         loss if loss.is_finite() => Ok(Evaluation {
             loss,
             perplexity: loss.exp().min(f64::MAX),

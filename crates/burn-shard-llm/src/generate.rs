@@ -9,8 +9,8 @@ use crate::{
     Devices, Error, Offload, Precision, Pretrained,
     devices::Hardware,
     error::InFile,
+    family::Cache,
     hf::{self, Conversation, Omission, Tokenizer},
-    model::Cache,
 };
 
 /// The settings of a reply. [`Generate::run`] writes it, with a cache of keys and values.
@@ -92,7 +92,7 @@ impl Generate {
         let hardware = hardware.with_hybrid(self.hybrid)?;
         hardware.set_residency(self.offload.as_ref(), self.memory_limit)?;
         let pretrained = Pretrained::open_at(&self.model, self.revision.as_deref())?;
-        let (tokenizer, config) = (pretrained.tokenizer()?, &pretrained.config.model);
+        let (tokenizer, config) = (pretrained.tokenizer()?, pretrained.architecture());
         let (text, adds_special) = self.text(&pretrained, &tokenizer)?;
         let mut pending = tokenizer
             .inner

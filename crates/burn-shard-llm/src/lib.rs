@@ -5,12 +5,15 @@ mod data;
 mod devices;
 mod error;
 mod evaluate;
+mod families;
+pub mod family;
 mod finetune;
 mod generate;
 mod hf;
 mod lora;
 mod model;
 mod names;
+mod objective;
 
 pub use burn_shard::Offload;
 pub use data::RowFormat;
@@ -18,10 +21,11 @@ pub use devices::{Devices, Precision};
 pub use error::Error;
 pub use evaluate::{Evaluate, Evaluation};
 pub use finetune::{
-    Event, Finetune, FrozenSlice, MemberSummary, Method, OffloadPlan, Outcome, Plan, Schedule,
-    Shard, StepMetrics, Summary,
+    Event, Finetune, FrozenSlice, LrScale, MemberSummary, Method, OffloadPlan, Outcome, Plan,
+    Schedule, Shard, StepMetrics, Summary,
 };
 pub use generate::Generate;
 pub use hf::Pretrained;
 pub use lora::Lora;
 pub use model::CausalLm;
+pub use objective::{Example, Mean, MicroBatch, Objective};

@@ -12,7 +12,7 @@ use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus};
 use serde_json::json;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::{CausalLm, Error, Pretrained, error::InFile, hf::write_synced, model::Layout};
+use crate::{CausalLm, Error, Pretrained, error::InFile, family::Layout, hf::write_synced};
 
 /// Low-rank adapters (Hu et al., 2021) on a frozen model.
 ///
@@ -44,9 +44,10 @@ impl Lora {
     /// A weight that was frozen in part is wholly frozen like the others, and its adapter changes all of it.
     pub fn apply(&self, mut model: CausalLm, seed: u64) -> Result<CausalLm, Error> {
         let mut adapters = HashMap::new();
+        let layouts = model.linear_weights();
         for weight in self.adapted(&model)? {
             let [rows, columns] = [weight.shape[0], weight.shape[1]];
-            let is_a_first = model.config().layout() == Layout::InOut;
+            let is_a_first = layouts[&weight.name] == Layout::InOut;
             let bound = (if is_a_first { rows } else { columns } as f64)
                 .sqrt()
                 .recip();
@@ -80,6 +81,9 @@ impl Lora {
     }
 
     /// Writes the adapters that this added to a model from `base` into a new folder that PEFT loads.
+    ///
+    /// If `base` has [added tokens](Pretrained::with_added_tokens), the folder also gets the tokenizer, the
+    /// embedding and the output layer, as when PEFT saves a resized model.
     pub fn export(
         &self,
         model: &CausalLm,
@@ -87,13 +91,15 @@ impl Lora {
         folder: impl AsRef<Path>,
     ) -> Result<(), Error> {
         let (folder, table, mut tensors) = (folder.as_ref(), model.param_table()?, Vec::new());
-        let is_transposed = model.config().layout() == Layout::InOut;
+        let layouts = model.linear_weights();
+        let is_transposed =
+            |layer: &str| layouts.get(&format!("{layer}.weight")) == Some(&Layout::InOut);
         let mut layers = Vec::new();
         for layer in table
             .iter()
             .filter_map(|row| row.name.strip_suffix(".weight.lora.a"))
         {
-            let factors = if is_transposed {
+            let factors = if is_transposed(layer) {
                 [("A", "a"), ("B", "b")]
             } else {
                 [("A", "b"), ("B", "a")]
@@ -101,7 +107,7 @@ impl Lora {
             for (theirs, ours) in factors {
                 let data = model.read_param(format!("{layer}.weight.lora.{ours}"))?;
                 let factor = Tensor::<2>::from_data(data, &Device::flex());
-                let factor = if is_transposed {
+                let factor = if is_transposed(layer) {
                     factor.transpose()
                 } else {
                     factor
@@ -135,11 +141,19 @@ impl Lora {
             "lora_alpha": self.alpha,
             "lora_dropout": 0.0,
             "target_modules": layers,
-            "fan_in_fan_out": is_transposed,
+            "fan_in_fan_out": layers.iter().all(|layer| is_transposed(layer)),
             "bias": "none",
             "inference_mode": true,
         });
         std::fs::create_dir_all(folder).in_file(folder)?;
+        if !base.added_rows().is_empty() {
+            for name in base.architecture().tables() {
+                let data = model.read_param(&name)?;
+                let name = format!("base_model.model.{name}");
+                tensors.push((name, data.shape().to_vec(), data.iter().collect()));
+            }
+            base.write_tokenizer(folder)?;
+        }
         write_weights(&folder.join("adapter_model.safetensors"), &tensors)?;
         write_synced(
             &folder.join("adapter_config.json"),
@@ -160,12 +174,8 @@ impl Lora {
                 row.name
             ));
         }
-        let is_linear = |row: &&ParamInfo| {
-            row.shape.len() == 2
-                && [".layers.", ".h."]
-                    .iter()
-                    .any(|part| row.name.contains(part))
-        };
+        let layouts = model.linear_weights();
+        let is_linear = |row: &&ParamInfo| layouts.contains_key(&row.name);
         let layer = |row: &ParamInfo| format!(".{}", row.name.trim_end_matches(".weight"));
         let is_hit = |row: &ParamInfo, target: &String| layer(row).ends_with(&format!(".{target}"));
         let linears: Vec<_> = table.iter().filter(is_linear).collect();

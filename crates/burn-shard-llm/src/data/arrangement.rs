@@ -8,8 +8,8 @@ use burn::{
 };
 use burn_shard::Mesh;
 
-use super::{Row, sample::IGNORED};
-use crate::model::{Inputs, Packing};
+use super::{Encoded, Row, sample::IGNORED};
+use crate::family::{Inputs, Packing};
 
 /// Members that share a sequence each hold all its keys, so it is at most as long as this many of the
 /// longest row.
@@ -18,8 +18,9 @@ pub(crate) const MOST_SHARED_ROWS: usize = 8;
 const MOST_TOKENS: usize = 1 << 24;
 
 /// Rows in sequences, which are padded on the right to one length.
+#[derive(Clone)]
 pub(crate) struct Arrangement<'a> {
-    rows: &'a [Row],
+    rows: Vec<&'a Row>,
     mesh: Option<&'a Mesh>,
     /// The indices of each one's rows.
     sequences: Vec<Vec<usize>>,
@@ -28,7 +29,8 @@ pub(crate) struct Arrangement<'a> {
 
 impl<'a> Arrangement<'a> {
     /// A sequence for each row, unless they are to be packed and that spares padding.
-    pub fn new(rows: &'a [Row], mesh: Option<&'a Mesh>, pack: bool) -> Self {
+    pub fn new(examples: &'a [Encoded], mesh: Option<&'a Mesh>, pack: bool) -> Self {
+        let rows: Vec<_> = examples.iter().flat_map(|example| &example.rows).collect();
         let lengths: Vec<_> = rows.iter().map(|row| row.inputs.len()).collect();
         let members = mesh.map_or(1, |mesh| mesh.members().len());
         let packed = pack.then(|| packed(&lengths, members)).flatten();
@@ -60,7 +62,7 @@ impl<'a> Arrangement<'a> {
             offset,
             packing: None,
         };
-        if self.sequences.len() < self.rows.len() {
+        if self.is_packed() {
             let longest = self.longest_row();
             let starts = Tensor::from_data(by_token(&|at| at.start as i32), (device, DType::F32));
             inputs.packing = Some(Packing {
@@ -78,6 +80,44 @@ impl<'a> Arrangement<'a> {
                 .map_or(IGNORED, |row| self.rows[row].targets[at.position])
         };
         (inputs, ints(&target))
+    }
+
+    /// From a vector for each token of the sequences, to `[rows, tokens, width]` with each row padded by
+    /// itself. The vectors on padding mean nothing.
+    pub fn by_row(&self, vectors: Tensor<2>) -> Tensor<3> {
+        let (rows, longest) = (self.rows.len(), self.longest_row());
+        if !self.is_packed() {
+            let width = vectors.dims()[1];
+            return vectors.reshape([rows, longest, width]);
+        }
+        let mut sources = vec![0; rows * longest];
+        for (place, index) in self.places().zip(0i32..) {
+            if let Some(row) = place.row {
+                sources[row * longest + place.position] = index;
+            }
+        }
+        let sources =
+            Tensor::from_data(TensorData::new(sources, [rows, longest]), &vectors.device());
+        embedding(vectors, self.split(sources))
+    }
+
+    /// The targets, with each row padded by itself.
+    pub fn targets_by_row(&self, device: &Device) -> Tensor<2, Int> {
+        let longest = self.longest_row();
+        let padded = |row: &&'a Row| {
+            row.targets
+                .iter()
+                .copied()
+                .chain(iter::repeat(IGNORED))
+                .take(longest)
+        };
+        let targets = self.rows.iter().flat_map(padded).collect();
+        let targets = TensorData::new(targets, [self.rows.len(), longest]);
+        self.split(Tensor::from_data(targets, device))
+    }
+
+    fn is_packed(&self) -> bool {
+        self.sequences.len() < self.rows.len()
     }
 
     fn longest_row(&self) -> usize {

@@ -46,8 +46,8 @@ fn reader<R: Read>(text: R, separator: u8) -> csv::Reader<R> {
         .from_reader(text)
 }
 
-/// The first line that names the columns of some kind of row.
-pub(super) fn find_header(head: &[u8]) -> Option<Header> {
+/// The first line that names the `wanted` columns, or if there are none, those of some kind of row.
+pub(super) fn find_header(head: &[u8], wanted: &[&str]) -> Option<Header> {
     let lines = head
         .split(|byte| *byte == b'\n')
         .take(MAX_LINES_ABOVE)
@@ -57,9 +57,11 @@ pub(super) fn find_header(head: &[u8]) -> Option<Header> {
         let candidates = b"|\t;,".iter().filter_map(|separator| {
             let cells = reader(line, *separator).records().next()?.ok()?;
             let names: Vec<_> = cells.iter().map(field_name).collect();
-            let is_header = RowFormat::matching(|name| names.iter().any(|own| own == name))
-                .next()
-                .is_some();
+            let has = |name: &str| names.iter().any(|own| own == name);
+            let is_header = match wanted {
+                [] => RowFormat::matching(has).next().is_some(),
+                wanted => wanted.iter().all(|name| has(&field_name(name))),
+            };
             is_header.then_some(Header {
                 lines_above,
                 separator: *separator,

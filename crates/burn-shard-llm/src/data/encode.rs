@@ -194,7 +194,7 @@ impl<'a> Encoder<'a> {
     }
 
     fn token(&self, what: &str, id: i64) -> Result<i32, String> {
-        let size = self.model.config.model.vocab_size;
+        let size = self.model.architecture().vocab_size;
         let token = i32::try_from(id)
             .ok()
             .filter(|id| (0..size as i32).contains(id));

@@ -1,8 +1,10 @@
 //! Training rows, from whatever form a file has them in.
 //!
-//! A file gives records, a record's fields say what kind of sample it is, and a sample becomes tokens.
+//! A file gives records, the objective makes rows of each, a row's fields say what kind of sample it is,
+//! and a sample becomes tokens.
 
 mod arrangement;
+mod dataset;
 mod delimited;
 mod encode;
 mod fields;
@@ -12,24 +14,23 @@ mod records;
 mod remarks;
 mod sample;
 
-use std::{
-    fs::File,
-    io::{self, BufWriter, Read, Seek, SeekFrom, Write},
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use jiff::civil::DateTime;
 use rayon::prelude::*;
-use xxhash_rust::xxh3::Xxh3;
+use serde_json::{Map, Value};
 
 pub(crate) use arrangement::{Arrangement, MOST_SHARED_ROWS};
+pub(crate) use dataset::Dataset;
+use dataset::Spool;
 use encode::{Encoder, Tokens};
+use fields::{Fields, field_name};
 use record::{Record, Records};
 use remarks::{Remark, Remarks};
 use sample::IGNORED;
 pub use sample::RowFormat;
 
-use crate::{Error, Pretrained, error::InFile};
+use crate::{Error, Example, Objective, Pretrained};
 
 /// The most records that are tokenized side by side, and the size at which no more are added.
 const CHUNK_RECORDS: usize = 64;
@@ -64,9 +65,28 @@ impl Row {
     }
 }
 
+/// An [`Example`] in tokens.
+#[derive(Debug)]
+pub(crate) struct Encoded {
+    pub rows: Vec<Row>,
+    pub data: Value,
+}
+
+impl Encoded {
+    pub fn target_count(&self) -> usize {
+        self.rows.iter().map(Row::target_count).sum()
+    }
+
+    /// Whether each of its rows has a target.
+    fn is_usable(&self) -> bool {
+        !self.rows.is_empty() && self.rows.iter().all(|row| !row.inputs.is_empty())
+    }
+}
+
 /// How files become rows.
 pub(crate) struct Reader<'a> {
     pub model: &'a Pretrained,
+    pub objective: &'a dyn Objective,
     pub format: Option<RowFormat>,
     /// By default, the model's positions.
     pub seq_len: Option<usize>,
@@ -74,27 +94,10 @@ pub(crate) struct Reader<'a> {
     pub date: Option<DateTime>,
 }
 
-/// The tokens wait in a temporary file, so memory holds only where each row starts.
-pub(crate) struct Dataset {
-    /// Its files, for messages.
-    name: PathBuf,
-    spool: File,
-    /// In file order, counting tokens. Rows without a target keep their place.
-    bounds: Vec<u64>,
-    pub targets: usize,
-    pub longest: usize,
-    /// Equal for files that give the same rows.
-    pub fingerprint: u64,
-    /// That of the last file, which is all that the first release read.
-    pub last_fingerprint: u64,
-    /// Whether the first release may have given any row other tokens.
-    pub is_corrected: bool,
-}
-
 impl Reader<'_> {
     /// Reads, checks and cuts every row of these files, one after another.
     pub fn read(&self, paths: &[&Path], warn: &mut dyn FnMut(&str)) -> Result<Dataset, Error> {
-        let config = &self.model.config.model;
+        let config = self.model.architecture();
         let max_tokens = self.seq_len.unwrap_or(config.context);
         if !(2..=config.context).contains(&max_tokens) {
             return Err(Error::Setting(format!(
@@ -104,56 +107,37 @@ impl Reader<'_> {
         }
         let names: Vec<_> = paths.iter().map(|path| path.as_os_str()).collect();
         let name = PathBuf::from(names.join(", ".as_ref()));
-        let no_spool = |error: io::Error| {
-            Error::file(&name, format!("its tokens need a temporary file: {error}"))
-        };
         let encoder = Encoder::new(self.model, max_tokens, self.date);
-        let mut spool = BufWriter::new(tempfile::tempfile().map_err(no_spool)?);
-        let (mut all, mut last) = (Xxh3::new(), Xxh3::new());
-        let (mut bounds, mut remarks) = (vec![0], Remarks::default());
-        let (mut targets, mut longest) = (0, 0);
+        let mut spool = Spool::new(name.clone())?;
+        let mut remarks = Remarks::default();
 
         for path in paths {
-            let (mut records, rows_before) = (records::open(path)?, bounds.len());
+            let mut records = records::open(path, self.objective.fields())?;
             let encode = |record: Result<Record, Error>| {
                 let Record { place, fields } = record?;
-                let mut remarks = Remarks::default();
-                let tokens = sample::parse(fields, self.format, &mut remarks)
-                    .and_then(|sample| encoder.encode(sample, &mut remarks))
-                    .map_err(|problem| place.error(path, problem))?;
-                let row = Row::new(&tokens, max_tokens);
-                remarks.note(Remark::Truncated, tokens.ids.len() > max_tokens);
-                remarks.note(Remark::NoTarget, row.inputs.is_empty());
-                Ok::<_, Error>((row, remarks))
+                let encoded = self.encode(fields, &encoder, max_tokens);
+                encoded.map_err(|problem| place.error(path, problem))
             };
-            last.reset();
+            let before = spool.begin_file();
             while let Some(chunk) = next_chunk(&mut records) {
                 for encoded in chunk.into_par_iter().map(encode).collect::<Vec<_>>() {
-                    let (row, own_remarks) = encoded?;
-                    let numbers = [row.inputs.len() as i32]
-                        .into_iter()
-                        .chain(row.inputs.iter().chain(&row.targets).copied());
-                    let bytes: Vec<_> = numbers.flat_map(i32::to_le_bytes).collect();
-                    all.update(&bytes);
-                    last.update(&bytes);
-                    spool.write_all(&bytes[4..]).map_err(no_spool)?;
-                    bounds.push(bounds[bounds.len() - 1] + row.inputs.len() as u64);
-                    targets += row.target_count();
-                    longest = longest.max(row.inputs.len());
+                    let (example, own_remarks) = encoded?;
+                    spool.push(&example)?;
                     remarks.add(own_remarks);
                 }
             }
-            if bounds.len() == rows_before {
+            if spool.len() == before {
                 return Err(Error::file(path, "has no rows"));
             }
         }
 
-        if targets == 0 {
+        let data = spool.finish(remarks.has(Remark::Corrected))?;
+        if data.targets == 0 {
             return Err(Error::file(
                 &name,
                 format!("no row has a token to predict within its first {max_tokens}"),
             ));
-        } else if let Some(window) = config.window.filter(|window| longest > *window) {
+        } else if let Some(window) = config.window.filter(|window| data.longest > *window) {
             return Err(Error::file(
                 &name,
                 format!(
@@ -161,22 +145,58 @@ impl Reader<'_> {
                 ),
             ));
         }
-        for warning in remarks.warnings(bounds.len() - 1, max_tokens) {
+        for warning in remarks.warnings(data.len(), max_tokens) {
             warn(&format!("{}: {warning}", name.display()));
         }
-        let spool = spool
-            .into_inner()
-            .map_err(|error| no_spool(error.into_error()))?;
-        Ok(Dataset {
-            name,
-            spool,
-            bounds,
-            targets,
-            longest,
-            fingerprint: all.digest(),
-            last_fingerprint: last.digest(),
-            is_corrected: remarks.has(Remark::Corrected),
-        })
+        Ok(data)
+    }
+
+    fn encode(
+        &self,
+        fields: Map<String, Value>,
+        encoder: &Encoder<'_>,
+        max_tokens: usize,
+    ) -> Result<(Encoded, Remarks), String> {
+        let mut remarks = Remarks::default();
+        let record = self.fields_to_read(fields, &mut remarks)?;
+        let Example { rows, data } = self.objective.example(record.into())?;
+        let mut encoded = Encoded {
+            rows: Vec::new(),
+            data,
+        };
+        for row in rows {
+            let Value::Object(row) = row else {
+                return Err("the objective made a row that is not an object".to_owned());
+            };
+            let sample = sample::parse(row, self.format, &mut remarks)?;
+            let tokens = encoder.encode(sample, &mut remarks)?;
+            remarks.note(Remark::Truncated, tokens.ids.len() > max_tokens);
+            encoded.rows.push(Row::new(&tokens, max_tokens));
+        }
+        remarks.note(Remark::NoTarget, !encoded.is_usable());
+        Ok((encoded, remarks))
+    }
+
+    /// The fields that the objective names, or all if it names none.
+    fn fields_to_read(
+        &self,
+        fields: Map<String, Value>,
+        remarks: &mut Remarks,
+    ) -> Result<Map<String, Value>, String> {
+        let mut fields = Fields::new(fields)?;
+        if self.objective.fields().is_empty() {
+            return Ok(fields.0);
+        }
+        let mut wanted = Map::new();
+        for name in self.objective.fields() {
+            let value = fields.take(&field_name(name));
+            let value = value.ok_or_else(|| format!("its field `{name}` is missing or empty"))?;
+            wanted.insert((*name).to_owned(), value);
+        }
+        for (name, _) in fields.into_rest() {
+            remarks.note_unused(name);
+        }
+        Ok(wanted)
     }
 }
 
@@ -199,36 +219,4 @@ fn next_chunk(records: &mut Records) -> Option<Vec<Result<Record, Error>>> {
         chunk.push(record);
     }
     (!chunk.is_empty()).then_some(chunk)
-}
-
-impl Dataset {
-    pub fn len(&self) -> usize {
-        self.bounds.len() - 1
-    }
-
-    /// Those of these rows that have a target.
-    pub fn rows(&self, indices: impl IntoIterator<Item = usize>) -> Result<Vec<Row>, Error> {
-        let mut rows = Vec::new();
-        for index in indices {
-            let (start, len) = (
-                self.bounds[index],
-                (self.bounds[index + 1] - self.bounds[index]) as usize,
-            );
-            let (mut spool, mut bytes) = (&self.spool, vec![0; 8 * len]);
-            spool
-                .seek(SeekFrom::Start(8 * start))
-                .and_then(|_| spool.read_exact(&mut bytes))
-                .in_file(&self.name)?;
-            let mut inputs: Vec<_> = bytes
-                .as_chunks()
-                .0
-                .iter()
-                .copied()
-                .map(i32::from_le_bytes)
-                .collect();
-            let targets = inputs.split_off(len);
-            rows.extend((len > 0).then_some(Row { inputs, targets }));
-        }
-        Ok(rows)
-    }
 }

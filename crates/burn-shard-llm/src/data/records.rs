@@ -29,7 +29,8 @@ fn peek(mut bytes: Bytes) -> io::Result<(Vec<u8>, Bytes)> {
     Ok((head.clone(), Box::new(Cursor::new(head).chain(bytes))))
 }
 
-pub(super) fn open(path: &Path) -> Result<Records, Error> {
+/// `fields` are the columns by which a table's header is known, unless they are the usual ones.
+pub(super) fn open(path: &Path, fields: &[&str]) -> Result<Records, Error> {
     if path.is_dir() {
         return Err(Error::file(path, "is a folder: name the data's file"));
     }
@@ -85,12 +86,16 @@ pub(super) fn open(path: &Path) -> Result<Records, Error> {
         return Ok(json_objects(text, path));
     }
     let is_named_text = ["txt", "md", "text"].contains(&extension);
-    match delimited::find_header(&head) {
+    match delimited::find_header(&head, fields) {
         // Prose may hold a line that reads like a header, which makes no table of it.
         Some(header) if !is_named_text || (header.columns > 1 && header.lines_above == 0) => {
             delimited::rows(text, header, path)
         }
         _ if is_named_text || start.is_empty() => Ok(lines(text, path)),
+        _ if !fields.is_empty() => Err(Error::file(
+            &path,
+            format!("has no header with the columns {fields:?}"),
+        )),
         _ => Err(Error::file(
             &path,
             "has no header with the columns `text`, `prompt` and `completion`, `instruction` and `output`, \

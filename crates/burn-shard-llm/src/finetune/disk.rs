@@ -106,7 +106,11 @@ fn needed_bytes(
     };
     let [exported_weights, files] = pretrained.export_bytes()?;
     let export = exported_weights + files;
-    let adapter = bytes(|row| row.name.contains(".lora."));
+    let mut adapter = bytes(|row| row.name.contains(".lora."));
+    if adapter > 0 && !settings.add_tokens.is_empty() {
+        let architecture = pretrained.architecture();
+        adapter += files + 2 * 4 * (architecture.vocab_size * architecture.width) as u64;
+    }
     let weights = bytes(|_| true) + files;
     if !settings.keeps_checkpoints() {
         // The export goes through a checkpoint of the weights, which is gone before the adapter comes.

@@ -10,11 +10,14 @@ use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Finetune;
-use crate::{Error, Precision, Pretrained, data::Dataset};
+use crate::{Error, Objective, Precision, Pretrained, data::Dataset, objective::CrossEntropy};
 
+const ADD_TOKENS: &str = "--add-tokens";
 const CONFIG: &str = "the model's config";
 const DATA: &str = "the data's tokens";
 const LORA_TARGETS: &str = "--lora-targets";
+const LOSS: &str = "the loss";
+const LR_SCALE: &str = "--lr-scale";
 const PRECISION: &str = "--precision";
 
 /// Settings in words, by their name. One that only a side has is not compared, so that a later
@@ -45,6 +48,11 @@ fn or_none(value: Option<impl ToString>) -> String {
     value.map_or("none".to_owned(), |value| value.to_string())
 }
 
+fn listed(values: &[impl ToString]) -> String {
+    let texts: Vec<_> = values.iter().map(ToString::to_string).collect();
+    or_none((!texts.is_empty()).then(|| format!("{texts:?}")))
+}
+
 fn hex(hash: u64) -> String {
     format!("{hash:016x}")
 }
@@ -61,6 +69,7 @@ impl Identity {
     /// It reads all of the model's weights.
     pub fn new(
         settings: &Finetune,
+        objective: &dyn Objective,
         model: &Pretrained,
         data: &Dataset,
         origin: Origin,
@@ -71,6 +80,8 @@ impl Identity {
             (CONFIG, hash_of(&model.config.exported())),
             ("the model's weights' hash", hex(model.fingerprint()?)),
             (DATA, hex(data.fingerprint)),
+            (ADD_TOKENS, listed(&settings.add_tokens)),
+            (LOSS, objective.name()),
             ("--batch-size", settings.batch_size.to_string()),
             ("--seed", settings.seed.to_string()),
             ("--no-shuffle", (!settings.shuffle).to_string()),
@@ -80,6 +91,7 @@ impl Identity {
         ]);
         let tunable = by_name([
             ("--lr", settings.peak_lr().to_string()),
+            (LR_SCALE, listed(&settings.lr_scales)),
             ("--schedule", settings.schedule.to_string()),
             ("--warmup", or_none(settings.warmup)),
             ("--weight-decay", settings.weight_decay.to_string()),
@@ -110,6 +122,7 @@ impl Identity {
         data: &Dataset,
         out: &Path,
     ) -> Result<Vec<String>, Error> {
+        let earlier = &earlier.with_later_settings();
         let is_first_release = earlier.origin.is_none();
         let mut warnings = Vec::new();
         for [name, was, now] in differences(&earlier.fixed, &self.fixed) {
@@ -146,6 +159,16 @@ impl Identity {
         let warnings = warnings.into_iter().map(str::to_owned);
         let changes = differences(&earlier.tunable, &self.tunable).map(change);
         Ok(warnings.chain(changes).collect())
+    }
+
+    /// With what a run had in effect for the settings that its release lacked.
+    fn with_later_settings(&self) -> Self {
+        let mut all = self.clone();
+        let none = || or_none(None::<&str>);
+        all.fixed.entry(ADD_TOKENS.into()).or_insert_with(none);
+        all.fixed.entry(LOSS.into()).or_insert(CrossEntropy.name());
+        all.tunable.entry(LR_SCALE.into()).or_insert_with(none);
+        all
     }
 
     /// Whether both ask for the same learning rates, given the same number of steps.

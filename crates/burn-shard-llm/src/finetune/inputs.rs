@@ -10,7 +10,7 @@ use super::{
     order::Order,
 };
 use crate::{
-    Error, Pretrained,
+    Error, Objective, Pretrained,
     data::{Dataset, Reader, files},
     devices::Hardware,
     hf,
@@ -34,11 +34,17 @@ pub(super) struct Start {
 }
 
 impl Start {
-    pub fn identity(&self, settings: &Finetune, inputs: &Inputs) -> Result<Identity, Error> {
+    pub fn identity(
+        &self,
+        settings: &Finetune,
+        objective: &dyn Objective,
+        inputs: &Inputs,
+    ) -> Result<Identity, Error> {
         match &self.identity {
             Some(identity) => Ok(identity.clone()),
             None => Identity::new(
                 settings,
+                objective,
                 &inputs.pretrained,
                 &inputs.data,
                 self.origin.clone(),
@@ -47,7 +53,11 @@ impl Start {
     }
 }
 
-pub(super) fn read(settings: &Finetune, notify: Notify<'_>) -> Result<(Inputs, Start), Error> {
+pub(super) fn read(
+    settings: &Finetune,
+    objective: &dyn Objective,
+    notify: Notify<'_>,
+) -> Result<(Inputs, Start), Error> {
     settings.validate()?;
     // Before the folder is claimed, which is for rank 0 alone.
     let hardware = Hardware::new(&settings.devices, settings.mpi, settings.precision)?;
@@ -57,8 +67,10 @@ pub(super) fn read(settings: &Finetune, notify: Notify<'_>) -> Result<(Inputs, S
     let status = format!("opening {}", settings.model.display());
     notify(Event::Status(&status));
     let (pretrained, origin) = open_model(settings, &earlier)?;
-    let lazy = settings.set_up(pretrained.config.model.init(&Device::flex().autodiff()))?;
-    settings.training(&pretrained.config.model)?.check(&lazy)?;
+    let lazy = pretrained.config.model.init(&Device::flex().autodiff());
+    let lazy = settings.set_up(lazy, &pretrained)?;
+    settings.check_lr_scales(&lazy)?;
+    settings.training(pretrained.architecture())?.check(&lazy)?;
     let dropouts = pretrained.config.dropouts().join(", ");
     if !dropouts.is_empty() {
         let status = format!("dropout is off, although the config sets {dropouts}");
@@ -68,6 +80,7 @@ pub(super) fn read(settings: &Finetune, notify: Notify<'_>) -> Result<(Inputs, S
     let warn = &mut |text: &str| notify(Event::Warning(text));
     let reader = Reader {
         model: &pretrained,
+        objective,
         format: settings.data_format,
         seq_len: settings.seq_len,
         date: origin.date.as_ref().and_then(|date| date.parse().ok()),
@@ -81,7 +94,13 @@ pub(super) fn read(settings: &Finetune, notify: Notify<'_>) -> Result<(Inputs, S
     let mut identity = None;
     let mut has_same_rates = false;
     if let Some(was) = earlier.identity() {
-        let now = identity.insert(Identity::new(settings, &pretrained, &data, origin.clone())?);
+        let now = identity.insert(Identity::new(
+            settings,
+            objective,
+            &pretrained,
+            &data,
+            origin.clone(),
+        )?);
         let changes = now.check_continues(was, &pretrained, &data, &settings.out)?;
         if earlier.checkpoint.is_some() {
             changes.iter().for_each(|change| warn(change));
@@ -127,7 +146,8 @@ fn open_model(settings: &Finetune, earlier: &Earlier) -> Result<(Pretrained, Ori
     };
     let pinned = (was.revision).filter(|_| was.model == model && !settings.model.exists());
     let revision = settings.revision.as_ref().or(pinned.as_ref());
-    let pretrained = Pretrained::open_at(&settings.model, revision.map(String::as_str))?;
+    let pretrained = Pretrained::open_at(&settings.model, revision.map(String::as_str))?
+        .with_added_tokens(&settings.add_tokens)?;
     let origin = Origin {
         model,
         revision: pretrained.commit().map(str::to_owned),

@@ -40,7 +40,7 @@ impl<'a> Needs<'a> {
         data: &Dataset,
         members: usize,
     ) -> Result<Self, Error> {
-        let (table, config) = (model.param_table()?, model.config());
+        let (table, config) = (model.param_table()?, model.architecture());
         let has_gradients = settings.perturb != Some(Method::Mezo);
         let share = |row: &ParamInfo| {
             let elements = match weight_placement(&row.shape, members).partition() {
@@ -57,12 +57,12 @@ impl<'a> Needs<'a> {
         let largest_shard = table.iter().map(weight).max().unwrap_or(0);
 
         let rows = settings.rows_per_pass();
-        let rows = rows.min(data.len().max(settings.batch_size));
+        let rows = rows.min(data.len().max(settings.batch_size)) * data.most_rows;
         let tokens = tokens_of_busiest(rows, data.longest, members) as u64;
         let per_token = match has_gradients {
-            true if settings.recompute => config.layers * config.width + 2 * config.activations(),
-            true => (config.layers + 1) * config.activations(),
-            false => config.activations(),
+            true if settings.recompute => config.layers * config.width + 2 * config.activations,
+            true => (config.layers + 1) * config.activations,
+            false => config.activations,
         };
         let in_blocks = table.iter().filter(|row| row.shape[0] != config.vocab_size);
         let gathered = in_blocks.map(ParamInfo::elements).max().unwrap_or(0) as u64;
@@ -76,8 +76,9 @@ impl<'a> Needs<'a> {
         // An op on a weight has two inputs and a result. A mask is a third input. Under wgpu an update
         // is not taken in chunks. Every member also sees every token of the embedding and the loss.
         let is_on_cpu = is_on_cpu(&settings.devices);
+        let has_mask = |row: &ParamInfo| row.frozen_elements > 0 && row.trainable_elements() > 0;
         let shards = 3
-            + u64::from(!settings.freeze_slices.is_empty() || settings.shard == Shard::Optimizer)
+            + u64::from(table.iter().any(has_mask) || settings.shard == Shard::Optimizer)
             + u64::from(matches!(settings.devices, Devices::Wgpu(_)));
         let row = F32 * (data.longest * config.width) as u64;
         let on_weight =
@@ -92,7 +93,7 @@ impl<'a> Needs<'a> {
         } else {
             12 * row
         };
-        let in_block = tokens.saturating_mul(F32 * config.activations() as u64);
+        let in_block = tokens.saturating_mul(F32 * config.activations as u64);
         let in_block = in_block.saturating_add(copies * F32 * gathered + shared_rows);
         let on_this_host = settings.devices.count() as u64;
         let has_mirrors = settings.hybrid && settings.shard == Shard::Full;

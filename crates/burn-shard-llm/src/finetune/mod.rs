@@ -1,10 +1,12 @@
 //! A fine-tuning run, from a model and a data file to a folder of results.
 
+mod batch;
 mod disk;
 mod earlier;
 mod frozen_slice;
 mod identity;
 mod inputs;
+mod lr_scale;
 mod memory;
 mod order;
 mod output;
@@ -20,14 +22,17 @@ mod trainer;
 
 use std::{path::PathBuf, sync::atomic::AtomicBool};
 
+use burn_shard::Profile;
+
 pub use frozen_slice::FrozenSlice;
+pub use lr_scale::LrScale;
 pub use plan::{OffloadPlan, Plan};
 pub use results::{MemberSummary, StepMetrics, Summary};
 pub use schedule::Schedule;
 use session::Session;
 pub use settings::{Finetune, Method, Shard};
 
-use crate::{Error, Evaluation};
+use crate::{Error, Evaluation, Objective, objective::CrossEntropy};
 
 /// What a run tells its caller as it goes.
 #[derive(Debug)]
@@ -49,6 +54,8 @@ pub enum Event<'a> {
     },
     /// A step is done.
     Step(&'a StepMetrics),
+    /// Where the last step's time and memory went, if [`Finetune::profile`] asks for that.
+    Profiled(&'a Profile),
     /// The evaluation data was measured.
     #[non_exhaustive]
     Evaluated {
@@ -80,8 +87,17 @@ pub enum Outcome {
 impl Finetune {
     /// Checks the settings, the devices, the model, every row, the memory, the folders and their disks,
     /// and says what a run would do. It refuses what a run would, but loads no model and writes nothing.
-    pub fn plan(&self, mut notify: impl FnMut(Event<'_>)) -> Result<Plan, Error> {
-        Ok(inputs::read(self, &mut notify)?.0.plan)
+    pub fn plan(&self, notify: impl FnMut(Event<'_>)) -> Result<Plan, Error> {
+        self.plan_with(&CrossEntropy, notify)
+    }
+
+    /// Like [`Finetune::plan`], for a loss of your own. [`Objective`] has an example.
+    pub fn plan_with(
+        &self,
+        objective: &dyn Objective,
+        mut notify: impl FnMut(Event<'_>),
+    ) -> Result<Plan, Error> {
+        Ok(inputs::read(self, objective, &mut notify)?.0.plan)
     }
 
     /// Trains, and writes the results into the output folder. That folder is not touched until all
@@ -95,11 +111,22 @@ impl Finetune {
     pub fn run_until(
         &self,
         stop: &AtomicBool,
+        notify: impl FnMut(Event<'_>),
+    ) -> Result<Outcome, Error> {
+        self.run_with(&mut CrossEntropy, stop, notify)
+    }
+
+    /// Like [`Finetune::run_until`], with a loss of your own. [`Objective`] has an example.
+    pub fn run_with(
+        &self,
+        objective: &mut dyn Objective,
+        stop: &AtomicBool,
         mut notify: impl FnMut(Event<'_>),
     ) -> Result<Outcome, Error> {
-        let (inputs, start) = inputs::read(self, &mut notify)?;
+        let (inputs, start) = inputs::read(self, objective, &mut notify)?;
         notify(Event::Planned(&inputs.plan));
         (inputs.hardware).set_residency(self.offload.as_ref(), self.memory_limit)?;
-        Session::start(self, &inputs, start, &mut notify)?.run(stop)
+        objective.start(&inputs.pretrained, &inputs.hardware.device)?;
+        Session::start(self, objective, &inputs, start, &mut notify)?.run(stop)
     }
 }

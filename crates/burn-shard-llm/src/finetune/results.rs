@@ -10,7 +10,7 @@ use crate::Evaluation;
 pub struct StepMetrics {
     /// From 1.
     pub step: usize,
-    /// The mean cross-entropy of the clean weights before the update, unless the step had no target.
+    /// The mean loss of the clean weights before the update, unless the step had no target.
     pub loss: Option<f64>,
     /// The global norm of what the optimizer got, before clipping. For MeZO, the slope's size.
     pub grad_norm: Option<f64>,

@@ -16,7 +16,7 @@ use super::{
     state::State,
     trainer::Trainer,
 };
-use crate::{Error, Evaluation, evaluate::evaluate, hf::consolidate};
+use crate::{Error, Evaluation, Objective, evaluate::evaluate, hf::consolidate};
 
 pub(super) struct Session<'a> {
     settings: &'a Finetune,
@@ -30,11 +30,12 @@ pub(super) struct Session<'a> {
 impl<'a> Session<'a> {
     pub fn start(
         settings: &'a Finetune,
+        objective: &'a dyn Objective,
         inputs: &'a Inputs,
         start: Start,
         notify: Notify<'a>,
     ) -> Result<Self, Error> {
-        let identity = start.identity(settings, inputs)?;
+        let identity = start.identity(settings, objective, inputs)?;
         let (earlier, order) = (start.earlier, start.order);
         let step = earlier.step();
         let mut checkpoints = Checkpoints::new(earlier.claim.checkpoints());
@@ -49,7 +50,8 @@ impl<'a> Session<'a> {
             Some(_) => inputs.pretrained.config.model.init(&device),
             None => inputs.pretrained.load_warning(&device, &mut warn)?,
         };
-        let mut trainer = Trainer::new(settings, &inputs.hardware, settings.set_up(model)?)?;
+        let model = settings.set_up(model, &inputs.pretrained)?;
+        let mut trainer = Trainer::new(settings, objective, &inputs.hardware, model)?;
         let mut saved = None;
         if let Some((checkpoint, progress)) = earlier.checkpoint {
             saved = Some((step, checkpoint.folder().to_owned()));
@@ -108,14 +110,14 @@ impl<'a> Session<'a> {
 
     fn take_step(&mut self, step: usize, steps: usize) -> Result<(), Error> {
         let mut start = Instant::now();
-        let rows = self.inputs.data.rows(self.order.next_rows())?;
+        let examples = self.inputs.data.examples(self.order.next_rows())?;
         let lr = self.settings.lr_at(step, steps);
-        let mut metrics = match self.state.train(step == steps, &rows, lr) {
+        let mut metrics = match self.state.train(step == steps, &examples, lr) {
             // The save of the step before has failed, and the weights are still that step's.
             Err(error) if is_full(&error) => {
                 self.save_now()?;
                 start = Instant::now();
-                self.state.train(step == steps, &rows, lr)?
+                self.state.train(step == steps, &examples, lr)?
             }
             result => result?,
         };
@@ -128,6 +130,9 @@ impl<'a> Session<'a> {
         }
         patiently(self.notify, || self.state.output.record(&metrics))?;
         (self.notify)(Event::Step(&metrics));
+        if let Some(profile) = self.state.trainer.profile.take() {
+            (self.notify)(Event::Profiled(&profile));
+        }
         Ok(())
     }
 
@@ -158,6 +163,7 @@ impl<'a> Session<'a> {
         };
         let evaluation = evaluate(
             self.state.trainer.model(),
+            self.state.trainer.objective,
             data,
             &self.inputs.hardware,
             self.settings.rows_per_pass(),

@@ -1,6 +1,6 @@
 use std::{path::PathBuf, str::FromStr};
 
-use super::{FrozenSlice, Schedule};
+use super::{FrozenSlice, LrScale, Schedule};
 use crate::{Devices, Error, Lora, Offload, Precision, RowFormat, names};
 
 /// The settings of a fine-tuning run. [`Finetune::run`] carries it out.
@@ -57,6 +57,8 @@ pub struct Finetune {
     pub pack: bool,
     /// The peak learning rate. By default 5e-5, or 2e-4 with LoRA, or 1e-6 with MeZO.
     pub lr: Option<f64>,
+    /// Factors on it for some weights. No weight may match two of them.
+    pub lr_scales: Vec<LrScale>,
     /// How the learning rate falls after the warm-up.
     pub schedule: Schedule,
     /// Steps of linear warm-up. By default 3% of the steps, or none if the schedule is constant.
@@ -73,6 +75,9 @@ pub struct Finetune {
     pub freeze: Vec<String>,
     /// Parts of weights to freeze.
     pub freeze_slices: Vec<FrozenSlice>,
+    /// Tokens to [add](crate::Pretrained::with_added_tokens) to the model. With LoRA, their rows of the
+    /// embedding and the output layer are trained beside the adapters.
+    pub add_tokens: Vec<String>,
     /// Adapters to train in place of the model.
     pub lora: Option<Lora>,
     /// A perturbation for each step.
@@ -100,6 +105,8 @@ pub struct Finetune {
     pub keep: Option<usize>,
     /// Whether to go on from the latest intact checkpoint in `out`, if there is one.
     pub resume: bool,
+    /// Whether to [profile](burn_shard::Mesh::set_profiling) the last step. It needs a mesh.
+    pub profile: bool,
 }
 
 /// What the members of a mesh hold in slices.
@@ -179,6 +186,7 @@ impl Finetune {
             seq_len: None,
             pack: false,
             lr: None,
+            lr_scales: Vec::new(),
             schedule: Schedule::Cosine,
             warmup: None,
             weight_decay: 0.0,
@@ -187,6 +195,7 @@ impl Finetune {
             shuffle: true,
             freeze: Vec::new(),
             freeze_slices: Vec::new(),
+            add_tokens: Vec::new(),
             lora: None,
             perturb: None,
             perturb_params: None,
@@ -200,6 +209,7 @@ impl Finetune {
             save_every: None,
             keep: None,
             resume: false,
+            profile: false,
         }
     }
 
@@ -292,6 +302,12 @@ impl Finetune {
                 self.perturb_init.is_some(),
                 is(&[Method::FreeLb]),
                 "--perturb freelb",
+            ),
+            (
+                "--profile",
+                self.profile,
+                self.devices != Devices::Plain,
+                "a mesh, such as --devices cpu:1",
             ),
             (
                 "--eval-every",

@@ -1,10 +1,12 @@
 //! From the settings to a model that is ready to train, and to the way in which it is trained.
 
 use burn::module::{ParamGroup, ParamGroupError};
-use burn_shard::{FreeLb, Mezo, NamedParams, Part, Perturbation};
+use burn_shard::{
+    AdamWConfig, FreeLb, GroupConfig, Mezo, NamedParams, Optimizer, Part, Perturbation,
+};
 
 use super::{Finetune, FrozenSlice, Method};
-use crate::{CausalLm, Error, model::ModelConfig};
+use crate::{CausalLm, Error, Pretrained, family::Architecture};
 
 /// How a step gets its gradient or, for MeZO, does without.
 pub(super) enum Training {
@@ -40,10 +42,15 @@ fn with<B, T>(builder: B, value: Option<T>, set: fn(B, T) -> B) -> B {
 
 impl Finetune {
     /// Adds the adapters and freezes. It initialises no lazy weight.
-    pub(super) fn set_up(&self, model: CausalLm) -> Result<CausalLm, Error> {
+    pub(super) fn set_up(&self, model: CausalLm, base: &Pretrained) -> Result<CausalLm, Error> {
         let mut model = model.with_recompute(self.recompute);
         if let Some(lora) = &self.lora {
             model = lora.apply(model, self.seed)?;
+            if !base.added_rows().is_empty() {
+                for table in base.architecture().tables() {
+                    model.unfreeze_part(Part::of(table).slice(0, base.added_rows()))?;
+                }
+            }
         }
         let table = model.param_table()?;
         for pattern in &self.freeze {
@@ -70,9 +77,50 @@ impl Finetune {
         Ok(model)
     }
 
-    pub(super) fn training(&self, config: &ModelConfig) -> Result<Training, Error> {
+    pub(super) fn optimizer(&self) -> Result<Optimizer, Error> {
+        let mut optimizer = AdamWConfig::new()
+            .with_weight_decay(self.weight_decay)
+            .init();
+        if self.clip > 0.0 {
+            optimizer = optimizer.with_clip(self.clip);
+        }
+        for (group, config) in self.groups()? {
+            optimizer = optimizer.with_group(group, config);
+        }
+        Ok(optimizer)
+    }
+
+    fn groups(&self) -> Result<Vec<(ParamGroup, GroupConfig)>, Error> {
+        let config = |factor| GroupConfig::new().with_lr_scale(factor);
+        let scales = self.lr_scales.iter();
+        scales
+            .map(|scale| Ok((group(&scale.pattern)?, config(scale.factor))))
+            .collect()
+    }
+
+    /// Takes the model once it is set up.
+    pub(super) fn check_lr_scales(&self, model: &CausalLm) -> Result<(), Error> {
+        let checked = self.optimizer()?.check(model);
+        checked.map_err(|error| Error::Setting(format!("--lr-scale: {error}")))?;
+        let table = model.param_table()?;
+        for scale in &self.lr_scales {
+            let group = group(&scale.pattern)?;
+            let mut trained = table.iter().filter(|row| row.trainable_elements() > 0);
+            if !trained.any(|row| {
+                let mut names = [&row.name].into_iter().chain(&row.aliases);
+                names.any(|name| group.matches(&row.id, Some(name)))
+            }) {
+                return Err(Error::Setting(format!(
+                    "--lr-scale {scale} does nothing, because it matches only frozen weights"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn training(&self, architecture: &Architecture) -> Result<Training, Error> {
         let params = self.perturb_params.as_deref().map(group).transpose()?;
-        let embedding = ParamGroup::from_path(config.embedding());
+        let embedding = ParamGroup::from_path(architecture.embedding);
         let perturbation = match self.perturb {
             None => return Ok(Training::Plain),
             Some(Method::FreeLb) => {
@@ -86,11 +134,11 @@ impl Finetune {
                 )));
             }
             Some(Method::Mezo) => {
-                let mezo = with(
-                    Mezo::new(self.seed).with_weight_decay(self.weight_decay),
-                    params,
-                    Mezo::with_params,
-                );
+                let mut mezo = Mezo::new(self.seed).with_weight_decay(self.weight_decay);
+                for (group, config) in self.groups()? {
+                    mezo = mezo.with_group(group, config);
+                }
+                let mezo = with(mezo, params, Mezo::with_params);
                 return Ok(Training::Mezo(with(mezo, self.perturb_eps, Mezo::with_eps)));
             }
             Some(Method::Fgm) => Perturbation::fgm(embedding),

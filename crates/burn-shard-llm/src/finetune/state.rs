@@ -8,7 +8,7 @@ use super::{
     Finetune, StepMetrics, earlier::Progress, identity::Identity, inputs::Inputs, output::Output,
     trainer::Trainer,
 };
-use crate::{Error, data::Row};
+use crate::{Error, data::Encoded};
 
 pub(super) struct State<'a> {
     pub settings: &'a Finetune,
@@ -26,10 +26,16 @@ pub(super) struct State<'a> {
 
 impl State<'_> {
     /// Takes the next step. If it fails before its update, it can be taken again.
-    pub fn train(&mut self, is_last: bool, rows: &[Row], lr: f64) -> Result<StepMetrics, Error> {
+    pub fn train(
+        &mut self,
+        is_last: bool,
+        examples: &[Encoded],
+        lr: f64,
+    ) -> Result<StepMetrics, Error> {
         // A save overlaps the passes. Waiting for it before the update means that nothing is copied.
         let mut before_update = || wait(&mut self.saving, &mut self.saved, self.step);
-        let metrics = (self.trainer).step(self.step + 1, is_last, rows, lr, &mut before_update)?;
+        let metrics =
+            (self.trainer).step(self.step + 1, is_last, examples, lr, &mut before_update)?;
         self.step += 1;
         Ok(metrics)
     }

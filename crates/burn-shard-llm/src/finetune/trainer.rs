@@ -1,166 +1,47 @@
 //! One step: its passes over each micro-batch, then the update.
 
 use burn::{module::ParamGroup, prelude::*};
-use burn_shard::{
-    AdamWConfig, Checkpoint, FreeLb, Gradients, NamedParams, Optimizer, Policy, Report, download,
-};
+use burn_shard::{Checkpoint, Gradients, NamedParams, Optimizer, Policy, Profile, Report};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{Finetune, MemberSummary, Shard, StepMetrics, Summary, setup::Training};
-use crate::{
-    CausalLm, Error,
-    data::{Arrangement, Row},
-    devices::Hardware,
+use super::{
+    Finetune, MemberSummary, Shard, StepMetrics, Summary,
+    batch::{Batch, read},
+    setup::Training,
 };
+use crate::{CausalLm, Error, Objective, data::Encoded, devices::Hardware};
 
 pub(super) struct Trainer<'a> {
     settings: &'a Finetune,
+    pub objective: &'a dyn Objective,
     hardware: &'a Hardware,
     training: Training,
     /// Out only during an update, which can work in place only on a model that it owns.
     model: Option<CausalLm>,
     pub optimizer: Optimizer,
     pub summary: Summary,
+    /// That of the last step, until it is taken.
+    pub profile: Option<Profile>,
     /// The most tokens, with padding, of a step that was measured.
     measured_size: usize,
-}
-
-/// The rows of a step.
-struct Batch<'a> {
-    hardware: &'a Hardware,
-    rows: &'a [Row],
-    micro_batch: usize,
-    pack: bool,
-    tokens: usize,
-}
-
-/// The parts of a pass's loss, which are read only once all passes are under way.
-type Loss = Vec<Tensor<1>>;
-
-impl Batch<'_> {
-    fn arrange<'a>(&'a self, rows: &'a [Row]) -> Arrangement<'a> {
-        Arrangement::new(rows, self.hardware.mesh.as_ref(), self.pack)
-    }
-
-    fn padded_size(&self) -> usize {
-        let parts = self.rows.chunks(self.micro_batch);
-        parts.map(|rows| self.arrange(rows).size()).sum()
-    }
-
-    /// Each micro-batch's share of the step's mean loss.
-    fn loss(
-        &self,
-        model: &CausalLm,
-        rows: &[Row],
-        device: &Device,
-        offset: Option<Tensor<3>>,
-    ) -> Tensor<1> {
-        let (inputs, targets) = self.arrange(rows).tensors(device, offset);
-        let model = self
-            .hardware
-            .view(model)
-            .expect("the device was checked for the precision");
-        model.losses(inputs, targets).sum() / self.tokens as f64
-    }
-
-    fn without_gradients(&self, model: &CausalLm) -> Loss {
-        let parts = self.rows.chunks(self.micro_batch);
-        parts
-            .map(|rows| self.loss(model, rows, &self.hardware.device, None))
-            .collect()
-    }
-
-    fn with_gradients(&self, model: &CausalLm, losses: &mut Vec<Loss>) -> Gradients {
-        let (mut grads, mut parts) = (Gradients::new(), Vec::new());
-        for rows in self.rows.chunks(self.micro_batch) {
-            let loss = self.loss(model, rows, &self.hardware.device.clone().autodiff(), None);
-            grads.accumulate(model, loss.backward());
-            parts.push(loss.without_autodiff());
-        }
-        losses.push(parts);
-        grads
-    }
-
-    /// FreeLB has no clean pass of its own, so one without gradients gives the loss to report.
-    fn freelb(
-        &self,
-        freelb: &FreeLb,
-        model: &CausalLm,
-        seed: u64,
-        losses: &mut Vec<Loss>,
-    ) -> Result<Gradients, Error> {
-        losses.push(self.without_gradients(&model.valid()));
-        let (device, mut grads, mut parts) = (
-            self.hardware.device.clone().autodiff(),
-            Gradients::new(),
-            Vec::new(),
-        );
-        for (rows, first) in self
-            .rows
-            .chunks(self.micro_batch)
-            .zip((0..).step_by(self.micro_batch))
-        {
-            let len = longest(rows);
-            let tokens = rows
-                .iter()
-                .flat_map(|row| (0..len).map(|position| position < row.inputs.len()));
-            let tokens = Tensor::from_data(
-                TensorData::new(tokens.collect(), [rows.len(), len]),
-                &device,
-            );
-            let mut last = None;
-            let loss = |offset| {
-                let loss = self.loss(model, rows, &device, Some(offset));
-                last = Some(loss.clone().without_autodiff());
-                loss
-            };
-            grads.merge(freelb.gradients(
-                model,
-                tokens,
-                model.config().width,
-                seed.wrapping_add(first),
-                loss,
-            )?);
-            parts.extend(last);
-        }
-        losses.push(parts);
-        Ok(grads)
-    }
-}
-
-fn longest(rows: &[Row]) -> usize {
-    rows.iter().map(|row| row.inputs.len()).max().unwrap_or(0)
-}
-
-fn read(loss: Loss, what: &str) -> Result<f64, Error> {
-    match download(&Tensor::cat(loss, 0))?.iter::<f64>().sum::<f64>() {
-        loss if loss.is_finite() => Ok(loss),
-        loss => Err(Error::NonFinite(format!(
-            "the {what} is not finite ({loss})"
-        ))),
-    }
 }
 
 impl<'a> Trainer<'a> {
     pub fn new(
         settings: &'a Finetune,
+        objective: &'a dyn Objective,
         hardware: &'a Hardware,
         model: CausalLm,
     ) -> Result<Self, Error> {
-        let mut optimizer = AdamWConfig::new()
-            .with_weight_decay(settings.weight_decay)
-            .init();
-        if settings.clip > 0.0 {
-            optimizer = optimizer.with_clip(settings.clip);
-        }
-        let training = settings.training(model.config())?;
         Ok(Self {
             settings,
+            objective,
             hardware,
-            training,
+            training: settings.training(model.architecture())?,
             model: Some(model),
-            optimizer,
+            optimizer: settings.optimizer()?,
             summary: Summary::default(),
+            profile: None,
             measured_size: 0,
         })
     }
@@ -183,16 +64,16 @@ impl<'a> Trainer<'a> {
         Ok(())
     }
 
-    /// Takes rows that have targets. `before_update` is called before any weight changes.
+    /// Takes examples that have targets. `before_update` is called before any weight changes.
     pub fn step(
         &mut self,
         step: usize,
         is_last: bool,
-        rows: &[Row],
+        examples: &[Encoded],
         lr: f64,
         before_update: &mut dyn FnMut() -> Result<(), Error>,
     ) -> Result<StepMetrics, Error> {
-        let tokens = rows.iter().map(Row::target_count).sum();
+        let tokens = examples.iter().map(Encoded::target_count).sum();
         let mut metrics = StepMetrics {
             step,
             lr,
@@ -209,10 +90,10 @@ impl<'a> Trainer<'a> {
         }
         let batch = Batch {
             hardware: self.hardware,
-            rows,
+            objective: self.objective,
+            examples,
             micro_batch: self.settings.rows_per_pass(),
             pack: self.settings.pack,
-            tokens,
         };
         let failed = |error: Error| Error::Step {
             step,
@@ -226,13 +107,24 @@ impl<'a> Trainer<'a> {
         let report = || is_measured.then(|| hardware.report()).transpose();
 
         let before = report()?;
+        let profiled = hardware
+            .mesh
+            .as_ref()
+            .filter(|_| is_last && self.settings.profile);
+        if let Some(mesh) = profiled {
+            mesh.set_profiling(true)?;
+        }
         let grads = self.passes(&batch, &mut metrics).map_err(failed)?;
         let with_grads = report()?;
         before_update()?;
         self.update(&batch, grads, &mut metrics).map_err(failed)?;
         if let (Some(before), Some(with_grads), Some(after)) = (before, with_grads, report()?) {
             self.summary.collectives_per_step = after.collectives - before.collectives;
+            self.profile = after.profile.clone();
             self.measure([before, with_grads, after]);
+        }
+        if let Some(mesh) = profiled {
+            mesh.set_profiling(false)?;
         }
         Ok(metrics)
     }

@@ -31,9 +31,14 @@ impl Pretrained {
         }
         let as_file = |name: &str, json: Value| (name.to_owned(), format!("{json:#}\n").into());
         let mut files = vec![as_file(CONFIG_FILE, self.config.exported())];
-        if let Some(config) = self.amended_generation_config() {
-            names.remove(GENERATION_FILE);
-            files.push(as_file(GENERATION_FILE, config));
+        let mut amended = self.amended_tokenizer_files()?;
+        amended.extend(
+            self.amended_generation_config()
+                .map(|own| (GENERATION_FILE, own)),
+        );
+        for (name, json) in amended {
+            names.remove(name);
+            files.push(as_file(name, json));
         }
         for name in names {
             let path = self.folder.join(&name);
@@ -43,6 +48,18 @@ impl Pretrained {
             }
         }
         Ok(self.exported_files.get_or_init(|| files))
+    }
+
+    /// Writes an export's tokenizer into a folder.
+    pub(crate) fn write_tokenizer(&self, folder: &Path) -> Result<(), Error> {
+        for (name, content) in self.exported_files()? {
+            if ![CONFIG_FILE, GENERATION_FILE].contains(&name.as_str()) {
+                let path = folder.join(name);
+                fs::create_dir_all(path.parent().unwrap_or(folder)).in_file(folder)?;
+                write_synced(&path, content)?;
+            }
+        }
+        Ok(())
     }
 
     /// The bytes of an export's weights, and of its other files.
@@ -64,7 +81,7 @@ impl Pretrained {
         model: &CausalLm,
         lora_scale: Option<f64>,
     ) -> Result<Snapshot, Error> {
-        if *model.config() != self.config.model {
+        if model.config != self.config.model {
             return Err(Error::Setting(
                 "the model to export has another config".to_owned(),
             ));
@@ -77,6 +94,16 @@ impl Pretrained {
             let scale =
                 lora_scale.filter(|_| table.get(&format!("{}.lora.a", weight.param)).is_some());
             for stored in &weight.stored {
+                if let Some(row) = table
+                    .get(&weight.param)
+                    .filter(|row| row.shape != stored.shape)
+                {
+                    return Err(Error::Setting(format!(
+                        "`{}` has the shape {:?}, but the config gives {:?}: to export a larger \
+                         vocabulary, use `Pretrained::with_added_tokens`",
+                        row.name, row.shape, stored.shape
+                    )));
+                }
                 match scale {
                     Some(scale) => export.add_merged(stored.unwrapped_name(), &weight.param, scale),
                     None => export.add_param(stored.unwrapped_name(), &weight.param),

@@ -104,11 +104,16 @@ struct Loader<'a> {
 impl Loader<'_> {
     fn next<const D: usize>(&mut self, shape: Shape) -> Result<Tensor<D>, Error> {
         let weight = self.pending.next().expect("every weight was matched");
-        let values = self.source.read_weight(weight)?;
+        let mut values = self.source.read_weight(weight)?;
         if !values.iter().all(|value| value.is_finite()) {
             (self.non_finite)(&weight.stored[0].name);
         }
-        let source = self.source.source_of(weight, &shape);
+        let mut source = self.source.source_of(weight, &shape);
+        let is_table = self.source.architecture().tables().contains(&weight.param);
+        if is_table && !self.source.added_rows().is_empty() {
+            self.source.added_tokens.grow(&mut values, shape[1]);
+            source = None;
+        }
         let tensor = upload_from(TensorData::new(values, shape), source, self.device)?;
         Ok(tensor.set_require_grad(self.device.is_autodiff()))
     }

@@ -1,5 +1,6 @@
 //! Hugging Face model folders: finding, reading and writing them.
 
+mod added_tokens;
 mod chat;
 mod config;
 mod export;
@@ -21,6 +22,7 @@ use burn_shard_format::Weights;
 use jiff::civil::DateTime;
 use serde_json::Value;
 
+use added_tokens::AddedTokens;
 pub(crate) use chat::{ChatTemplate, Conversation, Omission, REASONING_FIELDS};
 pub(crate) use config::Config;
 pub(crate) use export::{consolidate, write_synced};
@@ -28,7 +30,7 @@ pub(crate) use stops::end_of_turn;
 use tensors::Tensors;
 pub(crate) use tokenizer::Tokenizer;
 
-use crate::{CausalLm, Error, error::InFile};
+use crate::{CausalLm, Error, error::InFile, family::Architecture};
 
 const GENERATION_FILE: &str = "generation_config.json";
 const CONFIG_FILE: &str = "config.json";
@@ -58,6 +60,7 @@ pub struct Pretrained {
     pub(crate) config: Config,
     weights: Weights,
     tensors: Tensors,
+    added_tokens: AddedTokens,
     /// What an export holds beside the weights, by name.
     exported_files: OnceLock<Vec<(String, Vec<u8>)>>,
 }
@@ -101,6 +104,7 @@ impl Pretrained {
             config,
             weights,
             tensors,
+            added_tokens: AddedTokens::default(),
             exported_files: OnceLock::new(),
         })
     }
@@ -121,6 +125,10 @@ impl Pretrained {
     /// The folder on disk.
     pub fn folder(&self) -> &Path {
         &self.folder
+    }
+
+    pub(crate) fn architecture(&self) -> &Architecture {
+        &self.config.model.architecture
     }
 
     pub(crate) fn source(&self) -> &Path {

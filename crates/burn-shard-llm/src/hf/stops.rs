@@ -10,7 +10,7 @@ use crate::Error;
 impl Pretrained {
     /// The token that training puts after a text.
     pub(crate) fn end_of_text(&self, tokenizer: &Tokenizer) -> Option<u32> {
-        let is_known = |id: &u32| (*id as usize) < self.config.model.vocab_size;
+        let is_known = |id: &u32| (*id as usize) < self.architecture().vocab_size;
         (tokenizer.eos.filter(is_known))
             .or(self.config.eos_tokens.first().copied())
             .or_else(|| self.listed_stops().ok()?.first().copied())

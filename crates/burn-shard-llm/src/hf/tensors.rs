@@ -6,10 +6,7 @@ use burn::tensor::Device;
 use burn_shard::NamedParams;
 use burn_shard_format::Weights;
 
-use crate::{
-    Error,
-    model::{Family, ModelConfig},
-};
+use crate::{Error, error::InFile, model::ModelConfig};
 
 /// What wrappers such as `DistributedDataParallel` and `torch.compile` put before every name.
 const WRAPPERS: [&str; 3] = ["module.", "_forward_module.", "_orig_mod."];
@@ -55,14 +52,15 @@ impl Tensors {
     /// Finds every parameter in `weights`, and fails on a missing, misshapen or unknown tensor.
     pub fn match_up(config: &ModelConfig, weights: &Weights, folder: &Path) -> Result<Self, Error> {
         let fail = |problem: String| Err(Error::file(folder, problem));
-        let (layers, count) = (config.layers, weights.shapes().len());
+        let (layers, count) = (config.architecture.layers, weights.shapes().len());
         if layers > count {
             return fail(format!(
                 "the config has {layers} layers, but there are {count} tensors"
             ));
         }
-        let is_llama = matches!(config.family, Family::Llama(_));
-        let backbone = if is_llama { "model." } else { "transformer." };
+        config.check().in_file(folder)?;
+        let backbone = format!("{}.", config.architecture.backbone());
+        let head = format!("{}.", config.architecture.head);
 
         let mut unclaimed = BTreeMap::new();
         for (name, shape) in weights.shapes() {
@@ -70,7 +68,7 @@ impl Tensors {
             let stored = Stored { name, shape };
             // A backbone that was saved without its head has no prefix.
             let full_name = match stored.unwrapped_name() {
-                name if name.starts_with(backbone) || name.starts_with("lm_head.") => name.into(),
+                name if name.starts_with(&backbone) || name.starts_with(&head) => name.into(),
                 name => format!("{backbone}{name}"),
             };
             if let Some(twin) = unclaimed.insert(full_name.clone(), stored) {
@@ -112,10 +110,7 @@ impl Tensors {
             return fail(format!("missing from the weights: {}", listed(&missing)));
         }
 
-        // Old GPT-2 files store their causal masks.
-        unclaimed.retain(|name, _| {
-            !name.ends_with(".attn.bias") && !name.ends_with(".attn.masked_bias")
-        });
+        unclaimed.retain(|name, _| !config.ignores(name));
         let (extras, unknown): (Vec<_>, Vec<_>) = (unclaimed.into_values())
             .partition(|stored| stored.name.ends_with("rotary_emb.inv_freq"));
         if !unknown.is_empty() {
@@ -131,6 +126,18 @@ impl Tensors {
     pub fn parameters(&self) -> usize {
         let elements = |weight: &Weight| weight.stored[0].shape.iter().product::<usize>();
         self.weights.iter().map(elements).sum()
+    }
+
+    /// Gives the embedding and the output layer this many rows, as an export is to have them.
+    pub fn set_vocab_size(&mut self, config: &ModelConfig) {
+        let tables = config.architecture.tables();
+        let weights = self
+            .weights
+            .iter_mut()
+            .filter(|own| tables.contains(&own.param));
+        for stored in weights.flat_map(|weight| &mut weight.stored) {
+            stored.shape[0] = config.architecture.vocab_size;
+        }
     }
 }
 

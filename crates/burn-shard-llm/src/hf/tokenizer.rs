@@ -231,6 +231,9 @@ impl Pretrained {
 
         let config = TokenizerConfig::read(&self.folder)?;
         let is_amended = config.amend(&mut inner).map_err(failed)?;
+        inner
+            .add_tokens(self.added_tokens.tokens())
+            .map_err(failed)?;
         let named = config.named_tokens();
         let eos = named.get("eos_token").and_then(Value::as_str);
         let sample = inner.encode("a", true).map_err(failed)?;

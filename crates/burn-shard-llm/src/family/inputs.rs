@@ -1,6 +1,7 @@
 use burn::prelude::*;
 
 /// What a forward pass takes.
+#[derive(Debug)]
 pub(crate) struct Inputs {
     /// `[sequences, tokens]`.
     pub ids: Tensor<2, Int>,
@@ -11,7 +12,7 @@ pub(crate) struct Inputs {
 }
 
 /// Keeps the rows of a sequence apart. Its tensors are shaped like the ids.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub(crate) struct Packing {
     /// Each token's position in its row.
     pub positions: Tensor<2, Int>,

@@ -1,0 +1,162 @@
+//! Examples in tokens. They wait in a temporary file, so memory holds only where each one starts.
+
+use std::{
+    fs::File,
+    io::{self, BufWriter, Read, Seek, SeekFrom, Write},
+    path::{Path, PathBuf},
+};
+
+use serde_json::Value;
+use xxhash_rust::xxh3::Xxh3;
+
+use super::{Encoded, Row};
+use crate::{Error, error::InFile};
+
+pub(crate) struct Dataset {
+    /// Its files, for messages.
+    name: PathBuf,
+    file: File,
+    /// In bytes and in file order. Examples without a target keep their place.
+    bounds: Vec<u64>,
+    pub targets: usize,
+    /// The most tokens in a row.
+    pub longest: usize,
+    /// The most rows in an example.
+    pub most_rows: usize,
+    /// Equal for files that give the same examples.
+    pub fingerprint: u64,
+    /// That of the last file, which is all that the first release read.
+    pub last_fingerprint: u64,
+    /// Whether the first release may have given any row other tokens.
+    pub is_corrected: bool,
+}
+
+impl Dataset {
+    pub fn len(&self) -> usize {
+        self.bounds.len() - 1
+    }
+
+    /// Those of these examples that have a target in each row.
+    pub fn examples(
+        &self,
+        indices: impl IntoIterator<Item = usize>,
+    ) -> Result<Vec<Encoded>, Error> {
+        let mut examples = Vec::new();
+        for index in indices {
+            let (start, end) = (self.bounds[index], self.bounds[index + 1]);
+            let mut file = &self.file;
+            file.seek(SeekFrom::Start(start)).in_file(&self.name)?;
+            let example = read_example(file.take(end - start)).in_file(&self.name)?;
+            examples.extend(example.is_usable().then_some(example));
+        }
+        Ok(examples)
+    }
+}
+
+/// A dataset that is being written. An example is its number of rows, each row's length, inputs and
+/// targets, and the JSON of any data.
+pub(super) struct Spool {
+    name: PathBuf,
+    file: BufWriter<File>,
+    bounds: Vec<u64>,
+    targets: usize,
+    longest: usize,
+    most_rows: usize,
+    /// Of all the files, and of the last.
+    hashes: [Xxh3; 2],
+}
+
+impl Spool {
+    pub fn new(name: PathBuf) -> Result<Self, Error> {
+        let file = tempfile::tempfile().map_err(|error| no_room(&name, &error))?;
+        Ok(Self {
+            name,
+            file: BufWriter::new(file),
+            bounds: vec![0],
+            targets: 0,
+            longest: 0,
+            most_rows: 1,
+            hashes: [Xxh3::new(), Xxh3::new()],
+        })
+    }
+
+    pub fn len(&self) -> usize {
+        self.bounds.len() - 1
+    }
+
+    /// Returns the number of examples so far.
+    pub fn begin_file(&mut self) -> usize {
+        self.hashes[1].reset();
+        self.len()
+    }
+
+    pub fn push(&mut self, example: &Encoded) -> Result<(), Error> {
+        let mut bytes = Vec::new();
+        for row in &example.rows {
+            let numbers = [row.inputs.len() as i32].into_iter();
+            let numbers = numbers.chain(row.inputs.iter().chain(&row.targets).copied());
+            bytes.extend(numbers.flat_map(i32::to_le_bytes));
+        }
+        if !example.data.is_null() {
+            bytes.extend(example.data.to_string().into_bytes());
+        }
+        // Stored runs have this hash, which leaves the number of rows out.
+        self.hashes.iter_mut().for_each(|hash| hash.update(&bytes));
+        let count = (example.rows.len() as i32).to_le_bytes();
+        let written = self
+            .file
+            .write_all(&count)
+            .and_then(|()| self.file.write_all(&bytes));
+        written.map_err(|error| no_room(&self.name, &error))?;
+        self.bounds
+            .push(self.bounds[self.len()] + (count.len() + bytes.len()) as u64);
+
+        if example.is_usable() {
+            let lengths = example.rows.iter().map(|row| row.inputs.len());
+            self.targets += example.target_count();
+            self.longest = lengths.fold(self.longest, usize::max);
+            self.most_rows = self.most_rows.max(example.rows.len());
+        }
+        Ok(())
+    }
+
+    pub fn finish(self, is_corrected: bool) -> Result<Dataset, Error> {
+        let file = self.file.into_inner();
+        Ok(Dataset {
+            file: file.map_err(|error| no_room(&self.name, error.error()))?,
+            name: self.name,
+            bounds: self.bounds,
+            targets: self.targets,
+            longest: self.longest,
+            most_rows: self.most_rows,
+            fingerprint: self.hashes[0].digest(),
+            last_fingerprint: self.hashes[1].digest(),
+            is_corrected,
+        })
+    }
+}
+
+fn no_room(name: &Path, error: &io::Error) -> Error {
+    Error::file(name, format!("its tokens need a temporary file: {error}"))
+}
+
+fn read_example(mut bytes: impl Read) -> io::Result<Encoded> {
+    let mut numbers = |count: usize| {
+        let mut numbers = vec![0i32; count];
+        bytes.read_exact(bytemuck::cast_slice_mut(&mut numbers))?;
+        io::Result::Ok(Vec::from_iter(numbers.into_iter().map(i32::from_le)))
+    };
+    let mut rows = Vec::new();
+    for _ in 0..numbers(1)?[0] {
+        let len = numbers(1)?[0] as usize;
+        rows.push(Row {
+            inputs: numbers(len)?,
+            targets: numbers(len)?,
+        });
+    }
+    let data = match io::read_to_string(bytes)?.as_str() {
+        "" => Value::Null,
+        text => serde_json::from_str(text)?,
+    };
+    Ok(Encoded { rows, data })
+}

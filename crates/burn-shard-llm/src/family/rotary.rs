@@ -1,0 +1,236 @@
+use std::{f64::consts::TAU, ops::Range};
+
+use burn::{prelude::*, tensor::DType};
+use burn_shard::ops;
+use serde_json::{Map, Value, json};
+
+use super::{ConfigError, ConfigJson, Packing};
+
+/// The settings of a rotary position embedding, from which a [pass](super::Pass::rotary) makes one.
+/// The [module](crate::family) has an example.
+///
+/// ```
+/// # use burn_shard_llm::family::RotaryConfig;
+/// # struct Config { rotary: RotaryConfig }
+/// # impl Config {
+/// /// In `Family`: lets transformers 4 read the export of a config that version 5 wrote.
+/// fn export(&self, json: &mut serde_json::Map<String, serde_json::Value>) {
+///     self.rotary.export(json);
+/// }
+/// # }
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RotaryConfig {
+    theta: f64,
+    scaling: RotaryScaling,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum RotaryScaling {
+    None,
+    Linear {
+        factor: f64,
+    },
+    /// Slows the pairs that turn fewer than `low` times in the original context by `factor`, leaves
+    /// those that turn more than `high` times, and blends in between.
+    Llama3 {
+        factor: f64,
+        low: f64,
+        high: f64,
+        original_context: f64,
+    },
+}
+
+impl RotaryConfig {
+    /// Reads them in the spelling of transformers 4 or 5, for a model of this many positions. The types
+    /// `default`, `linear` and `llama3` are supported, on whole heads.
+    pub fn read(
+        json: ConfigJson<'_>,
+        context: usize,
+        default_theta: f64,
+    ) -> Result<Self, ConfigError> {
+        let refused = |problem: &str| Err(ConfigError::new(problem));
+        let none = Map::new();
+        // Where a config has both spellings, transformers 5 takes `rope_scaling` too.
+        let rope = match json.filled("rope_scaling").or(json.get("rope_parameters")) {
+            Some(Value::Object(rope)) => ConfigJson(rope),
+            Some(other) => {
+                return refused(&format!("the rotary settings are {other}, not an object"));
+            }
+            None => ConfigJson(&none),
+        };
+        if rope.0.values().any(Value::is_object) {
+            return refused("rotary settings that differ by layer type are not supported");
+        }
+        let either = |key| Ok::<_, ConfigError>(rope.number(key)?.or(json.number(key)?));
+        if either("partial_rotary_factor")?.is_some_and(|share| share != 1.0) {
+            return refused("a `partial_rotary_factor` other than 1 is not supported");
+        }
+        let required = |key| {
+            let missing = || ConfigError::new(format!("the rotary settings lack `{key}`"));
+            rope.number(key)?.ok_or_else(missing)
+        };
+        let scaling = match rope.text("rope_type")?.or(rope.text("type")?) {
+            None | Some("default") => RotaryScaling::None,
+            Some("linear") => RotaryScaling::Linear {
+                factor: required("factor")?,
+            },
+            Some("llama3") => {
+                let (low, high) = (required("low_freq_factor")?, required("high_freq_factor")?);
+                if high <= low {
+                    return refused("`high_freq_factor` must be above `low_freq_factor`");
+                }
+                // Here alone, the top level comes first.
+                let key = "original_max_position_embeddings";
+                let original = json.number(key)?.or(rope.number(key)?);
+                RotaryScaling::Llama3 {
+                    factor: required("factor")?,
+                    low,
+                    high,
+                    original_context: original.unwrap_or(context as f64),
+                }
+            }
+            Some(other) => {
+                return refused(&format!(
+                    "the rotary type `{other}` is not supported; `default`, `linear` and `llama3` are"
+                ));
+            }
+        };
+        let theta = either("rope_theta")?.unwrap_or(default_theta);
+        Ok(Self { theta, scaling })
+    }
+
+    /// Writes them into a config in both spellings.
+    pub fn export(&self, config: &mut Map<String, Value>) {
+        let mut parameters = match self.scaling {
+            RotaryScaling::None => json!({"rope_type": "default"}),
+            RotaryScaling::Linear { factor } => json!({"rope_type": "linear", "factor": factor}),
+            RotaryScaling::Llama3 {
+                factor,
+                low,
+                high,
+                original_context,
+            } => json!({
+                "rope_type": "llama3",
+                "factor": factor,
+                "low_freq_factor": low,
+                "high_freq_factor": high,
+                "original_max_position_embeddings": original_context as u64,
+            }),
+        };
+        let is_scaled = self.scaling != RotaryScaling::None;
+        config.insert(
+            "rope_scaling".into(),
+            json!(is_scaled.then_some(&parameters)),
+        );
+        config.insert("rope_theta".into(), json!(self.theta));
+        parameters["rope_theta"] = json!(self.theta);
+        config.insert("rope_parameters".into(), parameters);
+    }
+
+    /// Radians per position for one pair of a head's elements.
+    fn frequency(&self, pair: usize, head_dim: usize) -> f64 {
+        let base = self.theta.powf(-2.0 * pair as f64 / head_dim as f64);
+        match self.scaling {
+            RotaryScaling::None => base,
+            RotaryScaling::Linear { factor } => base / factor,
+            RotaryScaling::Llama3 {
+                factor,
+                low,
+                high,
+                original_context,
+            } => {
+                let turns = original_context * base / TAU;
+                let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
+                base * (kept + (1.0 - kept) / factor)
+            }
+        }
+    }
+
+    /// The cosines and the sines at these positions, as `[positions, head_dim / 2]`. They are `f32` in
+    /// any precision, like the angles that the models were trained with.
+    pub(super) fn tables(
+        &self,
+        positions: Range<usize>,
+        head_dim: usize,
+        device: &Device,
+    ) -> [Tensor<2>; 2] {
+        let frequencies: Vec<_> = (0..head_dim / 2)
+            .map(|pair| self.frequency(pair, head_dim) as f32)
+            .collect();
+        [f32::cos, f32::sin].map(|function| {
+            let row = |position: usize| {
+                frequencies
+                    .iter()
+                    .map(move |f| function(position as f32 * f))
+            };
+            let values = positions.clone().flat_map(row).collect();
+            Tensor::from_data(
+                TensorData::new(values, [positions.len(), head_dim / 2]),
+                (device, DType::F32),
+            )
+        })
+    }
+}
+
+/// The rotary embedding of one [pass](super::Pass::rotary). The [module](crate::family) has an example.
+#[derive(Clone, Debug)]
+pub struct Rotary {
+    /// The cosines and the sines: by position, or if rows are packed, by token.
+    tables: [Tensor<2>; 2],
+    is_by_token: bool,
+}
+
+impl Rotary {
+    pub(super) fn new(mut tables: [Tensor<2>; 2], packing: Option<&Packing>) -> Self {
+        if let Some(Packing { positions, .. }) = packing {
+            tables = tables.map(|table| ops::embedding(table, positions.clone()).flatten(0, 1));
+        }
+        Self {
+            tables,
+            is_by_token: packing.is_some(),
+        }
+    }
+
+    /// Turns queries or keys of `[rows, tokens, heads, head_dim]`. Element `i` of a head is paired with
+    /// element `i + head_dim / 2`, as in transformers' Llama.
+    pub fn apply(&self, x: Tensor<4>) -> Tensor<4> {
+        let [cos, sin] = self.tables.clone();
+        if !self.is_by_token {
+            return ops::rotary(x, cos, sin);
+        }
+        let shape @ [rows, tokens, heads, head_dim] = x.dims();
+        ops::rotary(x.reshape([1, rows * tokens, heads, head_dim]), cos, sin).reshape(shape)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// huggingface/transformers#29496: positions were rounded to bf16, so 256 and 257 were the same.
+    #[test]
+    fn angles_are_computed_in_f32_under_bf16() {
+        let (config, device) = (
+            RotaryConfig {
+                theta: 1e4,
+                scaling: RotaryScaling::None,
+            },
+            Device::flex(),
+        );
+        let [cos, sin] = config.tables(0..4096, 2, &device);
+        let units = Tensor::<1>::from_floats([1.0, 0.0], &device)
+            .expand([1, 4096, 1, 2])
+            .cast(DType::BF16);
+        let turned: Vec<f64> = burn_shard::ops::rotary(units, cos, sin)
+            .into_data()
+            .iter()
+            .collect();
+        for position in [256, 257, 4095] {
+            let (sin, cos) = (position as f64).sin_cos();
+            assert!(
+                (turned[2 * position] - cos).hypot(turned[2 * position + 1] - sin) < 1.0 / 256.0
+            );
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! A backbone of any family, so that `CausalLm` and all that takes one need no type parameter.
+
+use std::fmt::Debug;
+
+use burn::{
+    module::{Content, Devices},
+    prelude::*,
+};
+
+use super::visit::{Mapper, Visitor};
+use crate::family::{Family, Pass};
+
+pub(super) type Backbone = Box<dyn AnyBackbone>;
+
+/// One of the methods of `Module` that give a module back.
+pub(super) enum Change<'a, 'b> {
+    Map(&'a mut Mapper<'b>),
+    ToDevice(&'a Device),
+    Fork(&'a Device),
+    Train,
+    Materialize,
+}
+
+pub(super) trait AnyBackbone: Debug + Send + Sync {
+    fn forward(&self, pass: Pass<'_>) -> Tensor<2>;
+    fn visit(&self, visitor: &mut Visitor<'_>);
+    fn changed(self: Box<Self>, change: Change<'_, '_>) -> Backbone;
+    fn valid(&self) -> Backbone;
+    fn collect_devices(&self, devices: Devices) -> Devices;
+    fn add_to(&self, name: &str, content: Content) -> Content;
+    fn boxed_clone(&self) -> Backbone;
+}
+
+pub(super) fn erased<F: Family>(config: F, module: F::Backbone) -> Backbone {
+    Box::new(Typed { config, module })
+}
+
+#[derive(Debug)]
+struct Typed<F: Family> {
+    config: F,
+    module: F::Backbone,
+}
+
+impl<F: Family> AnyBackbone for Typed<F> {
+    fn forward(&self, pass: Pass<'_>) -> Tensor<2> {
+        self.config.forward(&self.module, pass)
+    }
+
+    fn visit(&self, visitor: &mut Visitor<'_>) {
+        self.module.visit(visitor);
+    }
+
+    fn changed(self: Box<Self>, change: Change<'_, '_>) -> Backbone {
+        let module = match change {
+            Change::Map(mapper) => self.module.map(mapper),
+            Change::ToDevice(device) => self.module.to_device(device),
+            Change::Fork(device) => self.module.fork(device),
+            Change::Train => self.module.train(),
+            Change::Materialize => self.module.materialize(),
+        };
+        erased(self.config, module)
+    }
+
+    fn valid(&self) -> Backbone {
+        erased(self.config.clone(), self.module.valid())
+    }
+
+    fn collect_devices(&self, devices: Devices) -> Devices {
+        self.module.collect_devices(devices)
+    }
+
+    fn add_to(&self, name: &str, content: Content) -> Content {
+        content.add(name, &self.module)
+    }
+
+    fn boxed_clone(&self) -> Backbone {
+        erased(self.config.clone(), self.module.clone())
+    }
+}
+
+impl Clone for Backbone {
+    fn clone(&self) -> Self {
+        self.boxed_clone()
+    }
+}
