@@ -4,6 +4,14 @@
 mod pages {
     #[doc = include_str!("../README.md")]
     struct Readme;
+    #[doc = include_str!("../docs/guide.md")]
+    struct Guide;
+    #[doc = include_str!("../docs/optimizers.md")]
+    struct Optimizers;
+    #[doc = include_str!("../docs/weights.md")]
+    struct Weights;
+    #[doc = include_str!("../docs/profiling.md")]
+    struct Profiling;
     #[doc = include_str!("../docs/sharding.md")]
     struct Sharding;
     #[doc = include_str!("../docs/large-models.md")]

@@ -7,6 +7,18 @@ use crate::region::{Region, Span};
 /// One dimension of a tensor cut into a slice per member. Slices may be unequal or empty.
 ///
 /// A few long rows do not divide evenly, so they are cut into [spans](Partition::spans) instead.
+///
+/// ```
+/// # use burn_shard_backend::Partition;
+/// let rows = Partition::new(0, [3, 2, 2]);
+/// assert!(rows.ranges().eq([0..3, 3..5, 5..7]));
+/// assert!(rows.elements(&[7, 10]).eq([30, 20, 20]));
+///
+/// // Three rows of 100 tokens on two members, which share the middle row.
+/// let spans = Partition::spans(0, 1, 100, [150, 150]);
+/// assert_eq!((spans.dim(), spans.sequence_dim()), (0, Some(1)));
+/// assert!(spans.ranges().eq([0..2, 1..3]));
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Partition {
     dim: usize,

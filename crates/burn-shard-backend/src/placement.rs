@@ -14,6 +14,13 @@ const MIN_TOKENS: usize = 64;
 const MAX_IMBALANCE: f64 = 1.15;
 
 /// Where the elements of a tensor are on a mesh.
+///
+/// ```
+/// # use burn_shard_backend::{Partition, Placement};
+/// let placement = Placement::Stored(Partition::new(0, [3, 2, 2]));
+/// assert_eq!(placement.to_string(), "stored on dim 0 as [3, 2, 2]");
+/// assert_eq!(placement.partition().map(Partition::dim), Some(0));
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Placement {

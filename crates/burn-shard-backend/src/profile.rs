@@ -18,7 +18,19 @@ const SHOWN_OPS: usize = 8;
 
 /// Where a mesh's time and memory have gone since `Mesh::set_profiling`. It prints as a table.
 ///
-/// The four times add up to the time that has passed. `Report` has an [example](crate::Report).
+/// The four times add up to the time that has passed.
+///
+/// ```
+/// # use burn_shard_backend::Report;
+/// /// Takes what `Mesh::report` returns after `Mesh::set_profiling` and a step.
+/// fn summarise(report: &Report) {
+///     let Some(profile) = &report.profile else { return };
+///     println!("{:.2} of the time waits", profile.collectives.div_duration_f64(profile.total()));
+///     for op in profile.ops.iter().take(3) {
+///         println!("{} takes {:?}", op.name, op.compute);
+///     }
+/// }
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Profile {
@@ -36,7 +48,7 @@ pub struct Profile {
     pub peak_memory: MemoryByRole,
 }
 
-/// One kind of op in a [`Profile`]. `Report` has an [example](crate::Report).
+/// One kind of op in a [`Profile`], which has an example.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct OpTime {
@@ -46,10 +58,17 @@ pub struct OpTime {
     pub compute: Duration,
 }
 
-/// A member's bytes, by what they are for. `Report` has an [example](crate::Report).
+/// A member's bytes, by what they are for.
 ///
 /// The first three are told apart by what `burn_shard::Optimizer` does with them. If one of Burn's
 /// optimizers updates the module by itself, all three count as gradients.
+///
+/// ```
+/// # use burn_shard_backend::MemoryByRole;
+/// fn recomputing_would_help(peak: &MemoryByRole) -> bool {
+///     peak.activations > peak.total() / 2
+/// }
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryByRole {

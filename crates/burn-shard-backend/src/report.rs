@@ -7,6 +7,16 @@ use serde::{Deserialize, Serialize};
 use crate::Profile;
 
 /// What a mesh holds, has moved, and could not shard.
+///
+/// ```
+/// # use burn_shard_backend::Report;
+/// /// Takes what `Mesh::report` returns.
+/// fn summarise(report: &Report) {
+///     let peak = report.members.iter().map(|member| member.peak_bytes).max();
+///     println!("{peak:?} bytes at the peak, and {} moved", report.moved_bytes());
+///     assert!(report.fallbacks.is_empty());
+/// }
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Report {
@@ -26,7 +36,7 @@ pub struct Report {
     pub profile: Option<Profile>,
 }
 
-/// One member's part of a [`Report`].
+/// One member's part of a [`Report`], which has an example.
 ///
 /// It counts the allocations behind tensors, so a view costs nothing, but not the scratch memory
 /// inside an op or what an allocator keeps in reserve.

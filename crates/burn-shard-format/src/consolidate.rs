@@ -17,7 +17,7 @@ use crate::{
 /// Elements in memory at a time.
 const BLOCK: usize = if cfg!(test) { 10 } else { 1 << 18 };
 
-/// The dtype of consolidated floats.
+/// The dtype of consolidated floats. [`Consolidation`] has an example.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 #[allow(missing_docs)]
@@ -42,6 +42,12 @@ impl FromStr for Precision {
 }
 
 /// How to consolidate. By default, into one file of `f32`.
+///
+/// ```
+/// # use burn_shard_format::{Consolidation, Precision};
+/// // For `Checkpoint::consolidate`:
+/// let options = Consolidation::new().with_precision(Precision::Bf16).with_max_file_bytes(5_000_000_000);
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Consolidation {
     precision: Precision,

@@ -6,6 +6,12 @@ use burn_shard::{Mesh, NamedParams, Offload, Report, View};
 use crate::{CausalLm, Error, names};
 
 /// Where to train, written as `cpu:N`, `cuda:0,1`, `wgpu:0,0` or `plain`.
+///
+/// ```
+/// let devices: burn_shard_llm::Devices = "cpu:3".parse()?;
+/// assert_eq!(devices.mesh()?.unwrap().members().len(), 3);
+/// # Ok::<(), burn_shard_llm::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Devices {
@@ -19,7 +25,7 @@ pub enum Devices {
     Wgpu(Vec<usize>),
 }
 
-/// The dtype of the forward and backward passes.
+/// The dtype of the forward and backward passes. [`Finetune`](crate::Finetune) has an example.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::VariantArray)]
 #[strum(serialize_all = "lowercase")]
 #[non_exhaustive]

@@ -4,6 +4,15 @@ use std::{
 };
 
 /// Why a model could not be loaded, trained or exported.
+///
+/// ```
+/// use burn_shard_llm::{Error, Pretrained};
+///
+/// match Pretrained::open("/no/such/folder") {
+///     Err(Error::File { path, problem, .. }) => println!("{}: {problem}", path.display()),
+///     other => panic!("{other:?}"),
+/// }
+/// ```
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

@@ -13,6 +13,14 @@ use crate::{
 };
 
 /// The settings of an evaluation. [`Evaluate::run`] carries it out.
+///
+/// ```no_run
+/// let mut settings = burn_shard_llm::Evaluate::new("runs/first/model", "eval.jsonl");
+/// settings.batch_size = 4;
+/// let evaluation = settings.run(|warning| eprintln!("{warning}"))?;
+/// println!("a perplexity of {:.2} over {} tokens", evaluation.perplexity, evaluation.tokens);
+/// # Ok::<(), burn_shard_llm::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Evaluate {
@@ -48,7 +56,7 @@ pub struct Evaluate {
     pub pack: bool,
 }
 
-/// How well a model predicts the targets of a dataset.
+/// How well a model predicts the targets of a dataset. [`Evaluate`] has an example.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Evaluation {

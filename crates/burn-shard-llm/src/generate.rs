@@ -14,6 +14,15 @@ use crate::{
 };
 
 /// The settings of a reply. [`Generate::run`] writes it, with a cache of keys and values.
+///
+/// ```no_run
+/// use std::ops::ControlFlow;
+///
+/// let mut settings = burn_shard_llm::Generate::new("runs/first/model", "What is a mesh?");
+/// settings.temperature = 0.7;
+/// settings.run(|text| ControlFlow::Continue(print!("{text}")))?;
+/// # Ok::<(), burn_shard_llm::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Generate {

@@ -1,5 +1,8 @@
 //! Language models for burn-shard: Llama 2 and 3, SmolLM2, Mistral, Qwen2, Qwen3 and GPT-2 as ordinary
 //! Burn modules, Hugging Face folders, datasets, and what the `burn-shard` command runs.
+//!
+//! For examples, see [`Finetune`] for a whole run, [`Objective`] for a run with a loss of your own,
+//! [`CausalLm`] for a loop of your own, and [`family`] for a further kind of model.
 
 mod data;
 mod devices;

@@ -18,6 +18,19 @@ use crate::{CausalLm, Error, Pretrained, error::InFile, family::Layout, hf::writ
 ///
 /// They are Burn's `LoraAdapter`s, so the factors of a weight `W` are the parameters `W.lora.a` and
 /// `W.lora.b`. They start as PEFT's do, and the model never forms their dense product.
+///
+/// ```no_run
+/// use burn::prelude::*;
+/// use burn_shard_llm::{Lora, Pretrained};
+///
+/// let base = Pretrained::open("HuggingFaceTB/SmolLM2-135M-Instruct")?;
+/// let mut lora = Lora::new(8);
+/// lora.targets = vec!["q_proj".into(), "v_proj".into()];
+/// let model = lora.apply(base.load(&Device::flex().autodiff())?, 0)?;
+/// // Train it here.
+/// lora.export(&model, &base, "runs/adapter")?;
+/// # Ok::<(), burn_shard_llm::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Lora {

@@ -15,6 +15,23 @@ impl Mesh {
 /// What [`Mesh::split`] takes: a tensor, or several.
 ///
 /// Implement it for a batch type of your own by splitting each field.
+///
+/// ```
+/// # use burn::prelude::*;
+/// use burn_shard::{Batch, Mesh};
+///
+/// struct Images {
+///     pixels: Tensor<4>,
+///     labels: Tensor<1, Int>,
+/// }
+///
+/// impl Batch for Images {
+///     fn split_over(self, mesh: &Mesh) -> Self {
+///         let (pixels, labels) = mesh.split((self.pixels, self.labels));
+///         Self { pixels, labels }
+///     }
+/// }
+/// ```
 pub trait Batch {
     /// Puts every tensor on the mesh, with its rows divided among the members.
     #[must_use]

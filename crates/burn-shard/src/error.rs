@@ -5,6 +5,20 @@ use burn::tensor::ExecutionError;
 use crate::Mismatches;
 
 /// What can go wrong.
+///
+/// ```
+/// # use burn::{nn::LinearConfig, prelude::*};
+/// # let mesh = burn_shard::Mesh::cpu(3)?;
+/// # let device = mesh.device().autodiff();
+/// # let mut model = mesh.shard(LinearConfig::new(8, 5).init(&device))?;
+/// use burn_shard::{Error, NamedParams};
+///
+/// match model.read_param("wieght") {
+///     Err(Error::NoMatch { nearest, .. }) => assert_eq!(nearest[0], "weight"),
+///     other => panic!("{other:?}"),
+/// }
+/// # Ok::<(), burn_shard::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -111,6 +125,23 @@ impl From<ExecutionError> for Error {
 }
 
 /// An error together with the module that the failed call took, unchanged.
+///
+/// ```
+/// # use burn::{nn::LinearConfig, prelude::*};
+/// # let mesh = burn_shard::Mesh::cpu(3)?;
+/// # let device = mesh.device().autodiff();
+/// # let mut model = mesh.shard(LinearConfig::new(8, 5).init(&device))?;
+/// use burn_shard::{AdamWConfig, Error, Gradients};
+///
+/// let grads = Gradients::of(&model, (model.weight.val().sum() * f32::NAN).backward());
+/// model = match AdamWConfig::new().init().step(1e-3, model, grads) {
+///     Ok(model) => model,
+///     // Skip the batch.
+///     Err(rejected) if matches!(rejected.error(), Error::NonFiniteGradient { .. }) => rejected.into_module(),
+///     Err(rejected) => return Err(rejected.into()),
+/// };
+/// # Ok::<(), burn_shard::Error>(())
+/// ```
 pub struct Rejected<M> {
     module: Box<M>,
     error: Box<Error>,

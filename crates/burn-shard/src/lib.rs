@@ -2,8 +2,13 @@
 //!
 //! A [`Mesh`] makes several devices act as one Burn device. Weights, gradients and optimizer state
 //! are stored in slices across its members, and a program means what it means on one device.
-//! [`NamedParams`] reads, edits, freezes and moves parameters by name, [`Perturbation`] moves them
-//! for a pass, and [`Checkpoints`] saves them. All but the mesh also work on a plain device.
+//! The rest of the crate also works on a plain device:
+//!
+//! - [`Optimizer`] updates a module, with one global clip and with [groups](GroupConfig) of parameters.
+//! - [`NamedParams`] reads, edits, freezes, resizes and moves parameters by name.
+//! - [`WeightFiles`] loads pretrained weights straight into shards.
+//! - [`Checkpoints`] saves and resumes any number of modules and optimizers.
+//! - [`Ema`] averages weights over the steps, and [`Perturbation`] moves them for a pass.
 //!
 //! ```
 //! use burn::{nn::LinearConfig, prelude::*, tensor::Distribution};

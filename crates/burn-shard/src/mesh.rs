@@ -13,6 +13,25 @@ use crate::{Error, Offload, Placement, Rejected, Report, bridge::Lease, params};
 ///
 /// Keep the mesh, or a clone, for as long as you use its [device](Mesh::device). Once the mesh and
 /// all its tensors are dropped, a new mesh with the same members may take that device over.
+///
+/// ```
+/// use burn::{nn::LinearConfig, prelude::*};
+/// use burn_shard::{Mesh, Offload, Placement};
+///
+/// let mesh = Mesh::new([Device::flex(), Device::flex(), Device::flex()])?; // or `Mesh::cpu(3)?`
+/// let mesh = mesh.with_offload(Offload::Host)?.with_memory_limit(1 << 30)?.with_hybrid_sharding()?;
+/// assert!(mesh.members().len() <= Mesh::MAX_MEMBERS);
+/// mesh.set_strict(true)?;
+/// mesh.set_stress(None)?;
+/// mesh.set_profiling(true)?;
+///
+/// let layer = mesh.shard(LinearConfig::new(8, 5).init(&mesh.device()))?;
+/// let output = layer.forward(mesh.split(Tensor::<2>::ones([7, 8], &mesh.device())));
+/// assert_eq!(mesh.placement(&output)?.to_string(), "split on dim 0 as [3, 2, 2]");
+/// mesh.place(&output, Placement::Replicated)?;
+/// println!("{}", mesh.report()?);
+/// # Ok::<(), burn_shard::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Mesh {
     link: Arc<Lease>,
@@ -35,6 +54,13 @@ impl Mesh {
     /// so call this before anything that only one process should do. If any rank is refused, every rank
     /// gets the error. A process can call it once. If a rank is silent for 30 seconds, the job ends with
     /// a message that names its host.
+    ///
+    /// ```no_run
+    /// # use burn::prelude::*;
+    /// let mesh = burn_shard::Mesh::mpi([Device::flex(), Device::flex()])?;
+    /// println!("rank 0 leads {} members", mesh.members().len());
+    /// # Ok::<(), burn_shard::Error>(())
+    /// ```
     #[cfg(feature = "mpi")]
     pub fn mpi(members: impl IntoIterator<Item = Device>) -> Result<Self, Error> {
         let own = Self::counted(members).map_err(crate::mpi::refuse)?;

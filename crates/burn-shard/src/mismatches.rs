@@ -1,7 +1,21 @@
 use std::fmt;
 
-/// The ways in which a module differs from a checkpoint or from [`WeightFiles`](crate::WeightFiles),
-/// which has an example.
+/// The ways in which a module differs from a checkpoint or from [`WeightFiles`](crate::WeightFiles).
+///
+/// ```
+/// # use burn::{nn::LinearConfig, prelude::*};
+/// # let mesh = burn_shard::Mesh::cpu(3)?;
+/// # let device = mesh.device().autodiff();
+/// # let mut model = mesh.shard(LinearConfig::new(8, 5).init(&device))?;
+/// # let run = tempfile::tempdir()?;
+/// use burn_shard::{Checkpoint, Checkpoints, Snapshot};
+///
+/// let without_bias = LinearConfig::new(8, 5).with_bias(false).init(&device);
+/// Checkpoints::new(run.path()).write(1, Snapshot::of(&without_bias)?)?;
+/// let mismatches = Checkpoint::open(run.path())?.load_partial(&mut model, None)?;
+/// assert!(!mismatches.is_empty() && mismatches.missing == ["bias"]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Mismatches {

@@ -21,7 +21,7 @@ use crate::{
 /// [untie](NamedParams::untie) them.
 ///
 /// ```
-/// use burn::{nn::LinearConfig, prelude::*};
+/// use burn::{module::ParamGroup, nn::LinearConfig, prelude::*};
 /// use burn_shard::{Mesh, NamedParams, Part};
 ///
 /// # fn main() -> Result<(), burn_shard::Error> {
@@ -29,8 +29,15 @@ use crate::{
 /// let mut layer = mesh.shard(LinearConfig::new(8, 5).init(&mesh.device().autodiff()))?;
 /// let rows = Part::of("weight").slice(0, 2..4);
 /// layer.write_param(rows.clone(), [[0.5; 5]; 2])?;
-/// layer.freeze_part(rows)?;
+/// layer.edit_param(rows.clone(), |old: Tensor<2>| old * 2.0)?;
+/// assert_eq!(layer.read_param(rows.clone())?, TensorData::from([[1.0f32; 5]; 2]));
+///
+/// layer.freeze_part(rows.clone())?;
+/// layer.freeze_where("bias", [true, false, false, false, true])?;
 /// assert_eq!(layer.param_table()?[0].frozen_elements, 10);
+/// layer.unfreeze_part(rows)?;
+/// layer.freeze_matching(ParamGroup::from_path("bias"))?;
+/// layer.unfreeze_matching(ParamGroup::all())?;
 /// # Ok(())
 /// # }
 /// ```
@@ -144,6 +151,20 @@ pub trait NamedParams: Module {
     ///
     /// A clone alone ties them too. This also declares the tie, so that freezing one of the fields with
     /// Burn's own calls freezes the weight, and is no error.
+    ///
+    /// ```
+    /// # use burn::{nn::LinearConfig, prelude::*};
+    /// # let mesh = burn_shard::Mesh::cpu(3)?;
+    /// # let device = mesh.device().autodiff();
+    /// # use burn::module::ParamGroup;
+    /// # use burn_shard::NamedParams;
+    /// let mut layers = [(); 2].map(|()| LinearConfig::new(8, 8).init(&device));
+    /// layers.tie("0.weight", "1.weight")?;
+    /// assert_eq!(layers.param_table()?[0].aliases, ["1.weight"]);
+    /// layers.untie(ParamGroup::from_path("1.weight"))?;
+    /// assert_eq!(layers.param_table()?.len(), 4);
+    /// # Ok::<(), burn_shard::Error>(())
+    /// ```
     fn tie(&mut self, source: &str, other: &str) -> Result<(), Error> {
         Params::with_notes(self)?.edit_in(self, |params| params.tie(source, other))
     }
@@ -161,6 +182,20 @@ pub trait NamedParams: Module {
     /// Unlike Burn's `to_device`, it keeps every weight trainable or frozen as it was, and tied. Ids,
     /// masks, autodiff settings and, between meshes, each [`Policy`] stay too. An optimizer's state
     /// follows at its next step.
+    ///
+    /// ```
+    /// # use burn::{nn::LinearConfig, prelude::*};
+    /// # let mesh = burn_shard::Mesh::cpu(3)?;
+    /// # let device = mesh.device().autodiff();
+    /// # let mut model = mesh.shard(LinearConfig::new(8, 5).init(&device))?;
+    /// # use burn::module::ParamGroup;
+    /// # use burn_shard::NamedParams;
+    /// let cpu = Device::flex().autodiff();
+    /// model.move_matching(ParamGroup::from_path("bias"), &cpu)?;
+    /// let output = model.on_device(&device)?.forward(Tensor::<2>::ones([4, 8], &device));
+    /// model.move_to(&cpu)?;
+    /// # Ok::<(), burn_shard::Error>(())
+    /// ```
     fn move_to(&mut self, device: &Device) -> Result<(), Error> {
         params::move_all(self, device, None)
     }
@@ -172,6 +207,8 @@ pub trait NamedParams: Module {
     }
 
     /// Sets what members keep of the weights in the group. On a plain device there is no difference.
+    ///
+    /// [`Policy`] has an example.
     fn set_policy(&mut self, group: ParamGroup, policy: Policy) -> Result<(), Error> {
         Params::edit(self, |params| params.set_policy(&group, policy))
     }
@@ -181,18 +218,35 @@ pub trait NamedParams: Module {
     ///
     /// A module with running statistics is refused. So is one with a plain float `Tensor` as a field,
     /// which Burn lets nobody cast.
+    ///
+    /// [`View`] has an example.
     fn in_precision(&self, dtype: FloatDType) -> Result<View<'_, Self>, Error> {
         View::in_precision(self, dtype, Constants::Refuse)
     }
 
     /// Like [`NamedParams::in_precision`], for a module that sees to the dtype of its plain `Tensor`
     /// fields itself.
+    ///
+    /// [`View`] has an example.
     fn weights_in_precision(&self, dtype: FloatDType) -> Result<View<'_, Self>, Error> {
         View::in_precision(self, dtype, Constants::Leave)
     }
 
     /// Burn's `quantize_weights`, with an error where that would panic: on a mesh, which holds no
     /// quantized tensors.
+    ///
+    /// ```
+    /// # use burn::{nn::LinearConfig, prelude::*};
+    /// # let mesh = burn_shard::Mesh::cpu(3)?;
+    /// # let device = mesh.device().autodiff();
+    /// # let mut model = mesh.shard(LinearConfig::new(8, 5).init(&device))?;
+    /// use burn::{module::Quantizer, tensor::quantization::{Calibration, QuantScheme}};
+    /// use burn_shard::NamedParams;
+    ///
+    /// let mut quantizer = Quantizer::new(Calibration::MinMax, QuantScheme::default());
+    /// assert!(model.try_quantize_weights(&mut quantizer).is_err());
+    /// # Ok::<(), burn_shard::Error>(())
+    /// ```
     fn try_quantize_weights(&mut self, quantizer: &mut Quantizer) -> Result<(), Error> {
         let params = Params::of_fields(self);
         for entry in params.entries.iter().filter(|e| e.role != Role::Table) {
@@ -215,6 +269,8 @@ pub trait NamedParams: Module {
 
     /// Adds deltas to parts of weights, until the result is restored or dropped. Frozen elements of
     /// a trainable weight do not move, and a wholly frozen weight is an error.
+    ///
+    /// [`Perturbed`] has an example.
     fn perturb<P: Into<Part>>(
         &mut self,
         deltas: impl IntoIterator<Item = (P, TensorData)>,

@@ -8,6 +8,12 @@ use super::file::{CHUNK_BYTES, Chunk, SpillFile};
 use crate::error::Cause;
 
 /// Where a mesh keeps the weights, gradients and optimizer state that are not on its members.
+///
+/// ```
+/// # use burn_shard_backend::Offload;
+/// // For `Mesh::with_offload`:
+/// let on_a_fast_disk = Offload::Folder("/scratch/spill".into());
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Offload {

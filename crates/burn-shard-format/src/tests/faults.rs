@@ -3,7 +3,7 @@
 use std::{fs, num::NonZero, path::Path, sync::atomic::Ordering::SeqCst};
 
 use super::{Fault, draft, saved, seed_of};
-use crate::{Checkpoint, Consolidation, Dtype, Piece, Run, disk::Disk};
+use crate::{Checkpoint, Consolidation, Draft, Dtype, Piece, Run, disk::Disk};
 
 fn names(folder: &Path) -> Vec<String> {
     let names = fs::read_dir(folder)
@@ -52,6 +52,38 @@ fn a_failure_or_a_kill_at_any_operation_leaves_a_whole_checkpoint() {
                 assert!(at > 25, "a save has only {at} operations");
                 break;
             }
+        }
+    }
+}
+
+#[test]
+fn a_kill_at_any_operation_leaves_all_parts_of_one_save() {
+    let in_parts = |seed| {
+        let mut whole = Draft::default();
+        whole.add_part("actor".into(), draft(seed));
+        whole.add_part("critic".into(), draft(seed));
+        whole
+    };
+    for at in 0.. {
+        let folder = tempfile::tempdir().unwrap();
+        let run = Run::new(folder.path());
+        run.save(1, in_parts(1.0), None).unwrap();
+        let fault = Fault {
+            at: Some(at),
+            kills: true,
+            ..Fault::default()
+        };
+        let result = run.save_on(&Disk { fault }, 1, in_parts(9.0), None);
+
+        let latest = Checkpoint::open(folder.path()).unwrap();
+        let seeds = ["actor", "critic"].map(|name| seed_of(&latest.part(name).unwrap()));
+        assert!(
+            seeds == [9.0; 2] || result.is_err() && seeds == [1.0; 2],
+            "operation {at}"
+        );
+        if result.is_ok() {
+            assert!(at > 50, "a save has only {at} operations");
+            break;
         }
     }
 }

@@ -23,6 +23,8 @@ pub(super) const MASKS: [&str; 4] = [
 ];
 
 /// A kind of row. Each row's is recognised by its fields, unless it has those of several.
+///
+/// [`Finetune`](crate::Finetune) has an example.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::VariantArray)]
 #[strum(serialize_all = "lowercase")]
 #[non_exhaustive]

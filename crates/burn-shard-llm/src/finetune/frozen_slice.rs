@@ -3,6 +3,13 @@ use std::{ops::Range, str::FromStr};
 use crate::Error;
 
 /// Some indices of one dimension of a weight, written as `NAME:DIM:START..END`.
+///
+/// ```
+/// # use burn_shard_llm::FrozenSlice;
+/// let rows = FrozenSlice::new("lm_head.weight", 0, 0..100);
+/// assert_eq!("lm_head.weight:0:0..100".parse::<FrozenSlice>()?, rows);
+/// # Ok::<(), burn_shard_llm::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FrozenSlice {
     pub(super) name: String,

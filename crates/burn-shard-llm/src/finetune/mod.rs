@@ -35,6 +35,8 @@ pub use settings::{Finetune, Method, Shard};
 use crate::{Error, Evaluation, Objective, objective::CrossEntropy};
 
 /// What a run tells its caller as it goes.
+///
+/// [`Finetune`] has an example.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Event<'a> {
@@ -69,6 +71,8 @@ pub enum Event<'a> {
 type Notify<'a> = &'a mut dyn FnMut(Event<'_>);
 
 /// How a run ended.
+///
+/// [`Finetune`] has an example.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Outcome {

@@ -10,6 +10,8 @@ use super::{
 use crate::{CausalLm, Devices, Error, data::Dataset};
 
 /// What a run will train, on what, and in how much memory. It prints as a few lines.
+///
+/// [`Finetune`] has an example.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Plan {
@@ -38,6 +40,8 @@ pub struct Plan {
 }
 
 /// Estimates for a run that offloads, in bytes and for all members together.
+///
+/// [`Finetune`] has an example.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct OffloadPlan {

@@ -5,6 +5,8 @@ use serde::{Deserialize, Serialize};
 use crate::Evaluation;
 
 /// One line of `metrics.jsonl`.
+///
+/// [`Finetune`](crate::Finetune) has an example.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct StepMetrics {
@@ -29,6 +31,8 @@ pub struct StepMetrics {
 }
 
 /// The content of `summary.json`. After a resume, its measurements are those of the last process.
+///
+/// [`Finetune`](crate::Finetune) has an example.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -58,6 +62,8 @@ pub struct Summary {
 }
 
 /// The memory of one member, in bytes of tensors.
+///
+/// [`Finetune`](crate::Finetune) has an example.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct MemberSummary {

@@ -4,6 +4,8 @@ use crate::{Error, names};
 
 /// How the learning rate falls after the warm-up. No step has a rate of zero: the warm-up starts one
 /// step above it, and the fall would reach it one step after the last.
+///
+/// [`Finetune`](crate::Finetune) has an example.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::VariantArray)]
 #[strum(serialize_all = "lowercase")]
 #[non_exhaustive]

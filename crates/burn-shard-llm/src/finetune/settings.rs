@@ -8,6 +8,41 @@ use crate::{Devices, Error, Lora, Offload, Precision, RowFormat, names};
 /// A step minimises the mean cross-entropy over all the target tokens of its rows, with AdamW and a
 /// global clip. Its result does not depend on the devices, the sharding, the micro-batch or packing,
 /// beyond rounding. Tensor names and layouts are Hugging Face's.
+///
+/// ```no_run
+/// use std::sync::atomic::AtomicBool;
+///
+/// use burn_shard_llm::{
+///     Devices, Event, Finetune, FrozenSlice, Method, Outcome, Precision, RowFormat, Schedule, Shard,
+/// };
+///
+/// let mut settings = Finetune::new("HuggingFaceTB/SmolLM2-135M-Instruct", "train.jsonl", "runs/first");
+/// settings.data_format = Some(RowFormat::Messages);
+/// settings.devices = Devices::Cpu(2);
+/// settings.shard = Shard::Full;
+/// settings.precision = Precision::Bf16;
+/// settings.schedule = Schedule::Linear;
+/// settings.perturb = Some(Method::Sam);
+/// settings.freeze_slices = vec![FrozenSlice::new("model.embed_tokens.weight", 0, 0..100)];
+/// settings.resume = true;
+///
+/// let plan = settings.plan(|_| ())?;
+/// println!("{} bytes of state a member; offloading: {:?}", plan.state_bytes, plan.offload);
+///
+/// let show = |event: Event<'_>| match event {
+///     Event::Step(metrics) => println!("step {}: loss {:?}", metrics.step, metrics.loss),
+///     Event::Warning(text) => eprintln!("{text}"),
+///     _ => {}
+/// };
+/// if let Outcome::Finished(summary) = settings.run(show)? {
+///     println!("the first member's peak was {} bytes", summary.members[0].peak_bytes);
+/// }
+///
+/// // The same run goes on, until another thread or a signal handler sets the flag.
+/// settings.epochs = Some(2);
+/// settings.run_until(&AtomicBool::new(false), show)?;
+/// # Ok::<(), burn_shard_llm::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Finetune {
@@ -110,6 +145,8 @@ pub struct Finetune {
 }
 
 /// What the members of a mesh hold in slices.
+///
+/// [`Finetune`] has an example.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::VariantArray)]
 #[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
@@ -129,6 +166,8 @@ impl FromStr for Shard {
 }
 
 /// A way to perturb a step. [`burn_shard::Perturbation`] defines the first five.
+///
+/// [`Finetune`] has an example.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::VariantArray)]
 #[strum(serialize_all = "lowercase")]
 #[non_exhaustive]

@@ -51,6 +51,23 @@ const COMPANION_FILES: [&str; 11] = [
 ];
 
 /// A model's folder, whose config and tensor headers have been checked against each other.
+///
+/// ```no_run
+/// use burn_shard::Mesh;
+/// use burn_shard_llm::Pretrained;
+///
+/// let id = "HuggingFaceTB/SmolLM2-135M-Instruct";
+/// let base = Pretrained::open(id)?; // or `Pretrained::open_revision(id, "main")?`
+/// println!("{} parameters in {}, at {:?}", base.parameters(), base.folder().display(), base.commit());
+///
+/// let base = base.with_added_tokens(["<tool>"])?;
+/// assert_eq!(base.tokenize("<tool>")?, [49152]);
+/// let mesh = Mesh::cpu(2)?;
+/// let model = base.load(&mesh.device().autodiff())?;
+/// // Train it here.
+/// base.export(&model, "runs/tools")?;
+/// # Ok::<(), burn_shard_llm::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Pretrained {
     /// The hub id, or the folder's absolute path.

@@ -3,6 +3,24 @@ use burn::tensor::TensorData;
 /// What [`Checkpoint::consolidate`](crate::Checkpoint::consolidate) is to write, where that is not
 /// simply every parameter under each of its names. It is saved with the checkpoint, so that a folder
 /// for another framework can be made later without the model's code.
+///
+/// ```
+/// # use burn::{nn::LinearConfig, prelude::*};
+/// # let mesh = burn_shard::Mesh::cpu(3)?;
+/// # let device = mesh.device().autodiff();
+/// # let mut model = mesh.shard(LinearConfig::new(8, 5).init(&device))?;
+/// use burn::module::Lora;
+/// use burn_shard::{Export, Snapshot};
+///
+/// let model = model.apply_lora(Lora::new(2, 4.0));
+/// let mut export = Export::new();
+/// export.add_merged("fc.kernel", "weight", 4.0 / 2.0);
+/// export.add_param("fc.offset", "bias");
+/// export.add_constant("temperature", TensorData::from([0.07f32]));
+/// export.add_file("README.md", b"One layer.".to_vec());
+/// let snapshot = Snapshot::of(&model)?.with_export(export)?;
+/// # Ok::<(), burn_shard::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Export {
     pub(super) tensors: Vec<(String, Source)>,

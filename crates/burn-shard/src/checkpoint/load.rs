@@ -25,6 +25,31 @@ use crate::{
 /// A load checks every name, shape and byte first, so one that fails leaves the module and the
 /// optimizer as they were. Then it brings in one tensor at a time, and a lazy module is never
 /// initialised. The module keeps its own ids, devices and policies.
+///
+/// ```
+/// # use burn::{nn::LinearConfig, prelude::*};
+/// # let mesh = burn_shard::Mesh::cpu(3)?;
+/// # let device = mesh.device().autodiff();
+/// # let mut model = mesh.shard(LinearConfig::new(8, 5).init(&device))?;
+/// # let run = tempfile::tempdir()?;
+/// use burn_shard::{AdamWConfig, Checkpoint, Consolidation, FrozenSet};
+/// # let mut optimizer = AdamWConfig::new().init();
+/// # let snapshot = burn_shard::Snapshot::of(&model)?.with_optimizer(&optimizer)?.with_state(&1250)?;
+/// # burn_shard::Checkpoints::new(run.path()).write(100, snapshot)?;
+///
+/// let checkpoint = Checkpoint::open(run.path())?.with_frozen_set(FrozenSet::AsSaved);
+/// checkpoint.verify()?;
+/// println!("step {} in {}, with {} parts", checkpoint.step(), checkpoint.folder().display(), checkpoint.parts().count());
+///
+/// checkpoint.load(&mut model, &mut optimizer)?;
+/// let rows_seen: usize = checkpoint.state()?;
+/// // Or only the weights, or only those that fit:
+/// checkpoint.load_weights(&mut model)?;
+/// assert!(checkpoint.load_partial(&mut model, None)?.is_empty());
+///
+/// checkpoint.consolidate(run.path().join("fp32"), Consolidation::new())?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Checkpoint {
     files: burn_shard_format::Checkpoint,
@@ -32,7 +57,7 @@ pub struct Checkpoint {
     is_verified: bool,
 }
 
-/// What is frozen after a load.
+/// What is frozen after a load. [`Checkpoint`] has an example.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum FrozenSet {

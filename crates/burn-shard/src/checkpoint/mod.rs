@@ -33,7 +33,7 @@ use crate::{Error, Optimizer};
 ///
 /// ```
 /// use burn::nn::LinearConfig;
-/// use burn_shard::{AdamWConfig, Checkpoint, Checkpoints, Mesh};
+/// use burn_shard::{AdamWConfig, Checkpoints, Mesh, Snapshot};
 ///
 /// # fn main() -> Result<(), burn_shard::Error> {
 /// # let temporary = tempfile::tempdir().unwrap();
@@ -41,10 +41,15 @@ use crate::{Error, Optimizer};
 /// let (four, three) = (Mesh::cpu(4)?, Mesh::cpu(3)?);
 /// let model = four.shard(LinearConfig::new(9, 5).init(&four.device().autodiff()))?;
 /// let mut optimizer = AdamWConfig::new().init();
-/// Checkpoints::new(run).with_keep(2).save(100, &model, &optimizer)?;
+/// let checkpoints = Checkpoints::new(run).with_keep(2);
+/// checkpoints.save(100, &model, &optimizer)?;
+/// checkpoints.write(200, Snapshot::of(&model)?.with_optimizer(&optimizer)?.with_state(&1250)?)?;
+/// assert_eq!(checkpoints.steps()?, [100, 200]);
 ///
 /// let mut model = LinearConfig::new(9, 5).init(&three.device().autodiff());
-/// Checkpoint::open(run)?.load(&mut model, &mut optimizer)?;
+/// if let Some(checkpoint) = checkpoints.latest_intact(|fault| eprintln!("{fault}"))? {
+///     checkpoint.load(&mut model, &mut optimizer)?;
+/// }
 /// # Ok(())
 /// # }
 /// ```
@@ -95,6 +100,8 @@ impl Checkpoints {
     }
 
     /// Writes on another thread while training goes on. The snapshot does not see later steps.
+    ///
+    /// [`Saving`] has an example.
     pub fn write_in_background(&self, step: u64, snapshot: Snapshot) -> Saving {
         let checkpoints = self.clone();
         Saving(Some(thread::spawn(move || {
@@ -129,6 +136,22 @@ impl Checkpoints {
 }
 
 /// A save that is under way. Dropping it waits too, and prints any error to standard error.
+///
+/// ```
+/// # use burn::{nn::LinearConfig, prelude::*};
+/// # let mesh = burn_shard::Mesh::cpu(3)?;
+/// # let device = mesh.device().autodiff();
+/// # let mut model = mesh.shard(LinearConfig::new(8, 5).init(&device))?;
+/// # let run = tempfile::tempdir()?;
+/// use burn_shard::{Checkpoints, Snapshot};
+///
+/// let saving = Checkpoints::new(run.path()).write_in_background(100, Snapshot::of(&model)?);
+/// if !saving.is_finished() {
+///     // Take the next step meanwhile.
+/// }
+/// println!("saved {}", saving.wait()?.display());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Debug)]
 #[must_use = "`wait` says whether the checkpoint was written"]
 pub struct Saving(Option<JoinHandle<Result<PathBuf, Error>>>);

@@ -28,6 +28,8 @@ impl Snapshot {
 impl Checkpoint {
     /// Sets a scheduler to the position that [`Snapshot::with_scheduler`] saved. It keeps its own
     /// settings. One of another kind, which Burn would leave as it is, is an error.
+    ///
+    /// [`Snapshot`] has an example.
     pub fn load_scheduler(&self, scheduler: &mut ModuleLrScheduler) -> Result<(), Error> {
         let Some(saved) = &self.manifest().scheduler else {
             return Err(self.lacks("scheduler"));

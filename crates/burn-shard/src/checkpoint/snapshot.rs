@@ -242,6 +242,8 @@ impl Snapshot {
     }
 
     /// Sets what consolidation writes. It is an error if that would leave a parameter out.
+    ///
+    /// [`Export`] has an example.
     pub fn with_export(mut self, export: Export) -> Result<Self, Error> {
         if self.draft.manifest.export.is_some() {
             return Err(Error::InvalidArgument(

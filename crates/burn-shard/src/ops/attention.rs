@@ -8,6 +8,8 @@ use crate::tensor::run;
 ///
 /// All are `[rows, tokens, heads, width]`. `k` and `v` may have fewer heads, each of which serves a
 /// group of consecutive query heads, and more tokens, of which the queries are then the last.
+///
+/// The [module](crate::ops) has an example.
 pub fn causal_attention(q: Tensor<4>, k: Tensor<4>, v: Tensor<4>, scale: f64) -> Tensor<4> {
     let causal = options([&q, &k, &v], scale, None);
     with_backward(

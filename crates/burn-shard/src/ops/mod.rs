@@ -3,6 +3,27 @@
 //! Each has a backward pass of its own that keeps only the op's inputs, and computes in at least
 //! `f32` whatever their dtype. Like Burn's own ops, they panic if the shapes, the dtypes or the
 //! devices of their inputs do not fit.
+//!
+//! This is a tiny language model of one block:
+//!
+//! ```
+//! use burn::{prelude::*, tensor::Distribution};
+//! use burn_shard::ops;
+//!
+//! let device = Device::flex().autodiff();
+//! let weight = |rows| Tensor::<2>::random([rows, 8], Distribution::Default, &device).require_grad();
+//! let (table, ids) = (weight(100), Tensor::from_ints([[5, 17, 42]], &device));
+//!
+//! let x = ops::rms_norm(ops::embedding(table.clone(), ids), Tensor::ones([8], &device), 1e-6);
+//! let [q, k, v] = [(); 3].map(|()| ops::project(x.clone().flatten(0, 1), weight(8)).reshape([1, 3, 2, 4]));
+//! let angles = Tensor::<2>::from_floats([[0.0, 0.0], [1.0, 0.01], [2.0, 0.02]], &device);
+//! let [q, k] = [q, k].map(|x| ops::rotary(x, angles.clone().cos(), angles.clone().sin()));
+//! let x = ops::causal_attention(q, k, v, 0.5).reshape([3, 8]);
+//! let x = ops::swiglu(ops::project(x.clone(), weight(8)), ops::project(x, weight(8)));
+//!
+//! let losses = ops::linear_cross_entropy(x, table.clone(), Tensor::from_ints([17, 42, -100], &device));
+//! assert!(table.grad(&losses.sum().backward()).is_some());
+//! ```
 
 pub(crate) mod attention;
 mod recompute;
@@ -23,6 +44,8 @@ use crate::{
 
 /// `x × weightᵀ`, for a weight that is kept as `[out, in]`. Unlike with `matmul` and `transpose`, the
 /// weight's gradient comes out in the weight's own layout.
+///
+/// The [module](crate::ops) has an example.
 pub fn project(x: Tensor<2>, weight: Tensor<2>) -> Tensor<2> {
     if !can_attach(&x.device()) {
         return x.matmul(weight.transpose());
@@ -42,6 +65,8 @@ pub fn project(x: Tensor<2>, weight: Tensor<2>) -> Tensor<2> {
 
 /// Burn's `embedding`, whose gradient is added up in at least `f32` on a plain device too. On a mesh,
 /// Burn's own does that.
+///
+/// The [module](crate::ops) has an example.
 pub fn embedding(table: Tensor<2>, ids: Tensor<2, Int>) -> Tensor<3> {
     let (device, dtype) = (table.device(), table.dtype());
     if dtype.size() >= 4 || !table.is_tracked() || site::is_mesh(&device) {
@@ -51,6 +76,8 @@ pub fn embedding(table: Tensor<2>, ids: Tensor<2, Int>) -> Tensor<3> {
 }
 
 /// `x` over its root mean square along the last dimension, times `weight`.
+///
+/// The [module](crate::ops) has an example.
 pub fn rms_norm<const D: usize>(x: Tensor<D>, weight: Tensor<1>, epsilon: f64) -> Tensor<D> {
     assert_eq!(
         [x.dims()[D - 1]],
@@ -67,6 +94,8 @@ pub fn rms_norm<const D: usize>(x: Tensor<D>, weight: Tensor<1>, epsilon: f64) -
 }
 
 /// `silu(gate) × up`.
+///
+/// The [module](crate::ops) has an example.
 pub fn swiglu<const D: usize>(gate: Tensor<D>, up: Tensor<D>) -> Tensor<D> {
     assert_eq!(
         (gate.dims(), gate.dtype()),
@@ -84,6 +113,8 @@ pub fn swiglu<const D: usize>(gate: Tensor<D>, up: Tensor<D>) -> Tensor<D> {
 /// Rotary position embedding of `[rows, tokens, heads, width]`. Element `i` of a head turns with
 /// element `i + width / 2`, as in Hugging Face's Llama. The tables are `[tokens, width / 2]`, get no
 /// gradient, and may be `f32` when `x` is not.
+///
+/// The [module](crate::ops) has an example.
 pub fn rotary(x: Tensor<4>, cos: Tensor<2>, sin: Tensor<2>) -> Tensor<4> {
     let [_, tokens, _, width] = x.dims();
     assert!(
@@ -119,6 +150,8 @@ pub fn rotary(x: Tensor<4>, cos: Tensor<2>, sin: Tensor<2>) -> Tensor<4> {
 /// `weight` is `[classes, width]`, like an embedding, with at most 2²⁴ classes. The logits exist only
 /// a tile at a time, and on a mesh a weight that is larger than the batch is not gathered. A negative
 /// target is ignored: its loss is 0. One that is too large gives NaN.
+///
+/// The [module](crate::ops) has an example.
 pub fn linear_cross_entropy(
     hidden: Tensor<2>,
     weight: Tensor<2>,

@@ -18,6 +18,15 @@ use crate::{
 /// draws, and does not update running statistics again. On a plain device that takes reseeding it.
 /// A block that is not all on the input's device is simply run.
 ///
+/// ```
+/// # use burn::{nn::LinearConfig, prelude::*};
+/// # let device = Device::flex().autodiff();
+/// let block = LinearConfig::new(8, 8).init(&device);
+/// let input = Tensor::<2>::ones([4, 8], &device);
+/// let output = burn_shard::ops::recompute(&block, input, |block, x| block.forward(x).tanh());
+/// assert!(block.weight.grad(&output.sum().backward()).is_some());
+/// ```
+///
 /// # Panics
 ///
 /// If `forward` uses a tensor that needs a gradient and is not the block's or the input.

@@ -3,6 +3,15 @@ use burn_shard_kernels::AdamWStep;
 use crate::{Error, error::require};
 
 /// AdamW (Loshchilov and Hutter, 2019) as one fused kernel per weight, with PyTorch's arithmetic.
+///
+/// ```
+/// let optimizer = burn_shard::AdamWConfig::new()
+///     .with_beta_1(0.9)
+///     .with_beta_2(0.95)
+///     .with_epsilon(1e-8)
+///     .with_weight_decay(0.1)
+///     .init();
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AdamWConfig {
     beta_1: f64,

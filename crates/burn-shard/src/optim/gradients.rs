@@ -17,6 +17,29 @@ use crate::{
 ///
 /// Unlike Burn's `GradientsParams`, which keeps the gradient of only one field of a tied weight
 /// once those fields are separate tensors, this adds them up.
+///
+/// ```
+/// # use burn::{nn::LinearConfig, prelude::*};
+/// # let mesh = burn_shard::Mesh::cpu(3)?;
+/// # let device = mesh.device().autodiff();
+/// # let mut model = mesh.shard(LinearConfig::new(8, 5).init(&device))?;
+/// use burn_shard::Gradients;
+///
+/// let loss = || model.forward(Tensor::<2>::ones([1, 8], &device)).sum();
+/// let mut grads = Gradients::new();
+/// let first = loss();
+/// grads.accumulate(&model, first.backward());
+/// grads.add_loss(first);
+/// grads.merge(Gradients::of(&model, loss().backward()));
+/// assert_eq!(grads.read(&model, "bias")?, TensorData::from([2.0f32; 5]));
+/// grads.write(&model, "bias", [0.0; 5])?;
+/// assert!(grads.get::<2>(model.weight.id).is_some());
+///
+/// // To Burn's own type, and back.
+/// let for_burn = grads.into_params(&model)?;
+/// let grads = Gradients::from_params(&model, for_burn)?;
+/// # Ok::<(), burn_shard::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Gradients {
     pub(super) sums: HashMap<ParamId, AnyTensor>,

@@ -33,6 +33,33 @@ use crate::{
 /// Its state follows the weights' slices and their moves. It is kept by name, so two modules that
 /// have a name in common need an optimizer each. A tied weight counts once in the norm and gets one
 /// update. Make one with [`AdamWConfig::init`], or from one of Burn's with [`Optimizer::new`].
+///
+/// ```
+/// # use burn::{nn::LinearConfig, prelude::*};
+/// # let mesh = burn_shard::Mesh::cpu(3)?;
+/// # let device = mesh.device().autodiff();
+/// # let mut model = mesh.shard(LinearConfig::new(8, 5).init(&device))?;
+/// use burn::optim::AdamConfig;
+/// use burn_shard::{Gradients, Optimizer};
+///
+/// let mut optimizer = Optimizer::new(AdamConfig::new().build()).with_clip(1.0);
+/// let loss = model.forward(Tensor::<2>::ones([4, 8], &device)).mean();
+/// let mut grads = Gradients::of(&model, loss.backward());
+/// grads.add_loss(loss);
+/// model = optimizer.step(1e-3, model, grads)?;
+/// println!("loss {:?}, norm {:?}", optimizer.loss(), optimizer.grad_norm());
+///
+/// // Halve the state of the bias.
+/// for key in optimizer.state_keys(&model, "bias")? {
+///     let halved: Vec<f32> = optimizer.read_state(&model, "bias", &key)?.iter::<f32>().map(|x| x / 2.0).collect();
+///     optimizer.write_state(&model, "bias", &key, halved.as_slice())?;
+/// }
+///
+/// // Go on with a model that is built anew.
+/// model = mesh.shard(LinearConfig::new(8, 5).init(&device))?;
+/// optimizer.hand_over();
+/// # Ok::<(), burn_shard::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Optimizer {
     /// That of the weights in no group.
@@ -82,8 +109,8 @@ impl Optimizer {
         self
     }
 
-    /// Trains a group of weights with [settings of its own](GroupConfig). The clip still takes one norm
-    /// over all groups, and one checkpoint holds the state of all.
+    /// Trains a group of weights with settings of its own: [`GroupConfig`] has an example. The clip
+    /// still takes one norm over all groups, and one checkpoint holds the state of all.
     ///
     /// A step fails if the group matches no weight, or one that another group has too. A tied weight
     /// is in a group if any of its names is.
@@ -93,7 +120,8 @@ impl Optimizer {
         self
     }
 
-    /// Checks the settings and the groups against a module, as a step does first.
+    /// Checks the settings and the groups against a module, as a step does first. [`GroupConfig`] has an
+    /// example.
     pub fn check<M: Module>(&self, module: &M) -> Result<(), Error> {
         self.settings(&Params::of(module)?).map(drop)
     }
@@ -188,8 +216,8 @@ impl Optimizer {
         Ok(())
     }
 
-    /// Makes a weight's state follow [`resize_param`](crate::NamedParams::resize_param). The elements
-    /// that remain keep their moments, and new ones start at zero.
+    /// Makes a weight's state follow [`resize_param`](crate::NamedParams::resize_param), which has an
+    /// example. The elements that remain keep their moments, and new ones start at zero.
     pub fn resize_state<M: Module>(&mut self, module: &M, name: &str) -> Result<(), Error> {
         let params = Params::of(module)?;
         let entry = &params.entries[params.find(name)?];

@@ -9,10 +9,34 @@ use super::{Entry, Params, Role};
 use crate::{Error, Placement, tensor::site};
 
 /// A module's weights and buffers, in its order. It prints as a table, and dereferences to a slice.
+///
+/// ```
+/// # use burn::{nn::LinearConfig, prelude::*};
+/// # let mesh = burn_shard::Mesh::cpu(3)?;
+/// # let device = mesh.device().autodiff();
+/// # let mut model = mesh.shard(LinearConfig::new(8, 5).init(&device))?;
+/// # use burn_shard::NamedParams;
+/// let table = model.param_table()?;
+/// println!("{table}");
+/// assert_eq!(table.get("bias").unwrap().shape, [5]);
+/// # Ok::<(), burn_shard::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 pub struct ParamTable(Vec<ParamInfo>);
 
 /// A weight or a buffer. Fields that are tied have one row between them.
+///
+/// ```
+/// # use burn::{nn::LinearConfig, prelude::*};
+/// # let mesh = burn_shard::Mesh::cpu(3)?;
+/// # let device = mesh.device().autodiff();
+/// # let mut model = mesh.shard(LinearConfig::new(8, 5).init(&device))?;
+/// # use burn_shard::NamedParams;
+/// let table = model.param_table()?;
+/// assert_eq!((table[0].elements(), table[0].trainable_elements()), (40, 40));
+/// assert_eq!(table[0].member_bytes, [60, 60, 40]);
+/// # Ok::<(), burn_shard::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ParamInfo {

@@ -19,6 +19,21 @@ use crate::{
 /// module's own type, and its gradients are those of the module that it borrows.
 ///
 /// It holds no converted copy, and it ends before that module can change, so it is never stale.
+///
+/// ```
+/// # use burn::{nn::LinearConfig, prelude::*};
+/// # let mesh = burn_shard::Mesh::cpu(3)?;
+/// # let device = mesh.device().autodiff();
+/// # let mut model = mesh.shard(LinearConfig::new(8, 5).init(&device))?;
+/// use burn::tensor::{DType, FloatDType};
+/// use burn_shard::NamedParams;
+///
+/// let x = Tensor::<2>::ones([4, 8], (&device, DType::BF16));
+/// assert_eq!(model.in_precision(FloatDType::BF16)?.forward(x.clone()).dtype(), DType::BF16);
+/// assert_eq!(model.weights_in_precision(FloatDType::BF16)?.forward(x).dtype(), DType::BF16);
+/// assert_eq!(model.weight.dtype(), DType::F32);
+/// # Ok::<(), burn_shard::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct View<'a, M> {
     module: M,

@@ -12,6 +12,20 @@ use crate::{Error, Gradients, download, error::require, params::RunningStates, u
 /// Each row's offset starts at random, and between passes takes a step of length `alpha` along its
 /// own gradient and is shrunk to a length of at most `eps`. Rows do not depend on one another, so a
 /// batch can be taken in parts.
+///
+/// ```
+/// # use burn::{nn::LinearConfig, prelude::*};
+/// # let mesh = burn_shard::Mesh::cpu(3)?;
+/// # let device = mesh.device().autodiff();
+/// # let mut model = mesh.shard(LinearConfig::new(8, 5).init(&device))?;
+/// let freelb = burn_shard::FreeLb::new().with_steps(2).with_alpha(0.1).with_init(0.05).with_eps(0.5);
+/// freelb.check()?;
+/// let embedded = Tensor::<3>::ones([2, 3, 8], &device);
+/// let is_token = Tensor::from_data([[true, true, true], [true, true, false]], &device);
+/// let loss = |offset| model.forward(embedded.clone() + offset).square().mean();
+/// let grads = freelb.gradients(&model, is_token, 8, 42, loss)?;
+/// # Ok::<(), burn_shard::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct FreeLb {
     steps: usize,

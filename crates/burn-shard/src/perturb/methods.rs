@@ -27,6 +27,34 @@ const FLOOR: f64 = 0.01;
 /// `T` is `abs(w) + 0.01` with two or more dimensions, and otherwise 1. Norms span all members,
 /// count a tied weight once and leave frozen elements out. A norm that is zero or not finite skips
 /// its move.
+///
+/// ```
+/// # use burn::{nn::LinearConfig, prelude::*};
+/// # let mesh = burn_shard::Mesh::cpu(3)?;
+/// # let device = mesh.device().autodiff();
+/// # let mut model = mesh.shard(LinearConfig::new(8, 5).init(&device))?;
+/// use burn::{module::ParamGroup, nn::Linear};
+/// use burn_shard::{Gradients, Perturbation};
+///
+/// let x = Tensor::<2>::ones([4, 8], &device);
+/// let pass = |model: &Linear| Gradients::of(model, model.forward(x.clone()).square().mean().backward());
+/// let weight = || ParamGroup::from_path("weight");
+/// for method in [
+///     Perturbation::fgm(weight()).with_eps(0.1),
+///     Perturbation::pgd(weight()).with_steps(2).with_alpha(0.1),
+///     Perturbation::awp(),
+///     Perturbation::sam().with_params(weight()),
+///     Perturbation::asam(),
+/// ] {
+///     method.check(&model)?;
+///     let for_the_optimizer = method.gradients(&mut model, pass)?;
+/// }
+///
+/// // The same as SAM's passes, by hand.
+/// let clean = pass(&model);
+/// let for_the_optimizer = pass(&*Perturbation::sam().perturb(&mut model, &clean)?);
+/// # Ok::<(), burn_shard::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Perturbation {
     method: Method,

@@ -21,6 +21,27 @@ use crate::{
 /// `w - lr (c z + decay w)`. `z` is a function of the seed, the step, the weight's name and the
 /// element's index, so it is the same on any device. It is added each time that a weight is used:
 /// there is no second copy of the weights, and nothing to undo.
+///
+/// ```
+/// # use burn::{nn::LinearConfig, prelude::*};
+/// # let mesh = burn_shard::Mesh::cpu(3)?;
+/// # let device = mesh.device().autodiff();
+/// # let mut model = mesh.shard(LinearConfig::new(8, 5).init(&device))?;
+/// use burn::{module::ParamGroup, nn::Linear};
+/// use burn_shard::{GroupConfig, Mezo};
+///
+/// let mezo = Mezo::new(42)
+///     .with_eps(1e-2)
+///     .with_weight_decay(0.1)
+///     .with_params(ParamGroup::all())
+///     .with_group(ParamGroup::from_path("bias"), GroupConfig::new().with_lr_scale(10.0));
+/// mezo.check(&model)?;
+/// let x = Tensor::<2>::ones([4, 8], &mesh.device());
+/// let loss = |model: &Linear| model.forward(x.clone()).square().mean();
+/// let measured = mezo.step(1, 1e-3, &mut model, loss)?;
+/// println!("a slope of {} along {}", measured.slope, mezo.direction(1, &model, "bias")?);
+/// # Ok::<(), burn_shard::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Mezo {
     seed: u64,
@@ -30,7 +51,7 @@ pub struct Mezo {
     groups: Groups,
 }
 
-/// What a step of [`Mezo`] measured.
+/// What a step measured. [`Mezo`] has an example.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct MezoStep {

@@ -25,6 +25,21 @@ use crate::{
 /// and [`Gradients::of`](crate::Gradients::of), but is no `Module`, so it cannot be stepped or saved.
 ///
 /// The clean weights are never written to, so restoring is bit-exact. Dropping it restores too.
+///
+/// ```
+/// # use burn::{nn::LinearConfig, prelude::*};
+/// # let mesh = burn_shard::Mesh::cpu(3)?;
+/// # let device = mesh.device().autodiff();
+/// # let mut model = mesh.shard(LinearConfig::new(8, 5).init(&device))?;
+/// use burn_shard::NamedParams;
+///
+/// let clean = model.read_param("bias")?;
+/// let perturbed = model.perturb([("bias", TensorData::from([0.5f32; 5]))])?;
+/// let output = perturbed.forward(Tensor::<2>::ones([4, 8], &device));
+/// perturbed.restore();
+/// assert_eq!(model.read_param("bias")?, clean);
+/// # Ok::<(), burn_shard::Error>(())
+/// ```
 #[derive(Debug)]
 #[must_use = "dropping it restores the module at once"]
 pub struct Perturbed<'a, M: Module> {
