@@ -10,9 +10,15 @@ use std::{
     time::Duration,
 };
 
-use burn::{module::Param, prelude::*};
+use burn::{
+    module::Param,
+    nn::Initializer,
+    prelude::*,
+    store::{BurnpackStore, ModuleSnapshot, SafetensorsStore},
+};
 use burn_shard::{
-    Checkpoint, Checkpoints, Consolidation, Mesh, NamedParams, Snapshot, download, upload,
+    Checkpoint, Checkpoints, Consolidation, Mesh, NamedParams, Offload, Snapshot, WeightFiles,
+    download, upload,
 };
 
 fn alone() -> MutexGuard<'static, ()> {
@@ -160,4 +166,38 @@ fn a_weight_of_more_than_a_gibibyte_is_moved_saved_consolidated_and_loaded() {
         marks.map(|index| data.as_slice::<f32>().unwrap()[index]),
         [1.0, 2.0, 4.0]
     );
+}
+
+/// The mesh keeps its shards on the disk, so all that the process gains is what the load itself holds.
+#[test]
+fn loading_weights_never_holds_the_model_on_the_host() {
+    const MODEL_KIB: u64 = 512 * 1024;
+    let _alone = alone();
+    // They share one tensor, or the allocator would keep memory in which a load could hide.
+    let ones = Tensor::<2>::ones([512, 512], &Device::flex());
+    let saved = Vec::from_iter((0..512).map(|_| Param::from_tensor(ones.clone())));
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let paths = ["model.bpk", "model.safetensors"].map(|name| folder.path().join(name));
+    saved
+        .save_into(&mut BurnpackStore::from_file(&paths[0]))
+        .unwrap();
+    saved
+        .save_into(&mut SafetensorsStore::from_file(&paths[1]))
+        .unwrap();
+
+    for path in paths {
+        let offload = Offload::Folder(folder.path().into());
+        let mesh = Mesh::cpu(3).unwrap().with_offload(offload).unwrap();
+        let lazy = |_| Initializer::Zeros.init([512, 512], &mesh.device());
+        let mut model: Vec<Param<Tensor<2>>> = (0..512).map(lazy).collect();
+        fs::write("/proc/self/clear_refs", "5").unwrap();
+        let before = peak_resident_kib();
+        WeightFiles::open(&path).unwrap().load(&mut model).unwrap();
+        let grown = peak_resident_kib() - before;
+        assert!(
+            grown < MODEL_KIB / 4,
+            "{path:?}: {before} KiB grew by {grown}"
+        );
+        assert_eq!(model[511].val().mean().into_scalar::<f32>(), 1.0);
+    }
 }

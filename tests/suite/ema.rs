@@ -1,6 +1,13 @@
 //! The moving average, against its definition on the host.
 
-use burn::{module::Param, prelude::*, tensor::DType};
+use burn::{
+    module::{Lora, Param, QLora, Quantizer},
+    prelude::*,
+    tensor::{
+        DType,
+        quantization::{Calibration, QuantScheme},
+    },
+};
 use burn_shard::{Ema, Fill, NamedParams, Part, Policy};
 
 use crate::support::*;
@@ -115,4 +122,25 @@ fn an_average_may_live_on_another_device_and_refuses_another_module() {
         "`output.bias`: the module and its average",
     );
     assert_eq!(weights(ema.module()), before);
+}
+
+#[test]
+fn adapters_are_averaged_over_a_base_that_may_be_quantized() {
+    let (mesh, plain) = (Site::mesh(3, Policy::Stored), Site::plain());
+    let quantizer = Quantizer::new(Calibration::MinMax, QuantScheme::default());
+    let quantized = plain
+        .mlp()
+        .apply_qlora(QLora::new(Lora::new(2, 4.0), quantizer));
+    for (model, site) in [
+        (mesh.mlp().apply_lora(Lora::new(2, 4.0)), &mesh),
+        (quantized, &plain),
+    ] {
+        let loss = |model: &Mlp| model.loss(site.batch(9).without_autodiff()).into_data();
+        let (mut ema, start) = (Ema::new(&model).unwrap(), loss(&model.valid()));
+        let model = site.train(model, &mut adamw(), 0..2);
+        assert_eq!(loss(ema.module()), start);
+        ema.update(0.0, &model).unwrap();
+        assert!(difference(&loss(ema.module()), &start, 1e-4).is_some());
+        assert_close(&loss(ema.module()), &loss(&model.valid()), 1e-6, "the loss");
+    }
 }

@@ -12,7 +12,10 @@ use burn::{
     prelude::*,
     tensor::{Distribution, module::embedding},
 };
-use burn_shard::{AdamWConfig, Gradients, Mesh, NamedParams, Part, download};
+use burn_shard::{
+    AdamWConfig, Checkpoint, Checkpoints, Ema, Fill, Gradients, Mesh, NamedParams, Part, Snapshot,
+    download,
+};
 
 use crate::{conformance, support::*};
 
@@ -67,7 +70,7 @@ fn a_bad_id_fails_its_op_and_the_mesh_goes_on(mesh: &Mesh) {
     assert!(error.to_string().contains(cause), "{error}");
 }
 
-/// The weights after edits by name and two steps on random rows.
+/// The weights and their average after edits by name, two steps on random rows, and a save and a load.
 fn edited_and_trained(mesh: &Mesh) -> Named {
     let device = mesh.device().autodiff();
     device.seed(3);
@@ -81,12 +84,40 @@ fn edited_and_trained(mesh: &Mesh) -> Named {
     model.freeze_matching(bias).unwrap();
 
     let mut optimizer = AdamWConfig::new().with_weight_decay(0.1).init();
+    let mut ema = Ema::new(&model).unwrap();
+    // Only rank 0 knows of this.
+    mesh.set_profiling(true).unwrap();
     for _ in 0..2 {
         let batch = mesh.split(Tensor::<2>::random([9, 11], Distribution::Default, &device));
         let grads = Gradients::of(&model, model.forward(batch).square().mean().backward());
         model = optimizer.step(0.1, model, grads).unwrap();
+        ema.update(0.5, &model).unwrap();
     }
+    assert!(
+        !mesh
+            .report()
+            .unwrap()
+            .profile
+            .unwrap()
+            .collectives
+            .is_zero()
+    );
+    mesh.set_profiling(false).unwrap();
     let frozen = model.read_param(rows).unwrap();
     assert_eq!(frozen, TensorData::from([[0.5f32; 7]; 6]));
-    weights(&model)
+    model.resize_param("weight", 0, 13, Fill::Mean).unwrap();
+
+    let folder = tempfile::tempdir().unwrap();
+    let snapshot = Snapshot::of(&model)
+        .unwrap()
+        .with_part("ema", Snapshot::of(ema.module()).unwrap());
+    let saved = Checkpoints::new(folder.path()).write(2, snapshot.unwrap());
+    let part = Checkpoint::open(saved.unwrap())
+        .unwrap()
+        .part("ema")
+        .unwrap();
+    let mut average = LinearConfig::new(11, 7).init(&device);
+    part.load_weights(&mut average).unwrap();
+    assert_eq!(weights(&average), weights(ema.module()));
+    weights(&(model, average))
 }
