@@ -83,6 +83,16 @@
 //!         };
 //!         model.norm.forward(pass.blocks(&model.layers, embedded, block))
 //!     }
+//!
+//!     // The rest is optional.
+//!
+//!     fn has_class(_model_type: &str, class: &str) -> bool {
+//!         class == "TinyChatModel"
+//!     }
+//!
+//!     fn ignores(tensor: &str) -> bool {
+//!         tensor.ends_with(".causal_mask")
+//!     }
 //! }
 //!
 //! family::register::<TinyConfig>()?;
