@@ -113,7 +113,7 @@ impl fmt::Display for Profile {
         let total = self.total().max(Duration::from_nanos(1));
         let mut line = |name: &str, time: Duration| {
             let (millis, share) = (1e3 * time.as_secs_f64(), time.div_duration_f64(total));
-            writeln!(f, "{name:<26}{millis:>10.1} ms{:>7.1}%", 100.0 * share)
+            writeln!(f, "{name:<30}{millis:>10.1} ms{:>7.1}%", 100.0 * share)
         };
         line("time", total)?;
         line("  compute", self.compute)?;
@@ -134,7 +134,7 @@ impl fmt::Display for Profile {
             ("  buffers", memory.buffers),
         ];
         let lines =
-            roles.map(|(name, bytes)| format!("{name:<26}{:>13}", ByteSize(bytes).to_string()));
+            roles.map(|(name, bytes)| format!("{name:<30}{:>13}", ByteSize(bytes).to_string()));
         f.write_str(&lines.join("\n"))
     }
 }

@@ -29,7 +29,10 @@ impl Trace {
         let file = File::create(path).map_err(|error| format!("{}: {error}", path.display()))?;
         let (sender, chunks) = mpsc::channel();
         let builder = ChromeLayerBuilder::new().writer(InMemory(sender));
-        let (chrome, guard) = builder.name_fn(Box::new(name)).build();
+        let (chrome, guard) = builder
+            .name_fn(Box::new(name))
+            .include_locations(false)
+            .build();
         let subscriber = tracing_subscriber::registry()
             // It formats each span's fields, from which `name` takes the op.
             .with(fmt::layer().with_ansi(false).with_writer(io::sink))
