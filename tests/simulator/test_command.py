@@ -97,9 +97,10 @@ class OnThreeGpus(Case):
             self.assertIn("__nv_bfloat16", run.source)
             self.assertNotIn("atom.", run.source, "an atomic sum has other bits in every run")
 
-    def test_packed_rows_keep_their_losses_in_flash_attention(self):
-        run = self.train(3, "bf16", flags="--pack")
+    def test_packed_rows_keep_their_losses_in_flash_attention_and_under_a_profile(self):
+        run = self.train(3, "bf16", flags="--pack --profile")
         self.assertEqual((run.kernels, run.warnings), (FAST, []))
+        self.assertRegex(run.outcome.process.stdout, r"waiting for collectives +[0-9.]*[1-9]")
 
 
 class Offloaded(Case):
