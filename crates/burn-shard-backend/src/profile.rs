@@ -133,8 +133,7 @@ impl fmt::Display for Profile {
             ("  activations", memory.activations),
             ("  buffers", memory.buffers),
         ];
-        let lines =
-            roles.map(|(name, bytes)| format!("{name:<30}{:>13}", ByteSize(bytes).to_string()));
+        let lines = roles.map(|(name, bytes)| format!("{name:<30}{:>13}", ByteSize(bytes)));
         f.write_str(&lines.join("\n"))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, fmt};
 
+use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
 use crate::Profile;
@@ -90,14 +91,14 @@ impl fmt::Display for Report {
         writeln!(f, "member        held        peak    received")?;
         for (index, member) in self.members.iter().enumerate() {
             let [held, peak, received] =
-                [member.held_bytes, member.peak_bytes, member.received_bytes].map(readable);
+                [member.held_bytes, member.peak_bytes, member.received_bytes].map(ByteSize);
             writeln!(f, "{index:>6}{held:>12}{peak:>12}{received:>12}")?;
         }
         let total = |bytes: fn(&MemberReport) -> u64| self.members.iter().map(bytes).sum();
         if total(|member| member.peak_offloaded_bytes) > 0 {
-            let now = readable(total(|member| member.offloaded_bytes));
-            let written = readable(total(|member| member.written_bytes));
-            let read = readable(total(|member| member.read_bytes));
+            let now = ByteSize(total(|member| member.offloaded_bytes));
+            let written = ByteSize(total(|member| member.written_bytes));
+            let read = ByteSize(total(|member| member.read_bytes));
             writeln!(
                 f,
                 "offloaded: {now}, with {written} written and {read} read"
@@ -115,15 +116,5 @@ impl fmt::Display for Report {
         }
         let counts = self.fallbacks.iter().map(|(op, n)| format!("{op} × {n}"));
         write!(f, "fallbacks: {}", counts.collect::<Vec<_>>().join(", "))
-    }
-}
-
-fn readable(bytes: u64) -> String {
-    match bytes.max(1).ilog(1024).min(4) {
-        0 => format!("{bytes} B"),
-        power => {
-            let unit = ["KiB", "MiB", "GiB", "TiB"][power as usize - 1];
-            format!("{:.1} {unit}", bytes as f64 / 1024f64.powi(power as i32))
-        }
     }
 }

@@ -178,8 +178,8 @@ impl<B: MemberBackend> Offloading<B> {
 impl<B: MemberBackend> Pending<B> {
     /// The scalars of the update, if that is what it computes.
     pub(super) fn adamw_step(&self) -> Option<AdamWStep> {
-        match (&self.instruction().action, self.job.kernel()) {
-            (Action::Compute(_), Some(Kernel::AdamW(step))) => Some(step),
+        match self.instruction().action {
+            Action::Compute(_) if let Some(Kernel::AdamW(step)) = self.job.kernel() => Some(step),
             _ => None,
         }
     }

@@ -13,6 +13,8 @@ pub(super) struct Batch<'a> {
     pub hardware: &'a Hardware,
     pub objective: &'a dyn Objective,
     pub examples: &'a [Encoded],
+    /// What the sum of the step's loss is divided by.
+    pub count: usize,
     pub micro_batch: usize,
     pub pack: bool,
 }
@@ -38,8 +40,7 @@ impl Batch<'_> {
         offset: Option<Tensor<3>>,
     ) -> Tensor<1> {
         let batch = MicroBatch::new(model, part, self.hardware, self.pack, device, offset);
-        let count = self.objective.mean().count(self.examples);
-        self.objective.loss(&batch).sum() / count as f64
+        self.objective.loss(&batch).sum() / self.count as f64
     }
 
     pub fn without_gradients(&self, model: &CausalLm) -> Loss {

@@ -92,6 +92,7 @@ impl<'a> Trainer<'a> {
             hardware: self.hardware,
             objective: self.objective,
             examples,
+            count: self.objective.mean().count(examples),
             micro_batch: self.settings.rows_per_pass(),
             pack: self.settings.pack,
         };

@@ -24,9 +24,6 @@ impl AddedTokens {
 
     /// Gives a table from the files its new rows, which start at the mean of all its old ones.
     pub fn grow(&self, table: &mut Vec<f32>, width: usize) {
-        if self.texts.is_empty() {
-            return;
-        }
         let count = (table.len() / width) as f64;
         let mut sums = vec![0.0; width];
         for row in table.chunks(width) {

@@ -128,7 +128,7 @@ impl Tensors {
         self.weights.iter().map(elements).sum()
     }
 
-    /// Gives the embedding and the output layer this many rows, as an export is to have them.
+    /// Gives the embedding and the output layer the config's number of rows, as an export is to have them.
     pub fn set_vocab_size(&mut self, config: &ModelConfig) {
         let tables = config.architecture.tables();
         let weights = self
