@@ -7,9 +7,11 @@ use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
 use crate::{
-    Adapter, Checkpoint, Error, Export, ExportTensor, INDEX_FILE, TensorRecord, WEIGHTS_FILE,
+    Adapter, Checkpoint, Error, Export, ExportTensor, INDEX_FILE, ParamRecord, Storage,
+    WEIGHTS_FILE,
     disk::Disk,
     header::{element_bytes, header},
+    nf4,
     validate::is_float,
     weights::decode,
 };
@@ -83,11 +85,6 @@ impl Consolidation {
             Precision::Bf16 => Dtype::BF16,
             Precision::F16 => Dtype::F16,
         }
-    }
-
-    fn bytes(&self, tensor: &TensorRecord) -> u64 {
-        tensor.bytes() / element_bytes(tensor.dtype) as u64
-            * element_bytes(self.dtype(tensor.dtype)) as u64
     }
 }
 
@@ -179,8 +176,9 @@ impl Checkpoint {
 
         let (mut files, mut size, mut total) = (vec![Vec::new()], 0, 0);
         for exported in &export.tensors {
-            let tensor = self.tensor(&exported.value)?;
-            let bytes = options.bytes(tensor);
+            let (shape, stored) = self.described(&exported.value)?;
+            let dtype = options.dtype(stored);
+            let bytes = (shape.iter().product::<usize>() * element_bytes(dtype)) as u64;
             if size > 0
                 && options
                     .max_file_bytes
@@ -193,7 +191,7 @@ impl Checkpoint {
             files
                 .last_mut()
                 .expect("there is a file")
-                .push((exported, tensor));
+                .push((exported, dtype, shape));
         }
         let (count, mut index) = (files.len(), Map::new());
         for (mut tensors, number) in files.into_iter().zip(1..) {
@@ -201,15 +199,14 @@ impl Checkpoint {
                 1 => WEIGHTS_FILE.to_owned(),
                 _ => format!("model-{number:05}-of-{count:05}.safetensors"),
             };
-            tensors.sort_by_key(|(_, t)| std::cmp::Reverse(element_bytes(options.dtype(t.dtype))));
+            tensors.sort_by_key(|(_, dtype, _)| std::cmp::Reverse(element_bytes(*dtype)));
             let path = folder.join(&name);
             let described = tensors
                 .iter()
-                .map(|(e, t)| (e.name.as_str(), options.dtype(t.dtype), &t.shape[..]));
+                .map(|(exported, dtype, shape)| (exported.name.as_str(), *dtype, *shape));
             let mut file = disk.create(&path)?;
             disk.write(&path, &mut file, &header(&path, described)?)?;
-            for (exported, tensor) in tensors {
-                let dtype = options.dtype(tensor.dtype);
+            for (exported, dtype, _) in tensors {
                 self.convert(exported, dtype, &mut |bytes| {
                     disk.write(&path, &mut file, bytes)
                 })?;
@@ -224,43 +221,69 @@ impl Checkpoint {
         Ok(())
     }
 
+    /// The shape and the dtype of what a tensor stands for.
+    fn described(&self, key: &str) -> Result<(&[usize], Dtype), Error> {
+        let tensor = self.tensor(key)?;
+        Ok(match self.manifest().quantized(key) {
+            Some(param) => (&param.shape, param.dtype),
+            None => (&tensor.shape, tensor.dtype),
+        })
+    }
+
     fn convert(
         &self,
         exported: &ExportTensor,
         dtype: Dtype,
         write: &mut dyn FnMut(&[u8]) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let (tensor, mut stream) = self.stream(&exported.value)?;
+        let (shape, stored) = self.described(&exported.value)?;
+        let (_, mut stream) = self.stream(&exported.value)?;
+        let quantized = match self.manifest().quantized(&exported.value) {
+            Some(param) => Some((param, self.read(&exported.value)?.1)),
+            None => None,
+        };
         let update = exported
             .adapter
             .as_ref()
             .map(|adapter| LowRank::read(self, adapter))
             .transpose()?;
-        let (size, elements) = (
-            element_bytes(tensor.dtype),
-            tensor.shape.iter().product::<usize>(),
-        );
+        let elements = shape.iter().product::<usize>();
         let (mut bytes, mut values) = (Vec::new(), Vec::new());
 
         for start in (0..elements).step_by(BLOCK) {
-            bytes.resize(BLOCK.min(elements - start) * size, 0);
-            stream.read(&mut bytes)?;
-            if dtype != tensor.dtype || update.is_some() {
-                values.clear();
-                decode(&bytes, tensor.dtype, &mut values);
-                update
-                    .iter()
-                    .for_each(|update| update.add_to(&mut values, start));
-                if let Err(value) = encode(&values, dtype, &mut bytes) {
-                    let problem =
-                        format!("`{}` holds {value}, which {dtype:?} cannot", exported.name);
-                    return Err(Error::invalid(self.folder(), problem));
+            let block = start..elements.min(start + BLOCK);
+            values.clear();
+            if let Some((param, packed)) = &quantized {
+                values.extend(block.map(|index| expanded(param, packed, index)));
+            } else {
+                bytes.resize(block.len() * element_bytes(stored), 0);
+                stream.read(&mut bytes)?;
+                if dtype == stored && update.is_none() {
+                    write(&bytes)?;
+                    continue;
                 }
+                decode(&bytes, stored, &mut values);
+            }
+            if let Some(update) = &update {
+                update.add_to(&mut values, start);
+            }
+            if let Err(value) = encode(&values, dtype, &mut bytes) {
+                let problem = format!("`{}` holds {value}, which {dtype:?} cannot", exported.name);
+                return Err(Error::invalid(self.folder(), problem));
             }
             write(&bytes)?;
         }
         Ok(())
     }
+}
+
+/// The element at a row-major index of a weight that is in four bits.
+fn expanded(param: &ParamRecord, packed: &[u8], mut index: usize) -> f32 {
+    if param.storage == Some(Storage::Nf4Transposed) {
+        let (rows, columns) = (param.shape[0], param.shape[1]);
+        index = index % columns * rows + index / columns;
+    }
+    nf4::value(packed, index)
 }
 
 /// Fails with the first finite value that would become infinite.

@@ -63,6 +63,10 @@ impl Disk {
         })
     }
 
+    pub fn link(&self, original: &Path, link: &Path) -> Result<(), Error> {
+        self.attempt(link, || fs::hard_link(original, link))
+    }
+
     pub fn rename(&self, from: &Path, to: &Path) -> Result<(), Error> {
         self.attempt(from, || fs::rename(from, to))
     }

@@ -9,11 +9,13 @@ mod disk;
 mod error;
 mod header;
 mod manifest;
+pub mod nf4;
 mod open;
 mod order;
 mod run;
 mod save;
 mod seal;
+mod sharing;
 mod stream;
 mod validate;
 mod weights;
@@ -23,7 +25,7 @@ pub use consolidate::{Consolidation, Precision};
 pub use error::Error;
 pub use manifest::{
     Adapter, Export, ExportTensor, FileRecord, MANIFEST_FILE, Manifest, OptimizerRecord,
-    ParamRecord, PieceRecord, RandomRecord, Scalar, StateRecord, TensorRecord,
+    ParamRecord, PieceRecord, RandomRecord, Scalar, StateRecord, Storage, TensorRecord,
 };
 pub use order::{Delegate, FileOrder};
 pub use run::Run;
@@ -33,7 +35,7 @@ pub use validate::is_part_name;
 pub use weights::{INDEX_FILE, WEIGHTS_FILE, Weights, indexed_files, write_weights};
 
 /// The latest version of the format that this release reads and writes.
-pub const VERSION: u64 = 2;
+pub const VERSION: u64 = 3;
 
 #[cfg(test)]
 mod tests;

@@ -46,11 +46,39 @@ impl Manifest {
     pub(crate) fn version(&self) -> u64 {
         let mut states = self.optimizer.iter().flat_map(|own| own.state.values());
         let has_several_kinds = states.any(|state| state.kind.is_some());
-        if has_several_kinds || self.scheduler.is_some() || !self.parts.is_empty() {
+        let own = if self.params.iter().any(|param| param.storage.is_some()) {
+            3
+        } else if has_several_kinds || self.scheduler.is_some() || !self.parts.is_empty() {
             2
         } else {
             1
-        }
+        };
+        self.parts.values().map(Self::version).fold(own, u64::max)
+    }
+
+    /// The weight whose value has this key, if that is in four bits.
+    pub(crate) fn quantized(&self, key: &str) -> Option<&ParamRecord> {
+        let mut quantized = self.params.iter().filter(|param| param.is_quantized());
+        quantized.find(|param| param.value.as_deref() == Some(key))
+    }
+}
+
+/// How a frozen weight that stands for `f32` is held in less.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Storage {
+    /// In the half-precision dtype of the file that it came from.
+    Half,
+    /// In [four bits](crate::nf4), with blocks that run along its rows.
+    Nf4,
+    /// The same for its transpose.
+    Nf4Transposed,
+}
+
+impl Storage {
+    /// Whether the value is packed words, in another shape than the weight's.
+    pub fn is_quantized(self) -> bool {
+        self != Self::Half
     }
 }
 
@@ -78,6 +106,9 @@ pub struct ParamRecord {
     pub value: Option<String>,
     /// Booleans that are true where a partly frozen weight is frozen.
     pub mask: Option<String>,
+    /// How it is held, if it stands for `f32` and is held in less.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub storage: Option<Storage>,
 }
 
 impl ParamRecord {
@@ -94,7 +125,13 @@ impl ParamRecord {
             frozen_elements: 0,
             value: None,
             mask: None,
+            storage: None,
         }
+    }
+
+    /// Whether its value is in four bits.
+    pub fn is_quantized(&self) -> bool {
+        self.storage.is_some_and(Storage::is_quantized)
     }
 
     /// Its name and its aliases.

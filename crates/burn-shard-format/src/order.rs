@@ -5,7 +5,7 @@ use std::{ffi::OsString, path::Path};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Error, PieceBytes, disk::Disk};
+use crate::{Error, PieceBytes, disk::Disk, sharing::Output};
 
 /// Has another process [carry out](FileOrder::carry_out) an order, and gives what that returns.
 pub type Delegate = Box<dyn FnOnce(&FileOrder) -> Result<Option<Vec<u64>>, String> + Send>;
@@ -16,6 +16,8 @@ pub struct FileOrder {
     pub(crate) path: OsString,
     /// A file beside it, with a name that no other save has used. Whoever sees that shares the folder.
     pub(crate) witness: Option<OsString>,
+    /// An earlier checkpoint's file, which may have the very same bytes.
+    pub(crate) earlier: Option<OsString>,
     pub(crate) header: Vec<u8>,
     /// The key and the length of each piece.
     pub(crate) pieces: Vec<(String, usize)>,
@@ -44,8 +46,9 @@ impl FileOrder {
         disk: &Disk,
     ) -> Result<Vec<u64>, Error> {
         let path = Path::new(&self.path);
-        let mut file = disk.create(path)?;
-        disk.write(path, &mut file, &self.header)?;
+        let earlier = self.earlier.as_ref().map(Path::new);
+        let mut output = Output::new(path, self.bytes(), earlier, disk)?;
+        output.write(&self.header)?;
         let mut checksums = Vec::new();
         for ((key, len), bytes) in self.pieces.iter().zip(pieces) {
             let failed =
@@ -54,10 +57,10 @@ impl FileOrder {
             if bytes.len() != *len {
                 return Err(failed(format!("it has {} bytes, not {len}", bytes.len())));
             }
-            disk.write(path, &mut file, &bytes)?;
+            output.write(&bytes)?;
             checksums.push(xxh3_64(&bytes));
         }
-        disk.sync(path, &file)?;
+        output.finish()?;
         Ok(checksums)
     }
 

@@ -8,7 +8,7 @@ use std::{
     fs::{self, File},
     io,
     num::NonZero,
-    path::{Path, PathBuf},
+    path::{self, Path, PathBuf},
 };
 
 use crate::{Checkpoint, Draft, Error, disk::Disk};
@@ -105,9 +105,12 @@ impl Run {
         let path = self.folder.join(format!("step-{step}"));
         let (partial, replaced) = (path.with_extension(PARTIAL), path.with_extension(REPLACED));
         draft.manifest.step = step;
+        // Other hosts need not have started in this process's folder.
+        let latest = self.steps()?.pop();
+        let latest = latest.and_then(|(_, folder)| path::absolute(folder).ok());
         let commit = || {
             disk.create_folder(&partial)?;
-            draft.write(&partial, disk)?;
+            draft.write(&partial, latest.as_deref(), disk)?;
             if path.exists() {
                 disk.rename(&path, &replaced)?;
             }

@@ -1,7 +1,7 @@
 //! Writes a checkpoint's files into an empty folder.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fmt,
     fs::File,
     hash::{BuildHasher, RandomState},
@@ -49,6 +49,8 @@ pub struct Draft {
     files: BTreeMap<String, Vec<Pending>>,
     /// By the name of the file.
     delegates: BTreeMap<String, Delegate>,
+    /// The files that are likely to be the same as in the checkpoint before.
+    unchanging: BTreeSet<String>,
     parts: BTreeMap<String, Self>,
 }
 
@@ -92,6 +94,17 @@ impl Draft {
         }
     }
 
+    /// Declares that a tensor's bytes are of another dtype, of the same size.
+    pub fn reinterpret(&mut self, key: &str, dtype: Dtype) {
+        if let Some(tensor) = self.manifest.tensors.get_mut(key) {
+            tensor.dtype = dtype;
+        }
+        let pending = self.files.values_mut().flatten();
+        for pending in pending.filter(|pending| pending.key == key) {
+            pending.dtype = dtype;
+        }
+    }
+
     /// Takes a tensor out again.
     pub fn remove_tensor(&mut self, key: &str) {
         self.manifest.tensors.remove(key);
@@ -106,13 +119,24 @@ impl Draft {
         self.delegates.insert(file_name(file), delegate);
     }
 
+    /// Makes a file, named as a [`Piece`] names it, a hard link if the latest checkpoint has the same.
+    pub fn share(&mut self, file: &str) {
+        self.unchanging.insert(file_name(file));
+    }
+
     /// Adds a part, whose files' names will begin with its name and a dot.
     pub fn add_part(&mut self, name: String, part: Self) {
         self.parts.insert(name, part);
     }
 
-    pub(crate) fn write(self, folder: &Path, disk: &Disk) -> Result<(), Error> {
-        let manifest = self.write_files("", folder, disk)?;
+    /// `earlier` is the folder of a checkpoint to share files with.
+    pub(crate) fn write(
+        self,
+        folder: &Path,
+        earlier: Option<&Path>,
+        disk: &Disk,
+    ) -> Result<(), Error> {
+        let manifest = self.write_files("", folder, earlier, disk)?;
         let (path, text) = (folder.join(MANIFEST_FILE), manifest.to_text());
         // A checkpoint that could not be read back must fail now, not on the day that it is needed.
         Manifest::parse(text.clone().into_bytes(), &path)?;
@@ -121,30 +145,42 @@ impl Draft {
     }
 
     /// Writes the tensors, also those of the parts, and returns the finished manifest.
-    fn write_files(self, prefix: &str, folder: &Path, disk: &Disk) -> Result<Manifest, Error> {
+    fn write_files(
+        self,
+        prefix: &str,
+        folder: &Path,
+        earlier: Option<&Path>,
+        disk: &Disk,
+    ) -> Result<Manifest, Error> {
         let Self {
             mut manifest,
             files,
             mut delegates,
+            unchanging,
             parts,
         } = self;
         let witness = (!delegates.is_empty()).then(|| leave_witness(folder, disk));
         let witness = witness.transpose()?;
-        let with_delegate = |(name, pending): (String, _)| {
-            (delegates.remove(&name), format!("{prefix}{name}"), pending)
+        let job = |(name, pending): (String, _)| {
+            let delegate = delegates.remove(&name);
+            let earlier = earlier.filter(|_| unchanging.contains(&name));
+            let name = format!("{prefix}{name}");
+            FileJob {
+                earlier: earlier.map(|folder| folder.join(&name)),
+                delegate: delegate.zip(witness.as_deref()),
+                name,
+                pending,
+            }
         };
-        let files: Vec<_> = files.into_iter().map(with_delegate).collect();
+        let files: Vec<_> = files.into_iter().map(job).collect();
         // A pool of its own, because waiting for the disk must not hold up threads that compute.
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let pool = rayon::ThreadPoolBuilder::new().num_threads(files.len().clamp(1, 2 * cores));
         let pool = pool
             .build()
             .map_err(|error| Error::invalid(folder, error.to_string()))?;
-        let write = |(delegate, name, pending): (Option<Delegate>, String, _)| {
-            let delegate = delegate.zip(witness.as_deref());
-            let written = write_file(&folder.join(&name), &name, pending, delegate, disk)?;
-            Ok::<_, Error>((name, written))
-        };
+        let write =
+            |job: FileJob<'_>| Ok::<_, Error>((job.name.clone(), write_file(job, folder, disk)?));
         let written: Result<Vec<_>, _> =
             pool.install(|| files.into_par_iter().map(write).collect());
 
@@ -167,7 +203,7 @@ impl Draft {
         }
         for (name, mut part) in parts {
             part.manifest.step = manifest.step;
-            let part = part.write_files(&format!("{name}."), folder, disk)?;
+            let part = part.write_files(&format!("{name}."), folder, earlier, disk)?;
             manifest.parts.insert(name, part);
         }
         Ok(manifest)
@@ -186,14 +222,27 @@ fn leave_witness(folder: &Path, disk: &Disk) -> Result<PathBuf, Error> {
     Ok(witness)
 }
 
-/// A delegate comes with the witness.
+struct FileJob<'a> {
+    name: String,
+    pending: Vec<Pending>,
+    /// It comes with the witness.
+    delegate: Option<(Delegate, &'a Path)>,
+    /// The file of that name in an earlier checkpoint.
+    earlier: Option<PathBuf>,
+}
+
 fn write_file(
-    path: &Path,
-    name: &str,
-    mut pending: Vec<Pending>,
-    delegate: Option<(Delegate, &Path)>,
+    job: FileJob<'_>,
+    folder: &Path,
     disk: &Disk,
 ) -> Result<(FileRecord, Vec<(String, PieceRecord)>), Error> {
+    let FileJob {
+        name,
+        mut pending,
+        delegate,
+        earlier,
+    } = job;
+    let path = &folder.join(&name);
     // Wider elements first, so that every tensor is aligned for readers that map the file.
     pending.sort_by_key(|pending| std::cmp::Reverse(element_bytes(pending.dtype)));
     let described = pending.iter();
@@ -202,11 +251,12 @@ fn write_file(
     let order = FileOrder {
         path: path.into(),
         witness: None,
+        earlier: earlier.map(PathBuf::into_os_string),
         header: header(path, described)?,
         pieces: pending.iter().map(|p| (p.key.clone(), len(p))).collect(),
     };
     let rows: Vec<_> = pending.iter().map(|p| p.piece.rows.clone()).collect();
-    let delegated = delegate.map(|(delegate, witness)| hand_over(&order, name, delegate, witness));
+    let delegated = delegate.map(|(delegate, witness)| hand_over(&order, &name, delegate, witness));
     let checksums = match delegated.transpose()?.flatten() {
         Some(checksums) => checksums,
         None => order.write(pending.into_iter().map(|p| (p.piece.read)()), disk)?,
@@ -222,7 +272,7 @@ fn write_file(
         let piece = PieceRecord {
             start: rows.start,
             end: rows.end,
-            file: name.to_owned(),
+            file: name.clone(),
             offset,
             checksum: hexadecimal(checksum),
         };

@@ -7,7 +7,9 @@ use std::{
 
 use safetensors::Dtype::{self, *};
 
-use crate::{Export, MANIFEST_FILE, Manifest, TensorRecord, header::element_bytes};
+use crate::{
+    Export, MANIFEST_FILE, Manifest, ParamRecord, TensorRecord, header::element_bytes, nf4,
+};
 
 const MAX_RANK: usize = 16;
 /// 256 TiB, so that no sum of sizes overflows.
@@ -151,7 +153,7 @@ fn check_records(manifest: &Manifest) -> Result<(), String> {
             .map(|key| tensor(manifest, key))
             .transpose()?
         {
-            Some(value) if (&value.shape, value.dtype) == (&param.shape, param.dtype) => {}
+            Some(value) if is_value_of(param, value) => {}
             Some(_) => return problem("differs from its tensor in shape or dtype"),
             None if param.frozen && manifest.frozen_omitted => {}
             None => return problem("has no value"),
@@ -177,6 +179,17 @@ fn check_records(manifest: &Manifest) -> Result<(), String> {
         .try_for_each(|key| tensor(manifest, key).map(drop))
 }
 
+fn is_value_of(param: &ParamRecord, value: &TensorRecord) -> bool {
+    match param.shape[..] {
+        _ if !param.is_quantized() => (&value.shape, value.dtype) == (&param.shape, param.dtype),
+        [rows, columns] => {
+            let is_packed = value.shape == nf4::packed_shape(rows * columns);
+            is_packed && (param.dtype, value.dtype) == (F32, U32)
+        }
+        _ => false,
+    }
+}
+
 fn check_export(manifest: &Manifest, export: &Export) -> Result<(), String> {
     for (name, key) in &export.files {
         if !name.splitn(2, '/').all(is_plain_name) || name.contains(".safetensors") {
@@ -196,6 +209,10 @@ fn check_export(manifest: &Manifest, export: &Export) -> Result<(), String> {
             continue;
         }
         let value = tensor(manifest, &exported.value)?;
+        let (shape, dtype) = match manifest.quantized(&exported.value) {
+            Some(param) => (&param.shape, param.dtype),
+            None => (&value.shape, value.dtype),
+        };
         if let Some(adapter) = &exported.adapter {
             let (left, right) = (
                 tensor(manifest, &adapter.left)?,
@@ -203,15 +220,11 @@ fn check_export(manifest: &Manifest, export: &Export) -> Result<(), String> {
             );
             let fits = match (&left.shape[..], &right.shape[..]) {
                 ([rows, rank], [inner, columns]) => {
-                    rank == inner && *rank > 0 && value.shape == [*rows, *columns]
+                    rank == inner && *rank > 0 && *shape == [*rows, *columns]
                 }
                 _ => false,
             };
-            if !fits
-                || ![value, left, right]
-                    .iter()
-                    .all(|tensor| is_float(tensor.dtype))
-            {
+            if !fits || ![dtype, left.dtype, right.dtype].into_iter().all(is_float) {
                 return Err(format!(
                     "the adapter of `{}` does not fit it",
                     exported.name

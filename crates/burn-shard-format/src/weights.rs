@@ -11,12 +11,7 @@ use half::{bf16, f16};
 use safetensors::{Dtype, tensor::Metadata};
 use serde::Deserialize;
 
-use crate::{
-    Error,
-    disk::Disk,
-    header::{element_bytes, header},
-    validate::is_float,
-};
+use crate::{Error, disk::Disk, header::header, validate::is_float};
 
 /// The name of a folder's weights when they are in one file.
 pub const WEIGHTS_FILE: &str = "model.safetensors";
@@ -120,20 +115,28 @@ impl Weights {
 
     /// Reads one floating-point tensor as `f32`, in row-major order.
     pub fn read_f32(&self, name: &str) -> Result<Vec<f32>, Error> {
+        let mut values = Vec::with_capacity(self.entry(name)?.shape.iter().product());
+        self.stream_f32(name, |block| values.extend_from_slice(block))?;
+        Ok(values)
+    }
+
+    /// The same, a block at a time.
+    pub fn stream_f32(&self, name: &str, mut take: impl FnMut(&[f32])) -> Result<(), Error> {
         let entry = self.entry(name)?;
         if !is_float(entry.dtype) {
             let problem = format!("`{name}` is {:?}, not F32, F16, BF16 or F64", entry.dtype);
             return Err(Error::invalid(&entry.file, problem));
         }
-        let mut file = entry.open()?;
-        let mut values = Vec::with_capacity(entry.bytes / element_bytes(entry.dtype));
+        let (mut file, mut values) = (entry.open()?, Vec::new());
         let mut block = vec![0; entry.bytes.min(BLOCK_BYTES)];
         for start in (0..entry.bytes).step_by(BLOCK_BYTES) {
             let block = &mut block[..BLOCK_BYTES.min(entry.bytes - start)];
             file.read_exact(block).map_err(Error::io(&entry.file))?;
+            values.clear();
             decode(block, entry.dtype, &mut values);
+            take(&values);
         }
-        Ok(values)
+        Ok(())
     }
 
     fn entry(&self, name: &str) -> Result<&Entry, Error> {

@@ -9,7 +9,7 @@ use burn_backend::{
 
 use crate::{
     Causal, Gradient,
-    floats::{accumulator, bool_dtype, constant, log_sum_exp, widen},
+    floats::{accumulator, bool_dtype, cast, constant, log_sum_exp, widen},
 };
 
 /// Queries whose scores exist at once.
@@ -255,7 +255,7 @@ fn logits<'a, B: Backend, S: RowSteps<B>>(
     // A multiple of 64 suits every matrix kernel.
     let size = (LOGITS / hidden.shape()[0]).max(1).next_multiple_of(64);
     blocks(weight.shape()[0], size).map(move |classes| {
-        let block = narrow::<B>(weight, 0, classes.clone());
+        let block = cast::<B>(narrow::<B>(weight, 0, classes.clone()), hidden.dtype());
         let logits = S::matmul(hidden.clone(), B::float_transpose(block.clone()));
         (first_class + classes.start, block, logits)
     })

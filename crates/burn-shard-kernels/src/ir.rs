@@ -6,7 +6,7 @@ use burn_ir::{
     TensorId, TensorIr,
 };
 
-use crate::{AdamWStep, Causal, Gradient, Kernel, KernelKind, Noise};
+use crate::{AdamWStep, Causal, Gradient, Kernel, KernelKind, Nf4Product, Noise};
 
 impl Kernel {
     /// Describes the call, taking an id for each output from `new_id`.
@@ -43,6 +43,9 @@ impl Kernel {
             ],
             Self::RmsNorm { epsilon } | Self::RmsNormBackward { epsilon } => vec![Float(epsilon)],
             Self::Rotary { inverse } => vec![Bool(inverse)],
+            Self::Nf4Product(Nf4Product { shape, transposed }) => {
+                vec![count(shape[0]), count(shape[1]), Bool(transposed)]
+            }
             Self::Attention(causal) | Self::AttentionBackward(causal) => {
                 let mut scalars = vec![Float(causal.scale), count(causal.offset)];
                 scalars.extend(causal.reach.map(count));
@@ -102,6 +105,10 @@ impl Kernel {
             KernelKind::RmsNorm => Self::RmsNorm { epsilon: float(0)? },
             KernelKind::RmsNormBackward => Self::RmsNormBackward { epsilon: float(0)? },
             KernelKind::Rotary => Self::Rotary { inverse: flag(0) },
+            KernelKind::Nf4Product => Self::Nf4Product(Nf4Product {
+                shape: [count(0)?, count(1)?],
+                transposed: flag(2),
+            }),
             KernelKind::SwiGlu => Self::SwiGlu,
             KernelKind::SwiGluBackward => Self::SwiGluBackward,
             KernelKind::Attention => Self::Attention(causal()?),

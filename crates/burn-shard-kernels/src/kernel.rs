@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use burn_backend::{DType, Shape};
+use burn_backend::{Backend, DType, Shape, tensor::FloatTensor};
 use strum::{EnumDiscriminants, EnumString, IntoStaticStr, VariantArray};
 
 use crate::{AdamWStep, Noise, floats::accumulator};
@@ -44,6 +44,8 @@ pub enum Kernel {
         /// Whether to turn the other way, which is also the backward pass.
         inverse: bool,
     },
+    /// `[x, packed]` to the product of the matrix `x` and a weight that is expanded for it.
+    Nf4Product(Nf4Product),
     /// `[gate, up]` to `silu(gate) × up`.
     SwiGlu,
     /// `[gate, up, dy]` to `[dgate, dup]`.
@@ -56,7 +58,8 @@ pub enum Kernel {
     #[strum_discriminants(strum(serialize = "CausalAttentionBackward"))]
     AttentionBackward(Causal),
     /// `[hidden, weight, targets]` to the log-sum-exp of each row of `hidden × weightᵀ`, and its
-    /// target's logit, which is 0 if that class is not here. Both are `[rows]`, like the targets.
+    /// target's logit, which is 0 if that class is not here. Both are `[rows]`, like the targets. A
+    /// weight that is narrower than `hidden` is widened a block at a time.
     CrossEntropy {
         /// The class of the weight's first row.
         first_class: usize,
@@ -92,6 +95,28 @@ pub struct Causal {
     pub reach: Option<usize>,
 }
 
+/// The options of a product with a weight in [four bits](burn_shard_format::nf4).
+///
+/// The weight's words arrive as a tensor of `f32`, which a mesh shards and gathers like any weight. They
+/// are not numbers: only copying keeps their bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Nf4Product {
+    /// The weight's rows and columns.
+    pub shape: [usize; 2],
+    /// Whether the product is `x × weightᵀ`, and not `x × weight`.
+    pub transposed: bool,
+}
+
+impl Nf4Product {
+    /// The right operand, from the expanded weight.
+    pub(crate) fn operand<B: Backend>(self, weight: FloatTensor<B>) -> FloatTensor<B> {
+        match self.transposed {
+            true => B::float_transpose(weight),
+            false => weight,
+        }
+    }
+}
+
 /// The inputs of [`Kernel::CrossEntropy`] that need a gradient.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gradient {
@@ -115,6 +140,10 @@ impl Kernel {
             | Self::Rotary { .. }
             | Self::SwiGlu
             | Self::Attention(_) => like(&[0]),
+            Self::Nf4Product(product) => {
+                let columns = product.shape[usize::from(!product.transposed)];
+                vec![(Shape::new([inputs[0].0[0], columns]), inputs[0].1)]
+            }
             Self::RmsNormBackward { .. } | Self::SwiGluBackward => like(&[0, 1]),
             Self::AttentionBackward(_) => like(&[0, 1, 2]),
             Self::CrossEntropy { .. } => vec![sums(inputs[0].0[0]); 2],

@@ -29,7 +29,7 @@ pub use cpu::{adamw_on_host, side_by_side};
 #[cfg(feature = "cuda")]
 pub use cube::observe_products;
 pub use fault::{Fault, SendFault};
-pub use kernel::{Causal, Gradient, Kernel, KernelKind};
+pub use kernel::{Causal, Gradient, Kernel, KernelKind, Nf4Product};
 pub use noise::Noise;
 pub use random::{Mask, split_mix};
 pub use strided::Strided;

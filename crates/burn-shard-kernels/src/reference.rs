@@ -3,9 +3,10 @@
 use std::f64::consts::PI;
 
 use burn_backend::{
-    Backend, Scalar, Shape, TensorMetadata,
+    Backend, Scalar, Shape, TensorData, TensorMetadata, read_sync,
     tensor::{FloatTensor, IntTensor},
 };
+use burn_shard_format::nf4;
 
 pub use crate::floats::{accumulator, log_sum_exp};
 pub(crate) use crate::floats::{cast, widen};
@@ -33,6 +34,11 @@ pub fn run<B: Backend>(kernel: &Kernel, inputs: Vec<FloatTensor<B>>) -> Vec<Floa
             first_class,
             wanted,
         } => blocked::cross_entropy_backward::<B, Plain>(first_class, wanted, fixed(inputs)),
+        Kernel::Nf4Product(product) => {
+            let [x, packed] = fixed(inputs);
+            let weight = cast::<B>(expand_on_host::<B>(packed, product.shape), x.dtype());
+            vec![B::float_matmul(x, product.operand::<B>(weight))]
+        }
         Kernel::AdamW(step) => widened::<B>(kernel, inputs, |x| adamw::<B>(&step, fixed(x)).into()),
         Kernel::SumSquares => widened::<B>(kernel, inputs, |mut x| {
             vec![B::float_sum(square::<B>(x.remove(0)))]
@@ -103,6 +109,14 @@ pub(crate) fn widened<B: Backend>(
     declared
         .map(|(output, (_, dtype))| cast::<B>(output, dtype))
         .collect()
+}
+
+/// No tensor operation reads the bits of a float.
+fn expand_on_host<B: Backend>(packed: FloatTensor<B>, shape: [usize; 2]) -> FloatTensor<B> {
+    let device = packed.device();
+    let packed = read_sync(B::float_into_data(packed)).expect("the weight can be read");
+    let values = nf4::expand(packed.as_bytes(), shape[0] * shape[1]);
+    B::float_from_data(TensorData::new(values, shape), &device)
 }
 
 fn square<B: Backend>(x: FloatTensor<B>) -> FloatTensor<B> {

@@ -5,10 +5,12 @@ use burn_backend::{
 };
 use burn_flex::{Flex, FlexDevice};
 use burn_ir::HandleKind;
+use burn_shard_format::nf4;
 use burn_std::future::block_on;
 
 use crate::{
-    AdamWStep, Buffer, Causal, Gradient, Kernel, Kernels, MemberBackend, Noise, reference,
+    AdamWStep, Buffer, Causal, Gradient, Kernel, Kernels, MemberBackend, Nf4Product, Noise,
+    reference,
 };
 
 const STEP: AdamWStep = AdamWStep {
@@ -58,6 +60,11 @@ fn adamw_inputs<B: MemberBackend>(shape: [usize; 2], on: &B::Device) -> [FloatTe
         tensor::<B>(shape, 2, on),
         B::float_add_scalar(tensor::<B>(shape, 3, on), 1.01.into()),
     ]
+}
+
+fn words<B: MemberBackend>(weight: &[f32], on: &B::Device) -> FloatTensor<B> {
+    let (bytes, shape) = (nf4::quantize(weight), nf4::packed_shape(weight.len()));
+    B::float_from_data(TensorData::from_bytes_vec(bytes, shape, DType::F32), on)
 }
 
 /// Calls of every kernel, with sizes below a vector, odd, and over several blocks.
@@ -145,6 +152,9 @@ pub(crate) fn calls<B: MemberBackend>(
             reach: Some(8),
             ..causal
         };
+        let in_window =
+            (0..rows * queries).map(|at| (causal.offset + at % queries).saturating_sub(7) as f32);
+        let in_window = from(in_window.collect(), &[rows, queries], DType::F32);
         calls.extend([
             (
                 Kernel::Rotary { inverse: false },
@@ -167,7 +177,22 @@ pub(crate) fn calls<B: MemberBackend>(
                 Kernel::AttentionBackward(packed),
                 vec![q(0), k(1), k(2), q(3), starts],
             ),
+            (
+                Kernel::Attention(packed),
+                vec![q(0), k(1), k(2), in_window.clone()],
+            ),
+            (
+                Kernel::AttentionBackward(packed),
+                vec![q(0), k(1), k(2), q(3), in_window],
+            ),
         ]);
+    }
+    for shape in [[1, 1], [7, 13], [16, 40]] {
+        for transposed in [false, true] {
+            let x = new(&[5, shape[usize::from(transposed)]], 0);
+            let inputs = vec![x, words::<B>(&wave(shape[0] * shape[1], 1), on)];
+            calls.push((Kernel::Nf4Product(Nf4Product { shape, transposed }), inputs));
+        }
     }
     for [rows, classes, width] in [[1, 1, 1], [37, 263, 5], [8, 64, 4]] {
         // Some targets belong to the classes before these, and some to those after.
@@ -200,9 +225,12 @@ pub(crate) fn calls<B: MemberBackend>(
 fn match_the_reference<B: MemberBackend>(device: &B::Device, dtype: DType, tolerance: f32) {
     for (kernel, inputs) in calls::<B>(device, dtype) {
         let described: Vec<_> = inputs.iter().map(|x| (x.shape(), x.dtype())).collect();
-        let exact = inputs.iter().map(|x| {
-            let data = block_on(B::float_into_data(x.clone())).unwrap();
-            Flex::float_from_data(data.convert_dtype(DType::F64), &FlexDevice)
+        let exact = inputs.iter().enumerate().map(|(index, x)| {
+            let mut data = block_on(B::float_into_data(x.clone())).unwrap();
+            if !matches!((kernel, index), (Kernel::Nf4Product(_), 1)) {
+                data = data.convert_dtype(DType::F64);
+            }
+            Flex::float_from_data(data, &FlexDevice)
         });
         let want = reference::run::<Flex>(&kernel, exact.collect());
         let got = B::run_kernel(&kernel, inputs);
@@ -225,6 +253,52 @@ fn every_kernel_matches_in_half_precision<B: MemberBackend>(device: &B::Device) 
     for (dtype, unit) in [(DType::F16, 1.0 / 1024.0), (DType::BF16, 1.0 / 128.0)] {
         if B::supports_dtype(device, dtype) {
             match_the_reference::<B>(device, dtype, 8.0 * unit);
+        }
+    }
+}
+
+/// The lowest and the highest level make words that would be subnormal numbers or NaNs.
+fn four_bit_weights_keep_their_bits_through_a_gather<B: MemberBackend>(device: &B::Device) {
+    let level = |at: usize| {
+        nf4::LEVELS[[usize::from(at.is_multiple_of(8)), 15 - at % 8 / 7, at % 16][at / 64 % 3]]
+    };
+    let weight: Vec<_> = (0..12 * 32)
+        .map(|at| level(at) * (1 + at / 64) as f32)
+        .collect();
+    let shards = weight.chunks(4 * 64).map(|part| words::<B>(part, device));
+    let identity: Vec<f32> = (0..12 * 12)
+        .map(|at| u8::from(at % 13 == 0).into())
+        .collect();
+    let identity = B::float_from_data(TensorData::new(identity, [12, 12]), device);
+    let product = Nf4Product {
+        shape: [12, 32],
+        transposed: false,
+    };
+    let inputs = vec![identity, B::join_shards(shards.collect(), 0)];
+    let want: Vec<_> = nf4::expand(&nf4::quantize(&weight), weight.len());
+    assert_eq!(
+        values::<B>(B::run_kernel(&Kernel::Nf4Product(product), inputs).remove(0)),
+        want
+    );
+}
+
+fn a_narrow_output_layer_gives_the_bits_of_a_widened_one<B: MemberBackend>(device: &B::Device) {
+    let halves = [DType::F16, DType::BF16].into_iter();
+    for half in halves.filter(|half| B::supports_dtype(device, *half)) {
+        for (kernel, mut inputs) in calls::<B>(device, DType::F32) {
+            let is_frozen =
+                matches!(kernel, Kernel::CrossEntropyBackward { wanted, .. } if !wanted.weight);
+            if is_frozen || matches!(kernel, Kernel::CrossEntropy { .. }) {
+                let results = [half, DType::F32].map(|dtype| {
+                    inputs[1] = B::float_cast(inputs[1].clone(), dtype.into());
+                    Vec::from_iter(
+                        B::run_kernel(&kernel, inputs.clone())
+                            .into_iter()
+                            .map(values::<B>),
+                    )
+                });
+                assert_eq!(results[0], results[1]);
+            }
         }
     }
 }
@@ -349,6 +423,8 @@ fn a_new_tensor_is_no_larger_than_was_reckoned<B: MemberBackend>(device: &B::Dev
 macro_rules! on_backend {
     ($module:ident, $backend:ty, $device:expr) => {
         on_backend!($module, $backend, $device; every_kernel_matches_the_reference, every_kernel_matches_in_half_precision,
+            four_bit_weights_keep_their_bits_through_a_gather,
+            a_narrow_output_layer_gives_the_bits_of_a_widened_one,
             shards_are_added_in_f32, a_product_keeps_every_bit_of_f32,
             a_sum_is_added_up_in_f32, an_embedding_gradient_is_added_up_in_f32,
             a_sum_of_one_matrix_is_that_matrix, adamw_works_in_place,

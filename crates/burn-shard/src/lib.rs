@@ -72,5 +72,9 @@ pub use weights::WeightFiles;
 pub mod __private {
     #[cfg(feature = "mpi")]
     pub use crate::mpi::refuse;
-    pub use crate::{ops::attention::packed_attention, transfer::upload_from};
+    pub use crate::{
+        ops::{attention::packed_attention, compact::CompactWeight},
+        params::hold_compact,
+        transfer::upload_from,
+    };
 }

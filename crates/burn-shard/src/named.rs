@@ -51,7 +51,7 @@ pub trait NamedParams: Module {
     fn read_param(&self, part: impl Into<Part>) -> Result<TensorData, Error> {
         let (part, params) = (part.into(), Params::of(self)?);
         let entry = &params.entries[params.entry_of(&part)?];
-        part.in_value(entry)?.read(entry.value())
+        part.in_value(entry)?.read(entry.wide_value())
     }
 
     /// Replaces it, frozen or not, by finite values of the part's shape. The next forward pass, step
@@ -65,7 +65,7 @@ pub trait NamedParams: Module {
         Params::edit(self, |params| {
             let index = params.entry_of(&part)?;
             let entry = &mut params.entries[index];
-            let written = part.in_value(entry)?.write(entry.value(), values)?;
+            let written = part.in_value(entry)?.write(entry.wide_value(), values)?;
             entry.set(written, &entry.device());
             Ok(())
         })
@@ -301,7 +301,7 @@ impl Params {
     ) -> Result<(), Error> {
         let index = self.entry_of(part)?;
         let entry = &mut self.entries[index];
-        let (located, old) = (part.in_value(entry)?, entry.value());
+        let (located, old) = (part.in_value(entry)?, entry.wide_value());
         if !old.dtype().is_float() || entry.shape.len() != rank {
             let (dtype, shape) = (old.dtype(), &entry.shape);
             return Err(located.error(format!(

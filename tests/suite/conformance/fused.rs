@@ -33,6 +33,11 @@ cases! {
         let starts = t.input(Tensor::<2>::from_floats([[0, 0, 2, 2, 2], [0, 1, 1, 1, 4]], &t.device));
         t.check(packed_attention([q, k, v], 0.7, starts, 3));
     };
+    gradients "attention in a window" => |t| {
+        let (q, k, v) = (t.float([2, 5, 6, 2]), t.float([2, 5, 3, 2]), t.float([2, 5, 3, 2]));
+        let starts = t.input(Tensor::<2>::from_floats([[0, 0, 1, 2, 3], [0, 0, 2, 2, 3]], &t.device));
+        t.check(packed_attention([q, k, v], 0.7, starts, 2));
+    };
     gradients "cross-entropy over many classes" => |t| {
         let (hidden, weight, targets) = (t.float([5, 3]), t.float([23, 3]), t.int([5], 26) - 3);
         t.check(linear_cross_entropy(hidden.clone(), weight.clone(), targets.clone()));

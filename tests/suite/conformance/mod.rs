@@ -94,6 +94,8 @@ const NOT_SENT_HERE: &[&str] = &[
     // `perturbation`
     "Perturb",
     "AddNoise",
+    // The command's `frozen` and `adapters`
+    "Nf4Product",
 ];
 
 #[test]

@@ -152,6 +152,7 @@ pub(super) fn of_kernel(kind: KernelKind) -> Rule {
         KernelKind::RmsNorm => Factors(".._ _ -> .._"),
         KernelKind::RmsNormBackward => Factors(".._ _ .._ -> .._ _"),
         KernelKind::Rotary => Factors("bsh_ s_ s_ -> bsh_"),
+        KernelKind::Nf4Product => Contraction("m_ __ -> m_"),
         KernelKind::Attention => Factors("bsh_ b_h_ b_h_ -> bsh_"),
         KernelKind::AttentionBackward => Factors("bsh_ b_h_ b_h_ bsh_ -> bsh_ b_h_ b_h_"),
         KernelKind::CrossEntropy => Head("n_ v_ n -> n n", LogSumExp),

@@ -1,6 +1,7 @@
 //! The bytes that a step adds to each member while it runs, at most. A memory limit leaves room for them.
 
-use burn_shard_kernels::MemberBackend;
+use burn_backend::DType;
+use burn_shard_kernels::{Kernel, MemberBackend};
 
 use super::{Pending, promise::Slot};
 use crate::{
@@ -37,13 +38,21 @@ impl<B: MemberBackend> Pending<B> {
                 made / 3 * copied.count() as u64
             }
             Action::Compute(Work::ByRow(_)) => RECIPE_COPIES * made + JOINED_COPIES * arriving,
-            Action::Compute(_) => made + JOINED_COPIES * arriving,
+            Action::Compute(_) => made + JOINED_COPIES * arriving + self.expanded_bytes(),
             Action::Build if self.is_made_directly(&inputs[0], member) => made,
             Action::Build => RECIPE_COPIES * made,
             Action::Cut | Action::Round => made,
             Action::Draw | Action::Blank | Action::Defer { .. } => 0,
             Action::Keep | Action::CheckIds { .. } => 0,
             Action::Collective(_) => unreachable!("a collective is started and finished"),
+        }
+    }
+
+    /// A weight in four bits is expanded whole for its product.
+    fn expanded_bytes(&self) -> u64 {
+        match self.job.kernel() {
+            Some(Kernel::Nf4Product(product)) => B::allocated_bytes(&product.shape, DType::F32),
+            _ => 0,
         }
     }
 

@@ -1,6 +1,9 @@
 mod delegates;
 mod faults;
+mod nf4;
 mod reading;
+#[cfg(unix)]
+mod sharing;
 mod weights;
 
 use std::{

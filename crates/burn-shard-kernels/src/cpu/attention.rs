@@ -1,4 +1,4 @@
-//! Causal attention, with a task for each key head and each run of queries that have one first key.
+//! Causal attention, with a task for each key head and each of the rows that share a sequence.
 //! Only one block's scores exist at a time, and the backward pass computes them again.
 
 use std::ops::Range;
@@ -30,11 +30,15 @@ struct Task {
     key_head: usize,
     queries: Range<usize>,
     keys: Range<usize>,
+    /// The first key of each query, counted from the task's first. They rise in a sliding window.
+    starts: Vec<usize>,
 }
 
 struct Block<'a> {
     /// Its place in a packed tensor.
     packed: Range<usize>,
+    /// Where its first key is in a packed tensor.
+    first_key: usize,
     /// The number of keys.
     seen: usize,
     q: Matrix<'a>,
@@ -52,16 +56,22 @@ impl Task {
                 Some(starts) => &starts.storage::<f32>()[row * heads.queries..][..heads.queries],
                 None => &zeros,
             };
+            let starts: Vec<_> = starts.iter().map(|start| *start as usize).collect();
+            // A query that sees no key before its own shares none with earlier queries.
+            let is_first = |query: &usize| starts[*query] == causal.offset + query;
+            let ends = (1..heads.queries).filter(is_first).chain([heads.queries]);
             let mut queries = 0..0;
-            for run in starts.chunk_by(|a, b| a == b) {
-                queries = queries.end..queries.end + run.len();
+            for end in ends {
+                queries = queries.end..end;
+                let run = &starts[queries.clone()];
                 tasks.extend((0..heads.groups).map(|key_head| Self {
                     heads,
                     causal,
                     row,
                     key_head,
                     queries: queries.clone(),
-                    keys: run[0] as usize..causal.offset + queries.end,
+                    keys: run[0]..causal.offset + queries.end,
+                    starts: run.iter().map(|start| start - run[0]).collect(),
                 }));
             }
         }
@@ -100,9 +110,14 @@ impl Task {
         let earlier = self.keys.len() - self.queries.len();
         let (scale, mut probs) = (self.causal.scale as f32, Vec::new());
         for tokens in blocks(self.queries.len(), QUERIES) {
-            let (first, seen) = (earlier + tokens.start, earlier + tokens.end);
+            let starts = &self.starts[tokens.clone()];
+            let (first, seen) = (
+                earlier + tokens.start - starts[0],
+                earlier + tokens.end - starts[0],
+            );
+            let first_key = starts[0] * width;
             let packed = tokens.start * group * width..tokens.end * group * width;
-            let [k, v] = [&k, &v].map(|x| Matrix::dense(&x[..seen * width], width));
+            let [k, v] = [&k, &v].map(|x| Matrix::dense(&x[first_key..][..seen * width], width));
             let q = Matrix::dense(&q[packed.clone()], width);
             probs.resize(tokens.len() * group * seen, 0.0);
             q.multiply(&k.clone().transposed(), scale, Write::Replace, &mut probs);
@@ -110,12 +125,14 @@ impl Task {
                 for (index, scores) in probs.chunks_exact_mut(seen).enumerate() {
                     // Whole rows have no scalar tail.
                     scores[first + index / group + 1..].fill(f32::NEG_INFINITY);
+                    scores[..starts[index / group] - starts[0]].fill(f32::NEG_INFINITY);
                     let inverse = exponentiate(scores).1.recip();
                     scores.iter_mut().for_each(|value| *value *= inverse);
                 }
             });
             work(Block {
                 packed,
+                first_key,
                 seen,
                 q,
                 k,
@@ -152,7 +169,7 @@ impl Task {
             let Block { seen, probs, .. } = block;
             let dy = Matrix::dense(&dy[block.packed.clone()], width);
             let by_key = Matrix::dense(probs, seen).transposed();
-            by_key.multiply(&dy, 1.0, Write::Add, &mut dv);
+            by_key.multiply(&dy, 1.0, Write::Add, &mut dv[block.first_key..]);
             dscores.resize(probs.len(), 0.0);
             dy.multiply(&block.v.transposed(), 1.0, Write::Replace, &mut dscores);
             vectorised!({
@@ -166,7 +183,7 @@ impl Task {
             let dscores = Matrix::dense(&dscores, seen);
             dscores.multiply(&block.k, scale, Write::Replace, &mut dq[block.packed]);
             let by_key = dscores.transposed();
-            by_key.multiply(&block.q, scale, Write::Add, &mut dk);
+            by_key.multiply(&block.q, scale, Write::Add, &mut dk[block.first_key..]);
         });
         (dq, (dk, dv))
     }

@@ -4,17 +4,20 @@
 use std::ops::Range;
 
 use burn_backend::{Shape, TensorMetadata};
-use burn_flex::FlexTensor;
+use burn_flex::{Flex, FlexTensor};
 use burn_shard_matmul::{Matrix, Write};
 use rayon::prelude::*;
 
 use super::{
     Value,
-    casts::write,
+    casts::{cast, write},
     from_values,
     lanes::{exp, exponentiate, vectorised},
 };
-use crate::{Gradient, blocked::blocks};
+use crate::{
+    Gradient,
+    blocked::{blocks, narrow},
+};
 
 /// The most rows and classes in a tile.
 const TILE: [usize; 2] = if cfg!(test) { [16, 24] } else { [512, 512] };
@@ -23,7 +26,7 @@ const TASKS: usize = 8;
 
 struct Head<'a, T> {
     hidden: &'a [T],
-    weight: &'a [T],
+    weight: &'a FlexTensor,
     targets: &'a [f32],
     width: usize,
     first_class: usize,
@@ -33,7 +36,7 @@ impl<'a, T: Value> Head<'a, T> {
     fn new(first_class: usize, [hidden, weight, targets]: [&'a FlexTensor; 3]) -> Self {
         Self {
             hidden: hidden.storage(),
-            weight: weight.storage(),
+            weight,
             targets: targets.storage(),
             width: hidden.shape()[1],
             first_class,
@@ -41,13 +44,13 @@ impl<'a, T: Value> Head<'a, T> {
     }
 
     fn classes_per_task(&self) -> usize {
-        (self.weight.len() / self.width)
+        self.weight.shape()[0]
             .div_ceil(TASKS)
             .next_multiple_of(TILE[1])
     }
 
     fn tasks(&self) -> Vec<Range<usize>> {
-        blocks(self.weight.len() / self.width, self.classes_per_task()).collect()
+        blocks(self.weight.shape()[0], self.classes_per_task()).collect()
     }
 
     fn matrix(&self, values: &'a [T], rows: &Range<usize>) -> Matrix<'a> {
@@ -57,21 +60,28 @@ impl<'a, T: Value> Head<'a, T> {
         )
     }
 
-    /// Gives `work` the rows, the classes and the logits of each tile of a task.
+    /// Gives `work` the rows, the classes, their weights and the logits of each tile of a task.
     fn each_tile(
         &self,
         task: &Range<usize>,
-        mut work: impl FnMut(Range<usize>, Range<usize>, &mut [f32]),
+        mut work: impl FnMut(Range<usize>, Range<usize>, &Matrix<'_>, &mut [f32]),
     ) {
         let mut logits = Vec::new();
         for classes in blocks(task.len(), TILE[1]) {
             let classes = task.start + classes.start..task.start + classes.end;
+            let weight = cast(narrow::<Flex>(self.weight, 0, classes.clone()), T::dtype());
+            let values = &weight.storage::<T>()[weight.layout().start_offset()..];
+            let weight = Matrix::dense(&values[..classes.len() * self.width], self.width);
             for rows in blocks(self.targets.len(), TILE[0]) {
                 logits.resize(rows.len() * classes.len(), 0.0);
-                let weight = self.matrix(self.weight, &classes).transposed();
                 let hidden = self.matrix(self.hidden, &rows);
-                hidden.multiply(&weight, 1.0, Write::Replace, &mut logits);
-                work(rows, classes.clone(), &mut logits);
+                hidden.multiply(
+                    &weight.clone().transposed(),
+                    1.0,
+                    Write::Replace,
+                    &mut logits,
+                );
+                work(rows, classes.clone(), &weight, &mut logits);
             }
         }
     }
@@ -119,7 +129,7 @@ pub(super) fn cross_entropy<T: Value>(
     let head = Head::<T>::new(first_class, inputs.each_ref());
     let run = |task: Range<usize>| {
         let mut totals = vec![Total::ZERO; head.targets.len()];
-        head.each_tile(&task, |rows, classes, logits| {
+        head.each_tile(&task, |rows, classes, _, logits| {
             vectorised!({
                 for (row, logits) in rows.zip(logits.chunks_exact_mut(classes.len())) {
                     let picked = head
@@ -162,7 +172,8 @@ pub(super) fn cross_entropy_backward<T: Value>(
 ) -> Vec<FlexTensor> {
     let head = Head::<T>::new(first_class, [&hidden, &weight, &targets]);
     let (totals, dloss, width) = (totals.storage::<f32>(), dloss.storage::<f32>(), head.width);
-    let mut dweight = vec![T::round(0.0); head.weight.len() * usize::from(wanted.weight)];
+    let mut dweight =
+        vec![T::round(0.0); weight.shape().num_elements() * usize::from(wanted.weight)];
     let mut parts = dweight.chunks_mut(head.classes_per_task() * width);
     let tasks: Vec<_> = head
         .tasks()
@@ -173,7 +184,7 @@ pub(super) fn cross_entropy_backward<T: Value>(
     let run = |(task, mut dweight): (Range<usize>, Option<&mut [T]>)| {
         let mut dhidden = vec![0.0; head.hidden.len() * usize::from(wanted.hidden)];
         let (mut dlogits, mut sums) = (Vec::new(), Vec::new());
-        head.each_tile(&task, |rows, classes, logits| {
+        head.each_tile(&task, |rows, classes, weight, logits| {
             dlogits.resize(logits.len(), T::round(0.0));
             let by_row = logits.chunks_exact(classes.len()).zip(rows.clone());
             vectorised!({
@@ -189,8 +200,7 @@ pub(super) fn cross_entropy_backward<T: Value>(
             });
             let dlogits = Matrix::dense(&dlogits, classes.len());
             if wanted.hidden {
-                let weight = head.matrix(head.weight, &classes);
-                dlogits.multiply(&weight, 1.0, Write::Add, &mut dhidden[rows.start * width..]);
+                dlogits.multiply(weight, 1.0, Write::Add, &mut dhidden[rows.start * width..]);
             }
             if let Some(dweight) = &mut dweight {
                 let mode = match rows.start {

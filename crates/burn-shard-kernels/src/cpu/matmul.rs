@@ -8,6 +8,7 @@ use std::cell::Cell;
 
 use burn_backend::{DType, Shape, TensorMetadata, bf16, ops::FloatTensorOps};
 use burn_flex::{Flex, FlexTensor};
+use burn_shard_format::nf4;
 use burn_shard_matmul::Matrix;
 use rayon::prelude::*;
 
@@ -17,6 +18,7 @@ use super::{
     dense, from_values,
     lanes::{dot, vectorised},
 };
+use crate::Nf4Product;
 
 thread_local! {
     static HAS_NEIGHBOURS: Cell<bool> = const { Cell::new(false) };
@@ -69,6 +71,14 @@ pub(super) fn matmul_in_place(
         DType::BF16 => product::<bf16>(lhs, slices, dim),
         _ => None,
     }
+}
+
+/// Takes dense tensors.
+pub(super) fn nf4_product(product: Nf4Product, [x, packed]: [FlexTensor; 2]) -> FlexTensor {
+    let shape = Shape::new(product.shape);
+    let values = nf4::expand(packed.bytes(), shape.num_elements());
+    let weight = cast(from_values(values, shape), x.dtype());
+    matmul(x, product.operand::<Flex>(weight))
 }
 
 fn product<T: Value>(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {

@@ -57,7 +57,7 @@ impl Kernels for Flex {
 fn activations(kernel: &Kernel) -> &'static [usize] {
     match kernel {
         Kernel::AdamW(_) | Kernel::SumSquares | Kernel::Perturb { .. } | Kernel::AddNoise(_) => &[],
-        Kernel::RmsNorm { .. } | Kernel::Rotary { .. } => &[0],
+        Kernel::RmsNorm { .. } | Kernel::Rotary { .. } | Kernel::Nf4Product(_) => &[0],
         Kernel::RmsNormBackward { .. } => &[0, 2],
         Kernel::SwiGlu | Kernel::CrossEntropy { .. } | Kernel::CrossEntropyBackward { .. } => {
             &[0, 1]
@@ -69,9 +69,15 @@ fn activations(kernel: &Kernel) -> &'static [usize] {
 
 /// Most kernels write to an input. `storage_mut` copies one that is shared, so no clone sees that.
 fn run<T: Value>(kernel: &Kernel, inputs: Vec<FlexTensor>) -> Vec<FlexTensor> {
-    let prepare = |(index, input)| match activations(kernel).contains(&index) {
-        true => dense(cast(input, T::dtype())),
-        false => dense(cast(input, DType::F32)),
+    let is_head = matches!(
+        kernel,
+        Kernel::CrossEntropy { .. } | Kernel::CrossEntropyBackward { .. }
+    );
+    let prepare = |(index, input)| match index {
+        // The output layer's weight is large, so it is widened a tile at a time.
+        1 if is_head => dense(input),
+        _ if activations(kernel).contains(&index) => dense(cast(input, T::dtype())),
+        _ => dense(cast(input, DType::F32)),
     };
     let x: Vec<_> = inputs.into_iter().enumerate().map(prepare).collect();
     match *kernel {
@@ -84,6 +90,7 @@ fn run<T: Value>(kernel: &Kernel, inputs: Vec<FlexTensor>) -> Vec<FlexTensor> {
             layers::rms_norm_backward::<T>(epsilon, fixed(x)).into()
         }
         Kernel::Rotary { inverse } => vec![layers::rotary::<T>(inverse, fixed(x))],
+        Kernel::Nf4Product(product) => vec![matmul::nf4_product(product, fixed(x))],
         Kernel::SwiGlu => vec![layers::swiglu::<T>(fixed(x))],
         Kernel::SwiGluBackward => layers::swiglu_backward::<T>(fixed(x)).into(),
         Kernel::Attention(causal) => vec![attention::attention::<T>(causal, with_starts(x))],

@@ -37,6 +37,7 @@ fn every_kernel_compiles_to_cuda() {
         include_str!("softmax.rs"),
         include_str!("random.rs"),
         include_str!("sums.rs"),
+        include_str!("nf4.rs"),
         include_str!("weights.rs"),
     ];
     let kernels: usize = files

@@ -11,6 +11,7 @@ mod launch;
 mod layers;
 mod matmul;
 mod memory;
+mod nf4;
 mod random;
 mod rows;
 mod softmax;
@@ -62,6 +63,12 @@ impl Kernels for CubeBackend {
                 layers::rms_norm_backward(epsilon, fixed(dense(inputs))).into()
             }
             Kernel::Rotary { inverse } => vec![layers::rotary(inverse, fixed(dense(inputs)))],
+            Kernel::Nf4Product(product) => {
+                let [x, packed] = fixed(inputs);
+                let dtype = x.dtype;
+                let weight = nf4::expand(&into_contiguous(packed), product.shape, dtype);
+                vec![matmul::matmul(x, product.operand::<Self>(weight), dtype)]
+            }
             Kernel::SwiGlu => vec![layers::swiglu(fixed(dense(inputs)))],
             Kernel::SwiGluBackward => layers::swiglu_backward(fixed(dense(inputs))).into(),
             #[cfg(feature = "cuda")]

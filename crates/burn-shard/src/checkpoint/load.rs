@@ -5,7 +5,7 @@ use burn::{
     tensor::{DType, TensorData},
 };
 use burn_shard_backend::{Generator, Source};
-use burn_shard_format::{Consolidation, Manifest, ParamRecord};
+use burn_shard_format::{Consolidation, Manifest, ParamRecord, Storage};
 use serde::de::DeserializeOwned;
 
 use super::{
@@ -299,15 +299,22 @@ impl Checkpoint {
     }
 
     fn dtype_for(&self, entry: &Entry, record: &ParamRecord) -> DType {
-        if entry.is_initialized() {
-            entry.dtype()
-        } else {
-            loaded_dtype(record.dtype)
+        let is_half = |storage| storage == Some(Storage::Half);
+        match entry.is_initialized() {
+            _ if is_half(record.storage) && is_half(entry.storage()) => loaded_dtype(record.dtype),
+            false if record.storage.is_none() => loaded_dtype(record.dtype),
+            false => DType::F32,
+            true => entry.wide_dtype(),
         }
     }
 
     fn read_value(&self, entry: &Entry, record: &ParamRecord) -> Result<TensorData, Error> {
-        let data = self.read(record.value.as_ref().expect("the record has a value"))?;
+        let key = record.value.as_ref().expect("the record has a value");
+        if record.is_quantized() {
+            let (words, bytes) = self.files.read(key)?;
+            return Ok(loaded_data(bytes, &words.shape, DType::F32));
+        }
+        let data = self.read(key)?;
         match self.dtype_for(entry, record) {
             dtype if dtype.is_float() => Ok(data.convert_dtype(dtype)),
             dtype => {

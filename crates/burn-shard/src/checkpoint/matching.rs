@@ -51,7 +51,7 @@ pub(super) fn match_up<'a>(
 }
 
 fn misfit(entry: &Entry, records: &[&ParamRecord]) -> Option<String> {
-    let (record, own) = (records[0], entry.dtype());
+    let (record, own) = (records[0], entry.wide_dtype());
     if let Some(other) = records.iter().find(|other| other.name != record.name) {
         return Some(format!(
             "tied to `{}` in the module, but not in the checkpoint: see `untie`",
@@ -64,6 +64,10 @@ fn misfit(entry: &Entry, records: &[&ParamRecord]) -> Option<String> {
             "{:?} in the checkpoint, {shape:?} in the module",
             record.shape
         ));
+    }
+    if (record.is_quantized() || entry.is_quantized()) && record.storage != entry.storage() {
+        let how = "in four bits on one side only: `consolidate` expands a checkpoint's weights";
+        return Some(how.to_owned());
     }
     let saved = loaded_dtype(record.dtype);
     let fits = match entry.role {

@@ -9,8 +9,8 @@ use burn::{
 };
 use burn_shard_backend::{Piece as Held, Pieces};
 use burn_shard_format::{
-    Adapter, Draft, ExportTensor, OptimizerRecord, ParamRecord, Piece, PieceBytes, RandomRecord,
-    StateRecord, is_part_name,
+    Adapter, Draft, Dtype, ExportTensor, OptimizerRecord, ParamRecord, Piece, PieceBytes,
+    RandomRecord, StateRecord, is_part_name,
 };
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -108,7 +108,7 @@ impl Snapshot {
             merges: Merge::all_in(params),
             ..Self::default()
         };
-        let mut tensors = Vec::new();
+        let (mut changing, mut frozen) = (Vec::new(), Vec::new());
         for entry in &params.entries {
             let param = &entry.fields[0].param;
             let dtype =
@@ -117,10 +117,20 @@ impl Snapshot {
                 .to_saved(entry.value().in_context_of(&entry.device()))
                 .plain();
             let mut record = ParamRecord::new(entry.name(), value.shape(), dtype);
+            if entry.is_quantized() {
+                (record.shape, record.storage) = (entry.shape.clone(), entry.storage());
+            } else if dtype != Dtype::F32 {
+                record.storage = entry.storage();
+            }
             record.aliases = entry.names().skip(1).map(str::to_owned).collect();
             (record.buffer, record.frozen) = (entry.role != Role::Weight, entry.frozen);
             record.frozen_elements = entry.frozen_elements() as u64;
             record.value = Some(value_key(entry.name()));
+            let tensors = if entry.frozen {
+                &mut frozen
+            } else {
+                &mut changing
+            };
             tensors.push((value_key(entry.name()), value));
             if let Some(mask) = entry.mask().filter(|_| !entry.frozen) {
                 let key = record.mask.insert(format!("mask/{}", entry.name()));
@@ -128,15 +138,18 @@ impl Snapshot {
             }
             snapshot.draft.manifest.params.push(record);
         }
-        let mut placements = snapshot.add("model", tensors)?.into_iter();
+        let mut placements = snapshot.add("model", changing, false)?;
+        placements.extend(snapshot.add("frozen", frozen, true)?);
+        let mut quantized = Vec::new();
         for record in &mut snapshot.draft.manifest.params {
-            let placement = placements.next().flatten();
-            record.placement =
-                placement.map_or("plain".to_owned(), |placement| placement.to_string());
-            if record.mask.is_some() {
-                // The mask follows its weight, and its placement is not recorded.
-                placements.next();
-            }
+            let key = value_key(&record.name);
+            record.placement = placements
+                .get(&key)
+                .map_or("plain".to_owned(), Placement::to_string);
+            quantized.extend(record.is_quantized().then_some(key));
+        }
+        for key in quantized {
+            snapshot.draft.reinterpret(&key, Dtype::U32);
         }
         for generator in generators(params) {
             let generator = generator.get()?;
@@ -174,7 +187,7 @@ impl Snapshot {
                 tensors.push((key, tensor));
             }
         }
-        self.add("optimizer", tensors)?;
+        self.add("optimizer", tensors, false)?;
         self.draft.manifest.optimizer = Some(saved);
         Ok(self)
     }
@@ -298,13 +311,14 @@ impl Snapshot {
             saved.files.insert(name, key);
         }
         let on_host = |(key, data)| Ok((key, AnyTensor::upload(data, &Device::flex())?));
-        self.add(
-            "export",
-            constants
-                .into_iter()
-                .map(on_host)
-                .collect::<Result<_, Error>>()?,
-        )?;
+        let constants = constants
+            .into_iter()
+            .map(on_host)
+            .collect::<Result<_, Error>>()?;
+        // Damage to a shared file spoils every checkpoint that has it. Without frozen weights, the
+        // little room that sharing would save is not worth that.
+        let has_frozen = self.draft.manifest.params.iter().any(|param| param.frozen);
+        self.add("export", constants, has_frozen)?;
         self.draft.manifest.export = Some(saved);
         Ok(self)
     }
@@ -318,12 +332,14 @@ impl Snapshot {
     }
 
     /// Adds tensors to the files `GROUP-MEMBER`, and returns the placement of each that is on a mesh.
+    /// With `shares`, a file that has not changed becomes a link to the last checkpoint's.
     fn add(
         &mut self,
         group: &str,
         tensors: Vec<(String, AnyTensor)>,
-    ) -> Result<Vec<Option<Placement>>, Error> {
-        let (mut placements, mut file_sizes) = (Vec::new(), Vec::new());
+        shares: bool,
+    ) -> Result<HashMap<String, Placement>, Error> {
+        let (mut placements, mut file_sizes) = (HashMap::new(), Vec::new());
         for run in tensors.chunk_by(|(_, a), (_, b)| a.device() == b.device()) {
             let device = run[0].1.device();
             let members = site::members(&device);
@@ -334,9 +350,14 @@ impl Snapshot {
             for (key, tensor) in run {
                 let found = on_mesh.next().transpose();
                 let found = found.map_err(|error| Error::Execution(format!("`{key}`: {error}")))?;
-                placements.push(found.as_ref().map(|(placement, _)| placement.clone()));
+                if let Some((placement, _)) = &found {
+                    placements.insert(key.clone(), placement.clone());
+                }
                 self.add_tensor(group, key, tensor, found, &mut file_sizes[..members])?;
             }
+        }
+        if shares {
+            (0..file_sizes.len()).for_each(|member| self.draft.share(&format!("{group}-{member}")));
         }
         Ok(placements)
     }

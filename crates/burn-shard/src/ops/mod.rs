@@ -26,11 +26,12 @@
 //! ```
 
 pub(crate) mod attention;
+pub(crate) mod compact;
 mod recompute;
 
 use burn::{
     backend::Dispatch,
-    tensor::{FloatDType, Int, Tensor, module},
+    tensor::{DType, FloatDType, Int, Tensor, module},
 };
 use burn_shard_kernels::{Gradient, Kernel, reference};
 
@@ -151,6 +152,8 @@ pub fn rotary(x: Tensor<4>, cos: Tensor<2>, sin: Tensor<2>) -> Tensor<4> {
 /// a tile at a time, and on a mesh a weight that is larger than the batch is not gathered. A negative
 /// target is ignored: its loss is 0. One that is too large gives NaN.
 ///
+/// With `hidden` in `f32`, a frozen weight may be in half precision. It is widened a tile at a time.
+///
 /// The [module](crate::ops) has an example.
 pub fn linear_cross_entropy(
     hidden: Tensor<2>,
@@ -165,9 +168,10 @@ pub fn linear_cross_entropy(
         targets.dims(),
         hidden.dims(),
     );
-    assert_eq!(
-        hidden.dtype(),
-        weight.dtype(),
+    let is_widened =
+        hidden.dtype() == DType::F32 && weight.dtype().size() == 2 && !weight.is_tracked();
+    assert!(
+        hidden.dtype() == weight.dtype() || is_widened,
         "linear_cross_entropy: the dtypes must agree"
     );
     // Kernels take floats, and every class is exact in `f32`.

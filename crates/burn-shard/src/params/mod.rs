@@ -1,6 +1,7 @@
 //! A module's parameters by name. Whatever reads or changes a module takes it apart into [`Params`],
 //! in which a tied weight is one [`Entry`], and puts it together again.
 
+mod compact;
 mod constants;
 mod field;
 mod freeze;
@@ -24,6 +25,8 @@ use burn::{
     tensor::{DType, Device},
 };
 
+pub(crate) use compact::Compact;
+pub use compact::hold_compact;
 pub(crate) use field::{AnyParam, Field};
 pub(crate) use moves::{move_all, shard};
 pub(crate) use overlay::{NAME as MASK_NAME, PerUse, Slot};
@@ -72,7 +75,10 @@ impl Params {
     /// Initialises nothing.
     pub fn of<M: Module>(module: &M) -> Result<Self, Error> {
         let params = Self::with_notes(module)?.join_ties()?;
-        params.entries.iter().try_for_each(Entry::check_mask_fits)?;
+        for entry in &params.entries {
+            entry.check_mask_fits()?;
+            entry.check_compact_is_frozen()?;
+        }
         Ok(params)
     }
 
@@ -87,6 +93,13 @@ impl Params {
         let mut params = Self::of_fields(module);
         for entry in &mut params.entries {
             entry.fields[0].notes = entry.fields[0].param.read_notes();
+            if let Some(compact) = entry.fields[0]
+                .notes
+                .compact
+                .filter(|_| entry.is_quantized())
+            {
+                entry.shape = compact.shape.to_vec();
+            }
             entry.recover_mask()?;
         }
         Ok(params)
@@ -230,6 +243,9 @@ impl Entry {
 
     /// Freezes or unfreezes every field. A lazy weight stays lazy.
     pub fn set_frozen(&mut self, frozen: bool) {
+        if !frozen {
+            self.widen();
+        }
         self.frozen = frozen;
         if self.is_initialized() {
             self.set(self.value(), &self.device());

@@ -11,13 +11,14 @@ use burn::{
     tensor::{Device, Tensor, TensorData, kind::Basic},
 };
 
-use super::Policy;
+use super::{Compact, Policy};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Notes {
     /// True where a partly frozen weight is frozen. The id is that of the copy on the device.
     pub mask: Option<(ParamId, Arc<TensorData>)>,
     pub policy: Policy,
+    pub compact: Option<Compact>,
     /// Each field of a declared tie has a mark of its own. A clone of a field repeats its mark.
     pub tie_mark: Option<ParamId>,
     /// The id under which an optimizer first met the weight.

@@ -37,7 +37,7 @@ impl Params {
             self.check_leaves_work(&[index])?;
         }
 
-        let (old, policy) = (entry.value(), entry.policy()?);
+        let (old, policy) = (entry.wide_value(), entry.policy()?);
         let added = len.saturating_sub(entry.shape[dim]);
         let new = match fill {
             Fill::Mean if added > 0 => old.clone().followed_by(old.repeated_mean(dim, added), dim),

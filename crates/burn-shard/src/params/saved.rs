@@ -10,6 +10,7 @@ impl Entry {
     /// Initialises nothing.
     pub(crate) fn saved_shape(&self) -> Vec<usize> {
         let value = match self.is_initialized() {
+            _ if self.is_quantized() => return self.shape.clone(),
             true if matches!(self.dtype(), DType::QFloat(_)) => return self.shape.clone(),
             true => self.value(),
             false if self.role == Role::Table => return self.shape.clone(),

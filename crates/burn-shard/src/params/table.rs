@@ -71,14 +71,18 @@ impl ParamInfo {
             .then(|| entry.value().placement())
             .transpose()?
             .flatten();
-        let bytes = (entry.elements() * dtype.size()) as u64;
+        let held_shape = match is_initialized && entry.is_quantized() {
+            true => entry.value().shape(),
+            false => entry.shape.clone(),
+        };
+        let bytes = (held_shape.iter().product::<usize>() * dtype.size()) as u64;
         let members = site::members(&entry.device());
         let member_bytes = match placement
             .as_ref()
             .map(|placement| (placement, placement.partition()))
         {
             Some((_, Some(slices))) => {
-                let elements = slices.elements(&entry.shape);
+                let elements = slices.elements(&held_shape);
                 elements.map(|held| (held * dtype.size()) as u64).collect()
             }
             Some((Placement::Deferred, _)) => vec![0; members],

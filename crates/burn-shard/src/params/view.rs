@@ -71,7 +71,16 @@ impl<'a, M: Module> View<'a, M> {
         let mut params = Params::of_fields(module);
         let mut casts = false;
         for entry in &mut params.entries {
-            if entry.role == Role::Table || entry.dtype() == DType::from(dtype) {
+            if entry.role == Role::Table {
+                continue;
+            }
+            if entry.dtype() == DType::from(dtype) {
+                // Without a cast, a compact weight is used in `f32`.
+                let field = &entry.fields[0];
+                let is_half = entry.dtype().size() == 2 && field.slot != Slot::Lora;
+                if is_half && field.param.read_notes().compact.is_some() {
+                    entry.at_each_use(PerUse::Cast(dtype));
+                }
                 continue;
             }
             if entry.role == Role::Running {

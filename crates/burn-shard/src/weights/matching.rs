@@ -125,7 +125,7 @@ impl WeightFiles {
 
     /// Why the tensors under an entry's names do not fit it. It reads only those that it must.
     fn misfit(&self, entry: &Entry, found: &[Stored]) -> Result<Option<String>, Error> {
-        let (shape, own) = (entry.saved_shape(), entry.dtype());
+        let (shape, own) = (entry.saved_shape(), entry.wide_dtype());
         AnyTensor::check_dtype(own, &entry.device()).map_err(|error| entry.error(error))?;
         for tensor in found {
             if tensor.shape.as_slice() != shape {
@@ -160,7 +160,7 @@ impl WeightFiles {
     pub(super) fn read(&self, tensor: &Stored, entry: &Entry) -> Result<TensorData, Error> {
         let failed = |error| self.error(format!("`{}`: {error}", tensor.name));
         let data = bridge::to_data(tensor).map_err(failed)?;
-        match entry.dtype() {
+        match entry.wide_dtype() {
             own if is_widening(tensor.dtype, own) || own.is_bool() => Ok(data.convert_dtype(own)),
             own => checked_data(data, &tensor.shape, own).map_err(|problem| entry.error(problem)),
         }

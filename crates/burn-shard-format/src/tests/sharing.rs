@@ -1,0 +1,83 @@
+//! Files that checkpoints have in common.
+
+use std::{
+    fs, num::NonZero, os::unix::fs::MetadataExt, path::Path, sync::atomic::Ordering::SeqCst,
+};
+
+use super::{Fault, add, draft, seed_of, values};
+use crate::{Checkpoint, Draft, Run, disk::Disk};
+
+const FILE: &str = "frozen-0.safetensors";
+
+/// Its shared file has two tensors, of which the second has this seed.
+fn with_frozen(seed: f32, frozen_seed: f32) -> Draft {
+    let mut draft = draft(seed);
+    add(&mut draft, "first", "frozen", &[5, 3], 0, &[5], 0.0);
+    add(&mut draft, "second", "frozen", &[7], 0, &[7], frozen_seed);
+    draft.share("frozen-0");
+    draft
+}
+
+fn seeds(folder: &Path) -> [f32; 2] {
+    let checkpoint = Checkpoint::open(folder).unwrap();
+    let read = |key| bytemuck::pod_collect_to_vec::<u8, f32>(&checkpoint.read(key).unwrap().1);
+    assert_eq!(read("first"), values(&[5, 3], 0.0));
+    [seed_of(&checkpoint), read("second")[0]]
+}
+
+fn inode(folder: &Path, file: &str) -> u64 {
+    folder.join(file).metadata().unwrap().ino()
+}
+
+#[test]
+fn an_unchanged_file_is_linked_and_outlives_the_checkpoint_that_wrote_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = Run::new(folder.path());
+    let [first, second, third] = [(1, 5.0), (2, 5.0), (3, 6.0)]
+        .map(|(step, frozen)| run.save(step, with_frozen(1.0, frozen), None).unwrap());
+    assert_eq!(inode(&first, FILE), inode(&second, FILE));
+    assert_ne!(inode(&second, FILE), inode(&third, FILE));
+    let unshared = "model-0.safetensors";
+    assert_ne!(inode(&first, unshared), inode(&second, unshared));
+
+    assert_eq!(seeds(&first), [1.0, 5.0]);
+    fs::remove_dir_all(first).unwrap();
+    assert_eq!([seeds(&second), seeds(&third)], [[1.0, 5.0], [1.0, 6.0]]);
+}
+
+#[test]
+fn damage_is_not_passed_on() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = Run::new(folder.path());
+    let path = run.save(1, with_frozen(1.0, 5.0), None).unwrap().join(FILE);
+    let mut bytes = fs::read(&path).unwrap();
+    *bytes.last_mut().unwrap() ^= 1;
+    fs::write(path, bytes).unwrap();
+    let second = run.save(2, with_frozen(2.0, 5.0), None).unwrap();
+    assert_eq!(seeds(&second), [2.0, 5.0]);
+}
+
+#[test]
+fn a_failure_at_any_operation_leaves_a_whole_checkpoint_and_a_failed_link_becomes_a_copy() {
+    for frozen_seed in [5.0, 6.0] {
+        let mut survived = 0;
+        for at in 0.. {
+            let folder = tempfile::tempdir().unwrap();
+            let run = Run::new(folder.path());
+            run.save(1, with_frozen(1.0, 5.0), None).unwrap();
+            let fault = Fault {
+                at: Some(at),
+                ..Fault::default()
+            };
+            let disk = Disk { fault };
+            let result = run.save_on(&disk, 2, with_frozen(2.0, frozen_seed), NonZero::new(1));
+            let latest = seeds(folder.path());
+            assert!(latest == [2.0, frozen_seed] || result.is_err() && latest == [1.0, 5.0]);
+            if disk.fault.operations.load(SeqCst) <= at {
+                break;
+            }
+            survived += usize::from(result.is_ok());
+        }
+        assert_eq!(survived, usize::from(frozen_seed == 5.0));
+    }
+}

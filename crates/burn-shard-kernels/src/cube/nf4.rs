@@ -1,0 +1,64 @@
+//! A weight in [four bits](burn_shard_format::nf4), expanded for a product.
+
+use burn_backend::{DType, Shape, ops::FloatTensorOps};
+use burn_cubecl::{CubeBackend, tensor::CubeTensor};
+use burn_shard_format::nf4::{BLOCK, LEVELS, WORDS};
+use cubecl::prelude::*;
+
+use super::launch::{Grid, buffer, element, empty, launch, vector_size};
+
+/// The codes in a word.
+const CODES: usize = 8;
+
+/// Each unit writes one vector, whose codes are in one word.
+#[cube(launch, create_dummy_kernel, address_type = "dynamic")]
+fn expand_nf4_kernel<E: Float, N: Size>(
+    packed: &[u32],
+    weight: &mut [Vector<E, N>],
+    vectors: usize,
+    #[define(E)] _dtype: ElemType,
+) {
+    let at = ABSOLUTE_POS;
+    if at < vectors {
+        let first = at * N::value();
+        let block = first / BLOCK * WORDS;
+        let word = packed[block + first % BLOCK / CODES];
+        let mut levels = Vector::<f32, N>::new(0.0f32);
+        #[unroll]
+        for lane in 0..N::value() {
+            // The earlier code of a byte is in its high half.
+            let place = ((first + lane) % CODES) as u32 ^ 1;
+            levels.insert(lane, level((word >> (4 * place)) & 15));
+        }
+        let largest = f32::reinterpret(packed[block + WORDS - 1]);
+        weight[at] = Vector::cast_from(levels * Vector::new(largest));
+    }
+}
+
+/// Selects, because a table that the lanes of a warp index differently is slower.
+#[cube]
+fn level(code: u32) -> f32 {
+    let mut level = 0.0f32;
+    #[unroll]
+    for index in 0..16u32 {
+        level = select(code == index, comptime![LEVELS[index as usize]], level);
+    }
+    level
+}
+
+/// Takes dense words.
+pub(super) fn expand(packed: &CubeTensor, shape: [usize; 2], dtype: DType) -> CubeTensor {
+    // CUDA would pad the rows of a matrix.
+    let len = shape[0] * shape[1];
+    let weight = empty(packed, Shape::new([len]), dtype);
+    let size = vector_size(&weight, CODES.min(1 << len.trailing_zeros()));
+    launch!(
+        expand_nf4_kernel,
+        Grid::units(&weight, len / size, size),
+        buffer(packed),
+        buffer(&weight),
+        len / size,
+        element(&weight)
+    );
+    CubeBackend::float_reshape(weight, Shape::new(shape))
+}
