@@ -26,6 +26,13 @@ class SameBits(Case):
         states = [[member["state_bytes"] for member in run["members"]] for run in (got, want)]
         self.assertEqual(*states)
 
+    def test_narrow_weights_whose_files_each_host_shares_between_checkpoints(self):
+        flags = f"--model {FOLDER / 'qwen2'} --steps 2 --lora-rank 2 --quantize nf4 --save-every 1"
+        self.succeeds(on_hosts(arguments(self.out, flags)))
+        self.assert_has_bits_of_one_process(flags)
+        files = self.out.glob("checkpoints/step-2/frozen-*")
+        self.assertEqual([file.stat().st_nlink for file in files], [2, 2, 2])
+
     def test_each_host_offloads_to_its_own_disk(self):
         flags = "--steps 2 --perturb mezo"
         for name, method in (("adamw", "--steps 2"), ("mezo", flags)):

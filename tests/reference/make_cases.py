@@ -197,6 +197,80 @@ RECENT = Variant(
 )
 
 
+# Every window is far shorter than the longest row.
+WINDOWS = Variant(
+    models={
+        "mistral": Model(
+            {
+                "model_type": "mistral",
+                "vocab_size": 263,
+                "hidden_size": 20,
+                "intermediate_size": 23,
+                "num_hidden_layers": 2,
+                "num_attention_heads": 2,
+                "num_key_value_heads": 1,
+                "max_position_embeddings": 256,
+                "sliding_window": 5,
+            },
+            dtype=torch.bfloat16,
+        ),
+        "qwen2-yarn": Model(
+            {
+                "model_type": "qwen2",
+                "vocab_size": 263,
+                "hidden_size": 32,
+                "intermediate_size": 19,
+                "num_hidden_layers": 2,
+                "num_attention_heads": 2,
+                "num_key_value_heads": 1,
+                "max_position_embeddings": 256,
+                "tie_word_embeddings": True,
+                "use_sliding_window": True,
+                "sliding_window": 7,
+                "max_window_layers": 1,
+                "rope_parameters": {
+                    "rope_type": "yarn",
+                    "rope_theta": 100.0,
+                    "factor": 4.0,
+                    "original_max_position_embeddings": 64,
+                    "beta_fast": 4.0,
+                },
+            },
+            dtype=torch.bfloat16,
+        ),
+        "gemma3": Model(
+            {
+                "model_type": "gemma3_text",
+                "vocab_size": 263,
+                "hidden_size": 22,
+                "intermediate_size": 31,
+                "num_hidden_layers": 3,
+                "num_attention_heads": 2,
+                "num_key_value_heads": 1,
+                "head_dim": 14,
+                "query_pre_attn_scalar": 50,
+                "max_position_embeddings": 256,
+                "sliding_window": 4,
+                "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+                "rope_parameters": {
+                    "full_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 900.0},
+                    "sliding_attention": {"rope_type": "default", "rope_theta": 40.0},
+                },
+            },
+            dtype=torch.bfloat16,
+        ),
+    },
+    cases={
+        "plain-sliding-mistral": ("mistral", []),
+        "plain-yarn-qwen2": ("qwen2-yarn", []),
+        "plain-gemma3": ("gemma3", []),
+    },
+    flags="--steps 4 --batch-size 5 --lr 0.004",
+    rows=11,
+    max_length=41,
+)
+
+
 # The model of the examples has no cases. It is deep enough to have layers above the sixth.
 EXAMPLE = Model(
     {
@@ -338,7 +412,7 @@ def write_cases(variant: Variant, seed: int, out: Path) -> None:
 
 
 def main() -> None:
-    variants = {"public": PUBLIC, "recent": RECENT}
+    variants = {"public": PUBLIC, "recent": RECENT, "windows": WINDOWS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, required=True)
     parser.add_argument("--variant", choices=[*variants, "example"], default="public")

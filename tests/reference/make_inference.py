@@ -16,6 +16,7 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 MODELS = ["llama", "qwen2", "gpt2", "recent/qwen3", "recent/mistral"]
+MODELS += ["windows/mistral", "windows/qwen2-yarn", "windows/gemma3"]
 PAIRS = [
     ("Two plus two?", 'Four, "exactly".'),
     ("Translate:\nbonjour; ça va", "hello\nthere"),

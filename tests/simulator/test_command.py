@@ -79,6 +79,13 @@ class OnThreeGpus(Case):
         process = simulate([*check, "--", BINARY], capture=True).process
         self.assertIn("2 passed, 0 failed", process.stdout)
 
+    def test_four_bits_and_a_sliding_window_give_the_losses_of_the_cpu(self):
+        model = f"--model {CASES / 'windows/gemma3'} --lora-rank 2 --quantize nf4 --steps 2"
+        got, want = finetune(model), finetune(model, "cpu:3")
+        self.assertEqual((len(got.losses), got.warnings), (2, []), got.outcome.process.stderr)
+        for on_gpus, on_cpu in zip(got.losses, want.losses, strict=True):
+            self.assertAlmostEqual(on_gpus / on_cpu, 1, delta=2e-5)
+
     def test_a_step_reads_once_and_gathers_beside_its_products(self):
         one, three = (self.train(steps).outcome.counts for steps in (1, 3))
         self.assertEqual(three["reads"] - one["reads"], 2)

@@ -5,6 +5,7 @@ mod burn_calls;
 mod chains;
 mod checkpoints;
 mod collectives;
+mod compact;
 mod conformance;
 #[cfg(feature = "cuda")]
 mod cuda;

@@ -64,11 +64,14 @@ pub fn run(args: FinetuneArgs) -> crate::Outcome {
                 None => {}
             }
             losses.iter().for_each(say);
+            if let (Some(step), Some(loss)) = (summary.best_step, summary.best_eval_loss) {
+                say(format_args!("best     {loss:.4}, after step {step}"));
+            }
             say(format_args!(
                 "model    {}",
                 settings.out.join("model").display()
             ));
-            if settings.lora.is_some() {
+            if settings.lora.is_some() || settings.adapter.is_some() {
                 say(format_args!(
                     "adapter  {}",
                     settings.out.join("adapter").display()

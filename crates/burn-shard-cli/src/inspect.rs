@@ -110,11 +110,18 @@ fn weights(path: &Path) -> Result<Vec<ParamRecord>, burn_shard_format::Error> {
     Ok(weights.shapes().map(record).collect())
 }
 
+fn dtype(param: &ParamRecord) -> String {
+    match param.is_quantized() {
+        true => "NF4".to_owned(),
+        false => format!("{:?}", param.dtype),
+    }
+}
+
 fn as_object(param: &ParamRecord) -> Value {
     json!({
         "name": param.name,
         "shape": param.shape,
-        "dtype": param.dtype,
+        "dtype": dtype(param),
         "placement": param.placement,
         "frozen": param.frozen,
         "frozen_elements": param.frozen_elements,
@@ -131,7 +138,7 @@ fn as_cells(param: &ParamRecord) -> [String; 6] {
         0 => "no".to_owned(),
         count => format!("{count} elements"),
     };
-    let (shape, dtype) = (format!("{:?}", param.shape), format!("{:?}", param.dtype));
+    let (shape, dtype) = (format!("{:?}", param.shape), dtype(param));
     [
         param.name.clone(),
         shape,

@@ -7,6 +7,7 @@ mod config_file;
 mod finetune;
 mod heap;
 mod inspect;
+mod preview;
 mod progress;
 mod signals;
 mod terminal;
@@ -77,6 +78,7 @@ fn run(args: Vec<OsString>) -> Outcome {
             })?;
             say("");
         }
+        Command::Preview(args) => preview::run(args)?,
         Command::Inspect { path, json } => inspect::run(&path, json)?,
         Command::Verify { checkpoint } => return checkpoints::verify(&checkpoint),
         Command::Consolidate(args) => checkpoints::consolidate(&args)?,

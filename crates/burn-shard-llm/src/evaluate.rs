@@ -5,8 +5,9 @@ use burn_shard::download;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    CausalLm, Devices, Error, MicroBatch, Objective, Offload, Precision, Pretrained, RowFormat,
-    data::{Dataset, Reader, files},
+    CausalLm, Column, Devices, Error, MicroBatch, Objective, Offload, Precision, Pretrained,
+    Quantization, RowFormat,
+    data::{Columns, Dataset, Reader, files},
     devices::Hardware,
     hf,
     objective::CrossEntropy,
@@ -28,12 +29,20 @@ pub struct Evaluate {
     pub model: PathBuf,
     /// The branch, tag or commit of a model on the hub. By default, `main`.
     pub revision: Option<String>,
+    /// The folder of a LoRA adapter from PEFT or from a run, which is applied to the model.
+    pub adapter: Option<PathBuf>,
+    /// Whether to hold the linear layers in the blocks in fewer bits.
+    pub quantize: Option<Quantization>,
+    /// A file with a chat template to use in place of the model's.
+    pub chat_template: Option<PathBuf>,
     /// A data file, as for fine-tuning.
     pub data: PathBuf,
     /// Further files, whose rows follow.
     pub more_data: Vec<PathBuf>,
     /// The kind of its rows, if their fields leave that open.
     pub data_format: Option<RowFormat>,
+    /// Fields that are in columns of other names.
+    pub columns: Vec<Column>,
     /// Where to compute.
     pub devices: Devices,
     /// Whether to make one mesh of the `devices` of every rank that `mpirun` or `srun` has started. Only
@@ -74,9 +83,13 @@ impl Evaluate {
         Self {
             model: model.into(),
             revision: None,
+            adapter: None,
+            quantize: None,
+            chat_template: None,
             data: data.into(),
             more_data: Vec::new(),
             data_format: None,
+            columns: Vec::new(),
             devices: Devices::Cpu(1),
             mpi: false,
             hybrid: false,
@@ -99,17 +112,20 @@ impl Evaluate {
         let hardware = Hardware::new(&self.devices, self.mpi, self.precision)?;
         let hardware = hardware.with_hybrid(self.hybrid)?;
         hardware.set_residency(self.offload.as_ref(), self.memory_limit)?;
-        let pretrained = Pretrained::open_at(&self.model, self.revision.as_deref())?;
+        let pretrained = Pretrained::open_at(&self.model, self.revision.as_deref())?
+            .with_adapter(self.adapter.as_deref())?
+            .with_chat_template(self.chat_template.as_deref())?;
         let reader = Reader {
             model: &pretrained,
             objective: &CrossEntropy,
             format: self.data_format,
+            columns: Columns::new(&self.columns, &[])?,
             seq_len: self.seq_len,
             date: Some(hf::now()),
         };
         let data = reader.read(&files(Some(&self.data), &self.more_data), &mut warn)?;
         evaluate(
-            &pretrained.load_warning(&hardware.device, &mut warn)?,
+            &pretrained.load_compact(&hardware.device, self.quantize, &mut warn)?,
             &CrossEntropy,
             &data,
             &hardware,

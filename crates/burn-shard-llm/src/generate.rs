@@ -6,7 +6,7 @@ use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus};
 use serde_json::json;
 
 use crate::{
-    Devices, Error, Offload, Precision, Pretrained,
+    Devices, Error, Offload, Precision, Pretrained, Quantization,
     devices::Hardware,
     error::InFile,
     family::Cache,
@@ -30,6 +30,12 @@ pub struct Generate {
     pub model: PathBuf,
     /// The branch, tag or commit of a model on the hub. By default, `main`.
     pub revision: Option<String>,
+    /// The folder of a LoRA adapter from PEFT or from a run, which is applied to the model.
+    pub adapter: Option<PathBuf>,
+    /// Whether to hold the linear layers in the blocks in fewer bits.
+    pub quantize: Option<Quantization>,
+    /// A file with a chat template to use in place of the model's.
+    pub chat_template: Option<PathBuf>,
     /// The user's message, or for a model without a chat template, a text to continue.
     pub prompt: String,
     /// A system message.
@@ -66,6 +72,9 @@ impl Generate {
         Self {
             model: model.into(),
             revision: None,
+            adapter: None,
+            quantize: None,
+            chat_template: None,
             prompt: prompt.into(),
             system: None,
             raw: false,
@@ -96,11 +105,15 @@ impl Generate {
                 "top-p must be above 0 and at most 1, not {}",
                 self.top_p
             ));
+        } else if self.raw && self.chat_template.is_some() {
+            return invalid("--chat-template does nothing with --raw".into());
         }
         let hardware = Hardware::new(&self.devices, self.mpi, self.precision)?;
         let hardware = hardware.with_hybrid(self.hybrid)?;
         hardware.set_residency(self.offload.as_ref(), self.memory_limit)?;
-        let pretrained = Pretrained::open_at(&self.model, self.revision.as_deref())?;
+        let pretrained = Pretrained::open_at(&self.model, self.revision.as_deref())?
+            .with_adapter(self.adapter.as_deref())?
+            .with_chat_template(self.chat_template.as_deref())?;
         let (tokenizer, config) = (pretrained.tokenizer()?, pretrained.architecture());
         let (text, adds_special) = self.text(&pretrained, &tokenizer)?;
         let mut pending = tokenizer
@@ -109,7 +122,9 @@ impl Generate {
             .in_file(pretrained.folder())?
             .get_ids()
             .to_vec();
-        let limit = config.context.min(config.window.unwrap_or(usize::MAX));
+        let limit = config
+            .context
+            .min(config.window_limit().unwrap_or(usize::MAX));
         if !(1..=limit).contains(&pending.len()) {
             return invalid(format!(
                 "the prompt has {} tokens, but the model takes 1 to {limit}",
@@ -122,10 +137,12 @@ impl Generate {
             ));
         }
 
-        let (stops, model) = (
-            pretrained.stop_tokens(&tokenizer)?,
-            pretrained.load(&hardware.device)?,
-        );
+        let stops = pretrained.stop_tokens(&tokenizer)?;
+        let model = match (self.quantize, self.precision) {
+            // Widening every weight for every token would take longer than the products.
+            (None, Precision::F32) => pretrained.load(&hardware.device)?,
+            _ => pretrained.load_compact(&hardware.device, self.quantize, &mut |_| ())?,
+        };
         let (model, mut cache) = (hardware.view(&model)?, Cache::default());
         let (mut draws, mut reply) = (Xoshiro256PlusPlus::seed_from_u64(self.seed), Vec::new());
         // How a token is spelled can depend on those before it, so the prompt's last ones lead in.

@@ -1,5 +1,5 @@
-//! Language models for burn-shard: Llama 2 and 3, SmolLM2, Mistral, Qwen2, Qwen3 and GPT-2 as ordinary
-//! Burn modules, Hugging Face folders, datasets, and what the `burn-shard` command runs.
+//! Language models for burn-shard: Llama 2 and 3, SmolLM2, Mistral, Qwen2, Qwen3, Gemma 3 and GPT-2 as
+//! ordinary Burn modules, Hugging Face folders, datasets, and what the `burn-shard` command runs.
 //!
 //! For examples, see [`Finetune`] for a whole run, [`Objective`] for a run with a loss of your own,
 //! [`CausalLm`] for a loop of your own, and [`family`] for a further kind of model.
@@ -17,9 +17,10 @@ mod lora;
 mod model;
 mod names;
 mod objective;
+mod quantization;
 
-pub use burn_shard::Offload;
-pub use data::RowFormat;
+pub use burn_shard::{Offload, Precision as ExportDtype};
+pub use data::{Column, Preview, PreviewRow, RowCounts, RowFormat};
 pub use devices::{Devices, Precision};
 pub use error::Error;
 pub use evaluate::{Evaluate, Evaluation};
@@ -32,3 +33,4 @@ pub use hf::Pretrained;
 pub use lora::Lora;
 pub use model::CausalLm;
 pub use objective::{Example, Mean, MicroBatch, Objective};
+pub use quantization::Quantization;

@@ -7,12 +7,15 @@ use burn::{
     prelude::*,
 };
 use burn_shard::{NamedParams, ParamInfo, upload};
-use burn_shard_format::write_weights;
 use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus};
 use serde_json::json;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::{CausalLm, Error, Pretrained, error::InFile, family::Layout, hf::write_synced};
+use crate::{
+    CausalLm, Error, Pretrained,
+    family::Layout,
+    hf::{Target, saved_whole, write_adapter},
+};
 
 /// Low-rank adapters (Hu et al., 2021) on a frozen model.
 ///
@@ -55,7 +58,7 @@ impl Lora {
 
     /// Freezes the model and adds the adapters, whose start depends only on the seed and their names.
     /// A weight that was frozen in part is wholly frozen like the others, and its adapter changes all of it.
-    pub fn apply(&self, mut model: CausalLm, seed: u64) -> Result<CausalLm, Error> {
+    pub fn apply(&self, model: CausalLm, seed: u64) -> Result<CausalLm, Error> {
         let mut adapters = HashMap::new();
         let layouts = model.linear_weights();
         for weight in self.adapted(&model)? {
@@ -88,9 +91,7 @@ impl Lora {
                 },
             );
         }
-        // A mask would keep the place that the adapter needs.
-        model.unfreeze_matching(ParamGroup::all())?;
-        Ok(model.no_grad().apply_reparameterization(Attach(adapters)))
+        attach(model, adapters)
     }
 
     /// Writes the adapters that this added to a model from `base` into a new folder that PEFT loads.
@@ -103,48 +104,29 @@ impl Lora {
         base: &Pretrained,
         folder: impl AsRef<Path>,
     ) -> Result<(), Error> {
-        let (folder, table, mut tensors) = (folder.as_ref(), model.param_table()?, Vec::new());
-        let layouts = model.linear_weights();
-        let is_transposed =
-            |layer: &str| layouts.get(&format!("{layer}.weight")) == Some(&Layout::InOut);
-        let mut layers = Vec::new();
-        for layer in table
-            .iter()
-            .filter_map(|row| row.name.strip_suffix(".weight.lora.a"))
-        {
-            let factors = if is_transposed(layer) {
-                [("A", "a"), ("B", "b")]
-            } else {
-                [("A", "b"), ("B", "a")]
-            };
-            for (theirs, ours) in factors {
-                let data = model.read_param(format!("{layer}.weight.lora.{ours}"))?;
-                let factor = Tensor::<2>::from_data(data, &Device::flex());
-                let factor = if is_transposed(layer) {
-                    factor.transpose()
-                } else {
-                    factor
-                };
-                let name = format!("base_model.model.{layer}.lora_{theirs}.weight");
-                tensors.push((
-                    name,
-                    factor.dims().to_vec(),
-                    factor.into_data().iter::<f32>().collect(),
-                ));
+        let (folder, table, layouts) = (
+            folder.as_ref(),
+            model.param_table()?,
+            model.linear_weights(),
+        );
+        let (mut targets, mut has_other_rank) = (Vec::new(), false);
+        for row in table.iter() {
+            if let Some(module) = row.name.strip_suffix(".weight.lora.a") {
+                let layout = layouts.get(&format!("{module}.weight")).copied();
+                targets.push(Target {
+                    module: module.to_owned(),
+                    layout: layout.or(Some(Layout::OutIn)),
+                });
+                has_other_rank |= row.shape[1] != self.rank;
             }
-            layers.push(layer);
         }
-        if tensors.is_empty()
-            || tensors
-                .iter()
-                .step_by(2)
-                .any(|(_, shape, _)| shape[0] != self.rank)
-        {
+        if targets.is_empty() || has_other_rank {
             return Err(Error::Setting(format!(
                 "the model has no adapters of rank {}",
                 self.rank
             )));
         }
+        let layers: Vec<_> = targets.iter().map(|target| &target.module).collect();
         let config = json!({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -154,24 +136,21 @@ impl Lora {
             "lora_alpha": self.alpha,
             "lora_dropout": 0.0,
             "target_modules": layers,
-            "fan_in_fan_out": layers.iter().all(|layer| is_transposed(layer)),
+            "fan_in_fan_out": targets.iter().all(Target::is_transposed),
             "bias": "none",
             "inference_mode": true,
         });
-        std::fs::create_dir_all(folder).in_file(folder)?;
+        let mut tensors = Vec::new();
+        for target in &targets {
+            tensors.extend(target.saved(model)?);
+        }
         if !base.added_rows().is_empty() {
             for name in base.architecture().tables() {
-                let data = model.read_param(&name)?;
-                let name = format!("base_model.model.{name}");
-                tensors.push((name, data.shape().to_vec(), data.iter().collect()));
+                tensors.push(saved_whole(model, &name, &name)?);
             }
-            base.write_tokenizer(folder)?;
         }
-        write_weights(&folder.join("adapter_model.safetensors"), &tensors)?;
-        write_synced(
-            &folder.join("adapter_config.json"),
-            format!("{config:#}\n").as_bytes(),
-        )
+        write_adapter(folder, &config, &tensors)?;
+        base.write_changed_tokenizer(folder)
     }
 
     pub(crate) fn scale(&self) -> f64 {
@@ -231,6 +210,26 @@ impl Lora {
         };
         Ok(linears.into_iter().filter(is_target).cloned().collect())
     }
+}
+
+/// Freezes the model, and gives the weights with these names their adapters.
+pub(crate) fn attach(
+    mut model: CausalLm,
+    adapters: HashMap<String, LoraAdapter>,
+) -> Result<CausalLm, Error> {
+    // A mask would keep the place that the adapter needs. A weight that was loaded frozen has none, and
+    // unfreezing would widen it.
+    let table = model.param_table()?;
+    let may_have_mask = |row: &&ParamInfo| row.trainable_elements() > 0 || row.dtype.size() > 2;
+    let ids: Vec<_> = table
+        .iter()
+        .filter(may_have_mask)
+        .map(|row| row.id)
+        .collect();
+    if !ids.is_empty() {
+        model.unfreeze_matching(ParamGroup::from_ids(ids))?;
+    }
+    Ok(model.no_grad().apply_reparameterization(Attach(adapters)))
 }
 
 struct Attach(HashMap<String, LoraAdapter>);

@@ -49,8 +49,8 @@ fn a_bad_model_is_refused() {
         ),
         (
             "rope_parameters",
-            json!({"rope_type": "yarn"}),
-            "the rotary type `yarn`",
+            json!({"rope_type": "longrope"}),
+            "the rotary type `longrope`",
         ),
         (
             "intermediate_size",
@@ -72,14 +72,31 @@ fn a_bad_model_is_refused() {
         scratch.copy_model("llama", "model", |config| config[key] = value);
         scratch.refuses(&format!("{RUN} model"), cause);
     }
-    scratch.copy_model("recent/mistral", "narrow", |config| {
-        config["sliding_window"] = json!(8)
-    });
-    scratch.refuses(
-        &format!("{RUN} narrow"),
-        "sliding window, which is not implemented",
-    );
-    scratch.run("eval --data @tokens.jsonl --model narrow --seq-len 8");
+    for (key, value, cause) in [
+        (
+            "final_logit_softcapping",
+            json!(30.0),
+            "`final_logit_softcapping` is not supported",
+        ),
+        (
+            "use_bidirectional_attention",
+            json!(true),
+            "`use_bidirectional_attention`",
+        ),
+        (
+            "layer_types",
+            json!(["sliding_attention"]),
+            "lists 1 layers, but there are 3",
+        ),
+        (
+            "rope_parameters",
+            json!({"rope_theta": 5.0}),
+            "may have only `full_attention`",
+        ),
+    ] {
+        scratch.copy_model("windows/gemma3", "gemma", |config| config[key] = value);
+        scratch.refuses(&format!("{RUN} gemma"), cause);
+    }
 
     scratch.copy_model("qwen2", "parts", |_| ());
     let part = "parts/model-00002-of-00003.safetensors";

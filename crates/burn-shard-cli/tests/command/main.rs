@@ -1,8 +1,13 @@
 //! The `burn-shard` binary, run as users run it. One test binary, because linking is slow.
 
+mod adapters;
 mod added_tokens;
 mod bad_input;
+mod columns;
 mod data;
+mod evaluation;
+mod exports;
+mod frozen;
 #[cfg(unix)]
 mod hard_conditions;
 mod heap;
@@ -13,6 +18,7 @@ mod lr_scale;
 mod offload;
 mod packing;
 mod parts;
+mod preview;
 mod profile;
 mod recorded;
 mod resume;

@@ -27,7 +27,7 @@ pub fn cases() -> Vec<Value> {
         }
         cases
     };
-    [read(""), read("recent/")].concat()
+    [read(""), read("recent/"), read("windows/")].concat()
 }
 
 fn words(case: &Value) -> Vec<&str> {

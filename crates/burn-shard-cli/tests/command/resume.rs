@@ -261,12 +261,7 @@ const RUN_V1: &str = "finetune --model @recent/mistral --lora-rank 2 --lora-targ
 /// What users saved with a release must open in every later one, so this folder never changes.
 fn with_run_v1() -> Scratch {
     let scratch = Scratch::new();
-    let from = case("../checkpoints/run-v1/checkpoints/step-2");
-    let to = scratch.path("out/checkpoints/step-2");
-    fs::create_dir_all(&to).unwrap();
-    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
-        fs::copy(entry.path(), to.join(entry.file_name())).unwrap();
-    }
+    scratch.copy_run("run-v1");
     scratch
 }
 

@@ -52,6 +52,20 @@ impl Scratch {
         self.write(&format!("{name}/config.json"), config.to_string());
     }
 
+    /// Makes a stored run's checkpoint of step 2 the only one in `out`.
+    pub fn copy_run(&self, run: &str) {
+        let to = self.path("out/checkpoints/step-2");
+        fs::create_dir_all(&to).unwrap();
+        let from = case(&format!("../checkpoints/{run}/checkpoints/step-2"));
+        for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+            fs::copy(entry.path(), to.join(entry.file_name())).unwrap();
+        }
+    }
+
+    pub fn text(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
     pub fn command(&self, args: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_burn-shard"));
         command
@@ -123,6 +137,11 @@ impl Scratch {
     #[track_caller]
     pub fn eval(&self, args: &str) -> Value {
         serde_json::from_str(&self.run(&format!("eval {args}")).0).unwrap()
+    }
+
+    #[track_caller]
+    pub fn loss(&self, args: &str) -> f64 {
+        self.eval(args)["loss"].as_f64().unwrap()
     }
 
     /// The lines of a run's metrics, without their times.

@@ -7,7 +7,7 @@ use std::{
 };
 
 use serde_json::Value;
-use xxhash_rust::xxh3::Xxh3;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
 use super::{Encoded, Row};
 use crate::{Error, error::InFile};
@@ -43,13 +43,48 @@ impl Dataset {
     ) -> Result<Vec<Encoded>, Error> {
         let mut examples = Vec::new();
         for index in indices {
-            let (start, end) = (self.bounds[index], self.bounds[index + 1]);
-            let mut file = &self.file;
-            file.seek(SeekFrom::Start(start)).in_file(&self.name)?;
-            let example = read_example(file.take(end - start)).in_file(&self.name)?;
+            let example = self.example(index)?;
             examples.extend(example.is_usable().then_some(example));
         }
         Ok(examples)
+    }
+
+    /// The examples to train on, and this share of them for evaluation, each in their order. The seed and
+    /// an example's number alone decide which it is among.
+    pub fn hold_out(self, fraction: f64, seed: u64) -> Result<[Self; 2], Error> {
+        let mut drawn: Vec<_> = (0..self.len()).collect();
+        drawn.sort_by_cached_key(|index| xxh3_64_with_seed(&(*index as u64).to_le_bytes(), seed));
+        drawn.truncate(((fraction * self.len() as f64).round() as usize).max(1));
+        drawn.sort_unstable();
+
+        let mut spools = [
+            Spool::new(self.name.clone())?,
+            Spool::new(self.name.clone())?,
+        ];
+        for index in 0..self.len() {
+            let is_held_out = drawn.binary_search(&index).is_ok();
+            spools[usize::from(is_held_out)].push(&self.example(index)?)?;
+        }
+        let [kept, held_out] = spools.map(|spool| spool.finish(self.is_corrected));
+        let parts = [kept?, held_out?];
+        for (part, purpose) in parts.iter().zip(["training", "evaluation"]) {
+            if part.targets == 0 {
+                let problem = format!(
+                    "--eval-fraction {fraction} leaves {} of its {} rows for {purpose}, with no token to predict",
+                    part.len(),
+                    self.len()
+                );
+                return Err(Error::file(&self.name, problem));
+            }
+        }
+        Ok(parts)
+    }
+
+    fn example(&self, index: usize) -> Result<Encoded, Error> {
+        let (start, end) = (self.bounds[index], self.bounds[index + 1]);
+        let mut file = &self.file;
+        file.seek(SeekFrom::Start(start)).in_file(&self.name)?;
+        read_example(file.take(end - start)).in_file(&self.name)
     }
 }
 
@@ -80,14 +115,12 @@ impl Spool {
         })
     }
 
-    pub fn len(&self) -> usize {
+    fn len(&self) -> usize {
         self.bounds.len() - 1
     }
 
-    /// Returns the number of examples so far.
-    pub fn begin_file(&mut self) -> usize {
+    pub fn begin_file(&mut self) {
         self.hashes[1].reset();
-        self.len()
     }
 
     pub fn push(&mut self, example: &Encoded) -> Result<(), Error> {

@@ -9,9 +9,11 @@ use csv::{ByteRecord, ReaderBuilder};
 use serde_json::{Map, Value};
 
 use super::{
+    columns::Columns,
     fields::field_name,
     record::{Bytes, MAX_ROW_BYTES, NOT_UTF8, Place, Record, Records, TOO_LONG, until_error},
     sample::{MASKS, RowFormat},
+    suggestion,
 };
 use crate::{Error, error::InFile};
 
@@ -36,6 +38,8 @@ pub(super) struct Header {
     is_spaced: bool,
     pub columns: usize,
     names: Vec<String>,
+    /// Whether each column holds JSON.
+    holds_json: Vec<bool>,
 }
 
 fn reader<R: Read>(text: R, separator: u8) -> csv::Reader<R> {
@@ -47,26 +51,54 @@ fn reader<R: Read>(text: R, separator: u8) -> csv::Reader<R> {
 }
 
 /// The first line that names the `wanted` columns, or if there are none, those of some kind of row.
-pub(super) fn find_header(head: &[u8], wanted: &[&str]) -> Option<Header> {
+pub(super) fn find_header(head: &[u8], wanted: &[&str], columns: &Columns) -> Option<Header> {
+    first_line(head, columns, |names| {
+        let has = |field: &str| {
+            let mut names = names.iter();
+            names.any(|name| name == field || columns.source_of(field) == Some(name))
+        };
+        match wanted {
+            [] => RowFormat::matching(has).next().is_some(),
+            wanted => wanted.iter().all(|name| has(&field_name(name))),
+        }
+    })
+}
+
+/// The `--column` flags that would give a table without such a line a header.
+pub(super) fn advice(head: &[u8]) -> String {
+    let as_row = |names: &[String]| names.iter().map(|name| (name.clone(), "".into())).collect();
+    let none = Columns::default();
+    let header = first_line(head, &none, |names| {
+        suggestion::by_name(&as_row(names)).is_some()
+    });
+    let header = header.or_else(|| first_line(head, &none, |names| names.len() > 1));
+    suggestion::advice(&header.map(|own| as_row(&own.names)).unwrap_or_default())
+}
+
+/// The first line whose cells pass for a header.
+fn first_line(
+    head: &[u8],
+    columns: &Columns,
+    is_header: impl Fn(&[String]) -> bool,
+) -> Option<Header> {
     let lines = head
         .split(|byte| *byte == b'\n')
         .take(MAX_LINES_ABOVE)
         .enumerate();
+    let holds_json = |name: &String| {
+        LISTS.iter().chain(&MASKS).any(|list| list == name) && !columns.is_renamed(name)
+    };
     lines.into_iter().find_map(|(lines_above, line)| {
         // The last of equals wins, so a lone column is taken to have commas.
         let candidates = b"|\t;,".iter().filter_map(|separator| {
             let cells = reader(line, *separator).records().next()?.ok()?;
             let names: Vec<_> = cells.iter().map(field_name).collect();
-            let has = |name: &str| names.iter().any(|own| own == name);
-            let is_header = match wanted {
-                [] => RowFormat::matching(has).next().is_some(),
-                wanted => wanted.iter().all(|name| has(&field_name(name))),
-            };
-            is_header.then_some(Header {
+            is_header(&names).then(|| Header {
                 lines_above,
                 separator: *separator,
                 is_spaced: cells.iter().skip(1).all(|cell| cell.starts_with(' ')),
                 columns: names.len(),
+                holds_json: names.iter().map(holds_json).collect(),
                 names,
             })
         });
@@ -80,6 +112,7 @@ pub(super) fn rows(text: Bytes, header: Header, path: PathBuf) -> Result<Records
         separator,
         is_spaced,
         names,
+        holds_json,
         ..
     } = header;
     let is_repeated =
@@ -118,8 +151,8 @@ pub(super) fn rows(text: Bytes, header: Header, path: PathBuf) -> Result<Records
             } else if cells.as_slice() == END.as_bytes() {
                 return Ok(None);
             }
-            if let Some(fields) =
-                fields(&names, &cells, is_spaced).map_err(|problem| place.error(&path, problem))?
+            if let Some(fields) = fields(&names, &holds_json, &cells, is_spaced)
+                .map_err(|problem| place.error(&path, problem))?
             {
                 return Ok(Some(Record { place, fields }));
             }
@@ -130,6 +163,7 @@ pub(super) fn rows(text: Bytes, header: Header, path: PathBuf) -> Result<Records
 /// `None` for an empty row, or for the header again, as where files were joined.
 fn fields(
     names: &[String],
+    holds_json: &[bool],
     cells: &ByteRecord,
     is_spaced: bool,
 ) -> Result<Option<Map<String, Value>>, String> {
@@ -165,8 +199,12 @@ fn fields(
         ));
     }
     let mut fields = Map::new();
-    for (name, cell) in names.iter().zip(cells).filter(|(name, _)| !name.is_empty()) {
-        let value = match LISTS.iter().chain(&MASKS).any(|list| list == name) {
+    for (index, cell) in cells.into_iter().enumerate().take(named) {
+        let name = &names[index];
+        if name.is_empty() {
+            continue;
+        }
+        let value = match holds_json[index] {
             true if is_blank(&cell) => Value::Null,
             true => serde_json::from_str(cell)
                 .map_err(|error| format!("the cell `{name}` is not JSON: {error}"))?,

@@ -27,7 +27,7 @@ const CORRECTED_WORDS: [&str; 7] = [
 ];
 
 /// With unshifted labels. Those past the sequence length only show that there are more.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub(super) struct Tokens {
     pub ids: Vec<i32>,
     pub labels: Vec<i32>,
@@ -83,7 +83,7 @@ impl<'a> Encoder<'a> {
                     self.document(&text, prompt.len(), remarks)
                 }
                 (None, None) => Err(format!(
-                    "a conversation needs a chat template, and {} has no chat_template.jinja",
+                    "a conversation needs a chat template, and {} has no chat_template.jinja: give one with --chat-template",
                     self.model.folder().display()
                 )),
             },

@@ -4,27 +4,36 @@
 //! and a sample becomes tokens.
 
 mod arrangement;
+mod columns;
 mod dataset;
 mod delimited;
 mod encode;
 mod fields;
 mod message;
+mod preview;
 mod record;
 mod records;
 mod remarks;
 mod sample;
+mod suggestion;
 
-use std::path::{Path, PathBuf};
+use std::{
+    mem,
+    path::{Path, PathBuf},
+};
 
 use jiff::civil::DateTime;
 use rayon::prelude::*;
 use serde_json::{Map, Value};
 
 pub(crate) use arrangement::{Arrangement, MOST_SHARED_ROWS};
+pub use columns::Column;
+pub(crate) use columns::Columns;
 pub(crate) use dataset::Dataset;
 use dataset::Spool;
 use encode::{Encoder, Tokens};
 use fields::{Fields, field_name};
+pub use preview::{Preview, PreviewRow, RowCounts};
 use record::{Record, Records};
 use remarks::{Remark, Remarks};
 use sample::IGNORED;
@@ -88,60 +97,45 @@ pub(crate) struct Reader<'a> {
     pub model: &'a Pretrained,
     pub objective: &'a dyn Objective,
     pub format: Option<RowFormat>,
+    pub columns: Columns,
     /// By default, the model's positions.
     pub seq_len: Option<usize>,
     /// What a template takes for the present.
     pub date: Option<DateTime>,
 }
 
+/// A record, once it is read.
+struct Read {
+    example: Encoded,
+    /// Those of its rows, before they were cut.
+    tokens: Vec<Tokens>,
+    remarks: Remarks,
+}
+
 impl Reader<'_> {
     /// Reads, checks and cuts every row of these files, one after another.
     pub fn read(&self, paths: &[&Path], warn: &mut dyn FnMut(&str)) -> Result<Dataset, Error> {
-        let config = self.model.architecture();
-        let max_tokens = self.seq_len.unwrap_or(config.context);
-        if !(2..=config.context).contains(&max_tokens) {
-            return Err(Error::Setting(format!(
-                "the sequence length must be from 2 to the model's {} positions, not {max_tokens}",
-                config.context
-            )));
-        }
-        let names: Vec<_> = paths.iter().map(|path| path.as_os_str()).collect();
-        let name = PathBuf::from(names.join(", ".as_ref()));
-        let encoder = Encoder::new(self.model, max_tokens, self.date);
+        let (name, max_tokens) = (name_of(paths), self.max_tokens()?);
         let mut spool = Spool::new(name.clone())?;
-        let mut remarks = Remarks::default();
-
-        for path in paths {
-            let mut records = records::open(path, self.objective.fields())?;
-            let encode = |record: Result<Record, Error>| {
-                let Record { place, fields } = record?;
-                let encoded = self.encode(fields, &encoder, max_tokens);
-                encoded.map_err(|problem| place.error(path, problem))
-            };
-            let before = spool.begin_file();
-            while let Some(chunk) = next_chunk(&mut records) {
-                for encoded in chunk.into_par_iter().map(encode).collect::<Vec<_>>() {
-                    let (example, own_remarks) = encoded?;
-                    spool.push(&example)?;
-                    remarks.add(own_remarks);
-                }
+        let remarks = self.scan(paths, |is_first_of_file, read| {
+            if is_first_of_file {
+                spool.begin_file();
             }
-            if spool.len() == before {
-                return Err(Error::file(path, "has no rows"));
-            }
-        }
+            spool.push(&read.example)
+        })?;
 
         let data = spool.finish(remarks.has(Remark::Corrected))?;
+        let window = self.model.architecture().window_limit();
         if data.targets == 0 {
             return Err(Error::file(
                 &name,
                 format!("no row has a token to predict within its first {max_tokens}"),
             ));
-        } else if let Some(window) = config.window.filter(|window| data.longest > *window) {
+        } else if let Some(window) = window.filter(|window| data.longest > *window) {
             return Err(Error::file(
                 &name,
                 format!(
-                    "rows are longer than the model's sliding window, which is not implemented: set the sequence length to {window} or less"
+                    "rows are longer than the model's sliding window, which is not implemented for its family: set the sequence length to {window} or less"
                 ),
             ));
         }
@@ -151,30 +145,77 @@ impl Reader<'_> {
         Ok(data)
     }
 
+    fn max_tokens(&self) -> Result<usize, Error> {
+        let context = self.model.architecture().context;
+        match self.seq_len.unwrap_or(context) {
+            max_tokens if (2..=context).contains(&max_tokens) => Ok(max_tokens),
+            max_tokens => Err(Error::Setting(format!(
+                "the sequence length must be from 2 to the model's {context} positions, not {max_tokens}"
+            ))),
+        }
+    }
+
+    /// Gives `take` each record in order, with whether it is the first of its file.
+    fn scan(
+        &self,
+        paths: &[&Path],
+        mut take: impl FnMut(bool, &Read) -> Result<(), Error>,
+    ) -> Result<Remarks, Error> {
+        let max_tokens = self.max_tokens()?;
+        let encoder = Encoder::new(self.model, max_tokens, self.date);
+        let mut remarks = Remarks::default();
+        for path in paths {
+            let mut records = records::open(path, self.objective.fields(), &self.columns)?;
+            let encode = |record: Result<Record, Error>| {
+                let Record { place, fields } = record?;
+                let encoded = self.encode(fields, &encoder, max_tokens);
+                encoded.map_err(|problem| place.error(path, problem))
+            };
+            let mut is_first = true;
+            while let Some(chunk) = next_chunk(&mut records) {
+                for read in chunk.into_par_iter().map(encode).collect::<Vec<_>>() {
+                    let read = read?;
+                    take(mem::take(&mut is_first), &read)?;
+                    remarks.add(read.remarks);
+                }
+            }
+            if is_first {
+                return Err(Error::file(path, "has no rows"));
+            }
+        }
+        match self.columns.unseen() {
+            Some(problem) => Err(Error::file(&name_of(paths), problem)),
+            None => Ok(remarks),
+        }
+    }
+
     fn encode(
         &self,
         fields: Map<String, Value>,
         encoder: &Encoder<'_>,
         max_tokens: usize,
-    ) -> Result<(Encoded, Remarks), String> {
+    ) -> Result<Read, String> {
         let mut remarks = Remarks::default();
         let record = self.fields_to_read(fields, &mut remarks)?;
         let Example { rows, data } = self.objective.example(record.into())?;
-        let mut encoded = Encoded {
-            rows: Vec::new(),
-            data,
-        };
+        let mut tokens = Vec::new();
         for row in rows {
             let Value::Object(row) = row else {
                 return Err("the objective made a row that is not an object".to_owned());
             };
             let sample = sample::parse(row, self.format, &mut remarks)?;
-            let tokens = encoder.encode(sample, &mut remarks)?;
-            remarks.note(Remark::Truncated, tokens.ids.len() > max_tokens);
-            encoded.rows.push(Row::new(&tokens, max_tokens));
+            let own = encoder.encode(sample, &mut remarks)?;
+            remarks.note(Remark::Truncated, own.ids.len() > max_tokens);
+            tokens.push(own);
         }
-        remarks.note(Remark::NoTarget, !encoded.is_usable());
-        Ok((encoded, remarks))
+        let rows = tokens.iter().map(|own| Row::new(own, max_tokens)).collect();
+        let example = Encoded { rows, data };
+        remarks.note(Remark::NoTarget, !example.is_usable());
+        Ok(Read {
+            example,
+            tokens,
+            remarks,
+        })
     }
 
     /// The fields that the objective names, or all if it names none.
@@ -184,6 +225,7 @@ impl Reader<'_> {
         remarks: &mut Remarks,
     ) -> Result<Map<String, Value>, String> {
         let mut fields = Fields::new(fields)?;
+        self.columns.apply(&mut fields, remarks);
         if self.objective.fields().is_empty() {
             return Ok(fields.0);
         }
@@ -207,6 +249,12 @@ pub(crate) fn files<'a>(first: Option<&'a PathBuf>, more: &'a [PathBuf]) -> Vec<
         .chain(more)
         .map(PathBuf::as_path)
         .collect()
+}
+
+/// What messages call the data in these files.
+fn name_of(paths: &[&Path]) -> PathBuf {
+    let names: Vec<_> = paths.iter().map(|path| path.as_os_str()).collect();
+    names.join(", ".as_ref()).into()
 }
 
 fn next_chunk(records: &mut Records) -> Option<Vec<Result<Record, Error>>> {

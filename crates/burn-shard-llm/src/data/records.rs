@@ -14,6 +14,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::{
+    columns::Columns,
     delimited,
     record::{Bytes, MAX_ROW_BYTES, NOT_UTF8, Place, Record, Records, TOO_LONG, until_error},
 };
@@ -30,7 +31,7 @@ fn peek(mut bytes: Bytes) -> io::Result<(Vec<u8>, Bytes)> {
 }
 
 /// `fields` are the columns by which a table's header is known, unless they are the usual ones.
-pub(super) fn open(path: &Path, fields: &[&str]) -> Result<Records, Error> {
+pub(super) fn open(path: &Path, fields: &[&str], columns: &Columns) -> Result<Records, Error> {
     if path.is_dir() {
         return Err(Error::file(path, "is a folder: name the data's file"));
     }
@@ -86,7 +87,7 @@ pub(super) fn open(path: &Path, fields: &[&str]) -> Result<Records, Error> {
         return Ok(json_objects(text, path));
     }
     let is_named_text = ["txt", "md", "text"].contains(&extension);
-    match delimited::find_header(&head, fields) {
+    match delimited::find_header(&head, fields, columns) {
         // Prose may hold a line that reads like a header, which makes no table of it.
         Some(header) if !is_named_text || (header.columns > 1 && header.lines_above == 0) => {
             delimited::rows(text, header, path)
@@ -98,8 +99,12 @@ pub(super) fn open(path: &Path, fields: &[&str]) -> Result<Records, Error> {
         )),
         _ => Err(Error::file(
             &path,
-            "has no header with the columns `text`, `prompt` and `completion`, `instruction` and `output`, \
-             `messages`, `conversations` or `input_ids`; if it is plain text, name it .txt",
+            format!(
+                "has no header with the columns `text`, `prompt` and `completion`, `instruction` and \
+                 `output`, `messages`, `conversations` or `input_ids`; if it is plain text, name it \
+                 .txt, or else {}",
+                delimited::advice(&head)
+            ),
         )),
     }
 }

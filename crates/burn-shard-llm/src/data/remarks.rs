@@ -55,6 +55,10 @@ impl Remarks {
         self.rows.contains_key(&remark)
     }
 
+    pub fn count(&self, remark: Remark) -> usize {
+        self.rows.get(&remark).copied().unwrap_or(0)
+    }
+
     pub fn warnings(&self, rows: usize, max_tokens: usize) -> Vec<String> {
         let mut warnings = Vec::new();
         for (remark, count) in &self.rows {

@@ -8,6 +8,7 @@ use super::{
     fields::{Fields, field_name, flag, integer},
     message::{self, turn},
     remarks::{Remark, Remarks},
+    suggestion,
 };
 use crate::{Error, hf::Conversation, names};
 
@@ -60,6 +61,23 @@ const REQUIRED: [(RowFormat, &[&str]); 6] = [
     (RowFormat::Messages, &["messages"]),
 ];
 
+const OPTIONAL: [&str; 8] = [
+    "input",
+    "system",
+    "history",
+    "tools",
+    "functions",
+    "chat_template_kwargs",
+    "labels",
+    "attention_mask",
+];
+
+/// Whether some kind of row reads it.
+pub(super) fn is_known_field(name: &str) -> bool {
+    let required = REQUIRED.iter().any(|(_, fields)| fields.contains(&name));
+    required || OPTIONAL.contains(&name) || MASKS.contains(&name)
+}
+
 impl RowFormat {
     /// The kinds of which a row has all the required fields.
     pub(super) fn matching(has: impl Fn(&str) -> bool) -> impl Iterator<Item = Self> {
@@ -110,7 +128,8 @@ fn recognise(row: &Map<String, Value>, wanted: Option<RowFormat>) -> Result<RowF
     match (wanted, &found[..]) {
         (Some(wanted), _) if found.contains(&wanted) => Ok(wanted),
         (Some(wanted), _) => Err(format!(
-            "it is not a row of the format `{wanted}`: its fields are {fields:?}"
+            "it is not a row of the format `{wanted}`: its fields are {fields:?}; name its columns \
+             with --column FIELD=NAME"
         )),
         _ if is_rated || has("chosen") && has("rejected") => {
             Err("it is preference data, which has replies that must not be learnt".into())
@@ -122,7 +141,8 @@ fn recognise(row: &Map<String, Value>, wanted: Option<RowFormat>) -> Result<RowF
         )),
         (_, []) => Err(format!(
             "a row needs `text`, `prompt` and `completion`, `instruction` and `output`, `messages`, \
-             `conversations` or `input_ids`, but this has {fields:?}"
+             `conversations` or `input_ids`, but this has {fields:?}: {}",
+            suggestion::advice(row)
         )),
     }
 }

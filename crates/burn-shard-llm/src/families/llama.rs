@@ -3,12 +3,16 @@
 use burn::prelude::*;
 use serde_json::{Map, Value};
 
+use super::{
+    attention::{Windows, check_heads},
+    mlp::GatedMlp,
+};
 use crate::family::{
     Activation, Architecture, BlockPass, ConfigError, ConfigJson, Family, Linear, Norm, Pass,
     Rotary, RotaryConfig, Table,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) struct LlamaConfig {
     heads: usize,
     kv_heads: usize,
@@ -17,6 +21,7 @@ pub(super) struct LlamaConfig {
     norm_epsilon: f64,
     activation: Activation,
     rotary: RotaryConfig,
+    windows: Windows,
     qkv_bias: bool,
     output_bias: bool,
     mlp_bias: bool,
@@ -36,7 +41,7 @@ struct Block {
     input_layernorm: Norm,
     self_attn: Attention,
     post_attention_layernorm: Norm,
-    mlp: Mlp,
+    mlp: GatedMlp,
 }
 
 #[derive(Module, Debug)]
@@ -47,13 +52,6 @@ struct Attention {
     o_proj: Linear,
     q_norm: Option<Norm>,
     k_norm: Option<Norm>,
-}
-
-#[derive(Module, Debug)]
-struct Mlp {
-    gate_proj: Linear,
-    up_proj: Linear,
-    down_proj: Linear,
 }
 
 impl Family for LlamaConfig {
@@ -77,16 +75,7 @@ impl Family for LlamaConfig {
             "head_dim",
             if kind == "qwen3" { 128 } else { width / heads },
         )?;
-        if !heads.is_multiple_of(kv_heads) {
-            return Err(ConfigError::new(format!(
-                "`num_attention_heads` ({heads}) is no multiple of `num_key_value_heads` ({kv_heads})"
-            )));
-        }
-        if head_dim == 0 || !head_dim.is_multiple_of(2) {
-            return Err(ConfigError::new(format!(
-                "rotary embedding needs an even `head_dim`, not {head_dim}"
-            )));
-        }
+        check_heads(heads, kv_heads, head_dim)?;
         let mut architecture = Architecture::new(
             "model.embed_tokens.weight",
             json.size("vocab_size", pick(32000, 32000, 151_936))?,
@@ -104,20 +93,22 @@ impl Family for LlamaConfig {
             norm_epsilon: json.number("rms_norm_eps")?.unwrap_or(1e-6),
             activation: json.activation("hidden_act", "silu")?,
             rotary: RotaryConfig::read(json, architecture.context, 10_000.0)?,
+            windows: windows(json, kind, architecture.layers)?,
             qkv_bias: kind == "qwen2" || attention_bias,
             output_bias: attention_bias,
             mlp_bias: kind == "llama" && json.flag("mlp_bias", false)?,
             head_norms: kind == "qwen3",
         };
         architecture.tied = json.flag("tie_word_embeddings", false)?;
-        architecture.window = window(json, kind, architecture.layers)?;
+        architecture.context = config.rotary.context(architecture.context);
+        config.windows.describe(&mut architecture);
         architecture.activations =
             4 * width + 2 * (heads + kv_heads) * head_dim + 3 * config.inner_width;
         Ok((architecture, config))
     }
 
     fn init(&self, architecture: &Architecture, device: &Device) -> Llama {
-        let (width, inner) = (architecture.width, self.inner_width);
+        let width = architecture.width;
         let (queries, keys) = (self.heads * self.head_dim, self.kv_heads * self.head_dim);
         let linear = |from, to, bias| Linear::new(from, to, bias, device);
         let norm = |width| Norm::rms(width, self.norm_epsilon, device);
@@ -132,11 +123,7 @@ impl Family for LlamaConfig {
                 k_norm: self.head_norms.then(|| norm(self.head_dim)),
             },
             post_attention_layernorm: norm(width),
-            mlp: Mlp {
-                gate_proj: linear(width, inner, self.mlp_bias),
-                up_proj: linear(width, inner, self.mlp_bias),
-                down_proj: linear(inner, width, self.mlp_bias),
-            },
+            mlp: GatedMlp::new(width, self.inner_width, self.mlp_bias, device),
         };
         Llama {
             embed_tokens: Table::new(architecture.vocab_size, width, device),
@@ -146,10 +133,12 @@ impl Family for LlamaConfig {
     }
 
     fn forward(&self, model: &Llama, pass: Pass<'_>) -> Tensor<2> {
-        let config = *self;
+        let config = self.clone();
         let embedded = pass.embed(&model.embed_tokens);
         let rotary = pass.rotary(&config.rotary, config.head_dim);
         let forward = move |block: &Block, hidden: Tensor<2>, pass: BlockPass<'_>| {
+            let window = config.windows.of(pass.index());
+            let pass = pass.with_window(window);
             let x = block.input_layernorm.forward(hidden.clone());
             let hidden = hidden + block.self_attn.forward(x, config.head_dim, &rotary, pass);
             let x = block.post_attention_layernorm.forward(hidden.clone());
@@ -189,45 +178,15 @@ impl Attention {
     }
 }
 
-impl Mlp {
-    fn forward(&self, x: Tensor<2>, activation: Activation) -> Tensor<2> {
-        let (gate, up) = (self.gate_proj.forward(x.clone()), self.up_proj.forward(x));
-        match activation {
-            Activation::Silu => self.down_proj.forward_gated(gate, up),
-            other => self.down_proj.forward(other.apply(gate) * up),
-        }
-    }
-}
-
-/// The window of sliding attention, if any layer has one.
-fn window(json: ConfigJson<'_>, kind: &str, layers: usize) -> Result<Option<usize>, ConfigError> {
-    let may_slide = match kind {
-        "llama" => false,
-        "mistral" => has_sliding_layer(json)?.unwrap_or(true),
+fn windows(json: ConfigJson<'_>, kind: &str, layers: usize) -> Result<Windows, ConfigError> {
+    match kind {
+        "llama" => Ok(Windows::default()),
+        "mistral" => Windows::read(json, layers, |_| true),
         _ => {
-            let first_sliding = json.get("max_window_layers").and_then(Value::as_u64);
-            let by_depth = first_sliding.unwrap_or(28) < layers as u64;
-            has_sliding_layer(json)?.unwrap_or(by_depth)
-                && json.flag("use_sliding_window", false)?
+            let first = json.get("max_window_layers").and_then(Value::as_u64);
+            let windows = Windows::read(json, layers, |layer| layer as u64 >= first.unwrap_or(28))?;
+            let is_used = json.flag("use_sliding_window", false)?;
+            Ok(if is_used { windows } else { Windows::default() })
         }
-    };
-    // Here a null is not a missing key: it says that there is no window.
-    let has_window = may_slide && json.object().get("sliding_window") != Some(&Value::Null);
-    has_window
-        .then(|| json.size("sliding_window", 4096))
-        .transpose()
-}
-
-/// `None` if the config does not list its layers' types.
-fn has_sliding_layer(json: ConfigJson<'_>) -> Result<Option<bool>, ConfigError> {
-    let Some(types) = json.typed("layer_types", "a list", Value::as_array)? else {
-        return Ok(None);
-    };
-    let is_known = |kind: &&Value| *kind == "full_attention" || *kind == "sliding_attention";
-    match types.iter().find(|kind| !is_known(kind)) {
-        Some(other) => Err(ConfigError::new(format!(
-            "{other} in `layer_types` is not supported"
-        ))),
-        None => Ok(Some(types.iter().any(|kind| kind == "sliding_attention"))),
     }
 }

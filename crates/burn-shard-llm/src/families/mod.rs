@@ -1,7 +1,10 @@
 //! The families that are known, by `model_type`.
 
+mod attention;
+mod gemma3;
 mod gpt2;
 mod llama;
+mod mlp;
 
 use std::{
     any::{TypeId, type_name},
@@ -34,6 +37,7 @@ fn known() -> MutexGuard<'static, Vec<Known>> {
     static KNOWN: LazyLock<Mutex<Vec<Known>>> = LazyLock::new(|| {
         Mutex::new(vec![
             Known::of::<llama::LlamaConfig>(),
+            Known::of::<gemma3::Gemma3Config>(),
             Known::of::<gpt2::Gpt2Config>(),
         ])
     });

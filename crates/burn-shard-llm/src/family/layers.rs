@@ -10,7 +10,7 @@ use burn::{
         module::layer_norm,
     },
 };
-use burn_shard::ops;
+use burn_shard::{__private::CompactWeight, ops};
 
 /// An embedding or the output layer, which have one layout so that they can be one weight. A
 /// [`Pass`](super::Pass) looks tokens up in it. The [module](crate::family) has an example.
@@ -145,19 +145,22 @@ impl Layout {
         x: Tensor<2>,
         reduce: impl FnOnce(&Param<Tensor<2>>) -> Tensor<2>,
     ) -> Tensor<2> {
-        let y = match weight.adapter() {
-            None => self.apply(x, weight.val()),
-            // `val` would form the dense update.
-            Some(lora) => {
-                let [first, second] = match self {
-                    Self::OutIn => [&lora.b, &lora.a],
-                    Self::InOut => [&lora.a, &lora.b],
-                };
-                // A view casts only the factors.
-                let weight = weight.base().cast(x.dtype());
-                self.apply(x, weight) + self.apply(reduce(first) * lora.scale, second.val())
+        let mut y = match CompactWeight::of(weight) {
+            Some(compact) => compact.multiply(x, self == Self::OutIn),
+            // `val` would form the dense update, and a view casts only the factors.
+            None if weight.adapter().is_some() => {
+                let base = weight.base().cast(x.dtype());
+                self.apply(x, base)
             }
+            None => self.apply(x, weight.val()),
         };
+        if let Some(lora) = weight.adapter() {
+            let [first, second] = match self {
+                Self::OutIn => [&lora.b, &lora.a],
+                Self::InOut => [&lora.a, &lora.b],
+            };
+            y = y + self.apply(reduce(first) * lora.scale, second.val());
+        }
         match bias {
             Some(bias) => y + bias.val().unsqueeze(),
             None => y,

@@ -106,6 +106,8 @@ mod inputs;
 mod layers;
 mod pass;
 mod rotary;
+mod weight;
+mod yarn;
 
 use std::{fmt::Debug, panic::RefUnwindSafe};
 
@@ -120,6 +122,7 @@ pub use layers::{Activation, Conv1D, Linear, Norm, Table};
 pub use pass::{BlockPass, Pass};
 pub(crate) use pass::{Cache, Mode};
 pub use rotary::{Rotary, RotaryConfig};
+pub(crate) use weight::TableWeight;
 
 /// A family of decoder-only language models, implemented for the type that holds its config. The
 /// [module](self) has an example.
@@ -180,8 +183,11 @@ pub struct Architecture {
     pub layers: usize,
     /// The most tokens in a row that the model was made for.
     pub context: usize,
-    /// The window of sliding attention, if there is one. Rows that are longer are refused.
+    /// The window of sliding attention, if there is one. Rows that are longer are refused, unless the
+    /// family applies it.
     pub window: Option<usize>,
+    /// Whether the blocks that slide give that window to [`BlockPass::with_window`]. By default they do not.
+    pub applies_window: bool,
     /// About how many values a block keeps for each token until the backward pass, from which a run
     /// estimates its memory. By default, 20 times the width.
     pub activations: usize,
@@ -205,8 +211,14 @@ impl Architecture {
             layers,
             context,
             window: None,
+            applies_window: false,
             activations: 20 * width,
         }
+    }
+
+    /// The most tokens in a row, if a window that is not applied limits them.
+    pub(crate) fn window_limit(&self) -> Option<usize> {
+        self.window.filter(|_| !self.applies_window)
     }
 
     /// The name of the backbone.

@@ -3,10 +3,10 @@
 //! Between blocks, activations are `[rows × tokens, width]`. With three dimensions, Burn may compute
 //! a whole weight gradient for every row before it adds them up.
 
-use burn::prelude::*;
+use burn::{prelude::*, tensor::DType};
 use burn_shard::{__private::packed_attention, ops};
 
-use super::{Inputs, Packing, Rotary, RotaryConfig, Table};
+use super::{Inputs, Packing, Rotary, RotaryConfig, Table, TableWeight};
 
 /// One block's keys and values so far, as `[rows, tokens, heads, head_dim]`.
 type Past = Option<[Tensor<4>; 2]>;
@@ -51,7 +51,7 @@ impl<'a> Pass<'a> {
 
     /// The embedded tokens, as `[rows, tokens, width]`.
     pub fn embed(&self, table: &Table) -> Tensor<3> {
-        let embedded = ops::embedding(table.weight.val(), self.inputs.ids.clone());
+        let embedded = TableWeight::of(table).embed(self.inputs.ids.clone());
         match &self.inputs.offset {
             Some(offset) => offset.clone().cast(embedded.dtype()) + embedded,
             None => embedded,
@@ -93,6 +93,7 @@ impl<'a> Pass<'a> {
             let pass = BlockPass {
                 index,
                 rows,
+                window: None,
                 packing: packing.as_ref(),
                 past,
             };
@@ -153,6 +154,7 @@ impl<'a> Pass<'a> {
 pub struct BlockPass<'a> {
     index: usize,
     rows: usize,
+    window: Option<usize>,
     packing: Option<&'a Packing>,
     past: Option<&'a mut Past>,
 }
@@ -161,6 +163,27 @@ impl BlockPass<'_> {
     /// The block's number, from 0.
     pub fn index(&self) -> usize {
         self.index
+    }
+
+    /// With a window, [`attend`](BlockPass::attend) lets each token see only that many, itself among
+    /// them. Set [`Architecture::applies_window`](super::Architecture::applies_window) too.
+    ///
+    /// ```
+    /// # use burn_shard_llm::family::BlockPass;
+    /// /// Every other block slides.
+    /// fn alternate(pass: BlockPass<'_>) -> BlockPass<'_> {
+    ///     let window = pass.index().is_multiple_of(2).then_some(512);
+    ///     pass.with_window(window)
+    /// }
+    /// ```
+    ///
+    /// # Panics
+    ///
+    /// If the window is 0.
+    #[must_use]
+    pub fn with_window(self, window: Option<usize>) -> Self {
+        assert_ne!(window, Some(0), "a token must see itself");
+        Self { window, ..self }
     }
 
     /// From `[rows × tokens, heads × head_dim]` to `[rows, tokens, heads, head_dim]`.
@@ -180,11 +203,23 @@ impl BlockPass<'_> {
             *past = Some([k.clone(), v.clone()]);
         }
         let [rows, tokens, heads, head_dim] = q.dims();
-        let attended = match self.packing {
-            Some(packing) => {
-                packed_attention([q, k, v], scale, packing.starts.clone(), packing.longest)
+        let keys = k.dims()[1];
+        let longest = self.packing.map_or(keys, |packing| packing.longest);
+        let attended = match (self.window.filter(|window| *window < longest), self.packing) {
+            (None, None) => ops::causal_attention(q, k, v, scale),
+            (None, Some(packing)) => {
+                packed_attention([q, k, v], scale, packing.starts.clone(), longest)
             }
-            None => ops::causal_attention(q, k, v, scale),
+            (Some(window), packing) => {
+                let ends = keys - tokens + 1..=keys;
+                let starts: Vec<_> = ends.map(|end| end.saturating_sub(window) as f32).collect();
+                let starts = TensorData::new(starts.repeat(rows), [rows, tokens]);
+                let mut starts = Tensor::from_data(starts, (&q.device(), DType::F32));
+                if let Some(packing) = packing {
+                    starts = packing.starts.clone().max_pair(starts);
+                }
+                packed_attention([q, k, v], scale, starts, window)
+            }
         };
         attended.reshape([rows * tokens, heads * head_dim])
     }

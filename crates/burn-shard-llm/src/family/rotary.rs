@@ -4,7 +4,7 @@ use burn::{prelude::*, tensor::DType};
 use burn_shard::ops;
 use serde_json::{Map, Value, json};
 
-use super::{ConfigError, ConfigJson, Packing};
+use super::{ConfigError, ConfigJson, Packing, yarn::Yarn};
 
 /// The settings of a rotary position embedding, from which a [pass](super::Pass::rotary) makes one.
 /// The [module](crate::family) has an example.
@@ -39,11 +39,12 @@ enum RotaryScaling {
         high: f64,
         original_context: f64,
     },
+    Yarn(Yarn),
 }
 
 impl RotaryConfig {
     /// Reads them in the spelling of transformers 4 or 5, for a model of this many positions. The types
-    /// `default`, `linear` and `llama3` are supported, on whole heads.
+    /// `default`, `linear`, `llama3` and `yarn` are supported, on whole heads.
     pub fn read(
         json: ConfigJson<'_>,
         context: usize,
@@ -70,6 +71,12 @@ impl RotaryConfig {
             let missing = || ConfigError::new(format!("the rotary settings lack `{key}`"));
             rope.number(key)?.ok_or_else(missing)
         };
+        // Here alone, the top level comes first.
+        let original_context = || {
+            let key = "original_max_position_embeddings";
+            let original = json.number(key)?.or(rope.number(key)?);
+            Ok::<_, ConfigError>(original.unwrap_or(context as f64))
+        };
         let scaling = match rope.text("rope_type")?.or(rope.text("type")?) {
             None | Some("default") => RotaryScaling::None,
             Some("linear") => RotaryScaling::Linear {
@@ -80,19 +87,17 @@ impl RotaryConfig {
                 if high <= low {
                     return refused("`high_freq_factor` must be above `low_freq_factor`");
                 }
-                // Here alone, the top level comes first.
-                let key = "original_max_position_embeddings";
-                let original = json.number(key)?.or(rope.number(key)?);
                 RotaryScaling::Llama3 {
                     factor: required("factor")?,
                     low,
                     high,
-                    original_context: original.unwrap_or(context as f64),
+                    original_context: original_context()?,
                 }
             }
+            Some("yarn") => RotaryScaling::Yarn(Yarn::read(rope, original_context()?, context)?),
             Some(other) => {
                 return refused(&format!(
-                    "the rotary type `{other}` is not supported; `default`, `linear` and `llama3` are"
+                    "the rotary type `{other}` is not supported; `default`, `linear`, `llama3` and `yarn` are"
                 ));
             }
         };
@@ -117,6 +122,7 @@ impl RotaryConfig {
                 "high_freq_factor": high,
                 "original_max_position_embeddings": original_context as u64,
             }),
+            RotaryScaling::Yarn(yarn) => yarn.exported(),
         };
         let is_scaled = self.scaling != RotaryScaling::None;
         config.insert(
@@ -126,6 +132,15 @@ impl RotaryConfig {
         config.insert("rope_theta".into(), json!(self.theta));
         parameters["rope_theta"] = json!(self.theta);
         config.insert("rope_parameters".into(), parameters);
+    }
+
+    /// The positions of a model whose config gives this many. YaRN is often added to a config without
+    /// raising that number.
+    pub(crate) fn context(&self, stated: usize) -> usize {
+        match self.scaling {
+            RotaryScaling::Yarn(yarn) => stated.max(yarn.context()),
+            _ => stated,
+        }
     }
 
     /// Radians per position for one pair of a head's elements.
@@ -144,6 +159,7 @@ impl RotaryConfig {
                 let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
                 base * (kept + (1.0 - kept) / factor)
             }
+            RotaryScaling::Yarn(yarn) => base * yarn.slowing(pair, head_dim, self.theta),
         }
     }
 
@@ -158,11 +174,15 @@ impl RotaryConfig {
         let frequencies: Vec<_> = (0..head_dim / 2)
             .map(|pair| self.frequency(pair, head_dim) as f32)
             .collect();
+        let length = match self.scaling {
+            RotaryScaling::Yarn(yarn) => yarn.attention_factor as f32,
+            _ => 1.0,
+        };
         [f32::cos, f32::sin].map(|function| {
             let row = |position: usize| {
                 frequencies
                     .iter()
-                    .map(move |f| function(position as f32 * f))
+                    .map(move |f| function(position as f32 * f) * length)
             };
             let values = positions.clone().flat_map(row).collect();
             Tensor::from_data(

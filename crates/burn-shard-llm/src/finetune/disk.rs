@@ -11,7 +11,7 @@ use burn_shard::{Checkpoints, NamedParams, Offload, ParamInfo};
 use bytesize::ByteSize;
 
 use super::{Event, Finetune, Method, Notify, Plan, earlier::Earlier};
-use crate::{CausalLm, Error, Pretrained};
+use crate::{CausalLm, Error, ExportDtype, Pretrained, hf::Storages};
 
 const PATIENCE: Duration = Duration::from_secs(600);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
@@ -42,10 +42,11 @@ pub(super) fn check_room(
     settings: &Finetune,
     pretrained: &Pretrained,
     model: &CausalLm,
+    storages: &Storages,
     earlier: &Earlier,
     plan: &Plan,
 ) -> Result<(), Error> {
-    let mut needed = needed_bytes(settings, pretrained, model, earlier, plan.steps)?;
+    let mut needed = needed_bytes(settings, pretrained, model, storages, earlier, plan.steps)?;
     if let Some(offload) = &plan.offload
         && let Offload::Folder(folder) = &offload.to
     {
@@ -96,32 +97,46 @@ fn needed_bytes(
     settings: &Finetune,
     pretrained: &Pretrained,
     model: &CausalLm,
+    storages: &Storages,
     earlier: &Earlier,
     steps: usize,
 ) -> Result<u64, Error> {
     let table = model.param_table()?;
     let bytes = |keep: fn(&ParamInfo) -> bool| {
         let kept = table.iter().filter(|row| keep(row));
-        4 * kept.map(ParamInfo::elements).sum::<usize>() as u64
+        kept.map(|row| storages.bytes(row)).sum::<u64>()
     };
-    let [exported_weights, files] = pretrained.export_bytes()?;
-    let export = exported_weights + files;
+    let [exported_elements, files] = pretrained.export_size()?;
+    let element = if settings.export_dtype == ExportDtype::F32 {
+        4
+    } else {
+        2
+    };
+    let export = element * exported_elements + files;
     let mut adapter = bytes(|row| row.name.contains(".lora."));
-    if adapter > 0 && !settings.add_tokens.is_empty() {
+    if let Some(given) = &pretrained.adapter {
+        adapter = given.bytes() + files;
+    } else if adapter > 0 && !settings.add_tokens.is_empty() {
         let architecture = pretrained.architecture();
         adapter += files + 2 * 4 * (architecture.vocab_size * architecture.width) as u64;
     }
-    let weights = bytes(|_| true) + files;
-    if !settings.keeps_checkpoints() {
-        // The export goes through a checkpoint of the weights, which is gone before the adapter comes.
-        return Ok(export + weights);
-    }
-
+    let trained = bytes(|row| row.trainable_elements() > 0);
     let moments = match settings.perturb {
         Some(Method::Mezo) => 0,
-        _ => 2 * bytes(|row| row.trainable_elements() > 0),
+        _ => 2 * trained,
     };
-    let checkpoint = weights + moments;
+    // Checkpoints share their frozen weights, and then the export's files too.
+    let (shared, checkpoint) = match bytes(|row| row.trainable_elements() == 0) {
+        0 => (0, trained + moments + files),
+        frozen => (frozen + files, trained + moments),
+    };
+    // The best step is replaced only once the next best is complete.
+    let best = u64::from(settings.keep_best) * (shared + 2 * checkpoint);
+    if !settings.keeps_checkpoints() {
+        // The export goes through a checkpoint of the weights, which is gone before the adapter comes.
+        return Ok(export + (shared + checkpoint - moments).max(best + adapter));
+    }
+
     let done = earlier.step();
     let saves = match settings.save_every {
         _ if done == steps => 0,
@@ -138,7 +153,10 @@ fn needed_bytes(
         None => (saves, saves),
     };
     let [at_peak, at_end] = [at_peak, at_end].map(|count| checkpoint.saturating_mul(count as u64));
-    Ok(at_peak.max(at_end.saturating_add(export + adapter)))
+    let once = best + if saves > 0 { shared } else { 0 };
+    Ok(at_peak
+        .max(at_end.saturating_add(export + adapter))
+        .saturating_add(once))
 }
 
 /// Our errors keep a cause as its text, which for the system's ends with its number.

@@ -3,7 +3,7 @@
 use burn_shard::{Checkpoint, Checkpoints};
 use serde::{Deserialize, Serialize};
 
-use super::{Finetune, Summary, identity::Identity, output::Claim};
+use super::{Finetune, Summary, best::Best, identity::Identity, output::Claim};
 use crate::Error;
 
 /// What a checkpoint holds beside the model and the optimizer. Later releases must read it.
@@ -18,6 +18,7 @@ pub(super) struct Earlier {
     pub claim: Claim,
     /// The latest that is intact.
     pub checkpoint: Option<(Checkpoint, Progress)>,
+    pub best: Option<Best>,
     /// That of the last process, if it took a step.
     recorded: Option<Identity>,
 }
@@ -28,7 +29,7 @@ impl Earlier {
         let claim = Claim::new(&settings.out, settings.resume)?;
         let latest = Checkpoints::new(claim.checkpoints())
             .latest_intact(|fault| warn(&format!("passing over a damaged checkpoint: {fault}")))?;
-        let checkpoint = match latest {
+        let mut checkpoint = match latest {
             Some(checkpoint) => {
                 let progress = checkpoint.state()?;
                 Some((checkpoint, progress))
@@ -42,7 +43,20 @@ impl Earlier {
             }
             None => None,
         };
+        let mut best = None;
+        let damaged = |fault| warn(&format!("passing over a damaged best step: {fault}"));
+        if let Some(saved) = Checkpoints::new(claim.best()).latest_intact(damaged)? {
+            let progress = saved.state()?;
+            best = Best::of(&saved, &progress);
+            if checkpoint
+                .as_ref()
+                .is_none_or(|(latest, _)| latest.step() < saved.step())
+            {
+                checkpoint = Some((saved, progress));
+            }
+        }
         Ok(Self {
+            best,
             recorded: claim.identity()?,
             claim,
             checkpoint,

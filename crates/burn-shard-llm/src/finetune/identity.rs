@@ -10,15 +10,21 @@ use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Finetune;
-use crate::{Error, Objective, Precision, Pretrained, data::Dataset, objective::CrossEntropy};
+use crate::{
+    Error, Objective, Precision, Pretrained, data::Dataset, hf::Adapter, objective::CrossEntropy,
+};
 
+const ADAPTER: &str = "the adapter's hash";
 const ADD_TOKENS: &str = "--add-tokens";
 const CONFIG: &str = "the model's config";
 const DATA: &str = "the data's tokens";
+const EVAL_FRACTION: &str = "--eval-fraction";
+const KEEP_BEST: &str = "--keep-best";
 const LORA_TARGETS: &str = "--lora-targets";
 const LOSS: &str = "the loss";
 const LR_SCALE: &str = "--lr-scale";
 const PRECISION: &str = "--precision";
+const QUANTIZE: &str = "--quantize";
 
 /// Settings in words, by their name. One that only a side has is not compared, so that a later
 /// release can add more.
@@ -72,11 +78,17 @@ impl Identity {
         objective: &dyn Objective,
         model: &Pretrained,
         data: &Dataset,
+        eval_data: Option<&Dataset>,
         origin: Origin,
     ) -> Result<Self, Error> {
         let lora = settings.lora.as_ref();
         let targets = lora.map(|lora| lora.targets.join(","));
-        let fixed = by_name([
+        let adapter = model
+            .adapter
+            .as_ref()
+            .map(Adapter::fingerprint)
+            .transpose()?;
+        let mut fixed = by_name([
             (CONFIG, hash_of(&model.config.exported())),
             ("the model's weights' hash", hex(model.fingerprint()?)),
             (DATA, hex(data.fingerprint)),
@@ -88,7 +100,18 @@ impl Identity {
             ("--lora-rank", or_none(lora.map(|lora| lora.rank))),
             ("--lora-alpha", or_none(lora.map(|lora| lora.alpha))),
             (LORA_TARGETS, or_none(targets)),
+            (ADAPTER, or_none(adapter.map(hex))),
+            (QUANTIZE, or_none(settings.quantize)),
+            (EVAL_FRACTION, or_none(settings.eval_fraction)),
+            (KEEP_BEST, settings.keep_best.to_string()),
         ]);
+        // Losses on other rows could not be compared with the best so far.
+        if let Some(eval_data) = eval_data.filter(|_| settings.keep_best) {
+            fixed.insert(
+                "the evaluation data's tokens".into(),
+                hex(eval_data.fingerprint),
+            );
+        }
         let tunable = by_name([
             ("--lr", settings.peak_lr().to_string()),
             (LR_SCALE, listed(&settings.lr_scales)),
@@ -165,10 +188,24 @@ impl Identity {
     fn with_later_settings(&self) -> Self {
         let mut all = self.clone();
         let none = || or_none(None::<&str>);
-        all.fixed.entry(ADD_TOKENS.into()).or_insert_with(none);
+        for name in [ADD_TOKENS, ADAPTER, QUANTIZE, EVAL_FRACTION] {
+            all.fixed.entry(name.into()).or_insert_with(none);
+        }
+        all.fixed
+            .entry(KEEP_BEST.into())
+            .or_insert(false.to_string());
         all.fixed.entry(LOSS.into()).or_insert(CrossEntropy.name());
         all.tunable.entry(LR_SCALE.into()).or_insert_with(none);
         all
+    }
+
+    /// The flags among its settings that are in use, with their values.
+    pub fn flags(&self) -> impl Iterator<Item = (&str, &str)> {
+        let all = self.fixed.iter().chain(&self.tunable);
+        all.map(|(name, value)| (name.as_str(), value.as_str()))
+            .filter(|(name, value)| {
+                name.starts_with("--") && !["none", "false", ""].contains(value)
+            })
     }
 
     /// Whether both ask for the same learning rates, given the same number of steps.

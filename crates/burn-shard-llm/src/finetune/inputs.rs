@@ -11,14 +11,15 @@ use super::{
 };
 use crate::{
     Error, Objective, Pretrained,
-    data::{Dataset, Reader, files},
+    data::{Columns, Dataset, Reader, files},
     devices::Hardware,
-    hf,
+    hf::{self, Storages},
 };
 
 pub(super) struct Inputs {
     pub hardware: Hardware,
     pub pretrained: Pretrained,
+    pub storages: Storages,
     pub data: Dataset,
     pub eval_data: Option<Dataset>,
     pub plan: Plan,
@@ -47,6 +48,7 @@ impl Start {
                 objective,
                 &inputs.pretrained,
                 &inputs.data,
+                inputs.eval_data.as_ref(),
                 self.origin.clone(),
             ),
         }
@@ -67,13 +69,23 @@ pub(super) fn read(
     let status = format!("opening {}", settings.model.display());
     notify(Event::Status(&status));
     let (pretrained, origin) = open_model(settings, &earlier)?;
-    let lazy = pretrained.config.model.init(&Device::flex().autodiff());
-    let lazy = settings.set_up(lazy, &pretrained)?;
+    let lazy = settings.set_up(&pretrained, &Device::flex().autodiff())?;
+    let storages = Storages::new(&pretrained, &lazy, settings.quantize, &hardware.device)?;
     settings.check_lr_scales(&lazy)?;
     settings.training(pretrained.architecture())?.check(&lazy)?;
-    let dropouts = pretrained.config.dropouts().join(", ");
+    let mut dropouts = pretrained.config.dropouts();
+    if pretrained
+        .adapter
+        .as_ref()
+        .is_some_and(|adapter| adapter.has_dropout)
+    {
+        dropouts.push("lora_dropout");
+    }
     if !dropouts.is_empty() {
-        let status = format!("dropout is off, although the config sets {dropouts}");
+        let status = format!(
+            "dropout is off, although the config sets {}",
+            dropouts.join(", ")
+        );
         notify(Event::Status(&status));
     }
 
@@ -82,14 +94,11 @@ pub(super) fn read(
         model: &pretrained,
         objective,
         format: settings.data_format,
+        columns: Columns::new(&settings.columns, objective.fields())?,
         seq_len: settings.seq_len,
         date: origin.date.as_ref().and_then(|date| date.parse().ok()),
     };
-    let data = reader.read(&files(Some(&settings.data), &settings.more_data), warn)?;
-    let eval_data = match &files(settings.eval_data.as_ref(), &settings.more_eval_data)[..] {
-        [] => None,
-        paths => Some(reader.read(paths, warn)?),
-    };
+    let (data, eval_data) = read_data(settings, &reader, warn)?;
 
     let mut identity = None;
     let mut has_same_rates = false;
@@ -99,6 +108,7 @@ pub(super) fn read(
             objective,
             &pretrained,
             &data,
+            eval_data.as_ref(),
             origin.clone(),
         )?);
         let changes = now.check_continues(was, &pretrained, &data, &settings.out)?;
@@ -113,15 +123,16 @@ pub(super) fn read(
         warn(&jump);
     }
     pretrained.check_weights()?;
-    let needs = Needs::new(settings, &lazy, &data, hardware.members())?;
+    let needs = Needs::new(settings, &lazy, &storages, &data, hardware.members())?;
     needs.check()?;
     let plan = Plan::new(settings, &lazy, &data, order.steps(), &needs)?;
-    disk::check_room(settings, &pretrained, &lazy, &earlier, &plan)?;
+    disk::check_room(settings, &pretrained, &lazy, &storages, &earlier, &plan)?;
 
     let inputs = Inputs {
         plan,
         hardware,
         pretrained,
+        storages,
         data,
         eval_data,
     };
@@ -132,6 +143,23 @@ pub(super) fn read(
         identity,
     };
     Ok((inputs, start))
+}
+
+/// The rows to train on, and any to evaluate.
+fn read_data(
+    settings: &Finetune,
+    reader: &Reader<'_>,
+    warn: &mut dyn FnMut(&str),
+) -> Result<(Dataset, Option<Dataset>), Error> {
+    let data = reader.read(&files(Some(&settings.data), &settings.more_data), warn)?;
+    if let Some(fraction) = settings.eval_fraction {
+        let [data, held_out] = data.hold_out(fraction, settings.seed)?;
+        return Ok((data, Some(held_out)));
+    }
+    match &files(settings.eval_data.as_ref(), &settings.more_eval_data)[..] {
+        [] => Ok((data, None)),
+        paths => Ok((data, Some(reader.read(paths, warn)?))),
+    }
 }
 
 /// A resume keeps the commit and the date with which its run began.
@@ -147,6 +175,8 @@ fn open_model(settings: &Finetune, earlier: &Earlier) -> Result<(Pretrained, Ori
     let pinned = (was.revision).filter(|_| was.model == model && !settings.model.exists());
     let revision = settings.revision.as_ref().or(pinned.as_ref());
     let pretrained = Pretrained::open_at(&settings.model, revision.map(String::as_str))?
+        .with_adapter(settings.adapter.as_deref())?
+        .with_chat_template(settings.chat_template.as_deref())?
         .with_added_tokens(&settings.add_tokens)?;
     let origin = Origin {
         model,

@@ -9,9 +9,10 @@ use super::{Finetune, Method, OffloadPlan, Shard};
 use crate::{
     CausalLm, Devices, Error, Precision,
     data::{Dataset, MOST_SHARED_ROWS},
+    hf::Storages,
 };
 
-/// The bytes of an element of a weight, a gradient or a moment.
+/// The bytes of an element of a trained weight, a gradient or a moment.
 const F32: u64 = 4;
 /// Those of PGD and FreeLB, unless they are set.
 const INNER_STEPS: usize = 3;
@@ -37,24 +38,27 @@ impl<'a> Needs<'a> {
     pub fn new(
         settings: &'a Finetune,
         model: &CausalLm,
+        storages: &Storages,
         data: &Dataset,
         members: usize,
     ) -> Result<Self, Error> {
         let (table, config) = (model.param_table()?, model.architecture());
         let has_gradients = settings.perturb != Some(Method::Mezo);
-        let share = |row: &ParamInfo| {
-            let elements = match weight_placement(&row.shape, members).partition() {
-                Some(slices) => slices.elements(&row.shape).max().unwrap_or(0),
-                None => row.elements(),
-            };
-            F32 * elements as u64
+        let elements = |shape: &[usize], shard| match weight_placement(shape, members).partition() {
+            Some(slices) if shard == Shard::Full => {
+                slices.elements(shape).max().unwrap_or(0) as u64
+            }
+            _ => shape.iter().product::<usize>() as u64,
         };
-        let weight = |row: &ParamInfo| match settings.shard {
-            Shard::Full => share(row),
-            Shard::Optimizer => F32 * row.elements() as u64,
+        let share = |row: &ParamInfo| F32 * elements(&row.shape, Shard::Full);
+        let weight = |row: &ParamInfo| {
+            let (shape, size) = storages.held(row);
+            size * elements(&shape, settings.shard)
         };
+        // An op may widen a frozen weight.
+        let widened = |row: &ParamInfo| F32 * elements(&row.shape, settings.shard);
         let is_trained = |row: &&ParamInfo| has_gradients && row.trainable_elements() > 0;
-        let largest_shard = table.iter().map(weight).max().unwrap_or(0);
+        let largest_shard = table.iter().map(widened).max().unwrap_or(0);
 
         let rows = settings.rows_per_pass();
         let rows = rows.min(data.len().max(settings.batch_size)) * data.most_rows;
@@ -100,7 +104,11 @@ impl<'a> Needs<'a> {
         let mirrored = table
             .iter()
             .filter(|_| has_mirrors && members as u64 > on_this_host);
-        let mirrored: u64 = mirrored.map(|row| size * row.elements() as u64).sum();
+        let gathered_bytes = |row: &ParamInfo| match storages.of(&row.name) {
+            Some(storage) if storage.is_quantized() => storages.bytes(row),
+            _ => size * row.elements() as u64,
+        };
+        let mirrored: u64 = mirrored.map(gathered_bytes).sum();
         Ok(Self {
             settings,
             members: on_this_host,
@@ -242,7 +250,7 @@ impl<'a> Needs<'a> {
         };
         Err(Error::Setting(format!(
             "the run would keep {} of weights, gradients and moments in memory, but this machine has \
-             {}: use {mesh}--offload DIR --memory-limit {}, or train less with --lora-rank or --freeze",
+             {}: use {mesh}--offload DIR --memory-limit {}, or train less with --lora-rank, --quantize or --freeze",
             ByteSize(on_host),
             ByteSize(memory),
             as_flag((memory / 2).max(self.least_limit())),

@@ -1,6 +1,8 @@
 //! A fine-tuning run, from a model and a data file to a folder of results.
 
 mod batch;
+mod best;
+mod card;
 mod disk;
 mod earlier;
 mod frozen_slice;
@@ -18,7 +20,9 @@ mod session;
 mod settings;
 mod setup;
 mod state;
+mod tensorboard;
 mod trainer;
+mod validation;
 
 use std::{path::PathBuf, sync::atomic::AtomicBool};
 

@@ -8,7 +8,7 @@ use std::{
 
 use serde_json::json;
 
-use super::{StepMetrics, Summary, disk, identity::Identity, plot};
+use super::{StepMetrics, Summary, disk, identity::Identity, plot, tensorboard};
 use crate::{Error, error::InFile, hf::write_synced};
 
 const METRICS_FILE: &str = "metrics.jsonl";
@@ -16,6 +16,8 @@ const SUMMARY_FILE: &str = "summary.json";
 const IDENTITY_FILE: &str = "run.json";
 const PLOT_FILE: &str = "loss.svg";
 const CHECKPOINTS: &str = "checkpoints";
+const BEST: &str = "best";
+const TENSORBOARD: &str = "tensorboard";
 /// What is being written, or deleted.
 const SCRATCH: &str = ".partial";
 
@@ -30,6 +32,8 @@ pub(super) struct Output {
     folder: PathBuf,
     /// Its lock is the claim. The system releases that when the process dies.
     metrics: File,
+    /// TensorBoard's file, once the run has begun.
+    events: PathBuf,
 }
 
 /// The first of a run's results that the folder has. A run that took no step left none.
@@ -38,7 +42,15 @@ fn first_result(folder: &Path) -> Option<&'static str> {
         .join(METRICS_FILE)
         .metadata()
         .is_ok_and(|file| file.len() > 0);
-    let mut others = [SUMMARY_FILE, "model", "adapter", CHECKPOINTS, PLOT_FILE].into_iter();
+    let mut others = [
+        SUMMARY_FILE,
+        "model",
+        "adapter",
+        CHECKPOINTS,
+        BEST,
+        PLOT_FILE,
+    ]
+    .into_iter();
     has_steps
         .then_some(METRICS_FILE)
         .or_else(|| others.find(|name| folder.join(name).symlink_metadata().is_ok()))
@@ -90,6 +102,15 @@ fn lines(mut metrics: &File) -> io::Result<Vec<(usize, StepMetrics)>> {
     Ok(lines.collect())
 }
 
+/// In one write, so that a reader never sees a part.
+fn append(mut file: &File, bytes: &[u8]) -> io::Result<()> {
+    let end = file.metadata()?.len();
+    file.write_all(bytes).inspect_err(|_| {
+        // A full disk may have taken some.
+        let _ = file.set_len(end);
+    })
+}
+
 impl Claim {
     pub fn new(folder: &Path, resume: bool) -> Result<Self, Error> {
         check_free(folder, resume)?;
@@ -104,6 +125,10 @@ impl Claim {
 
     pub fn checkpoints(&self) -> PathBuf {
         self.folder.join(CHECKPOINTS)
+    }
+
+    pub fn best(&self) -> PathBuf {
+        self.folder.join(BEST)
     }
 
     pub fn has_model(&self) -> bool {
@@ -131,15 +156,24 @@ impl Claim {
     /// Makes the folder if need be.
     pub fn into_output(self) -> Result<Output, Error> {
         let folder = self.folder;
+        let events = folder.join(TENSORBOARD).join(tensorboard::file_name());
         if let Some(metrics) = self.metrics {
-            return Ok(Output { folder, metrics });
+            return Ok(Output {
+                folder,
+                metrics,
+                events,
+            });
         }
         fs::create_dir_all(&folder).in_file(&folder)?;
         let metrics = lock_metrics(&folder)?;
         if metrics.metadata().in_file(&folder)?.len() > 0 {
             return Err(Error::file(&folder, "was taken by another run meanwhile"));
         }
-        Ok(Output { folder, metrics })
+        Ok(Output {
+            folder,
+            metrics,
+            events,
+        })
     }
 }
 
@@ -165,19 +199,41 @@ impl Output {
         let end = lines.last().map_or(0, |(end, _)| *end);
         self.metrics
             .set_len(end as u64)
-            .in_file(&self.folder.join(METRICS_FILE))
+            .in_file(&self.folder.join(METRICS_FILE))?;
+        self.begin_events(&Vec::from_iter(
+            lines.into_iter().map(|(_, metrics)| metrics),
+        ))
+    }
+
+    /// Writes the steps so far anew, so that none which a resume takes again is there twice.
+    fn begin_events(&self, steps: &[StepMetrics]) -> Result<(), Error> {
+        let folder = self.folder.join(TENSORBOARD);
+        fs::create_dir_all(&folder).in_file(&folder)?;
+        for entry in fs::read_dir(&folder).in_file(&folder)? {
+            let path = entry.in_file(&folder)?.path();
+            if path.extension() == self.events.extension() {
+                fs::remove_file(&path).in_file(&path)?;
+            }
+        }
+        fs::write(&self.events, tensorboard::file(steps)).in_file(&self.events)
+    }
+
+    pub fn best(&self) -> PathBuf {
+        self.folder.join(BEST)
     }
 
     pub fn record(&mut self, metrics: &StepMetrics) -> Result<(), Error> {
-        let path = self.folder.join(METRICS_FILE);
-        let end = self.metrics.metadata().in_file(&path)?.len();
-        // One write, so that a reader never sees half a line.
         let line = format!("{}\n", json!(metrics));
-        self.metrics.write_all(line.as_bytes()).map_err(|error| {
-            // A full disk may have taken a part.
-            let _ = self.metrics.set_len(end);
-            Error::file(&path, error)
-        })
+        append(&self.metrics, line.as_bytes()).in_file(&self.folder.join(METRICS_FILE))
+    }
+
+    /// Gives TensorBoard a step. Someone who has deleted its folder gets no more of them.
+    pub fn chart(&self, metrics: &StepMetrics) -> Result<(), Error> {
+        let file = match File::options().append(true).open(&self.events) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            file => file.in_file(&self.events)?,
+        };
+        append(&file, &tensorboard::record(metrics, tensorboard::now())).in_file(&self.events)
     }
 
     pub fn sync(&self) -> Result<(), Error> {

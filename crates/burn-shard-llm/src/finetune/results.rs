@@ -56,6 +56,12 @@ pub struct Summary {
     /// The last result on the evaluation data.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eval: Option<Evaluation>,
+    /// With [`keep_best`](crate::Finetune::keep_best), the step that was exported.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub best_step: Option<usize>,
+    /// Its loss on the evaluation data.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub best_eval_loss: Option<f64>,
     /// The commit of a model from the hub.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub revision: Option<String>,

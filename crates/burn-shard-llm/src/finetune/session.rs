@@ -10,13 +10,14 @@ use burn_shard::{Checkpoint, Checkpoints, Consolidation, FrozenSet};
 
 use super::{
     Event, Finetune, Notify, Outcome, StepMetrics, Summary,
+    card::{Card, replace_card},
     disk::{is_full, patiently},
     inputs::{Inputs, Start},
     order::Order,
     state::State,
     trainer::Trainer,
 };
-use crate::{Error, Evaluation, Objective, evaluate::evaluate, hf::consolidate};
+use crate::{Error, Evaluation, ExportDtype, Objective, evaluate::evaluate, hf::consolidate};
 
 pub(super) struct Session<'a> {
     settings: &'a Finetune,
@@ -46,15 +47,15 @@ impl<'a> Session<'a> {
 
         let mut warn = |text: &str| notify(Event::Warning(text));
         let device = inputs.hardware.device.clone().autodiff();
-        let model = match earlier.checkpoint {
-            Some(_) => inputs.pretrained.config.model.init(&device),
-            None => inputs.pretrained.load_warning(&device, &mut warn)?,
-        };
-        let model = settings.set_up(model, &inputs.pretrained)?;
+        let mut model = settings.set_up(&inputs.pretrained, &device)?;
+        inputs.storages.mark(&mut model)?;
+        if earlier.checkpoint.is_none() {
+            model = inputs.pretrained.fill(model, &inputs.storages, &mut warn)?;
+        }
         let mut trainer = Trainer::new(settings, objective, &inputs.hardware, model)?;
-        let mut saved = None;
+        let mut resumed = None;
         if let Some((checkpoint, progress)) = earlier.checkpoint {
-            saved = Some((step, checkpoint.folder().to_owned()));
+            resumed = Some(checkpoint.folder().to_owned());
             trainer.resume(checkpoint.with_frozen_set(FrozenSet::AsInModule))?;
             if order.steps() == step {
                 trainer.summary = progress.summary;
@@ -62,21 +63,25 @@ impl<'a> Session<'a> {
         }
         trainer.set_policy()?;
         output.begin(step, &identity, &mut warn)?;
-        if let Some((_, folder)) = &saved {
+        if let Some(folder) = &resumed {
             let status = format!("resuming from {}", folder.display());
             notify(Event::Status(&status));
         }
+        // The best step's checkpoint lasts only until there is a better one.
+        let saved = resumed.filter(|folder| !folder.starts_with(output.best()));
         let state = State {
             settings,
             inputs,
             output,
+            card: Card::new(settings, objective, inputs, &identity),
+            best: earlier.best,
             identity,
             trainer,
             step,
             rows_taken: order.taken(),
             checkpoints,
             saving: None,
-            saved,
+            saved: saved.map(|folder| (step, folder)),
         };
         Ok(Self {
             settings,
@@ -129,6 +134,10 @@ impl<'a> Session<'a> {
             metrics.eval_loss = self.evaluate()?.map(|evaluation| evaluation.loss);
         }
         patiently(self.notify, || self.state.output.record(&metrics))?;
+        patiently(self.notify, || self.state.output.chart(&metrics))?;
+        if let Some(loss) = metrics.eval_loss.filter(|_| self.settings.keep_best) {
+            patiently(self.notify, || self.state.keep_if_best(loss))?;
+        }
         (self.notify)(Event::Step(&metrics));
         if let Some(profile) = self.state.trainer.profile.take() {
             (self.notify)(Event::Profiled(&profile));
@@ -191,28 +200,70 @@ impl<'a> Session<'a> {
         let checkpoint = (self.settings.keeps_checkpoints())
             .then(|| self.save_now())
             .transpose()?;
-        let (state, pretrained) = (&self.state, &self.inputs.pretrained);
-        let write_model = |folder: &Path| match &checkpoint {
-            Some(checkpoint) => {
-                Ok(Checkpoint::open(checkpoint)?.consolidate(folder, Consolidation::new())?)
+        let best = self.state.best.clone();
+        let best_folder = best.as_ref().map(|best| best.folder.clone());
+        if let Err(error) = self.write_model(best_folder.or(checkpoint)) {
+            // A value may not fit the dtype, which must not cost the run.
+            if self.settings.export_dtype != ExportDtype::F32 && !is_full(&error) {
+                let folder = self.save_now()?;
+                (self.notify)(Event::Warning(&format!(
+                    "the run is saved in {}: finish it with --resume and another --export-dtype",
+                    folder.display()
+                )));
             }
-            None => consolidate(state.weights()?, folder),
-        };
-        patiently(self.notify, || state.output.replace("model", write_model))?;
-        if let Some(lora) = &self.settings.lora {
-            let write = |folder: &Path| lora.export(state.trainer.model(), pretrained, folder);
-            patiently(self.notify, || state.output.replace("adapter", write))?;
+            return Err(error);
         }
+        if self.settings.has_adapters() {
+            if let Some(best) = best.as_ref().filter(|best| best.step != self.state.step) {
+                self.state
+                    .trainer
+                    .go_back_to(&Checkpoint::open(&best.folder)?)?;
+            }
+            self.write_adapter()?;
+        }
+        let (state, pretrained) = (&self.state, &self.inputs.pretrained);
         let summary = Summary {
             steps: state.step,
             parameters: self.inputs.plan.parameters,
             trainable_parameters: self.inputs.plan.trainable,
             revision: pretrained.commit().map(str::to_owned),
+            best_step: best.as_ref().map(|best| best.step),
+            best_eval_loss: best.map(|best| best.loss),
             ..state.trainer.summary.clone()
         };
         patiently(self.notify, || state.output.plot())?;
         patiently(self.notify, || state.output.finish(&summary))?;
         Ok(Outcome::Finished(summary))
+    }
+
+    /// From a checkpoint, or else from the weights as they are.
+    fn write_model(&mut self, checkpoint: Option<PathBuf>) -> Result<(), Error> {
+        let (state, options) = (
+            &self.state,
+            Consolidation::new().with_precision(self.settings.export_dtype),
+        );
+        let write = |folder: &Path| {
+            let Some(checkpoint) = &checkpoint else {
+                return consolidate(state.weights()?, folder, options);
+            };
+            Checkpoint::open(checkpoint)?.consolidate(folder, options)?;
+            // The checkpoint may be from before a resume with other settings.
+            replace_card(folder, &state.card.of_model())
+        };
+        patiently(self.notify, || state.output.replace("model", write))
+    }
+
+    fn write_adapter(&mut self) -> Result<(), Error> {
+        let (state, base) = (&self.state, &self.inputs.pretrained);
+        let write = |folder: &Path| {
+            match (&self.settings.lora, &base.adapter) {
+                (Some(lora), _) => lora.export(state.trainer.model(), base, folder)?,
+                (_, Some(adapter)) => adapter.export(state.trainer.model(), base, folder)?,
+                (None, None) => unreachable!("the run has adapters"),
+            }
+            replace_card(folder, &state.card.of_adapter())
+        };
+        patiently(self.notify, || state.output.replace("adapter", write))
     }
 }
 

@@ -1,7 +1,9 @@
 use std::{path::PathBuf, str::FromStr};
 
 use super::{FrozenSlice, LrScale, Schedule};
-use crate::{Devices, Error, Lora, Offload, Precision, RowFormat, names};
+use crate::{
+    Column, Devices, Error, ExportDtype, Lora, Offload, Precision, Quantization, RowFormat, names,
+};
 
 /// The settings of a fine-tuning run. [`Finetune::run`] carries it out.
 ///
@@ -51,12 +53,16 @@ pub struct Finetune {
     /// The branch, tag or commit of a model on the hub. By default `main`, or at a resume, the commit
     /// that the run began with.
     pub revision: Option<String>,
+    /// A file with a chat template to use and export in place of the model's.
+    pub chat_template: Option<PathBuf>,
     /// A file of JSON, CSV, Parquet or text, which may be gzipped.
     pub data: PathBuf,
     /// Further files, whose rows follow.
     pub more_data: Vec<PathBuf>,
     /// The kind of its rows, if their fields leave that open.
     pub data_format: Option<RowFormat>,
+    /// Fields that are in columns of other names.
+    pub columns: Vec<Column>,
     /// The folder for the results, which must hold no other run.
     pub out: PathBuf,
     /// Where to train.
@@ -68,7 +74,7 @@ pub struct Finetune {
     pub hybrid: bool,
     /// What is in slices.
     pub shard: Shard,
-    /// The dtype of the passes. Weights and moments are `f32` in any case.
+    /// The dtype of the passes. Trained weights and moments are `f32` in any case.
     pub precision: Precision,
     /// Where the weights, gradients and moments go that do not stay on the members. No result changes.
     pub offload: Option<Offload>,
@@ -115,6 +121,11 @@ pub struct Finetune {
     pub add_tokens: Vec<String>,
     /// Adapters to train in place of the model.
     pub lora: Option<Lora>,
+    /// In place of `lora`, the folder of an adapter from PEFT or from a run, to go on training.
+    pub adapter: Option<PathBuf>,
+    /// With either, whether to hold the linear layers in the blocks in fewer bits. The exported model
+    /// then has those layers as they were trained with, expanded again.
+    pub quantize: Option<Quantization>,
     /// A perturbation for each step.
     pub perturb: Option<Method>,
     /// A regular expression for the weights that it moves. By default, FGM and PGD move the input
@@ -132,8 +143,14 @@ pub struct Finetune {
     pub eval_data: Option<PathBuf>,
     /// Further files of it.
     pub more_eval_data: Vec<PathBuf>,
+    /// In place of those files, the share of the rows of `data` to hold out. The seed decides which.
+    pub eval_fraction: Option<f64>,
     /// Steps between further evaluations.
     pub eval_every: Option<usize>,
+    /// Whether to export the step with the lowest evaluation loss, and not the last.
+    pub keep_best: bool,
+    /// The dtype of the exported model.
+    pub export_dtype: ExportDtype,
     /// Steps between checkpoints. With this or with `resume`, the last step is saved too.
     pub save_every: Option<usize>,
     /// How many checkpoints to keep. By default, all.
@@ -206,9 +223,11 @@ impl Finetune {
         Self {
             model: model.into(),
             revision: None,
+            chat_template: None,
             data: data.into(),
             more_data: Vec::new(),
             data_format: None,
+            columns: Vec::new(),
             out: out.into(),
             devices: Devices::Cpu(1),
             mpi: false,
@@ -236,6 +255,8 @@ impl Finetune {
             freeze_slices: Vec::new(),
             add_tokens: Vec::new(),
             lora: None,
+            adapter: None,
+            quantize: None,
             perturb: None,
             perturb_params: None,
             perturb_eps: None,
@@ -244,7 +265,10 @@ impl Finetune {
             perturb_init: None,
             eval_data: None,
             more_eval_data: Vec::new(),
+            eval_fraction: None,
             eval_every: None,
+            keep_best: false,
+            export_dtype: ExportDtype::F32,
             save_every: None,
             keep: None,
             resume: false,
@@ -252,12 +276,17 @@ impl Finetune {
         }
     }
 
+    pub(super) fn has_adapters(&self) -> bool {
+        self.lora.is_some() || self.adapter.is_some()
+    }
+
     pub(super) fn peak_lr(&self) -> f64 {
-        self.lr.unwrap_or(match (self.perturb, &self.lora) {
-            (Some(Method::Mezo), _) => 1e-6,
-            (_, Some(_)) => 2e-4,
-            _ => 5e-5,
-        })
+        self.lr
+            .unwrap_or(match (self.perturb, self.has_adapters()) {
+                (Some(Method::Mezo), _) => 1e-6,
+                (_, true) => 2e-4,
+                _ => 5e-5,
+            })
     }
 
     /// The learning rate of a step, from 1, in a run of this many.
@@ -273,92 +302,5 @@ impl Finetune {
     pub(super) fn rows_per_pass(&self) -> usize {
         self.micro_batch
             .map_or(self.batch_size, |rows| rows.min(self.batch_size))
-    }
-
-    pub(super) fn validate(&self) -> Result<(), Error> {
-        const MAX_BATCH_SIZE: usize = 1 << 24;
-        let invalid = |problem: String| Err(Error::Setting(problem));
-        if self.steps.is_some() && self.epochs.is_some() {
-            return invalid("give a number of steps or of epochs, not both".into());
-        }
-        if self.batch_size > MAX_BATCH_SIZE {
-            return invalid(format!("the batch size must be at most {MAX_BATCH_SIZE}"));
-        }
-        for (what, value) in [
-            ("the number of steps", self.steps),
-            ("the number of epochs", self.epochs),
-            ("the batch size", Some(self.batch_size)),
-            ("the micro-batch", self.micro_batch),
-            ("the steps between evaluations", self.eval_every),
-            ("the steps between checkpoints", self.save_every),
-            ("the number of checkpoints to keep", self.keep),
-        ] {
-            if value == Some(0) {
-                return invalid(format!("{what} must be at least 1, not 0"));
-            }
-        }
-        for (what, value) in [
-            ("the learning rate", self.peak_lr()),
-            ("the weight decay", self.weight_decay),
-            ("the clip", self.clip),
-        ] {
-            if !(0.0..f64::INFINITY).contains(&value) {
-                return invalid(format!(
-                    "{what} must be finite and not negative, not {value}"
-                ));
-            }
-        }
-        // A setting that would do nothing is more likely a mistake than not.
-        let is = |methods: &[Method]| self.perturb.is_some_and(|method| methods.contains(&method));
-        let (any, iterates) = (self.perturb.is_some(), is(&[Method::Pgd, Method::FreeLb]));
-        for (flag, is_set, applies, needs) in [
-            (
-                "--perturb-params",
-                self.perturb_params.is_some(),
-                any && !is(&[Method::FreeLb]),
-                "a --perturb that moves weights",
-            ),
-            (
-                "--perturb-eps",
-                self.perturb_eps.is_some(),
-                any,
-                "--perturb",
-            ),
-            (
-                "--perturb-alpha",
-                self.perturb_alpha.is_some(),
-                iterates,
-                "--perturb pgd or freelb",
-            ),
-            (
-                "--perturb-steps",
-                self.perturb_steps.is_some(),
-                iterates,
-                "--perturb pgd or freelb",
-            ),
-            (
-                "--perturb-init",
-                self.perturb_init.is_some(),
-                is(&[Method::FreeLb]),
-                "--perturb freelb",
-            ),
-            (
-                "--profile",
-                self.profile,
-                self.devices != Devices::Plain,
-                "a mesh, such as --devices cpu:1",
-            ),
-            (
-                "--eval-every",
-                self.eval_every.is_some(),
-                self.eval_data.is_some() || !self.more_eval_data.is_empty(),
-                "--eval-data",
-            ),
-        ] {
-            if is_set && !applies {
-                return invalid(format!("{flag} does nothing without {needs}"));
-            }
-        }
-        Ok(())
     }
 }

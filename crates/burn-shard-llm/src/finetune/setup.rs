@@ -1,6 +1,9 @@
 //! From the settings to a model that is ready to train, and to the way in which it is trained.
 
-use burn::module::{ParamGroup, ParamGroupError};
+use burn::{
+    module::{ParamGroup, ParamGroupError},
+    tensor::Device,
+};
 use burn_shard::{
     AdamWConfig, FreeLb, GroupConfig, Mezo, NamedParams, Optimizer, Part, Perturbation,
 };
@@ -41,9 +44,9 @@ fn with<B, T>(builder: B, value: Option<T>, set: fn(B, T) -> B) -> B {
 }
 
 impl Finetune {
-    /// Adds the adapters and freezes. It initialises no lazy weight.
-    pub(super) fn set_up(&self, model: CausalLm, base: &Pretrained) -> Result<CausalLm, Error> {
-        let mut model = model.with_recompute(self.recompute);
+    /// The lazy model, with its adapters and with what is frozen.
+    pub(super) fn set_up(&self, base: &Pretrained, device: &Device) -> Result<CausalLm, Error> {
+        let mut model = base.lazy(device)?.with_recompute(self.recompute);
         if let Some(lora) = &self.lora {
             model = lora.apply(model, self.seed)?;
             if !base.added_rows().is_empty() {

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use burn_shard::{Checkpoints, Saving, Snapshot};
 
 use super::{
-    Finetune, StepMetrics, earlier::Progress, identity::Identity, inputs::Inputs, output::Output,
-    trainer::Trainer,
+    Finetune, StepMetrics, best::Best, card::Card, earlier::Progress, identity::Identity,
+    inputs::Inputs, output::Output, trainer::Trainer,
 };
 use crate::{Error, data::Encoded};
 
@@ -15,6 +15,8 @@ pub(super) struct State<'a> {
     pub inputs: &'a Inputs,
     pub output: Output,
     pub identity: Identity,
+    pub card: Card,
+    pub best: Option<Best>,
     pub trainer: Trainer<'a>,
     pub step: usize,
     pub rows_taken: usize,
@@ -41,9 +43,11 @@ impl State<'_> {
     }
 
     pub fn weights(&self) -> Result<Snapshot, Error> {
+        let card = self.card.of_model();
         self.inputs.pretrained.snapshot(
             self.trainer.model(),
-            self.settings.lora.as_ref().map(|lora| lora.scale()),
+            self.settings.lora.as_ref(),
+            Some(&card),
         )
     }
 
@@ -52,7 +56,8 @@ impl State<'_> {
         self.saving.is_none() && !is_saved
     }
 
-    pub fn begin_save(&mut self) -> Result<(), Error> {
+    /// All that a resume needs.
+    fn snapshot(&self) -> Result<Snapshot, Error> {
         // A resume cuts the metrics back to the checkpoint, so they must not be behind it.
         self.output.sync()?;
         let progress = Progress {
@@ -60,10 +65,26 @@ impl State<'_> {
             rows_taken: self.rows_taken,
             summary: self.trainer.summary.clone(),
         };
-        let snapshot = self
-            .weights()?
-            .with_optimizer(&self.trainer.optimizer)?
-            .with_state(&progress)?;
+        let snapshot = self.weights()?.with_optimizer(&self.trainer.optimizer)?;
+        Ok(snapshot.with_state(&progress)?)
+    }
+
+    /// Saves this step as the best, unless an earlier one had no higher a loss.
+    pub fn keep_if_best(&mut self, loss: f64) -> Result<(), Error> {
+        if self.best.as_ref().is_none_or(|best| loss < best.loss) {
+            let checkpoints = Checkpoints::new(self.output.best()).with_keep(1);
+            let folder = checkpoints.write(self.step as u64, self.snapshot()?)?;
+            self.best = Some(Best {
+                step: self.step,
+                loss,
+                folder,
+            });
+        }
+        Ok(())
+    }
+
+    pub fn begin_save(&mut self) -> Result<(), Error> {
+        let snapshot = self.snapshot()?;
         self.saving = Some(
             self.checkpoints
                 .write_in_background(self.step as u64, snapshot),

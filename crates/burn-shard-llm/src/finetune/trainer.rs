@@ -57,6 +57,11 @@ impl<'a> Trainer<'a> {
         )?)
     }
 
+    /// Takes an earlier step's weights, for an export.
+    pub fn go_back_to(&mut self, checkpoint: &Checkpoint) -> Result<(), Error> {
+        Ok(checkpoint.load_weights(self.model.as_mut().expect("no update is under way"))?)
+    }
+
     pub fn set_policy(&mut self) -> Result<(), Error> {
         if let (Shard::Optimizer, Some(model)) = (self.settings.shard, &mut self.model) {
             model.set_policy(ParamGroup::all(), Policy::Whole)?;

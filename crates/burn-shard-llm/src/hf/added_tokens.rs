@@ -103,7 +103,7 @@ impl Pretrained {
         tokens.sort_by_key(|(id, _)| *id);
         let is_new =
             |(_, token): &&(u32, AddedToken)| self.added_tokens.texts.contains(&token.content);
-        let read = |name| optional_json(&self.folder.join(name));
+        let read = |name| optional_json(&self.tokenizer_folder.join(name));
 
         // Ids follow from the order of this list, so it also gets those that other files declare.
         let mut tokenizer = read(TOKENIZER_FILE)?;

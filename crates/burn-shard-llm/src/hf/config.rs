@@ -56,6 +56,12 @@ impl Config {
         self.source.insert("vocab_size".into(), json!(size));
     }
 
+    pub fn untie(&mut self) {
+        self.model.architecture.tied = false;
+        self.source
+            .insert("tie_word_embeddings".into(), json!(false));
+    }
+
     /// The keys that ask for dropout, which is always off.
     pub fn dropouts(&self) -> Vec<&'static str> {
         let keys = [

@@ -11,8 +11,12 @@ use burn::prelude::*;
 use burn_shard::{Checkpoint, Checkpoints, Consolidation, Export, NamedParams, Snapshot};
 use serde_json::Value;
 
-use super::{COMPANION_FILES, CONFIG_FILE, GENERATION_FILE, Pretrained, chat::TEMPLATE_FOLDER};
-use crate::{CausalLm, Error, error::InFile};
+use super::{
+    CARD_FILE, COMPANION_FILES, CONFIG_FILE, GENERATION_FILE, Pretrained,
+    chat::{TEMPLATE_FILE, TEMPLATE_FOLDER},
+    optional_json,
+};
+use crate::{CausalLm, Error, Lora, error::InFile};
 
 impl Pretrained {
     /// They are read once, so that a run does not need the model's folder for its saves.
@@ -21,11 +25,11 @@ impl Pretrained {
             return Ok(files);
         }
         let mut names = BTreeSet::from(COMPANION_FILES.map(str::to_owned));
-        for entry in fs::read_dir(self.folder.join(TEMPLATE_FOLDER))
+        for entry in fs::read_dir(self.tokenizer_folder.join(TEMPLATE_FOLDER))
             .into_iter()
             .flatten()
         {
-            let name = entry.in_file(&self.folder)?.file_name();
+            let name = entry.in_file(&self.tokenizer_folder)?.file_name();
             let name = name.to_str().filter(|name| name.ends_with(".jinja"));
             names.extend(name.map(|name| format!("{TEMPLATE_FOLDER}/{name}")));
         }
@@ -36,12 +40,20 @@ impl Pretrained {
             self.amended_generation_config()
                 .map(|own| (GENERATION_FILE, own)),
         );
+        if let Some(template) = &self.own_template {
+            names.retain(|name| !name.contains("chat_template"));
+            files.push((TEMPLATE_FILE.to_owned(), template.clone().into()));
+            self.drop_listed_templates(&mut amended)?;
+        }
         for (name, json) in amended {
             names.remove(name);
             files.push(as_file(name, json));
         }
         for name in names {
-            let path = self.folder.join(&name);
+            let path = match name.as_str() {
+                GENERATION_FILE => self.folder.join(&name),
+                _ => self.tokenizer_folder.join(&name),
+            };
             match fs::read(&path) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 content => files.push((name, content.in_file(&path)?)),
@@ -50,8 +62,28 @@ impl Pretrained {
         Ok(self.exported_files.get_or_init(|| files))
     }
 
-    /// Writes an export's tokenizer into a folder.
-    pub(crate) fn write_tokenizer(&self, folder: &Path) -> Result<(), Error> {
+    /// Some readers would prefer a template in the tokenizer's config to the file.
+    fn drop_listed_templates(&self, amended: &mut Vec<(&'static str, Value)>) -> Result<(), Error> {
+        const NAME: &str = "tokenizer_config.json";
+        let config = match amended.iter().position(|(name, _)| *name == NAME) {
+            Some(index) => amended.remove(index).1,
+            None => optional_json(&self.tokenizer_folder.join(NAME))?,
+        };
+        if let Value::Object(mut config) = config {
+            config.shift_remove("chat_template");
+            amended.push((NAME, config.into()));
+        }
+        Ok(())
+    }
+
+    /// Writes an export's tokenizer into a folder, unless it is the base model's own.
+    pub(crate) fn write_changed_tokenizer(&self, folder: &Path) -> Result<(), Error> {
+        if self.added_rows().is_empty()
+            && self.own_template.is_none()
+            && self.tokenizer_folder == self.folder
+        {
+            return Ok(());
+        }
         for (name, content) in self.exported_files()? {
             if ![CONFIG_FILE, GENERATION_FILE].contains(&name.as_str()) {
                 let path = folder.join(name);
@@ -62,8 +94,8 @@ impl Pretrained {
         Ok(())
     }
 
-    /// The bytes of an export's weights, and of its other files.
-    pub(crate) fn export_bytes(&self) -> Result<[u64; 2], Error> {
+    /// The elements of an export's weights, and the bytes of its other files.
+    pub(crate) fn export_size(&self) -> Result<[u64; 2], Error> {
         let stored = self
             .tensors
             .weights
@@ -72,14 +104,16 @@ impl Pretrained {
         let elements: usize = stored.map(|s| s.shape.iter().product::<usize>()).sum();
         let files = self.exported_files()?.iter();
         let files: usize = files.map(|(_, content)| content.len()).sum();
-        Ok([4 * elements as u64, files as u64])
+        Ok([elements as u64, files as u64])
     }
 
-    /// A snapshot that consolidates into a folder like this one, with any adapters merged at this scale.
+    /// A snapshot that consolidates into a folder like this one, with a model card if there is one. It
+    /// merges the factors that `lora` has added, or else those of this model's adapter.
     pub(crate) fn snapshot(
         &self,
         model: &CausalLm,
-        lora_scale: Option<f64>,
+        lora: Option<&Lora>,
+        card: Option<&str>,
     ) -> Result<Snapshot, Error> {
         if model.config != self.config.model {
             return Err(Error::Setting(
@@ -90,9 +124,15 @@ impl Pretrained {
         for (name, content) in self.exported_files()? {
             export.add_file(name, content.clone());
         }
+        if let Some(card) = card {
+            export.add_file(CARD_FILE, card.into());
+        }
         for weight in &self.tensors.weights {
-            let scale =
-                lora_scale.filter(|_| table.get(&format!("{}.lora.a", weight.param)).is_some());
+            let scale = match &self.adapter {
+                Some(adapter) => adapter.scale(&weight.param),
+                None => lora.map(Lora::scale),
+            };
+            let scale = scale.filter(|_| table.get(&format!("{}.lora.a", weight.param)).is_some());
             for stored in &weight.stored {
                 if let Some(row) = table
                     .get(&weight.param)
@@ -133,11 +173,19 @@ pub(super) fn export(source: &Pretrained, model: &CausalLm, folder: &Path) -> Re
         )));
     }
     // The folder has no place for an adapter's factors, so they are merged into their weights.
-    consolidate(source.snapshot(&model.valid().materialize(), None)?, folder)
+    consolidate(
+        source.snapshot(&model.valid().materialize(), None, None)?,
+        folder,
+        Consolidation::new(),
+    )
 }
 
 /// Writes a snapshot's folder through a checkpoint that is deleted afterwards.
-pub(crate) fn consolidate(snapshot: Snapshot, folder: &Path) -> Result<(), Error> {
+pub(crate) fn consolidate(
+    snapshot: Snapshot,
+    folder: &Path,
+    options: Consolidation,
+) -> Result<(), Error> {
     let absolute = std::path::absolute(folder).in_file(folder)?;
     let parent = absolute.parent().unwrap_or(&absolute);
     fs::create_dir_all(parent).in_file(parent)?;
@@ -148,7 +196,7 @@ pub(crate) fn consolidate(snapshot: Snapshot, folder: &Path) -> Result<(), Error
         .tempdir_in(parent)
         .in_file(parent)?;
     let saved = Checkpoints::new(staging.path()).write(0, snapshot)?;
-    Ok(Checkpoint::open(saved)?.consolidate(folder, Consolidation::new())?)
+    Ok(Checkpoint::open(saved)?.consolidate(folder, options)?)
 }
 
 pub(crate) fn write_synced(path: &Path, content: &[u8]) -> Result<(), Error> {

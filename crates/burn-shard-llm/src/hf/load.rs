@@ -1,3 +1,5 @@
+//! From a model's files into its parameters, one weight at a time.
+
 use std::{collections::HashMap, slice};
 
 use burn::{
@@ -8,50 +10,60 @@ use burn::{
 };
 use burn_shard::__private::upload_from;
 use burn_shard_backend::Source;
-use burn_shard_format::Dtype;
+use burn_shard_format::{Dtype, Storage, Weights, nf4};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Pretrained, tensors::Weight};
-use crate::{CausalLm, Error};
+use super::{Pretrained, Storages, tensors::Weight};
+use crate::{CausalLm, Error, Quantization};
 
 impl Pretrained {
-    fn read_weight(&self, weight: &Weight) -> Result<Vec<f32>, Error> {
-        let (first, copies) = weight.stored.split_first().expect("none is missing");
-        let values = self.weights.read_f32(&first.name)?;
-        for copy in copies {
-            let other = self.weights.read_f32(&copy.name)?;
-            if bits(&other) != bits(&values) {
-                let problem = format!(
-                    "the config ties `{}` to `{}`, but their values differ: set \
-                     `tie_word_embeddings` to false, or remove one of them",
-                    copy.name, first.name
-                );
-                return Err(Error::file(&self.folder, problem));
-            }
+    /// The model with lazy weights, and with any adapter.
+    pub(crate) fn lazy(&self, device: &Device) -> Result<CausalLm, Error> {
+        let model = self.config.model.init(device);
+        match &self.adapter {
+            Some(adapter) => adapter.apply(model),
+            None => Ok(model),
         }
-        Ok(values)
     }
 
-    /// Where a weight lies, for the other hosts.
-    fn source_of(&self, weight: &Weight, shape: &Shape) -> Option<Source> {
-        let name = &weight.stored[0].name;
-        let dtype = match self.weights.dtype(name)? {
-            Dtype::F32 => DType::F32,
-            Dtype::F16 => DType::F16,
-            Dtype::BF16 => DType::BF16,
-            _ => return None,
+    /// Like [`Pretrained::load_frozen`], with a warning for each tensor that is not finite.
+    pub(crate) fn load_compact(
+        &self,
+        device: &Device,
+        quantization: Option<Quantization>,
+        warn: &mut dyn FnMut(&str),
+    ) -> Result<CausalLm, Error> {
+        let mut model = self.lazy(device)?.no_grad();
+        let storages = Storages::new(self, &model, quantization, device)?;
+        storages.mark(&mut model)?;
+        self.fill(model, &storages, warn)
+    }
+
+    /// Gives the weights of a [lazy](Pretrained::lazy) model their values. What is frozen stays so.
+    pub(crate) fn fill(
+        &self,
+        model: CausalLm,
+        storages: &Storages,
+        warn: &mut dyn FnMut(&str),
+    ) -> Result<CausalLm, Error> {
+        let mut loader = Loader {
+            source: self,
+            storages,
+            warn,
+            pending: self.tensors.weights.iter(),
+            loaded: HashMap::new(),
+            error: None,
         };
-        let (path, offset) = self.weights.location(name)?;
-        Some(Source::new(dtype, 0).with_slice(0..shape[0], path, offset))
+        let model = model.map(&mut loader);
+        loader.error.map_or(Ok(model), Err)
     }
 
     /// Fails where loading or exporting would, and reads only the weights that it must.
     pub(crate) fn check_weights(&self) -> Result<(), Error> {
         for weight in &self.tensors.weights {
-            let dtype = self.weights.dtype(&weight.stored[0].name);
-            let is_usual = matches!(dtype, Some(Dtype::F32 | Dtype::F16 | Dtype::BF16));
-            if weight.stored.len() > 1 || !is_usual {
-                self.read_weight(weight)?;
+            self.check_copies(weight)?;
+            if self.file_dtype(weight).is_none() {
+                self.files(weight).stream_f32(&weight.tensors[0], |_| ())?;
             }
         }
         for extra in &self.tensors.extras {
@@ -64,37 +76,105 @@ impl Pretrained {
     pub(crate) fn fingerprint(&self) -> Result<u64, Error> {
         let mut hasher = Xxh3::new();
         for weight in &self.tensors.weights {
-            hasher.update(bits(&self.weights.read_f32(&weight.stored[0].name)?));
+            self.hash(weight, &weight.tensors[0], &mut hasher)?;
         }
         Ok(hasher.digest())
     }
-}
 
-fn bits(values: &[f32]) -> &[u8] {
-    bytemuck::cast_slice(values)
-}
+    /// That of a weight in its file, if it is one of the usual three.
+    pub(super) fn file_dtype(&self, weight: &Weight) -> Option<DType> {
+        match self.files(weight).dtype(&weight.tensors[0])? {
+            Dtype::F32 => Some(DType::F32),
+            Dtype::F16 => Some(DType::F16),
+            Dtype::BF16 => Some(DType::BF16),
+            _ => None,
+        }
+    }
 
-pub(super) fn load(
-    source: &Pretrained,
-    device: &Device,
-    non_finite: &mut dyn FnMut(&str),
-) -> Result<CausalLm, Error> {
-    let mut loader = Loader {
-        source,
-        device,
-        non_finite,
-        pending: source.tensors.weights.iter(),
-        loaded: HashMap::new(),
-        error: None,
-    };
-    let model = source.config.model.init(device).map(&mut loader);
-    loader.error.map_or(Ok(model), Err)
+    /// Whether it gets rows for added tokens.
+    pub(super) fn grows(&self, weight: &Weight) -> bool {
+        !self.added_rows().is_empty() && self.architecture().tables().contains(&weight.param)
+    }
+
+    fn files(&self, weight: &Weight) -> &Weights {
+        match &self.adapter {
+            Some(adapter) if weight.is_in_adapter => &adapter.weights,
+            _ => &self.weights,
+        }
+    }
+
+    fn hash(&self, weight: &Weight, tensor: &str, hasher: &mut Xxh3) -> Result<(), Error> {
+        let add = |block: &[f32]| hasher.update(bytemuck::cast_slice(block));
+        Ok(self.files(weight).stream_f32(tensor, add)?)
+    }
+
+    fn check_copies(&self, weight: &Weight) -> Result<(), Error> {
+        let digest = |tensor| {
+            let mut hasher = Xxh3::new();
+            self.hash(weight, tensor, &mut hasher)
+                .map(|()| hasher.digest128())
+        };
+        match &weight.tensors[..] {
+            [first, copy] if digest(first)? != digest(copy)? => Err(Error::file(
+                &self.folder,
+                format!(
+                    "the config ties `{copy}` to `{first}`, but their values differ: set \
+                     `tie_word_embeddings` to false, or remove one of them"
+                ),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// Where a weight lies, for the other hosts.
+    fn source_of(&self, weight: &Weight, shape: &Shape) -> Option<Source> {
+        let (path, offset) = self.files(weight).location(&weight.tensors[0])?;
+        let source = Source::new(self.file_dtype(weight)?, 0);
+        Some(source.with_slice(0..shape[0], path, offset))
+    }
+
+    /// A weight as it is to be held, and whether all its values are finite.
+    fn read(
+        &self,
+        weight: &Weight,
+        shape: Shape,
+        storage: Option<Storage>,
+    ) -> Result<(TensorData, bool), Error> {
+        let (files, name) = (self.files(weight), &weight.tensors[0]);
+        let are_finite = |values: &[f32]| values.iter().fold(true, |all, x| all & x.is_finite());
+        if let (Some(Storage::Half), Some(dtype)) = (storage, self.file_dtype(weight)) {
+            let mut is_finite = true;
+            files.stream_f32(name, |block| is_finite &= are_finite(block))?;
+            return Ok((
+                TensorData::from_bytes_vec(files.read(name)?, shape, dtype),
+                is_finite,
+            ));
+        }
+        let mut values = files.read_f32(name)?;
+        let is_finite = are_finite(&values);
+        if self.grows(weight) {
+            self.added_tokens.grow(&mut values, shape[1]);
+        }
+        if storage == Some(Storage::Nf4Transposed) {
+            let columns = (0..shape[1]).map(|column| values[column..].iter().step_by(shape[1]));
+            values = columns.flatten().copied().collect();
+        }
+        let data = match storage.is_some_and(Storage::is_quantized) {
+            true => TensorData::from_bytes_vec(
+                nf4::quantize(&values),
+                nf4::packed_shape(values.len()),
+                DType::F32,
+            ),
+            false => TensorData::new(values, shape),
+        };
+        Ok((data, is_finite))
+    }
 }
 
 struct Loader<'a> {
     source: &'a Pretrained,
-    device: &'a Device,
-    non_finite: &'a mut dyn FnMut(&str),
+    storages: &'a Storages,
+    warn: &'a mut dyn FnMut(&str),
     pending: slice::Iter<'a, Weight>,
     /// For the second field of a tied weight.
     loaded: HashMap<ParamId, DispatchTensor>,
@@ -102,29 +182,42 @@ struct Loader<'a> {
 }
 
 impl Loader<'_> {
-    fn next<const D: usize>(&mut self, shape: Shape) -> Result<Tensor<D>, Error> {
+    fn next<const D: usize>(&mut self, param: &Param<Tensor<D>>) -> Result<Tensor<D>, Error> {
         let weight = self.pending.next().expect("every weight was matched");
-        let mut values = self.source.read_weight(weight)?;
-        if !values.iter().all(|value| value.is_finite()) {
-            (self.non_finite)(&weight.stored[0].name);
+        let (shape, device) = (param.lazy_shape(), param.lazy_device());
+        let storage = self.storages.of(&weight.param);
+        self.source.check_copies(weight)?;
+        let is_as_in_file =
+            !self.source.grows(weight) && !storage.is_some_and(Storage::is_quantized);
+        let source = self
+            .source
+            .source_of(weight, &shape)
+            .filter(|_| is_as_in_file);
+        let (data, is_finite) = self.source.read(weight, shape, storage)?;
+        if !is_finite {
+            (self.warn)(&format!(
+                "`{}` holds a NaN or an infinity",
+                weight.tensors[0]
+            ));
         }
-        let mut source = self.source.source_of(weight, &shape);
-        let is_table = self.source.architecture().tables().contains(&weight.param);
-        if is_table && !self.source.added_rows().is_empty() {
-            self.source.added_tokens.grow(&mut values, shape[1]);
-            source = None;
-        }
-        let tensor = upload_from(TensorData::new(values, shape), source, self.device)?;
-        Ok(tensor.set_require_grad(self.device.is_autodiff()))
+        // Tied fields must share one leaf. The load turns this off again for a frozen weight.
+        let is_leaf = device.is_autodiff() && storage.is_none();
+        Ok(upload_from(data, source, &device)?.set_require_grad(is_leaf))
     }
 }
 
 impl ModuleMapper for Loader<'_> {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        // Only an adapter's factors have values already.
+        if param.is_initialized() {
+            return param;
+        }
         let id = param.id;
         if self.error.is_none() && !self.loaded.contains_key(&id) {
-            match self.next::<D>(param.lazy_shape()) {
-                Ok(tensor) => drop(self.loaded.insert(id, tensor.into_dispatch())),
+            match self.next(&param) {
+                Ok(tensor) => {
+                    self.loaded.insert(id, tensor.into_dispatch());
+                }
                 Err(error) => self.error = Some(error),
             }
         }

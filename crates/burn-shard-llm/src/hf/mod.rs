@@ -1,5 +1,6 @@
 //! Hugging Face model folders: finding, reading and writing them.
 
+mod adapter;
 mod added_tokens;
 mod chat;
 mod config;
@@ -7,6 +8,7 @@ mod export;
 mod hub;
 mod load;
 mod stops;
+mod storage;
 mod tensors;
 mod tokenizer;
 
@@ -22,16 +24,19 @@ use burn_shard_format::Weights;
 use jiff::civil::DateTime;
 use serde_json::Value;
 
+pub(crate) use adapter::{Adapter, Target, saved_whole, write_adapter};
 use added_tokens::AddedTokens;
 pub(crate) use chat::{ChatTemplate, Conversation, Omission, REASONING_FIELDS};
 pub(crate) use config::Config;
 pub(crate) use export::{consolidate, write_synced};
 pub(crate) use stops::end_of_turn;
+pub(crate) use storage::Storages;
 use tensors::Tensors;
 pub(crate) use tokenizer::Tokenizer;
 
 use crate::{CausalLm, Error, error::InFile, family::Architecture};
 
+pub(crate) const CARD_FILE: &str = "README.md";
 const GENERATION_FILE: &str = "generation_config.json";
 const CONFIG_FILE: &str = "config.json";
 const TOKENIZER_FILE: &str = "tokenizer.json";
@@ -78,6 +83,11 @@ pub struct Pretrained {
     weights: Weights,
     tensors: Tensors,
     added_tokens: AddedTokens,
+    /// The model's folder, or an adapter's that has a tokenizer.
+    tokenizer_folder: PathBuf,
+    /// The source of a template that replaces the model's.
+    own_template: Option<String>,
+    pub(crate) adapter: Option<Adapter>,
     /// What an export holds beside the weights, by name.
     exported_files: OnceLock<Vec<(String, Vec<u8>)>>,
 }
@@ -116,6 +126,9 @@ impl Pretrained {
         let tensors = Tensors::match_up(&config.model, &weights, &folder)?;
         Ok(Self {
             source,
+            tokenizer_folder: folder.clone(),
+            own_template: None,
+            adapter: None,
             folder,
             commit,
             config,
@@ -129,14 +142,6 @@ impl Pretrained {
     /// The commit of a model from the hub.
     pub fn commit(&self) -> Option<&str> {
         self.commit.as_deref()
-    }
-
-    /// `date` is what a template takes for the present.
-    pub(crate) fn chat_template(
-        &self,
-        date: Option<DateTime>,
-    ) -> Result<Option<ChatTemplate>, Error> {
-        ChatTemplate::read(&self.folder, date)
     }
 
     /// The folder on disk.
@@ -159,18 +164,23 @@ impl Pretrained {
 
     /// Loads the model in `f32`, one weight at a time. On a mesh, each member keeps only its slices.
     pub fn load(&self, device: &Device) -> Result<CausalLm, Error> {
-        self.load_warning(device, &mut |_| ())
+        self.fill(self.lazy(device)?, &Storages::default(), &mut |_| ())
     }
 
-    /// Like [`Pretrained::load`], and warns of each tensor that holds a NaN or an infinity.
-    pub(crate) fn load_warning(
-        &self,
-        device: &Device,
-        warn: &mut dyn FnMut(&str),
-    ) -> Result<CausalLm, Error> {
-        load::load(self, device, &mut |name| {
-            warn(&format!("`{name}` holds a NaN or an infinity"))
-        })
+    /// Loads the model with every weight frozen. Its large matrices stay in half precision if their files
+    /// and the device have that, and are widened at each use, so the results are those of
+    /// [`load`](Pretrained::load) in half the memory. Unfreezing or changing one through
+    /// [`NamedParams`](burn_shard::NamedParams) makes it `f32`.
+    ///
+    /// ```no_run
+    /// # use burn_shard_llm::{Lora, Pretrained};
+    /// # let device = burn::tensor::Device::flex().autodiff();
+    /// let base = Pretrained::open("HuggingFaceTB/SmolLM2-360M")?;
+    /// let model = Lora::new(8).apply(base.load_frozen(&device)?, 0)?;
+    /// # Ok::<(), burn_shard_llm::Error>(())
+    /// ```
+    pub fn load_frozen(&self, device: &Device) -> Result<CausalLm, Error> {
+        self.load_compact(device, None, &mut |_| ())
     }
 
     /// Writes a model that was loaded from here as a new folder for transformers, in `f32` and under
@@ -191,7 +201,9 @@ fn model_in(path: &Path) -> Result<PathBuf, Error> {
         _ if !path.is_dir() => "is a file: name the model's folder",
         // A run's folder means the model that it made.
         false if has("model/config.json") => return Ok(path.join("model")),
-        false if has("adapter_config.json") => "is an adapter: name a merged model",
+        false if has("adapter_config.json") => {
+            "is an adapter: give it as --adapter, and its base model as --model"
+        }
         false if has("manifest.json") || has("checkpoints") => {
             "holds checkpoints, but no model: `burn-shard consolidate` makes one"
         }

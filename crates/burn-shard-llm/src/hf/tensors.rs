@@ -22,8 +22,12 @@ pub(super) struct Tensors {
 /// One weight of the model.
 #[derive(Debug)]
 pub(super) struct Weight {
-    /// Its tensors in the folder: one, or for a tied weight possibly two.
+    /// Its tensors in an export, as in the folder: one, or for a tied weight possibly two.
     pub stored: Vec<Stored>,
+    /// The tensors that it is read from, which must be equal.
+    pub tensors: Vec<String>,
+    /// Whether those are an adapter's.
+    pub is_in_adapter: bool,
     /// Its first name in the model.
     pub param: String,
 }
@@ -102,6 +106,8 @@ impl Tensors {
                 missing.push(names[0].clone());
             }
             found.push(Weight {
+                tensors: stored.iter().map(|own| own.name.clone()).collect(),
+                is_in_adapter: false,
                 stored,
                 param: param.name.clone(),
             });
@@ -128,6 +134,28 @@ impl Tensors {
         self.weights.iter().map(elements).sum()
     }
 
+    /// Makes the output layer a weight of its own, which starts as the embedding.
+    pub fn untie(&mut self, [embedding, head]: [String; 2]) {
+        let tied = self.weights.iter_mut().find(|own| own.param == embedding);
+        let tied = tied.expect("the model has an embedding");
+        let shape = tied.stored[0].shape.clone();
+        tied.stored.retain(|stored| stored.unwrapped_name() != head);
+        if tied.stored.is_empty() {
+            let (name, shape) = (embedding, shape.clone());
+            tied.stored.push(Stored { name, shape });
+        }
+        let weight = Weight {
+            stored: vec![Stored {
+                name: head.clone(),
+                shape,
+            }],
+            tensors: tied.tensors.clone(),
+            is_in_adapter: false,
+            param: head,
+        };
+        self.weights.push(weight);
+    }
+
     /// Gives the embedding and the output layer the config's number of rows, as an export is to have them.
     pub fn set_vocab_size(&mut self, config: &ModelConfig) {
         let tables = config.architecture.tables();
@@ -141,7 +169,7 @@ impl Tensors {
     }
 }
 
-fn listed(names: &[String]) -> String {
+pub(super) fn listed(names: &[String]) -> String {
     const SHOWN: usize = 5;
     let shown: Vec<_> = names
         .iter()

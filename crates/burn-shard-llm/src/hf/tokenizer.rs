@@ -1,6 +1,6 @@
 //! A model's tokenizer as transformers 5 loads it: `tokenizer.json`, amended by the files beside it.
 
-use std::{collections::BTreeMap, path::Path};
+use std::collections::BTreeMap;
 
 use serde_json::{Map, Value, json};
 use tokenizers::{
@@ -33,9 +33,9 @@ enum Class {
 }
 
 impl TokenizerConfig {
-    pub fn read(folder: &Path) -> Result<Self, Error> {
+    pub fn read(model: &Pretrained) -> Result<Self, Error> {
         let object = |file| {
-            let content = optional_json(&folder.join(file))?;
+            let content = optional_json(&model.tokenizer_folder.join(file))?;
             Ok::<_, Error>(content.as_object().cloned().unwrap_or_default())
         };
         let mut keys = object("tokenizer_config.json")?;
@@ -54,7 +54,7 @@ impl TokenizerConfig {
             keys.extend(named.clone());
         }
 
-        let config = Value::Object(object(super::CONFIG_FILE)?);
+        let config = model.config.exported();
         let name = keys
             .get("tokenizer_class")
             .unwrap_or(&config["tokenizer_class"]);
@@ -217,19 +217,19 @@ impl Pretrained {
     /// tokenizer anew each time.
     pub fn tokenize(&self, text: &str) -> Result<Vec<u32>, Error> {
         let encoding = self.tokenizer()?.inner.encode_fast(text, true);
-        let encoding = encoding.in_file(&self.folder.join(TOKENIZER_FILE))?;
+        let encoding = encoding.in_file(&self.tokenizer_folder.join(TOKENIZER_FILE))?;
         Ok(encoding.get_ids().to_vec())
     }
 
     pub(crate) fn tokenizer(&self) -> Result<Tokenizer, Error> {
-        let path = self.folder.join(TOKENIZER_FILE);
+        let path = self.tokenizer_folder.join(TOKENIZER_FILE);
         let failed = |error| Error::file(&path, format!("text needs this tokenizer: {error}"));
         let mut inner = tokenizers::Tokenizer::from_file(&path).map_err(failed)?;
         // A saved tokenizer may pad and truncate, which would change rows without a word.
         inner.with_padding(None);
         inner.with_truncation(None).map_err(failed)?;
 
-        let config = TokenizerConfig::read(&self.folder)?;
+        let config = TokenizerConfig::read(self)?;
         let is_amended = config.amend(&mut inner).map_err(failed)?;
         inner
             .add_tokens(self.added_tokens.tokens())

@@ -110,7 +110,8 @@ impl ModelConfig {
         self.family.amend_export(json);
     }
 
-    fn untied(&self, device: &Device) -> CausalLm {
+    /// Like [`ModelConfig::init`], with two tables in any case.
+    pub fn untied(&self, device: &Device) -> CausalLm {
         let architecture = &self.architecture;
         CausalLm {
             backbone: self.family.backbone(architecture, device),

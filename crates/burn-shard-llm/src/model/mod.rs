@@ -8,9 +8,9 @@ mod visit;
 use std::collections::HashMap;
 
 use burn::{module::ModuleVisitor, prelude::*};
-use burn_shard::{NamedParams, ops};
+use burn_shard::NamedParams;
 
-use crate::family::{Architecture, Cache, Inputs, Layout, Mode, Pass, Table};
+use crate::family::{Architecture, Cache, Inputs, Layout, Mode, Pass, Table, TableWeight};
 use backbone::Backbone;
 pub(crate) use config::ModelConfig;
 
@@ -40,7 +40,9 @@ pub(crate) use config::ModelConfig;
 ///
 /// # Panics
 ///
-/// A forward pass panics on rows that are longer than GPT-2's positions, or than a sliding window.
+/// A forward pass panics on rows that are longer than GPT-2's positions, or than a sliding window that
+/// the family does not apply. It also panics if one of Burn's own calls has unfrozen a weight that was
+/// [loaded frozen](crate::Pretrained::load_frozen) in half precision.
 #[derive(Clone, Debug)]
 pub struct CausalLm {
     backbone: Backbone,
@@ -66,8 +68,9 @@ impl CausalLm {
     pub fn forward(&self, ids: Tensor<2, Int>) -> Tensor<3> {
         let [rows, tokens] = ids.dims();
         let (hidden, head) = self.hidden(ids.into(), None);
-        let vocabulary = head.dims()[0];
-        ops::project(hidden, head).reshape([rows, tokens, vocabulary])
+        let logits = head.logits(hidden);
+        let [_, vocabulary] = logits.dims();
+        logits.reshape([rows, tokens, vocabulary])
     }
 
     /// The mean cross-entropy of each token after the first, given those before it.
@@ -87,7 +90,7 @@ impl CausalLm {
     /// Like [`CausalLm::token_losses`], with the rows laid end to end.
     pub(crate) fn losses(&self, inputs: Inputs, targets: Tensor<2, Int>) -> Tensor<1> {
         let (hidden, head) = self.hidden(inputs, None);
-        ops::linear_cross_entropy(hidden, head, targets.flatten(0, 1))
+        head.cross_entropy(hidden, targets.flatten(0, 1))
     }
 
     /// The logits `[1, vocabulary]` after one row of tokens that follow those in the cache.
@@ -95,7 +98,7 @@ impl CausalLm {
         let tokens = ids.dims()[1];
         let (hidden, head) = self.hidden(ids.into(), Some(cache));
         cache.tokens += tokens;
-        ops::project(hidden.narrow(0, tokens - 1, 1), head)
+        head.logits(hidden.narrow(0, tokens - 1, 1))
     }
 
     /// The final hidden states, and the output layer's weight.
@@ -103,7 +106,7 @@ impl CausalLm {
         &self,
         inputs: Inputs,
         cache: Option<&mut Cache>,
-    ) -> (Tensor<2>, Tensor<2>) {
+    ) -> (Tensor<2>, TableWeight) {
         let device = inputs.ids.device();
         let mode = match cache {
             Some(cache) => Mode::Cached(cache),
@@ -111,7 +114,7 @@ impl CausalLm {
             None => Mode::Plain,
         };
         let pass = Pass::new(inputs, mode);
-        if let Some(window) = self.architecture().window {
+        if let Some(window) = self.architecture().window_limit() {
             pass.check_length(window);
         }
         let is_elsewhere = self.devices().iter().any(|own| *own != device);
@@ -120,7 +123,7 @@ impl CausalLm {
                 .expect("the model has only float weights")
         });
         let this = view.as_deref().unwrap_or(self);
-        (this.backbone.forward(pass), this.head.weight.val())
+        (this.backbone.forward(pass), TableWeight::of(&this.head))
     }
 
     /// The layout of each linear layer's weight, by its name.

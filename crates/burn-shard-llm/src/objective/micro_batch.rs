@@ -1,7 +1,6 @@
 use std::fmt;
 
 use burn::{prelude::*, tensor::FloatDType};
-use burn_shard::ops;
 use serde_json::Value;
 
 use crate::{
@@ -86,8 +85,9 @@ impl<'a> MicroBatch<'a> {
         let (inputs, _) = self.arrangement.tensors(&self.device, self.offset.clone());
         let (hidden, head) = self.model.hidden(inputs, None);
         let hidden = self.arrangement.by_row(hidden);
-        let ([rows, tokens, _], [vocabulary, _]) = (hidden.dims(), head.dims());
-        let logits = ops::project(hidden.flatten(0, 1), head).cast(FloatDType::F32);
+        let [rows, tokens, _] = hidden.dims();
+        let logits = head.logits(hidden.flatten(0, 1)).cast(FloatDType::F32);
+        let [_, vocabulary] = logits.dims();
         logits.reshape([rows, tokens, vocabulary])
     }
 

@@ -1,27 +1,82 @@
-//! Where a model's folder keeps its chat templates.
+//! Where a model's chat templates come from: its folder, or a file that replaces them.
 
-use std::{fs, path::Path};
+use std::{
+    fs::{self, File},
+    io::Read,
+    path::Path,
+};
 
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use jiff::civil::DateTime;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::{ChatTemplate, DEFAULT, TOOL_USE};
 use crate::{
     Error,
     error::InFile,
-    hf::{optional_json, tokenizer::TokenizerConfig},
+    hf::{Pretrained, optional_json, tokenizer::TokenizerConfig},
 };
 
 /// Holds a file for each template but the default one.
 pub(in crate::hf) const TEMPLATE_FOLDER: &str = "additional_chat_templates";
+pub(in crate::hf) const TEMPLATE_FILE: &str = "chat_template.jinja";
 
-impl ChatTemplate {
+const MAX_TEMPLATE_BYTES: u64 = 1 << 20;
+
+impl Pretrained {
+    /// Replaces all the model's templates by the one in a file: Jinja, or JSON with a `chat_template`.
+    pub(crate) fn with_chat_template(mut self, path: Option<&Path>) -> Result<Self, Error> {
+        let Some(path) = path else {
+            return Ok(self);
+        };
+        let (mut bytes, mut source) = (Vec::new(), String::new());
+        let file = File::open(path).in_file(path)?;
+        file.take(MAX_TEMPLATE_BYTES + 1)
+            .read_to_end(&mut bytes)
+            .in_file(path)?;
+        if bytes.len() as u64 > MAX_TEMPLATE_BYTES {
+            return Err(Error::file(path, "a chat template may have at most 1 MiB"));
+        }
+        let mut text = DecodeReaderBytesBuilder::new()
+            .utf8_passthru(true)
+            .strip_bom(true)
+            .build(&bytes[..]);
+        text.read_to_string(&mut source).in_file(path)?;
+        if let Ok(json) = serde_json::from_str::<Map<String, Value>>(&source) {
+            let found = json
+                .get("chat_template")
+                .and_then(|all| named(all, DEFAULT));
+            let found =
+                found.ok_or_else(|| Error::file(path, "is JSON without a `chat_template`"))?;
+            source = found.to_owned();
+        }
+        ChatTemplate::new(Map::new(), None)
+            .add(DEFAULT, &source)
+            .in_file(path)?;
+        if !source.contains("messages") {
+            return Err(Error::file(
+                path,
+                "is no chat template: it never reads `messages`",
+            ));
+        }
+        self.own_template = Some(source);
+        Ok(self)
+    }
+
     /// `date` is what `strftime_now` gives.
-    pub fn read(folder: &Path, date: Option<DateTime>) -> Result<Option<Self>, Error> {
-        let mut template = Self::new(TokenizerConfig::read(folder)?.named_tokens(), date);
+    pub(crate) fn chat_template(
+        &self,
+        date: Option<DateTime>,
+    ) -> Result<Option<ChatTemplate>, Error> {
+        let folder = &self.tokenizer_folder;
+        let mut template = ChatTemplate::new(TokenizerConfig::read(self)?.named_tokens(), date);
+        if let Some(source) = &self.own_template {
+            template.add(DEFAULT, source).expect("it was checked");
+            return Ok(Some(template));
+        }
         let mut is_found = false;
         for (name, path) in [
-            (DEFAULT, folder.join("chat_template.jinja")),
+            (DEFAULT, folder.join(TEMPLATE_FILE)),
             (
                 TOOL_USE,
                 folder.join(TEMPLATE_FOLDER).join("tool_use.jinja"),

@@ -12,7 +12,7 @@ use jiff::civil::DateTime;
 use minijinja::{Environment, Template, context};
 use serde_json::{Map, Value, json};
 
-pub(super) use files::TEMPLATE_FOLDER;
+pub(super) use files::{TEMPLATE_FILE, TEMPLATE_FOLDER};
 pub(crate) use omissions::Omission;
 pub(crate) use values::REASONING_FIELDS;
 

@@ -1,0 +1,123 @@
+//! Which tensor of an adapter's file belongs to which weight of the model.
+//!
+//! PEFT passes over a tensor that it has no place for, and keeps the random start of one that is missing.
+//! Here both are errors.
+
+use std::collections::BTreeMap;
+
+use burn::tensor::Device;
+use burn_shard::NamedParams;
+use burn_shard_format::Weights;
+
+use super::{
+    Adapted, Replaced,
+    config::AdapterConfig,
+    factors::{PREFIX, Target},
+};
+use crate::{Error, family::Layout, hf::tensors::listed, model::ModelConfig};
+
+/// The rows of the adapter's own embedding or output layer, if it has either.
+pub(super) fn vocab_size(model: &ModelConfig, weights: &Weights) -> Option<usize> {
+    let tables = model.architecture.tables();
+    let names: Vec<_> = tables.iter().flat_map(|table| whole_names(table)).collect();
+    let mut shapes = weights.shapes();
+    match shapes.find(|(name, _)| names.iter().any(|own| own == name))? {
+        (_, &[rows, width]) if rows > 0 && width == model.architecture.width => Some(rows),
+        _ => None,
+    }
+}
+
+/// A weight that has factors too is in PEFT's `base_layer`.
+fn whole_names(param: &str) -> [String; 2] {
+    let (module, field) = param.rsplit_once('.').unwrap_or_default();
+    [
+        format!("{PREFIX}{param}"),
+        format!("{PREFIX}{module}.base_layer.{field}"),
+    ]
+}
+
+/// `refuse` makes an error of a problem.
+pub(super) fn match_up(
+    config: &AdapterConfig,
+    model: &ModelConfig,
+    weights: &Weights,
+    refuse: impl Fn(String) -> Error,
+) -> Result<(Vec<Adapted>, Vec<Replaced>), Error> {
+    let lazy = model.untied(&Device::flex());
+    let (layouts, [embedding, head]) = (lazy.linear_weights(), model.architecture.tables());
+    let mut unclaimed: BTreeMap<_, _> = weights.shapes().collect();
+    let mut claim = |name: &str, wanted: &[usize]| match unclaimed.remove(name) {
+        Some(shape) if shape != wanted => Err(refuse(format!(
+            "`{name}` has shape {shape:?}, but the model and the adapter's config give {wanted:?}"
+        ))),
+        found => Ok(found.is_some()),
+    };
+
+    let (mut adapted, mut replaced, mut missing) = (Vec::new(), Vec::new(), Vec::new());
+    for row in lazy.param_table()?.iter() {
+        let (module, _) = row.name.rsplit_once('.').unwrap_or_default();
+        let [plain, in_base_layer] = whole_names(&row.name);
+        let is_trained = config.saves(module);
+        let mut tensor = None;
+        for name in [&plain, &in_base_layer] {
+            if tensor.is_none() && claim(name, &row.shape)? {
+                tensor = Some(name.clone());
+            }
+        }
+        match tensor {
+            Some(tensor) => replaced.push(Replaced {
+                param: row.name.clone(),
+                tensor,
+                is_trained,
+            }),
+            None if is_trained => missing.push(plain),
+            None => {}
+        }
+
+        let layout = match layouts.get(&row.name) {
+            Some(layout) => Some(*layout),
+            None if row.name == head => Some(Layout::OutIn),
+            None if row.name == embedding => None,
+            None => continue,
+        };
+        if !config.targets(module, layouts.contains_key(&row.name)) {
+            continue;
+        }
+        let (module, rank) = (module.to_owned(), config.rank(module));
+        let target = Target { module, layout };
+        let shapes = [[row.shape[0], rank], [rank, row.shape[1]]];
+        for (name, mut shape) in target.names().into_iter().zip(shapes) {
+            if target.is_transposed() {
+                shape.reverse();
+            }
+            if !claim(&name, &shape)? {
+                missing.push(name);
+            }
+        }
+        let scale = config.scale(&target.module);
+        adapted.push(Adapted {
+            target,
+            shapes,
+            scale,
+        });
+    }
+
+    let unknown: Vec<_> = unclaimed.into_keys().map(str::to_owned).collect();
+    if !unknown.is_empty() {
+        let names = listed(&unknown);
+        Err(refuse(format!(
+            "the model and the adapter's config have no place for {names}"
+        )))
+    } else if !missing.is_empty() {
+        Err(refuse(format!(
+            "the adapter's config asks for {}, which it lacks",
+            listed(&missing)
+        )))
+    } else if adapted.is_empty() {
+        Err(refuse(
+            "`target_modules` matches no layer of the model".to_owned(),
+        ))
+    } else {
+        Ok((adapted, replaced))
+    }
+}

@@ -1,0 +1,273 @@
+//! A LoRA adapter in PEFT's files.
+
+mod config;
+mod factors;
+mod matching;
+
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+};
+
+use burn::{
+    module::{LoraAdapter, Param, ParamGroup},
+    prelude::*,
+};
+use burn_shard::{NamedParams, upload};
+use burn_shard_format::Weights;
+use serde_json::{Map, Value, json};
+use xxhash_rust::xxh3::Xxh3;
+
+use super::{Pretrained, TOKENIZER_FILE, optional_json};
+use crate::{CausalLm, Error, error::InFile, lora::attach};
+use config::AdapterConfig;
+use factors::PREFIX;
+pub(crate) use factors::{Target, saved_whole, write_adapter};
+
+const CONFIG_FILE: &str = "adapter_config.json";
+const WEIGHTS_FILE: &str = "adapter_model.safetensors";
+
+#[derive(Debug)]
+pub(crate) struct Adapter {
+    /// Its config as it was read.
+    source: Map<String, Value>,
+    pub(super) weights: Weights,
+    adapted: Vec<Adapted>,
+    replaced: Vec<Replaced>,
+    pub has_dropout: bool,
+}
+
+#[derive(Debug)]
+struct Adapted {
+    target: Target,
+    /// Those of the factors `a` and `b`.
+    shapes: [[usize; 2]; 2],
+    scale: f64,
+}
+
+/// A weight that the adapter holds whole.
+#[derive(Debug)]
+struct Replaced {
+    param: String,
+    /// Its name in the adapter's file.
+    tensor: String,
+    /// Whether it is one of the `modules_to_save`. Otherwise it is a resized table, and stays frozen.
+    is_trained: bool,
+}
+
+impl Pretrained {
+    /// Makes every load apply the adapter in this folder. A tokenizer there replaces the model's.
+    pub(crate) fn with_adapter(mut self, folder: Option<&Path>) -> Result<Self, Error> {
+        let Some(folder) = folder.map(adapter_in).transpose()? else {
+            return Ok(self);
+        };
+        let (config_file, weights_file) = (folder.join(CONFIG_FILE), folder.join(WEIGHTS_FILE));
+        let Value::Object(source) = optional_json(&config_file)? else {
+            return Err(Error::file(&config_file, "is not a JSON object"));
+        };
+        let config = AdapterConfig::parse(&source).in_file(&config_file)?;
+        let weights = Weights::open(&weights_file)?;
+        let refuse = |problem| Error::file(&weights_file, problem);
+
+        let own_size = self.architecture().vocab_size;
+        let size = matching::vocab_size(&self.config.model, &weights).unwrap_or(own_size);
+        if size != own_size {
+            self.config.set_vocab_size(size);
+            self.tensors.set_vocab_size(&self.config.model);
+        }
+        let (adapted, replaced) =
+            matching::match_up(&config, &self.config.model, &weights, refuse)?;
+        let adapter = Adapter {
+            source,
+            weights,
+            adapted,
+            replaced,
+            has_dropout: config.has_dropout,
+        };
+
+        let tables = self.architecture().tables();
+        let was_tied = self.architecture().tied;
+        let has_factors = adapter
+            .adapted
+            .iter()
+            .any(|own| tables.contains(&own.target.weight()));
+        let is_trained = adapter
+            .trained()
+            .any(|param| tables.iter().any(|table| table == param));
+        if was_tied && config.keeps_ties && has_factors {
+            let problem = "`ensure_weight_tying` is not supported with factors on the embedding or \
+                           the output layer";
+            return Err(Error::file(&config_file, problem));
+        }
+        // PEFT changes only the one of the two that the config names.
+        if was_tied && !config.keeps_ties && (has_factors || is_trained) {
+            self.config.untie();
+            self.tensors.untie(tables.clone());
+        }
+        let is_tied = self.architecture().tied;
+        for weight in &mut self.tensors.weights {
+            let is_table = tables.contains(&weight.param);
+            let twin = tables
+                .iter()
+                .find(|table| is_table && was_tied && **table != weight.param);
+            let tensors = adapter.tensors_of(&weight.param, twin, is_tied);
+            if !tensors.is_empty() {
+                (weight.is_in_adapter, weight.tensors) = (true, tensors);
+            } else if is_table && size != own_size {
+                return Err(refuse(format!(
+                    "has a vocabulary of {size} tokens in place of {own_size}, but no `{}`",
+                    weight.param
+                )));
+            }
+        }
+        if folder.join(TOKENIZER_FILE).exists() {
+            self.tokenizer_folder = folder;
+        }
+        adapter.check_values()?;
+        self.adapter = Some(adapter);
+        Ok(self)
+    }
+}
+
+impl Adapter {
+    /// Freezes a model, adds the factors, and unfreezes the modules that are trained whole. It
+    /// initialises no lazy weight.
+    pub fn apply(&self, model: CausalLm) -> Result<CausalLm, Error> {
+        let (table, mut adapters) = (model.param_table()?, HashMap::new());
+        for Adapted {
+            target,
+            shapes,
+            scale,
+        } in &self.adapted
+        {
+            let device = &table.get(&target.weight()).expect("it was matched").device;
+            let factor = |name: &String, mut shape: [usize; 2]| {
+                if target.is_transposed() {
+                    shape.reverse();
+                }
+                let data = target.converted(TensorData::new(self.weights.read_f32(name)?, shape));
+                Ok::<_, Error>(Param::from_tensor(upload(data, device)?))
+            };
+            let [a, b] = &target.names();
+            let adapter = LoraAdapter {
+                a: factor(a, shapes[0])?,
+                b: factor(b, shapes[1])?,
+                scale: *scale,
+            };
+            adapters.insert(target.weight(), adapter);
+        }
+        let mut model = attach(model, adapters)?;
+        let trained: Vec<_> = self
+            .trained()
+            .filter_map(|param| Some(table.get(param)?.id))
+            .collect();
+        if !trained.is_empty() {
+            model.unfreeze_matching(ParamGroup::from_ids(trained))?;
+        }
+        Ok(model)
+    }
+
+    /// Writes it again with a model's values, into a folder that PEFT loads.
+    pub fn export(&self, model: &CausalLm, base: &Pretrained, folder: &Path) -> Result<(), Error> {
+        let mut tensors = Vec::new();
+        for Adapted { target, .. } in &self.adapted {
+            tensors.extend(target.saved(model)?);
+        }
+        for Replaced { param, tensor, .. } in &self.replaced {
+            tensors.push(saved_whole(model, param, &tensor[PREFIX.len()..])?);
+        }
+        let mut config = Value::Object(self.source.clone());
+        config["base_model_name_or_path"] = json!(base.source().to_string_lossy());
+        config["revision"] = json!(base.commit());
+        write_adapter(folder, &config, &tensors)?;
+        base.write_changed_tokenizer(folder)
+    }
+
+    /// Equal for adapters that compute the same and train the same weights. It reads all the values.
+    pub fn fingerprint(&self) -> Result<u64, Error> {
+        let mut hasher = Xxh3::new();
+        for Adapted { scale, .. } in &self.adapted {
+            hasher.update(&scale.to_le_bytes());
+        }
+        for param in self.trained() {
+            hasher.update(param.as_bytes());
+        }
+        for (name, _) in self.weights.shapes() {
+            hasher.update(name.as_bytes());
+            self.weights
+                .stream_f32(name, |block| hasher.update(bytemuck::cast_slice(block)))?;
+        }
+        Ok(hasher.digest())
+    }
+
+    /// Fails on a tensor that holds anything but finite floats.
+    fn check_values(&self) -> Result<(), Error> {
+        for (name, _) in self.weights.shapes() {
+            let mut is_finite = true;
+            self.weights.stream_f32(name, |block| {
+                is_finite &= block.iter().all(|x| x.is_finite())
+            })?;
+            if !is_finite {
+                return Err(Error::NonFinite(format!(
+                    "the adapter's `{name}` holds a NaN or an infinity"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// What the product of a weight's factors is multiplied by, if it has any.
+    pub fn scale(&self, weight: &str) -> Option<f64> {
+        let found = self
+            .adapted
+            .iter()
+            .find(|own| own.target.weight() == weight)?;
+        Some(found.scale)
+    }
+
+    /// The size of its weights in `f32`.
+    pub fn bytes(&self) -> u64 {
+        let shapes = self.weights.shapes();
+        shapes
+            .map(|(_, shape)| 4 * shape.iter().product::<usize>() as u64)
+            .sum()
+    }
+
+    /// Its tensors that hold all of a weight. `twin` is the weight that the base model ties to it.
+    fn tensors_of(&self, param: &str, twin: Option<&String>, stays_tied: bool) -> Vec<String> {
+        let own = self.replaced.iter().find(|own| own.param == param);
+        let other = self
+            .replaced
+            .iter()
+            .find(|other| Some(&other.param) == twin);
+        // A trained copy of the twin has gone its own way.
+        let other = other.filter(|other| stays_tied || own.is_none() && !other.is_trained);
+        own.into_iter()
+            .chain(other)
+            .map(|found| found.tensor.clone())
+            .collect()
+    }
+
+    fn trained(&self) -> impl Iterator<Item = &str> {
+        let trained = self.replaced.iter().filter(|own| own.is_trained);
+        trained.map(|own| own.param.as_str())
+    }
+}
+
+fn adapter_in(path: &Path) -> Result<PathBuf, Error> {
+    let has = |name: &str| path.join(name).exists();
+    let problem = match has(CONFIG_FILE) {
+        _ if !path.is_dir() => "is not a folder: name the one that has adapter_config.json",
+        // A run's folder means the adapter that it made.
+        false if path.join("adapter").join(CONFIG_FILE).exists() => {
+            return adapter_in(&path.join("adapter"));
+        }
+        false => "has no adapter_config.json",
+        true if has(WEIGHTS_FILE) => return Ok(path.to_owned()),
+        true if has("adapter_model.bin") => {
+            "has pickled weights, which cannot be read: save them again as safetensors"
+        }
+        true => "has no adapter_model.safetensors",
+    };
+    Err(Error::file(path, problem))
+}

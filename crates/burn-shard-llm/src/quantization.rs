@@ -1,0 +1,28 @@
+use std::str::FromStr;
+
+use crate::{Error, names};
+
+/// How the frozen weights of the linear layers in a model's blocks are held in fewer bits.
+///
+/// ```
+/// use burn_shard_llm::{Finetune, Lora, Quantization};
+///
+/// let mut settings = Finetune::new("HuggingFaceTB/SmolLM2-360M", "train.jsonl", "runs/qlora");
+/// settings.lora = Some(Lora::new(8));
+/// settings.quantize = Some(Quantization::Nf4);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
+pub enum Quantization {
+    /// QLoRA's 4-bit NormalFloat (Dettmers et al., 2023), in blocks of 64 with an `f32` scale each.
+    Nf4,
+}
+
+impl FromStr for Quantization {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        names::parse(text)
+    }
+}
