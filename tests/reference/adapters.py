@@ -3,12 +3,12 @@
     adapters.py record CASES_FOLDER
     adapters.py check CASES_FOLDER BINARY
 
-`record` has PEFT write an adapter for each case below, with random factors, into `adapters/`. Beside
-them it saves PEFT's loss on `tokens.jsonl`, its greedy reply, and its losses and norms in a few steps.
-A case in nf4 uses the weights that bitsandbytes gives back.
+`record` has PEFT write an adapter for each case below, with random factors, into `adapters/`.
+Beside them it saves PEFT's loss on `tokens.jsonl`, its greedy reply, and its losses and norms in a
+few steps. A case in nf4 uses the weights that bitsandbytes gives back.
 
-`check` goes the other way. It has burn-shard train each of those adapters on, and new ones too. PEFT must
-give the same loss with each of them, and transformers with each merged model.
+`check` goes the other way. It has burn-shard go on training each of those adapters, and train new
+ones too. PEFT must give the same loss with each, and transformers with each merged model.
 """
 
 import argparse

@@ -189,6 +189,10 @@ fn what_would_change_the_arithmetic_is_refused_by_name() {
 
     scratch.run(&format!("{run} @adapters/nf4 --steps 1 --resume"));
     scratch.refuses(
+        &format!("eval --model out --adapter out {DATA}"),
+        "merged into this model already",
+    );
+    scratch.refuses(
         &format!("{run} @adapters/names --resume"),
         "holds another run",
     );

@@ -183,6 +183,11 @@ fn a_revision_chooses_the_model_and_a_resume_keeps_its_commit() {
         let output = hub.run(&format!("{run} --steps {steps}"), &[]);
         assert!(output.status.success(), "{output:?}");
         assert_eq!(hub.scratch.json("out/summary.json")["revision"], first);
+        let card = hub.scratch.text("out/model/README.md");
+        assert!(
+            card.starts_with("---\nbase_model: \"tiny/model\"\n") && card.contains(first),
+            "{card}"
+        );
     }
     hub.assert_gives("", &[], other);
 }

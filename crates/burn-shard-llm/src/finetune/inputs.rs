@@ -90,6 +90,9 @@ pub(super) fn read(
     }
 
     let warn = &mut |text: &str| notify(Event::Warning(text));
+    if settings.keep_best && settings.eval_every.is_none() {
+        warn("without --eval-every, --keep-best has only the last step to choose");
+    }
     let reader = Reader {
         model: &pretrained,
         objective,

@@ -65,6 +65,7 @@ impl Pretrained {
         let Value::Object(source) = optional_json(&config_file)? else {
             return Err(Error::file(&config_file, "is not a JSON object"));
         };
+        self.check_is_base(&folder, &source)?;
         let config = AdapterConfig::parse(&source).in_file(&config_file)?;
         let weights = Weights::open(&weights_file)?;
         let refuse = |problem| Error::file(&weights_file, problem);
@@ -126,6 +127,26 @@ impl Pretrained {
         adapter.check_values()?;
         self.adapter = Some(adapter);
         Ok(self)
+    }
+
+    /// Finds the two mix-ups that shapes do not show.
+    fn check_is_base(&self, folder: &Path, config: &Map<String, Value>) -> Result<(), Error> {
+        let merged = folder.join("../model").canonicalize();
+        let is_of_run = folder.ends_with("adapter") && folder.join("../run.json").exists();
+        if is_of_run && merged.is_ok_and(|merged| merged == self.source) {
+            let problem = "is merged into this model already: give the base model as --model";
+            return Err(Error::file(folder, problem));
+        }
+        let revision = config.get("revision").and_then(Value::as_str);
+        if let (Some(theirs), Some(ours)) = (revision, self.commit())
+            && theirs.len() == ours.len()
+            && theirs != ours
+        {
+            log::warn!(
+                "the adapter was trained on the commit {theirs}, but the model is at {ours}"
+            );
+        }
+        Ok(())
     }
 }
 

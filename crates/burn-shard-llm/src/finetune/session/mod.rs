@@ -1,23 +1,25 @@
-//! The course of a run: its start or resume, its steps and saves, and its end.
+//! The course of a run: its start or resume, and its steps and saves.
+
+mod finish;
 
 use std::{
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::Instant,
 };
 
-use burn_shard::{Checkpoint, Checkpoints, Consolidation, FrozenSet};
+use burn_shard::{Checkpoints, FrozenSet};
 
 use super::{
-    Event, Finetune, Notify, Outcome, StepMetrics, Summary,
-    card::{Card, replace_card},
+    Event, Finetune, Notify, Outcome, StepMetrics,
+    card::Card,
     disk::{is_full, patiently},
     inputs::{Inputs, Start},
     order::Order,
     state::State,
     trainer::Trainer,
 };
-use crate::{Error, Evaluation, ExportDtype, Objective, evaluate::evaluate, hf::consolidate};
+use crate::{Error, Evaluation, Objective, evaluate::evaluate};
 
 pub(super) struct Session<'a> {
     settings: &'a Finetune,
@@ -192,78 +194,6 @@ impl<'a> Session<'a> {
             (self.notify)(Event::Status(&status));
         }
         patiently(self.notify, || self.state.save())
-    }
-
-    fn finish(mut self) -> Result<Outcome, Error> {
-        let status = format!("writing {}", self.settings.out.join("model").display());
-        (self.notify)(Event::Status(&status));
-        let checkpoint = (self.settings.keeps_checkpoints())
-            .then(|| self.save_now())
-            .transpose()?;
-        let best = self.state.best.clone();
-        let best_folder = best.as_ref().map(|best| best.folder.clone());
-        if let Err(error) = self.write_model(best_folder.or(checkpoint)) {
-            // A value may not fit the dtype, which must not cost the run.
-            if self.settings.export_dtype != ExportDtype::F32 && !is_full(&error) {
-                let folder = self.save_now()?;
-                (self.notify)(Event::Warning(&format!(
-                    "the run is saved in {}: finish it with --resume and another --export-dtype",
-                    folder.display()
-                )));
-            }
-            return Err(error);
-        }
-        if self.settings.has_adapters() {
-            if let Some(best) = best.as_ref().filter(|best| best.step != self.state.step) {
-                self.state
-                    .trainer
-                    .go_back_to(&Checkpoint::open(&best.folder)?)?;
-            }
-            self.write_adapter()?;
-        }
-        let (state, pretrained) = (&self.state, &self.inputs.pretrained);
-        let summary = Summary {
-            steps: state.step,
-            parameters: self.inputs.plan.parameters,
-            trainable_parameters: self.inputs.plan.trainable,
-            revision: pretrained.commit().map(str::to_owned),
-            best_step: best.as_ref().map(|best| best.step),
-            best_eval_loss: best.map(|best| best.loss),
-            ..state.trainer.summary.clone()
-        };
-        patiently(self.notify, || state.output.plot())?;
-        patiently(self.notify, || state.output.finish(&summary))?;
-        Ok(Outcome::Finished(summary))
-    }
-
-    /// From a checkpoint, or else from the weights as they are.
-    fn write_model(&mut self, checkpoint: Option<PathBuf>) -> Result<(), Error> {
-        let (state, options) = (
-            &self.state,
-            Consolidation::new().with_precision(self.settings.export_dtype),
-        );
-        let write = |folder: &Path| {
-            let Some(checkpoint) = &checkpoint else {
-                return consolidate(state.weights()?, folder, options);
-            };
-            Checkpoint::open(checkpoint)?.consolidate(folder, options)?;
-            // The checkpoint may be from before a resume with other settings.
-            replace_card(folder, &state.card.of_model())
-        };
-        patiently(self.notify, || state.output.replace("model", write))
-    }
-
-    fn write_adapter(&mut self) -> Result<(), Error> {
-        let (state, base) = (&self.state, &self.inputs.pretrained);
-        let write = |folder: &Path| {
-            match (&self.settings.lora, &base.adapter) {
-                (Some(lora), _) => lora.export(state.trainer.model(), base, folder)?,
-                (_, Some(adapter)) => adapter.export(state.trainer.model(), base, folder)?,
-                (None, None) => unreachable!("the run has adapters"),
-            }
-            replace_card(folder, &state.card.of_adapter())
-        };
-        patiently(self.notify, || state.output.replace("adapter", write))
     }
 }
 
