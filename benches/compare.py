@@ -90,7 +90,7 @@ class Comparison:
 
     def methods(self) -> None:
         base = self.two_members
-        for flags in ("--perturb fgm", "--lora-rank 8", "--shard optimizer"):
+        for flags in ("--perturb fgm", "--shard optimizer"):
             print(f"  beside a full step: {self.ours(f'--devices cpu:2 {flags}').over(base)}")
 
     def recompute(self) -> None:

@@ -1,7 +1,7 @@
 """Print the seconds of a LoRA step in transformers with PEFT: the median of those after the first.
 
-With `f32` and `bf16`, the frozen weights and the arithmetic have that dtype. With `nf4`, bitsandbytes
-holds the linear layers, and the rest is f32. It runs in one process, on all cores.
+With `f32` and `bf16`, the frozen weights and the arithmetic have that dtype. With `nf4`,
+bitsandbytes holds the linear layers, and the rest is f32. It runs in one process, on all cores.
 """
 
 import argparse

@@ -19,28 +19,63 @@ use crate::{
 
 struct Known {
     id: TypeId,
+    name: &'static str,
     model_types: &'static [&'static str],
     read: fn(ConfigJson<'_>, &str) -> Result<ModelConfig, ConfigError>,
+    /// Whether a registered family may take its model types. A family that this crate gains must allow
+    /// that, or it would break the programs that have written their own.
+    gives_way: bool,
 }
 
 impl Known {
     fn of<F: Family>() -> Self {
         Self {
             id: TypeId::of::<F>(),
+            name: type_name::<F>(),
             model_types: F::MODEL_TYPES,
             read: ModelConfig::read::<F>,
+            gives_way: false,
         }
+    }
+
+    fn built_in() -> Vec<Self> {
+        let gemma3 = Self {
+            gives_way: true,
+            ..Self::of::<gemma3::Gemma3Config>()
+        };
+        vec![
+            Self::of::<llama::LlamaConfig>(),
+            gemma3,
+            Self::of::<gpt2::Gpt2Config>(),
+        ]
+    }
+
+    fn add_to(self, known: &mut Vec<Self>) -> Result<(), Error> {
+        if known.iter().any(|family| family.id == self.id) {
+            return Ok(());
+        }
+        let staying = known.iter().filter(|family| !family.gives_way);
+        let mut taken = staying.flat_map(|family| family.model_types);
+        if let Some(model_type) = taken.find(|own| self.model_types.contains(own)) {
+            return Err(Error::Setting(format!(
+                "`{}` cannot be registered, because another family has the model type `{model_type}`",
+                self.name
+            )));
+        }
+        known.push(self);
+        Ok(())
+    }
+
+    /// The last to be added with this model type.
+    fn find<'a>(known: &'a [Self], model_type: &str) -> Option<&'a Self> {
+        known
+            .iter()
+            .rfind(|own| own.model_types.contains(&model_type))
     }
 }
 
 fn known() -> MutexGuard<'static, Vec<Known>> {
-    static KNOWN: LazyLock<Mutex<Vec<Known>>> = LazyLock::new(|| {
-        Mutex::new(vec![
-            Known::of::<llama::LlamaConfig>(),
-            Known::of::<gemma3::Gemma3Config>(),
-            Known::of::<gpt2::Gpt2Config>(),
-        ])
-    });
+    static KNOWN: LazyLock<Mutex<Vec<Known>>> = LazyLock::new(|| Mutex::new(Known::built_in()));
     KNOWN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -49,21 +84,10 @@ fn known() -> MutexGuard<'static, Vec<Known>> {
 ///
 /// # Errors
 ///
-/// If another family has one of its model types.
+/// If one of its model types is another registered family's, or that of the crate's Llama or GPT-2
+/// family. It takes the place of the crate's other families.
 pub fn register<F: Family>() -> Result<(), Error> {
-    let mut known = known();
-    if known.iter().any(|family| family.id == TypeId::of::<F>()) {
-        return Ok(());
-    }
-    let mut taken = known.iter().flat_map(|family| family.model_types);
-    if let Some(model_type) = taken.find(|own| F::MODEL_TYPES.contains(own)) {
-        return Err(Error::Setting(format!(
-            "`{}` cannot be registered, because another family has the model type `{model_type}`",
-            type_name::<F>()
-        )));
-    }
-    known.push(Known::of::<F>());
-    Ok(())
+    Known::of::<F>().add_to(&mut known())
 }
 
 /// Has the family of the config's `model_type` read it.
@@ -71,10 +95,7 @@ pub(crate) fn read(json: ConfigJson<'_>) -> Result<ModelConfig, ConfigError> {
     let model_type = json.text("model_type")?;
     let model_type = model_type.ok_or_else(|| ConfigError::new("has no `model_type`"))?;
     let known = known();
-    if let Some(family) = known
-        .iter()
-        .find(|own| own.model_types.contains(&model_type))
-    {
+    if let Some(family) = Known::find(&known, model_type) {
         let read = family.read;
         drop(known);
         return read(json, model_type);
@@ -86,4 +107,23 @@ pub(crate) fn read(json: ConfigJson<'_>) -> Result<ModelConfig, ConfigError> {
         "the architecture `{model_type}` is not supported; {} and {last} are",
         names.join(", ")
     )))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_programs_own_gemma_takes_the_place_of_the_crates() {
+        let own = |id| Known {
+            id,
+            model_types: &["gemma3_text"],
+            ..Known::of::<llama::LlamaConfig>()
+        };
+        let (first, second) = (TypeId::of::<u8>(), TypeId::of::<u16>());
+        let mut known = Known::built_in();
+        own(first).add_to(&mut known).unwrap();
+        own(second).add_to(&mut known).unwrap_err();
+        assert_eq!(Known::find(&known, "gemma3_text").unwrap().id, first);
+    }
 }
