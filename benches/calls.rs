@@ -1,7 +1,10 @@
 //! Each kernel, with random inputs of the sizes that a step of a Llama gives it.
 
-use burn::backend::{DType, Distribution, TensorMetadata, tensor::FloatTensor};
-use burn_shard_kernels::{AdamWStep, Causal, Gradient, Kernel, KernelKind, Kernels, Noise};
+use burn::backend::{DType, Distribution, TensorData, TensorMetadata, tensor::FloatTensor};
+use burn_shard_format::nf4;
+use burn_shard_kernels::{
+    AdamWStep, Causal, Gradient, Kernel, KernelKind, Kernels, Nf4Product, Noise,
+};
 
 /// A batch, and a model's shape.
 #[derive(Clone, Copy)]
@@ -95,6 +98,23 @@ pub fn call<B: Kernels>(
             Kernel::Rotary { inverse: false },
             vec![queries(), angles(), angles()],
         ),
+        KernelKind::Nf4Product => {
+            let (shape, len) = ([inner_width, width], inner_width * width);
+            let weight: Vec<_> = (0..len).map(|at| (at as f64).sin() as f32).collect();
+            let words = TensorData::from_bytes_vec(
+                nf4::quantize(&weight),
+                nf4::packed_shape(len),
+                DType::F32,
+            );
+            let product = Nf4Product {
+                shape,
+                transposed: true,
+            };
+            (
+                Kernel::Nf4Product(product),
+                vec![hidden(), B::float_from_data(words, device)],
+            )
+        }
         KernelKind::SwiGlu => (Kernel::SwiGlu, inner(2)),
         KernelKind::SwiGluBackward => (Kernel::SwiGluBackward, inner(3)),
         KernelKind::Attention => (Kernel::Attention(causal), vec![queries(), keys(), keys()]),

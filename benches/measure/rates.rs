@@ -37,6 +37,7 @@ fn seconds(device: &CubeDevice, mut run: impl FnMut()) -> Outcome<f64> {
 fn flops(kernel: &Kernel, sizes: Sizes) -> Option<usize> {
     let product = 2 * sizes.rows * sizes.tokens * sizes.width;
     match kernel {
+        Kernel::Nf4Product(_) => Some(product * sizes.inner_width),
         Kernel::Attention(_) => Some(2 * product * sizes.tokens / 2),
         Kernel::AttentionBackward(_) => Some(4 * product * sizes.tokens / 2),
         Kernel::CrossEntropy { .. } => Some(product * sizes.classes),

@@ -115,3 +115,21 @@ fn a_column_that_would_do_nothing_is_refused() {
         );
     }
 }
+
+#[test]
+fn a_row_that_lacks_a_named_column_is_refused_for_that() {
+    let scratch = Scratch::new();
+    for (file, content) in [
+        ("a.csv", "id,answer\n1,So.\n"),
+        (
+            "a.jsonl",
+            "{\"question\": \"Why?\", \"answer\": \"So.\"}\n{\"answer\": \"So.\"}",
+        ),
+    ] {
+        scratch.write(file, content);
+        scratch.refuses(
+            &format!("eval --model @llama --data {file} --column prompt=question --column completion=answer"),
+            "--column prompt=question names a column that is not there",
+        );
+    }
+}

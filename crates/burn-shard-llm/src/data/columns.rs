@@ -36,6 +36,10 @@ impl Column {
             name: field_name(name),
         }
     }
+
+    fn absence(&self) -> String {
+        format!("--column {self} names a column that is not there")
+    }
 }
 
 impl FromStr for Column {
@@ -122,8 +126,14 @@ impl Columns {
     /// Says which column no record has had so far, if there is one.
     pub(super) fn unseen(&self) -> Option<String> {
         let (column, _) = self.0.iter().find(|(_, is_seen)| !is_seen.load(Relaxed))?;
-        Some(format!(
-            "--column {column} names a column that is not there"
-        ))
+        Some(column.absence())
+    }
+
+    /// Says which field a row has under neither of its names, to go before the reason for a refusal.
+    pub(super) fn lacking(&self, row: &Map<String, Value>) -> String {
+        let mut columns = self.0.iter().map(|(column, _)| column);
+        let lacking =
+            columns.find(|own| !row.contains_key(&own.name) && !row.contains_key(&own.field));
+        lacking.map_or(String::new(), |column| format!("{}; ", column.absence()))
     }
 }

@@ -64,15 +64,15 @@ pub(super) fn find_header(head: &[u8], wanted: &[&str], columns: &Columns) -> Op
     })
 }
 
-/// The `--column` flags that would give a table without such a line a header.
-pub(super) fn advice(head: &[u8]) -> String {
+/// For a table without such a line, the likeliest header, as a row of empty cells.
+pub(super) fn guess_header(head: &[u8]) -> Map<String, Value> {
     let as_row = |names: &[String]| names.iter().map(|name| (name.clone(), "".into())).collect();
     let none = Columns::default();
     let header = first_line(head, &none, |names| {
         suggestion::by_name(&as_row(names)).is_some()
     });
     let header = header.or_else(|| first_line(head, &none, |names| names.len() > 1));
-    suggestion::advice(&header.map(|own| as_row(&own.names)).unwrap_or_default())
+    header.map(|own| as_row(&own.names)).unwrap_or_default()
 }
 
 /// The first line whose cells pass for a header.

@@ -197,13 +197,15 @@ impl Reader<'_> {
     ) -> Result<Read, String> {
         let mut remarks = Remarks::default();
         let record = self.fields_to_read(fields, &mut remarks)?;
+        let lacking = self.columns.lacking(&record);
         let Example { rows, data } = self.objective.example(record.into())?;
         let mut tokens = Vec::new();
         for row in rows {
             let Value::Object(row) = row else {
                 return Err("the objective made a row that is not an object".to_owned());
             };
-            let sample = sample::parse(row, self.format, &mut remarks)?;
+            let sample = sample::parse(row, self.format, &mut remarks)
+                .map_err(|problem| format!("{lacking}{problem}"))?;
             let own = encoder.encode(sample, &mut remarks)?;
             remarks.note(Remark::Truncated, own.ids.len() > max_tokens);
             tokens.push(own);

@@ -17,6 +17,7 @@ use super::{
     columns::Columns,
     delimited,
     record::{Bytes, MAX_ROW_BYTES, NOT_UTF8, Place, Record, Records, TOO_LONG, until_error},
+    suggestion,
 };
 use crate::{Error, error::InFile};
 
@@ -97,15 +98,17 @@ pub(super) fn open(path: &Path, fields: &[&str], columns: &Columns) -> Result<Re
             &path,
             format!("has no header with the columns {fields:?}"),
         )),
-        _ => Err(Error::file(
-            &path,
-            format!(
-                "has no header with the columns `text`, `prompt` and `completion`, `instruction` and \
+        _ => {
+            let header = delimited::guess_header(&head);
+            let problem = format!(
+                "{}has no header with the columns `text`, `prompt` and `completion`, `instruction` and \
                  `output`, `messages`, `conversations` or `input_ids`; if it is plain text, name it \
                  .txt, or else {}",
-                delimited::advice(&head)
-            ),
-        )),
+                columns.lacking(&header),
+                suggestion::advice(&header)
+            );
+            Err(Error::file(&path, problem))
+        }
     }
 }
 

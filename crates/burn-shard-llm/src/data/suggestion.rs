@@ -2,6 +2,8 @@
 
 use serde_json::{Map, Value};
 
+use super::sample::is_known_field;
+
 /// Each begins with our own name, and goes on with those that datasets use, the likeliest first.
 const PROMPTS: &[&str] = &[
     "prompt",
@@ -91,7 +93,8 @@ fn by_value(row: &Map<String, Value>) -> Guess<'_> {
         .iter()
         .filter(|(name, value)| value.is_string() && !is_id(name));
     match texts.map(|(name, _)| name.as_str()).collect::<Vec<_>>()[..] {
-        [only] => Some(vec![("text", only)]),
+        // Half of a pair is no text.
+        [only] if !is_known_field(only) => Some(vec![("text", only)]),
         [reply, prompt] if reply == "completion" || prompt == "prompt" => {
             Some(vec![("prompt", prompt), ("completion", reply)])
         }
