@@ -45,7 +45,6 @@ fn own_sockets(table: &str) -> BTreeSet<(String, String)> {
         .collect()
 }
 
-/// Writing 5 to `clear_refs` starts it afresh.
 fn peak_resident_kib() -> u64 {
     let status = fs::read_to_string("/proc/self/status").unwrap();
     let line = status
@@ -53,6 +52,14 @@ fn peak_resident_kib() -> u64 {
         .find(|line| line.starts_with("VmHWM"))
         .unwrap();
     line.split_whitespace().nth(1).unwrap().parse().unwrap()
+}
+
+/// The result of `work`, and how far it raised the resident memory at its peak.
+fn with_growth_kib<T>(work: impl FnOnce() -> T) -> (T, u64) {
+    // This starts the peak afresh.
+    fs::write("/proc/self/clear_refs", "5").unwrap();
+    let before = peak_resident_kib();
+    (work(), peak_resident_kib().saturating_sub(before))
 }
 
 fn use_mesh(members: usize) {
@@ -150,12 +157,10 @@ fn a_weight_of_more_than_a_gibibyte_is_moved_saved_consolidated_and_loaded() {
     let checkpoint = Checkpoint::open(saved.unwrap()).unwrap();
 
     // deepspeedai/DeepSpeed#4025: consolidation needed more memory than the model.
-    fs::write("/proc/self/clear_refs", "5").unwrap();
-    let before = peak_resident_kib();
-    checkpoint
-        .consolidate(folder.path().join("out"), Consolidation::new())
-        .unwrap();
-    assert!(peak_resident_kib() < before + 32 * 1024);
+    let consolidate = || checkpoint.consolidate(folder.path().join("out"), Consolidation::new());
+    let (consolidated, grown) = with_growth_kib(consolidate);
+    consolidated.unwrap();
+    assert!(grown < 32 * 1024);
 
     weight.edit_param("", |old: Tensor<2>| old * 0.0).unwrap();
     checkpoint.load_weights(&mut weight).unwrap();
@@ -166,6 +171,29 @@ fn a_weight_of_more_than_a_gibibyte_is_moved_saved_consolidated_and_loaded() {
         marks.map(|index| data.as_slice::<f32>().unwrap()[index]),
         [1.0, 2.0, 4.0]
     );
+}
+
+/// A large model's embedding can be a third of all that a quantized run holds.
+#[test]
+fn a_weight_is_copied_once_onto_a_mesh_and_never_for_a_save() {
+    const SHAPE: [usize; 2] = [8_192, 8_192];
+    const WEIGHT_KIB: u64 = 256 * 1024;
+    let _alone = alone();
+    for device in [Mesh::cpu(3).unwrap().device(), Device::flex()] {
+        let data = TensorData::new(vec![1.0f32; SHAPE[0] * SHAPE[1]], SHAPE);
+        let (weight, grown) = with_growth_kib(|| {
+            let weight = Param::from_tensor(upload::<2>(data, &device).unwrap());
+            assert_eq!(weight.val().max().into_scalar::<f32>(), 1.0);
+            weight
+        });
+        assert!(grown < WEIGHT_KIB * 9 / 8, "the upload took {grown} KiB");
+
+        let folder = tempfile::tempdir().unwrap();
+        let save = || Checkpoints::new(folder.path()).write(1, Snapshot::of(&weight).unwrap());
+        let (saved, grown) = with_growth_kib(save);
+        saved.unwrap();
+        assert!(grown < WEIGHT_KIB / 8, "the save took {grown} KiB");
+    }
 }
 
 /// The mesh keeps its shards on the disk, so all that the process gains is what the load itself holds.
@@ -190,14 +218,9 @@ fn loading_weights_never_holds_the_model_on_the_host() {
         let mesh = Mesh::cpu(3).unwrap().with_offload(offload).unwrap();
         let lazy = |_| Initializer::Zeros.init([512, 512], &mesh.device());
         let mut model: Vec<Param<Tensor<2>>> = (0..512).map(lazy).collect();
-        fs::write("/proc/self/clear_refs", "5").unwrap();
-        let before = peak_resident_kib();
-        WeightFiles::open(&path).unwrap().load(&mut model).unwrap();
-        let grown = peak_resident_kib() - before;
-        assert!(
-            grown < MODEL_KIB / 4,
-            "{path:?}: {before} KiB grew by {grown}"
-        );
+        let (_, grown) =
+            with_growth_kib(|| WeightFiles::open(&path).unwrap().load(&mut model).unwrap());
+        assert!(grown < MODEL_KIB / 4, "{path:?} took {grown} KiB");
         assert_eq!(model[511].val().mean().into_scalar::<f32>(), 1.0);
     }
 }

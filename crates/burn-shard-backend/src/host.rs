@@ -12,7 +12,7 @@ use crate::{
     hosts::Claim,
     member::Member,
     placement::Placement,
-    region::Region,
+    region::{Region, zeroed},
     tensor::{Content, MeshTensor, Recipe},
 };
 
@@ -40,6 +40,9 @@ pub type Pieces = (Placement, Vec<Piece>);
 /// Reads one shard, wherever it is.
 type Reader = Box<dyn FnOnce() -> Result<TensorData, Cause> + Send>;
 
+/// [`download`] or [`view`].
+pub(crate) type Fetch<B> = fn(HandleKind<B>, usize) -> Result<TensorData, Cause>;
+
 /// A member's shard in host memory, with the member's index.
 pub(crate) type ShardData = (usize, TensorData);
 
@@ -49,7 +52,7 @@ pub(crate) fn pieces<B: MemberBackend>(
     dtype: DType,
     stream: StreamId,
 ) -> Vec<Piece> {
-    let mut readers = readers(tensor.content);
+    let mut readers = readers(tensor.content, view);
     if tensor.placement == Placement::Replicated {
         readers.retain(|(member, _)| *member == 0);
     }
@@ -69,7 +72,10 @@ pub(crate) fn pieces<B: MemberBackend>(
 /// This host's shards of a tensor that is in slices.
 pub(crate) fn shards<B: MemberBackend>(tensor: MeshTensor<B>) -> Result<Vec<ShardData>, Cause> {
     let read = |(member, read): (usize, Reader)| Ok((member, read()?));
-    readers(tensor.content).into_iter().map(read).collect()
+    readers(tensor.content, view)
+        .into_iter()
+        .map(read)
+        .collect()
 }
 
 /// Reads the whole value. Slices are joined on the host, so that no member gathers them.
@@ -87,16 +93,16 @@ pub(crate) fn read<B: MemberBackend>(
             ),
         };
     }
-    let mut readers = readers(tensor.content.clone());
     let Some(partition) = tensor.placement.partition() else {
-        let (_, read_replica) = readers.swap_remove(0);
+        let (_, read_replica) = readers(tensor.content.clone(), download).swap_remove(0);
         return read_replica();
     };
+    let mut readers = readers(tensor.content.clone(), view);
     for (member, data) in of_other_hosts {
         readers.push((member, Box::new(|| Ok(data))));
     }
     let size = tensor.dtype.size();
-    let mut bytes = vec![0; tensor.shape.num_elements() * size];
+    let mut bytes = zeroed(&tensor.shape, tensor.dtype);
     for (member, read) in readers {
         let shard = read()?.convert_dtype(tensor.dtype);
         let region = partition.region(member).expect("it has a shard");
@@ -107,7 +113,7 @@ pub(crate) fn read<B: MemberBackend>(
             }
         }
     }
-    Ok(TensorData::from_bytes_vec(
+    Ok(TensorData::from_bytes(
         bytes,
         tensor.shape.clone(),
         tensor.dtype,
@@ -115,24 +121,29 @@ pub(crate) fn read<B: MemberBackend>(
 }
 
 /// A reader for each member that has a shard, with its index.
-fn readers<B: MemberBackend>(content: Content<B>) -> Vec<(usize, Reader)> {
+fn readers<B: MemberBackend>(content: Content<B>, fetch: Fetch<B>) -> Vec<(usize, Reader)> {
     let mut readers: Vec<(usize, Reader)> = Vec::new();
     match content {
         Content::Shards(shards) => {
             for shard in shards.into_iter().flatten() {
                 let member = shard.member();
-                let read = move || download(shard.into_tensor(), member);
+                let read = move || fetch(shard.into_tensor(), member);
                 readers.push((member, Box::new(read)));
             }
         }
         Content::Parked(shards) => {
             for shard in shards.into_iter().flatten() {
-                readers.push((shard.member(), Box::new(move || shard.read())));
+                readers.push((shard.member(), Box::new(move || shard.read(fetch))));
             }
         }
         Content::Recipe(_) => unreachable!("a placed tensor has shards"),
     }
     readers
+}
+
+/// For a reader that soon drops the result, which may share the tensor's memory.
+fn view<B: MemberBackend>(tensor: HandleKind<B>, member: usize) -> Result<TensorData, Cause> {
+    B::lend(&tensor).map_or_else(|| download(tensor, member), Ok)
 }
 
 pub(crate) fn download<B: MemberBackend>(

@@ -2,7 +2,7 @@
 
 use std::{fmt, iter, ops::Range};
 
-use burn_backend::TensorData;
+use burn_backend::{Bytes, DType, TensorData};
 use serde::{Deserialize, Serialize};
 
 use crate::partition::Sequence;
@@ -84,11 +84,25 @@ impl Region {
     pub fn cut(&self, data: &TensorData) -> TensorData {
         let shape = self.shape(data.shape());
         let size = data.dtype().size();
-        let mut bytes = Vec::with_capacity(shape.iter().product::<usize>() * size);
+        let mut bytes = zeroed(&shape, data.dtype());
+        let (whole, shard, mut filled) = (data.as_bytes(), &mut *bytes, 0);
         for run in self.runs(data.shape()) {
-            bytes.extend_from_slice(&data.as_bytes()[run.start * size..run.end * size]);
+            let run = &whole[run.start * size..run.end * size];
+            shard[filled..][..run.len()].copy_from_slice(run);
+            filled += run.len();
         }
-        TensorData::from_bytes_vec(bytes, shape, data.dtype())
+        TensorData::from_bytes(bytes, shape, data.dtype())
+    }
+}
+
+/// Room for a tensor, aligned for its dtype. Burn would copy a `Vec<u8>` to align it.
+pub(crate) fn zeroed(shape: &[usize], dtype: DType) -> Bytes {
+    let len = shape.iter().product();
+    match dtype.size() {
+        8 => Bytes::from_elems(vec![0u64; len]),
+        4 => Bytes::from_elems(vec![0u32; len]),
+        2 => Bytes::from_elems(vec![0u16; len]),
+        size => Bytes::from_elems(vec![0u8; len * size]),
     }
 }
 

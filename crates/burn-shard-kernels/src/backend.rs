@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use burn_backend::{
-    Backend, Bytes, DType, Shape,
+    Backend, Bytes, DType, Shape, TensorData,
     tensor::{FloatTensor, IntTensor},
 };
 use burn_fusion::{Fusion, FusionBackend};
@@ -93,6 +93,12 @@ pub trait MemberBackend: Kernels + BackendIr {
 
     /// An allocation with these bytes.
     fn from_host(bytes: Arc<Bytes>, device: &Self::Device) -> Self::Memory;
+
+    /// The elements without a copy, if they lie in row-major order in host memory. While the result
+    /// exists, no op writes to them.
+    fn lend(_tensor: &HandleKind<Self>) -> Option<TensorData> {
+        None
+    }
 
     /// A dense copy in an allocation of its own.
     fn copy(tensor: HandleKind<Self>) -> HandleKind<Self>;

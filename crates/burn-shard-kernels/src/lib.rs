@@ -17,6 +17,7 @@ mod fault;
 mod floats;
 mod ir;
 mod kernel;
+mod lent;
 mod noise;
 mod random;
 pub mod reference;

@@ -6,7 +6,7 @@ use burn_backend::{DType, TensorData};
 use positioned_io::ReadAt;
 use serde::{Deserialize, Serialize};
 
-use crate::region::Region;
+use crate::region::{Region, zeroed};
 
 /// Where a tensor of floats lies in files, as consecutive slices of one dimension.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -46,7 +46,7 @@ impl Source {
     pub(super) fn read(&self, shape: &[usize], region: &Region) -> io::Result<TensorData> {
         let (size, own_shape) = (self.dtype.size(), region.shape(shape));
         let own = region.blocks(shape).remove(0);
-        let mut bytes = vec![0; own_shape.iter().product::<usize>() * size];
+        let mut bytes = zeroed(&own_shape, self.dtype);
         for FileSlice { rows, path, offset } in &self.slices {
             let slice = Region::Slice(self.dim, rows.clone());
             let stored = slice.blocks(shape).remove(0);
@@ -60,7 +60,7 @@ impl Source {
                 file.read_exact_at(offset + (from * size) as u64, into)?;
             }
         }
-        Ok(TensorData::from_bytes_vec(bytes, own_shape, self.dtype))
+        Ok(TensorData::from_bytes(bytes, own_shape, self.dtype))
     }
 }
 

@@ -8,7 +8,7 @@ use burn_shard_kernels::{MemberBackend, Strided};
 use super::{lock, tier::Spill};
 use crate::{
     error::Cause,
-    host,
+    host::Fetch,
     ledger::{Absence, Allocation},
     member::{Member, Shard},
     role::Role,
@@ -153,14 +153,14 @@ impl<B: MemberBackend> Parked<B> {
     }
 
     /// Reads the elements wherever they are, on any thread, and takes no room on the device.
-    pub fn read(&self) -> Result<TensorData, Cause> {
+    pub fn read(&self, fetch: Fetch<B>) -> Result<TensorData, Cause> {
         let member = &self.block.member;
         let status = self.block.status();
         let (memory, spill) = (status.memory(), status.spill.clone());
         drop(status);
         if let Some(memory) = memory {
             let tensor = B::put_together(memory, &self.strided, &member.device);
-            return host::download(tensor, member.index);
+            return fetch(tensor, member.index);
         }
         let spill = spill.expect("a block that is away has a spill");
         member.ledger.count_read(self.block.bytes);

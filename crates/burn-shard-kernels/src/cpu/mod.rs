@@ -13,7 +13,9 @@ mod weights;
 
 use std::sync::Arc;
 
-use burn_backend::{Bytes, DType, Element, Shape, TensorMetadata, bf16, ops::FloatTensorOps};
+use burn_backend::{
+    Bytes, DType, Element, Shape, TensorData, TensorMetadata, bf16, ops::FloatTensorOps,
+};
 use burn_flex::{Flex, FlexDevice, FlexTensor, Layout};
 use burn_ir::HandleKind;
 
@@ -23,6 +25,7 @@ pub use weights::adamw_on_host;
 use crate::{
     Buffer, Fault, Kernel, Kernels, MemberBackend, SendFault, Strided,
     kernel::{fixed, with_starts},
+    lent::lent,
     reference,
 };
 use casts::cast;
@@ -150,6 +153,12 @@ impl MemberBackend for Flex {
 
     fn from_host(bytes: Arc<Bytes>, _: &FlexDevice) -> Arc<Bytes> {
         bytes
+    }
+
+    fn lend(tensor: &HandleKind<Self>) -> Option<TensorData> {
+        let (memory, strided) = Self::take_apart(tensor.clone());
+        let is_dense = strided.fills(memory.len());
+        is_dense.then(|| TensorData::from_bytes(lent(memory), strided.shape, strided.dtype))
     }
 
     fn copy(tensor: HandleKind<Self>) -> HandleKind<Self> {

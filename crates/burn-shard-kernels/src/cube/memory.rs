@@ -7,7 +7,7 @@ use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 use cubecl::{server::Handle, zspace::metadata::Metadata};
 
 use super::fault;
-use crate::{Fault, Strided};
+use crate::{Fault, Strided, lent::lent};
 
 pub(super) fn take_apart(tensor: CubeTensor) -> (Handle, Strided) {
     assert!(!tensor.meta.is_tiled(), "no op of a mesh tiles a tensor");
@@ -54,16 +54,6 @@ pub(super) fn to_host(handle: Handle, device: &CubeDevice) -> Result<Arc<Bytes>,
 }
 
 pub(super) fn from_host(bytes: Arc<Bytes>, device: &CubeDevice) -> Handle {
-    /// Lets the device read pinned bytes where they are.
-    struct Lent(Arc<Bytes>);
-
-    impl AsRef<[u8]> for Lent {
-        fn as_ref(&self) -> &[u8] {
-            &self.0
-        }
-    }
-
-    let property = bytes.property();
-    let lent = Bytes::from_shared(bytes::Bytes::from_owner(Lent(bytes)), property);
-    device.client().create(lent)
+    // The device reads pinned bytes where they are.
+    device.client().create(lent(bytes))
 }

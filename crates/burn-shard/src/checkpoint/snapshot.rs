@@ -374,7 +374,7 @@ impl Snapshot {
         let dtype =
             saved_dtype(tensor.dtype()).ok_or_else(|| Error::param(key, "it is quantized"))?;
         let (placement, held) = on_mesh.unwrap_or_else(|| {
-            let read = move || whole.download().map_err(Error::into_execution);
+            let read = move || whole.view().map_err(Error::into_execution);
             (Placement::Replicated, vec![Held::Here(Box::new(read))])
         });
         let (dim, owners): (_, Vec<_>) = match placement.partition() {

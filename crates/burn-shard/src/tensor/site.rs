@@ -7,12 +7,14 @@ use burn::{
     backend::{
         BackendTensor, Dispatch, DispatchDevice, DispatchKindConversion, DispatchTensor, Flex,
         TensorMetadata,
+        ir::HandleKind,
         ops::{BoolTensorOps, FloatTensorOps, IntTensorOps},
+        tensor::FloatTensor,
     },
     tensor::{Bool, DType, Device, Int, TensorData},
 };
 use burn_shard_backend::{Generator, Pieces, Placement, Source, Target};
-use burn_shard_kernels::{Kernel, Kernels, reference};
+use burn_shard_kernels::{Kernel, Kernels, MemberBackend, reference};
 
 use super::AnyTensor;
 use crate::{
@@ -90,6 +92,19 @@ impl AnyTensor {
         }
     }
 
+    /// [`Self::download`] for a reader that soon drops the result, which may share the tensor's memory.
+    pub fn view(&self) -> Result<TensorData, Error> {
+        let lent = (self.float_on_flex()).and_then(|own| Flex::lend(&HandleKind::Float(own)));
+        lent.map_or_else(|| self.download(), Ok)
+    }
+
+    fn float_on_flex(&self) -> Option<FloatTensor<Flex>> {
+        match <DispatchTensor as DispatchKindConversion<Flex>>::try_into_backend(self.0.clone()) {
+            Ok(BackendTensor::Float(tensor)) => Some(tensor),
+            _ => None,
+        }
+    }
+
     /// The value on a device, without autodiff. To or from a mesh it takes the side channel.
     pub fn on(&self, device: &Device) -> Result<Self, Error> {
         let (tensor, device) = (self.clone().plain(), device.clone().without_autodiff());
@@ -107,11 +122,8 @@ impl AnyTensor {
         if is_mesh(&self.device()) {
             return bridge::id_of(self.0.clone()) == bridge::id_of(other.0.clone());
         }
-        let on_flex = |tensor: &Self| {
-            <DispatchTensor as DispatchKindConversion<Flex>>::try_into_backend(tensor.0.clone())
-        };
-        match (on_flex(self), on_flex(other)) {
-            (Ok(BackendTensor::Float(own)), Ok(BackendTensor::Float(other))) => {
+        match (self.float_on_flex(), other.float_on_flex()) {
+            (Some(own), Some(other)) => {
                 std::ptr::eq(own.bytes(), other.bytes()) && own.layout() == other.layout()
             }
             _ => false,
