@@ -48,6 +48,7 @@ pub use partition::Partition;
 pub use placement::{Placement, Target, tokens_of_busiest, weight_placement};
 pub use profile::{MemoryByRole, OpTime, Profile};
 pub use random::Generator;
+pub use region::zeroed;
 pub use report::{MemberReport, Report};
 pub use router::{Group, MeshChannel, MeshClient, MeshDevice, Sharded, ShardedTensor};
 pub use rules::rule_table;

@@ -96,7 +96,7 @@ impl Region {
 }
 
 /// Room for a tensor, aligned for its dtype. Burn would copy a `Vec<u8>` to align it.
-pub(crate) fn zeroed(shape: &[usize], dtype: DType) -> Bytes {
+pub fn zeroed(shape: &[usize], dtype: DType) -> Bytes {
     let len = shape.iter().product();
     match dtype.size() {
         8 => Bytes::from_elems(vec![0u64; len]),

@@ -1,4 +1,7 @@
-use std::path::{Path, PathBuf};
+use std::{
+    ops::DerefMut,
+    path::{Path, PathBuf},
+};
 
 use rayon::prelude::*;
 
@@ -81,8 +84,18 @@ impl Checkpoint {
 
     /// Reads a whole tensor, in row-major order.
     pub fn read(&self, key: &str) -> Result<(&TensorRecord, Vec<u8>), Error> {
+        self.read_with(key, |tensor| vec![0; tensor.bytes() as usize])
+    }
+
+    /// The same, into room of exactly the tensor's size that `allocate` makes.
+    pub fn read_with<Room: DerefMut<Target = [u8]>>(
+        &self,
+        key: &str,
+        allocate: impl FnOnce(&TensorRecord) -> Room,
+    ) -> Result<(&TensorRecord, Room), Error> {
         let (tensor, mut stream) = self.stream(key)?;
-        let mut bytes = vec![0; tensor.bytes() as usize];
+        let mut bytes = allocate(tensor);
+        assert_eq!(bytes.len() as u64, tensor.bytes());
         stream.read(&mut bytes)?;
         Ok((tensor, bytes))
     }

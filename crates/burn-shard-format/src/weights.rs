@@ -104,13 +104,12 @@ impl Weights {
         Some((&entry.file, entry.start))
     }
 
-    /// Reads one tensor's bytes, in row-major order.
-    pub fn read(&self, name: &str) -> Result<Vec<u8>, Error> {
+    /// Reads one tensor's bytes, in row-major order, into room of exactly their size.
+    pub fn read_into(&self, name: &str, bytes: &mut [u8]) -> Result<(), Error> {
         let entry = self.entry(name)?;
-        let mut bytes = vec![0; entry.bytes];
-        let read = entry.open()?.read_exact(&mut bytes);
-        read.map_err(Error::io(&entry.file))?;
-        Ok(bytes)
+        assert_eq!(bytes.len(), entry.bytes);
+        let read = entry.open()?.read_exact(bytes);
+        read.map_err(Error::io(&entry.file))
     }
 
     /// Reads one floating-point tensor as `f32`, in row-major order.

@@ -9,7 +9,7 @@ use burn::{
     tensor::DType,
 };
 use burn_shard::__private::upload_from;
-use burn_shard_backend::Source;
+use burn_shard_backend::{Source, zeroed};
 use burn_shard_format::{Dtype, Storage, Weights, nf4};
 use xxhash_rust::xxh3::Xxh3;
 
@@ -145,10 +145,9 @@ impl Pretrained {
         if let (Some(Storage::Half), Some(dtype)) = (storage, self.file_dtype(weight)) {
             let mut is_finite = true;
             files.stream_f32(name, |block| is_finite &= are_finite(block))?;
-            return Ok((
-                TensorData::from_bytes_vec(files.read(name)?, shape, dtype),
-                is_finite,
-            ));
+            let mut bytes = zeroed(&shape, dtype);
+            files.read_into(name, &mut bytes)?;
+            return Ok((TensorData::from_bytes(bytes, shape, dtype), is_finite));
         }
         let mut values = files.read_f32(name)?;
         let is_finite = are_finite(&values);

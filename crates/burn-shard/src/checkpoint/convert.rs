@@ -1,6 +1,6 @@
 //! Burn's types and the format's.
 
-use burn::tensor::{BoolStore, DType, TensorData};
+use burn::tensor::{BoolStore, Bytes, DType, TensorData};
 use burn_pack::Scalar;
 use burn_shard_format::{Dtype, Scalar as Saved};
 
@@ -41,13 +41,13 @@ pub(crate) fn known_dtype(dtype: Dtype) -> Option<DType> {
     known.map(|(own, _)| *own)
 }
 
-pub(crate) fn loaded_data(bytes: Vec<u8>, shape: &[usize], dtype: DType) -> TensorData {
+pub(crate) fn loaded_data(bytes: Bytes, shape: &[usize], dtype: DType) -> TensorData {
     if dtype.is_bool() {
         // Not every byte is a `bool`.
-        let flags = bytes.into_iter().map(|byte| byte != 0);
+        let flags = bytes.iter().map(|byte| *byte != 0);
         return TensorData::new(flags.collect(), shape.to_vec());
     }
-    TensorData::from_bytes_vec(bytes, shape.to_vec(), dtype)
+    TensorData::from_bytes(bytes, shape.to_vec(), dtype)
 }
 
 pub(super) fn saved_scalar(scalar: Scalar) -> Saved {

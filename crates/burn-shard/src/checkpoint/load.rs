@@ -4,8 +4,8 @@ use burn::{
     module::Module,
     tensor::{DType, TensorData},
 };
-use burn_shard_backend::{Generator, Source};
-use burn_shard_format::{Consolidation, Manifest, ParamRecord, Storage};
+use burn_shard_backend::{Generator, Source, zeroed};
+use burn_shard_format::{Consolidation, Manifest, ParamRecord, Storage, TensorRecord};
 use serde::de::DeserializeOwned;
 
 use super::{
@@ -278,7 +278,8 @@ impl Checkpoint {
     }
 
     pub(super) fn read(&self, key: &str) -> Result<TensorData, Error> {
-        let (tensor, bytes) = self.files.read(key)?;
+        let allocate = |tensor: &TensorRecord| zeroed(&tensor.shape, loaded_dtype(tensor.dtype));
+        let (tensor, bytes) = self.files.read_with(key, allocate)?;
         Ok(loaded_data(
             bytes,
             &tensor.shape,
@@ -310,11 +311,11 @@ impl Checkpoint {
 
     fn read_value(&self, entry: &Entry, record: &ParamRecord) -> Result<TensorData, Error> {
         let key = record.value.as_ref().expect("the record has a value");
-        if record.is_quantized() {
-            let (words, bytes) = self.files.read(key)?;
-            return Ok(loaded_data(bytes, &words.shape, DType::F32));
-        }
         let data = self.read(key)?;
+        if record.is_quantized() {
+            let (words, shape, _) = data.into_parts();
+            return Ok(TensorData::from_bytes(words, shape, DType::F32));
+        }
         match self.dtype_for(entry, record) {
             dtype if dtype.is_float() => Ok(data.convert_dtype(dtype)),
             dtype => {

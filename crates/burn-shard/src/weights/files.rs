@@ -4,6 +4,7 @@ use std::{fs::File, io::Read, path::Path, sync::Arc};
 
 use burn::store::bridge;
 use burn_pack::{Reader, Tensor as Stored};
+use burn_shard_backend::zeroed;
 use burn_shard_format::Weights;
 
 use crate::{Error, checkpoint::convert};
@@ -30,9 +31,12 @@ pub(super) fn open(path: &Path) -> Result<Vec<Stored>, Error> {
             )));
         };
         let (weights, key, own_shape) = (weights.clone(), name.to_owned(), shape.to_vec());
-        let read = move || match weights.read(&key) {
-            Ok(bytes) => Ok(convert::loaded_data(bytes, &own_shape, dtype)),
-            Err(error) => Err(burn_pack::Error::IoError(error.to_string())),
+        let read = move || {
+            let mut bytes = zeroed(&own_shape, dtype);
+            match weights.read_into(&key, &mut bytes) {
+                Ok(()) => Ok(convert::loaded_data(bytes, &own_shape, dtype)),
+                Err(error) => Err(burn_pack::Error::IoError(error.to_string())),
+            }
         };
         tensors.push(bridge::deferred(
             name.to_owned(),
