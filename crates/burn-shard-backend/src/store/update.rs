@@ -11,7 +11,7 @@ use super::{
     file::{CHUNK_BYTES, SpillFile},
     tier::{Spill, Tier},
 };
-use crate::{error::Cause, host, host::download, member::Member};
+use crate::{error::Cause, host, member::Member};
 
 /// Takes one member's weight, gradient and moments in `f32`, and gives the new weight and moments,
 /// which are away. A file may fail once, and then that failure comes with them.
@@ -71,7 +71,8 @@ fn in_chunks<B: MemberBackend>(
 /// A shard's elements in row-major order, where the CPU can get at them.
 fn dense<B: MemberBackend>(shard: &Parked<B>) -> Result<Spill, Cause> {
     if !shard.is_dense() {
-        return Ok(Spill::Host(Arc::new(shard.read(download)?.into_bytes())));
+        let data = shard.read(host::download)?;
+        return Ok(Spill::Host(Arc::new(data.into_bytes())));
     }
     let status = shard.block.status();
     let (memory, spill) = (status.memory(), status.spill.clone());
