@@ -122,6 +122,21 @@ impl Run {
             let _ = self.tidy(disk);
             return Err(error);
         }
+        self.prune(disk, step, keep)?;
+        Ok(path)
+    }
+
+    /// Deletes what a save of this step would have, had its process not died first.
+    pub fn clean_up(&self, step: u64, keep: Option<NonZero<usize>>) -> Result<(), Error> {
+        if !self.folder.exists() {
+            return Ok(());
+        }
+        let (disk, _lock) = (Disk::default(), self.lock()?);
+        self.tidy(&disk)?;
+        self.prune(&disk, step, keep)
+    }
+
+    fn prune(&self, disk: &Disk, step: u64, keep: Option<NonZero<usize>>) -> Result<(), Error> {
         let earlier = self
             .steps()?
             .into_iter()
@@ -130,8 +145,7 @@ impl Run {
         for (_, old) in earlier.skip(keep.map_or(usize::MAX, NonZero::get)) {
             disk.rename(&old, &old.with_extension(DELETED))?;
         }
-        self.tidy(disk)?;
-        Ok(path)
+        self.tidy(disk)
     }
 
     /// Waits until no other save is at work here, in any process.

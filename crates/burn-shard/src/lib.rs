@@ -73,6 +73,7 @@ pub mod __private {
     #[cfg(feature = "mpi")]
     pub use crate::mpi::refuse;
     pub use crate::{
+        checkpoint::clean_up,
         ops::{attention::packed_attention, compact::CompactWeight},
         params::hold_compact,
         transfer::upload_from,

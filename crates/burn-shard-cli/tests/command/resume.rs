@@ -39,6 +39,25 @@ fn a_run_that_is_killed_again_and_again_ends_bit_equal() {
 }
 
 #[test]
+fn a_resume_with_no_step_left_clears_up_after_a_killed_save() {
+    let scratch = Scratch::new();
+    let run = format!(
+        "{RUN} --steps 4 --out out --save-every 1 --resume --eval-data @tokens.jsonl --keep-best"
+    );
+    scratch.run(&run);
+    let (weights, best) = (scratch.weights("out"), scratch.names("out/best"));
+    let first = scratch.path("out/checkpoints/step-1");
+    fs::rename(&first, first.with_extension("deleted")).unwrap();
+    fs::create_dir(scratch.path("out/best/step-1.deleted")).unwrap();
+
+    scratch.run(&format!("{run} --keep 2"));
+    assert_eq!(scratch.names("out/checkpoints"), ["step-3", "step-4"]);
+    assert_eq!(scratch.names("out/best"), best);
+    assert_eq!(scratch.weights("out"), weights);
+    scratch.run("verify out");
+}
+
+#[test]
 fn a_run_resumed_on_other_devices_matches_pytorch() {
     for recorded in recorded::cases()
         .iter()

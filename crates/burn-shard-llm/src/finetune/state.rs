@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use burn_shard::{Checkpoints, Saving, Snapshot};
+use burn_shard::{__private::clean_up, Checkpoints, Saving, Snapshot};
 
 use super::{
     Finetune, StepMetrics, best::Best, card::Card, earlier::Progress, identity::Identity,
@@ -72,7 +72,7 @@ impl State<'_> {
     /// Saves this step as the best, unless an earlier one had no higher a loss.
     pub fn keep_if_best(&mut self, loss: f64) -> Result<(), Error> {
         if self.best.as_ref().is_none_or(|best| loss < best.loss) {
-            let checkpoints = Checkpoints::new(self.output.best()).with_keep(1);
+            let checkpoints = self.best_checkpoints();
             let folder = checkpoints.write(self.step as u64, self.snapshot()?)?;
             self.best = Some(Best {
                 step: self.step,
@@ -81,6 +81,18 @@ impl State<'_> {
             });
         }
         Ok(())
+    }
+
+    fn best_checkpoints(&self) -> Checkpoints {
+        Checkpoints::new(self.output.best()).with_keep(1)
+    }
+
+    /// A save clears up after one that was killed, but a resumed run may have had none to make.
+    pub fn clean_up_checkpoints(&self) -> Result<(), Error> {
+        if let Some(best) = &self.best {
+            clean_up(&self.best_checkpoints(), best.step as u64)?;
+        }
+        Ok(clean_up(&self.checkpoints, self.step as u64)?)
     }
 
     pub fn begin_save(&mut self) -> Result<(), Error> {

@@ -91,11 +91,7 @@ impl Checkpoints {
 
     /// Like [`Checkpoints::save`], for a snapshot that holds more or less than that.
     pub fn write(&self, step: u64, snapshot: Snapshot) -> Result<PathBuf, Error> {
-        let none = || Error::InvalidArgument("at least one checkpoint must be kept".to_owned());
-        let keep = self
-            .keep
-            .map(|keep| NonZero::new(keep).ok_or_else(none))
-            .transpose()?;
+        let keep = self.keep()?;
         Ok(self.run.save(step, snapshot.into_draft(), keep)?)
     }
 
@@ -133,6 +129,17 @@ impl Checkpoints {
         faults.into_iter().map(Error::from).for_each(on_damaged);
         Ok(checkpoint.map(Checkpoint::verified))
     }
+
+    fn keep(&self) -> Result<Option<NonZero<usize>>, Error> {
+        let none = || Error::InvalidArgument("at least one checkpoint must be kept".to_owned());
+        let keep = self.keep.map(|keep| NonZero::new(keep).ok_or_else(none));
+        keep.transpose()
+    }
+}
+
+/// Deletes what a save of this step would have, had its process not died first.
+pub fn clean_up(checkpoints: &Checkpoints, step: u64) -> Result<(), Error> {
+    Ok(checkpoints.run.clean_up(step, checkpoints.keep()?)?)
 }
 
 /// A save that is under way. Dropping it waits too, and prints any error to standard error.

@@ -42,6 +42,7 @@ impl Session<'_> {
             }
             self.write_adapter()?;
         }
+        self.state.clean_up_checkpoints()?;
         let (state, pretrained) = (&self.state, &self.inputs.pretrained);
         let summary = Summary {
             steps: state.step,
