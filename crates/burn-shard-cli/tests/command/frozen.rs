@@ -30,6 +30,24 @@ fn state_bytes(scratch: &Scratch, out: &str) -> u64 {
 }
 
 #[test]
+fn an_infinity_in_a_half_precision_weight_is_named() {
+    const NAME: &str = "model.layers.0.mlp.down_proj.weight";
+    const EVAL: &str = "eval --model own --data @tokens.jsonl --devices cpu:3";
+    for (model, infinity) in [("recent/mistral", 0x7c00u16), ("windows/mistral", 0x7f80)] {
+        let scratch = Scratch::new();
+        scratch.copy_model(model, "own", |_| ());
+        assert!(!scratch.run(EVAL).1.contains("infinity"));
+
+        let weights = Weights::open(scratch.path("own")).unwrap();
+        let (path, start) = weights.location(NAME).unwrap();
+        let mut bytes = fs::read(path).unwrap();
+        bytes[start as usize..][..2].copy_from_slice(&infinity.to_le_bytes());
+        fs::write(path, bytes).unwrap();
+        scratch.refuses(EVAL, &format!("`{NAME}` holds a NaN or an infinity"));
+    }
+}
+
+#[test]
 fn half_precision_gives_the_bits_of_f32_in_less_memory() {
     for (model, flags) in [
         ("qwen2", "--lora-rank 2 --devices cpu:3"),

@@ -6,7 +6,7 @@ use burn::{
     backend::DispatchTensor,
     module::{ModuleMapper, Param, ParamId},
     prelude::*,
-    tensor::DType,
+    tensor::{DType, bf16, f16},
 };
 use burn_shard::__private::upload_from;
 use burn_shard_backend::{Source, zeroed};
@@ -141,16 +141,17 @@ impl Pretrained {
         storage: Option<Storage>,
     ) -> Result<(TensorData, bool), Error> {
         let (files, name) = (self.files(weight), &weight.tensors[0]);
-        let are_finite = |values: &[f32]| values.iter().fold(true, |all, x| all & x.is_finite());
         if let (Some(Storage::Half), Some(dtype)) = (storage, self.file_dtype(weight)) {
-            let mut is_finite = true;
-            files.stream_f32(name, |block| is_finite &= are_finite(block))?;
             let mut bytes = zeroed(&shape, dtype);
             files.read_into(name, &mut bytes)?;
+            let is_finite = match dtype {
+                DType::F16 => all(bytemuck::cast_slice(&bytes), f16::is_finite),
+                _ => all(bytemuck::cast_slice(&bytes), bf16::is_finite),
+            };
             return Ok((TensorData::from_bytes(bytes, shape, dtype), is_finite));
         }
         let mut values = files.read_f32(name)?;
-        let is_finite = are_finite(&values);
+        let is_finite = all(&values, f32::is_finite);
         if self.grows(weight) {
             self.added_tokens.grow(&mut values, shape[1]);
         }
@@ -168,6 +169,11 @@ impl Pretrained {
         };
         Ok((data, is_finite))
     }
+}
+
+/// Unlike `Iterator::all`, it has no early exit, so it is vectorised.
+fn all<T: Copy>(values: &[T], test: impl Fn(T) -> bool) -> bool {
+    values.iter().fold(true, |all, value| all & test(*value))
 }
 
 struct Loader<'a> {
