@@ -94,6 +94,7 @@ pub(crate) fn read<B: MemberBackend>(
         };
     }
     let Some(partition) = tensor.placement.partition() else {
+        // The caller may keep this one, so it must not share the shard's memory.
         let (_, read_replica) = readers(tensor.content.clone(), download).swap_remove(0);
         return read_replica();
     };
