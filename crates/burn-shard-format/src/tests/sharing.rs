@@ -8,19 +8,33 @@ use super::{Fault, add, draft, seed_of, values};
 use crate::{Checkpoint, Draft, Run, disk::Disk};
 
 const FILE: &str = "frozen-0.safetensors";
+const PART: &str = "base";
 
-/// Its shared file has two tensors, of which the second has this seed.
-fn with_frozen(seed: f32, frozen_seed: f32) -> Draft {
-    let mut draft = draft(seed);
+/// Adds a shared file of two tensors, of which the second has this seed.
+fn add_frozen(mut draft: Draft, frozen_seed: f32) -> Draft {
     add(&mut draft, "first", "frozen", &[5, 3], 0, &[5], 0.0);
     add(&mut draft, "second", "frozen", &[7], 0, &[7], frozen_seed);
     draft.share("frozen-0");
     draft
 }
 
+fn with_frozen(seed: f32, frozen_seed: f32) -> Draft {
+    add_frozen(draft(seed), frozen_seed)
+}
+
+/// Files are written in parallel, but a part's come after the others. So the link is the operation
+/// of the same number in every save.
+fn with_frozen_part(seed: f32, frozen_seed: f32) -> Draft {
+    let mut draft = draft(seed);
+    draft.add_part(PART.into(), add_frozen(Draft::default(), frozen_seed));
+    draft
+}
+
 fn seeds(folder: &Path) -> [f32; 2] {
     let checkpoint = Checkpoint::open(folder).unwrap();
-    let read = |key| bytemuck::pod_collect_to_vec::<u8, f32>(&checkpoint.read(key).unwrap().1);
+    let part = checkpoint.part(PART);
+    let frozen = part.as_ref().unwrap_or(&checkpoint);
+    let read = |key| bytemuck::pod_collect_to_vec::<u8, f32>(&frozen.read(key).unwrap().1);
     assert_eq!(read("first"), values(&[5, 3], 0.0));
     [seed_of(&checkpoint), read("second")[0]]
 }
@@ -64,13 +78,18 @@ fn a_failure_at_any_operation_leaves_a_whole_checkpoint_and_a_failed_link_become
         for at in 0.. {
             let folder = tempfile::tempdir().unwrap();
             let run = Run::new(folder.path());
-            run.save(1, with_frozen(1.0, 5.0), None).unwrap();
+            run.save(1, with_frozen_part(1.0, 5.0), None).unwrap();
             let fault = Fault {
                 at: Some(at),
                 ..Fault::default()
             };
             let disk = Disk { fault };
-            let result = run.save_on(&disk, 2, with_frozen(2.0, frozen_seed), NonZero::new(1));
+            let result = run.save_on(
+                &disk,
+                2,
+                with_frozen_part(2.0, frozen_seed),
+                NonZero::new(1),
+            );
             let latest = seeds(folder.path());
             assert!(latest == [2.0, frozen_seed] || result.is_err() && latest == [1.0, 5.0]);
             if disk.fault.operations.load(SeqCst) <= at {
