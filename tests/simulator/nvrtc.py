@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
 
-WHEELS = Path(sysconfig.get_path("purelib"), "nvidia")
+WHEELS = Path(sysconfig.get_path("purelib"), "nvidia/cu13")
 # As CubeCL names them.
 ARCHITECTURES = ("sm_80", "sm_90a")
 IN_REGISTERS = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
@@ -24,7 +24,7 @@ def compile_one(nvrtc: ctypes.CDLL, source: Path, architecture: str) -> tuple[bo
     """Whether it compiled, and what NVRTC and ptxas said."""
     # A kernel from the compiler's cache comes without a word from ptxas.
     flags = [f"--gpu-architecture={architecture}", "--ptxas-options=-v", "--no-cache"]
-    flags += [f"--include-path={folder}" for folder in WHEELS.glob("*/include")]
+    flags += [f"--include-path={WHEELS / folder}" for folder in ("include", "include/cccl")]
     options = (ctypes.c_char_p * len(flags))(*map(str.encode, flags))
     program, size = ctypes.c_void_p(), ctypes.c_size_t()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.read_bytes(), None, 0, None, None)
@@ -37,7 +37,7 @@ def compile_one(nvrtc: ctypes.CDLL, source: Path, architecture: str) -> tuple[bo
 
 
 def compile_all(sources: Iterable[Path]) -> bool:
-    nvrtc = ctypes.CDLL(str(WHEELS / "cuda_nvrtc/lib/libnvrtc.so.12"))
+    nvrtc = ctypes.CDLL(str(WHEELS / "lib/libnvrtc.so.13"))
     jobs = list(product(sorted(sources), ARCHITECTURES))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         results = list(pool.map(lambda job: compile_one(nvrtc, *job), jobs))

@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -28,8 +28,8 @@ KERNEL_FLAGS += ["-nodefaultlibs", "-fno-exceptions", "-pipe"]
 # Under the names that NVIDIA's run-time packages give them.
 LIBRARIES = {
     "cuda": "libcuda.so.1",
-    "nvrtc": "libnvrtc.so.12",
-    "cublas": "libcublas.so.12",
+    "nvrtc": "libnvrtc.so.13",
+    "cublas": "libcublas.so.13",
     "nccl": "libnccl.so.2",
 }
 
@@ -38,10 +38,15 @@ LIBRARIES = {
 class Machine:
     architecture: int = 90
     missing: Collection[str] = ()
-    # "cublas", "mma", "nccl" or "reduce-scatter" is wrong, and "cuda_bf16.h" is not found.
+    # One of the faults in README.md.
     broken: str = ""
     memory: tuple[int, int, int] = (80 << 30,) * 3
     skip_large: bool = False
+    # As the driver counts versions. It has 13000.
+    nvrtc: int = 13000
+    # For how long the host must launch nothing before the work that it waits for finishes.
+    lateness_ms: int = 1
+    variables: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -91,10 +96,19 @@ def simulate(command: list[str], capture: bool = False, machine: Machine | None 
             "SIMULATOR_ARCHITECTURE": str(machine.architecture),
             "SIMULATOR_BROKEN": machine.broken,
             "SIMULATOR_SKIP_LARGE": str(int(machine.skip_large)),
+            "SIMULATOR_NVRTC": str(machine.nvrtc),
+            "SIMULATOR_LATENESS_MS": str(machine.lateness_ms),
+            # What passes for PTX here must never reach a real driver.
+            "XDG_CACHE_HOME": str(folder / "cache"),
+            # A large kernel takes minutes here.
+            "BURN_SHARD_GPU_PATIENCE": "3600",
         }
+        if "HF_HOME" not in os.environ:
+            cache = os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")
+            settings["HF_HOME"] = str(Path(cache, "huggingface"))
         for index, size in enumerate(machine.memory):
             settings[f"SIMULATOR_MEMORY_{index}"] = str(size)
-        environment = os.environ | settings
+        environment = os.environ | settings | dict(machine.variables)
         outcome = Outcome(
             subprocess.run(command, env=environment, capture_output=capture, text=True)
         )

@@ -57,6 +57,10 @@ def finetune(flags, devices="cuda:0,1,2", **machine):
         return Run(outcome, losses, json.loads(summary or "{}"), weights)
 
 
+def disabled(paths):
+    return {"BURN_SHARD_DISABLE": paths}
+
+
 class Case(unittest.TestCase):
     def train(self, steps, precision="f32", flags="", **machine):
         run = finetune(f"--steps {steps} --precision {precision} {flags}", **machine)
@@ -87,12 +91,15 @@ class OnThreeGpus(Case):
             self.assertAlmostEqual(on_gpus / on_cpu, 1, delta=2e-5)
 
     def test_a_step_reads_once_and_gathers_beside_its_products(self):
-        one, three = (self.train(steps).outcome.counts for steps in (1, 3))
+        one, three = (self.train(steps, lateness_ms=20).outcome.counts for steps in (1, 3))
         self.assertEqual(three["reads"] - one["reads"], 2)
         self.assertGreater(one["overlapped"], 0)
-        # Each device receives once in a collective. The other transfers are copies in pairs.
+        self.assertEqual(one["groups"], 1, "one communicator serves all pairs too")
+        # Each device receives once in a collective. The other transfers are exchanges.
         collectives, transfers = (three[key] - one[key] for key in ("collectives", "transfers"))
         self.assertGreater(3 * collectives, 0.9 * transfers)
+        # No collective makes the host wait for the GPUs.
+        self.assertLess(three["drains"] - one["drains"], collectives / 4)
         # Twelve kernels read the rotary tables, which still go to a member once.
         tables, ids_and_targets = 2 * 28 * 6 * 4, 2 * 5 * 28 * 4
         self.assertLess((three["uploaded"] - one["uploaded"]) / 2, 3 * (tables + ids_and_targets))
@@ -120,6 +127,10 @@ class Offloaded(Case):
         self.assert_same_bits(offloaded, resident)
         for member in offloaded.summary["members"]:
             self.assertGreater(member["offloaded_bytes"], 0.8 * member["state_bytes"])
+        counts = offloaded.outcome.counts
+        moved = sum(member["offloaded_bytes"] for member in offloaded.summary["members"])
+        self.assertGreater(counts["copied_aside"], moved, "on streams of their own")
+        self.assertEqual(counts["stalls"], resident.outcome.counts["stalls"])
         # Each of three members is spared the update of 15 matrices in each of three steps.
         launches = [run.outcome.counts["launches"] for run in (resident, offloaded)]
         self.assertGreater(launches[0] - launches[1], 0.9 * 3 * 15 * 3)
@@ -163,7 +174,8 @@ class WithFaults(Case):
         self.assertIn("flash attention in bf16", run.warnings[0])
 
     def test_a_wrong_nccl_is_not_used(self):
-        self.assertIn("NCCL's copy to cuda:1 failed", self.train(2, broken="nccl").warnings[0])
+        [warning] = self.train(2, broken="nccl").warnings
+        self.assertIn("NCCL's group of [0, 1, 2] failed", warning)
 
     def test_wrong_collectives_give_way_to_copies_in_pairs(self):
         run = self.train(2, broken="reduce-scatter")
@@ -175,17 +187,102 @@ class WithFaults(Case):
         self.assertIn("needs NVRTC", self.refusal(missing=["nvrtc"]).splitlines()[-1])
 
     def test_a_missing_header_shows_before_any_weight_is_loaded(self):
-        self.assertIn("cuda_bf16.h", self.refusal("--dry-run", broken="cuda_bf16.h"))
+        said = self.refusal("--dry-run", broken="cuda_bf16.h", variables=disabled("cache"))
+        self.assertIn("cuda_bf16.h", said)
+
+    def test_an_nvrtc_that_is_newer_than_the_driver_is_named(self):
+        said = self.refusal("--dry-run", nvrtc=13020, variables=disabled("cache"))
+        self.assertIn("NVRTC 13.2 is newer than the driver, which runs CUDA 13.0", said)
+
+    def test_a_fast_path_that_crashes_the_gpu_is_named_with_its_switch(self):
+        machine = {"devices": ONE_GPU, "broken": "flash-crash"}
+        said = self.refusal("--dry-run", **machine)
+        self.assertIn("BURN_SHARD_DISABLE=flash", said)
+        self.assertNotIn("panicked", said)
+        run = self.train(2, "bf16", variables=disabled("flash"), **machine)
+        self.assertEqual((run.kernels, run.warnings), (FAST | {"attention": "blocked"}, []))
+
+    def test_all_fast_paths_can_be_switched_off(self):
+        run = self.train(2, flags="--offload host", devices="cuda:0,1", variables=disabled("all"))
+        self.assertEqual((run.kernels["matmul"], run.warnings), ("cubecl", []))
+        for count in ("products", "groups", "copied_aside"):
+            self.assertEqual(run.outcome.counts[count], 0, count)
+        self.assertIn('not "cudnn"', self.refusal(variables=disabled("cudnn")))
 
     def test_a_member_without_memory_is_named(self):
         # When the mesh is made, when NCCL is checked, and in a step.
-        for mib, flags in ((0, ""), (9, ""), (41, "--batch-size 3000")):
-            said = self.refusal(flags, memory=(8 << 30, mib << 20, 8 << 30), skip_large=True)
+        for kib, flags in ((0, ""), (20, ""), (41 << 10, "--batch-size 3000")):
+            said = self.refusal(flags, memory=(8 << 30, kib << 10, 8 << 30), skip_large=True)
             self.assertRegex(
                 said.splitlines()[-1],
                 r"member 1 is out of memory: it wanted \d+ more bytes, and holds \d+\. Try fewer",
             )
             self.assertNotIn("panicked", said)
+
+
+class Memory(Case):
+    FLAGS = "--batch-size 3000 --steps 1"
+
+    def test_the_gpu_holds_little_more_than_the_tensors(self):
+        run = finetune(self.FLAGS, "cuda:0", skip_large=True)
+        peak = run.summary["members"][0]["peak_bytes"]
+        self.assertLess(run.outcome.counts["reserved"], 1.3 * peak)
+
+    def test_only_cubecls_pages_limit_a_tensor_to_a_quarter_of_the_card(self):
+        machine = {"devices": "cuda:0", "memory": (36 << 20,) * 3, "skip_large": True}
+        self.assertIn("is out of memory", self.refusal(self.FLAGS, **machine))
+        said = self.refusal(self.FLAGS, variables=disabled("pool"), **machine)
+        self.assertIn(f"its allocator takes at most {9 << 20} at once", said)
+
+
+class Cache(Case):
+    def test_a_second_run_compiles_nothing_unless_nvrtc_has_changed(self):
+        with tempfile.TemporaryDirectory() as folder:
+            first, second, older = (
+                finetune("--dry-run", nvrtc=nvrtc, variables={"XDG_CACHE_HOME": folder})
+                for nvrtc in (13000, 13000, 12090)
+            )
+        for run in (first, second, older):
+            self.assertEqual((run.outcome.process.returncode, run.warnings), (0, []))
+        counts = [run.outcome.counts["compilations"] > 0 for run in (first, second, older)]
+        self.assertEqual(counts, [True, False, True])
+
+    def test_a_cache_that_cannot_be_written_costs_only_a_warning(self):
+        run = finetune("--dry-run", ONE_GPU, variables={"XDG_CACHE_HOME": "/dev/null"})
+        [warning] = run.warnings
+        self.assertIn("kernels cannot be cached", warning)
+        self.assertEqual(run.outcome.process.returncode, 0)
+
+
+class NeverHangs(Case):
+    """Each fault strikes cuda:1 in the first step, and would leave the others waiting."""
+
+    def assert_ends(self, fault, message, patience=3600):
+        variables = {"BURN_SHARD_GPU_PATIENCE": str(patience)}
+        process = finetune("", broken=fault, variables=variables).outcome.process
+        self.assertEqual(process.returncode, 1, process.stderr)
+        self.assertRegex(process.stderr, message)
+        self.assertNotIn("panicked", process.stderr)
+
+    def test_at_a_kernel_that_never_ends(self):
+        self.assert_ends(
+            "endless-kernel", "cuda:1 gave no answer for 20 s, while cuda:0, cuda:2", 20
+        )
+
+    def test_at_a_call_of_the_driver_that_never_returns(self):
+        self.assert_ends("frozen-driver", r"on \S+, cuda:1 gave no answer for 20 s", 20)
+
+    def test_when_nccl_never_starts(self):
+        self.assert_ends("nccl-start", "cuda:0 waited for 20 s in NCCL", 20)
+
+    def test_at_a_call_that_nccl_refuses(self):
+        self.assert_ends("refused-call", "failed on cuda:1: NCCL says: unhandled system error")
+
+    def test_at_a_link_that_is_lost(self):
+        self.assert_ends("lost-link", "failed on cuda:1: NCCL says: remote process exited")
+
+    def test_at_an_illegal_address(self):
+        self.assert_ends("crash", "cuda:1 crashed|failed on cuda:1")
 
 
 if __name__ == "__main__":

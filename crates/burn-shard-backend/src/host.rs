@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use burn_backend::{BoolStore, DType, ExecutionError, StreamId, TensorData};
+use burn_backend::{BoolStore, DType, ExecutionError, StreamId, TensorData, TensorMetadata};
 use burn_ir::HandleKind;
 use burn_shard_kernels::MemberBackend;
-use burn_std::future::block_on;
+use burn_std::{Reader as BytesReader, future::block_on};
 
 use crate::{
     error::{Cause, Error},
@@ -151,11 +151,19 @@ pub(crate) fn download<B: MemberBackend>(
     tensor: HandleKind<B>,
     member: usize,
 ) -> Result<TensorData, Cause> {
-    B::check(&tensor).map_err(|fault| Cause::Member { member, fault })?;
-    Ok(match tensor {
-        HandleKind::Float(tensor) => block_on(B::float_into_data(tensor))?,
-        HandleKind::Int(tensor) => block_on(B::int_into_data(tensor))?,
-        HandleKind::Bool(tensor) => block_on(B::bool_into_data(tensor))?,
+    let blame = |fault| Cause::Member { member, fault };
+    B::check(&tensor).map_err(blame)?;
+    let (device, data) = match tensor {
+        HandleKind::Float(tensor) => (tensor.device(), block_on(B::float_into_data(tensor))),
+        HandleKind::Int(tensor) => (tensor.device(), block_on(B::int_into_data(tensor))),
+        HandleKind::Bool(tensor) => (tensor.device(), block_on(B::bool_into_data(tensor))),
         HandleKind::Quantized(_) => unreachable!("a mesh holds no quantized tensors"),
-    })
+    };
+    // CubeCL may put the copy off until the bytes are first used, on whatever stream is current then.
+    let data = data.and_then(|data| match data.bytes().read(BytesReader::new()) {
+        Ok(_) => Ok(data),
+        Err(error) => Err(ExecutionError::with_context(error.to_string())),
+    });
+    // The device has more to say if it has crashed.
+    data.map_err(|error| B::wait(&device).map_or_else(blame, |()| error.into()))
 }

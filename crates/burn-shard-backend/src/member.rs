@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use burn_backend::{Bytes, DType, Shape, Slice, TensorData, TensorMetadata};
 use burn_ir::{HandleKind, OperationIr};
-use burn_shard_kernels::{MemberBackend, SendFault};
+use burn_shard_kernels::{Fault, MemberBackend};
 
 use crate::{
     error::Cause,
@@ -169,8 +169,22 @@ impl<B: MemberBackend> Member<B> {
 
     /// The bytes of one of this member's allocations.
     pub fn to_host(&self, memory: B::Memory) -> Result<Arc<Bytes>, Cause> {
+        B::to_host(memory, &self.device).map_err(|fault| self.blame(fault))
+    }
+
+    /// An allocation of this member with these bytes.
+    pub fn load(&self, bytes: Arc<Bytes>) -> Result<B::Memory, Cause> {
+        B::from_host(bytes, &self.device).map_err(|fault| self.blame(fault))
+    }
+
+    /// Waits for this member's work.
+    pub fn wait(&self) -> Result<(), Cause> {
+        B::wait(&self.device).map_err(|fault| self.blame(fault))
+    }
+
+    fn blame(&self, fault: Fault) -> Cause {
         let member = self.index;
-        B::to_host(memory, &self.device).map_err(|fault| Cause::Member { member, fault })
+        Cause::Member { member, fault }
     }
 
     /// One of this member's float shards in another dtype.
@@ -214,12 +228,10 @@ impl<B: MemberBackend> Member<B> {
             return Ok(shard);
         }
         self.ledger.receive(shard.bytes());
-        let (member, fault) = match B::send(shard.tensor, &self.device) {
-            Ok(copy) => return Ok(self.adopt_view(copy, &[shard.allocation])),
-            Err(SendFault::Sender(fault)) => (shard.member, fault),
-            Err(SendFault::Receiver(fault)) => (self.index, fault),
-        };
-        Err(Cause::Member { member, fault })
+        let member = shard.member;
+        let copy = B::send(shard.tensor, &self.device);
+        let copy = copy.map_err(|fault| Cause::Member { member, fault })?;
+        Ok(self.adopt_view(copy, &[shard.allocation]))
     }
 
     /// Runs an op on this member's own shards. The op's shapes and slices become the local ones:

@@ -126,7 +126,7 @@ impl<B: MemberBackend> Members<B> {
         let result = work();
         if !B::SYNCHRONOUS {
             // A GPU has only queued the work.
-            let sync = || self.own().iter().try_for_each(|own| B::sync(&own.device));
+            let sync = || self.own().iter().try_for_each(Member::wait);
             if let Ok(Err(fault)) = self.guard(sync) {
                 log::error!("a device failed while it was profiled: {fault}");
             }

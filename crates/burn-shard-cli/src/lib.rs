@@ -40,12 +40,18 @@ pub fn main(args: Vec<OsString>) -> ExitCode {
 }
 
 /// The engine warns through `log`, and CubeCL reports some failures nowhere else.
-fn install_logger() {
-    // The last would warn of every allocation that is tried again. One that fails is our error.
-    let defaults = "error,burn_shard=warn,cubecl=warn,cubecl_server::command=error";
+#[doc(hidden)]
+pub fn install_logger() {
+    let defaults = [
+        "error,burn_shard=warn,cubecl=warn",
+        // It would warn of every allocation that is tried again. One that fails is our error.
+        "cubecl_server::command=error",
+        // It would warn whenever two GPUs cache the same kernel.
+        "cubecl_server::compiler=error",
+    ];
     // One failure comes again for all that depends on it.
     let said = Mutex::new(HashSet::new());
-    env_logger::Builder::from_env(env_logger::Env::default().default_filter_or(defaults))
+    env_logger::Builder::from_env(env_logger::Env::default().default_filter_or(defaults.join(",")))
         .format(move |_, record| {
             let text = record.args().to_string();
             match record.level() {

@@ -7,7 +7,7 @@ use burn_backend::{
 use burn_fusion::{Fusion, FusionBackend};
 use burn_ir::{BackendIr, HandleKind};
 
-use crate::{Collectives, Fault, Kernel, Mask, Peers, SendFault, Strided, reference};
+use crate::{Collectives, Fault, Kernel, Mask, Peers, Strided, reference};
 
 /// The fused operations of a backend.
 pub trait Kernels: Backend {
@@ -37,11 +37,15 @@ pub trait MemberBackend: Kernels + BackendIr {
     /// A whole allocation on a device. While a clone of it exists, no op writes to it.
     type Memory: Clone + Send + Sync;
 
-    /// Checks the fast paths of a new mesh's devices, and warns of those that it will do without.
+    /// Readies the current stream of each device for a new mesh.
     fn prepare(_devices: &[Self::Device]) {}
 
     /// Begins a copy to a device. The result may view the original, and may only be read.
-    fn send(tensor: HandleKind<Self>, to: &Self::Device) -> Result<HandleKind<Self>, SendFault>;
+    ///
+    /// # Errors
+    ///
+    /// If the original has no value.
+    fn send(tensor: HandleKind<Self>, to: &Self::Device) -> Result<HandleKind<Self>, Fault>;
 
     /// The collectives of these devices and those of the peers, if they have any. It checks them first.
     fn collectives(
@@ -53,6 +57,11 @@ pub trait MemberBackend: Kernels + BackendIr {
 
     /// Whether the work that writes the tensor could be issued. Work that is queued fails late.
     fn check(_tensor: &HandleKind<Self>) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Waits for the device's work on the current stream.
+    fn wait(_device: &Self::Device) -> Result<(), Fault> {
         Ok(())
     }
 
@@ -92,7 +101,7 @@ pub trait MemberBackend: Kernels + BackendIr {
     fn to_host(memory: Self::Memory, device: &Self::Device) -> Result<Arc<Bytes>, Fault>;
 
     /// An allocation with these bytes.
-    fn from_host(bytes: Arc<Bytes>, device: &Self::Device) -> Self::Memory;
+    fn from_host(bytes: Arc<Bytes>, device: &Self::Device) -> Result<Self::Memory, Fault>;
 
     /// The elements without a copy, if they lie in row-major order in host memory. While the result
     /// exists, no op writes to them.

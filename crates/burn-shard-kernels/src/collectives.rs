@@ -35,11 +35,19 @@ pub struct Outgoing<B: MemberBackend> {
 }
 
 /// A collective that has its buffers. Calling it begins the transfers, and gives a result for each member
-/// of this host, which may only be read. Either every host must call its own, or none.
-///
-/// Begin all that are prepared before using any result. Work that waits for one result takes every buffer
-/// that exists by then for written.
-pub type Prepared<T> = Box<dyn FnOnce() -> Vec<T>>;
+/// of this host. Either every host must call its own, or none.
+pub type Prepared<T> = Box<dyn FnOnce() -> Vec<Incoming<T>>>;
+
+/// A member's result of a collective that is under way.
+pub struct Incoming<T> {
+    /// It may only be read, and only after `wait`.
+    pub result: T,
+    /// Has the member's later work wait for the result.
+    pub wait: Wait,
+}
+
+/// See [`Incoming::wait`]. The calling thread does not wait.
+pub type Wait = Box<dyn FnOnce() + Send>;
 
 /// Each method gives `None` if a tensor or a buffer has failed.
 pub trait Collectives<B: MemberBackend>: Send {

@@ -10,6 +10,13 @@ pub enum Fault {
         /// The bytes that this process has of the device, with its allocator's reserve.
         held: u64,
     },
+    /// The device's allocator takes no tensor of this size, however much memory is free.
+    TooLarge {
+        /// The bytes of the allocation that failed.
+        wanted: u64,
+        /// The most that one allocation may have.
+        limit: u64,
+    },
     /// Anything else, in the backend's words.
     Other(String),
 }
@@ -24,16 +31,13 @@ impl fmt::Display for Fault {
                  LoRA (--lora-rank), offloading (--offload) or more devices, and see that nothing \
                  else uses this one"
             ),
+            Self::TooLarge { wanted, limit } => write!(
+                f,
+                "cannot hold a tensor of {wanted} bytes: its allocator takes at most {limit} at once, \
+                 however much memory is free. Try fewer rows in a pass (--micro-batch), bf16 \
+                 (--precision bf16) or more devices"
+            ),
             Self::Other(reason) => write!(f, "failed: {reason}"),
         }
     }
-}
-
-/// Why a copy between devices was not begun, and at which end.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum SendFault {
-    /// There is nothing to send.
-    Sender(Fault),
-    /// There is nowhere to put it.
-    Receiver(Fault),
 }

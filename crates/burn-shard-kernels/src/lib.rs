@@ -25,11 +25,13 @@ mod strided;
 
 pub use adamw::AdamWStep;
 pub use backend::{Buffer, Kernels, MemberBackend};
-pub use collectives::{Collectives, Outgoing, Peers, Prepared};
+pub use collectives::{Collectives, Incoming, Outgoing, Peers, Prepared, Wait};
 pub use cpu::{adamw_on_host, side_by_side};
 #[cfg(feature = "cuda")]
 pub use cube::observe_products;
-pub use fault::{Fault, SendFault};
+#[cfg(feature = "cube")]
+pub use cube::open_gpu;
+pub use fault::Fault;
 pub use kernel::{Causal, Gradient, Kernel, KernelKind, Nf4Product};
 pub use noise::Noise;
 pub use random::{Mask, split_mix};

@@ -72,6 +72,20 @@ on_devices!(
     Sweep::Sample
 );
 
+/// The simulator compiles each kernel with g++, and would take too long over every case.
+#[test]
+#[cfg(feature = "cuda")]
+fn a_sample_on_cuda() {
+    const SAMPLE: [&str; 5] = ["rms_norm", "masks", "along a dimension", "cat", "linear"];
+    let gpus = Device::enumerate(burn::tensor::DeviceType::Cuda).into_vec();
+    for name in SAMPLE {
+        let mut cases = FAMILIES.into_iter().flatten();
+        let case = cases.find(|case| case.name == name).unwrap();
+        let cases = std::slice::from_ref(case);
+        sweep(cases, &gpus, Some(Device::flex()), Sweep::Sample);
+    }
+}
+
 /// Ops of the IR that no `Tensor` method sends, because Burn decomposes them before a backend sees
 /// them, and those that other tests cover.
 const NOT_SENT_HERE: &[&str] = &[

@@ -6,16 +6,19 @@
 //!
 //! Every host must make the same calls, so they follow from layouts, and never from shards.
 
+use std::sync::{Arc, Mutex};
+
 use burn_backend::{DType, Shape};
 use burn_ir::HandleKind;
-use burn_shard_kernels::{Collectives, MemberBackend, Outgoing, Prepared};
+use burn_shard_kernels::{Collectives, MemberBackend, Outgoing, Prepared, Wait};
 
 use super::{
     Request, Transfer,
     route::{Part, Route},
 };
 use crate::{
-    member::{Shard, metadata},
+    lock,
+    member::{Member, Shard, metadata},
     members::Members,
     program::{Collective, Layout},
     region::{Block, Region},
@@ -26,37 +29,61 @@ use crate::{
 pub(crate) const SMALL_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Way {
+enum Way {
     AllGather,
     ReduceScatter,
     Exchange,
 }
 
 pub(super) struct Call<'a, B: MemberBackend> {
-    pub way: Way,
+    way: Way,
     requests: Vec<&'a Request<B>>,
     /// Theirs in the bucket.
     indices: Vec<usize>,
 }
 
-/// Begins a call that has its buffers. No kernel that reads what it brings runs yet.
-pub(super) type Begin<'a, B> = Box<dyn FnOnce() -> Begun<'a, B> + 'a>;
+/// Begins a call that has its buffers, and gives a transfer for each of its requests.
+pub(super) type Begin<'a, B> = Box<dyn FnOnce() -> Vec<Transfer<B>> + 'a>;
 
-/// Gives a transfer for each of the call's requests.
-type Begun<'a, B> = Box<dyn FnOnce() -> Vec<Transfer<B>> + 'a>;
+/// For each member of this host, what has it wait for a call. All the call's transfers share them, and the
+/// first to arrive does the waiting.
+#[derive(Clone)]
+struct Waits(Arc<Mutex<Vec<(usize, Wait)>>>);
 
-fn then<'a, B: MemberBackend, T: 'a>(
-    prepared: Prepared<T>,
-    transfers: impl FnOnce(Vec<T>) -> Vec<Transfer<B>> + 'a,
-) -> Begin<'a, B> {
-    Box::new(|| {
-        let results = prepared();
-        Box::new(|| transfers(results))
-    })
+impl Waits {
+    /// A transfer that asks for a member's route only once the member has waited.
+    fn transfer<B: MemberBackend>(
+        &self,
+        route: impl Fn(&Member<B>) -> Option<Route<Shard<B>>> + Send + Sync + 'static,
+    ) -> Transfer<B> {
+        let waits = self.clone();
+        Transfer::routed(move |member| {
+            for (_, wait) in lock(&waits.0).extract_if(.., |(own, _)| *own == member.index) {
+                wait();
+            }
+            route(member)
+        })
+    }
+
+    fn assembling<B: MemberBackend>(&self, routes: Vec<Option<Route<Shard<B>>>>) -> Transfer<B> {
+        self.transfer(move |member| routes[member.index].clone())
+    }
 }
 
-/// By request, and then by member.
-type Routes<B> = Vec<Vec<Option<Route<Shard<B>>>>>;
+/// `transfers` takes the results of this host's members. It must not launch a kernel that reads them.
+fn then<'a, B: MemberBackend, T: 'a>(
+    prepared: Prepared<T>,
+    members: &'a Members<B>,
+    transfers: impl FnOnce(Vec<T>, Waits) -> Vec<Transfer<B>> + 'a,
+) -> Begin<'a, B> {
+    Box::new(|| {
+        let incoming = members.own_indices().zip(prepared());
+        let (results, waits) = incoming
+            .map(|(member, incoming)| (incoming.result, (member, incoming.wait)))
+            .unzip();
+        transfers(results, Waits(Arc::new(Mutex::new(waits))))
+    })
+}
 
 impl<'a, B: MemberBackend> Call<'a, B> {
     pub fn all(bucket: &'a [Request<B>]) -> Vec<Self> {
@@ -92,8 +119,8 @@ impl<'a, B: MemberBackend> Call<'a, B> {
     }
 
     /// Puts its transfers among those of the bucket.
-    pub fn fill(&self, bucket: &mut [Option<Transfer<B>>], begun: Begun<'a, B>) {
-        for (index, transfer) in self.indices.iter().zip(begun()) {
+    pub fn fill(&self, bucket: &mut [Option<Transfer<B>>], transfers: Vec<Transfer<B>>) {
+        for (index, transfer) in self.indices.iter().zip(transfers) {
             bucket[*index] = Some(transfer);
         }
     }
@@ -110,11 +137,12 @@ impl<'a, B: MemberBackend> Call<'a, B> {
         let parts = self.requests.iter().flat_map(shards);
         let tensors = parts.map(|(request, part)| outgoing(request, &part, members));
         let prepared = collectives.all_gather(tensors.collect::<Option<_>>()?)?;
-        Some(then(prepared, move |results| {
-            let mut routes = self.no_routes(members);
+        Some(then(prepared, members, move |results, waits| {
+            // Each request on each member's copies. A route may cut those with a kernel, so it comes later.
+            let mut gathered: Vec<Vec<_>> = self.requests.iter().map(|_| Vec::new()).collect();
             for (member, tensors) in members.own().iter().zip(results) {
                 let mut copies = member.adopt_received(tensors).into_iter();
-                for (routes, request) in routes.iter_mut().zip(&self.requests) {
+                for (gathered, request) in gathered.iter_mut().zip(&self.requests) {
                     let copy = |sender| {
                         request.input.layout.region(sender)?;
                         let copy = copies.next()?;
@@ -123,11 +151,14 @@ impl<'a, B: MemberBackend> Call<'a, B> {
                         }
                         Some(copy)
                     };
-                    let request = request.with_shards((0..members.count()).map(copy).collect());
-                    routes[member.index] = request.route(member.index, &[]);
+                    gathered.push(request.with_shards((0..members.count()).map(copy).collect()));
                 }
             }
-            routes.into_iter().map(Transfer::assembling).collect()
+            let first = members.own_indices().start;
+            let transfer = |own: Vec<Request<B>>| {
+                waits.transfer(move |member| own[member.index - first].route(member.index, &[]))
+            };
+            gathered.into_iter().map(transfer).collect()
         }))
     }
 
@@ -147,14 +178,14 @@ impl<'a, B: MemberBackend> Call<'a, B> {
         };
         let slices = members.own_indices().map(slices_of);
         let prepared = collectives.reduce_scatter(slices.collect::<Option<_>>()?)?;
-        Some(then(prepared, move |results| {
+        Some(then(prepared, members, move |results, waits| {
             let mut routes = vec![None; members.count()];
             for (member, sum) in members.own().iter().zip(results) {
                 let sum = member.adopt(HandleKind::Float(sum));
                 member.ledger.receive(sum.bytes() * (members.count() - 1));
                 routes[member.index] = Some(Route::Take(sum));
             }
-            vec![Transfer::assembling(routes)]
+            vec![waits.assembling(routes)]
         }))
     }
 
@@ -172,8 +203,8 @@ impl<'a, B: MemberBackend> Call<'a, B> {
             }
         }
         let prepared = collectives.exchange(tensors)?;
-        Some(then(prepared, move |results| {
-            let mut routes = self.no_routes(members);
+        Some(then(prepared, members, move |results, waits| {
+            let mut routes = vec![vec![None; members.count()]; self.requests.len()];
             for (member, tensors) in members.own().iter().zip(results) {
                 let copies = member.adopt_received(tensors);
                 member.ledger.receive(copies.iter().map(Shard::bytes).sum());
@@ -186,12 +217,9 @@ impl<'a, B: MemberBackend> Call<'a, B> {
                     routes[member.index] = request.route(member.index, &received);
                 }
             }
-            routes.into_iter().map(Transfer::assembling).collect()
+            let transfer = |routes| waits.assembling(routes);
+            routes.into_iter().map(transfer).collect()
         }))
-    }
-
-    fn no_routes(&self, members: &Members<B>) -> Routes<B> {
-        vec![vec![None; members.count()]; self.requests.len()]
     }
 }
 

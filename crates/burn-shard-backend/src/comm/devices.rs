@@ -5,10 +5,7 @@ use std::{cell::Cell, sync::Arc};
 use burn_shard_kernels::{Collectives, MemberBackend, Peers};
 
 use super::{
-    Arrival, Communicator, Request, Transfer,
-    calls::{Call, Way},
-    hosts::BetweenHosts,
-    route::Received,
+    Arrival, Communicator, Request, Transfer, calls::Call, hosts::BetweenHosts, route::Received,
 };
 use crate::{
     error::{Cause, Error},
@@ -17,8 +14,8 @@ use crate::{
     members::Members,
 };
 
-/// The devices of one process, with their collectives if they have any. All else is copied between pairs
-/// of members.
+/// The devices of one process, with their collectives if they have any. Without those, parts are copied
+/// between pairs of members.
 pub(super) struct BetweenDevices<B: MemberBackend>(pub Option<Box<dyn Collectives<B>>>);
 
 impl<B: MemberBackend> Communicator<B> for BetweenDevices<B> {
@@ -33,7 +30,7 @@ impl<B: MemberBackend> Communicator<B> for BetweenDevices<B> {
     ) -> Vec<Result<Arrival<B>, Cause>> {
         let mut transfers = vec![None; requests.len()];
         for call in Call::all(&requests) {
-            if let Some(collectives) = self.0.as_deref().filter(|_| call.way != Way::Exchange)
+            if let Some(collectives) = self.0.as_deref()
                 && let Some(begin) = call.prepare(collectives, members)
             {
                 call.fill(&mut transfers, begin());
@@ -86,10 +83,8 @@ impl<B: MemberBackend> OnHosts<B> {
             return None;
         }
         let mut transfers = vec![None; requests.len()];
-        // All begin before any result is used.
-        let begun: Vec<_> = prepared?.into_iter().map(|begin| begin()).collect();
-        for (call, begun) in calls.iter().zip(begun) {
-            call.fill(&mut transfers, begun);
+        for (call, begin) in calls.iter().zip(prepared?) {
+            call.fill(&mut transfers, begin());
         }
         transfers.into_iter().collect()
     }

@@ -68,9 +68,11 @@ pub(crate) fn communicator<B: MemberBackend>(members: &Members<B>) -> Box<dyn Co
     let devices: Vec<_> = members.own().iter().map(|m| m.device.clone()).collect();
     let hosts = members.hosts().filter(|hosts| hosts.count() > 1);
     let peers = hosts.map(|hosts| &**hosts as &dyn Peers);
-    let collectives = members
-        .stream()
-        .executes(|| B::collectives(&devices, peers));
+    let connect = || B::collectives(&devices, peers);
+    let collectives = match members.count() {
+        1 => None,
+        _ => members.stream().executes(connect),
+    };
     match (hosts.cloned(), collectives) {
         (Some(hosts), Some(collectives)) => Box::new(devices::OnHosts::new(collectives, hosts)),
         (Some(hosts), None) => Box::new(hosts::BetweenHosts::new(hosts)),

@@ -203,7 +203,7 @@ impl<B: MemberBackend> Engine<B> {
             store.check().map_err(Error::Device)?;
         }
         let members = &self.runtime.members;
-        let sync = || Ok(members.own().iter().try_for_each(|m| B::sync(&m.device))?);
+        let sync = || members.own().iter().try_for_each(|member| member.wait());
         members.guard(sync).flatten().map_err(Error::Device)
     }
 

@@ -102,8 +102,8 @@ impl<B: MemberBackend> Movers<B> {
         self.loading += block.bytes;
         block.member.ledger.count_read(block.bytes);
 
-        let (device, len) = (block.member.device.clone(), block.bytes as usize);
-        let load = move || Ok(Arrival::OnDevice(B::from_host(spill.read(len)?, &device)));
+        let (member, len) = (block.member.clone(), block.bytes as usize);
+        let load = move || member.load(spill.read(len)?).map(Arrival::OnDevice);
         crew.loaders.spawn_fifo(self.job(crew, block, None, load));
     }
 

@@ -23,7 +23,7 @@ pub use matmul::side_by_side;
 pub use weights::adamw_on_host;
 
 use crate::{
-    Buffer, Fault, Kernel, Kernels, MemberBackend, SendFault, Strided,
+    Buffer, Fault, Kernel, Kernels, MemberBackend, Strided,
     kernel::{fixed, with_starts},
     lent::lent,
     reference,
@@ -115,7 +115,7 @@ impl MemberBackend for Flex {
 
     type Memory = Arc<Bytes>;
 
-    fn send(tensor: HandleKind<Self>, _: &FlexDevice) -> Result<HandleKind<Self>, SendFault> {
+    fn send(tensor: HandleKind<Self>, _: &FlexDevice) -> Result<HandleKind<Self>, Fault> {
         Ok(tensor)
     }
 
@@ -151,8 +151,8 @@ impl MemberBackend for Flex {
         Ok(memory)
     }
 
-    fn from_host(bytes: Arc<Bytes>, _: &FlexDevice) -> Arc<Bytes> {
-        bytes
+    fn from_host(bytes: Arc<Bytes>, _: &FlexDevice) -> Result<Arc<Bytes>, Fault> {
+        Ok(bytes)
     }
 
     fn lend(tensor: &HandleKind<Self>) -> Option<TensorData> {

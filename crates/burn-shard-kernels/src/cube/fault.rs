@@ -1,10 +1,15 @@
 //! Why a tensor has no value. CubeCL queues its work, so it marks the buffers that a failure leaves
 //! unwritten, and all that is computed from them.
 
-use burn_cubecl::tensor::CubeTensor;
+use std::fmt::Display;
+
+use burn_backend::{TensorData, ops::FloatTensorOps};
+use burn_cubecl::{CubeBackend, tensor::CubeTensor};
 use cubecl::{
     MemoryScope,
+    bytes::Reader,
     client::Client,
+    future::block_on,
     server::{Handle, IoError, ServerError},
 };
 
@@ -16,30 +21,58 @@ pub(super) fn check(tensor: &CubeTensor) -> Result<(), Fault> {
 }
 
 pub(super) fn check_handle(client: &Client, handle: &Handle) -> Result<(), Fault> {
-    client
-        .check([handle])
-        .map_err(|error| match bytes_wanted(&error) {
-            Some(wanted) => Fault::OutOfMemory {
-                wanted,
-                held: client
-                    .memory_report(MemoryScope::Device)
-                    .usage()
-                    .bytes_reserved,
-            },
-            None => Fault::Other(error.to_string()),
-        })
+    client.check([handle]).map_err(|error| of(client, &error))
 }
 
-fn bytes_wanted(error: &ServerError) -> Option<u64> {
-    match error {
-        ServerError::Io(
-            IoError::OutOfMemory { size, .. }
-            | IoError::BufferTooBig { size, .. }
+/// A float tensor's values. Burn may put the copy off until they are used, and panics if it fails then.
+pub(super) fn read(tensor: CubeTensor) -> Result<TensorData, String> {
+    let data = block_on(CubeBackend::float_into_data(tensor));
+    let data = data.map_err(|error| without_source(&error))?;
+    match data.bytes().read(Reader::new()) {
+        Ok(_) => Ok(data),
+        Err(error) => Err(without_source(&error)),
+    }
+}
+
+pub(super) fn of(client: &Client, error: &ServerError) -> Fault {
+    match allocation_error(error) {
+        Some(&IoError::BufferTooBig { size, .. }) => Fault::TooLarge {
+            wanted: size,
+            limit: client.properties().memory.max_page_size,
+        },
+        Some(
+            &(IoError::OutOfMemory { size, .. }
             | IoError::PageSizesExhausted { size, .. }
-            | IoError::StorageMappingFailed { size, .. },
-        ) => Some(*size),
-        ServerError::Unwritten { root, .. } => bytes_wanted(root),
-        ServerError::Several { errors, .. } => errors.iter().find_map(bytes_wanted),
+            | IoError::StorageMappingFailed { size, .. }),
+        ) => Fault::OutOfMemory {
+            wanted: size,
+            held: (client.memory_report(MemoryScope::Device).usage()).bytes_reserved,
+        },
+        _ if error.is_device_poisoned() => Fault::Other(format!(
+            "{} crashed, and is lost until the process ends. BURN_SHARD_DISABLE=all shows whether a \
+             fast path is the cause: {error}",
+            name(client)
+        )),
+        _ => Fault::Other(without_source(error)),
+    }
+}
+
+/// An error's text. A compiler's complaint ends with the kernel's whole source, which this leaves out.
+fn without_source(error: &impl Display) -> String {
+    let text = error.to_string();
+    let complaint = text.split("[Source]").next().unwrap_or_default();
+    complaint.trim().to_owned()
+}
+
+fn name(client: &Client) -> String {
+    format!("{}:{}", client.name(), client.service_id().device.index_id)
+}
+
+fn allocation_error(error: &ServerError) -> Option<&IoError> {
+    match error {
+        ServerError::Io(error) => Some(error),
+        ServerError::Unwritten { root, .. } => allocation_error(root),
+        ServerError::Several { errors, .. } => errors.iter().find_map(allocation_error),
         _ => None,
     }
 }

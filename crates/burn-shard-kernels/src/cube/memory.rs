@@ -6,6 +6,8 @@ use burn_backend::{Bytes, TensorMetadata};
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 use cubecl::{server::Handle, zspace::metadata::Metadata};
 
+#[cfg(feature = "cuda")]
+use super::cuda::offload;
 use super::fault;
 use crate::{Fault, Strided, lent::lent};
 
@@ -46,14 +48,22 @@ pub(super) fn put_together(
 pub(super) fn to_host(handle: Handle, device: &CubeDevice) -> Result<Arc<Bytes>, Fault> {
     let client = device.client();
     fault::check_handle(&client, &handle)?;
+    #[cfg(feature = "cuda")]
+    if offload::serves(device, handle.size() as usize) {
+        return offload::to_host(&handle, &client).map(Arc::new);
+    }
     let bytes = client.read_one(handle);
-    let mut bytes = bytes.map_err(|error| Fault::Other(error.to_string()))?;
+    let mut bytes = bytes.map_err(|error| fault::of(&client, &error))?;
     // A read pins only small buffers.
     client.staging([&mut bytes].into_iter(), false);
     Ok(Arc::new(bytes))
 }
 
-pub(super) fn from_host(bytes: Arc<Bytes>, device: &CubeDevice) -> Handle {
+pub(super) fn from_host(bytes: Arc<Bytes>, device: &CubeDevice) -> Result<Handle, Fault> {
+    #[cfg(feature = "cuda")]
+    if offload::serves(device, bytes.len()) {
+        return offload::from_host(bytes, &device.client());
+    }
     // The device reads pinned bytes where they are.
-    device.client().create(lent(bytes))
+    Ok(device.client().create(lent(bytes)))
 }

@@ -12,6 +12,7 @@ mod layers;
 mod matmul;
 mod memory;
 mod nf4;
+mod probe;
 mod random;
 mod rows;
 mod softmax;
@@ -25,10 +26,10 @@ use std::sync::Arc;
 use burn_backend::{Backend, Bytes, DType, Shape, TensorMetadata};
 use burn_cubecl::{CubeBackend, CubeDevice, kernel::into_contiguous, tensor::CubeTensor};
 use burn_ir::HandleKind;
-use cubecl::server::Handle;
+use cubecl::{future::block_on, server::Handle};
 
 use crate::{
-    Buffer, Fault, Kernel, Kernels, Mask, MemberBackend, SendFault, Strided, blocked,
+    Buffer, Fault, Kernel, Kernels, Mask, MemberBackend, Strided, blocked,
     kernel::{fixed, with_starts},
     reference,
 };
@@ -37,6 +38,7 @@ pub use cuda::cublas::observe_products;
 #[cfg(feature = "cuda")]
 use cuda::{cublas, flash};
 use launch::dense_copy;
+pub use probe::open_gpu;
 use softmax::Fused;
 
 impl Kernels for CubeBackend {
@@ -112,10 +114,10 @@ impl MemberBackend for CubeBackend {
 
     #[cfg(feature = "cuda")]
     fn prepare(devices: &[CubeDevice]) {
-        cuda::prepare(devices);
+        devices.iter().for_each(cuda::pool::serve_current_stream);
     }
 
-    fn send(tensor: HandleKind<Self>, to: &CubeDevice) -> Result<HandleKind<Self>, SendFault> {
+    fn send(tensor: HandleKind<Self>, to: &CubeDevice) -> Result<HandleKind<Self>, Fault> {
         let (tensor, kind) = unwrap(tensor);
         transfer::send(tensor, to).map(kind)
     }
@@ -130,6 +132,11 @@ impl MemberBackend for CubeBackend {
 
     fn check(tensor: &HandleKind<Self>) -> Result<(), Fault> {
         fault::check(inner(tensor))
+    }
+
+    fn wait(device: &CubeDevice) -> Result<(), Fault> {
+        let client = device.client();
+        block_on(client.sync()).map_err(|error| fault::of(&client, &error))
     }
 
     fn prefers_flat(inputs: &[HandleKind<Self>]) -> bool {
@@ -163,7 +170,7 @@ impl MemberBackend for CubeBackend {
         memory::to_host(memory, device)
     }
 
-    fn from_host(bytes: Arc<Bytes>, device: &CubeDevice) -> Handle {
+    fn from_host(bytes: Arc<Bytes>, device: &CubeDevice) -> Result<Handle, Fault> {
         memory::from_host(bytes, device)
     }
 

@@ -28,8 +28,8 @@ impl Inner {
                 _ => None,
             };
             if let Some(devices) = members.iter().map(cube).collect::<Option<Vec<_>>>() {
-                for (index, (member, device)) in members.iter().zip(&devices).enumerate() {
-                    super::probe::probe(member, device)
+                for (index, device) in devices.iter().enumerate() {
+                    burn_shard_kernels::open_gpu(device)
                         .map_err(|problem| format!("member {index} {problem}"))?;
                 }
                 return Ok(Self::Cube(devices));

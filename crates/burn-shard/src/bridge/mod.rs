@@ -9,8 +9,6 @@ mod handlers;
 mod inner;
 mod mailbox;
 mod pool;
-#[cfg(feature = "cube")]
-mod probe;
 #[cfg(feature = "mpi")]
 mod ranks;
 mod relay;

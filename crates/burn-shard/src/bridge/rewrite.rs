@@ -31,7 +31,10 @@ use burn::{
 use burn_shard_kernels::KernelKind;
 use burn_std::id::StreamId;
 use rmpv::{Value, decode::read_value, encode::write_value};
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{
+    Serialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
 use tokio_tungstenite::tungstenite::Message;
 
 use super::mailbox::{Mailbox, Parcel, REQUEST, Request};
@@ -94,7 +97,9 @@ fn rewrite_tasks(mut bytes: &[u8], mailbox: &Mailbox) -> Option<Vec<Value>> {
 /// Reads the next task if it is an op that the backend can take as it is.
 fn take_op(bytes: &mut &[u8]) -> Option<(StreamId, OperationIr)> {
     let mut rest = bytes.strip_prefix(b"\x81\xa4Task\x81\xb1RegisterOperation")?;
-    let (stream, op) = rmp_serde::from_read(&mut rest).ok()?;
+    // Reading it from `rest` in one pass would compile a second decoder of every op.
+    let (stream, op) = rmp_serde::from_slice(rest).ok()?;
+    rmp_serde::from_read::<_, IgnoredAny>(&mut rest).ok()?;
     match &op {
         OperationIr::Init(_) | OperationIr::Distributed(_) => return None,
         OperationIr::Custom(custom) if custom.id.parse::<KernelKind>().is_err() => return None,

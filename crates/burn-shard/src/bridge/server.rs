@@ -141,7 +141,7 @@ pub(super) fn serve<B: MemberBackend>(
     let serving = runtime.spawn(server.serve_async(WebSocketTransport::from_listener(listener)));
 
     let host = RemoteHost::websocket(&format!("ws://{address}")).with_credential(token.as_str());
-    let connected = in_large_batches(|| Device::remote_options(&host).init());
+    let connected = in_large_batches(|| with_late_timers(|| Device::remote_options(&host).init()));
     // The one connection that there will be has a task of its own.
     relaying.abort();
     let device = connected.map_err(|error| {
@@ -164,6 +164,27 @@ pub(super) fn serve<B: MemberBackend>(
     };
     link.ask(Request::StartPool, &[], &[])?;
     Ok(link)
+}
+
+/// An idle thread of Burn's client wakes every 150 µs, only to see whether it should end. The threads that
+/// `connect` starts inherit a timer that may be late, and work still wakes them at once.
+#[cfg(target_os = "linux")]
+fn with_late_timers<R>(connect: impl FnOnce() -> R) -> R {
+    use std::num::NonZeroU64;
+
+    use rustix::thread::{current_timer_slack, set_current_timer_slack};
+
+    const SLACK_NANOSECONDS: u64 = 10_000_000;
+    let own = current_timer_slack().ok().and_then(NonZeroU64::new);
+    let _ = set_current_timer_slack(NonZeroU64::new(SLACK_NANOSECONDS));
+    let connected = connect();
+    let _ = set_current_timer_slack(own);
+    connected
+}
+
+#[cfg(not(target_os = "linux"))]
+fn with_late_timers<R>(connect: impl FnOnce() -> R) -> R {
+    connect()
 }
 
 /// Lets no further connection in. Burn's server would end its sessions if its listener were dropped,

@@ -4,7 +4,7 @@ use std::{
     collections::HashMap,
     fmt,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{LazyLock, Mutex, PoisonError},
+    sync::{LazyLock, Mutex, MutexGuard, PoisonError},
 };
 
 use burn_backend::{DType, TensorData, ops::FloatTensorOps};
@@ -12,6 +12,7 @@ use burn_cubecl::{CubeBackend, CubeDevice, tensor::CubeTensor};
 use burn_flex::{FlexDevice, FlexTensor};
 use cubecl::future::block_on;
 
+use super::switch::{self, Switch};
 use crate::{cube::fault, noise::mix};
 
 pub(super) type Host = burn_flex::Flex;
@@ -21,17 +22,26 @@ pub(super) type Host = burn_flex::Flex;
 pub(super) enum FastPath {
     Cublas(DType),
     Flash { dtype: DType, width: usize },
-    Copy { to: usize },
     Collectives(Vec<usize>),
+    Pool,
 }
 
 impl FastPath {
+    fn switch(&self) -> Switch {
+        match self {
+            Self::Cublas(_) => Switch::Cublas,
+            Self::Flash { .. } => Switch::Flash,
+            Self::Collectives(_) => Switch::Nccl,
+            Self::Pool => Switch::Pool,
+        }
+    }
+
     fn instead(&self) -> &'static str {
         match self {
-            Self::Cublas(_) => "these products take CubeCL's kernels",
-            Self::Flash { .. } => "this attention runs in blocks",
-            Self::Copy { .. } => "these copies go through the host",
-            Self::Collectives(_) => "these devices copy in pairs",
+            Self::Cublas(_) => "these products take CubeCL's kernels, which is slower",
+            Self::Flash { .. } => "this attention runs in blocks, which is slower",
+            Self::Collectives(_) => "these devices copy through the host, which is much slower",
+            Self::Pool => "tensors lie in CubeCL's pages, which take more memory",
         }
     }
 }
@@ -47,37 +57,65 @@ impl fmt::Display for FastPath {
                     dtype.name()
                 )
             }
-            Self::Copy { to } => write!(f, "NCCL's copy to cuda:{to}"),
             Self::Collectives(devices) => write!(f, "NCCL's group of {devices:?}"),
+            Self::Pool => f.write_str("CUDA's memory pool"),
         }
     }
 }
 
+#[derive(Default)]
+struct Verdicts {
+    passes: HashMap<(CubeDevice, FastPath), bool>,
+    /// What to tell the user of each device that a check has crashed.
+    crashes: HashMap<CubeDevice, String>,
+}
+
+fn verdicts() -> MutexGuard<'static, Verdicts> {
+    static VERDICTS: LazyLock<Mutex<Verdicts>> = LazyLock::new(Mutex::default);
+    VERDICTS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// Runs `check` the first time that it is asked about a path on a device, and warns if that fails.
+/// A path that is switched off never passes.
 pub(super) fn passes(
     device: &CubeDevice,
     path: FastPath,
     check: impl FnOnce() -> Result<(), String>,
 ) -> bool {
-    static VERDICTS: LazyLock<Mutex<HashMap<(CubeDevice, FastPath), bool>>> =
-        LazyLock::new(Mutex::default);
-
-    let mut verdicts = VERDICTS.lock().unwrap_or_else(PoisonError::into_inner);
-    *verdicts
-        .entry((device.clone(), path.clone()))
-        .or_insert_with(|| {
-            let outcome = catch_unwind(AssertUnwindSafe(check));
-            let Err(reason) = outcome.unwrap_or_else(|_| Err("it panicked".to_owned())) else {
-                return true;
-            };
-            let reason: Vec<_> = reason.lines().map(str::trim).take(8).collect();
-            log::warn!(
-                "{path} failed its check on {device:?}, so {}, which is slower: {}",
-                path.instead(),
-                reason.join(" ")
+    let Verdicts { passes, crashes } = &mut *verdicts();
+    if !path.switch().is_on() || crashes.contains_key(device) {
+        return false;
+    }
+    let verdict = passes.entry((device.clone(), path.clone()));
+    *verdict.or_insert_with(|| {
+        let outcome = catch_unwind(AssertUnwindSafe(check));
+        let Err(reason) = outcome.unwrap_or_else(|_| Err("it panicked".to_owned())) else {
+            return true;
+        };
+        if block_on(device.client().sync()).is_err_and(|error| error.is_device_poisoned()) {
+            let crash = format!(
+                "{path} crashed {device:?} in its check, and a crashed GPU is lost until the \
+                 process ends. Run again with {}={}",
+                switch::VARIABLE,
+                path.switch()
             );
-            false
-        })
+            log::error!("{crash}");
+            crashes.insert(device.clone(), crash);
+            return false;
+        }
+        let reason: Vec<_> = reason.lines().map(str::trim).take(8).collect();
+        log::warn!(
+            "{path} failed its check on {device:?}, so {}: {}",
+            path.instead(),
+            reason.join(" ")
+        );
+        false
+    })
+}
+
+/// Names the path whose check has crashed the device, if one has.
+pub(super) fn crash(device: &CubeDevice) -> Option<String> {
+    verdicts().crashes.get(device).cloned()
 }
 
 /// The same numbers between -1 and 1 on the device, and in `f64` on the host.
@@ -111,7 +149,7 @@ pub(super) fn compare(got: CubeTensor, want: FlexTensor) -> Result<(), String> {
         _ => 1e-5,
     };
     fault::check(&got).map_err(|fault| format!("the device {fault}"))?;
-    let got = block_on(CubeBackend::float_into_data(got)).map_err(|error| error.to_string())?;
+    let got = fault::read(got)?;
     let want: Vec<f64> = want.into_data().iter().collect();
     let limit = tolerance * want.iter().map(|value| value.abs()).fold(0.0, f64::max);
     let is_close = |(got, want): &(f64, f64)| (got - want).abs() <= limit;

@@ -1,27 +1,61 @@
 //! The fast paths that only CUDA has.
 
+mod cache;
 pub(super) mod cublas;
 pub(super) mod flash;
 mod guard;
 pub(super) mod nccl;
+pub(super) mod offload;
+pub(super) mod pool;
+mod side_stream;
 mod stream;
+mod switch;
+mod versions;
+mod watchdog;
+
+use std::sync::{Arc, Once};
 
 use burn_backend::{Backend, DType};
 use burn_cubecl::{CubeBackend, CubeDevice};
+use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 
 /// The width of most models' heads. Another is checked when it first comes, like another dtype.
 const USUAL_WIDTH: usize = 64;
 
-/// Asking whether a path serves a device checks it.
-pub(super) fn prepare(devices: &[CubeDevice]) {
-    for device in devices {
-        cublas::serves(device, DType::F32);
-        if CubeBackend::supports_dtype(device, DType::BF16) {
-            cublas::serves(device, DType::BF16);
-            flash::serves(device, DType::BF16, USUAL_WIDTH);
-        }
-        for other in devices.iter().filter(|other| *other != device) {
-            nccl::copies::serves(device, other);
-        }
+/// [`open_gpu`](super::open_gpu) for CUDA. `run_kernels` takes the advice for its error.
+pub(super) fn open(
+    device: &CubeDevice,
+    run_kernels: impl FnOnce(&CubeDevice, &str) -> Result<(), String>,
+) -> Result<(), String> {
+    let cannot_start = |problem| format!("cannot start: {problem}");
+    switch::validate().map_err(cannot_start)?;
+    configure_cubecl();
+    watchdog::watch(device).map_err(cannot_start)?;
+    run_kernels(device, &format!(" ({})", versions::advice()))?;
+
+    // Asking whether a path serves a device checks it.
+    pool::serves(device);
+    cublas::serves(device, DType::F32);
+    if CubeBackend::supports_dtype(device, DType::BF16) {
+        cublas::serves(device, DType::BF16);
+        flash::serves(device, DType::BF16, USUAL_WIDTH);
     }
+    if let Some(crash) = guard::crash(device) {
+        return Err(cannot_start(crash));
+    }
+    // Each stream keeps the memory that it has used, and a failed allocation reclaims only its own.
+    let cleanup = device.client().memory_cleanup();
+    cleanup.map_err(|error| cannot_start(error.to_string()))
+}
+
+/// A device reads CubeCL's settings once, when it is first used.
+fn configure_cubecl() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        let mut config = CubeClRuntimeConfig::clone(&CubeClRuntimeConfig::get());
+        pool::configure(&mut config);
+        cache::configure(&mut config);
+        // `set` refuses once anything has read the settings, even another kind of device.
+        *CubeClRuntimeConfig::storage().lock() = Some(Arc::new(config));
+    });
 }

@@ -4,10 +4,11 @@
 //! The call is then queued like a launch, and nothing waits for the GPU.
 
 use burn_backend::StreamId;
+use burn_cubecl::CubeDevice;
 use cubecl::{
     client::Client,
     cuda::CudaRuntime,
-    device_handle::DeviceHandle,
+    device_handle::{CallResultExt, DeviceHandle},
     prelude::KernelId,
     server::{Handle, ServerError, ServerStorage},
 };
@@ -18,7 +19,7 @@ use cubecl_server::{
 };
 use cudarc::driver::sys::CUstream;
 
-type Server = <CudaRuntime as Runtime>::Server;
+pub(super) type Server = <CudaRuntime as Runtime>::Server;
 
 /// The addresses of a call's buffers, in the order in which they were given.
 pub(super) struct Addresses {
@@ -67,6 +68,19 @@ pub(super) fn flush(client: &Client) {
     server(client).flush_queue();
 }
 
-fn server(client: &Client) -> DeviceHandle<Server> {
+/// Runs `work` on the device's thread, after all that is queued there, and waits for it.
+pub(super) fn on_thread<R: Send>(client: &Client, work: impl FnOnce() -> R + Send) -> R {
+    server(client).exclusive(work).unwrap_or_resume()
+}
+
+pub(super) fn server(client: &Client) -> DeviceHandle<Server> {
     DeviceHandle::new(client.service_id().device)
+}
+
+/// The number in `cuda:N`, or `None` for another kind of device.
+pub(super) fn index(device: &CubeDevice) -> Option<usize> {
+    match device {
+        CubeDevice::Cuda(device) => Some(device.index),
+        _ => None,
+    }
 }

@@ -29,6 +29,7 @@ use cudarc::{
 use super::{
     guard::{self, FastPath},
     stream::{Addresses, enqueue},
+    switch::Switch,
 };
 use crate::cube::launch::{dense_copy, empty};
 
@@ -57,6 +58,7 @@ pub(in crate::cube) fn serves(device: &CubeDevice, dtype: DType) -> bool {
     });
     matches!(device, CubeDevice::Cuda(_))
         && data_type(dtype).is_some()
+        && Switch::Cublas.is_on()
         && *IS_PRESENT
         && guard::passes(device, FastPath::Cublas(dtype), || check(device, dtype))
 }

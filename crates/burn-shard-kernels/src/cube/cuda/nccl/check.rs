@@ -10,7 +10,7 @@ use burn_ir::HandleKind;
 
 use super::Group;
 use crate::{
-    Collectives, Outgoing, Peers, Prepared,
+    Collectives, Incoming, Outgoing, Peers, Prepared,
     cube::{
         cuda::guard::{self, Host},
         unwrap,
@@ -91,13 +91,9 @@ pub(super) fn check(group: &Group, peers: &dyn Peers) -> Result<(), String> {
     let slices = group.own.clone().map(slices_of).collect();
     let sums = begin(group.reduce_scatter(slices), peers)?;
 
-    // One process has its devices copy in pairs instead.
     let next = |sample: &Sample| (sample.sender + 1) % members;
-    let mut passed_on = Vec::new();
-    if members > group.devices.len() {
-        let outgoing = samples().map(|sample| (sample.outgoing(group), vec![next(&sample)]));
-        passed_on = begin(group.exchange(outgoing.collect()), peers)?;
-    }
+    let outgoing = samples().map(|sample| (sample.outgoing(group), vec![next(&sample)]));
+    let passed_on = begin(group.exchange(outgoing.collect()), peers)?;
 
     for copies in gathered {
         compare(copies, samples())?;
@@ -118,7 +114,12 @@ pub(super) fn check(group: &Group, peers: &dyn Peers) -> Result<(), String> {
 fn begin<T>(prepared: Option<Prepared<T>>, peers: &dyn Peers) -> Result<Vec<T>, String> {
     let all_are_ready = peers.all(prepared.is_some());
     let begin = prepared.filter(|_| all_are_ready);
-    Ok(begin.ok_or("a device has no memory for it")?())
+    let results = begin.ok_or("a device has no memory for it")?();
+    let arrived = |incoming: Incoming<T>| {
+        (incoming.wait)();
+        incoming.result
+    };
+    Ok(results.into_iter().map(arrived).collect())
 }
 
 fn compare(

@@ -1,19 +1,15 @@
 //! NCCL's all-gather and reduce-scatter, and its sends and receives as one group of calls.
 //!
-//! Each device first packs its tensors into a buffer, since the first two take parts of one size. That is
-//! also a buffer that is new to the copying stream, which waits for no other.
-
-use std::ffi::c_int;
+//! Each device first packs its tensors into a buffer, since the first two take parts of one size.
 
 use burn_backend::TensorMetadata;
 use burn_cubecl::{CubeBackend, tensor::CubeTensor};
 use burn_ir::HandleKind;
 
 use super::{
-    Group,
-    group::{Share, Site},
-    library::{BYTES, FLOAT32, Nccl, SUM},
+    Group, library,
     packing::{Place, Row, buffer},
+    share::{Share, Site},
 };
 use crate::{Collectives, Outgoing, Prepared, cube::inner};
 
@@ -26,10 +22,9 @@ impl Collectives<CubeBackend> for Group {
         let share = |input| Share {
             input,
             output_bytes: part * self.members,
-            call: move |nccl: &Nccl, at: Site| {
-                let own = at.communicator.handle();
-                // SAFETY: the input holds one part, and the output one for each member.
-                unsafe { (nccl.all_gather)(at.input, at.output, part, BYTES, own, at.stream) }
+            // SAFETY: the input holds one part, and the output one for each member.
+            call: move |at: Site| unsafe {
+                (at.communicator).all_gather(at.input, at.output, part, at.stream)
             },
         };
         let inputs = self.pack(tensors.iter().zip(&places), |_| part);
@@ -53,11 +48,10 @@ impl Collectives<CubeBackend> for Group {
             Share {
                 input,
                 output_bytes: part,
-                call: move |nccl: &Nccl, at: Site| {
-                    let (len, own) = (part / size_of::<f32>(), at.communicator.handle());
-                    let reduce = nccl.reduce_scatter;
+                call: move |at: Site| {
+                    let len = part / size_of::<f32>();
                     // SAFETY: the output holds one part, and the input one for each member.
-                    unsafe { reduce(at.input, at.output, len, FLOAT32, SUM, own, at.stream) }
+                    unsafe { (at.communicator).reduce_scatter(at.input, at.output, len, at.stream) }
                 },
             }
         };
@@ -88,7 +82,7 @@ impl Collectives<CubeBackend> for Group {
             Share {
                 input,
                 output_bytes: row.bytes(),
-                call: move |nccl: &Nccl, at: Site| send_and_receive(nccl, &at, &sends, &receives),
+                call: move |at: Site| send_and_receive(&at, &sends, &receives),
             }
         };
         let shares = self.own.clone().zip(inputs).map(share).collect();
@@ -129,38 +123,23 @@ impl Group {
     }
 }
 
-/// Takes each peer with a place in the input, or in the output. Outside a group of calls, two devices
-/// that send to each other would wait for ever.
+/// Takes each peer with a place in the input, or in the output.
 fn send_and_receive(
-    nccl: &Nccl,
     at: &Site,
     sends: &[(usize, Place)],
     receives: &[(usize, Place)],
-) -> c_int {
-    let halves = [
-        (nccl.send, at.input, sends),
-        (nccl.receive, at.output, receives),
-    ];
-    // SAFETY: each place lies within its buffer, and the group is always ended.
-    unsafe {
-        let mut statuses = vec![(nccl.group_start)()];
-        for (half, buffer, parts) in halves {
-            for (peer, place) in parts {
-                let (start, own) = (buffer + place.start as u64, at.communicator.handle());
-                statuses.push(half(
-                    start,
-                    place.bytes(),
-                    BYTES,
-                    *peer as c_int,
-                    own,
-                    at.stream,
-                ));
-            }
+) -> Result<(), String> {
+    library::grouped(|| {
+        for (peer, place) in sends {
+            let start = at.input + place.start as u64;
+            // SAFETY: the place lies within the input.
+            unsafe { at.communicator.send(start, place.bytes(), *peer, at.stream) }?;
         }
-        statuses.push((nccl.group_end)());
-        statuses
-            .into_iter()
-            .find(|status| *status != 0)
-            .unwrap_or(0)
-    }
+        for (peer, place) in receives {
+            let start = at.output + place.start as u64;
+            // SAFETY: the place lies within the output.
+            unsafe { (at.communicator).receive(start, place.bytes(), *peer, at.stream) }?;
+        }
+        Ok(())
+    })
 }

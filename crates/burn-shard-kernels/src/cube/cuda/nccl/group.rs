@@ -1,22 +1,29 @@
 //! Devices that NCCL has connected, in one process or in several.
 
-use std::{ffi::c_int, ops::Range, sync::mpsc};
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::{Arc, Barrier, Mutex, MutexGuard, PoisonError},
+    thread,
+};
 
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
-use cudarc::driver::sys::CUstream;
 
 use super::{
     check::{Alone, check},
-    copying_stream, index,
-    library::{Communicator, NCCL, Nccl, UniqueId, groups, succeeded},
+    library::{self, Communicator},
     packing::buffer,
+    share::{Share, Site},
 };
 use crate::{
-    Peers, Prepared,
+    Incoming, Peers, Prepared,
     cube::{
         cuda::{
             guard::{self, FastPath},
-            stream::{enqueue, flush},
+            pool,
+            stream::{flush, index, on_thread},
+            switch::Switch,
+            watchdog,
         },
         fault,
     },
@@ -31,20 +38,13 @@ pub(in crate::cube) struct Group {
     communicators: Vec<Communicator>,
 }
 
-/// What one device does in a collective.
-pub(super) struct Share<F> {
-    pub input: CubeTensor,
-    pub output_bytes: usize,
-    /// Calls NCCL on the device's thread.
-    pub call: F,
-}
-
-/// All that a call of NCCL takes of its device.
-pub(super) struct Site {
-    pub input: u64,
-    pub output: u64,
-    pub communicator: Communicator,
-    pub stream: CUstream,
+/// The communicators of the groups within this process, by their devices' indices.
+///
+/// Hold this while a call is queued on all its devices. They then see their calls in one order,
+/// without which they could wait for each other.
+fn groups() -> MutexGuard<'static, BTreeMap<Vec<usize>, Vec<Communicator>>> {
+    static GROUPS: Mutex<BTreeMap<Vec<usize>, Vec<Communicator>>> = Mutex::new(BTreeMap::new());
+    GROUPS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Group {
@@ -52,61 +52,78 @@ impl Group {
     pub fn new(devices: &[CubeDevice], peers: Option<&dyn Peers>) -> Option<Self> {
         let indices = devices.iter().map(index).collect::<Option<Vec<_>>>()?;
         let repeats = (0..indices.len()).any(|nth| indices[..nth].contains(&indices[nth]));
-        let Some(peers) = peers.filter(|peers| peers.members() > devices.len()) else {
-            return (!repeats && indices.len() > 1).then(|| Self::in_process(devices, indices))?;
-        };
+        let alone = Alone(devices.len());
+        let peers = peers.unwrap_or(&alone);
+        let is_alone = peers.members() == devices.len();
+        let is_one_gpu = is_alone && indices.iter().all(|index| *index == indices[0]);
+        if !peers.all(Switch::Nccl.is_on()) || repeats && is_one_gpu {
+            return None;
+        }
         let problem = if !peers.all(!repeats) {
-            "a host has several members on one GPU".to_owned()
-        } else if !peers.all(NCCL.is_some()) {
-            "a host lacks the library".to_owned()
+            "some of the GPUs have several members".to_owned()
+        } else if !peers.all(library::is_present()) {
+            "libnccl.so.2 is not on the library path".to_owned()
+        } else if is_alone {
+            return Self::in_process(devices, indices);
         } else {
-            match Self::across_hosts(devices, peers) {
+            match Self::across_hosts(devices, &indices, peers) {
                 Ok(group) => return Some(group),
                 Err(problem) => problem,
             }
         };
+        let (ends, way) = match is_alone {
+            true => ("GPUs", "the host's memory"),
+            false => ("hosts", "their memory and MPI"),
+        };
         log::warn!(
-            "NCCL does not connect the hosts, so shards go through their memory and MPI, which is much \
-             slower: {problem}"
+            "NCCL does not connect the {ends}, so shards go through {way}, which is much slower: \
+             {problem}"
         );
         None
     }
 
     fn in_process(devices: &[CubeDevice], indices: Vec<usize>) -> Option<Self> {
-        let nccl = NCCL.as_ref()?;
         let alone = Alone(devices.len());
         let group = || Self::of(devices, &alone, groups()[&indices].clone());
+        let has_pools = devices.iter().any(pool::serves);
         let passes = guard::passes(&devices[0], FastPath::Collectives(indices.clone()), || {
-            nccl.connect(&indices)?;
+            // On a device's thread, so that the watchdog notices if it hangs.
+            let communicators = on_thread(&devices[0].client(), || {
+                share_pools(&indices, has_pools)?;
+                watchdog::in_nccl(indices[0], || Communicator::of_devices(&indices))
+            })?;
+            groups().insert(indices.clone(), communicators);
             check(&group(), &alone)
         });
         passes.then(group)
     }
 
-    fn across_hosts(devices: &[CubeDevice], peers: &dyn Peers) -> Result<Self, String> {
-        let nccl = NCCL.as_ref().expect("every host has it");
-        let id = match peers.own().start {
-            0 => nccl.unique_id().map(|id| id.0.to_vec()),
+    fn across_hosts(
+        devices: &[CubeDevice],
+        indices: &[usize],
+        peers: &dyn Peers,
+    ) -> Result<Self, String> {
+        let has_pools = devices.iter().any(pool::serves);
+        let id = share_pools(indices, has_pools).and_then(|()| match peers.own().start {
+            0 => library::unique_id(),
             _ => Ok(Vec::new()),
-        };
-        let id = peers.of_first(agreed(id, peers)?);
-        let id = UniqueId(id.try_into().expect("all hosts run one build"));
+        });
+        let id = &peers.of_first(agreed(id, peers)?);
 
-        // Each call blocks its thread until every member has made its own.
-        let join = |(device, member): (&CubeDevice, usize)| {
-            let (client, members) = (device.client(), peers.members());
-            let (sender, joined) = mpsc::channel();
-            enqueue(&client, &[], None, move |_, _| {
-                let _ = sender.send(nccl.join(id, member, members));
-                Ok(())
-            });
-            flush(&client);
-            joined
-        };
-        let joining: Vec<_> = devices.iter().zip(peers.own()).map(join).collect();
-        let skipped = |_| Err("a device has failed".to_owned());
-        let joined = joining.iter().map(|own| own.recv().unwrap_or_else(skipped));
-        let group = Self::of(devices, peers, agreed(joined.collect(), peers)?);
+        // Each call blocks its device's thread until every member has made its own.
+        let members = peers.members();
+        let joined = thread::scope(|scope| {
+            let mut joining = Vec::new();
+            for ((device, index), member) in devices.iter().zip(indices).zip(peers.own()) {
+                let join = move || Communicator::join(id, member, members);
+                let join = move || watchdog::in_nccl(*index, join);
+                joining.push(scope.spawn(move || on_thread(&device.client(), join)));
+            }
+            let panicked = |_| Err("a device has failed".to_owned());
+            let joined = joining.into_iter().map(|own| own.join());
+            joined.map(|own| own.unwrap_or_else(panicked)).collect()
+        });
+        let group = Self::of(devices, peers, agreed(joined, peers)?);
         agreed(check(&group, peers), peers).map(|()| group)
     }
 
@@ -120,7 +137,7 @@ impl Group {
     }
 
     /// Prepares a collective with a share for each device, and a new output, of which `unpack` makes the
-    /// result for a member. CubeCL keeps both buffers until the stream has done the call.
+    /// result for a member.
     ///
     /// `None` if any buffer has failed. CubeCL would skip that device, and the rest would wait for ever.
     pub(super) fn prepare<F, T>(
@@ -129,53 +146,37 @@ impl Group {
         unpack: impl Fn(usize, &CubeTensor) -> T + 'static,
     ) -> Option<Prepared<T>>
     where
-        F: FnOnce(&Nccl, Site) -> c_int + Send + 'static,
+        F: FnOnce(Site) -> Result<(), String> + Send + 'static,
     {
-        let nccl = NCCL.as_ref().expect("it has made the group");
-        let mut inputs = shares.iter().map(|share| &share.input);
-        inputs.try_for_each(fault::check).ok()?;
-        let stream = copying_stream();
-        let outputs = stream.executes(|| {
-            let output = |share: &Share<F>| buffer(&share.input.device, share.output_bytes);
-            let outputs: Vec<_> = shares.iter().map(output).collect();
-            outputs.iter().try_for_each(fault::check).map(|()| outputs)
-        });
-        let outputs = outputs.ok()?;
+        let output = |share: &Share<F>| buffer(&share.input.device, share.output_bytes);
+        let outputs: Vec<_> = shares.iter().map(output).collect();
+        let mut buffers = shares.iter().map(|share| &share.input).chain(&outputs);
+        buffers.try_for_each(fault::check).ok()?;
+
         let (own, communicators) = (self.own.clone(), self.communicators.clone());
         Some(Box::new(move || {
-            stream.executes(|| {
-                let _in_one_order = groups();
-                let calls = shares.into_iter().zip(&outputs).zip(communicators);
-                for ((share, output), communicator) in calls {
-                    share.enqueue(nccl, output, communicator);
+            let _in_one_order = groups();
+            let barrier = Arc::new(Barrier::new(shares.len()));
+            let calls = shares.into_iter().zip(&outputs).zip(communicators);
+            let begin = |(member, ((share, output), communicator)): (_, ((Share<F>, _), _))| {
+                let transfer = share.begin(output, communicator, barrier.clone());
+                // Its thread will wait for the others, so no call may linger in a queue.
+                flush(&output.client);
+                Incoming {
+                    result: unpack(member, output),
+                    wait: Box::new(|| drop(transfer)),
                 }
-                // Each call may block its thread until the others have been made.
-                for output in &outputs {
-                    flush(&output.client);
-                }
-            });
-            let results = own.zip(&outputs);
-            results
-                .map(|(member, output)| unpack(member, output))
-                .collect()
+            };
+            own.zip(calls).map(begin).collect()
         }))
     }
 }
 
-impl<F: FnOnce(&Nccl, Site) -> c_int + Send + 'static> Share<F> {
-    fn enqueue(self, nccl: &'static Nccl, output: &CubeTensor, communicator: Communicator) {
-        let Self { input, call, .. } = self;
-        let (inputs, handle) = ([&input.handle], Some(&output.handle));
-        enqueue(&output.client, &inputs, handle, move |stream, at| {
-            let site = Site {
-                input: at.inputs[0],
-                output: at.output.expect("it has one"),
-                communicator,
-                stream,
-            };
-            succeeded(call(nccl, site))
-        });
+fn share_pools(indices: &[usize], has_pools: bool) -> Result<(), String> {
+    if !has_pools {
+        return Ok(());
     }
+    pool::share(indices).map_err(|error| format!("the GPUs cannot share their pools: {error}"))
 }
 
 /// Fails on every host if it has failed on any.

@@ -1,143 +1,183 @@
 //! NCCL's functions, and the communicators that they take.
 
 use std::{
-    collections::HashMap,
-    ffi::{c_int, c_void},
+    ffi::{CStr, c_int, c_void},
     ptr,
-    sync::{LazyLock, Mutex, MutexGuard, PoisonError},
+    sync::LazyLock,
 };
 
-use cudarc::driver::sys::CUstream;
+use cudarc::{
+    driver::sys::CUstream,
+    nccl::sys::{self, ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclResult_t, ncclUniqueId},
+};
 use libloading::Library;
 
-/// `ncclUint8`. What is only copied travels as bytes, since NCCL lacks some dtypes.
-pub(super) const BYTES: c_int = 1;
-pub(super) const FLOAT32: c_int = 7;
-pub(super) const SUM: c_int = 0;
-
-/// An address on a device.
-type Buffer = u64;
-type Handle = *mut c_void;
-
-/// `ncclSend` or `ncclRecv`: the buffer, its length and type, the peer, the communicator, the stream.
-pub(super) type Half = unsafe extern "C" fn(Buffer, usize, c_int, c_int, Handle, CUstream) -> c_int;
-
-/// `ncclUniqueId`, by which the members of several processes find each other.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(super) struct UniqueId(pub [u8; 128]);
-
-pub(super) struct Nccl {
-    get_unique_id: unsafe extern "C" fn(*mut UniqueId) -> c_int,
-    /// The communicator, the number of members, their id, this member.
-    init_rank: unsafe extern "C" fn(*mut Handle, c_int, UniqueId, c_int) -> c_int,
-    pub group_start: unsafe extern "C" fn() -> c_int,
-    pub group_end: unsafe extern "C" fn() -> c_int,
-    init_all: unsafe extern "C" fn(*mut Handle, c_int, *const c_int) -> c_int,
-    pub send: Half,
-    pub receive: Half,
-    /// The input, the output, the input's length and type, the communicator, the stream.
-    pub all_gather: unsafe extern "C" fn(Buffer, Buffer, usize, c_int, Handle, CUstream) -> c_int,
-    /// The same with the output's length, and with the reduction after the type.
-    pub reduce_scatter:
-        unsafe extern "C" fn(Buffer, Buffer, usize, c_int, c_int, Handle, CUstream) -> c_int,
-    _library: Library,
-}
-
-pub(super) static NCCL: LazyLock<Option<Nccl>> = LazyLock::new(|| {
-    // SAFETY: NVIDIA's library is safe to load, and the signatures are those of `nccl.h`.
-    let load = |name: &str| unsafe {
-        let library = Library::new(name).ok()?;
-        Some(Nccl {
-            get_unique_id: *library.get("ncclGetUniqueId").ok()?,
-            init_rank: *library.get("ncclCommInitRank").ok()?,
-            group_start: *library.get("ncclGroupStart").ok()?,
-            group_end: *library.get("ncclGroupEnd").ok()?,
-            init_all: *library.get("ncclCommInitAll").ok()?,
-            send: *library.get("ncclSend").ok()?,
-            receive: *library.get("ncclRecv").ok()?,
-            all_gather: *library.get("ncclAllGather").ok()?,
-            reduce_scatter: *library.get("ncclReduceScatter").ok()?,
-            _library: library,
-        })
-    };
-    let nccl = ["libnccl.so.2", "libnccl.so"].into_iter().find_map(load);
-    if nccl.is_none() {
-        log::warn!(
-            "NCCL (libnccl.so.2) is not on the library path, so copies between GPUs go through \
-             the host, which is much slower"
-        );
-    }
-    nccl
+/// cudarc never tries `libnccl.so.2`, the only name that NVIDIA's run-time packages give it.
+static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(|| {
+    // SAFETY: NVIDIA's library is safe to load.
+    let load = |name| unsafe { Library::new(name).ok() };
+    ["libnccl.so.2", "libnccl.so"].into_iter().find_map(load)
 });
 
-/// One device's end of a group. Only that device's thread uses it.
+/// Calls a function of that library. The first branch gives it the signature that cudarc declares.
+macro_rules! call {
+    (@inferred $argument:ident) => { _ };
+    ($name:ident($($argument:ident),*)) => {
+        if false {
+            sys::$name($($argument),*)
+        } else {
+            let library = LIBRARY.as_ref().expect("callers ask `is_present`");
+            let function = library.get::<unsafe extern "C" fn($(call!(@inferred $argument)),*) -> _>(
+                stringify!($name),
+            );
+            function.map_err(|error| error.to_string())?($($argument),*)
+        }
+    };
+}
+
+/// What is only copied travels as bytes, since NCCL lacks some dtypes.
+const BYTES: ncclDataType_t = ncclDataType_t::ncclUint8;
+
+pub(super) fn is_present() -> bool {
+    LIBRARY.is_some()
+}
+
+/// The id of a new group of several processes.
+pub(super) fn unique_id() -> Result<Vec<u8>, String> {
+    let mut id = ncclUniqueId { internal: [0; _] };
+    let target = &raw mut id;
+    // SAFETY: it writes one id.
+    succeeded(unsafe { call!(ncclGetUniqueId(target)) })?;
+    Ok(bytemuck::cast_slice(&id.internal).to_vec())
+}
+
+/// Makes the calls of `work` one. Outside it, two devices that send to each other would wait for ever.
+pub(super) fn grouped(work: impl FnOnce() -> Result<(), String>) -> Result<(), String> {
+    // SAFETY: the group is ended below, whatever `work` gives.
+    succeeded(unsafe { call!(ncclGroupStart()) })?;
+    let outcome = work();
+    // SAFETY: it was started above.
+    outcome.and(succeeded(unsafe { call!(ncclGroupEnd()) }))
+}
+
+/// One device's end of a group. It is never destroyed.
 #[derive(Clone, Copy)]
-pub(super) struct Communicator(usize);
+pub(super) struct Communicator(ncclComm_t);
+
+// SAFETY: only its device's thread makes calls on it, and NCCL lets any thread ask for its errors.
+unsafe impl Send for Communicator {}
+// SAFETY: as above.
+unsafe impl Sync for Communicator {}
 
 impl Communicator {
-    pub fn handle(self) -> Handle {
-        ptr::with_exposed_provenance_mut(self.0)
-    }
-}
-
-/// By the indices of a group's devices, their communicators.
-type Groups = HashMap<Vec<usize>, Vec<Communicator>>;
-
-/// Hold this while a call is queued on all its devices. They then see their calls in one order,
-/// without which they could wait for each other.
-pub(super) fn groups() -> MutexGuard<'static, Groups> {
-    static GROUPS: LazyLock<Mutex<Groups>> = LazyLock::new(Mutex::default);
-    GROUPS.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-impl Nccl {
-    /// Adds these devices to the [`groups`].
-    pub fn connect(&self, devices: &[usize]) -> Result<(), String> {
-        let mut groups = groups();
-        if groups.contains_key(devices) {
-            return Ok(());
-        }
-        let indices: Vec<_> = devices.iter().map(|index| *index as c_int).collect();
-        let mut handles = vec![ptr::null_mut(); devices.len()];
-        let count = devices.len() as c_int;
-        // SAFETY: both arrays have as many elements as it is told.
-        succeeded(unsafe { (self.init_all)(handles.as_mut_ptr(), count, indices.as_ptr()) })?;
-        let communicator = |handle: Handle| Communicator(handle.expose_provenance());
-        groups.insert(
-            devices.to_vec(),
-            handles.into_iter().map(communicator).collect(),
-        );
-        Ok(())
+    /// One for each of these devices, which form a group.
+    pub fn of_devices(indices: &[usize]) -> Result<Vec<Self>, String> {
+        let indices: Vec<_> = indices.iter().map(|index| *index as c_int).collect();
+        let mut handles = vec![ptr::null_mut(); indices.len()];
+        let target = handles.as_mut_ptr();
+        let count = indices.len() as c_int;
+        let devices = indices.as_ptr();
+        // SAFETY: both arrays have `count` elements.
+        succeeded(unsafe { call!(ncclCommInitAll(target, count, devices)) })?;
+        Ok(handles.into_iter().map(Self).collect())
     }
 
-    /// The id of a new group of several processes.
-    pub fn unique_id(&self) -> Result<UniqueId, String> {
-        let mut id = UniqueId([0; _]);
-        // SAFETY: it writes one id.
-        succeeded(unsafe { (self.get_unique_id)(&raw mut id) }).map(|()| id)
-    }
-
-    /// Makes the current device a member of such a group, and waits for the others.
-    pub fn join(
-        &self,
-        id: UniqueId,
-        member: usize,
-        members: usize,
-    ) -> Result<Communicator, String> {
+    /// Makes the current device a member of the group with this [`unique_id`], and waits for the others.
+    pub fn join(id: &[u8], member: usize, members: usize) -> Result<Self, String> {
+        let internal = bytemuck::cast_slice(id).try_into();
+        let id = ncclUniqueId {
+            internal: internal.expect("all hosts run one build"),
+        };
         let mut handle = ptr::null_mut();
+        let target = &raw mut handle;
+        let (member, members) = (member as c_int, members as c_int);
         // SAFETY: it writes one handle.
-        let status =
-            unsafe { (self.init_rank)(&raw mut handle, members as c_int, id, member as c_int) };
-        succeeded(status).map(|()| Communicator(handle.expose_provenance()))
+        succeeded(unsafe { call!(ncclCommInitRank(target, members, id, member)) })?;
+        Ok(Self(handle))
+    }
+
+    /// Fails if a call has failed after it was queued, as when a link is lost.
+    pub fn health(self) -> Result<(), String> {
+        let mut status = ncclResult_t::ncclSuccess;
+        let (own, target) = (self.0, &raw mut status);
+        // SAFETY: it writes one status.
+        succeeded(unsafe { call!(ncclCommGetAsyncError(own, target)) })?;
+        succeeded(status)
+    }
+
+    /// # Safety
+    ///
+    /// `input` holds `len` bytes, and `output` as many for each member, until the stream has done this.
+    pub unsafe fn all_gather(
+        self,
+        input: u64,
+        output: u64,
+        len: usize,
+        stream: CUstream,
+    ) -> Result<(), String> {
+        let (input, output) = (input as *const c_void, output as *mut c_void);
+        let (own, stream): (_, sys::cudaStream_t) = (self.0, stream.cast());
+        // SAFETY: the caller's.
+        succeeded(unsafe { call!(ncclAllGather(input, output, len, BYTES, own, stream)) })
+    }
+
+    /// # Safety
+    ///
+    /// `output` holds `len` values in `f32`, and `input` as many for each member, until the stream has
+    /// done this.
+    pub unsafe fn reduce_scatter(
+        self,
+        input: u64,
+        output: u64,
+        len: usize,
+        stream: CUstream,
+    ) -> Result<(), String> {
+        const F32: ncclDataType_t = ncclDataType_t::ncclFloat32;
+        const SUM: ncclRedOp_t = ncclRedOp_t::ncclSum;
+        let (input, output) = (input as *const c_void, output as *mut c_void);
+        let (own, stream): (_, sys::cudaStream_t) = (self.0, stream.cast());
+        // SAFETY: the caller's.
+        succeeded(unsafe { call!(ncclReduceScatter(input, output, len, F32, SUM, own, stream)) })
+    }
+
+    /// # Safety
+    ///
+    /// `input` holds `len` bytes until the stream has done this.
+    pub unsafe fn send(
+        self,
+        input: u64,
+        len: usize,
+        peer: usize,
+        stream: CUstream,
+    ) -> Result<(), String> {
+        let (input, peer) = (input as *const c_void, peer as c_int);
+        let (own, stream): (_, sys::cudaStream_t) = (self.0, stream.cast());
+        // SAFETY: the caller's.
+        succeeded(unsafe { call!(ncclSend(input, len, BYTES, peer, own, stream)) })
+    }
+
+    /// # Safety
+    ///
+    /// `output` holds `len` bytes until the stream has done this.
+    pub unsafe fn receive(
+        self,
+        output: u64,
+        len: usize,
+        peer: usize,
+        stream: CUstream,
+    ) -> Result<(), String> {
+        let (output, peer) = (output as *mut c_void, peer as c_int);
+        let (own, stream): (_, sys::cudaStream_t) = (self.0, stream.cast());
+        // SAFETY: the caller's.
+        succeeded(unsafe { call!(ncclRecv(output, len, BYTES, peer, own, stream)) })
     }
 }
 
-pub(super) fn succeeded(status: c_int) -> Result<(), String> {
-    match status {
-        0 => Ok(()),
-        _ => Err(format!(
-            "NCCL failed with status {status}; NCCL_DEBUG=WARN makes it say why"
-        )),
+fn succeeded(status: ncclResult_t) -> Result<(), String> {
+    if status == ncclResult_t::ncclSuccess {
+        return Ok(());
     }
+    // SAFETY: it gives a static string for any status.
+    let text = unsafe { CStr::from_ptr(call!(ncclGetErrorString(status))) };
+    Err(format!("NCCL says: {}", text.to_string_lossy()))
 }

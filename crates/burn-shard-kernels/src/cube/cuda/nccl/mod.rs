@@ -8,30 +8,9 @@
 
 mod check;
 mod collectives;
-pub(in crate::cube) mod copies;
 mod group;
 mod library;
 mod packing;
+mod share;
 
-use burn_backend::StreamId;
-use burn_cubecl::CubeDevice;
 pub(in crate::cube) use group::Group;
-
-/// From the stream that computes to the one that copies. CubeCL folds ids into a pool of 128
-/// streams, and the ids next to a mesh's are likely to be other threads'.
-const STREAM_OFFSET: u64 = 61;
-
-/// Its memory is only ever received into, and CubeCL frees that only once the streams that read it
-/// are done.
-fn copying_stream() -> StreamId {
-    StreamId {
-        value: StreamId::current().value.wrapping_add(STREAM_OFFSET),
-    }
-}
-
-fn index(device: &CubeDevice) -> Option<usize> {
-    match device {
-        CubeDevice::Cuda(device) => Some(device.index),
-        _ => None,
-    }
-}

@@ -1,0 +1,100 @@
+//! Takes each of a mesh's tensors from CUDA's own pool, in the order of its stream.
+//!
+//! CubeCL would cut them from pages of its own. Those belong to one stream, grow to the size of the
+//! largest tensor, hold at most a quarter of the card, and are allocated by calls that wait for the GPU.
+
+#![allow(unsafe_code, reason = "the driver is a C library")]
+
+use std::ptr;
+
+use burn_backend::StreamId;
+use burn_cubecl::CubeDevice;
+use cubecl::{
+    config::{CubeClRuntimeConfig, memory::CudaAllocator},
+    server::Server,
+};
+use cubecl_runtime::memory_management::MemoryAllocationMode;
+use cudarc::driver::{DriverError, result, sys};
+
+use super::{
+    guard::{self, FastPath},
+    stream::{self, index},
+    switch::Switch,
+};
+
+pub(super) fn configure(config: &mut CubeClRuntimeConfig) {
+    if Switch::Pool.is_on() {
+        config.memory.cuda.allocator = CudaAllocator::Async;
+    }
+}
+
+/// Whether the device's memory comes from CUDA's pool.
+pub(super) fn serves(device: &CubeDevice) -> bool {
+    index(device).is_some() && guard::passes(device, FastPath::Pool, || check(device))
+}
+
+/// Makes every later tensor of the current stream an allocation of its own, if the pool serves them.
+pub(in crate::cube) fn serve_current_stream(device: &CubeDevice) {
+    if serves(device) {
+        let id = StreamId::current();
+        stream::server(&device.client())
+            .submit(move |server| server.allocation_mode(MemoryAllocationMode::Dedicated, id));
+    }
+}
+
+/// Lets these devices reach each other's pools, since NCCL may write straight into a peer's buffer.
+pub(super) fn share(indices: &[usize]) -> Result<(), DriverError> {
+    for &owner in indices {
+        for &peer in indices.iter().filter(|peer| **peer != owner) {
+            let owning = result::device::get(owner as i32)?;
+            let reaching = result::device::get(peer as i32)?;
+            let mut can_reach = 0;
+            // SAFETY: both are devices, the first call writes one integer, and the last reads one
+            // descriptor.
+            unsafe {
+                sys::cuDeviceCanAccessPeer(&raw mut can_reach, reaching, owning).result()?;
+                if can_reach != 0 {
+                    let access = sys::CUmemAccessDesc {
+                        location: sys::CUmemLocation {
+                            type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
+                            id: peer as i32,
+                        },
+                        flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+                    };
+                    let pool = result::device::get_mem_pool(owning)?;
+                    sys::cuMemPoolSetAccess(pool, &raw const access, 1).result()?;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Asks where a new allocation has come from, and has that pool keep what it is given back.
+fn check(device: &CubeDevice) -> Result<(), String> {
+    let client = device.client();
+    let buffer = client.memory_dedicated_allocation((), |()| client.empty(1));
+    let resource = client.get_resource::<stream::Server>(buffer);
+    let resource = resource.map_err(|error| error.to_string())?;
+    let address = resource.resource().ptr;
+    let keep_memory = move || {
+        let mut pool: sys::CUmemoryPool = ptr::null_mut();
+        let mut kept_bytes = u64::MAX;
+        // SAFETY: the address is that of a live allocation, and each attribute has the type that the
+        // driver's manual gives it.
+        unsafe {
+            let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE;
+            sys::cuPointerGetAttribute((&raw mut pool).cast(), attribute, address).result()?;
+            if !pool.is_null() {
+                let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+                result::mem_pool::set_attribute(pool, attribute, (&raw mut kept_bytes).cast())?;
+            }
+        }
+        Ok::<_, DriverError>(!pool.is_null())
+    };
+    match stream::on_thread(&client, keep_memory) {
+        Ok(true) => Ok(()),
+        Ok(false) => Err("the GPU has no pool, or held a tensor before its first mesh".to_owned()),
+        Err(error) => Err(error.to_string()),
+    }
+}
