@@ -1,70 +1,56 @@
 """Check and measure burn-shard on a GPU whose machine has no network and no cargo.
 
     python benches/gpu_check.py pack gpu-check.tar.xz    # on a machine with cargo
-    tar xf gpu-check.tar.xz                              # on the GPU's
+    python -m tarfile -e gpu-check.tar.xz                # on the GPU's
     python gpu-check/benches/gpu_check.py run results.jsonl [STAGE...]
 
-Each stage ends within eight minutes, and appends its results to the file as they come. One that
-fails or runs out of time is reported, and the rest go on. `reference`, `race` and `profile` need
-torch and transformers.
+A run ends within nine minutes, and appends its results to the file as they come. A stage that
+fails or runs out of time is reported, and the rest go on. A stage also fails if a fast path did
+not run. `reference`, `race`, `large` and `profile` need torch and transformers.
 """
 
 import argparse
 import json
-import lzma
 import os
-import subprocess
+import signal
 import sys
-import tarfile
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import cuda_libraries
-from gpu_stages import HERE, LLAMA_1B, TEST_PROGRAMS, TINY, Result, Stages
-from runs import build
+from gpu_machine import HERE, Machine, Result
+from gpu_pack import pack
+from gpu_stages import Stages
 
-ROOT = HERE.parent
-STAGES = ("kernels", "reference", "race", "profile", "rates", "cases", "tests")
-STAGE_SECONDS = 450
-MAX_BUNDLE_MIB = 60
+# In a default run each stage may take this share of the time, and what earlier ones have left.
+DEFAULT_SHARES = {"smoke": 2, "nccl": 1, "kernels": 3, "reference": 3, "race": 9}
+STAGES = (*DEFAULT_SHARES, "large", "offload", "sanitizer", "profile", "rates", "cases", "tests")
+PEER_STAGES = ("race", "large")
+# For killing the last stage, and for removing its files.
+SPARE_SECONDS = 15
 
 
-def pack(bundle: Path) -> bool:
-    flags = ["--release", "--bin=measure", "--tests"]
-    flags += [f"--package=burn-shard-{name}" for name in ("benches", "kernels", "tests")]
-    flags += [f"--features=burn-shard-{name}/cuda" for name in ("benches", "tests")]
-    flags += ["--config=profile.release.package.burn-shard-tests.opt-level=0"]
-    has_llvm = Path("/usr/bin/llvm-config-22").exists()
-    built = build("build", *flags, wrapper=ROOT / ".ci/debian-llvm" if has_llvm else None)
-    # The programs have most of their code in common, so the window spans two of them.
-    window = [{"id": lzma.FILTER_LZMA2, "preset": 6, "dict_size": 256 << 20}]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        lzma.open(bundle, "wb", filters=window) as compressed,
-        tarfile.open(fileobj=compressed, mode="w") as archive,
-    ):
-        for name in ("measure", *TEST_PROGRAMS):
-            stripped = Path(folder, name)
-            subprocess.run(["strip", built[name], "-o", stripped], check=True)
-            archive.add(stripped, f"gpu-check/{name}")
-        for path in (*HERE.glob("*.py"), ROOT / "tests/reference/check.py", ROOT / "tests/cases"):
-            archive.add(path, Path("gpu-check", path.relative_to(ROOT)))
-    mib = bundle.stat().st_size / 2**20
-    print(f"{bundle}: {mib:.1f} MiB, of at most {MAX_BUNDLE_MIB}")
-    return mib < MAX_BUNDLE_MIB
+def shares(args: argparse.Namespace) -> dict[str, int]:
+    if args.stages:
+        return {name: 1 if name in ("smoke", "nccl") else 4 for name in args.stages}
+    return {"race": 1} if args.peers_only else DEFAULT_SHARES
 
 
 def results(args: argparse.Namespace, folder: Path) -> Iterator[Result]:
+    deadline = time.monotonic()
     (folder / "cuda").mkdir()
     variables, found = cuda_libraries.gather(folder / "cuda")
     yield {"stage": "libraries", **found}
-    workload, peer_device = (TINY, "cpu") if args.rehearse else (LLAMA_1B, "cuda")
-    stages = Stages(args.binary.resolve(), workload, folder, variables, peer_device)
-    for name in args.stages or STAGES:
+    binary = None if args.peers_only else args.binary.resolve()
+    machine = Machine(binary, folder, variables, "cpu" if args.rehearse else "cuda")
+    stages = Stages(machine, args.rehearse)
+    plan = shares(args)
+    for name, share in plan.items():
         start = time.monotonic()
-        stages.deadline = start + STAGE_SECONDS
+        deadline += (60 * args.minutes - SPARE_SECONDS) * share / sum(plan.values())
+        machine.deadline = deadline
         try:
             yield from ({"stage": name, **result} for result in getattr(stages, name)())
         except Exception as error:  # The loan is too short to lose the other stages.
@@ -72,8 +58,16 @@ def results(args: argparse.Namespace, folder: Path) -> Iterator[Result]:
         yield {"stage": name, "stage_seconds": time.monotonic() - start}
 
 
+def give_up(*_: object) -> None:
+    """A process that is stuck in the driver may outlive its kill."""
+    print("FAILED: out of time, with a process that does not end", flush=True)
+    os._exit(1)
+
+
 def run(args: argparse.Namespace) -> bool:
-    failed = set()
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(60 * args.minutes - 1)
+    failed, skipped = set(), set()
     with tempfile.TemporaryDirectory() as folder, args.results.open("a") as file:
         for result in results(args, Path(folder)):
             print(json.dumps(result), file=file, flush=True)
@@ -81,11 +75,15 @@ def run(args: argparse.Namespace) -> bool:
             print(*shown, sep=", ", flush=True)
             if result.get("passed") is False:
                 failed.add(result["stage"])
-    print(f"FAILED: {', '.join(sorted(failed))}" if failed else "every stage passed")
+            if "skipped" in result:
+                skipped.add(result["skipped"])
+    for reason in sorted(skipped):
+        print(f"SKIPPED: {reason}")
+    print(f"FAILED: {', '.join(sorted(failed))}" if failed else "no stage failed")
     return not failed
 
 
-def main() -> int:
+def parse_args() -> argparse.Namespace:
     listing = "\n".join(f"  {name:10} {getattr(Stages, name).__doc__}" for name in STAGES)
     parser = argparse.ArgumentParser(
         description=__doc__,
@@ -93,24 +91,38 @@ def main() -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     actions = parser.add_subparsers(dest="action", required=True)
-    actions.add_parser("pack").add_argument("bundle", type=Path)
+    packer = actions.add_parser("pack")
+    packer.add_argument("bundle", type=Path)
+    packer.add_argument("--profile", default="gpu", help="cargo's: `release` for final figures")
+    packer.add_argument("--tests", action="store_true", help="the programs of the stage `tests`")
     runner = actions.add_parser("run")
     runner.add_argument("results", type=Path)
-    runner.add_argument("stages", nargs="*", metavar="STAGE", help="by default, all")
-    runner.add_argument("--binary", type=Path, default=ROOT / "measure", help="a built `measure`")
+    defaults = f"by default: {', '.join(DEFAULT_SHARES)}"
+    runner.add_argument("stages", nargs="*", metavar="STAGE", help=defaults)
+    runner.add_argument("--minutes", type=int, default=9, help="for the whole run")
+    runner.add_argument("--binary", type=Path, default=HERE.parent / "measure")
+    runner.add_argument("--peers-only", action="store_true", help="race them with no binary")
     runner.add_argument(
         "--rehearse",
         action="store_true",
         help="for the simulator: a tiny model, PyTorch on the CPU",
     )
     args = parser.parse_args()
-    if args.action == "pack":
-        return not pack(args.bundle)
-    if not set(args.stages) <= set(STAGES):
-        parser.error(f"the stages are {', '.join(STAGES)}")
-    if not os.access(args.binary, os.X_OK):
-        parser.error(f"{args.binary} is no program: unpack a bundle, or give --binary")
-    return not run(args)
+    if args.action == "run":
+        known = PEER_STAGES if args.peers_only else STAGES
+        if not set(args.stages) <= set(known):
+            parser.error(f"the stages are {', '.join(known)}")
+        if args.minutes < 1:
+            parser.error("--minutes must be at least 1")
+        needs_binary = not args.peers_only and args.stages != ["tests"]
+        if needs_binary and not os.access(args.binary, os.X_OK):
+            parser.error(f"{args.binary} is no program: unpack a bundle, or give --peers-only")
+    return args
+
+
+def main() -> int:
+    args = parse_args()
+    return not (pack(args.bundle, args.profile, args.tests) if args.action == "pack" else run(args))
 
 
 if __name__ == "__main__":

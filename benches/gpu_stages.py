@@ -1,181 +1,114 @@
 """The stages of gpu_check.py. Each yields its results as they come."""
 
-import contextlib
 import json
 import os
-import random
 import shutil
-import signal
-import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-HERE = Path(__file__).resolve().parent
+import gpu_race
+from gpu_machine import HERE, TEST_PROGRAMS, Llama, Machine, Result, Workload
+from gpu_race import Race
+
 TESTS = HERE.parent / "tests"
-STEPS = 12
-# The first steps compile kernels and reserve memory, and our last one takes reports.
-TIMED = slice(2, -1)
-FAST_KERNELS = {"attention": "flash", "matmul": "cublas"}
-TEST_PROGRAMS = ("suite", "burn_shard_kernels")
+# A model and its rows that need no PyTorch.
+RECORDED = (TESTS / "cases/llama", TESTS / "cases/tokens.jsonl")
 # Relative. Both sides round to bf16, at other places.
 TOLERANCES = {"loss": 0.005, "grad_norm": 0.03}
 
-Result = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Workload:
-    rows: int
-    tokens: int
-    hidden_size: int
-    intermediate_size: int
-    num_attention_heads: int
-    num_key_value_heads: int
-    vocab_size: int
-    num_hidden_layers: int
-
-    def config(self) -> dict[str, int]:
-        sizes = {k: v for k, v in vars(self).items() if k not in ("rows", "tokens")}
-        return sizes | {"tie_word_embeddings": True}
-
-    def sizes(self, rows: int) -> str:
-        """As `measure` takes them."""
-        return ",".join(map(str, [rows, *list(vars(self).values())[1:-1]]))
-
-
-LLAMA_1B = Workload(4, 1024, 2048, 8192, 32, 8, 128256, 16)
-TINY = Workload(2, 70, 128, 192, 2, 1, 500, 2)
-
-
-@contextlib.contextmanager
-def gpu_memory(result: Result) -> Iterator[None]:
-    """Sets `gpu_mib` to the most that the driver saw in use, with allocators' reserves."""
-    if not shutil.which("nvidia-smi"):
-        yield
-        return
-    query = ["--query-gpu=memory.used", "--format=csv,noheader,nounits", "--id=0", "--loop-ms=100"]
-    with tempfile.TemporaryFile("w+") as samples:
-        sampler = subprocess.Popen(["nvidia-smi", *query], stdout=samples)
-        try:
-            yield
-        finally:
-            sampler.send_signal(signal.SIGINT)
-            sampler.wait()
-        samples.seek(0)
-        result["gpu_mib"] = max((int(s) for s in samples.read().split() if s.isdigit()), default=0)
+LLAMA_1B = Llama(2048, 8192, 32, 8, 128256, 16)
+LLAMA_8B = Llama(4096, 14336, 32, 8, 128256, 32, tie_word_embeddings=False)
+TINY = Llama(128, 192, 2, 1, 500, 2)
 
 
 @dataclass
 class Stages:
-    binary: Path
-    workload: Workload
-    work: Path
-    # The variables that lead burn-shard to CUDA's libraries. PyTorch finds its own.
-    cuda: dict[str, str]
-    peer_device: str
-    deadline: float = field(default=0.0, init=False)
+    machine: Machine
+    is_rehearsal: bool
 
-    def lines(self, *command: object, is_ours: bool = True) -> Iterator[str]:
-        """A command's output as it comes. It is killed, with its children, at the deadline."""
-        seconds = max(1, round(self.deadline - time.monotonic()))
-        limited = ["timeout", "--signal=KILL", str(seconds), *map(str, command)]
-        environment = os.environ | (self.cuda if is_ours else {})
-        with tempfile.TemporaryFile("w+", errors="replace") as errors:
-            with subprocess.Popen(
-                limited, env=environment, stdout=subprocess.PIPE, stderr=errors, text=True
-            ) as child:
-                assert child.stdout
-                yield from map(str.strip, child.stdout)
-            errors.seek(0)
-            said = errors.read()
-        if child.returncode:
-            is_late = time.monotonic() >= self.deadline - 1
-            ending = "ran out of time" if is_late else f"ended with {child.returncode}"
-            raise RuntimeError(f"{' '.join(limited[3:])} {ending}: {said[-3000:]}")
-        for line in said.splitlines():
-            if is_ours and line.startswith(("warning", "error")):
-                print(line, file=sys.stderr)
+    def workload(self, model: Llama = LLAMA_1B, rows: int = 4, tokens: int = 1024) -> Workload:
+        if self.is_rehearsal:
+            return Workload(TINY, min(rows, 2), 6 + tokens // 32)
+        return Workload(model, rows, tokens)
 
-    def measure(self, *arguments: object) -> Iterator[Result]:
-        return map(json.loads, self.lines(self.binary, *arguments))
+    def smoke(self) -> Iterator[Result]:
+        """The programs load, a mesh is made, and a tiny step takes cuBLAS and flash attention."""
+        listing = self.machine.lines("ldd", self.machine.binary)
+        if missing := [line for line in listing if "not found" in line]:
+            raise RuntimeError(f"`measure` lacks shared libraries: {missing}")
+        [step], summary = self.machine.finetune(*RECORDED, "--steps 1")
+        yield {"loss": step["loss"], "kernels": summary["kernels"], "passed": True}
 
-    def python(self, script: str, *arguments: object) -> list[Result]:
-        lines = self.lines(sys.executable, HERE / script, *arguments, is_ours=False)
-        return [json.loads(line) for line in lines]
-
-    def inputs(self) -> tuple[Path, Path]:
-        """The random model and its rows, made when a stage first needs them."""
-        model, data, load = self.work / "model", self.work / "rows.jsonl", self.workload
-        if not data.exists():
-            self.python("llama_reference.py", "write", model, json.dumps(load.config()))
-            draws, ids = random.Random(0), range(load.vocab_size)
-            rows = (draws.choices(ids, k=load.tokens + 1) for _ in range(load.rows * STEPS))
-            data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
-        return model, data
-
-    def finetune(self, steps: int) -> tuple[list[Result], Result]:
-        """The metrics and the summary of bf16 steps on one GPU, trained as the peers train."""
-        model, data = self.inputs()
-        flags = f"--devices cuda:0 --precision bf16 --batch-size {self.workload.rows}"
-        flags += f" --steps {steps} --lr 1e-4 --schedule constant --clip 0 --no-shuffle"
-        with tempfile.TemporaryDirectory(dir=self.work) as out:
-            paths = ["--model", model, "--data", data, "--out", out]
-            list(self.lines(self.binary, "burn-shard", "finetune", *paths, *flags.split()))
-            lines = Path(out, "metrics.jsonl").read_text().splitlines()
-            return list(map(json.loads, lines)), json.loads(Path(out, "summary.json").read_text())
+    def nccl(self) -> Iterator[Result]:
+        """NCCL's collectives against the CPU, on a group of all the GPUs, even if that is one."""
+        return self.machine.measure("nccl")
 
     def kernels(self) -> Iterator[Result]:
         """Each kernel in bf16, on one row of the real size, against the CPU."""
-        return self.measure("errors", self.workload.sizes(rows=1))
+        return self.machine.measure("errors", self.workload(rows=1).sizes())
 
     def reference(self) -> Iterator[Result]:
         """The loss and the gradient norm of three bf16 steps, against PyTorch's."""
-        ours, summary = self.finetune(steps=3)
-        yield {"kernels": summary["kernels"], "passed": summary["kernels"] == FAST_KERNELS}
-        theirs = self.python("llama_reference.py", "steps", *self.inputs(), self.workload.rows, 3)
+        load = self.workload()
+        inputs = self.machine.inputs(load)
+        ours, _ = self.machine.finetune(*inputs, f"--batch-size {load.rows} --steps 3")
+        theirs = self.machine.python("llama_reference.py", "steps", *inputs, load.rows, 3)
         for got, want in zip(ours, theirs, strict=True):
             for key, limit in TOLERANCES.items():
                 passed = abs(got[key] / want[key] - 1) <= limit
                 yield {"step": got["step"], key: got[key], "pytorch": want[key], "passed": passed}
 
     def race(self) -> Iterator[Result]:
-        """The step's time and memory beside FSDP2's, eager and compiled."""
-        load, (model, _) = self.workload, self.inputs()
-        ours: Result = {"engine": "burn-shard"}
-        with gpu_memory(ours):
-            metrics, summary = self.finetune(STEPS)
-        ours["seconds"] = statistics.median(step["seconds"] for step in metrics[TIMED])
-        ours["tensor_mib"] = summary["members"][0]["peak_bytes"] / 2**20
-        yield ours | {"kernels": summary["kernels"]}
+        """At 1B: a full fine-tune beside FSDP2, and LoRA, NF4 and a long row beside PEFT."""
+        short, long = self.workload(rows=1, tokens=512), self.workload(rows=1, tokens=8192)
+        for race in (
+            Race("1B, full", self.workload()),
+            Race("1B, LoRA", short, "bf16"),
+            Race("1B, NF4", short, "nf4"),
+            Race("1B, LoRA, long row", long, "bf16"),
+        ):
+            yield from gpu_race.run(self.machine, race)
 
-        flags = f"--engine fsdp2 --device {self.peer_device} --bf16 --no-save --steps {STEPS}"
-        flags += f" --batch-size {load.rows} --seq-len {load.tokens}"
-        for engine, more in (("FSDP2", []), ("FSDP2, compiled", ["--compile"])):
-            theirs: Result = {"engine": engine}
-            with gpu_memory(theirs):
-                [peer] = self.python("peer_bench.py", "--model", model, *flags.split(), *more)
-            theirs |= {"seconds": peer["step_seconds"], "tensor_mib": peer["peak_cuda_mib"]}
-            ratios = {"our_throughput": theirs["seconds"] / ours["seconds"]}
-            for key in ("tensor_mib", "gpu_mib"):
-                if theirs.get(key):
-                    ratios[f"our_share_of_{key}"] = ours[key] / theirs[key]
-            yield theirs | ratios
+    def large(self) -> Iterator[Result]:
+        """At 8B: LoRA and NF4 on a row of 4,096 tokens, beside PEFT."""
+        load = self.workload(LLAMA_8B, rows=1, tokens=4096)
+        for race in (Race("8B, LoRA", load, "bf16"), Race("8B, NF4", load, "nf4")):
+            yield from gpu_race.run(self.machine, race)
+
+    def offload(self) -> Iterator[Result]:
+        """A tiny run with its state in the host's memory, against the same run on the GPU."""
+        resident, _ = self.machine.finetune(*RECORDED, "--steps 3")
+        offloaded, _ = self.machine.finetune(*RECORDED, "--steps 3 --offload host")
+        for got, want in zip(offloaded, resident, strict=True):
+            passed = all(got[key] == want[key] for key in TOLERANCES)
+            yield {"step": got["step"], "loss": got["loss"], "passed": passed}
+
+    def sanitizer(self) -> Iterator[Result]:
+        """Each kernel at small, uneven sizes under NVIDIA's compute-sanitizer."""
+        if not shutil.which("compute-sanitizer"):
+            yield {"skipped": "compute-sanitizer must be installed"}
+            return
+        sizes = Workload(TINY, rows=2, tokens=197).sizes()
+        for tool in ("memcheck", "racecheck"):
+            sanitizer = ["compute-sanitizer", "--tool", tool, "--report-api-errors", "no"]
+            lines = self.machine.ours(*sanitizer, self.machine.binary, "errors", sizes)
+            said = [line for line in lines if line.startswith("=========")]
+            passed = bool(said) and ": 0 " in said[-1]
+            yield {"tool": tool, "said": said[:40] + said[40:][-1:], "passed": passed}
 
     def profile(self) -> Iterator[Result]:
         """A step's launches and their time, by kernel."""
-        with tempfile.TemporaryDirectory(dir=self.work) as out:
-            yield from self.measure("profile", *self.inputs(), out, self.workload.rows)
+        load = self.workload()
+        with tempfile.TemporaryDirectory(dir=self.machine.work) as out:
+            yield from self.machine.measure("profile", *self.machine.inputs(load), out, load.rows)
 
     def rates(self) -> Iterator[Result]:
         """Each kernel's share of the copy bandwidth, or its arithmetic a second."""
-        return self.measure("rates", self.workload.sizes(self.workload.rows))
+        return self.machine.measure("rates", self.workload().sizes())
 
     def cases(self) -> Iterator[Result]:
         """The recorded cases, on three members that share a GPU, and on two GPUs if there are."""
@@ -183,11 +116,12 @@ class Stages:
 
         def check(devices: str, name: str) -> Result:
             command = [sys.executable, TESTS / "reference/check.py", cases, "--devices", devices]
+            command += ["--only", name, "--", self.machine.binary, "burn-shard"]
             said = []
             try:
-                for line in self.lines(*command, "--only", name, "--", self.binary, "burn-shard"):
+                for line in self.machine.ours(*command):
                     said.append(line)
-            except RuntimeError as error:
+            except (RuntimeError, TimeoutError) as error:
                 return {"devices": devices, "case": (said or [str(error)])[0], "passed": False}
             return {"devices": devices, "case": said[0], "passed": True}
 
@@ -200,32 +134,36 @@ class Stages:
 
     def tests(self) -> Iterator[Result]:
         """The Rust tests that take a CUDA device, with the conformance of every op."""
+        programs = [HERE.parent / name for name in TEST_PROGRAMS]
+        if not all(program.exists() for program in programs):
+            raise RuntimeError("unpack the bundle of `gpu_check.py pack --tests` here too")
 
         def check(program: Path, name: str) -> Result:
             try:
-                list(self.lines(program, "--exact", name, "--nocapture"))
-            except RuntimeError as error:
+                list(self.machine.ours(program, "--exact", name, "--nocapture"))
+            except (RuntimeError, TimeoutError) as error:
                 return {"test": name, "error": str(error), "passed": False}
             return {"test": name, "passed": True}
 
-        listing = ["cuda::", "--list", "--format=terse"]
-        if self.workload is TINY:
-            listing += ["--skip", "conformance"]  # Far too slow on the simulator.
+        listing = ["cuda", "--list", "--format=terse"]
+        if self.is_rehearsal:
+            listing += ["--skip", "conformance::cuda"]  # Its sample stays.
         # A process compiles one kernel at a time, so each test gets its own.
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             checks = [
                 pool.submit(check, program, line.removesuffix(": test"))
-                for program in map(self.binary.with_name, TEST_PROGRAMS)
-                for line in self.lines(program, *listing)
+                for program in programs
+                for line in self.machine.ours(program, *listing)
             ]
             yield from (done.result() for done in as_completed(checks))
 
     def opens(self, devices: str) -> bool:
         """A dry run opens the devices, and does little else."""
-        paths = ["--model", TESTS / "cases/llama", "--data", TESTS / "cases/tokens.jsonl"]
-        flags = ["--out", self.work / "dry-run", "--devices", devices, "--dry-run"]
+        model, data = RECORDED
+        paths = ["--model", model, "--data", data, "--out", self.machine.work / "dry-run"]
+        command = [self.machine.binary, "burn-shard", "finetune", *paths, "--dry-run"]
         try:
-            list(self.lines(self.binary, "burn-shard", "finetune", *paths, *flags))
+            list(self.machine.ours(*command, "--devices", devices))
         except RuntimeError:
             return False
         return True

@@ -45,9 +45,10 @@ class Comparison:
         ours = finetune(self.binary, model, ROWS, TOKENS, steps, f"{FLAGS} {flags}")
         print(f"burn-shard {flags}: {ours}", flush=True)
         for weights in peers:
-            sizes = [RANK, ROWS, TOKENS, steps]
+            sizes = [RANK, ROWS, TOKENS, steps, "--recompute"]
             process = run(sys.executable, HERE / "peft_bench.py", model, weights, *sizes)
-            peer = Step(float(process.output.split()[-1]), process.peak_mib)
+            report = json.loads(process.output.splitlines()[-1])
+            peer = Step(report["step_seconds"], process.peak_mib)
             print(f"  PEFT, {weights}: {peer}; ours is {ours.over(peer)}", flush=True)
 
     def small(self) -> None:

@@ -106,11 +106,13 @@ def finetune(
         return Step(seconds, process.peak_mib, summary, bits.hexdigest())
 
 
-def build(*arguments: str, wrapper: Path | None = None) -> dict[str, Path]:
+def build(*arguments: str) -> dict[str, Path]:
     """Run a cargo command, and return the executables that it made by their target's name."""
-    cargo = [shutil.which("cargo") or "cargo", *arguments, "--message-format", "json"]
-    if wrapper:
-        cargo.insert(0, str(wrapper))
+    cargo = [
+        shutil.which("cargo") or "cargo",
+        *arguments,
+        "--message-format=json-render-diagnostics",
+    ]
     output = subprocess.run(cargo, cwd=HERE.parent, check=True, stdout=subprocess.PIPE).stdout
     messages = (json.loads(line) for line in output.splitlines())
     return {m["target"]["name"]: Path(m["executable"]) for m in messages if m.get("executable")}

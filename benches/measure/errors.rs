@@ -1,20 +1,18 @@
 //! Each kernel in bf16 on the first GPU, against plain tensor operations in `f32` on the CPU.
 
 use burn::backend::{DType, Flex, FlexDevice, TensorData, ops::FloatTensorOps};
-use burn_cubecl::{
-    CubeBackend,
-    cubecl::{cuda::CudaDevice, future::block_on},
-};
+use burn_cubecl::{CubeBackend, cubecl::future::block_on};
 use burn_shard_kernels::{KernelKind, Kernels, reference};
 use serde_json::json;
 
 use crate::{
     Outcome,
     calls::{Sizes, call},
+    gpu,
 };
 
 pub fn print(sizes: Sizes) -> Outcome<()> {
-    let device = CudaDevice::default().into();
+    let device = gpu::with_fast_paths(sizes)?;
     for &kind in KernelKind::ALL {
         let (kernel, inputs) = call::<CubeBackend>(kind, sizes, DType::BF16, &device);
         let dtype = inputs[0].dtype;

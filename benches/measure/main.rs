@@ -6,6 +6,8 @@
 mod calls;
 #[cfg(feature = "cuda")]
 mod errors;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod long_rows;
 mod peak;
 mod planning;
@@ -24,15 +26,18 @@ static ALLOCATOR: burn_shard_cli::TensorHeap = burn_shard_cli::TensorHeap::new()
 const USAGE: &str =
     "usage: measure burn-shard ARGUMENT... | saves MODEL RUN | enlarge CHECKPOINT RUN | small-ops
 | peak | planning MEMBERS | long-rows MODEL ROWS MEMBERS
-with the cuda feature: errors SIZES | rates SIZES | profile MODEL DATA RUN ROWS
+with the cuda feature: nccl | errors SIZES | rates SIZES | profile MODEL DATA RUN ROWS
 SIZES is ROWS,TOKENS,WIDTH,INNER_WIDTH,HEADS,KV_HEADS,CLASSES";
 
 type Outcome<T> = Result<T, Box<dyn Error>>;
 
 fn main() -> Outcome<ExitCode> {
     let args: Vec<_> = env::args().skip(1).collect();
+    if args.first().is_some_and(|first| first == "burn-shard") {
+        return Ok(burn_shard_cli::main(env::args_os().skip(1).collect()));
+    }
+    burn_shard_cli::install_logger();
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["burn-shard", ..] => return Ok(burn_shard_cli::main(env::args_os().skip(1).collect())),
         ["saves", model, run] => println!("{}", saves::time(model, run)?),
         ["enlarge", checkpoint, run] => println!("{}", saves::enlarge(checkpoint, run)?),
         ["small-ops"] => println!("{}", small_ops::time()?),
@@ -44,6 +49,8 @@ fn main() -> Outcome<ExitCode> {
                 long_rows::share(model, rows.parse()?, members.parse()?)?
             );
         }
+        #[cfg(feature = "cuda")]
+        ["nccl"] => gpu::check_nccl()?,
         #[cfg(feature = "cuda")]
         ["errors", sizes] => errors::print(parse(sizes)?)?,
         #[cfg(feature = "cuda")]

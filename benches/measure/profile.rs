@@ -14,7 +14,7 @@ use burn_cubecl::cubecl::{
 use burn_shard_llm::{Devices, Event, Finetune, Precision};
 use serde_json::json;
 
-use crate::Outcome;
+use crate::{Outcome, gpu};
 
 /// The steps before it compile kernels and reserve memory. The last one takes reports.
 const PROFILED_STEP: usize = 3;
@@ -44,7 +44,7 @@ pub fn print(model: &str, data: &str, run: &str, rows: usize) -> Outcome<()> {
     burn_shard_kernels::observe_products(timings.clone());
     // A step returns before its update is launched, so this is one step's update and the next one's passes.
     let mut launches = Vec::new();
-    settings.run(|event| {
+    let outcome = settings.run(|event| {
         if let Event::Step(metrics) = event {
             let since_last = mem::take(&mut *timings.0.lock().unwrap());
             if metrics.step == PROFILED_STEP {
@@ -52,6 +52,10 @@ pub fn print(model: &str, data: &str, run: &str, rows: usize) -> Outcome<()> {
             }
         }
     })?;
+    let burn_shard_llm::Outcome::Finished(summary) = outcome else {
+        return Err("the run has stopped".into());
+    };
+    gpu::require_fast(&summary.kernels["matmul"], &summary.kernels["attention"])?;
 
     let mut kernels = BTreeMap::<String, (usize, f64)>::new();
     for (name, time) in launches {

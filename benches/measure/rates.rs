@@ -3,19 +3,20 @@
 use std::time::Instant;
 
 use burn::backend::{Backend, DType, Distribution, ir::HandleKind, ops::FloatTensorOps};
-use burn_cubecl::{CubeBackend, CubeDevice, cubecl::cuda::CudaDevice, tensor::CubeTensor};
+use burn_cubecl::{CubeBackend, CubeDevice, tensor::CubeTensor};
 use burn_shard_kernels::{Kernel, KernelKind, Kernels, MemberBackend};
 use serde_json::json;
 
 use crate::{
     Outcome,
     calls::{Sizes, bytes, call},
+    gpu,
 };
 
 const REPEATS: u32 = 10;
 
 pub fn print(sizes: Sizes) -> Outcome<()> {
-    let device = CudaDevice::default().into();
+    let device = gpu::with_fast_paths(sizes)?;
     // A step's tensors would stay in the cache, and their kernels would be over before the next launch.
     let rows = 8 * sizes.rows;
     memory_bound(Sizes { rows, ..sizes }, &device)?;
