@@ -236,7 +236,7 @@ fn freelb_follows_its_definition() {
             let largest = row[..len * 7].iter().fold(0.0f32, |a, b| a.max(b.abs()))
                 * (len as f32 * 7.0).sqrt();
             assert!(
-                (0.5 * init..=init).contains(&largest.into())
+                (0.5 * init..=init).contains(&f64::from(largest))
                     && row[len * 7..].iter().all(|x| *x == 0.0)
             );
         }
