@@ -37,6 +37,8 @@ def compile_one(nvrtc: ctypes.CDLL, source: Path, architecture: str) -> tuple[bo
 
 
 def compile_all(sources: Iterable[Path]) -> bool:
+    # NVRTC looks for this only on the library path, or among the libraries that are loaded.
+    ctypes.CDLL(str(WHEELS / "lib/libnvrtc-builtins.so.13.0"))
     nvrtc = ctypes.CDLL(str(WHEELS / "lib/libnvrtc.so.13"))
     jobs = list(product(sorted(sources), ARCHITECTURES))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
