@@ -1,5 +1,6 @@
 """Run burn-shard and its peers on the GPU's machine, within a deadline."""
 
+import contextlib
 import json
 import os
 import random
@@ -63,6 +64,16 @@ class Machine:
     cuda: dict[str, str]
     peer_device: str
     deadline: float = field(default=0.0, init=False)
+
+    @contextlib.contextmanager
+    def within(self, share: float) -> Iterator[None]:
+        """Brings the deadline forward to this share of the time that is left."""
+        whole, now = self.deadline, time.monotonic()
+        self.deadline = now + share * (whole - now)
+        try:
+            yield
+        finally:
+            self.deadline = whole
 
     def lines(self, *command: object, variables: Mapping[str, str] = {}) -> Iterator[str]:
         """A command's output as it comes. It is killed, with its children, at the deadline."""

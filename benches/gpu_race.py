@@ -81,11 +81,11 @@ def peft(machine: Machine, race: Race) -> Result:
     return {"seconds": peer["step_seconds"], "tensor_mib": peer["peak_cuda_mib"]}
 
 
-def timed(race: Race, engine: str, train: Callable[[], Result]) -> Result:
-    """One engine's failure costs the others nothing."""
+def timed(machine: Machine, race: Race, engine: str, train: Callable[[], Result]) -> Result:
+    """An engine that fails or hangs leaves the others a third of the time that was left."""
     result: Result = {"race": race.name, "engine": engine}
     try:
-        with gpu_memory(result):
+        with machine.within(2 / 3), gpu_memory(result):
             result |= train()
     except (RuntimeError, TimeoutError) as error:
         return result | {"error": str(error), "passed": False}
@@ -109,7 +109,7 @@ def run(machine: Machine, race: Race) -> Iterator[Result]:
     machine.model(race.load.model)
     ours: Result = {}
     if machine.binary:
-        ours = timed(race, "burn-shard", partial(burn_shard, machine, race))
+        ours = timed(machine, race, "burn-shard", partial(burn_shard, machine, race))
         yield ours
     peers: dict[str, Callable[[], Result]]
     if race.frozen:
@@ -118,5 +118,5 @@ def run(machine: Machine, race: Race) -> Iterator[Result]:
         eager = partial(fsdp2, machine, race)
         peers = {"FSDP2": eager, "FSDP2, compiled": partial(eager, "--compile")}
     for engine, train in peers.items():
-        theirs = timed(race, engine, train)
+        theirs = timed(machine, race, engine, train)
         yield theirs | ratios(ours, theirs)

@@ -102,7 +102,10 @@ impl Communicator {
         let (own, target) = (self.0, &raw mut status);
         // SAFETY: it writes one status.
         succeeded(unsafe { call!(ncclCommGetAsyncError(own, target)) })?;
-        succeeded(status)
+        match status {
+            ncclResult_t::ncclInProgress => Ok(()),
+            status => succeeded(status),
+        }
     }
 
     /// # Safety
