@@ -34,6 +34,8 @@ pub(super) fn serves(device: &CubeDevice) -> bool {
 }
 
 /// Makes every later tensor of the current stream an allocation of its own, if the pool serves them.
+///
+/// CubeCL does not make another of its streams wait for such a tensor, so only this one may use it.
 pub(in crate::cube) fn serve_current_stream(device: &CubeDevice) {
     if serves(device) {
         let id = StreamId::current();
