@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use burn_backend::{BoolStore, DType, ExecutionError, StreamId, TensorData, TensorMetadata};
 use burn_ir::HandleKind;
-use burn_shard_kernels::MemberBackend;
-use burn_std::{Reader as BytesReader, future::block_on};
+use burn_shard_kernels::{MemberBackend, fetched};
+use burn_std::future::block_on;
 
 use crate::{
     error::{Cause, Error},
@@ -159,11 +159,7 @@ pub(crate) fn download<B: MemberBackend>(
         HandleKind::Bool(tensor) => (tensor.device(), block_on(B::bool_into_data(tensor))),
         HandleKind::Quantized(_) => unreachable!("a mesh holds no quantized tensors"),
     };
-    // CubeCL may put the copy off until the bytes are first used, on whatever stream is current then.
-    let data = data.and_then(|data| match data.bytes().read(BytesReader::new()) {
-        Ok(_) => Ok(data),
-        Err(error) => Err(ExecutionError::with_context(error.to_string())),
-    });
+    let data = data.and_then(fetched);
     // The device has more to say if it has crashed.
     data.map_err(|error| B::wait(&device).map_or_else(blame, |()| error.into()))
 }

@@ -14,11 +14,13 @@ mod cpu;
 #[cfg(feature = "cube")]
 mod cube;
 mod fault;
+mod fetch;
 mod floats;
 mod ir;
 mod kernel;
 mod lent;
 mod noise;
+mod patience;
 mod random;
 pub mod reference;
 mod strided;
@@ -32,8 +34,10 @@ pub use cube::observe_products;
 #[cfg(feature = "cube")]
 pub use cube::open_gpu;
 pub use fault::Fault;
+pub use fetch::fetched;
 pub use kernel::{Causal, Gradient, Kernel, KernelKind, Nf4Product};
 pub use noise::Noise;
+pub use patience::patience;
 pub use random::{Mask, split_mix};
 pub use strided::Strided;
 

@@ -135,10 +135,11 @@ impl Mesh {
     /// autodiff settings and its frozen parameters. Weights are initialised and moved one at a time.
     /// [Tied](crate::NamedParams) fields become one tensor.
     pub fn shard<M: Module>(&self, mut module: M) -> Result<M, Rejected<M>> {
+        let mut vacated = module.devices();
+        vacated.retain(|device| self.members().contains(device));
         let outcome = params::shard(&mut module, &self.link.device);
         // A plain GPU would keep the memory that the module has left, for its own later tensors.
-        let own = &self.members()[..self.link.own_members];
-        own.iter().for_each(Device::memory_cleanup);
+        vacated.iter().for_each(Device::memory_cleanup);
         Rejected::unless(outcome, module)
     }
 

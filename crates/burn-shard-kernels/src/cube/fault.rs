@@ -7,13 +7,12 @@ use burn_backend::{TensorData, ops::FloatTensorOps};
 use burn_cubecl::{CubeBackend, tensor::CubeTensor};
 use cubecl::{
     MemoryScope,
-    bytes::Reader,
     client::Client,
     future::block_on,
     server::{Handle, IoError, ServerError},
 };
 
-use crate::Fault;
+use crate::{Fault, fetched};
 
 /// This waits for the device's thread, not for the GPU.
 pub(super) fn check(tensor: &CubeTensor) -> Result<(), Fault> {
@@ -24,14 +23,10 @@ pub(super) fn check_handle(client: &Client, handle: &Handle) -> Result<(), Fault
     client.check([handle]).map_err(|error| of(client, &error))
 }
 
-/// A float tensor's values. Burn may put the copy off until they are used, and panics if it fails then.
+/// A float tensor's values, or why it has none.
 pub(super) fn read(tensor: CubeTensor) -> Result<TensorData, String> {
-    let data = block_on(CubeBackend::float_into_data(tensor));
-    let data = data.map_err(|error| without_source(&error))?;
-    match data.bytes().read(Reader::new()) {
-        Ok(_) => Ok(data),
-        Err(error) => Err(without_source(&error)),
-    }
+    let data = block_on(CubeBackend::float_into_data(tensor)).and_then(fetched);
+    data.map_err(|error| without_source(&error))
 }
 
 pub(super) fn of(client: &Client, error: &ServerError) -> Fault {

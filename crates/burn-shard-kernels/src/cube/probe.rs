@@ -21,14 +21,14 @@ pub fn open_gpu(device: &CubeDevice) -> Result<(), String> {
         if let CubeDevice::Cuda(_) = device {
             return cuda::open(device, run_kernels);
         }
-        run_kernels(device, "")
+        run_kernels(device, String::new)
     };
     catch_unwind(AssertUnwindSafe(attempt))
         .unwrap_or_else(|_| Err(format!("({device:?}) is not available")))
 }
 
 /// `advice` is added to the error if no kernel runs.
-fn run_kernels(device: &CubeDevice, advice: &str) -> Result<(), String> {
+fn run_kernels(device: &CubeDevice, advice: fn() -> String) -> Result<(), String> {
     let mut values = CubeBackend::float_from_data(TensorData::from([1.5f32, -2.0]), device);
     fault::check(&values).map_err(|fault| fault.to_string())?;
     // A kernel that uses bf16 includes a header of its own.
@@ -37,10 +37,10 @@ fn run_kernels(device: &CubeDevice, advice: &str) -> Result<(), String> {
         values = CubeBackend::float_cast(values, FloatDType::F32);
     }
     let doubled = CubeBackend::float_add(values.clone(), values);
-    let problem = format!("({device:?}) runs no kernels{advice}");
+    let problem = || format!("({device:?}) runs no kernels{}", advice());
     match fault::read(doubled) {
         Ok(data) if data.iter::<f32>().eq([3.0, -4.0]) => Ok(()),
-        Ok(_) => Err(problem),
-        Err(error) => Err(format!("{problem}: {error}")),
+        Ok(_) => Err(problem()),
+        Err(error) => Err(format!("{}: {error}", problem())),
     }
 }

@@ -29,8 +29,10 @@ impl Inner {
             };
             if let Some(devices) = members.iter().map(cube).collect::<Option<Vec<_>>>() {
                 for (index, device) in devices.iter().enumerate() {
-                    burn_shard_kernels::open_gpu(device)
-                        .map_err(|problem| format!("member {index} {problem}"))?;
+                    if !devices[..index].contains(device) {
+                        burn_shard_kernels::open_gpu(device)
+                            .map_err(|problem| format!("member {index} {problem}"))?;
+                    }
                 }
                 return Ok(Self::Cube(devices));
             }

@@ -12,11 +12,14 @@ use std::{
 
 use burn::backend::Flex;
 use burn_shard_backend::{Greeting, Hosts, launched_ranks};
-use burn_shard_kernels::MemberBackend;
+use burn_shard_kernels::{MemberBackend, patience};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::Error;
 use courier::Post;
+
+/// For how long a rank waits for the work of another that is alive.
+const DEFAULT_PATIENCE_SECONDS: u32 = 30 * 60;
 
 /// Waits for all ranks. It takes this one's members, or the reason for which it has none.
 pub(crate) fn join<B: MemberBackend>(
@@ -31,7 +34,8 @@ pub(crate) fn join<B: MemberBackend>(
         Ok(build) => build,
         Err(error) => return refusal(format!("this program's file cannot be read: {error}")),
     };
-    let (post, place) = Post::open(patience()?).map_err(Error::Members)?;
+    let opened = patience("BURN_SHARD_PATIENCE", DEFAULT_PATIENCE_SECONDS, 1).and_then(Post::open);
+    let (post, place) = opened.map_err(Error::Members)?;
     if let Some((variable, ranks)) = launched_ranks().filter(|_| place.ranks == 1) {
         return refusal(format!(
             "{variable} says that there are {ranks} ranks, but MPI finds only this one: use the \
@@ -49,20 +53,6 @@ pub(crate) fn join<B: MemberBackend>(
 pub fn refuse(reason: String) -> Error {
     let refusal = join::<Flex>(Err(reason)).err();
     refusal.expect("a rank without members is refused")
-}
-
-/// The seconds for which a rank waits for the work of another that is alive.
-fn patience() -> Result<u32, Error> {
-    const VARIABLE: &str = "BURN_SHARD_PATIENCE";
-    let Some(text) = env::var_os(VARIABLE) else {
-        return Ok(30 * 60);
-    };
-    let seconds = text.to_str().and_then(|text| text.trim().parse().ok());
-    seconds.filter(|seconds| *seconds > 0).ok_or_else(|| {
-        Error::Members(format!(
-            "{VARIABLE} must be a whole number of seconds above 0, not {text:?}"
-        ))
-    })
 }
 
 /// A hash of this program's file.

@@ -25,13 +25,13 @@ const USUAL_WIDTH: usize = 64;
 /// [`open_gpu`](super::open_gpu) for CUDA. `run_kernels` takes the advice for its error.
 pub(super) fn open(
     device: &CubeDevice,
-    run_kernels: impl FnOnce(&CubeDevice, &str) -> Result<(), String>,
+    run_kernels: impl FnOnce(&CubeDevice, fn() -> String) -> Result<(), String>,
 ) -> Result<(), String> {
     let cannot_start = |problem| format!("cannot start: {problem}");
     switch::validate().map_err(cannot_start)?;
     configure_cubecl();
     watchdog::watch(device).map_err(cannot_start)?;
-    run_kernels(device, &format!(" ({})", versions::advice()))?;
+    run_kernels(device, || format!(" ({})", versions::advice()))?;
 
     // Asking whether a path serves a device checks it.
     pool::serves(device);

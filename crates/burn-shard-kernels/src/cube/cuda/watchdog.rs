@@ -8,7 +8,6 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    env,
     io::{self, Write},
     iter,
     sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
@@ -25,9 +24,12 @@ use super::{
     side_stream::{Event, Interval, SideStream},
     stream::{index, server},
 };
+use crate::patience;
 
 const PATIENCE: &str = "BURN_SHARD_GPU_PATIENCE";
 const DEFAULT_PATIENCE_SECONDS: u32 = 300;
+/// A GPU that answers may seem silent for a second or two.
+const LEAST_PATIENCE_SECONDS: u32 = 5;
 const SECOND: Duration = Duration::from_secs(1);
 
 /// A call of NCCL that a GPU has queued.
@@ -61,7 +63,7 @@ fn update<R>(index: usize, change: impl FnOnce(&mut Gpu) -> R) -> Option<R> {
 /// Watches a GPU from now until the process ends.
 pub(super) fn watch(device: &CubeDevice) -> Result<(), String> {
     static COUNTER: OnceLock<Result<(), String>> = OnceLock::new();
-    let patience = patience()?;
+    let patience = patience(PATIENCE, DEFAULT_PATIENCE_SECONDS, LEAST_PATIENCE_SECONDS)?;
     let index = index(device).expect("it is CUDA's");
     let mut gpus = gpus();
     if gpus.contains_key(&index) {
@@ -95,16 +97,6 @@ pub(super) fn end_process(reason: &str) -> ! {
     let _ = writeln!(io::stderr(), "error: on {}, {reason}", host.display());
     // Exit handlers would wait for the driver.
     signal_hook::low_level::exit(1)
-}
-
-fn patience() -> Result<u32, String> {
-    let Some(text) = env::var_os(PATIENCE) else {
-        return Ok(DEFAULT_PATIENCE_SECONDS);
-    };
-    let seconds = text.to_str().and_then(|text| text.trim().parse().ok());
-    seconds.filter(|seconds| *seconds >= 5).ok_or_else(|| {
-        format!("{PATIENCE} must be a whole number of seconds, and at least 5, not {text:?}")
-    })
 }
 
 fn spawn(work: impl FnOnce() + Send + 'static) -> Result<(), String> {
