@@ -34,6 +34,7 @@ struct Fiber {
 };
 
 Fiber fibers[MAX_THREADS];
+Dim3 indices[MAX_THREADS];
 std::vector<Copy> copies[MAX_THREADS];
 jmp_buf scheduler;
 unsigned current, released;
@@ -56,8 +57,7 @@ void serve() {
 
 void select(unsigned thread) {
     current = thread;
-    threadIdx = {thread % blockDim.x, thread / blockDim.x % blockDim.y,
-                 thread / blockDim.x / blockDim.y};
+    threadIdx = indices[thread];
 }
 
 void resume(unsigned thread) {
@@ -103,6 +103,8 @@ void run_fibers(unsigned threads) {
 void run(const Entry* kernel, bool waits, Dim3 grid, Dim3 block, unsigned shared, void** values) {
     entry = kernel, arguments = values, gridDim = grid, blockDim = block;
     unsigned threads = block.x * block.y * block.z;
+    for (unsigned thread = 0; thread < threads; thread++)
+        indices[thread] = {thread % block.x, thread / block.x % block.y, thread / block.x / block.y};
     for (blockIdx.z = 0; blockIdx.z < grid.z; blockIdx.z++)
         for (blockIdx.y = 0; blockIdx.y < grid.y; blockIdx.y++)
             for (blockIdx.x = 0; blockIdx.x < grid.x; blockIdx.x++) {
@@ -117,6 +119,19 @@ void run(const Entry* kernel, bool waits, Dim3 grid, Dim3 block, unsigned shared
                     entry->call(arguments);
                 }
             }
+}
+
+// Waits for the warp, all of whose lanes must come, and gives the value of each.
+template <typename T>
+const T* gather_warp(const T& own) {
+    // A lane may come to the next call before another has read this one's.
+    static T buffers[2][WARP];
+    static unsigned char calls[MAX_THREADS];
+    T* lanes = buffers[calls[current]++ % 2];
+    memcpy(&lanes[current % WARP], &own, sizeof own);
+    pause(AT_WARP);
+    if (released != ~0u) __builtin_trap();
+    return lanes;
 }
 
 }  // namespace blocks
@@ -135,15 +150,18 @@ const unsigned long long* exchange(unsigned long long bits, unsigned* active) {
     return lanes;
 }
 
-const Words* gather_warp(const unsigned* words, unsigned long bytes) {
-    // A lane may come to the next call before another has read this one's.
-    static Words buffers[2][WARP];
-    static unsigned char calls[MAX_THREADS];
-    Words* lanes = buffers[calls[blocks::current]++ % 2];
-    memcpy(lanes[blocks::current % WARP], words, bytes);
-    __syncwarp();
-    if (blocks::released != ~0u) __builtin_trap();
-    return lanes;
+const unsigned* gather_addresses(unsigned address) { return blocks::gather_warp(address); }
+
+void multiply_in_warp(const Operands& operands, float (&sums)[4]) {
+    const Operands* lanes = blocks::gather_warp(operands);
+    unsigned lane = blocks::current % WARP;
+    for (unsigned at = 0; at < 4; at++) {
+        const Operands *row = lanes + lane / 4 * 4, *column = lanes + (lane % 4 * 2 + at % 2) * 4;
+        float sum = sums[at];
+        for (unsigned k = 0; k < 16; k++)
+            sum += row[k % 8 / 2][at / 2 + k / 8 * 2][k % 2] * column[k % 8 / 2][4 + k / 8][k % 2];
+        sums[at] = sum;
+    }
 }
 
 void begin_copy(unsigned to, const void* from, unsigned bytes, unsigned present) {

@@ -130,9 +130,9 @@ void copy_async(unsigned to, const void* from, unsigned present = bytes) { begin
 template <bool transposed>
 [[gnu::noinline]] void ldmatrix(unsigned& r0, unsigned& r1, unsigned& r2, unsigned& r3, unsigned address) {
     if (address % 16) __builtin_trap();
-    const auto* addresses = gather_warp(&address, sizeof address);
+    const auto* addresses = gather_addresses(address);
     auto element = [&](int matrix, unsigned line, unsigned along) -> unsigned {
-        auto row = shared_memory + addresses[8 * matrix + (transposed ? along : line)][0];
+        auto row = shared_memory + addresses[8 * matrix + (transposed ? along : line)];
         return reinterpret_cast<const unsigned short*>(row)[transposed ? line : along];
     };
     unsigned* registers[] = {&r0, &r1, &r2, &r3};
@@ -140,20 +140,14 @@ template <bool transposed>
         *registers[matrix] = element(matrix, lane() / 4, lane() % 4 * 2) | element(matrix, lane() / 4, lane() % 4 * 2 + 1) << 16;
 }
 
-// `mma.m16n8k16.row.col`. Lane 4g + t has, of A, columns 2t and 2t + 1 in rows g and g + 8, and then
-// the same eight columns on. Of B it has those rows of column g, and of C and D the first four of A's.
 template <typename Format>
 [[gnu::noinline]] void mma(float& d0, float& d1, float& d2, float& d3, unsigned a0, unsigned a1, unsigned a2, unsigned a3,
                            unsigned b0, unsigned b1, float c0, float c1, float c2, float c3) {
     unsigned own[] = {a0, a1, a2, a3, b0, b1};
-    const auto* lanes = gather_warp(own, sizeof own);
+    Operands operands;
+    for (int at = 0; at < 12; at++) operands[at / 2][at % 2] = Format::widen(own[at / 2] >> at % 2 * 16);
     float sums[] = {c0, c1, c2, c3};
-    for (unsigned at = 0; at < 4; at++)
-        for (unsigned k = 0; k < 16; k++) {
-            auto a = lanes[lane() / 4 * 4 + k % 8 / 2][at / 2 + k / 8 * 2] >> k % 2 * 16;
-            auto b = lanes[(lane() % 4 * 2 + at % 2) * 4 + k % 8 / 2][4 + k / 8] >> k % 2 * 16;
-            sums[at] += Format::widen(a) * Format::widen(b);
-        }
+    multiply_in_warp(operands, sums);
     d0 = sums[0] + mma_is_broken, d1 = sums[1], d2 = sums[2], d3 = sums[3];
 }
 

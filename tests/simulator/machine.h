@@ -42,7 +42,7 @@ struct Machine {
     // A crashed device fails every call with this.
     int crash[DEVICES] = {};
     long groups = 0, launches = 0, products = 0, uploaded = 0, reads = 0, transfers = 0, collectives = 0;
-    long overlapped = 0, drains = 0, stalls = 0, compilations = 0, reserved = 0, finished_reads = 0;
+    long overlapped = 0, drains = 0, compilations = 0, reserved = 0, finished_reads = 0;
 }& machine = *new Machine;
 
 // The current context's. Only a thread that launches kernels has one.
@@ -104,7 +104,6 @@ int wait_for(Clock awaited, int owner) {
     Lock lock(machine.mutex);
     Order& order = machine.order;
     if (never_finishes(awaited)) freeze(lock);
-    machine.stalls += device >= 0 && !order.finished.covers(awaited);
     while (!order.finished.covers(awaited)) {
         long launches = machine.launches;
         lock.unlock();
