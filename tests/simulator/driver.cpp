@@ -103,7 +103,7 @@ void begin_product(Stream* stream) {
         << ", \"transfers\": " << machine.transfers << ", \"overlapped\": " << machine.overlapped
         << ", \"collectives\": " << machine.collectives << ", \"groups\": " << machine.groups
         << ", \"copied_aside\": " << copied_aside << ", \"drains\": " << machine.drains
-        << ", \"compilations\": " << machine.compilations
+        << ", \"stalls\": " << machine.stalls << ", \"compilations\": " << machine.compilations
         << ", \"reserved\": " << machine.reserved << "}\n";
 }
 

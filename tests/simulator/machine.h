@@ -42,7 +42,7 @@ struct Machine {
     // A crashed device fails every call with this.
     int crash[DEVICES] = {};
     long groups = 0, launches = 0, products = 0, uploaded = 0, reads = 0, transfers = 0, collectives = 0;
-    long overlapped = 0, drains = 0, compilations = 0, reserved = 0, finished_reads = 0;
+    long overlapped = 0, drains = 0, stalls = 0, compilations = 0, reserved = 0, finished_reads = 0;
 }& machine = *new Machine;
 
 // The current context's. Only a thread that launches kernels has one.
@@ -103,6 +103,8 @@ void check_no_peer_waits(const char* call) {
 int wait_for(Clock awaited, int owner) {
     Lock lock(machine.mutex);
     Order& order = machine.order;
+    // Even if the work has finished by now, which depends on what other threads happened to wait for.
+    machine.stalls += device >= 0;
     if (never_finishes(awaited)) freeze(lock);
     while (!order.finished.covers(awaited)) {
         long launches = machine.launches;

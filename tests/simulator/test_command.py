@@ -99,7 +99,7 @@ class OnThreeGpus(Case):
         collectives, transfers = (three[key] - one[key] for key in ("collectives", "transfers"))
         self.assertGreater(3 * collectives, 0.9 * transfers)
         # No collective makes the host wait for the GPUs.
-        self.assertLess(three["drains"] - one["drains"], collectives / 2)
+        self.assertLess(three["drains"] - one["drains"], collectives / 4)
         # Twelve kernels read the rotary tables, which still go to a member once.
         tables, ids_and_targets = 2 * 28 * 6 * 4, 2 * 5 * 28 * 4
         self.assertLess((three["uploaded"] - one["uploaded"]) / 2, 3 * (tables + ids_and_targets))
@@ -133,6 +133,12 @@ class Offloaded(Case):
         # Each of three members is spared the update of 15 matrices in each of three steps.
         launches = [run.outcome.counts["launches"] for run in (resident, offloaded)]
         self.assertGreater(launches[0] - launches[1], 0.9 * 3 * 15 * 3)
+
+        # Only CubeCL's own copies make a launching thread wait for its GPU.
+        blocking = self.train(3, flags="--offload host", variables=disabled("streams"))
+        self.assert_same_bits(blocking, resident)
+        self.assertEqual(counts["stalls"], resident.outcome.counts["stalls"])
+        self.assertGreater(blocking.outcome.counts["stalls"], counts["stalls"])
 
     def test_bf16_keeps_the_least_limit_with_a_file(self):
         with tempfile.TemporaryDirectory(dir=TARGET) as spill:
