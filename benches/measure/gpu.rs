@@ -13,7 +13,6 @@ use crate::{Outcome, calls::Sizes};
 fn open(index: usize) -> Outcome<CubeDevice> {
     let device = CudaDevice { index }.into();
     open_gpu(&device).map_err(|problem| format!("cuda:{index} {problem}"))?;
-    CubeBackend::prepare(std::slice::from_ref(&device));
     Ok(device)
 }
 

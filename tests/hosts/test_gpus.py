@@ -55,7 +55,7 @@ class Gpus(Case):
 
     def test_a_missing_device_or_another_kind_is_refused(self):
         for devices, cause in (
-            ("cuda:5", "on host1 (rank 1): there is no cuda device 5"),
+            ("cuda:5", "on host1 (rank 1): member 0 cannot start: there is no cuda device 5"),
             ("cpu:1", "host1 (rank 1) has `flex` devices"),
         ):
             command = on_hosts(arguments(self.out), ("cuda:0", devices))

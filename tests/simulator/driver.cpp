@@ -113,7 +113,12 @@ extern "C" {
 
 const bool mma_is_broken = is_broken("mma");
 
-int cuInit(unsigned) { return OK; }
+int cuInit(unsigned) {
+    Lock lock(machine.mutex);
+    if (is_broken("driver-start")) freeze(lock);
+    return OK;
+}
+
 int cuDriverGetVersion(int* version) { return *version = DRIVER_VERSION, OK; }
 int cuDeviceGetCount(int* count) { return *count = DEVICES, OK; }
 int cuDeviceGet(int* handle, int index) { return *handle = index, index < DEVICES ? OK : INVALID_DEVICE; }

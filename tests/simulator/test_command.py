@@ -188,6 +188,15 @@ class WithFaults(Case):
         self.assertIn("NCCL's group of [0, 1, 2] failed", warning)
         self.assertEqual(run.outcome.counts["collectives"], 2, "only those of the check")
 
+    def test_a_device_that_is_not_there_is_refused(self):
+        for machine, cause in (
+            ({"devices": "cuda:0,3"}, "member 1 cannot start: there is no cuda device 3: 3 found"),
+            ({"devices": "cuda:65536"}, "there is no cuda device 65536: 3 found"),
+            ({"missing": ["cuda"]}, "there is no cuda device 0: 0 found"),
+        ):
+            [said] = self.refusal(**machine).splitlines()
+            self.assertIn(cause, said)
+
     def test_without_nvrtc_nothing_is_trained(self):
         self.assertIn("needs NVRTC", self.refusal(missing=["nvrtc"]).splitlines()[-1])
 
@@ -260,7 +269,7 @@ class Cache(Case):
 
 
 class NeverHangs(Case):
-    """Each fault strikes cuda:1 in the first step, and would leave the others waiting."""
+    """Most faults strike cuda:1 in the first step, and would leave the others waiting."""
 
     @classmethod
     def setUpClass(cls):
@@ -281,6 +290,9 @@ class NeverHangs(Case):
 
     def test_at_a_call_of_the_driver_that_never_returns(self):
         self.assert_ends("frozen-driver", r"on \S+, cuda:1 gave no answer for 20 s", 20)
+
+    def test_when_the_driver_never_starts(self):
+        self.assert_ends("driver-start", "cuda:0 gave no answer for 5 s", 5)
 
     def test_when_nccl_never_starts(self):
         self.assert_ends("nccl-start", "cuda:0 waited for 20 s in NCCL", 20)

@@ -1,6 +1,8 @@
 //! What only a CUDA mesh does, against a CPU mesh. Its three members share the first GPU, unless a
 //! test says otherwise.
 
+use std::{sync::mpsc, thread};
+
 use burn::{
     module::Param,
     nn::{Linear, LinearConfig},
@@ -142,4 +144,24 @@ fn attention_on_spans_gives_a_plain_devices_gradients() {
     let placement = mesh.placement(&spans).unwrap();
     assert_eq!(placement.partition().unwrap().sequence_dim(), Some(1));
     assert_close(&pass(spans), &pass(x), 2e-5, "gradient");
+}
+
+/// CubeCL gives each thread a stream until it has used 128, and then starts over.
+#[test]
+fn threads_pass_plain_tensors_to_each_other_beside_a_mesh() {
+    let mesh = mesh();
+    download(&noise([3], 0, &mesh.device())).unwrap();
+    for worker in 0..130 {
+        let values = [1.0, 2.0, 3.0].map(|value| value + worker as f32);
+        let (sender, batches) = mpsc::sync_channel(0);
+        thread::spawn(move || {
+            for value in values {
+                let batch = Tensor::<1>::from_floats([value], &Device::cuda(0));
+                sender.send(batch).unwrap();
+            }
+        });
+        let double = |batch: Tensor<1>| (batch * 2).into_scalar::<f32>();
+        let doubled: Vec<_> = batches.iter().map(double).collect();
+        assert_eq!(doubled, values.map(|value| 2.0 * value));
+    }
 }

@@ -34,8 +34,6 @@ pub(crate) struct Members<B: MemberBackend> {
 impl<B: MemberBackend> Members<B> {
     /// Takes this host's devices.
     pub fn new(devices: Vec<B::Device>, hosts: Option<Arc<Hosts>>) -> Self {
-        let stream = StreamId::allocate();
-        stream.executes(|| B::prepare(&devices));
         let (own, count) = match &hosts {
             Some(hosts) => (hosts.members_of(hosts.rank()), hosts.members()),
             None => (0..devices.len(), devices.len()),
@@ -54,7 +52,7 @@ impl<B: MemberBackend> Members<B> {
             members: (0..count).map(member).collect(),
             own,
             hosts,
-            stream,
+            stream: StreamId::allocate(),
             profiler: None,
         }
     }

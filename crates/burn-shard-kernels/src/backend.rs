@@ -37,9 +37,6 @@ pub trait MemberBackend: Kernels + BackendIr {
     /// A whole allocation on a device. While a clone of it exists, no op writes to it.
     type Memory: Clone + Send + Sync;
 
-    /// Readies the current stream of each device for a new mesh.
-    fn prepare(_devices: &[Self::Device]) {}
-
     /// Begins a copy to a device. The result may view the original, and may only be read.
     ///
     /// # Errors

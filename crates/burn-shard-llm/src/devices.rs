@@ -173,30 +173,34 @@ impl Devices {
     }
 
     fn members(&self) -> Result<Vec<Device>, Error> {
-        let (kind, indices, found) = match self {
-            Self::Plain => {
-                let problem = "--mpi needs a mesh: use --devices cpu:1 in place of plain";
-                return Err(Error::Setting(problem.to_owned()));
-            }
-            // One too many is enough for the mesh to refuse.
-            Self::Cpu(count) => {
-                return Ok(vec![Device::flex(); (Mesh::MAX_MEMBERS + 1).min(*count)]);
-            }
-            Self::Cuda(indices) => ("cuda", indices, cuda_devices()),
-            Self::Wgpu(indices) => ("wgpu", indices, wgpu_devices()),
-        };
-        let found = found.ok_or_else(|| {
+        let not_compiled_in = |kind| {
             Error::Setting(format!(
                 "{self} needs {kind}, which is not compiled in: build with `--features {kind}`"
             ))
-        })?;
-        let member = |index: &usize| {
-            found.get(*index).cloned().ok_or_else(|| {
-                let count = found.len();
-                Error::Setting(format!("there is no {kind} device {index}: {count} found"))
-            })
         };
-        indices.iter().map(member).collect()
+        match self {
+            Self::Plain => {
+                let problem = "--mpi needs a mesh: use --devices cpu:1 in place of plain";
+                Err(Error::Setting(problem.to_owned()))
+            }
+            // One too many is enough for the mesh to refuse.
+            Self::Cpu(count) => Ok(vec![Device::flex(); (Mesh::MAX_MEMBERS + 1).min(*count)]),
+            Self::Cuda(indices) => {
+                let member =
+                    |index: &usize| cuda_device(*index).ok_or_else(|| not_compiled_in("cuda"));
+                indices.iter().map(member).collect()
+            }
+            Self::Wgpu(indices) => {
+                let found = wgpu_devices().ok_or_else(|| not_compiled_in("wgpu"))?;
+                let member = |index: &usize| {
+                    found.get(*index).cloned().ok_or_else(|| {
+                        let count = found.len();
+                        Error::Setting(format!("there is no wgpu device {index}: {count} found"))
+                    })
+                };
+                indices.iter().map(member).collect()
+            }
+        }
     }
 
     fn mesh_over_mpi(&self) -> Result<Mesh, Error> {
@@ -212,9 +216,11 @@ impl Devices {
     }
 }
 
-fn cuda_devices() -> Option<Vec<Device>> {
+/// The mesh finds out whether it exists, since listing the devices hangs if their driver does.
+#[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+fn cuda_device(index: usize) -> Option<Device> {
     cfg_select! {
-        feature = "cuda" => Some(Device::enumerate(burn::tensor::DeviceType::Cuda).into_vec()),
+        feature = "cuda" => Some(Device::cuda(index)),
         _ => None,
     }
 }

@@ -112,11 +112,6 @@ impl MemberBackend for CubeBackend {
 
     type Memory = Handle;
 
-    #[cfg(feature = "cuda")]
-    fn prepare(devices: &[CubeDevice]) {
-        devices.iter().for_each(cuda::pool::serve_current_stream);
-    }
-
     fn send(tensor: HandleKind<Self>, to: &CubeDevice) -> Result<HandleKind<Self>, Fault> {
         let (tensor, kind) = unwrap(tensor);
         transfer::send(tensor, to).map(kind)

@@ -6,7 +6,7 @@ pub(super) mod flash;
 mod guard;
 pub(super) mod nccl;
 pub(super) mod offload;
-pub(super) mod pool;
+mod pool;
 mod side_stream;
 mod stream;
 mod switch;
@@ -31,6 +31,8 @@ pub(super) fn open(
     switch::validate().map_err(cannot_start)?;
     configure_cubecl();
     watchdog::watch(device).map_err(cannot_start)?;
+    // This starts the driver, which can hang as well.
+    stream::check_exists(device).map_err(cannot_start)?;
     run_kernels(device, || format!(" ({})", versions::advice()))?;
 
     // Asking whether a path serves a device checks it.
@@ -43,7 +45,7 @@ pub(super) fn open(
     if let Some(crash) = guard::crash(device) {
         return Err(cannot_start(crash));
     }
-    // Each stream keeps the memory that it has used, and a failed allocation reclaims only its own.
+    // CubeCL would keep the pages in which the kernels were tried.
     let cleanup = device.client().memory_cleanup();
     cleanup.map_err(|error| cannot_start(error.to_string()))
 }

@@ -1,19 +1,21 @@
-//! Takes each of a mesh's tensors from CUDA's own pool, in the order of its stream.
+//! Takes each tensor from CUDA's own pool, in the order of the GPU's one stream for kernels.
 //!
 //! CubeCL would cut them from pages of its own. Those belong to one stream, grow to the size of the
 //! largest tensor, hold at most a quarter of the card, and are allocated by calls that wait for the GPU.
 
 #![allow(unsafe_code, reason = "the driver is a C library")]
 
-use std::ptr;
+use std::{iter, ptr};
 
 use burn_backend::StreamId;
 use burn_cubecl::CubeDevice;
 use cubecl::{
+    client::Client,
     config::{CubeClRuntimeConfig, memory::CudaAllocator},
     server::Server,
 };
 use cubecl_runtime::memory_management::MemoryAllocationMode;
+use cubecl_server::stream::WriteScoped;
 use cudarc::driver::{DriverError, result, sys};
 
 use super::{
@@ -25,23 +27,15 @@ use super::{
 pub(super) fn configure(config: &mut CubeClRuntimeConfig) {
     if Switch::Pool.is_on() {
         config.memory.cuda.allocator = CudaAllocator::Async;
+        // CubeCL makes no other stream wait for such a tensor. It folds all threads onto its streams, so
+        // none of several could be kept for meshes alone.
+        config.streaming.max_streams = 1;
     }
 }
 
-/// Whether the device's memory comes from CUDA's pool.
+/// Whether the device's memory comes from CUDA's pool. From the first call on, it does if it can.
 pub(super) fn serves(device: &CubeDevice) -> bool {
-    index(device).is_some() && guard::passes(device, FastPath::Pool, || check(device))
-}
-
-/// Makes every later tensor of the current stream an allocation of its own, if the pool serves them.
-///
-/// CubeCL does not make another of its streams wait for such a tensor, so only this one may use it.
-pub(in crate::cube) fn serve_current_stream(device: &CubeDevice) {
-    if serves(device) {
-        let id = StreamId::current();
-        stream::server(&device.client())
-            .submit(move |server| server.allocation_mode(MemoryAllocationMode::Dedicated, id));
-    }
+    index(device).is_some() && guard::passes(device, FastPath::Pool, || adopt(&device.client()))
 }
 
 /// Lets these devices reach each other's pools, since NCCL may write straight into a peer's buffer.
@@ -72,9 +66,34 @@ pub(super) fn share(indices: &[usize]) -> Result<(), DriverError> {
     Ok(())
 }
 
+/// Makes each later tensor an allocation of its own.
+fn adopt(client: &Client) -> Result<(), String> {
+    if !has_one_stream(client) {
+        return Err("the GPU held a tensor before its first mesh".to_owned());
+    }
+    keep_freed_memory(client)?;
+    let id = StreamId::current();
+    stream::server(client)
+        .submit(move |server| server.allocation_mode(MemoryAllocationMode::Dedicated, id));
+    Ok(())
+}
+
+/// Whether CubeCL has opened the device with the settings of [`configure`].
+fn has_one_stream(client: &Client) -> bool {
+    let are_one = stream::server(client).submit_blocking(|server| {
+        let [first, second] = [0, 1].map(|value| {
+            let streams = server
+                .write_streams()
+                .resolve(StreamId { value }, iter::empty());
+            streams.map(|mut streams| streams.current().sys).ok()
+        });
+        first.is_some() && first == second
+    });
+    are_one.unwrap_or_default()
+}
+
 /// Asks where a new allocation has come from, and has that pool keep what it is given back.
-fn check(device: &CubeDevice) -> Result<(), String> {
-    let client = device.client();
+fn keep_freed_memory(client: &Client) -> Result<(), String> {
     let buffer = client.memory_dedicated_allocation((), |()| client.empty(1));
     let resource = client.get_resource::<stream::Server>(buffer);
     let resource = resource.map_err(|error| error.to_string())?;
@@ -94,9 +113,9 @@ fn check(device: &CubeDevice) -> Result<(), String> {
         }
         Ok::<_, DriverError>(!pool.is_null())
     };
-    match stream::on_thread(&client, keep_memory) {
+    match stream::on_thread(client, keep_memory) {
         Ok(true) => Ok(()),
-        Ok(false) => Err("the GPU has no pool, or held a tensor before its first mesh".to_owned()),
+        Ok(false) => Err("the GPU has no pool".to_owned()),
         Err(error) => Err(error.to_string()),
     }
 }

@@ -84,3 +84,12 @@ pub(super) fn index(device: &CubeDevice) -> Option<usize> {
         _ => None,
     }
 }
+
+/// CubeCL panics when it opens a device that is not there.
+pub(super) fn check_exists(device: &CubeDevice) -> Result<(), String> {
+    let index = index(device).expect("it is CUDA's");
+    match CudaRuntime::enumerate_devices(0).len() {
+        count if index < count => Ok(()),
+        count => Err(format!("there is no cuda device {index}: {count} found")),
+    }
+}

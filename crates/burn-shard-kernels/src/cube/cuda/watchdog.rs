@@ -22,7 +22,7 @@ use cudarc::driver::{DriverError, sys::CUresult};
 
 use super::{
     side_stream::{Event, Interval, SideStream},
-    stream::{index, server},
+    stream::{check_exists, index, server},
 };
 use crate::patience;
 
@@ -144,7 +144,7 @@ fn blame(gpus: &BTreeMap<usize, Gpu>, patience: u32) -> String {
 }
 
 fn keep_asking(index: usize, device: &CubeDevice) {
-    /// A device that is not there panics, and is refused by whoever opens it.
+    /// A device that is not there, or panics as it starts, is refused by whoever opens it.
     struct Unwatch(usize);
 
     impl Drop for Unwatch {
@@ -154,6 +154,9 @@ fn keep_asking(index: usize, device: &CubeDevice) {
     }
 
     let _unwatch = Unwatch(index);
+    if check_exists(device).is_err() {
+        return;
+    }
     let client = device.client();
     loop {
         for event in ends_of_streams(&client) {
