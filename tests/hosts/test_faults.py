@@ -59,13 +59,15 @@ class Refusals(Case):
 class Faults(Case):
     def interrupt(self, act, **options):
         """Acts on a run that has a checkpoint. Gives its exit code and all that it said."""
-        command = on_hosts(arguments(self.out, "--steps 100000 --save-every 1"))
+        # Without --keep, it asks the disk for room for all its checkpoints.
+        command = on_hosts(arguments(self.out, "--steps 100000 --save-every 1 --keep 2"))
         options = {f"OMPI_MCA_{name}": str(value) for name, value in options.items()}
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         with subprocess.Popen(command, env=os.environ | options, text=True, **pipes) as job:
             try:
                 while not list(self.out.glob("checkpoints/step-*[0-9]")):
-                    self.assertIsNone(job.poll(), "it has ended by itself")
+                    if job.poll() is not None:
+                        self.fail(f"it has ended by itself: {job.stdout.read()}")
                     time.sleep(0.05)
                 act(job)
                 said, _ = job.communicate(timeout=2 * DEADLINE)
