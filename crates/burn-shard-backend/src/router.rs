@@ -218,6 +218,11 @@ impl<B: MemberBackend> MeshClient<B> {
         result
     }
 
+    /// Has the members start on the work that they have been given, since no more may come soon.
+    pub fn start_queued(&self) {
+        self.lock().start_queued();
+    }
+
     /// What the members hold and have moved, as of the last flush.
     pub fn report(&self) -> Report {
         self.lock().report()

@@ -57,6 +57,9 @@ pub trait MemberBackend: Kernels + BackendIr {
         Ok(())
     }
 
+    /// Starts the work that the device keeps back until it has a batch, and does not wait for it.
+    fn start_queued(_device: &Self::Device) {}
+
     /// Waits for the device's work on the current stream.
     fn wait(_device: &Self::Device) -> Result<(), Fault> {
         Ok(())

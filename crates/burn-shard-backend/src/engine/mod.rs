@@ -190,6 +190,13 @@ impl<B: MemberBackend> Engine<B> {
         self.runtime.flush();
     }
 
+    /// It leaves the window alone, so the other hosts are not told.
+    pub fn start_queued(&self) {
+        for member in self.runtime.members.own() {
+            B::start_queued(&member.device);
+        }
+    }
+
     pub fn sync(&mut self) -> Result<(), Error> {
         self.flush();
         self.announce(|| Command::Sync);

@@ -108,6 +108,15 @@ pub(super) fn empty_like(tensor: &CubeTensor) -> CubeTensor {
 
 pub(super) fn dense_copy(tensor: CubeTensor) -> CubeTensor {
     let (client, device, dtype) = (tensor.client.clone(), tensor.device.clone(), tensor.dtype);
+    let (shape, len) = (tensor.shape(), tensor.shape().num_elements());
+    if tensor.is_contiguous() && len > 0 {
+        // The units of CubeCL's copy read far apart, so it reaches a quarter of the bandwidth.
+        let dense = |shape, handle| {
+            CubeTensor::new_contiguous(client.clone(), device.clone(), shape, handle, dtype)
+        };
+        let flat = dense(Shape::new([len]), tensor.handle.clone());
+        return dense(shape, flat.copy().handle);
+    }
     let element = element(&tensor);
     let copy = cubecl::std::tensor::into_contiguous(&client, tensor.binding(), element);
     CubeTensor::new(client, copy.handle, *copy.metadata, device, dtype)

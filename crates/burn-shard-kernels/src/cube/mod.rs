@@ -129,6 +129,13 @@ impl MemberBackend for CubeBackend {
         fault::check(inner(tensor))
     }
 
+    #[cfg(feature = "cuda")]
+    fn start_queued(device: &CubeDevice) {
+        if let CubeDevice::Cuda(_) = device {
+            cuda::flush(&device.client());
+        }
+    }
+
     fn wait(device: &CubeDevice) -> Result<(), Fault> {
         let client = device.client();
         block_on(client.sync()).map_err(|error| fault::of(&client, &error))

@@ -18,6 +18,15 @@ fn expand_nf4_kernel<E: Float, N: Size>(
     vectors: usize,
     #[define(E)] _dtype: ElemType,
 ) {
+    // Each level has a bank of its own here, so the lanes of a warp can all read different ones.
+    let mut table = Shared::<[f32]>::new_slice(comptime![LEVELS.len()]);
+    if UNIT_POS == 0 {
+        #[unroll]
+        for code in 0..comptime![LEVELS.len()] {
+            table[code] = comptime![LEVELS[code]];
+        }
+    }
+    sync_cube();
     let at = ABSOLUTE_POS;
     if at < vectors {
         let first = at * N::value();
@@ -28,22 +37,11 @@ fn expand_nf4_kernel<E: Float, N: Size>(
         for lane in 0..N::value() {
             // The earlier code of a byte is in its high half.
             let place = ((first + lane) % CODES) as u32 ^ 1;
-            levels.insert(lane, level((word >> (4 * place)) & 15));
+            levels.insert(lane, table[((word >> (4 * place)) & 15) as usize]);
         }
         let largest = f32::reinterpret(packed[block + WORDS - 1]);
         weight[at] = Vector::cast_from(levels * Vector::new(largest));
     }
-}
-
-/// Selects, because a table that the lanes of a warp index differently is slower.
-#[cube]
-fn level(code: u32) -> f32 {
-    let mut level = 0.0f32;
-    #[unroll]
-    for index in 0..16u32 {
-        level = select(code == index, comptime![LEVELS[index as usize]], level);
-    }
-    level
 }
 
 /// Takes dense words.

@@ -90,7 +90,7 @@ pub(super) fn answer<B: MemberBackend>(
             for op in ops {
                 forward(client, handles, op);
             }
-            return;
+            return client.start_queued();
         }
         Request::Register(id, data) => {
             return handles.register_handle(id, client.register_tensor_data(data));

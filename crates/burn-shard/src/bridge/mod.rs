@@ -130,6 +130,11 @@ impl Link {
         self.register(kernel.to_ir(&inputs, || client.create_empty_handle()))
     }
 
+    /// Sends the ops so far. That fails only on a dead device, which the next sync or read reports.
+    pub fn flush(&self) {
+        let _ = self.device.flush();
+    }
+
     fn ask(
         &self,
         request: Request,
@@ -153,11 +158,10 @@ impl Link {
     ) -> (u64, Vec<DispatchTensor>) {
         let ticket = self.mailbox.post(request);
         let op = CustomOpIr::with_scalars(REQUEST, inputs, outputs, vec![ScalarIr::UInt(ticket)]);
-        // Burn's fusion may reorder custom ops unless they are flushed alone. A flush fails only on
-        // a dead device, which the next sync or read reports.
-        let _ = self.device.flush();
+        // Burn's fusion may reorder custom ops unless they are flushed alone.
+        self.flush();
         let outputs = self.register(op);
-        let _ = self.device.flush();
+        self.flush();
         (ticket, outputs)
     }
 

@@ -49,8 +49,14 @@ impl Optimizer {
             .map_or(1.0, |clip| (clip / (norm + 1e-6)).min(1.0));
         (self.grad_norm, self.loss) = (Some(norm), loss);
 
-        for update in updates {
-            self.apply(lr, scale, &mut params.entries[update.entry], update);
+        let last = updates.len() - 1;
+        for (index, update) in updates.into_iter().enumerate() {
+            let entry = &mut params.entries[update.entry];
+            self.apply(lr, scale, entry, update);
+            // The read has left the members idle, and the caller may send no more ops for a while.
+            if index == 0 || index == last {
+                site::send_ops(&entry.device());
+            }
         }
         for entry in params.entries.iter_mut().filter(|entry| entry.frozen) {
             if entry.fields.len() > 1 {

@@ -45,6 +45,21 @@ pub(crate) fn own_members(device: &Device) -> usize {
     bridge::find(device).map_or(1, |link| link.own_members)
 }
 
+/// A mesh would answer as its first member does, but only after all the ops that it has been sent.
+fn supports_dtype(device: &Device, dtype: DType) -> bool {
+    match bridge::find(device) {
+        Some(link) => link.members[0].supports_dtype(dtype),
+        None => device.supports_dtype(dtype),
+    }
+}
+
+/// Has a mesh start on the ops so far, which would otherwise wait for a full batch.
+pub(crate) fn send_ops(device: &Device) {
+    if let Some(link) = bridge::find(device) {
+        link.flush();
+    }
+}
+
 impl AnyTensor {
     /// Makes a tensor without autodiff. On a mesh it has a weight's placement.
     pub fn upload(data: TensorData, device: &Device) -> Result<Self, Error> {
@@ -78,7 +93,7 @@ impl AnyTensor {
         let reason = match dtype {
             DType::QFloat(_) if is_mesh(device) => "a mesh holds no quantized tensors".into(),
             DType::QFloat(_) => "quantized tensors are not supported".into(),
-            _ if dtype.is_bool() || device.supports_dtype(dtype) => return Ok(()),
+            _ if dtype.is_bool() || supports_dtype(device, dtype) => return Ok(()),
             _ => format!("the device does not support {dtype:?}"),
         };
         Err(Error::InvalidArgument(reason))

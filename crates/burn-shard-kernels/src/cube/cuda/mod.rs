@@ -19,6 +19,8 @@ use burn_backend::{Backend, DType};
 use burn_cubecl::{CubeBackend, CubeDevice};
 use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 
+pub(super) use stream::flush;
+
 /// The width of most models' heads. Another is checked when it first comes, like another dtype.
 const USUAL_WIDTH: usize = 64;
 

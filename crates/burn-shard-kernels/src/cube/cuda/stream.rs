@@ -64,7 +64,7 @@ where
 }
 
 /// Hands what is queued to the device's thread, which otherwise waits for a full batch.
-pub(super) fn flush(client: &Client) {
+pub(in crate::cube) fn flush(client: &Client) {
     server(client).flush_queue();
 }
 
