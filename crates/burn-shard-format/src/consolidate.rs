@@ -3,6 +3,7 @@
 use std::{fs, path::Path, str::FromStr};
 
 use half::{bf16, f16};
+use rayon::prelude::*;
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
@@ -18,6 +19,8 @@ use crate::{
 
 /// Elements in memory at a time.
 const BLOCK: usize = if cfg!(test) { 10 } else { 1 << 18 };
+/// Those of them that one thread converts.
+const PART: usize = if cfg!(test) { 7 } else { 1 << 15 };
 
 /// The dtype of consolidated floats. [`Consolidation`] has an example.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -248,30 +251,39 @@ impl Checkpoint {
             .map(|adapter| LowRank::read(self, adapter))
             .transpose()?;
         let elements = shape.iter().product::<usize>();
-        let (mut bytes, mut values) = (Vec::new(), Vec::new());
+        let (size, mut bytes) = (element_bytes(stored), Vec::new());
 
         for start in (0..elements).step_by(BLOCK) {
-            let block = start..elements.min(start + BLOCK);
-            values.clear();
-            if let Some((param, packed)) = &quantized {
-                values.extend(block.map(|index| expanded(param, packed, index)));
-            } else {
-                bytes.resize(block.len() * element_bytes(stored), 0);
+            let end = elements.min(start + BLOCK);
+            if quantized.is_none() {
+                bytes.resize((end - start) * size, 0);
                 stream.read(&mut bytes)?;
                 if dtype == stored && update.is_none() {
                     write(&bytes)?;
                     continue;
                 }
-                decode(&bytes, stored, &mut values);
             }
-            if let Some(update) = &update {
-                update.add_to(&mut values, start);
+            let convert = |first: usize| {
+                let (part, mut values) = (first..end.min(first + PART), Vec::new());
+                if let Some((param, packed)) = &quantized {
+                    values.extend(part.map(|index| expanded(param, packed, index)));
+                } else {
+                    let own = &bytes[(first - start) * size..][..part.len() * size];
+                    decode(own, stored, &mut values);
+                }
+                if let Some(update) = &update {
+                    update.add_to(&mut values, first);
+                }
+                encode(&values, dtype)
+            };
+            let firsts = (start..end).into_par_iter().step_by(PART);
+            for part in firsts.map(convert).collect::<Vec<_>>() {
+                write(&part.map_err(|value| {
+                    let name = &exported.name;
+                    let problem = format!("`{name}` holds {value}, which {dtype:?} cannot");
+                    Error::invalid(self.folder(), problem)
+                })?)?;
             }
-            if let Err(value) = encode(&values, dtype, &mut bytes) {
-                let problem = format!("`{}` holds {value}, which {dtype:?} cannot", exported.name);
-                return Err(Error::invalid(self.folder(), problem));
-            }
-            write(&bytes)?;
         }
         Ok(())
     }
@@ -287,12 +299,11 @@ fn expanded(param: &ParamRecord, packed: &[u8], mut index: usize) -> f32 {
 }
 
 /// Fails with the first finite value that would become infinite.
-fn encode(values: &[f32], dtype: Dtype, bytes: &mut Vec<u8>) -> Result<(), f32> {
-    bytes.clear();
+fn encode(values: &[f32], dtype: Dtype) -> Result<Vec<u8>, f32> {
     if dtype == Dtype::F32 {
-        bytes.extend_from_slice(bytemuck::cast_slice(values));
-        return Ok(());
+        return Ok(bytemuck::cast_slice(values).to_vec());
     }
+    let mut bytes = Vec::with_capacity(2 * values.len());
     for value in values {
         let (encoded, is_finite) = match dtype {
             Dtype::F16 => {
@@ -309,7 +320,7 @@ fn encode(values: &[f32], dtype: Dtype, bytes: &mut Vec<u8>) -> Result<(), f32> 
         }
         bytes.extend(encoded);
     }
-    Ok(())
+    Ok(bytes)
 }
 
 /// A Hugging Face config that states the dtype of the weights beside it.
