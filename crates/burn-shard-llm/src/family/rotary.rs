@@ -2,6 +2,7 @@ use std::{f64::consts::TAU, ops::Range};
 
 use burn::{prelude::*, tensor::DType};
 use burn_shard::ops;
+use rayon::prelude::*;
 use serde_json::{Map, Value, json};
 
 use super::{ConfigError, ConfigJson, Packing, yarn::Yarn};
@@ -180,11 +181,12 @@ impl RotaryConfig {
         };
         [f32::cos, f32::sin].map(|function| {
             let row = |position: usize| {
-                frequencies
-                    .iter()
-                    .map(move |f| function(position as f32 * f) * length)
+                let angles = frequencies.iter().map(move |f| position as f32 * f);
+                angles.map(move |angle| function(angle) * length)
             };
-            let values = positions.clone().flat_map(row).collect();
+            // A GPU waits for these at the start of a step.
+            let rows = positions.clone().into_par_iter().with_min_len(256);
+            let values = rows.flat_map_iter(row).collect();
             Tensor::from_data(
                 TensorData::new(values, [positions.len(), head_dim / 2]),
                 (device, DType::F32),

@@ -53,8 +53,9 @@ impl Optimizer {
         for (index, update) in updates.into_iter().enumerate() {
             let entry = &mut params.entries[update.entry];
             self.apply(lr, scale, entry, update);
-            // The read has left the members idle, and the caller may send no more ops for a while.
-            if index == 0 || index == last {
+            // The read has left the members idle, so the first batches are small. After the last, the
+            // caller may send no ops for a while.
+            if (index + 1).is_power_of_two() || index == last {
                 site::send_ops(&entry.device());
             }
         }
