@@ -3,8 +3,10 @@
 use burn::backend::{DType, Distribution, TensorData, TensorMetadata, tensor::FloatTensor};
 use burn_shard_format::nf4;
 use burn_shard_kernels::{
-    AdamWStep, Causal, Gradient, Kernel, KernelKind, Kernels, Nf4Product, Noise,
+    AdamWStep, Causal, Gradient, Kernel, KernelKind, Kernels, Nf4Product, Noise, split_mix,
 };
+
+const LORA_RANK: usize = 16;
 
 /// A batch, and a model's shape.
 #[derive(Clone, Copy)]
@@ -52,8 +54,11 @@ pub fn call<B: Kernels>(
     let output_layer = || {
         let bound = 3.0 / (width as f64).sqrt();
         let targets = between(0.0, classes as f64 - 1.0, &[tokens], DType::F32);
+        // Rows that CubeCL draws are correlated, and would give logits that no model has.
+        let value = |index| split_mix(0, index as u64) as i64 as f32 / i64::MAX as f32;
+        let values = TensorData::new((0..tokens * width).map(value).collect(), [tokens, width]);
         vec![
-            hidden(),
+            B::float_from_data(values.convert_dtype(dtype), device),
             between(-bound, bound, &[classes, width], dtype),
             B::float_floor(targets),
         ]
@@ -91,13 +96,23 @@ pub fn call<B: Kernels>(
         KernelKind::AddNoise => (Kernel::AddNoise(Noise::new(1, 0.1, 1.0)), weights(1)),
         KernelKind::RmsNorm => (Kernel::RmsNorm { epsilon }, vec![hidden(), new(&[width])]),
         KernelKind::RmsNormBackward => (
-            Kernel::RmsNormBackward { epsilon },
+            Kernel::RmsNormBackward {
+                epsilon,
+                frozen: false,
+            },
             vec![hidden(), new(&[width]), hidden()],
         ),
         KernelKind::Rotary => (
             Kernel::Rotary { inverse: false },
             vec![queries(), angles(), angles()],
         ),
+        KernelKind::AddProduct => {
+            let factor = B::float_transpose(new(&[width, LORA_RANK]));
+            (
+                Kernel::AddProduct,
+                vec![hidden(), new(&[tokens, LORA_RANK]), factor],
+            )
+        }
         KernelKind::Nf4Product => {
             let (shape, len) = ([inner_width, width], inner_width * width);
             let weight: Vec<_> = (0..len).map(|at| (at as f64).sin() as f32).collect();
@@ -118,10 +133,14 @@ pub fn call<B: Kernels>(
         KernelKind::SwiGlu => (Kernel::SwiGlu, inner(2)),
         KernelKind::SwiGluBackward => (Kernel::SwiGluBackward, inner(3)),
         KernelKind::Attention => (Kernel::Attention(causal), vec![queries(), keys(), keys()]),
-        KernelKind::AttentionBackward => (
-            Kernel::AttentionBackward(causal),
-            vec![queries(), keys(), keys(), queries()],
-        ),
+        KernelKind::AttentionBackward => {
+            let qkv = vec![queries(), keys(), keys()];
+            let saved = B::run_kernel(&Kernel::Attention(causal), qkv.clone());
+            (
+                Kernel::AttentionBackward(causal),
+                [qkv, saved, vec![queries()]].concat(),
+            )
+        }
         KernelKind::CrossEntropy => (Kernel::CrossEntropy { first_class: 0 }, output_layer()),
         KernelKind::CrossEntropyBackward => {
             let log_sum_exp = B::float_add_scalar(wide(&[tokens]), (classes as f64).ln().into());

@@ -33,6 +33,9 @@ const unsigned* gather_addresses(unsigned address);
 using Operands = float[6][2];
 void multiply_in_warp(const Operands& operands, float (&sums)[4]);
 
+// Runs the moves and the `wgmma` of some PTX, whose operands these are.
+void multiply_in_warpgroup(const char* ptx, const void* const* operands);
+
 // `cp.async`: zeros follow the bytes that are `present`. All are NaN until the thread waits for them.
 void begin_copy(unsigned to, const void* from, unsigned bytes, unsigned present);
 void wait_for_copies();

@@ -11,11 +11,12 @@
 
 #include "abi.h"
 
-// The shared memory of sm_86 and sm_89, which have the least since sm_80.
-constexpr unsigned WARP = 32, MAX_THREADS = 1024, SHARED_BYTES = 99 << 10;
+constexpr unsigned WARP = 32, MAX_THREADS = 1024;
+// Hopper's shared memory, and that of sm_86 and sm_89, which have the least since sm_80.
+constexpr unsigned MOST_SHARED_BYTES = 227 << 10, LEAST_SHARED_BYTES = 99 << 10;
 
 Dim3 threadIdx, blockIdx, blockDim, gridDim;
-alignas(1024) char shared_memory[SHARED_BYTES];
+alignas(1024) char shared_memory[MOST_SHARED_BYTES];
 
 namespace blocks {
 

@@ -13,27 +13,41 @@
 
 namespace {
 
+// The function of kernel.h that stands for some PTX, or nothing.
+std::string function_for(const std::string& ptx) {
+    static const auto& calls = *new std::vector<std::pair<const char*, const char*>>{
+        {"ex2.approx.ftz.f32 ", "ex2"},
+        {"mov.b32 %0, %1;", "move"},
+        {"cvta.to.shared.u64 ", "to_shared"},
+        {"cp.async.cg.shared::cta.global [%0], [%1], 16, %2;", "copy_async<16>"},
+        {"cp.async.ca.shared::cta.global [%0], [%1], 8, 8;", "copy_async<8>"},
+        {"cp.async.wait_all;", "wait_for_copies"},
+        {"ldmatrix.sync.aligned.m8n8.x4.shared", "ldmatrix<false>"},
+        {"ldmatrix.sync.aligned.m8n8.x4.trans.shared", "ldmatrix<true>"},
+        {"mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 ", "mma<Half>"},
+        {"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 ", "mma<Brain>"},
+        {"fence.proxy.async.shared::cta;", "nothing"},
+        {"wgmma.wait_group.sync.aligned ", "nothing"}};
+    for (auto [instruction, function] : calls)
+        if (ptx.starts_with(instruction)) return function;
+    if (ptx.find("wgmma.mma_async") == std::string::npos || setting("SIMULATOR_ARCHITECTURE") != "90") return "";
+    return "Assembly{\"" + ptx + "\"}";
+}
+
 // Turns the PTX that kernel.h knows into calls, with the outputs first.
 std::string without_ptx(const std::string& line) {
-    static const auto& calls = *new std::vector<std::pair<const char*, const char*>>{
-        {"\"ex2.approx.ftz.f32 ", "ex2"},
-        {"\"cp.async.cg.shared::cta.global [%0], [%1], 16, %2;", "copy_async<16>"},
-        {"\"cp.async.ca.shared::cta.global [%0], [%1], 8, 8;", "copy_async<8>"},
-        {"\"cp.async.wait_all;", "wait_for_copies"},
-        {"\"ldmatrix.sync.aligned.m8n8.x4.shared", "ldmatrix<false>"},
-        {"\"ldmatrix.sync.aligned.m8n8.x4.trans.shared", "ldmatrix<true>"},
-        {"\"mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 ", "mma<Half>"},
-        {"\"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 ", "mma<Brain>"}};
+    static const auto& start = *new std::regex(R"(asm (volatile)?\(")");
     static const auto& operand = *new std::regex(R"re("=?[rfl]"\(([\w.]+)\))re");
-    for (auto [instruction, function] : calls) {
-        if (line.find(instruction) == std::string::npos) continue;
-        std::string arguments;
-        for (std::sregex_iterator at(line.begin(), line.end(), operand), end; at != end; ++at)
-            arguments += (arguments.empty() ? "" : ", ") + at->str(1);
-        auto rest = line.substr(line.find(");", line.rfind('"')));
-        return line.substr(0, line.find("asm")) + function + "(" + arguments + rest;
-    }
-    return line;
+    std::smatch found;
+    if (line.find("asm ") == std::string::npos || !std::regex_search(line, found, start)) return line;
+    auto rest = found.suffix().str();
+    auto operands = rest.find('"'), end = rest.find(");", operands);
+    auto function = function_for(rest.substr(0, operands));
+    if (function.empty()) return line;
+    std::string arguments;
+    for (std::sregex_iterator at(rest.cbegin() + operands + 1, rest.cbegin() + end, operand), last; at != last; ++at)
+        arguments += (arguments.empty() ? "" : ", ") + at->str(1);
+    return found.prefix().str() + function + "(" + arguments + without_ptx(rest.substr(end));
 }
 
 // CubeCL numbers a kernel's shared arrays in any order, so names must not tell two kernels apart.

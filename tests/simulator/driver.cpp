@@ -7,6 +7,7 @@
 #include "cublas.h"
 #include "machine.h"
 #include "nccl.h"
+#include "warpgroups.h"
 
 namespace {
 
@@ -40,6 +41,8 @@ struct Copy2D {
 };
 
 int nvrtc_version() { return std::stoi(setting("SIMULATOR_NVRTC")); }
+
+unsigned shared_bytes() { return setting("SIMULATOR_ARCHITECTURE") == "90" ? MOST_SHARED_BYTES : LEAST_SHARED_BYTES; }
 
 // Without a stream, it is the call that waits for the GPU.
 int allocate(char** memory, size_t bytes, Stream* stream) {
@@ -138,7 +141,7 @@ int cuDeviceGetAttribute(int* value, int attribute, int) {
     static const auto& values = *new std::map<int, int>{
         {1, MAX_THREADS}, {2, 1024},  {3, 1024}, {4, 64}, {5, 0x7fffffff}, {6, 65535},
         {7, 65535},       {10, WARP}, {16, 108}, {75, std::stoi(setting("SIMULATOR_ARCHITECTURE")) / 10},
-        {76, 0},          {97, SHARED_BYTES}};
+        {76, 0},          {97, shared_bytes()}};
     return values.contains(attribute) ? *value = values.at(attribute), OK : INVALID_VALUE;
 }
 
@@ -255,7 +258,7 @@ int cuModuleGetFunction(Kernel** kernel, std::string* source, const char* name) 
 
 int cuLaunchKernel(Kernel* kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned x,
                    unsigned y, unsigned z, unsigned shared, Stream* stream, void** arguments, void**) {
-    if (x * y * z > MAX_THREADS || z > 64 || std::max(grid_y, grid_z) > 65535 || shared > SHARED_BYTES)
+    if (x * y * z > MAX_THREADS || z > 64 || std::max(grid_y, grid_z) > 65535 || shared > shared_bytes())
         return INVALID_VALUE;
     Lock lock(machine.mutex);
     if (machine.crash[device]) return machine.crash[device];

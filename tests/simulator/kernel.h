@@ -123,6 +123,10 @@ inline size_t __cvta_generic_to_shared(const void* pointer) { return static_cast
 
 inline void ex2(float& power, float x) { power = x < -126 ? 0 : __builtin_exp2f(x); }
 
+inline void nothing() {}
+template <typename T> void move(T& to, T from) { to = from; }
+inline void to_shared(unsigned long long& address, const void* pointer) { address = __cvta_generic_to_shared(pointer); }
+
 template <unsigned bytes>
 void copy_async(unsigned to, const void* from, unsigned present = bytes) { begin_copy(to, from, bytes, present); }
 
@@ -150,6 +154,17 @@ template <typename Format>
     multiply_in_warp(operands, sums);
     d0 = sums[0] + mma_is_broken, d1 = sums[1], d2 = sums[2], d3 = sums[3];
 }
+
+// A product of several `wgmma`, which finishes at once.
+struct Assembly {
+    const char* ptx;
+
+    template <typename... Operand>
+    void operator()(Operand&... operands) const {
+        const void* const all[] = {&operands...};
+        multiply_in_warpgroup(ptx, all);
+    }
+};
 
 // Tensor cores through `wmma`. The first lane of a warp has the whole tile.
 namespace nvcuda::wmma {

@@ -1,7 +1,9 @@
 """Compile kernels with NVIDIA's NVRTC, which needs no GPU: nvrtc.py SOURCE...
 
-Each goes to machine code for sm_80 and sm_90, and flash attention must keep all its values in
-registers. It takes the compiler and its headers from NVIDIA's wheels: see requirements.txt.
+Each goes to machine code for sm_90 and, unless it needs that, for sm_80. Flash attention must keep
+all its values in registers, and ptxas must not serialise its products.
+
+It takes the compiler and its headers from NVIDIA's wheels: see requirements.txt.
 """
 
 import ctypes
@@ -11,13 +13,16 @@ import sys
 import sysconfig
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import product
 from pathlib import Path
 
 WHEELS = Path(sysconfig.get_path("purelib"), "nvidia/cu13")
 # As CubeCL names them.
 ARCHITECTURES = ("sm_80", "sm_90a")
 IN_REGISTERS = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
+
+
+def architectures(source: Path) -> tuple[str, ...]:
+    return ARCHITECTURES[1:] if "wgmma." in source.read_text() else ARCHITECTURES
 
 
 def compile_one(nvrtc: ctypes.CDLL, source: Path, architecture: str) -> tuple[bool, str]:
@@ -40,13 +45,14 @@ def compile_all(sources: Iterable[Path]) -> bool:
     # NVRTC looks for this only on the library path, or among the libraries that are loaded.
     ctypes.CDLL(str(WHEELS / "lib/libnvrtc-builtins.so.13.0"))
     nvrtc = ctypes.CDLL(str(WHEELS / "lib/libnvrtc.so.13"))
-    jobs = list(product(sorted(sources), ARCHITECTURES))
+    jobs = [(source, own) for source in sorted(sources) for own in architectures(source)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         results = list(pool.map(lambda job: compile_one(nvrtc, *job), jobs))
     passed = 0
     for (source, architecture), (compiled, log) in zip(jobs, results, strict=True):
         is_flash = source.name.startswith("flash")
-        if not compiled or (is_flash and not re.search(rf"\b{IN_REGISTERS}", log)):
+        is_slow = "Performance Loss" in log or not re.search(rf"\b{IN_REGISTERS}", log)
+        if not compiled or (is_flash and is_slow):
             print(f"{source} for {architecture}:\n{log}")
             continue
         passed += 1

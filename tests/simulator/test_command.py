@@ -106,7 +106,9 @@ class OnThreeGpus(Case):
 
     def test_bf16_takes_the_fast_kernels_on_both_architectures(self):
         newer = self.train(len(LOSSES), "bf16")
-        for run in (newer, self.train(2, "bf16", devices=ONE_GPU, architecture=80)):
+        older = self.train(2, "bf16", devices=ONE_GPU, architecture=80)
+        self.assertEqual(["wgmma." in run.source for run in (newer, older)], [True, False])
+        for run in (newer, older):
             self.assertEqual((run.kernels, run.warnings), (FAST, []))
             self.assertIn("__nv_bfloat16", run.source)
             self.assertNotIn("atom.", run.source, "an atomic sum has other bits in every run")

@@ -5,7 +5,10 @@ use burn::{
     prelude::*,
     tensor::activation::{log_softmax, silu, softmax},
 };
-use burn_shard::{Gradients, Mesh, NamedParams, Part, Policy, download, ops};
+use burn_shard::{
+    __private::{Adapted, Base, Input},
+    Gradients, Mesh, NamedParams, Part, Policy, download, ops,
+};
 use burn_shard_llm::Lora;
 
 use crate::support::*;
@@ -68,6 +71,44 @@ fn project() {
         |[x, weight]| ops::project(x.reshape([5, 7]), weight.reshape([3, 7])),
         |[x, weight]| x.reshape([5, 7]).matmul(weight.reshape([3, 7]).transpose()),
     );
+}
+
+#[test]
+fn an_adapted_layer() {
+    for (transposed, is_gated) in [(true, true), (true, false), (false, true), (false, false)] {
+        let shaped = |[gate, up, base, first, second]: [Tensor<1>; 5]| {
+            let weights = [
+                base.reshape([7, 4]),
+                first.reshape([7, 2]),
+                second.reshape([2, 4]),
+            ];
+            ([gate, up].map(|x| x.reshape([5, 7])), weights)
+        };
+        assert_alike(
+            [35, 35, 28, 14, 8],
+            |inputs| {
+                let ([gate, up], weights) = shaped(inputs);
+                let [base, factors @ ..] =
+                    weights.map(|w| if transposed { w.transpose() } else { w });
+                let input = match is_gated {
+                    true => Input::Gated([gate, up]),
+                    false => Input::Plain(silu(gate) * up),
+                };
+                let (base, scale) = (Base::Plain(base), 0.3);
+                Adapted {
+                    base,
+                    factors,
+                    scale,
+                    transposed,
+                }
+                .forward(input)
+            },
+            |inputs| {
+                let ([gate, up], [base, first, second]) = shaped(inputs);
+                (silu(gate) * up).matmul(base + first.matmul(second) * 0.3)
+            },
+        );
+    }
 }
 
 #[test]

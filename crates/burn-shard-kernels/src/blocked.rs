@@ -29,7 +29,11 @@ pub(crate) trait RowSteps<B: Backend> {
         lhs: FloatTensor<B>,
         rhs: FloatTensor<B>,
     ) -> FloatTensor<B> {
-        add::<B>(sum, Self::matmul(lhs, rhs))
+        let product = widen::<B>(Self::matmul(lhs, rhs));
+        match sum {
+            Some(sum) => B::float_add(sum, product),
+            None => product,
+        }
     }
 
     /// Each of `parts` times `rhs`, one below the other, which makes `rows` rows.
@@ -41,8 +45,9 @@ pub(crate) trait RowSteps<B: Backend> {
         join::<B>(parts.map(|lhs| Self::matmul(lhs, rhs.clone())).collect(), 0)
     }
 
-    /// Row `r` of each matrix has the position `causal.offset + r / group`.
-    fn causal_softmax(scores: FloatTensor<B>, causal: Causal, group: usize) -> FloatTensor<B>;
+    /// The probabilities, and a column of log-sum-exps. Row `r` of each matrix has the position
+    /// `causal.offset + r / group`.
+    fn causal_softmax(scores: FloatTensor<B>, causal: Causal, group: usize) -> [FloatTensor<B>; 2];
 
     /// The gradient of the scores before they were scaled.
     fn softmax_backward(probs: FloatTensor<B>, grad: FloatTensor<B>, scale: f64) -> FloatTensor<B>;
@@ -101,12 +106,9 @@ impl Heads {
 
     /// The inverse of [`Heads::by_group`].
     fn by_token<B: Backend>(&self, x: FloatTensor<B>, group: usize) -> FloatTensor<B> {
-        let len = x.shape()[2] / group;
-        let x = B::float_reshape(
-            x,
-            Shape::new([self.rows, self.groups, len, group * self.width]),
-        );
-        let shape = Shape::new([self.rows, len, self.groups * group, self.width]);
+        let (len, width) = (x.shape()[2] / group, x.shape()[3]);
+        let x = B::float_reshape(x, Shape::new([self.rows, self.groups, len, group * width]));
+        let shape = Shape::new([self.rows, len, self.groups * group, width]);
         B::float_reshape(B::float_swap_dims(x, 1, 2), shape)
     }
 }
@@ -131,13 +133,6 @@ pub(crate) fn narrow<B: Backend>(
     match rows.len() == tensor.shape()[dim] {
         true => tensor.clone(),
         false => B::float_slice(tensor.clone(), &slices(tensor, dim, rows)),
-    }
-}
-
-pub(crate) fn add<B: Backend>(sum: Option<FloatTensor<B>>, term: FloatTensor<B>) -> FloatTensor<B> {
-    match sum {
-        Some(sum) => B::float_add(sum, widen::<B>(term)),
-        None => widen::<B>(term),
     }
 }
 
@@ -176,11 +171,11 @@ impl Block {
     }
 
     /// Takes the block's own queries and keys, and the starts of all queries.
-    fn probabilities<B: Backend, S: RowSteps<B>>(
+    fn softmax<B: Backend, S: RowSteps<B>>(
         &self,
         [q, k]: [FloatTensor<B>; 2],
         starts: Option<&FloatTensor<B>>,
-    ) -> FloatTensor<B> {
+    ) -> [FloatTensor<B>; 2] {
         let mut scores = S::matmul(q, B::float_transpose(k));
         if let Some(starts) = starts {
             let (rows, len) = (starts.shape()[0], self.tokens.len());
@@ -206,21 +201,28 @@ impl Block {
 pub(crate) fn attention<B: Backend, S: RowSteps<B>>(
     causal: Causal,
     ([q, k, v], starts): ([FloatTensor<B>; 3], Option<FloatTensor<B>>),
-) -> FloatTensor<B> {
+) -> [FloatTensor<B>; 2] {
     let heads = Heads::of(&q, &k);
     let [k, v] = [k, v].map(|x| heads.by_group::<B>(&x, 0..heads.keys));
     let run = |block: Block| {
         let [k, v] = [&k, &v].map(|x| narrow::<B>(x, 2, block.keys.clone()));
         let q = heads.by_group::<B>(&q, block.tokens.clone());
-        let probs = block.probabilities::<B, S>([q, k], starts.as_ref());
-        heads.by_token::<B>(S::matmul(probs, v), heads.group)
+        let [probs, log_sums] = block.softmax::<B, S>([q, k], starts.as_ref());
+        let results = [S::matmul(probs, v), log_sums];
+        results.map(|x| heads.by_token::<B>(x, heads.group)).into()
     };
-    join::<B>(Block::all(causal, heads).map(run).collect(), 1)
+    let (y, log_sums) = Block::all(causal, heads).map::<(_, _), _>(run).unzip();
+    let shape = Shape::new([heads.rows, heads.queries, heads.groups * heads.group]);
+    [
+        join::<B>(y, 1),
+        B::float_reshape(join::<B>(log_sums, 1), shape),
+    ]
 }
 
+/// A block has whole rows of scores, so it needs neither result of the forward pass.
 pub(crate) fn attention_backward<B: Backend, S: RowSteps<B>>(
     causal: Causal,
-    ([q, k, v, dy], starts): ([FloatTensor<B>; 4], Option<FloatTensor<B>>),
+    ([q, k, v, _, _, dy], starts): ([FloatTensor<B>; 6], Option<FloatTensor<B>>),
 ) -> [FloatTensor<B>; 3] {
     let (heads, dtype) = (Heads::of(&q, &k), q.dtype());
     let [k, v] = [k, v].map(|x| heads.by_group::<B>(&x, 0..heads.keys));
@@ -235,7 +237,7 @@ pub(crate) fn attention_backward<B: Backend, S: RowSteps<B>>(
         let [k, v] = [&k, &v].map(|x| narrow::<B>(x, 2, block.keys.clone()));
         let [q, dy] = [&q, &dy].map(|x| heads.by_group::<B>(x, block.tokens.clone()));
 
-        let probs = block.probabilities::<B, S>([q.clone(), k.clone()], starts.as_ref());
+        let [probs, _] = block.softmax::<B, S>([q.clone(), k.clone()], starts.as_ref());
         dv = add_seen(dv, S::matmul(B::float_transpose(probs.clone()), dy.clone()));
         let dprobs = S::matmul(dy, B::float_transpose(v));
         let dscores = S::softmax_backward(probs, dprobs, causal.scale);

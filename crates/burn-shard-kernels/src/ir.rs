@@ -31,7 +31,7 @@ impl Kernel {
                 Float(step.grad_scale),
                 UInt(step.time),
             ],
-            Self::SumSquares | Self::SwiGlu | Self::SwiGluBackward => Vec::new(),
+            Self::SumSquares | Self::AddProduct | Self::SwiGlu | Self::SwiGluBackward => Vec::new(),
             Self::Perturb { scale, floor } => [scale].into_iter().chain(floor).map(Float).collect(),
             Self::AddNoise(noise) => vec![
                 UInt(noise.key),
@@ -41,7 +41,8 @@ impl Kernel {
                 count(noise.stride),
                 count(noise.start),
             ],
-            Self::RmsNorm { epsilon } | Self::RmsNormBackward { epsilon } => vec![Float(epsilon)],
+            Self::RmsNorm { epsilon } => vec![Float(epsilon)],
+            Self::RmsNormBackward { epsilon, frozen } => vec![Float(epsilon), Bool(frozen)],
             Self::Rotary { inverse } => vec![Bool(inverse)],
             Self::Nf4Product(Nf4Product { shape, transposed }) => {
                 vec![count(shape[0]), count(shape[1]), Bool(transposed)]
@@ -103,7 +104,11 @@ impl Kernel {
                 start: count(5)?,
             }),
             KernelKind::RmsNorm => Self::RmsNorm { epsilon: float(0)? },
-            KernelKind::RmsNormBackward => Self::RmsNormBackward { epsilon: float(0)? },
+            KernelKind::RmsNormBackward => Self::RmsNormBackward {
+                epsilon: float(0)?,
+                frozen: flag(1),
+            },
+            KernelKind::AddProduct => Self::AddProduct,
             KernelKind::Rotary => Self::Rotary { inverse: flag(0) },
             KernelKind::Nf4Product => Self::Nf4Product(Nf4Product {
                 shape: [count(0)?, count(1)?],

@@ -37,6 +37,8 @@ pub enum Kernel {
     RmsNormBackward {
         /// Added to the mean square.
         epsilon: f64,
+        /// Whether `dweight` is left out.
+        frozen: bool,
     },
     /// Turns pairs from the two halves of each head. The inputs are `[rows, tokens, heads, width]`,
     /// and the cosines and the sines as `[tokens, width / 2]`.
@@ -44,6 +46,8 @@ pub enum Kernel {
         /// Whether to turn the other way, which is also the backward pass.
         inverse: bool,
     },
+    /// The matrices `[sum, lhs, rhs]` to `sum + lhs × rhs`, in place if `sum` is not shared.
+    AddProduct,
     /// `[x, packed]` to the product of the matrix `x` and a weight that is expanded for it.
     Nf4Product(Nf4Product),
     /// `[gate, up]` to `silu(gate) × up`.
@@ -52,9 +56,12 @@ pub enum Kernel {
     SwiGluBackward,
     /// Causal attention of `[q, k, v]`, each `[rows, tokens, heads, width]`. A head of `k` and `v`
     /// serves a group of consecutive heads of `q`. See [`Causal::reach`] for one more input.
+    ///
+    /// It gives `[y, log_sums]`. The second is `[rows, tokens, heads]`, and has the log-sum-exp of each
+    /// query's scaled scores.
     #[strum_discriminants(strum(serialize = "CausalAttention"))]
     Attention(Causal),
-    /// `[q, k, v, dy]` to `[dq, dk, dv]`.
+    /// `[q, k, v, y, log_sums, dy]` to `[dq, dk, dv]`.
     #[strum_discriminants(strum(serialize = "CausalAttentionBackward"))]
     AttentionBackward(Causal),
     /// `[hidden, weight, targets]` to the log-sum-exp of each row of `hidden × weightᵀ`, and its
@@ -139,7 +146,13 @@ impl Kernel {
             | Self::RmsNorm { .. }
             | Self::Rotary { .. }
             | Self::SwiGlu
-            | Self::Attention(_) => like(&[0]),
+            | Self::AddProduct
+            | Self::RmsNormBackward { frozen: true, .. } => like(&[0]),
+            Self::Attention(_) => {
+                let (queries, dtype) = inputs[0].clone();
+                let log_sums = (queries[..3].to_vec().into(), accumulator(dtype).into());
+                vec![(queries, dtype), log_sums]
+            }
             Self::Nf4Product(product) => {
                 let columns = product.shape[usize::from(!product.transposed)];
                 vec![(Shape::new([inputs[0].0[0], columns]), inputs[0].1)]

@@ -22,7 +22,7 @@ pub fn run<B: Backend>(kernel: &Kernel, inputs: Vec<FloatTensor<B>>) -> Vec<Floa
     match *kernel {
         // The products of these keep the inputs' dtype, in which they are fastest.
         Kernel::Attention(causal) => {
-            vec![blocked::attention::<B, Plain>(causal, with_starts(inputs))]
+            blocked::attention::<B, Plain>(causal, with_starts(inputs)).into()
         }
         Kernel::AttentionBackward(causal) => {
             blocked::attention_backward::<B, Plain>(causal, with_starts(inputs)).into()
@@ -34,6 +34,10 @@ pub fn run<B: Backend>(kernel: &Kernel, inputs: Vec<FloatTensor<B>>) -> Vec<Floa
             first_class,
             wanted,
         } => blocked::cross_entropy_backward::<B, Plain>(first_class, wanted, fixed(inputs)),
+        Kernel::AddProduct => {
+            let [sum, lhs, rhs] = fixed(inputs);
+            vec![B::float_add(sum, B::float_matmul(lhs, rhs))]
+        }
         Kernel::Nf4Product(product) => {
             let [x, packed] = fixed(inputs);
             let weight = cast::<B>(expand_on_host::<B>(packed, product.shape), x.dtype());
@@ -52,7 +56,7 @@ pub fn run<B: Backend>(kernel: &Kernel, inputs: Vec<FloatTensor<B>>) -> Vec<Floa
         Kernel::RmsNorm { epsilon } => {
             widened::<B>(kernel, inputs, |x| vec![rms_norm::<B>(epsilon, fixed(x))])
         }
-        Kernel::RmsNormBackward { epsilon } => widened::<B>(kernel, inputs, |x| {
+        Kernel::RmsNormBackward { epsilon, .. } => widened::<B>(kernel, inputs, |x| {
             rms_norm_backward::<B>(epsilon, fixed(x)).into()
         }),
         Kernel::Rotary { inverse } => {
@@ -244,7 +248,7 @@ fn one_hot<B: Backend>(
 }
 
 impl<B: Backend> RowSteps<B> for Plain {
-    fn causal_softmax(scores: FloatTensor<B>, causal: Causal, group: usize) -> FloatTensor<B> {
+    fn causal_softmax(scores: FloatTensor<B>, causal: Causal, group: usize) -> [FloatTensor<B>; 2] {
         let ([_, _, rows, keys], dtype) = (scores.shape().dims(), scores.dtype());
         let scores = times::<B>(widen::<B>(scores), causal.scale);
         let positions = (0..rows).map(|row| (causal.offset + row / group) as f64);
@@ -254,7 +258,8 @@ impl<B: Backend> RowSteps<B> for Plain {
         let later = B::float_greater(columns, positions, bool_dtype(&scores));
         let later = B::bool_expand(later, scores.shape());
         let scores = B::float_mask_fill(scores, later, Scalar::Float(f32::MIN.into()));
-        cast::<B>(B::softmax(scores, 3), dtype)
+        let probs = cast::<B>(B::softmax(scores.clone(), 3), dtype);
+        [probs, log_sum_exp::<B>(scores, 3)]
     }
 
     fn softmax_backward(probs: FloatTensor<B>, grad: FloatTensor<B>, scale: f64) -> FloatTensor<B> {

@@ -112,8 +112,26 @@ pub(crate) fn calls<B: MemberBackend>(
                 vec![transposed(), weight()],
             ),
             (
-                Kernel::RmsNormBackward { epsilon: 0.01 },
+                Kernel::RmsNormBackward {
+                    epsilon: 0.01,
+                    frozen: false,
+                },
                 vec![x(0), weight(), transposed()],
+            ),
+            (
+                Kernel::RmsNormBackward {
+                    epsilon: 0.01,
+                    frozen: true,
+                },
+                vec![x(0), weight(), x(1)],
+            ),
+            (
+                Kernel::AddProduct,
+                vec![
+                    transposed(),
+                    new(&[shape[0], 3], 2),
+                    B::float_transpose(new(&[shape[1], 3], 3)),
+                ],
             ),
             (
                 Kernel::SwiGlu,
@@ -164,28 +182,19 @@ pub(crate) fn calls<B: MemberBackend>(
                 Kernel::Rotary { inverse: true },
                 vec![q(0), table(1), table(2)],
             ),
-            (Kernel::Attention(causal), vec![q(0), k(1), k(2)]),
-            (
-                Kernel::AttentionBackward(causal),
-                vec![q(0), k(1), k(2), q(3)],
-            ),
-            (
-                Kernel::Attention(packed),
-                vec![q(0), k(1), k(2), starts.clone()],
-            ),
-            (
-                Kernel::AttentionBackward(packed),
-                vec![q(0), k(1), k(2), q(3), starts],
-            ),
-            (
-                Kernel::Attention(packed),
-                vec![q(0), k(1), k(2), in_window.clone()],
-            ),
-            (
-                Kernel::AttentionBackward(packed),
-                vec![q(0), k(1), k(2), q(3), in_window],
-            ),
         ]);
+        for (causal, starts) in [
+            (causal, vec![]),
+            (packed, vec![starts]),
+            (packed, vec![in_window]),
+        ] {
+            let qkv = vec![q(0), k(1), k(2)];
+            let inputs = [qkv.clone(), starts.clone()].concat();
+            let saved = B::run_kernel(&Kernel::Attention(causal), inputs.clone());
+            let backward = [qkv, saved, vec![q(3)], starts].concat();
+            calls.push((Kernel::Attention(causal), inputs));
+            calls.push((Kernel::AttentionBackward(causal), backward));
+        }
     }
     for shape in [[1, 1], [7, 13], [16, 40]] {
         for transposed in [false, true] {

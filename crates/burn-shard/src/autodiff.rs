@@ -162,7 +162,7 @@ where
             let upstream = DispatchTensor::from_backend(BackendTensor::Float(upstream));
             shared.grads = derivative(AnyTensor(upstream), &shared.tracked);
         }
-        if let Some(grad) = shared.grads[self.index].take() {
+        if let Some(grad) = shared.grads.get_mut(self.index).and_then(Option::take) {
             grads.register::<B>(input.id, primitive::<B>(grad.0));
         }
     }

@@ -74,7 +74,11 @@ pub mod __private {
     pub use crate::mpi::refuse;
     pub use crate::{
         checkpoint::clean_up,
-        ops::{attention::packed_attention, compact::CompactWeight},
+        ops::{
+            adapted::{Adapted, Base, Input},
+            attention::packed_attention,
+            compact::CompactWeight,
+        },
         params::hold_compact,
         transfer::upload_from,
     };

@@ -1,5 +1,8 @@
 use burn::prelude::*;
-use burn_shard::{__private::packed_attention, ops::*};
+use burn_shard::{
+    __private::{Adapted, Base, Input, packed_attention},
+    ops::*,
+};
 
 use super::harness::cases;
 
@@ -8,9 +11,15 @@ cases! {
         let (x, weight) = (t.float([5, 3]), t.float([7, 3]));
         t.check(project(x, weight));
     };
+    gradients "adapted" => |t| {
+        let (x, base, factors) = (t.float([5, 3]), t.float([7, 3]), [t.float([2, 3]), t.float([7, 2])]);
+        let base = Base::Plain(base.without_autodiff());
+        t.check(Adapted { base, factors, scale: 0.7, transposed: true }.forward(Input::Plain(x)));
+    };
     gradients "rms_norm" => |t| {
         let (x, weight) = (t.float([3, 2, 5]), t.float([5]));
-        t.check(rms_norm(x, weight, 1e-3));
+        t.check(rms_norm(x.clone(), weight.clone(), 1e-3));
+        t.check(rms_norm(x, weight.without_autodiff(), 1e-3));
     };
     gradients "swiglu" => |t| {
         let (gate, up) = (t.float([5, 3]), t.float([5, 3]));

@@ -152,9 +152,10 @@ pub(super) fn of_kernel(kind: KernelKind) -> Rule {
         KernelKind::RmsNorm => Factors(".._ _ -> .._"),
         KernelKind::RmsNormBackward => Factors(".._ _ .._ -> .._ _"),
         KernelKind::Rotary => Factors("bsh_ s_ s_ -> bsh_"),
+        KernelKind::AddProduct => Contraction("mn m_ _n -> mn"),
         KernelKind::Nf4Product => Contraction("m_ __ -> m_"),
-        KernelKind::Attention => Factors("bsh_ b_h_ b_h_ -> bsh_"),
-        KernelKind::AttentionBackward => Factors("bsh_ b_h_ b_h_ bsh_ -> bsh_ b_h_ b_h_"),
+        KernelKind::Attention => Factors("bsh_ b_h_ b_h_ -> bsh_ bsh"),
+        KernelKind::AttentionBackward => Factors("bsh_ b_h_ b_h_ bsh_ bsh bsh_ -> bsh_ b_h_ b_h_"),
         KernelKind::CrossEntropy => Head("n_ v_ n -> n n", LogSumExp),
         KernelKind::CrossEntropyBackward => Head("n_ v_ n n n -> n_ v_", Sum),
     }
@@ -168,11 +169,14 @@ fn kernel(op: &CustomOpIr) -> Option<Call> {
         Kernel::CrossEntropyBackward { wanted, .. } if !wanted.hidden => {
             call(kind.name(), Head("n_ v_ n n n -> v_", Sum), [], true)
         }
-        Kernel::Attention(causal) if causal.reach.is_some() => {
-            call(kind.name(), Factors("bsh_ b_h_ b_h_ bs -> bsh_"), [], true)
-        }
+        Kernel::Attention(causal) if causal.reach.is_some() => call(
+            kind.name(),
+            Factors("bsh_ b_h_ b_h_ bs -> bsh_ bsh"),
+            [],
+            true,
+        ),
         Kernel::AttentionBackward(causal) if causal.reach.is_some() => {
-            let rule = Factors("bsh_ b_h_ b_h_ bsh_ bs -> bsh_ b_h_ b_h_");
+            let rule = Factors("bsh_ b_h_ b_h_ bsh_ bsh bsh_ bs -> bsh_ b_h_ b_h_");
             call(kind.name(), rule, [], true)
         }
         _ => call(kind.name(), of_kernel(kind), [], true),

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use burn_backend::TensorMetadata;
+use burn_backend::{Shape, TensorMetadata};
 use burn_flex::FlexTensor;
 use burn_shard_matmul::{Matrix, Write};
 use rayon::prelude::*;
@@ -45,6 +45,8 @@ struct Block<'a> {
     k: Matrix<'a>,
     v: Matrix<'a>,
     probs: &'a [f32],
+    /// One for each row of those.
+    log_sums: &'a [f32],
 }
 
 impl Task {
@@ -78,10 +80,10 @@ impl Task {
         tasks
     }
 
-    /// Where this task's heads of these tokens are in a tensor like `x`.
-    fn runs(&self, x: &FlexTensor, tokens: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
-        let ([_, len, heads, width], groups) = (x.shape().dims(), self.heads.groups);
-        let run = heads / groups * width;
+    /// Where this task's heads of these tokens are in a tensor of this shape.
+    fn runs(&self, shape: &Shape, tokens: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let (len, groups) = (shape[1], self.heads.groups);
+        let run = shape[2..].iter().product::<usize>() / groups;
         tokens.clone().map(move |token| {
             let start = ((self.row * len + token) * groups + self.key_head) * run;
             start..start + run
@@ -93,7 +95,10 @@ impl Task {
         let run = x.shape()[2] / self.heads.groups * self.heads.width;
         let (values, mut packed) = (x.storage::<T>(), vec![0.0; tokens.len() * run]);
         vectorised!({
-            for (run, packed) in self.runs(x, tokens).zip(packed.chunks_exact_mut(run)) {
+            for (run, packed) in self
+                .runs(&x.shape(), tokens)
+                .zip(packed.chunks_exact_mut(run))
+            {
                 write(&values[run], packed);
             }
         });
@@ -108,7 +113,7 @@ impl Task {
             [k, v].map(|x| self.pack::<T>(x, &self.keys)),
         );
         let earlier = self.keys.len() - self.queries.len();
-        let (scale, mut probs) = (self.causal.scale as f32, Vec::new());
+        let (scale, mut probs, mut log_sums) = (self.causal.scale as f32, Vec::new(), Vec::new());
         for tokens in blocks(self.queries.len(), QUERIES) {
             let starts = &self.starts[tokens.clone()];
             let (first, seen) = (
@@ -120,13 +125,16 @@ impl Task {
             let [k, v] = [&k, &v].map(|x| Matrix::dense(&x[first_key..][..seen * width], width));
             let q = Matrix::dense(&q[packed.clone()], width);
             probs.resize(tokens.len() * group * seen, 0.0);
+            log_sums.resize(tokens.len() * group, 0.0);
             q.multiply(&k.clone().transposed(), scale, Write::Replace, &mut probs);
             vectorised!({
                 for (index, scores) in probs.chunks_exact_mut(seen).enumerate() {
                     // Whole rows have no scalar tail.
                     scores[first + index / group + 1..].fill(f32::NEG_INFINITY);
                     scores[..starts[index / group] - starts[0]].fill(f32::NEG_INFINITY);
-                    let inverse = exponentiate(scores).1.recip();
+                    let (largest, sum) = exponentiate(scores);
+                    log_sums[index] = largest + sum.ln();
+                    let inverse = sum.recip();
                     scores.iter_mut().for_each(|value| *value *= inverse);
                 }
             });
@@ -138,6 +146,7 @@ impl Task {
                 k,
                 v,
                 probs: &probs,
+                log_sums: &log_sums,
             });
         }
     }
@@ -147,13 +156,14 @@ impl Task {
         vec![0.0; self.queries.len() * self.heads.group * self.heads.width]
     }
 
-    fn forward<T: Value>(&self, qkv: [&FlexTensor; 3]) -> Vec<f32> {
-        let mut y = self.zeros();
+    fn forward<T: Value>(&self, qkv: [&FlexTensor; 3]) -> (Vec<f32>, Vec<f32>) {
+        let (mut y, mut log_sums) = (self.zeros(), Vec::new());
         self.each_block::<T>(qkv, |block| {
             let probs = Matrix::dense(block.probs, block.seen);
             probs.multiply(&block.v, 1.0, Write::Replace, &mut y[block.packed]);
+            log_sums.extend(block.log_sums);
         });
-        y
+        (y, log_sums)
     }
 
     fn backward<T: Value>(
@@ -189,44 +199,53 @@ impl Task {
     }
 }
 
-/// Adds up the tasks' packed results, in a tensor shaped like `like`.
+/// Adds up the tasks' packed results, in a tensor of this shape.
 fn unpack(
     tasks: &[Task],
     parts: Vec<Vec<f32>>,
     tokens: fn(&Task) -> &Range<usize>,
-    like: &FlexTensor,
+    shape: Shape,
 ) -> FlexTensor {
-    let mut values = vec![0.0f32; like.layout().num_elements()];
+    let mut values = vec![0.0f32; shape.num_elements()];
     for (task, part) in tasks.iter().zip(parts) {
         let packed = part.chunks_exact(part.len() / tokens(task).len());
-        for (run, packed) in task.runs(like, tokens(task)).zip(packed) {
+        for (run, packed) in task.runs(&shape, tokens(task)).zip(packed) {
             for (sum, value) in values[run].iter_mut().zip(packed) {
                 *sum += value;
             }
         }
     }
-    from_values(values, like.shape())
+    from_values(values, shape)
 }
 
 pub(super) fn attention<T: Value>(
     causal: Causal,
     ([q, k, v], starts): ([FlexTensor; 3], Option<FlexTensor>),
-) -> FlexTensor {
+) -> [FlexTensor; 2] {
     let tasks = Task::all(causal, Heads::of(&q, &k), starts);
     let parts = tasks.par_iter().map(|task| task.forward::<T>([&q, &k, &v]));
-    unpack(&tasks, parts.collect(), |task| &task.queries, &q)
+    let (y, log_sums) = parts.unzip();
+    [
+        unpack(&tasks, y, |task| &task.queries, q.shape()),
+        unpack(
+            &tasks,
+            log_sums,
+            |task| &task.queries,
+            q.shape()[..3].to_vec().into(),
+        ),
+    ]
 }
 
 pub(super) fn attention_backward<T: Value>(
     causal: Causal,
-    ([q, k, v, dy], starts): ([FlexTensor; 4], Option<FlexTensor>),
+    ([q, k, v, _, _, dy], starts): ([FlexTensor; 6], Option<FlexTensor>),
 ) -> [FlexTensor; 3] {
     let tasks = Task::all(causal, Heads::of(&q, &k), starts);
     let run = |task: &Task| task.backward::<T>([&q, &k, &v], &dy);
     let (dq, (dk, dv)) = tasks.par_iter().map(run).unzip();
     [
-        unpack(&tasks, dq, |task| &task.queries, &q),
-        unpack(&tasks, dk, |task| &task.keys, &k),
-        unpack(&tasks, dv, |task| &task.keys, &v),
+        unpack(&tasks, dq, |task| &task.queries, q.shape()),
+        unpack(&tasks, dk, |task| &task.keys, k.shape()),
+        unpack(&tasks, dv, |task| &task.keys, v.shape()),
     ]
 }

@@ -65,8 +65,8 @@ fn activations(kernel: &Kernel) -> &'static [usize] {
         Kernel::SwiGlu | Kernel::CrossEntropy { .. } | Kernel::CrossEntropyBackward { .. } => {
             &[0, 1]
         }
-        Kernel::SwiGluBackward | Kernel::Attention(_) => &[0, 1, 2],
-        Kernel::AttentionBackward(_) => &[0, 1, 2, 3],
+        Kernel::AddProduct | Kernel::SwiGluBackward | Kernel::Attention(_) => &[0, 1, 2],
+        Kernel::AttentionBackward(_) => &[0, 1, 2, 3, 5],
     }
 }
 
@@ -79,6 +79,8 @@ fn run<T: Value>(kernel: &Kernel, inputs: Vec<FlexTensor>) -> Vec<FlexTensor> {
     let prepare = |(index, input)| match index {
         // The output layer's weight is large, so it is widened a tile at a time.
         1 if is_head => dense(input),
+        // A product reads transposed operands where they lie.
+        1 | 2 if *kernel == Kernel::AddProduct => cast(input, T::dtype()),
         _ if activations(kernel).contains(&index) => dense(cast(input, T::dtype())),
         _ => dense(cast(input, DType::F32)),
     };
@@ -89,14 +91,19 @@ fn run<T: Value>(kernel: &Kernel, inputs: Vec<FlexTensor>) -> Vec<FlexTensor> {
         Kernel::Perturb { scale, floor } => vec![weights::perturb(scale, floor, fixed(x))],
         Kernel::AddNoise(noise) => vec![weights::add_noise(&noise, fixed(x))],
         Kernel::RmsNorm { epsilon } => vec![layers::rms_norm::<T>(epsilon, fixed(x))],
-        Kernel::RmsNormBackward { epsilon } => {
+        Kernel::RmsNormBackward { epsilon, .. } => {
             layers::rms_norm_backward::<T>(epsilon, fixed(x)).into()
         }
         Kernel::Rotary { inverse } => vec![layers::rotary::<T>(inverse, fixed(x))],
+        Kernel::AddProduct => {
+            let [sum, lhs, rhs] = fixed(x);
+            let product = Flex::member_matmul(lhs, rhs, sum.dtype());
+            vec![Flex::member_add(sum, product)]
+        }
         Kernel::Nf4Product(product) => vec![matmul::nf4_product(product, fixed(x))],
         Kernel::SwiGlu => vec![layers::swiglu::<T>(fixed(x))],
         Kernel::SwiGluBackward => layers::swiglu_backward::<T>(fixed(x)).into(),
-        Kernel::Attention(causal) => vec![attention::attention::<T>(causal, with_starts(x))],
+        Kernel::Attention(causal) => attention::attention::<T>(causal, with_starts(x)).into(),
         Kernel::AttentionBackward(causal) => {
             attention::attention_backward::<T>(causal, with_starts(x)).into()
         }

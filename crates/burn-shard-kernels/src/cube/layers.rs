@@ -109,7 +109,6 @@ fn rms_norm_input_gradient_kernel<E: Float, W: Float, N: Size>(
 }
 
 /// Each unit adds up one vector of columns over a run of rows.
-#[allow(clippy::needless_range_loop, reason = "kernels have no iterators")]
 #[cube(launch, create_dummy_kernel, address_type = "dynamic")]
 fn rms_norm_weight_gradient_kernel<E: Float, N: Size>(
     x: &[Vector<E, N>],
@@ -123,15 +122,23 @@ fn rms_norm_weight_gradient_kernel<E: Float, N: Size>(
     let first = ABSOLUTE_POS / width * ROWS_PER_UNIT;
     if first < rows {
         let mut sum = Vector::<f32, N>::new(0.0f32);
-        for row in first..min(first + ROWS_PER_UNIT, rows) {
+        // Without a branch, all the loads are under way at once.
+        #[unroll]
+        for turn in 0..ROWS_PER_UNIT {
+            let row = min(first + turn, rows - 1);
             let at = row * width + ABSOLUTE_POS % width;
-            sum += widen(dy[at]) * widen(x[at]) * Vector::new(inverses[row]);
+            let term = widen(dy[at]) * widen(x[at]) * Vector::new(inverses[row]);
+            sum += select(first + turn < rows, term, Vector::new(0.0f32));
         }
         partials[ABSOLUTE_POS] = sum;
     }
 }
 
-pub(super) fn rms_norm_backward(epsilon: f64, [x, weight, dy]: [CubeTensor; 3]) -> [CubeTensor; 2] {
+pub(super) fn rms_norm_backward(
+    epsilon: f64,
+    frozen: bool,
+    [x, weight, dy]: [CubeTensor; 3],
+) -> Vec<CubeTensor> {
     let (shape, dtype) = (weight.shape(), weight.dtype);
     let dx = empty_like(&x);
     let (grid, rows, width) = Grid::rowwise(&x);
@@ -150,6 +157,9 @@ pub(super) fn rms_norm_backward(epsilon: f64, [x, weight, dy]: [CubeTensor; 3]) 
         epsilon as f32,
         [&x, &weight].map(element),
     );
+    if frozen {
+        return vec![dx];
+    }
     let partials = empty(&x, Shape::new([runs, shape[0]]), DType::F32);
     launch!(
         rms_norm_weight_gradient_kernel,
@@ -163,7 +173,7 @@ pub(super) fn rms_norm_backward(epsilon: f64, [x, weight, dy]: [CubeTensor; 3]) 
         element(&x),
     );
     let dweight = CubeBackend::float_reshape(CubeBackend::float_sum_dim(partials, 0), shape);
-    [dx, cast::<CubeBackend>(dweight, dtype)]
+    vec![dx, cast::<CubeBackend>(dweight, dtype)]
 }
 
 /// Each unit turns one vector of pairs. `half` counts vectors.

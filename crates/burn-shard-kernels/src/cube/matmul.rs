@@ -18,7 +18,7 @@ use super::{
     has_kernel,
     launch::{element, empty},
 };
-use crate::{blocked, reference::cast};
+use crate::reference::cast;
 
 /// The product in `dtype`, which is the operands' or `f32`.
 pub(super) fn matmul(lhs: CubeTensor, rhs: CubeTensor, dtype: DType) -> CubeTensor {
@@ -29,17 +29,19 @@ pub(super) fn matmul(lhs: CubeTensor, rhs: CubeTensor, dtype: DType) -> CubeTens
     cast::<CubeBackend>(cubecl_matmul(lhs, rhs), dtype)
 }
 
-/// As [`RowSteps::add_matmul`](blocked::RowSteps::add_matmul).
-pub(super) fn add_matmul(sum: Option<CubeTensor>, lhs: CubeTensor, rhs: CubeTensor) -> CubeTensor {
+/// `sum + lhs × rhs`. The sum has the operands' dtype, or `f32`.
+pub(super) fn add_product([sum, lhs, rhs]: [CubeTensor; 3]) -> CubeTensor {
     #[cfg(feature = "cuda")]
-    if let Some(sum) = sum.as_ref().filter(|_| cublas::takes(&lhs, &rhs)) {
-        cublas::multiply(lhs, rhs, sum, cublas::Output::Add);
-        return sum.clone();
+    if cublas::takes(&lhs, &rhs) {
+        let sum = super::launch::writable(burn_cubecl::kernel::into_contiguous(sum));
+        cublas::multiply(lhs, rhs, &sum, cublas::Output::Add);
+        return sum;
     }
-    blocked::add::<CubeBackend>(sum, matmul(lhs, rhs, DType::F32))
+    let product = matmul(lhs, rhs, sum.dtype);
+    CubeBackend::float_add(sum, product)
 }
 
-/// As [`RowSteps::stacked_matmuls`](blocked::RowSteps::stacked_matmuls).
+/// As [`RowSteps::stacked_matmuls`](crate::blocked::RowSteps::stacked_matmuls).
 pub(super) fn stacked_matmuls(
     parts: impl Iterator<Item = CubeTensor>,
     rhs: &CubeTensor,

@@ -61,10 +61,11 @@ impl Kernels for CubeBackend {
                 wide(inputs, &|x| vec![weights::add_noise(&noise, fixed(x))])
             }
             Kernel::RmsNorm { epsilon } => vec![layers::rms_norm(epsilon, fixed(dense(inputs)))],
-            Kernel::RmsNormBackward { epsilon } => {
-                layers::rms_norm_backward(epsilon, fixed(dense(inputs))).into()
+            Kernel::RmsNormBackward { epsilon, frozen } => {
+                layers::rms_norm_backward(epsilon, frozen, fixed(dense(inputs)))
             }
             Kernel::Rotary { inverse } => vec![layers::rotary(inverse, fixed(dense(inputs)))],
+            Kernel::AddProduct => vec![matmul::add_product(fixed(inputs))],
             Kernel::Nf4Product(product) => {
                 let [x, packed] = fixed(inputs);
                 let dtype = x.dtype;
@@ -75,23 +76,14 @@ impl Kernels for CubeBackend {
             Kernel::SwiGluBackward => layers::swiglu_backward(fixed(dense(inputs))).into(),
             #[cfg(feature = "cuda")]
             Kernel::Attention(causal) if flash::takes(&inputs[0]) => {
-                let (inputs, starts) = with_starts(inputs);
-                vec![flash::attention(
-                    causal,
-                    starts.map(flash::as_indices),
-                    inputs,
-                )]
+                flash::attention(causal, inputs).into()
             }
             #[cfg(feature = "cuda")]
             Kernel::AttentionBackward(causal) if flash::takes(&inputs[0]) => {
-                let (inputs, starts) = with_starts(inputs);
-                flash::attention_backward(causal, starts.map(flash::as_indices), inputs).into()
+                flash::attention_backward(causal, inputs).into()
             }
             Kernel::Attention(causal) => {
-                vec![blocked::attention::<Self, Fused>(
-                    causal,
-                    with_starts(inputs),
-                )]
+                blocked::attention::<Self, Fused>(causal, with_starts(inputs)).into()
             }
             Kernel::AttentionBackward(causal) => {
                 blocked::attention_backward::<Self, Fused>(causal, with_starts(inputs)).into()

@@ -6,7 +6,7 @@ use cubecl::prelude::*;
 
 use super::{
     launch::{Grid, buffer, element, empty, launch, vector_size, writable},
-    matmul::{add_matmul, matmul, stacked_matmuls},
+    matmul::{add_product, matmul, stacked_matmuls},
     rows::{UNITS, lane_sum, over_cube, widen},
 };
 use crate::{Causal, blocked::RowSteps};
@@ -65,6 +65,7 @@ fn max_and_sum<E: Float, N: Size>(
 #[allow(clippy::too_many_arguments)]
 fn causal_softmax_kernel<E: Float, N: Size>(
     scores: &mut [Vector<E, N>],
+    log_sums: &mut [f32],
     rows: usize,
     width: usize,
     matrix_rows: usize,
@@ -81,6 +82,9 @@ fn causal_softmax_kernel<E: Float, N: Size>(
         offset + CUBE_POS % matrix_rows / group + 1,
     );
     let (largest, sum) = max_and_sum(&*scores, start, width, visible, scale);
+    if UNIT_POS == 0 {
+        log_sums[CUBE_POS] = largest + sum.ln();
+    }
     let mut at = UNIT_POS as usize;
     while at < width {
         let shifted = masked(scores[start + at], at, visible, scale) - Vector::new(largest);
@@ -187,7 +191,10 @@ impl RowSteps<CubeBackend> for Fused {
     }
 
     fn add_matmul(sum: Option<CubeTensor>, lhs: CubeTensor, rhs: CubeTensor) -> CubeTensor {
-        add_matmul(sum, lhs, rhs)
+        match sum {
+            Some(sum) => add_product([sum, lhs, rhs]),
+            None => matmul(lhs, rhs, DType::F32),
+        }
     }
 
     fn stacked_matmuls(
@@ -198,13 +205,17 @@ impl RowSteps<CubeBackend> for Fused {
         stacked_matmuls(parts, rhs, rows)
     }
 
-    fn causal_softmax(scores: CubeTensor, causal: Causal, group: usize) -> CubeTensor {
+    fn causal_softmax(scores: CubeTensor, causal: Causal, group: usize) -> [CubeTensor; 2] {
         let scores = writable(into_contiguous(scores));
         let (grid, rows, width) = Grid::rowwise(&scores);
+        let mut column = scores.shape();
+        column[3] = 1;
+        let log_sums = empty(&scores, column, DType::F32);
         launch!(
             causal_softmax_kernel,
             grid,
             buffer(&scores),
+            buffer(&log_sums),
             rows,
             width,
             scores.shape()[2],
@@ -213,7 +224,7 @@ impl RowSteps<CubeBackend> for Fused {
             causal.scale as f32,
             element(&scores),
         );
-        scores
+        [scores, log_sums]
     }
 
     fn softmax_backward(probs: CubeTensor, grad: CubeTensor, scale: f64) -> CubeTensor {

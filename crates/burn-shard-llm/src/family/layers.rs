@@ -1,7 +1,7 @@
 //! Layers with Hugging Face's parameter names and layouts.
 
 use burn::{
-    module::{Param, ParamId},
+    module::Param,
     nn::Initializer,
     prelude::*,
     tensor::{
@@ -10,7 +10,10 @@ use burn::{
         module::layer_norm,
     },
 };
-use burn_shard::{__private::CompactWeight, ops};
+use burn_shard::{
+    __private::{Adapted, Base, CompactWeight, Input},
+    ops,
+};
 
 /// An embedding or the output layer, which have one layout so that they can be one weight. A
 /// [`Pass`](super::Pass) looks tokens up in it. The [module](crate::family) has an example.
@@ -58,19 +61,13 @@ impl Linear {
 
     /// From `[tokens, inputs]` to `[tokens, outputs]`.
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        Layout::OutIn.forward(&self.weight, self.bias.as_ref(), x)
+        Layout::OutIn.forward(&self.weight, self.bias.as_ref(), Input::Plain(x))
     }
 
-    /// `forward(silu(gate) × up)`, in less memory: an adapter on a frozen weight computes that product
+    /// `forward(silu(gate) × up)`, in less memory: a layer with an adapter computes that product
     /// again in the backward pass, in place of keeping it.
     pub fn forward_gated(&self, gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
-        let x = ops::swiglu(gate.clone(), up.clone());
-        Layout::OutIn.forward_with(&self.weight, self.bias.as_ref(), x, |first| {
-            let inputs = (first.clone(), Param::initialized(ParamId::new(), up));
-            ops::recompute(&inputs, gate, |(first, up), gate| {
-                ops::project(ops::swiglu(gate, up.val()), first.val())
-            })
-        })
+        Layout::OutIn.forward(&self.weight, self.bias.as_ref(), Input::Gated([gate, up]))
     }
 }
 
@@ -100,7 +97,7 @@ impl Conv1D {
 
     /// From `[tokens, inputs]` to `[tokens, outputs]`.
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        Layout::InOut.forward(&self.weight, Some(&self.bias), x)
+        Layout::InOut.forward(&self.weight, Some(&self.bias), Input::Plain(x))
     }
 }
 
@@ -121,46 +118,34 @@ impl Layout {
         }
     }
 
-    fn apply(self, x: Tensor<2>, weight: Tensor<2>) -> Tensor<2> {
-        match self {
-            Self::OutIn => ops::project(x, weight),
-            Self::InOut => x.matmul(weight),
-        }
-    }
-
     fn forward(
         self,
         weight: &Param<Tensor<2>>,
         bias: Option<&Param<Tensor<1>>>,
-        x: Tensor<2>,
+        input: Input,
     ) -> Tensor<2> {
-        self.forward_with(weight, bias, x.clone(), |first| self.apply(x, first.val()))
-    }
-
-    /// `reduce` applies an adapter's first factor to `x`.
-    fn forward_with(
-        self,
-        weight: &Param<Tensor<2>>,
-        bias: Option<&Param<Tensor<1>>>,
-        x: Tensor<2>,
-        reduce: impl FnOnce(&Param<Tensor<2>>) -> Tensor<2>,
-    ) -> Tensor<2> {
-        let mut y = match CompactWeight::of(weight) {
-            Some(compact) => compact.multiply(x, self == Self::OutIn),
-            // `val` would form the dense update, and a view casts only the factors.
-            None if weight.adapter().is_some() => {
-                let base = weight.base().cast(x.dtype());
-                self.apply(x, base)
+        let transposed = self == Self::OutIn;
+        let y = match (weight.adapter(), CompactWeight::of(weight)) {
+            (Some(lora), compact) => {
+                let factors = match self {
+                    Self::OutIn => [&lora.b, &lora.a],
+                    Self::InOut => [&lora.a, &lora.b],
+                };
+                let factors = factors.map(Param::val);
+                // `val` would form the dense update, and a view casts only the factors.
+                let plain = || Base::Plain(weight.base().cast(factors[0].dtype()));
+                let adapted = Adapted {
+                    base: compact.map_or_else(plain, Base::Compact),
+                    factors,
+                    scale: lora.scale,
+                    transposed,
+                };
+                adapted.forward(input)
             }
-            None => self.apply(x, weight.val()),
+            (None, Some(compact)) => compact.multiply(input.value(), transposed),
+            (None, None) if transposed => ops::project(input.value(), weight.val()),
+            (None, None) => input.value().matmul(weight.val()),
         };
-        if let Some(lora) = weight.adapter() {
-            let [first, second] = match self {
-                Self::OutIn => [&lora.b, &lora.a],
-                Self::InOut => [&lora.a, &lora.b],
-            };
-            y = y + self.apply(reduce(first) * lora.scale, second.val());
-        }
         match bias {
             Some(bias) => y + bias.val().unsqueeze(),
             None => y,

@@ -1,8 +1,8 @@
 use burn::tensor::Tensor;
 use burn_shard_kernels::{Causal, Kernel};
 
-use super::{fused, with_backward};
-use crate::tensor::run;
+use super::fused;
+use crate::tensor::{AnyTensor, run};
 
 /// Causal attention that keeps no matrix of scores for the backward pass.
 ///
@@ -12,12 +12,7 @@ use crate::tensor::run;
 /// The [module](crate::ops) has an example.
 pub fn causal_attention(q: Tensor<4>, k: Tensor<4>, v: Tensor<4>, scale: f64) -> Tensor<4> {
     let causal = options([&q, &k, &v], scale, None);
-    with_backward(
-        Kernel::Attention(causal),
-        Kernel::AttentionBackward(causal),
-        vec![q.into(), k.into(), v.into()],
-    )
-    .typed()
+    attend(causal, vec![q.into(), k.into(), v.into()])
 }
 
 /// [`causal_attention`] from the key in `starts` on, which is `[rows, tokens]` in `f32`. The starts
@@ -29,13 +24,17 @@ pub fn packed_attention(
     reach: usize,
 ) -> Tensor<4> {
     let causal = options([&q, &k, &v], scale, Some(reach));
-    let inputs = vec![q.into(), k.into(), v.into(), starts.into()];
-    fused(Kernel::Attention(causal), inputs, |inputs, _| {
-        let mut saved = inputs.to_vec();
+    attend(causal, vec![q.into(), k.into(), v.into(), starts.into()])
+}
+
+fn attend(causal: Causal, inputs: Vec<AnyTensor>) -> Tensor<4> {
+    fused(Kernel::Attention(causal), inputs, |inputs, outputs| {
+        let (qkv, starts) = inputs.split_at(3);
+        let (saved, starts) = ([qkv, outputs].concat(), starts.to_vec());
         move |dy, _: &[bool]| {
-            saved.insert(3, dy);
-            let grads = run(Kernel::AttentionBackward(causal), saved);
-            grads.into_iter().map(Some).chain([None]).collect()
+            let inputs = saved.into_iter().chain([dy]).chain(starts);
+            let grads = run(Kernel::AttentionBackward(causal), inputs);
+            grads.into_iter().map(Some).collect()
         }
     })
     .typed()

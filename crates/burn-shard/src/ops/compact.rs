@@ -48,7 +48,7 @@ impl CompactWeight {
         linear_cross_entropy(hidden, weight, targets)
     }
 
-    fn product(&self, x: Tensor<2>, transposed: bool) -> Tensor<2> {
+    pub(super) fn product(&self, x: Tensor<2>, transposed: bool) -> Tensor<2> {
         let [rows, columns] = self.compact.shape;
         let product = match self.compact.storage {
             Storage::Half => {

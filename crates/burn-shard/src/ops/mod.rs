@@ -1,6 +1,6 @@
 //! Fused ops for any Burn model, on a mesh or on a plain device.
 //!
-//! Each has a backward pass of its own that keeps only the op's inputs, and computes in at least
+//! Each has a backward pass of its own that keeps little but the op's inputs, and computes in at least
 //! `f32` whatever their dtype. Like Burn's own ops, they panic if the shapes, the dtypes or the
 //! devices of their inputs do not fit.
 //!
@@ -25,6 +25,7 @@
 //! assert!(table.grad(&losses.sum().backward()).is_some());
 //! ```
 
+pub(crate) mod adapted;
 pub(crate) mod attention;
 pub(crate) mod compact;
 mod recompute;
@@ -86,12 +87,11 @@ pub fn rms_norm<const D: usize>(x: Tensor<D>, weight: Tensor<1>, epsilon: f64) -
         "rms_norm: the weight must be as long as a row"
     );
     let inputs = vec![x.into(), weight.into()];
-    with_backward(
-        Kernel::RmsNorm { epsilon },
-        Kernel::RmsNormBackward { epsilon },
-        inputs,
-    )
-    .typed()
+    let backward = Kernel::RmsNormBackward {
+        epsilon,
+        frozen: !AnyTensor::is_tracked(&inputs[1]),
+    };
+    with_backward(Kernel::RmsNorm { epsilon }, backward, inputs).typed()
 }
 
 /// `silu(gate) × up`.
@@ -210,16 +210,14 @@ fn with_backward(forward: Kernel, backward: Kernel, inputs: Vec<AnyTensor>) -> A
     fused(forward, inputs, |inputs, _| {
         let saved = inputs.to_vec();
         move |dy, _: &[bool]| {
-            run(backward, saved.into_iter().chain([dy]))
-                .into_iter()
-                .map(Some)
-                .collect()
+            let grads = run(backward, saved.into_iter().chain([dy]));
+            grads.into_iter().map(Some).collect()
         }
     })
 }
 
-/// Runs a kernel, whose result is its first output less any second. `derivative` gets the inputs and
-/// the outputs without autodiff, keeps what it needs, and returns the backward pass.
+/// Runs a kernel. `derivative` gets the inputs and the outputs without autodiff, keeps what it needs,
+/// and returns the backward pass.
 fn fused<F>(
     kernel: Kernel,
     inputs: Vec<AnyTensor>,
@@ -233,12 +231,9 @@ where
         inputs.iter().all(|input| input.device() == context),
         "{kernel:?}: the inputs must be on one device"
     );
-    let result = |outputs: Vec<AnyTensor>| {
-        let difference = outputs
-            .into_iter()
-            .map(AnyTensor::float)
-            .reduce(Tensor::sub);
-        AnyTensor::from(difference.expect("a kernel has an output"))
+    let result = |mut outputs: Vec<AnyTensor>| match (kernel, outputs.remove(0)) {
+        (Kernel::CrossEntropy { .. }, total) => (total.float() - outputs.remove(0).float()).into(),
+        (_, first) => first,
     };
     if !inputs.iter().any(AnyTensor::is_tracked) {
         return result(run(kernel, inputs.into_iter().map(AnyTensor::plain)))

@@ -1,14 +1,18 @@
 //! The three kernels of flash attention. Every element of a result is one lane's sum, in a fixed
 //! order, so the bits are the same in every run. Scores are kept in units of `ln 2`.
 
-use std::f32::consts::LOG2_E;
+use std::f32::consts::{LN_2, LOG2_E};
 
 use cubecl::prelude::{barrier::copy_async, *};
 
-use super::tiles::{
-    Chunk, Head, Pair, Tiling, add_weighted, at, await_fetches, by_row, column, dots, fetch, lane,
-    other_tile, owned_row, owned_tile, row_max, row_sum, store, zeros,
+use super::{
+    products::{add_weighted, dots, finish},
+    tiles::{
+        CHUNK, Chunk, Head, Pair, Tiling, at, await_fetches, by_row, column, fetch, lane,
+        other_tile, owned_row, owned_tile, row_max, row_sum, store, zeros,
+    },
 };
+use crate::cube::rows::{lane_sum, widen};
 
 /// The score of a key that a query does not see. Unlike minus infinity, it can be taken from itself.
 const HIDDEN: f32 = -1.0e38;
@@ -106,6 +110,11 @@ impl Queries {
         }
     }
 
+    /// Whether each of them sees all keys of the block.
+    fn see_all(&self, first_key: usize, #[comptime] tiling: Tiling) -> bool {
+        first_key >= self.first_common && first_key + tiling.block <= self.end_common
+    }
+
     /// Gives `value` to each pair of a query and a key of the block that it does not see.
     fn hide(
         &self,
@@ -116,18 +125,16 @@ impl Queries {
         first_key: usize,
         #[comptime] tiling: Tiling,
     ) {
-        if first_key < self.first_common || first_key + tiling.block > self.end_common {
+        #[unroll]
+        for row in 0..comptime![tiling.lane_rows()] {
+            let query = self.first + owned_row(row, tiling);
+            let start = problem.start(starts, self.row, query);
+            let later = problem.position(query) - start;
             #[unroll]
-            for row in 0..comptime![tiling.lane_rows()] {
-                let query = self.first + owned_row(row, tiling);
-                let start = problem.start(starts, self.row, query);
-                let later = problem.position(query) - start;
-                #[unroll]
-                for index in 0..comptime![tiling.block / 4] {
-                    // A key before the start wraps around.
-                    if first_key + column(index) - start > later {
-                        pairs[at(row, index, tiling)] = value;
-                    }
+            for index in 0..comptime![tiling.block / 4] {
+                // A key before the start wraps around.
+                if first_key + column(index) - start > later {
+                    pairs[at(row, index, tiling)] = value;
                 }
             }
         }
@@ -166,11 +173,13 @@ impl<E: Float> KeyBlocks<E> {
     }
 }
 
-/// A step of the online softmax. It turns the scores into weights relative to the largest score so
-/// far, adds them to the lane's `totals`, and gives the factors that make earlier sums match.
+/// A step of the online softmax. It turns the scores, times a `scale` that is not negative, into weights
+/// relative to the largest so far. It adds those to the lane's `totals`, and gives the factors that make
+/// earlier sums match.
 #[cube]
 fn weigh(
     scores: &mut Array<f32>,
+    scale: f32,
     largest: &mut Array<f32>,
     totals: &mut Array<f32>,
     #[comptime] tiling: Tiling,
@@ -178,18 +187,18 @@ fn weigh(
     let mut factors = by_row(1.0f32, tiling);
     #[unroll]
     for row in 0..comptime![tiling.lane_rows()] {
-        let mut next = largest[row];
+        let mut next = scores[at(row, 0usize, tiling)];
         #[unroll]
-        for index in 0..comptime![tiling.block / 4] {
+        for index in 1..comptime![tiling.block / 4] {
             next = max(next, scores[at(row, index, tiling)]);
         }
-        next = row_max(next);
+        next = max(largest[row], row_max(next) * scale);
         factors[row] = exp2(largest[row] - next);
         totals[row] *= factors[row];
         largest[row] = next;
         #[unroll]
         for index in 0..comptime![tiling.block / 4] {
-            let weight = exp2(scores[at(row, index, tiling)] - next);
+            let weight = exp2(scores[at(row, index, tiling)] * scale - next);
             scores[at(row, index, tiling)] = weight;
             totals[row] += weight;
         }
@@ -221,6 +230,7 @@ pub(super) fn flash_forward<E: Float>(
     v: &[Chunk<E>],
     starts: &[u32],
     y: &mut [Pair<E>],
+    log_sums: &mut [f32],
     problem: &Problem,
     #[comptime] tiling: Tiling,
     #[define(E)] _dtype: ElemType,
@@ -235,40 +245,64 @@ pub(super) fn flash_forward<E: Float>(
     fetch::<E>(&mut q_tile, 0usize, q, &head, own.first, owned, tiling);
     blocks.fetch(0usize, k, v, own.first_key, tiling);
 
-    let scale = by_row(problem.scale * LOG2_E, tiling);
     let mut results = zeros(tiling.span, tiling);
     let mut largest = by_row(HIDDEN, tiling);
     let mut totals = by_row(0.0f32, tiling);
     let mut slot = 0usize;
     for key in range_stepped(own.first_key, own.end_key, tiling.block) {
-        await_fetches();
+        await_fetches(tiling);
+        let mut weights = dots::<E>(&q_tile, &blocks.keys, slot, tiling);
         if key + tiling.block < own.end_key {
             blocks.fetch(tiling.block - slot, k, v, key + tiling.block, tiling);
         }
-        let mut weights = dots::<E>(&q_tile, &blocks.keys, slot, tiling);
-        scale_rows(&mut weights, &scale, tiling.block, tiling);
-        own.hide(&mut weights, HIDDEN, problem, starts, key, tiling);
-        let factors = weigh(&mut weights, &mut largest, &mut totals, tiling);
+        finish(&mut weights, tiling.block, 0usize, tiling);
+        // Scaling is free in `weigh`, but would change hidden scores, or the order of all.
+        let mut scale = problem.scale * LOG2_E;
+        if !own.see_all(key, tiling) || scale < 0.0f32 {
+            scale_rows(&mut weights, &by_row(scale, tiling), tiling.block, tiling);
+            own.hide(&mut weights, HIDDEN, problem, starts, key, tiling);
+            scale = 1.0f32;
+        }
+        let factors = weigh(&mut weights, scale, &mut largest, &mut totals, tiling);
         scale_rows(&mut results, &factors, tiling.span, tiling);
         add_weighted::<E>(&mut results, &weights, &blocks.values, slot, 0usize, tiling);
+        finish(&mut results, tiling.span, 0usize, tiling);
         slot = tiling.block - slot;
     }
     #[unroll]
     for row in 0..comptime![tiling.lane_rows()] {
-        totals[row] = 1.0f32 / row_sum(totals[row]);
+        let (query, total) = (own.first + owned_row(row, tiling), row_sum(totals[row]));
+        if query < problem.queries && lane().is_multiple_of(4) {
+            log_sums[head.index(query)] = largest[row] * LN_2 + total.ln();
+        }
+        totals[row] = 1.0f32 / total;
     }
     scale_rows(&mut results, &totals, tiling.span, tiling);
     store::<E>(y, &results, &head, own.first, 0usize, tiling);
 }
 
-/// A first pass over the keys finds two statistics of each query: the logarithm of its softmax's
-/// denominator, and the mean of its probabilities' gradients. So the forward pass saves nothing.
+/// The mean of the gradients of a query's probabilities, which is `y · dy`. The lanes of a row share it.
+#[cube]
+fn mean_gradient<E: Float>(y: &[Chunk<E>], dy: &[Chunk<E>], head: &Head, query: usize) -> f32 {
+    let chunks = head.width / CHUNK;
+    let first = head.index(query) * chunks;
+    let mut sum = 0.0f32;
+    for chunk in range_stepped(first + lane() % 4, first + chunks, 4usize) {
+        sum += lane_sum(widen(y[chunk]) * widen(dy[chunk]));
+    }
+    row_sum(sum)
+}
+
+/// It also leaves two statistics of each query for the last kernel: the logarithm of its softmax's
+/// denominator, and its [`mean_gradient`].
 #[cube(launch, address_type = "dynamic")]
 #[allow(clippy::too_many_arguments)]
 pub(super) fn flash_query_gradient<E: Float>(
     q: &[Chunk<E>],
     k: &[Chunk<E>],
     v: &[Chunk<E>],
+    y: &[Chunk<E>],
+    log_sums: &[f32],
     dy: &[Chunk<E>],
     starts: &[u32],
     dq: &mut [Pair<E>],
@@ -289,42 +323,13 @@ pub(super) fn flash_query_gradient<E: Float>(
     fetch::<E>(&mut dy_tile, 0usize, dy, &head, own.first, owned, tiling);
     blocks.fetch(0usize, k, v, own.first_key, tiling);
 
-    let scale = by_row(problem.scale * LOG2_E, tiling);
-    let mut largest = by_row(HIDDEN, tiling);
-    let mut totals = by_row(0.0f32, tiling);
-    let mut means = by_row(0.0f32, tiling);
-    let mut slot = 0usize;
-    for key in range_stepped(own.first_key, own.end_key, tiling.block) {
-        await_fetches();
-        // After the last block comes the first of the second pass.
-        let next = select(
-            key + tiling.block < own.end_key,
-            key + tiling.block,
-            own.first_key,
-        );
-        blocks.fetch(tiling.block - slot, k, v, next, tiling);
-        let mut weights = dots::<E>(&q_tile, &blocks.keys, slot, tiling);
-        scale_rows(&mut weights, &scale, tiling.block, tiling);
-        own.hide(&mut weights, HIDDEN, problem, starts, key, tiling);
-        let grads = dots::<E>(&dy_tile, &blocks.values, slot, tiling);
-        let factors = weigh(&mut weights, &mut largest, &mut totals, tiling);
-        #[unroll]
-        for row in 0..comptime![tiling.lane_rows()] {
-            means[row] *= factors[row];
-            #[unroll]
-            for index in 0..comptime![tiling.block / 4] {
-                means[row] += weights[at(row, index, tiling)] * grads[at(row, index, tiling)];
-            }
-        }
-        slot = tiling.block - slot;
-    }
     let mut logarithms = by_row(0.0f32, tiling);
+    let mut means = by_row(0.0f32, tiling);
     #[unroll]
     for row in 0..comptime![tiling.lane_rows()] {
-        let total = row_sum(totals[row]);
-        logarithms[row] = largest[row] + total.ln() * LOG2_E;
-        means[row] = row_sum(means[row]) / total;
         let query = own.first + owned_row(row, tiling);
+        logarithms[row] = log_sums[head.index(query)] * LOG2_E;
+        means[row] = mean_gradient::<E>(y, dy, &head, query);
         if query < problem.queries && lane().is_multiple_of(4) {
             let mut both = Pair::<f32>::new(logarithms[row]);
             both.insert(1usize, means[row]);
@@ -332,25 +337,39 @@ pub(super) fn flash_query_gradient<E: Float>(
         }
     }
 
+    let scale = problem.scale * LOG2_E;
     let mut results = zeros(tiling.span, tiling);
+    let mut slot = 0usize;
     for key in range_stepped(own.first_key, own.end_key, tiling.block) {
-        await_fetches();
+        await_fetches(tiling);
+        let mut weights = dots::<E>(&q_tile, &blocks.keys, slot, tiling);
+        let mut grads = dots::<E>(&dy_tile, &blocks.values, slot, tiling);
         if key + tiling.block < own.end_key {
             blocks.fetch(tiling.block - slot, k, v, key + tiling.block, tiling);
         }
-        let scores = dots::<E>(&q_tile, &blocks.keys, slot, tiling);
-        let mut grads = dots::<E>(&dy_tile, &blocks.values, slot, tiling);
+        finish(&mut weights, tiling.block, 1usize, tiling);
         #[unroll]
         for row in 0..comptime![tiling.lane_rows()] {
             #[unroll]
             for index in 0..comptime![tiling.block / 4] {
                 let pair = at(row, index, tiling);
-                let probability = exp2(scores[pair] * scale[row] - logarithms[row]);
-                grads[pair] = probability * (grads[pair] - means[row]);
+                weights[pair] = exp2(weights[pair] * scale - logarithms[row]);
             }
         }
-        own.hide(&mut grads, 0.0f32, problem, starts, key, tiling);
+        finish(&mut grads, tiling.block, 0usize, tiling);
+        #[unroll]
+        for row in 0..comptime![tiling.lane_rows()] {
+            #[unroll]
+            for index in 0..comptime![tiling.block / 4] {
+                let pair = at(row, index, tiling);
+                grads[pair] = weights[pair] * (grads[pair] - means[row]);
+            }
+        }
+        if !own.see_all(key, tiling) {
+            own.hide(&mut grads, 0.0f32, problem, starts, key, tiling);
+        }
         add_weighted::<E>(&mut results, &grads, &blocks.keys, slot, 0usize, tiling);
+        finish(&mut results, tiling.span, 0usize, tiling);
         slot = tiling.block - slot;
     }
     let scale = by_row(problem.scale, tiling);
@@ -393,10 +412,10 @@ impl Keys {
         }
     }
 
-    /// Hides each key from the queries of the block that do not see it, or do not exist.
+    /// Gives each key no weight for the queries of the block that do not see it, or do not exist.
     fn hide(
         &self,
-        scores: &mut Array<f32>,
+        weights: &mut Array<f32>,
         problem: &Problem,
         starts: &[u32],
         first_query: usize,
@@ -420,7 +439,7 @@ impl Keys {
                 for row in 0..comptime![tiling.lane_rows()] {
                     // A key before the start wraps around.
                     if self.first + owned_row(row, tiling) - start >= seen {
-                        scores[at(row, index, tiling)] = HIDDEN;
+                        weights[at(row, index, tiling)] = 0.0f32;
                     }
                 }
             }
@@ -513,12 +532,14 @@ pub(super) fn flash_key_gradients<E: Float>(
     );
 
     let scale = problem.scale * LOG2_E;
-    let mut key_results = zeros(tiling.span, tiling);
-    let mut value_results = zeros(tiling.span, tiling);
+    let mut dk_part = zeros(tiling.span, tiling);
+    let mut dv_part = zeros(tiling.span, tiling);
     let (mut slot, end_head) = (0usize, own.head + problem.group);
     for query in range_stepped(own.first_query, own.end_query, tiling.block) {
         for head in own.head..end_head {
-            await_fetches();
+            await_fetches(tiling);
+            let mut weights = dots::<E>(&k_tile, &blocks.queries, slot, tiling);
+            let mut grads = dots::<E>(&v_tile, &blocks.grads, slot, tiling);
             let is_last = head + 1 == end_head;
             let next_head = select(is_last, own.head, head + 1);
             let next = select(is_last, query + tiling.block, query);
@@ -528,66 +549,39 @@ pub(super) fn flash_key_gradients<E: Float>(
                     free, q, dy, statistics, problem, own.row, next_head, next, tiling,
                 );
             }
-            let mut weights = dots::<E>(&k_tile, &blocks.queries, slot, tiling);
+            finish(&mut weights, tiling.block, 1usize, tiling);
             #[unroll]
             for index in 0..comptime![tiling.block / 4] {
                 let logarithm = blocks.statistics[slot + column(index)].extract(0usize);
                 #[unroll]
                 for row in 0..comptime![tiling.lane_rows()] {
                     let pair = at(row, index, tiling);
-                    weights[pair] = weights[pair] * scale - logarithm;
+                    weights[pair] = exp2(weights[pair] * scale - logarithm);
                 }
             }
             own.hide(&mut weights, problem, starts, query, tiling);
-            let mut grads = dots::<E>(&v_tile, &blocks.grads, slot, tiling);
+            let first = own.first_column;
+            add_weighted::<E>(&mut dv_part, &weights, &blocks.grads, slot, first, tiling);
+            finish(&mut grads, tiling.block, 1usize, tiling);
             #[unroll]
             for index in 0..comptime![tiling.block / 4] {
                 let mean = blocks.statistics[slot + column(index)].extract(1usize);
                 #[unroll]
                 for row in 0..comptime![tiling.lane_rows()] {
                     let pair = at(row, index, tiling);
-                    weights[pair] = exp2(weights[pair]);
                     grads[pair] = weights[pair] * (grads[pair] - mean);
                 }
             }
-            let first = own.first_column;
-            add_weighted::<E>(
-                &mut value_results,
-                &weights,
-                &blocks.grads,
-                slot,
-                first,
-                tiling,
-            );
-            add_weighted::<E>(
-                &mut key_results,
-                &grads,
-                &blocks.queries,
-                slot,
-                first,
-                tiling,
-            );
+            add_weighted::<E>(&mut dk_part, &grads, &blocks.queries, slot, first, tiling);
+            finish(&mut dv_part, tiling.span, 1usize, tiling);
+            finish(&mut dk_part, tiling.span, 0usize, tiling);
             slot = tiling.block - slot;
         }
     }
     // No query may see these keys, and then nothing has waited yet.
-    await_fetches();
+    await_fetches(tiling);
     let scale = by_row(problem.scale, tiling);
-    scale_rows(&mut key_results, &scale, tiling.span, tiling);
-    store::<E>(
-        dk,
-        &key_results,
-        &key_head,
-        own.first,
-        own.first_column,
-        tiling,
-    );
-    store::<E>(
-        dv,
-        &value_results,
-        &key_head,
-        own.first,
-        own.first_column,
-        tiling,
-    );
+    scale_rows(&mut dk_part, &scale, tiling.span, tiling);
+    store::<E>(dk, &dk_part, &key_head, own.first, own.first_column, tiling);
+    store::<E>(dv, &dv_part, &key_head, own.first, own.first_column, tiling);
 }

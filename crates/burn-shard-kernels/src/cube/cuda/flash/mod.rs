@@ -2,9 +2,12 @@
 //! FlashAttention-2 (2023), but with no atomic sum.
 
 mod kernels;
+mod products;
 #[cfg(test)]
 mod tests;
 mod tiles;
+mod warp;
+mod warpgroup;
 
 use burn_backend::{
     DType, IntDType, Shape, TensorMetadata, cubecl::dtype_to_storage_type, ops::FloatTensorOps,
@@ -17,43 +20,60 @@ use crate::{
     Causal, Kernel,
     blocked::{Heads, narrow},
     cube::launch::{buffer, element, empty, empty_like},
-    kernel::fixed,
+    kernel::with_starts,
     reference,
 };
 use kernels::{ProblemLaunch, flash_forward, flash_key_gradients, flash_query_gradient};
-use tiles::{CHUNK, Tiling};
+use tiles::{CHUNK, Cores, Tiling};
 
-/// The widths that the kernels are compiled for. A head takes the first that holds it.
-const WIDTHS: [usize; 4] = [64, 96, 128, 256];
+impl Cores {
+    /// The fastest that the device has.
+    fn of(device: &CubeDevice) -> Self {
+        match device.client().properties().identity.fingerprint.as_str() {
+            "ptx_sm90" => Self::Warpgroup,
+            _ => Self::Warp,
+        }
+    }
 
-fn padded(width: usize) -> Option<usize> {
-    WIDTHS.into_iter().find(|padded| *padded >= width)
-}
+    /// The first of the widths that the kernels are compiled for which holds a head.
+    fn padded(self, width: usize) -> Option<usize> {
+        let widths: &[usize] = match self {
+            Self::Warp => &[64, 96, 128, 256],
+            Self::Warpgroup => &[64, 128, 256],
+        };
+        widths.iter().copied().find(|padded| *padded >= width)
+    }
 
-/// The tilings of the forward pass, of the queries' gradient and of the keys'. A lane has 255
-/// registers, and a cube 99 KiB of shared memory on the least of these GPUs. ptxas also spills a few
-/// registers where that would fit one more cube, so try a change with `tests/simulator/nvrtc.py`.
-fn tilings(width: usize) -> [Tiling; 3] {
-    let padded = padded(width).expect("callers ask `takes`");
-    // The warps, their strips, and the block.
-    let [forward, queries, keys] = match padded {
-        64 => [[4, 2, 64], [4, 1, 64], [4, 1, 64]],
-        96 | 128 => [[4, 1, 64], [4, 1, 32], [4, 1, 32]],
-        _ => [[4, 1, 16], [3, 1, 16], [3, 1, 16]],
-    };
-    let tiling = |[warps, strips, block]: [usize; 3], span| Tiling {
-        padded,
-        span,
-        block,
-        warps,
-        strips,
-    };
-    // The last kernel has two results, so it takes a wide head in two parts.
-    [
-        tiling(forward, padded),
-        tiling(queries, padded),
-        tiling(keys, padded.min(128)),
-    ]
+    /// The tilings of the forward pass, of the queries' gradient and of the keys'. A lane has 255
+    /// registers. A cube has 227 KiB of shared memory on Hopper, and 99 on the least of the others.
+    /// ptxas also spills a few registers where that would fit one more cube, so try a change with
+    /// `tests/simulator/nvrtc.py`.
+    fn tilings(self, width: usize) -> [Tiling; 3] {
+        let padded = self.padded(width).expect("callers ask `takes`");
+        // The warps, their strips, and the block.
+        let [forward, queries, keys] = match (self, padded) {
+            (Self::Warp, 64) => [[4, 2, 64], [4, 1, 64], [4, 1, 64]],
+            (Self::Warp, 96 | 128) => [[4, 1, 64], [4, 1, 32], [4, 1, 32]],
+            (Self::Warp, _) => [[4, 1, 16], [3, 1, 16], [3, 1, 16]],
+            (Self::Warpgroup, 64) => [[4, 1, 64], [4, 1, 64], [4, 1, 64]],
+            (Self::Warpgroup, 128) => [[4, 1, 64], [4, 1, 64], [8, 1, 64]],
+            (Self::Warpgroup, _) => [[4, 1, 32], [8, 1, 32], [8, 1, 32]],
+        };
+        let tiling = |[warps, strips, block]: [usize; 3], span| Tiling {
+            cores: self,
+            padded,
+            span,
+            block,
+            warps,
+            strips,
+        };
+        // The last kernel has two results, so it takes a wide head in two parts.
+        [
+            tiling(forward, padded),
+            tiling(queries, padded),
+            tiling(keys, padded.min(128)),
+        ]
+    }
 }
 
 /// Whether these kernels run the attention of these queries.
@@ -64,9 +84,10 @@ pub(in crate::cube) fn takes(q: &CubeTensor) -> bool {
 /// Whether these kernels run heads of this dtype and width on the device. Tensor cores would round
 /// `f32`, so it never takes them.
 pub(super) fn serves(device: &CubeDevice, dtype: DType, width: usize) -> bool {
-    let (CubeDevice::Cuda(_), DType::BF16 | DType::F16, Some(width)) =
-        (device, dtype, padded(width))
-    else {
+    let (CubeDevice::Cuda(_), DType::BF16 | DType::F16) = (device, dtype) else {
+        return false;
+    };
+    let Some(width) = Cores::of(device).padded(width) else {
         return false;
     };
     let instruction = MmaConfig {
@@ -83,30 +104,30 @@ pub(super) fn serves(device: &CubeDevice, dtype: DType, width: usize) -> bool {
         })
 }
 
-/// A kernel's [first keys](Causal::reach), as these kernels take them.
-pub(in crate::cube) fn as_indices(starts: CubeTensor) -> CubeTensor {
-    CubeBackend::float_into_int(starts, IntDType::U32)
+/// [`Kernel::Attention`].
+pub(in crate::cube) fn attention(causal: Causal, inputs: Vec<CubeTensor>) -> [CubeTensor; 2] {
+    forward(Cores::of(&inputs[0].device), causal, inputs)
 }
 
-/// `starts` is `[rows, queries]` in `u32`, and has the first key that each query sees. It must not
-/// fall along a row, nor lie past the query's own position. Without it, all start at 0.
-pub(in crate::cube) fn attention(
+/// [`Kernel::AttentionBackward`].
+pub(in crate::cube) fn attention_backward(
     causal: Causal,
-    starts: Option<CubeTensor>,
-    inputs: [CubeTensor; 3],
-) -> CubeTensor {
-    let width = inputs[0].shape()[3];
-    let starts = starts.map(into_contiguous);
+    inputs: Vec<CubeTensor>,
+) -> [CubeTensor; 3] {
+    backward(Cores::of(&inputs[0].device), causal, inputs)
+}
+
+fn forward(cores: Cores, causal: Causal, inputs: Vec<CubeTensor>) -> [CubeTensor; 2] {
+    let [rows, tokens, query_heads, width] = inputs[0].shape().dims();
+    let (inputs, starts) = with_starts(inputs);
+    let starts = starts.map(as_indices);
     let [q, k, v] = inputs.map(in_chunks);
+    let log_sums = empty(&q, Shape::new([rows, tokens, query_heads]), DType::F32);
     let (heads, y) = (Heads::of(&q, &k), empty_like(&q));
-    let [tiling, ..] = tilings(width);
+    let [tiling, ..] = cores.tilings(width);
     flash_forward::launch(
         &q.client,
-        cubes(
-            heads.rows * heads.groups * heads.group,
-            heads.queries,
-            tiling,
-        ),
+        cubes(rows * query_heads, tokens, tiling),
         CubeDim::new_1d(tiling.units() as u32),
         address_type(&q, &k),
         buffer(&q),
@@ -114,26 +135,24 @@ pub(in crate::cube) fn attention(
         buffer(&v),
         buffer(starts.as_ref().unwrap_or(&q)),
         buffer(&y),
+        buffer(&log_sums),
         problem(heads, causal, starts.is_some()),
         tiling,
         element(&q),
     );
-    narrow::<CubeBackend>(&y, 3, 0..width)
+    [narrow::<CubeBackend>(&y, 3, 0..width), log_sums]
 }
 
-pub(in crate::cube) fn attention_backward(
-    causal: Causal,
-    starts: Option<CubeTensor>,
-    inputs: [CubeTensor; 4],
-) -> [CubeTensor; 3] {
+fn backward(cores: Cores, causal: Causal, inputs: Vec<CubeTensor>) -> [CubeTensor; 3] {
     let width = inputs[0].shape()[3];
-    let starts = starts.map(into_contiguous);
-    let [q, k, v, dy] = inputs.map(in_chunks);
+    let ([q, k, v, y, log_sums, dy], starts) = with_starts(inputs);
+    let (log_sums, starts) = (into_contiguous(log_sums), starts.map(as_indices));
+    let [q, k, v, y, dy] = [q, k, v, y, dy].map(in_chunks);
     let heads = Heads::of(&q, &k);
     let [dq, dk, dv] = [&q, &k, &v].map(empty_like);
     let query_heads = heads.rows * heads.groups * heads.group;
     let statistics = empty(&q, Shape::new([query_heads, heads.queries, 2]), DType::F32);
-    let [_, for_queries, for_keys] = tilings(width);
+    let [_, for_queries, for_keys] = cores.tilings(width);
     flash_query_gradient::launch(
         &q.client,
         cubes(query_heads, heads.queries, for_queries),
@@ -142,6 +161,8 @@ pub(in crate::cube) fn attention_backward(
         buffer(&q),
         buffer(&k),
         buffer(&v),
+        buffer(&y),
+        buffer(&log_sums),
         buffer(&dy),
         buffer(starts.as_ref().unwrap_or(&q)),
         buffer(&dq),
@@ -168,6 +189,11 @@ pub(in crate::cube) fn attention_backward(
         element(&q),
     );
     [dq, dk, dv].map(|grad| narrow::<CubeBackend>(&grad, 3, 0..width))
+}
+
+/// The [first keys](Causal::reach), as these kernels take them.
+fn as_indices(starts: CubeTensor) -> CubeTensor {
+    into_contiguous(CubeBackend::float_into_int(starts, IntDType::U32))
 }
 
 /// Dense, and with zeros that fill each head up to whole 128-bit loads.
@@ -217,12 +243,14 @@ fn check(device: &CubeDevice, dtype: DType, width: usize) -> Result<(), String> 
         .map(|(shape, seed)| guard::input(device, &shape, dtype, seed))
         .unzip();
     let mut want = reference::run::<Host>(&Kernel::Attention(causal), on_host[..3].to_vec());
+    let saved = [&on_host[..3], &want, &on_host[3..]].concat();
     want.extend(reference::run::<Host>(
         &Kernel::AttentionBackward(causal),
-        on_host,
+        saved,
     ));
 
-    let mut got = vec![attention(causal, None, fixed(inputs[..3].to_vec()))];
-    got.extend(attention_backward(causal, None, fixed(inputs)));
+    let mut got = attention(causal, inputs[..3].to_vec()).to_vec();
+    let saved = [&inputs[..3], &got, &inputs[3..]].concat();
+    got.extend(attention_backward(causal, saved));
     (got.into_iter().zip(want)).try_for_each(|(got, want)| guard::compare(got, want))
 }

@@ -1,14 +1,11 @@
 //! Flash attention against the definition, written out in loops.
 
-use burn_backend::{
-    DType, TensorData, TensorMetadata,
-    ops::{FloatTensorOps, IntTensorOps},
-};
-use burn_cubecl::{CubeBackend, CubeDevice, tensor::CubeTensor};
+use burn_backend::{DType, TensorData, TensorMetadata, ops::FloatTensorOps};
+use burn_cubecl::{CubeBackend, CubeDevice};
 use burn_flex::{FlexDevice, FlexTensor};
 use burn_std::future::block_on;
 
-use super::{attention, attention_backward, serves};
+use super::{Cores, backward, forward, serves};
 use crate::{
     Causal,
     blocked::Heads,
@@ -60,13 +57,24 @@ fn definition(causal: Causal, starts: &[u32], inputs: [FlexTensor; 4]) -> [FlexT
 
 /// `start` takes a row and a position.
 fn compare(
+    sizes: [usize; 6],
+    offset: usize,
+    dtype: DType,
+    start: Option<fn(usize, usize) -> usize>,
+) -> Vec<TensorData> {
+    compare_scaled(5.0 / (sizes[5] as f64).sqrt(), sizes, offset, dtype, start)
+}
+
+/// On each kind of tensor cores that the device has.
+fn compare_scaled(
+    scale: f64,
     [rows, queries, keys, heads, groups, width]: [usize; 6],
     offset: usize,
     dtype: DType,
     start: Option<fn(usize, usize) -> usize>,
 ) -> Vec<TensorData> {
     let causal = Causal {
-        scale: 5.0 / (width as f64).sqrt(),
+        scale,
         offset,
         reach: start.map(|_| keys),
     };
@@ -83,27 +91,28 @@ fn compare(
         .collect();
     let want = definition(causal, &starts, inputs.clone().map(|(_, host)| host));
 
-    let starts = start
-        .map(|_| CubeBackend::int_from_data(TensorData::new(starts, [rows, queries]), &device()));
-    let [q, k, v, dy]: [CubeTensor; 4] = inputs.map(|(tensor, _)| tensor);
-    let mut got = vec![attention(
-        causal,
-        starts.clone(),
-        [q.clone(), k.clone(), v.clone()],
-    )];
-    got.extend(attention_backward(causal, starts, [q, k, v, dy]));
-    let results = got.into_iter().zip(want).zip(["y", "dq", "dk", "dv"]);
-    results
-        .map(|((got, want), name)| {
+    let starts = TensorData::new(starts, [rows, queries]).convert_dtype(DType::F32);
+    let starts = Vec::from_iter(start.map(|_| CubeBackend::float_from_data(starts, &device())));
+    let inputs = inputs.map(|(tensor, _)| tensor);
+    let (qkv, dy) = inputs.split_at(3);
+    let mut all_cores = vec![Cores::Warp, Cores::of(&device())];
+    all_cores.dedup();
+    let mut results = Vec::new();
+    for cores in all_cores {
+        let saved = forward(cores, causal, [qkv, &starts].concat());
+        let grads = backward(cores, causal, [qkv, &saved, dy, &starts].concat());
+        let got = saved.into_iter().take(1).chain(grads);
+        for ((got, want), name) in got.zip(want.clone()).zip(["y", "dq", "dk", "dv"]) {
             assert_eq!(got.shape(), want.shape());
             assert_eq!(
                 guard::compare(got.clone(), want),
                 Ok(()),
-                "{name} of {query_shape:?}"
+                "{name} of {query_shape:?} on {cores:?}"
             );
-            block_on(CubeBackend::float_into_data(got)).unwrap()
-        })
-        .collect()
+            results.push(block_on(CubeBackend::float_into_data(got)).unwrap());
+        }
+    }
+    results
 }
 
 #[test]
@@ -139,6 +148,14 @@ fn packed_rows_and_windows_see_only_their_keys() {
     let window = |_, position: usize| position.saturating_sub(40);
     compare([2, 150, 200, 2, 2, 64], 50, DType::BF16, Some(window));
     compare([1, 99, 99, 1, 1, 256], 0, DType::BF16, Some(window));
+}
+
+#[test]
+fn a_scale_may_be_negative_or_zero() {
+    // Scores so far apart overflow if any but the largest is taken off.
+    for scale in [-8.0, 0.0] {
+        compare_scaled(scale, [1, 9, 140, 1, 1, 64], 131, DType::BF16, None);
+    }
 }
 
 #[test]

@@ -1,24 +1,35 @@
-//! Tiles of heads in shared memory, and their products on tensor cores.
+//! Tiles of heads in shared memory, and matrices in registers.
 //!
 //! A cube *owns* some rows, a few strips of 16 for each of its warps, and passes over the *other*
 //! side's rows a block at a time. The next block is on its way while one is multiplied. A warp's
 //! results stay in registers, spread over its lanes as PTX's `mma.m16n8k16` has them: a lane has
 //! some rows and some columns, which [`owned_row`] and [`column`] name, and [`at`] finds in its array.
 
-use cubecl::{
-    cmma::{MatrixIdent, MmaDefinition},
-    prelude::{barrier::copy_async_checked, *},
-};
+use cubecl::prelude::{barrier::copy_async_checked, *};
 
 /// The elements of a 128-bit load.
 pub(super) const CHUNK: usize = 8;
+/// The chunks in a row of a [panel](Cores::Warpgroup).
+pub(super) const PANEL: usize = 8;
 
 pub(super) type Chunk<E> = Vector<E, Const<8>>;
 pub(super) type Pair<E> = Vector<E, Const<2>>;
 
+/// The instructions that multiply, which decide how a tile is laid out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Cores {
+    /// One row follows another, with an odd chunk between them. That puts the eight rows which are read
+    /// at once into different banks.
+    Warp,
+    /// A block is cut into panels of 64 columns. In those, a chunk's place in its row is XORed with the
+    /// row's number modulo 8, to the same end. Warps come in fours, and have one strip.
+    Warpgroup,
+}
+
 /// The sizes that a kernel is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Tiling {
+    pub cores: Cores,
     /// The width of a head in shared memory, where zeros fill it up to whole spans.
     pub padded: usize,
     /// The columns of the result that one cube computes: a multiple of 16.
@@ -31,10 +42,17 @@ pub(super) struct Tiling {
 }
 
 impl Tiling {
-    /// The chunks from one row of a tile to the next. The odd one puts the eight rows that
-    /// `ldmatrix` reads at once into different banks.
+    /// The chunks that a row of a tile takes.
     pub fn pitch(self) -> usize {
-        self.padded / CHUNK + 1
+        self.padded / CHUNK + usize::from(self.cores == Cores::Warp)
+    }
+
+    /// In bytes.
+    fn alignment(self) -> usize {
+        match self.cores {
+            Cores::Warp => 16,
+            Cores::Warpgroup => 1024,
+        }
     }
 
     pub fn spans(self) -> usize {
@@ -57,13 +75,19 @@ impl Tiling {
 
 #[cube]
 pub(super) fn owned_tile<E: Float>(#[comptime] tiling: Tiling) -> Shared<[Chunk<E>]> {
-    Shared::<[Chunk<E>]>::new_aligned_slice(comptime![tiling.owned() * tiling.pitch()], 16usize)
+    tile::<E>(comptime![tiling.owned()], tiling)
 }
 
 /// Room for two blocks, which take turns. A block's *slot* is its first row there.
 #[cube]
 pub(super) fn other_tile<E: Float>(#[comptime] tiling: Tiling) -> Shared<[Chunk<E>]> {
-    Shared::<[Chunk<E>]>::new_aligned_slice(comptime![2 * tiling.block * tiling.pitch()], 16usize)
+    tile::<E>(comptime![2 * tiling.block], tiling)
+}
+
+#[cube]
+fn tile<E: Float>(#[comptime] rows: usize, #[comptime] tiling: Tiling) -> Shared<[Chunk<E>]> {
+    let (chunks, alignment) = comptime![(rows * tiling.pitch(), tiling.alignment())];
+    Shared::<[Chunk<E>]>::new_aligned_slice(chunks, alignment)
 }
 
 /// One head's rows in a `[rows, tokens, heads, width]` tensor.
@@ -111,7 +135,7 @@ pub(super) fn fetch<E: Float>(
         // The remainder changes nothing, but shows the compiler that a unit keeps its chunk.
         let index = turn * units + UNIT_POS as usize % units;
         let (row, chunk) = (index / chunks, index % chunks);
-        let to = (slot + row) * comptime![tiling.pitch()] + chunk;
+        let to = slot * comptime![tiling.pitch()] + in_block(row, chunk, rows, tiling);
         if row < rows {
             // An empty source gives zeros, and takes no branch.
             let from = head.index(first_token + row) * present + min(chunk, present - 1);
@@ -121,10 +145,28 @@ pub(super) fn fetch<E: Float>(
     }
 }
 
+/// Where a chunk is in a block of so many rows.
+#[cube]
+fn in_block(
+    row: usize,
+    chunk: usize,
+    #[comptime] rows: usize,
+    #[comptime] tiling: Tiling,
+) -> usize {
+    match comptime![tiling.cores] {
+        Cores::Warp => row * comptime![tiling.pitch()] + chunk,
+        Cores::Warpgroup => (chunk / PANEL * rows + row) * PANEL + (chunk ^ row) % PANEL,
+    }
+}
+
 /// Waits until all that the cube has fetched is there, and no unit reads an earlier block.
 #[cube]
-pub(super) fn await_fetches() {
+pub(super) fn await_fetches(#[comptime] tiling: Tiling) {
     gpu_asm!("cp.async.wait_all;");
+    if comptime![tiling.cores == Cores::Warpgroup] {
+        // These tensor cores read shared memory by another way than the units do.
+        gpu_asm!("fence.proxy.async.shared::cta;");
+    }
     sync_cube();
 }
 
@@ -165,12 +207,13 @@ pub(super) fn at(
 /// The lane's `row`th row, among the cube's.
 #[cube]
 pub(super) fn owned_row(#[comptime] row: usize, #[comptime] tiling: Tiling) -> usize {
-    warp_row(tiling) + lane() / 4 + comptime![8 * row]
+    strip_row(comptime![row / 2], tiling) + lane() / 4 + comptime![row % 2 * 8]
 }
 
+/// The first row of one of the warp's strips.
 #[cube]
-fn warp_row(#[comptime] tiling: Tiling) -> usize {
-    UNIT_POS as usize / 32 * comptime![16 * tiling.strips]
+pub(super) fn strip_row(#[comptime] strip: usize, #[comptime] tiling: Tiling) -> usize {
+    16 * (UNIT_POS as usize / 32 + comptime![strip * tiling.warps])
 }
 
 /// The lane's `index`th column, among the warp's.
@@ -219,121 +262,28 @@ fn filled(value: f32, #[comptime] len: usize) -> Array<f32> {
     values
 }
 
-/// `owned × otherᵀ`: the warp's rows, with a column for each row of the block in `slot`.
+/// The `step`th 16 columns of a strip, rounded, as the left operand of a product.
 #[cube]
-pub(super) fn dots<E: Float>(
-    owned: &[Chunk<E>],
-    other: &[Chunk<E>],
-    slot: usize,
+pub(super) fn square<E: Float>(
+    matrix: &Array<f32>,
+    #[comptime] strip: usize,
+    #[comptime] step: usize,
     #[comptime] tiling: Tiling,
-) -> Array<f32> {
-    let mut dots = zeros(tiling.block, tiling);
-    let pitch = comptime![tiling.pitch()];
-    let owned_start = (warp_row(tiling) + lane() % 16) * pitch + lane() / 16;
-    let other_start = (slot + lane() / 16 * 8 + lane() % 8) * pitch + lane() / 8 % 2;
-    for step in 0..comptime![tiling.padded / 16] {
-        let mut lhs = Sequence::<Array<Pair<E>>>::new();
-        #[unroll]
-        for strip in 0..tiling.strips {
-            let start = owned_start + 16 * strip * pitch + 2 * step;
-            lhs.push(load_square::<E>(owned, start, false));
-        }
-        #[unroll]
-        for square in 0..comptime![tiling.block / 16] {
-            let rhs = load_square::<E>(other, other_start + 16 * square * pitch + 2 * step, false);
-            multiply_add::<E>(&mut dots, square, &lhs, &rhs, tiling);
-        }
-    }
-    dots
-}
-
-/// `results += weights × other`, for the span from `first_column` of the block in `slot`. The weights
-/// are shaped like [`dots`], and are rounded to `E`.
-#[cube]
-pub(super) fn add_weighted<E: Float>(
-    results: &mut Array<f32>,
-    weights: &Array<f32>,
-    other: &[Chunk<E>],
-    slot: usize,
-    first_column: usize,
-    #[comptime] tiling: Tiling,
-) {
-    let pitch = comptime![tiling.pitch()];
-    let start = (slot + lane() % 16) * pitch + lane() / 16 + first_column / CHUNK;
+) -> Array<Pair<E>> {
+    let mut square = Array::<Pair<E>>::new(4usize);
     #[unroll]
-    for step in 0..comptime![tiling.block / 16] {
-        let mut lhs = Sequence::<Array<Pair<E>>>::new();
-        #[unroll]
-        for strip in 0..tiling.strips {
-            let mut square = Array::<Pair<E>>::new(4usize);
-            #[unroll]
-            for register in 0..4usize {
-                let row = comptime![2 * strip + register % 2];
-                let first = at(row, comptime![4 * step + register / 2 * 2], tiling);
-                square[register] = pack::<E>(weights, first);
-            }
-            lhs.push(square);
-        }
-        #[unroll]
-        for square in 0..comptime![tiling.span / 16] {
-            let rhs = load_square::<E>(other, start + 16 * step * pitch + 2 * square, true);
-            multiply_add::<E>(results, square, &lhs, &rhs, tiling);
-        }
+    for register in 0..4usize {
+        let row = comptime![2 * strip + register % 2];
+        let first = at(row, comptime![4 * step + register / 2 * 2], tiling);
+        square[register] = pack::<E>(matrix, first);
     }
+    square
 }
 
 #[cube]
-fn pack<E: Float>(values: &Array<f32>, index: usize) -> Pair<E> {
+pub(super) fn pack<E: Float>(values: &Array<f32>, index: usize) -> Pair<E> {
     let mut pair = Pair::<f32>::empty();
     pair.insert(0usize, values[index]);
     pair.insert(1usize, values[index + 1]);
     Vector::cast_from(pair)
-}
-
-/// Loads 16 × 16 elements as four matrices of 8 × 8. Each lane names one row of one of them.
-#[cube]
-fn load_square<E: Float>(
-    tile: &[Chunk<E>],
-    start: usize,
-    #[comptime] transpose: bool,
-) -> Array<Pair<E>> {
-    let mma = MmaDefinition::<E, E, f32>::new(16usize, 8usize, 16usize);
-    let row = &tile[start..start + 1];
-    mma.load_matrix::<Chunk<E>, Const<2>>(row, MatrixIdent::A, 4usize, transpose)
-}
-
-/// Adds each strip's square of `lhs`, times `rhs`, to that strip's `square`th 16 columns of `sums`.
-#[cube]
-fn multiply_add<E: Float>(
-    sums: &mut Array<f32>,
-    #[comptime] square: usize,
-    lhs: &Sequence<Array<Pair<E>>>,
-    rhs: &Array<Pair<E>>,
-    #[comptime] tiling: Tiling,
-) {
-    let mma = MmaDefinition::<E, E, f32>::new(16usize, 8usize, 16usize);
-    #[unroll]
-    for strip in 0..tiling.strips {
-        #[unroll]
-        for side in 0..2usize {
-            let first = at(
-                comptime![2 * strip],
-                comptime![4 * square + 2 * side],
-                tiling,
-            );
-            let mut columns = Array::<Pair<E>>::new(2usize);
-            let mut before = Array::<Pair<f32>>::new(2usize);
-            #[unroll]
-            for register in 0..2usize {
-                columns[register] = rhs[2 * side + register];
-                before[register] = pack::<f32>(&*sums, first + 2 * register);
-            }
-            let after = mma.execute(&lhs[strip], &columns, &before);
-            #[unroll]
-            for register in 0..2usize {
-                sums[first + 2 * register] = after[register].extract(0usize);
-                sums[first + 2 * register + 1] = after[register].extract(1usize);
-            }
-        }
-    }
 }
