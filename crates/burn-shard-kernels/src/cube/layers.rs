@@ -109,6 +109,7 @@ fn rms_norm_input_gradient_kernel<E: Float, W: Float, N: Size>(
 }
 
 /// Each unit adds up one vector of columns over a run of rows.
+#[allow(clippy::needless_range_loop, reason = "kernels have no iterators")]
 #[cube(launch, create_dummy_kernel, address_type = "dynamic")]
 fn rms_norm_weight_gradient_kernel<E: Float, N: Size>(
     x: &[Vector<E, N>],
@@ -122,13 +123,9 @@ fn rms_norm_weight_gradient_kernel<E: Float, N: Size>(
     let first = ABSOLUTE_POS / width * ROWS_PER_UNIT;
     if first < rows {
         let mut sum = Vector::<f32, N>::new(0.0f32);
-        // Without a branch, all the loads are under way at once.
-        #[unroll]
-        for turn in 0..ROWS_PER_UNIT {
-            let row = min(first + turn, rows - 1);
+        for row in first..min(first + ROWS_PER_UNIT, rows) {
             let at = row * width + ABSOLUTE_POS % width;
-            let term = widen(dy[at]) * widen(x[at]) * Vector::new(inverses[row]);
-            sum += select(first + turn < rows, term, Vector::new(0.0f32));
+            sum += widen(dy[at]) * widen(x[at]) * Vector::new(inverses[row]);
         }
         partials[ABSOLUTE_POS] = sum;
     }
