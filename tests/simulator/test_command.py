@@ -231,9 +231,10 @@ class WithFaults(Case):
             said = self.refusal(flags, memory=(8 << 30, kib << 10, 8 << 30), skip_large=True)
             self.assertRegex(
                 said.splitlines()[-1],
-                r"member 1 is out of memory: it wanted \d+ more bytes, and holds \d+\. Try fewer",
+                r"member 1 is out of memory: it wanted \d+ more bytes\. Try fewer",
             )
             self.assertNotIn("panicked", said)
+            self.assertNotIn("IO error", said)
 
 
 class Memory(Case):

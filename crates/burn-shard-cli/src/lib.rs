@@ -55,6 +55,8 @@ pub fn install_logger() {
         .format(move |_, record| {
             let text = record.args().to_string();
             match record.level() {
+                // CubeCL's words for a launch on a tensor that found no memory, which is our error.
+                Level::Warn if text.contains("Memory location was never initialized") => {}
                 Level::Warn if !said.lock().is_ok_and(|mut said| said.insert(text.clone())) => {}
                 Level::Warn => warn(&text),
                 level => note(&format!("{}: {text}", level.as_str().to_lowercase())),

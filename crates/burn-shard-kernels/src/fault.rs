@@ -7,8 +7,6 @@ pub enum Fault {
     OutOfMemory {
         /// The bytes of the allocation that failed.
         wanted: u64,
-        /// The bytes that this process has of the device, with its allocator's reserve.
-        held: u64,
     },
     /// The device's allocator takes no tensor of this size, however much memory is free.
     TooLarge {
@@ -24,12 +22,12 @@ pub enum Fault {
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::OutOfMemory { wanted, held } => write!(
+            Self::OutOfMemory { wanted } => write!(
                 f,
-                "is out of memory: it wanted {wanted} more bytes, and holds {held}. Try fewer rows \
-                 in a pass (--micro-batch), recomputation (--recompute), bf16 (--precision bf16), \
-                 LoRA (--lora-rank), offloading (--offload) or more devices, and see that nothing \
-                 else uses this one"
+                "is out of memory: it wanted {wanted} more bytes. Try fewer rows in a pass \
+                 (--micro-batch), recomputation (--recompute), bf16 (--precision bf16), LoRA \
+                 (--lora-rank), offloading (--offload) or more devices, and see that nothing else \
+                 uses this one"
             ),
             Self::TooLarge { wanted, limit } => write!(
                 f,

@@ -6,7 +6,6 @@ use std::fmt::Display;
 use burn_backend::{TensorData, ops::FloatTensorOps};
 use burn_cubecl::{CubeBackend, tensor::CubeTensor};
 use cubecl::{
-    MemoryScope,
     client::Client,
     future::block_on,
     server::{Handle, IoError, ServerError},
@@ -39,10 +38,7 @@ pub(super) fn of(client: &Client, error: &ServerError) -> Fault {
             &(IoError::OutOfMemory { size, .. }
             | IoError::PageSizesExhausted { size, .. }
             | IoError::StorageMappingFailed { size, .. }),
-        ) => Fault::OutOfMemory {
-            wanted: size,
-            held: (client.memory_report(MemoryScope::Device).usage()).bytes_reserved,
-        },
+        ) => Fault::OutOfMemory { wanted: size },
         _ if error.is_device_poisoned() => Fault::Other(format!(
             "{} crashed, and is lost until the process ends. BURN_SHARD_DISABLE=all shows whether a \
              fast path is the cause: {error}",
