@@ -3,6 +3,7 @@
 use burn::{
     nn::{EmbeddingConfig, LinearConfig},
     prelude::*,
+    tensor::{DType, DeviceConfig, FloatDType},
 };
 use burn_shard::{Mesh, download};
 use rayon::prelude::*;
@@ -173,4 +174,39 @@ fn a_mesh_can_be_called_from_every_thread_of_rayons_pool() {
         let drawn = Tensor::<1>::random([1 << 16], Default::default(), &mesh.device());
         assert_eq!(drawn.into_data().num_elements(), 1 << 16);
     });
+}
+
+#[test]
+fn a_new_mesh_does_not_inherit_the_dtype_of_a_dropped_one() {
+    // Burn configures only a device that is new, and no other test has this many members.
+    const MEMBERS: usize = 23;
+    let dtype = |mesh: &Mesh| Tensor::<1>::ones([1], &mesh.device()).into_data().dtype();
+    let first = Mesh::cpu(MEMBERS).unwrap();
+    let config = DeviceConfig::default().float_dtype(FloatDType::BF16);
+    first.device().configure(config).unwrap();
+    assert_eq!(dtype(&first), DType::BF16);
+    drop(first);
+    assert_eq!(dtype(&Mesh::cpu(MEMBERS).unwrap()), DType::F32);
+}
+
+#[test]
+fn an_op_that_mixes_two_meshes_fails_and_both_go_on() {
+    let meshes = [3, 2].map(|members| Mesh::cpu(members).unwrap());
+    let devices = meshes.each_ref().map(|mesh| mesh.device().autodiff());
+    let layers = devices
+        .each_ref()
+        .map(|device| seeded(LinearConfig::new(4, 4).init(device)));
+    let batch = |device| noise([5, 4], 0, device);
+    for (layer, other) in [(0, 1), (1, 0)] {
+        let mixed = layers[layer].forward(batch(&devices[other]));
+        assert_says(download(&mixed.exp()), "an op mixes two meshes");
+    }
+    let host = plain();
+    let want = seeded(LinearConfig::new(4, 4).init(&host))
+        .forward(batch(&host))
+        .into_data();
+    for (layer, device) in layers.iter().zip(&devices) {
+        let got = download(&layer.forward(batch(device))).unwrap();
+        assert_close(&got, &want, 1e-6, "the output");
+    }
 }

@@ -39,6 +39,12 @@ pub enum Error {
     HasTensors(&'static str),
     #[error("{0} is not on this mesh")]
     Missing(TensorId),
+    #[error(
+        "an op mixes two meshes: its input of shape {:?} is not on the mesh of the others, so move it \
+         with `to_device`",
+        .0.as_slice()
+    )]
+    Foreign(Shape),
     #[error("{host} runs another build than rank 0: give every host a copy of one program")]
     OtherBuild { host: String },
     #[error("{host} has {devices}, but rank 0 has {on_rank_0}: all hosts need devices of one kind")]

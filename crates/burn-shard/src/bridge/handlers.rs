@@ -13,10 +13,16 @@ use crate::Error;
 
 type Handles<B> = HandleContainer<ShardedTensor<B>>;
 
-/// Takes all of an op's inputs: one that stayed in `handles` would leak.
-fn inputs<B: MemberBackend>(handles: &mut Handles<B>, op: &CustomOpIr) -> Vec<ShardedTensor<B>> {
-    let take = |input| handles.get_tensor_handle(input).handle;
-    op.inputs.iter().map(take).collect()
+/// Burn sends an op to the device of one of its inputs, and does not look at the others.
+fn take<B: MemberBackend>(
+    client: &MeshClient<B>,
+    handles: &mut Handles<B>,
+    input: &TensorIr,
+) -> ShardedTensor<B> {
+    match handles.has_handle(&input.id) {
+        true => handles.get_tensor_handle(input).handle,
+        false => client.register_failure(burn_shard_backend::Error::Foreign(input.shape.clone())),
+    }
 }
 
 pub(super) fn cast_ints<B: MemberBackend>(handles: &mut Handles<B>, op: &CustomOpIr) {
@@ -49,7 +55,7 @@ struct Renaming<'a, B: MemberBackend> {
 impl<B: MemberBackend> IrVisitorMut for Renaming<'_, B> {
     fn visit_tensor_mut(&mut self, tensor: &mut TensorIr) {
         if tensor.status != TensorStatus::NotInit {
-            *tensor = self.handles.get_tensor_handle(tensor).handle.into_ir();
+            *tensor = take(self.client, self.handles, tensor).into_ir();
             return;
         }
         let id = self.client.create_empty_handle();
@@ -65,7 +71,9 @@ pub(super) fn answer<B: MemberBackend>(
     handles: &mut Handles<B>,
     op: &CustomOpIr,
 ) {
-    let mut inputs = inputs(handles, op);
+    // An input that stayed in `handles` would leak.
+    let inputs = op.inputs.iter().map(|input| take(client, handles, input));
+    let mut inputs: Vec<_> = inputs.collect();
     let ticket = op.scalars[0].elem();
     let Some(request) = mailbox.take(ticket) else {
         return;

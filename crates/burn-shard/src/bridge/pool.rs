@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::Ordering::Relaxed},
 };
 
-use burn::tensor::Device;
+use burn::{backend::DeviceOps, tensor::Device};
 
 use super::{Link, server};
 use crate::Error;
@@ -37,11 +37,11 @@ pub(crate) struct Lease(Arc<Link>);
 impl Lease {
     pub fn new(members: Vec<Device>) -> Result<Self, Error> {
         // Asking a link waits for its device, so it is leased first and asked without the lock.
-        // Links that still hold tensors stay leased until the search ends.
+        // Links that cannot be taken over stay leased until the search ends.
         let mut busy = Vec::new();
         while let Some(lease) = Self::any_free(&members) {
             match lease.control() {
-                Ok(control) if control.is_idle() => {
+                Ok(control) if control.is_idle() && lease.has_default_dtypes() => {
                     control.reset();
                     lease.offloads.store(false, Relaxed);
                     return Ok(lease);
@@ -66,6 +66,11 @@ impl Lease {
             can_be_taken_over,
         });
         Self(link)
+    }
+
+    /// Burn lets nobody undo a `configure`.
+    fn has_default_dtypes(&self) -> bool {
+        self.device.settings() == self.device.as_dispatch().defaults()
     }
 
     fn any_free(members: &[Device]) -> Option<Self> {
