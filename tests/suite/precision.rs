@@ -4,7 +4,10 @@ use burn::{
     module::Param,
     optim::SgdConfig,
     prelude::*,
-    tensor::{DType, FloatDType::BF16},
+    tensor::{
+        DType,
+        FloatDType::{self, BF16},
+    },
 };
 use burn_shard::{
     AdamWConfig, Checkpoint, Checkpoints, Gradients, Mesh, NamedParams, Optimizer, Policy,
@@ -120,6 +123,29 @@ fn a_device_without_bf16_refuses_it() {
     assert_eq!(
         model.in_precision(BF16).is_ok(),
         device.supports_dtype(DType::BF16)
+    );
+}
+
+#[test]
+fn f16_serves_inference_and_is_refused_for_training() {
+    let site = Site::mesh(3, Policy::default());
+    let model = site.mlp();
+    assert_says(model.in_precision(FloatDType::F16), "would become 0 in F16");
+    assert_says(
+        model.weights_in_precision(FloatDType::F16),
+        "would become 0 in F16",
+    );
+
+    let (model, x) = (model.valid(), site.batch(0).without_autodiff());
+    let view = model.in_precision(FloatDType::F16).unwrap();
+    let narrow = view
+        .loss(x.clone().cast(FloatDType::F16))
+        .cast(FloatDType::F32);
+    assert_close(
+        &narrow.into_data(),
+        &model.loss(x).into_data(),
+        1e-2,
+        "the loss",
     );
 }
 

@@ -120,6 +120,23 @@ fn a_frozen_teacher_leaves_its_student_trainable() {
 }
 
 #[test]
+fn a_target_network_from_valid_is_never_trained() {
+    for site in Site::all() {
+        let live = site.mlp();
+        let copy = live.valid();
+        let (mut pair, before) = (Pair { live, copy }, weights(&site.mlp()));
+        let grads = |pair: &Pair| pair.live.gradients(site.batch(0));
+        let refused = adamw().step(1e-2, pair.clone(), grads(&pair));
+        assert_says(refused, "differ in whether they take gradients");
+
+        pair.untie(regex("^copy")).unwrap();
+        let pair = adamw().step(1e-2, pair.clone(), grads(&pair)).unwrap();
+        assert_eq!(weights(&pair.copy), before);
+        assert_ne!(weights(&pair.live), before);
+    }
+}
+
+#[test]
 fn a_mask_on_one_clone_is_a_difference_too() {
     let mut pair = Pair::of(Mlp::new(&plain()));
     let rows = Part::of("output.weight").slice(0, 0..2);

@@ -217,7 +217,7 @@ pub trait NamedParams: Module {
     /// before the gather. The weights and their gradients keep their own dtype.
     ///
     /// A module with running statistics is refused. So is one with a plain float `Tensor` as a field,
-    /// which Burn lets nobody cast.
+    /// which Burn lets nobody cast. So is `F16` for weights that take gradients, which would underflow.
     ///
     /// [`View`] has an example.
     fn in_precision(&self, dtype: FloatDType) -> Result<View<'_, Self>, Error> {

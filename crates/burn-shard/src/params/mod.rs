@@ -183,6 +183,11 @@ impl Entry {
         self.role == Role::Weight && !self.frozen
     }
 
+    /// Not after `valid`, although it stays trainable.
+    pub fn takes_gradients(&self) -> bool {
+        self.is_trainable() && self.device().is_autodiff()
+    }
+
     pub fn is_initialized(&self) -> bool {
         self.fields[0].param.is_initialized()
     }

@@ -117,6 +117,9 @@ impl Entry {
         if self.device() != other.device() {
             return differs_in("device");
         }
+        if self.frozen == other.frozen && self.takes_gradients() != other.takes_gradients() {
+            return differs_in("whether they take gradients");
+        }
         let has_same_value = match (self.is_initialized(), other.is_initialized()) {
             (true, true) => self.value().equals(&other.value())?,
             (own, other) => own == other,

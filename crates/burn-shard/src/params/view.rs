@@ -87,6 +87,12 @@ impl<'a, M: Module> View<'a, M> {
                 return Err(entry.error("running statistics are not cast, so their layer would mix dtypes: take the view of the other submodules"));
             }
             AnyTensor::check_dtype(dtype.into(), &entry.device()).map_err(|e| entry.error(e))?;
+            if dtype == FloatDType::F16 && entry.takes_gradients() {
+                return Err(entry.error(
+                    "small gradients would become 0 in F16, which needs a scaled loss: train in \
+                     BF16, and take a view in F16 only of `model.valid()`",
+                ));
+            }
             warn_of_narrow_sums(entry, dtype);
             casts = true;
             // Burn's adapter casts its weight to the dtype of its factors, at each use.
@@ -139,9 +145,8 @@ impl<'a, M: Module> View<'a, M> {
 fn warn_of_narrow_sums(entry: &Entry, dtype: FloatDType) {
     static WARNING: Once = Once::new();
     if entry.fields[0].is_embedding
-        && entry.is_trainable()
+        && entry.takes_gradients()
         && DType::from(dtype).size() < 4
-        && entry.device().is_autodiff()
         && !site::is_mesh(&entry.device())
     {
         WARNING.call_once(|| {
