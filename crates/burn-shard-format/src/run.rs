@@ -72,6 +72,53 @@ impl Run {
         Err(Error::invalid(&self.folder, problem))
     }
 
+    /// Fails if a resume would take a later checkpoint than one of this step.
+    pub fn check_none_later(&self, step: u64) -> Result<(), Error> {
+        for (later, path) in self.later_than(step)?.into_iter().rev() {
+            if Checkpoint::open_folder(&path).is_ok_and(|opened| opened.faults().is_empty()) {
+                let problem = format!(
+                    "holds step {later}, which a resume would take in place of step {step}: call \
+                     `Checkpoints::roll_back` to go back, or save into another folder"
+                );
+                return Err(Error::invalid(&self.folder, problem));
+            }
+        }
+        Ok(())
+    }
+
+    /// Opens the checkpoint of this step and, if it has no fault, moves all later ones into a new
+    /// folder `abandoned-N`.
+    pub fn roll_back(&self, step: u64) -> Result<Checkpoint, Error> {
+        let (disk, _lock) = (Disk::default(), self.lock()?);
+        self.tidy(&disk)?;
+        let steps = BTreeMap::from_iter(self.steps()?);
+        let Some(path) = steps.get(&step) else {
+            let others = Vec::from_iter(steps.keys());
+            let problem = format!("has no checkpoint of step {step}, but of {others:?}");
+            return Err(Error::invalid(&self.folder, problem));
+        };
+        let checkpoint = Checkpoint::open_folder(path)?;
+        if let Some(fault) = checkpoint.faults().into_iter().next() {
+            return Err(fault);
+        }
+        let mut names = (1..u64::MAX).map(|number| self.folder.join(format!("abandoned-{number}")));
+        let aside = names.find(|path| !path.exists()).expect("a name is free");
+        // The latest goes last, so that a resume sees all of this call or none of it.
+        for (later, path) in self.later_than(step)? {
+            disk.create_folder(&aside)?;
+            disk.rename(&path, &aside.join(format!("step-{later}")))?;
+            disk.sync_folder(&aside)?;
+            disk.sync_folder(&self.folder)?;
+        }
+        Ok(checkpoint)
+    }
+
+    fn later_than(&self, step: u64) -> Result<Vec<(u64, PathBuf)>, Error> {
+        let mut steps = self.steps()?;
+        steps.retain(|(other, _)| *other > step);
+        Ok(steps)
+    }
+
     /// Saves a checkpoint, in place of any with that step. Once it is durable, and given `keep`, it
     /// deletes earlier ones until that many are left up to this step.
     pub fn save(

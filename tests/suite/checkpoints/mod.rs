@@ -5,7 +5,11 @@ mod consolidation;
 mod parts;
 mod versions;
 
-use std::{collections::BTreeMap, fs, path::Path};
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
 
 use burn::{
     module::{Lora, Param},
@@ -208,6 +212,74 @@ fn a_background_save_is_of_its_moment_and_reports_its_error() {
             "manifest.json",
         );
     }
+}
+
+#[test]
+fn going_back_takes_a_call_of_its_own_and_loses_nothing() {
+    let (site, folder) = (Site::mesh(3, Policy::default()), tempdir().unwrap());
+    let checkpoints = Checkpoints::new(folder.path()).with_keep(3);
+    let (mut model, mut optimizer, mut by_step) = (site.mlp(), adamw(), Vec::new());
+    for step in 1..=3 {
+        model = site.train(model, &mut optimizer, step - 1..step);
+        checkpoints
+            .save(100 * step as u64, &model, &optimizer)
+            .unwrap();
+        by_step.push(weights(&model));
+    }
+    let snapshot = || Snapshot::of(&site.mlp()).unwrap();
+    for step in [110, 200] {
+        assert_says(checkpoints.write(step, snapshot()), "holds step 300");
+        assert_says(
+            checkpoints.write_in_background(step, snapshot()).wait(),
+            "roll_back",
+        );
+    }
+    assert_says(
+        checkpoints.roll_back(150),
+        "no checkpoint of step 150, but of [100, 200, 300]",
+    );
+    assert_eq!(checkpoints.steps().unwrap(), [100, 200, 300]);
+
+    checkpoints
+        .roll_back(100)
+        .unwrap()
+        .load(&mut model, &mut optimizer)
+        .unwrap();
+    assert_eq!(weights(&model), by_step[0]);
+    for step in [110, 120, 300] {
+        checkpoints.write(step, snapshot()).unwrap();
+    }
+    checkpoints.roll_back(120).unwrap();
+    assert_eq!(Checkpoint::open(folder.path()).unwrap().step(), 120);
+    for (name, want) in [
+        ("abandoned-1/step-200", &by_step[1]),
+        ("abandoned-1/step-300", &by_step[2]),
+        ("abandoned-2/step-300", &weights(&site.mlp())),
+    ] {
+        let abandoned = Checkpoint::open(folder.path().join(name)).unwrap();
+        abandoned.load_weights(&mut model).unwrap();
+        assert_eq!(weights(&model), *want, "{name}");
+    }
+}
+
+#[test]
+fn a_damaged_checkpoint_is_not_gone_back_to_and_stops_no_save() {
+    let folder = tempdir().unwrap();
+    let checkpoints = Checkpoints::new(folder.path());
+    let write = |step| checkpoints.write(step, Snapshot::of(&Site::plain().mlp()).unwrap());
+    let damage = |saved: PathBuf| {
+        let files = fs::read_dir(saved)
+            .unwrap()
+            .map(|file| file.unwrap().path());
+        let mut files =
+            files.filter(|path| path.extension().is_some_and(|own| own == "safetensors"));
+        fs::write(files.next().unwrap(), "damaged").unwrap();
+    };
+    damage(write(200).unwrap());
+    write(150).unwrap();
+    write(300).unwrap();
+    assert_says(checkpoints.roll_back(200), "step-200");
+    assert_eq!(checkpoints.steps().unwrap(), [150, 200, 300]);
 }
 
 #[test]

@@ -68,8 +68,7 @@ impl Checkpoints {
         }
     }
 
-    /// Once a checkpoint is durable, deletes earlier ones until this many are left. Checkpoints of
-    /// later steps are neither counted nor deleted.
+    /// Once a checkpoint is durable, deletes earlier ones until this many are left.
     #[must_use]
     pub fn with_keep(self, keep: usize) -> Self {
         Self {
@@ -80,6 +79,10 @@ impl Checkpoints {
 
     /// Saves every weight and buffer, frozen or not, and the optimizer's state, in place of any
     /// checkpoint of that step. It returns the checkpoint's folder once that is durable.
+    ///
+    /// # Errors
+    ///
+    /// If the folder has an intact checkpoint of a later step: [roll back](Checkpoints::roll_back) first.
     pub fn save<M: Module>(
         &self,
         step: u64,
@@ -91,18 +94,47 @@ impl Checkpoints {
 
     /// Like [`Checkpoints::save`], for a snapshot that holds more or less than that.
     pub fn write(&self, step: u64, snapshot: Snapshot) -> Result<PathBuf, Error> {
-        let keep = self.keep()?;
-        Ok(self.run.save(step, snapshot.into_draft(), keep)?)
+        self.run.check_none_later(step)?;
+        self.write_unchecked(step, snapshot)
     }
 
     /// Writes on another thread while training goes on. The snapshot does not see later steps.
     ///
     /// [`Saving`] has an example.
     pub fn write_in_background(&self, step: u64, snapshot: Snapshot) -> Saving {
+        // Here, because the save of a later step may overtake the thread.
+        let is_latest = self.run.check_none_later(step);
         let checkpoints = self.clone();
         Saving(Some(thread::spawn(move || {
-            checkpoints.write(step, snapshot)
+            is_latest?;
+            checkpoints.write_unchecked(step, snapshot)
         })))
+    }
+
+    /// Makes this step's checkpoint the latest, and returns it to be loaded. The later ones move into a
+    /// new folder `abandoned-N` beside it, where no call counts or deletes them. Wait for any save in the
+    /// background first.
+    ///
+    /// ```
+    /// # use burn::{nn::LinearConfig, prelude::*};
+    /// # use burn_shard::{AdamWConfig, Checkpoints};
+    /// # let mut model = LinearConfig::new(9, 5).init(&Device::flex().autodiff());
+    /// # let (mut optimizer, run) = (AdamWConfig::new().init(), tempfile::tempdir()?);
+    /// let checkpoints = Checkpoints::new(run.path());
+    /// checkpoints.save(100, &model, &optimizer)?;
+    /// checkpoints.save(200, &model, &optimizer)?;
+    ///
+    /// checkpoints.roll_back(100)?.load(&mut model, &mut optimizer)?;
+    /// checkpoints.save(110, &model, &optimizer)?;
+    /// assert_eq!(checkpoints.steps()?, [100, 110]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If that checkpoint is missing or damaged. Nothing has moved then.
+    pub fn roll_back(&self, step: u64) -> Result<Checkpoint, Error> {
+        Ok(Checkpoint::verified(self.run.roll_back(step)?))
     }
 
     /// The steps that have a complete checkpoint, in order.
@@ -128,6 +160,11 @@ impl Checkpoints {
         let (checkpoint, faults) = self.run.latest_intact()?;
         faults.into_iter().map(Error::from).for_each(on_damaged);
         Ok(checkpoint.map(Checkpoint::verified))
+    }
+
+    fn write_unchecked(&self, step: u64, snapshot: Snapshot) -> Result<PathBuf, Error> {
+        let keep = self.keep()?;
+        Ok(self.run.save(step, snapshot.into_draft(), keep)?)
     }
 
     fn keep(&self) -> Result<Option<NonZero<usize>>, Error> {
