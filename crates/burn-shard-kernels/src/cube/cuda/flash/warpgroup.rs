@@ -1,4 +1,4 @@
-//! Products by `wgmma`, which only Hopper has, and without which it reaches half its speed.
+//! Products by `wgmma`, which only Hopper has.
 //!
 //! Four warps multiply their strips together, one each. The tensor cores read the tiles straight from
 //! shared memory, and work on while the warps do, so results may be touched only after [`finish`].
