@@ -120,7 +120,7 @@ const WAYS: [(&str, Use); 19] = [
 fn gradient(way: Use, rows: usize, dtype: FloatDType, device: &Device) -> f32 {
     let mut weight = Param::from_tensor(noise([rows, 2], 0, &plain()));
     weight.move_to(device).unwrap();
-    let result = way(weight.in_precision(dtype).unwrap().val());
+    let result = way(weight.val().cast(dtype));
     let grads = Gradients::of(&weight, result.cast(F32).sum().backward());
     floats(&grads.read(&weight, "").unwrap())[0]
 }
