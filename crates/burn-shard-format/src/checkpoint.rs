@@ -111,6 +111,11 @@ impl Checkpoint {
         faults
     }
 
+    /// Fails with the first of its [faults](Self::faults).
+    pub fn verify(&self) -> Result<(), Error> {
+        self.faults().into_iter().next().map_or(Ok(()), Err)
+    }
+
     /// Checks these tensors, and reads no others.
     pub fn verify_tensors(&self, keys: &[&str]) -> Result<(), Error> {
         let verify = |key: &&str| {

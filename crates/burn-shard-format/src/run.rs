@@ -51,11 +51,8 @@ impl Run {
     pub fn latest_intact(&self) -> Result<(Option<Checkpoint>, Vec<Error>), Error> {
         let mut faults = Vec::new();
         for (_, path) in self.steps()?.into_iter().rev() {
-            match Checkpoint::open_folder(&path).map(|opened| (opened.faults(), opened)) {
-                Ok((found, checkpoint)) if found.is_empty() => {
-                    return Ok((Some(checkpoint), faults));
-                }
-                Ok((mut found, _)) => faults.push(found.remove(0)),
+            match open_intact(&path) {
+                Ok(checkpoint) => return Ok((Some(checkpoint), faults)),
                 Err(
                     error @ Error::Newer {
                         is_intact: true, ..
@@ -75,7 +72,7 @@ impl Run {
     /// Fails if a resume would take a later checkpoint than one of this step.
     pub fn check_none_later(&self, step: u64) -> Result<(), Error> {
         for (later, path) in self.later_than(step)?.into_iter().rev() {
-            if Checkpoint::open_folder(&path).is_ok_and(|opened| opened.faults().is_empty()) {
+            if open_intact(&path).is_ok() {
                 let problem = format!(
                     "holds step {later}, which a resume would take in place of step {step}: call \
                      `Checkpoints::roll_back` to go back, or save into another folder"
@@ -97,10 +94,7 @@ impl Run {
             let problem = format!("has no checkpoint of step {step}, but of {others:?}");
             return Err(Error::invalid(&self.folder, problem));
         };
-        let checkpoint = Checkpoint::open_folder(path)?;
-        if let Some(fault) = checkpoint.faults().into_iter().next() {
-            return Err(fault);
-        }
+        let checkpoint = open_intact(path)?;
         let mut names = (1..u64::MAX).map(|number| self.folder.join(format!("abandoned-{number}")));
         let aside = names.find(|path| !path.exists()).expect("a name is free");
         // The latest goes last, so that a resume sees all of this call or none of it.
@@ -251,4 +245,10 @@ impl Run {
         }
         Ok(found)
     }
+}
+
+fn open_intact(folder: &Path) -> Result<Checkpoint, Error> {
+    let checkpoint = Checkpoint::open_folder(folder)?;
+    checkpoint.verify()?;
+    Ok(checkpoint)
 }

@@ -117,11 +117,7 @@ impl Checkpoint {
 
     /// Checks every byte of every file.
     pub fn verify(&self) -> Result<(), Error> {
-        self.files
-            .faults()
-            .into_iter()
-            .next()
-            .map_or(Ok(()), |fault| Err(fault.into()))
+        Ok(self.files.verify()?)
     }
 
     /// Says what is to be frozen after a load. Without this, a load that resumes an optimizer fails

@@ -5,7 +5,7 @@
 use burn::tensor::Tensor;
 use burn_shard_kernels::Kernel;
 
-use super::{compact::CompactWeight, swiglu};
+use super::{compact::CompactWeight, operand, swiglu};
 use crate::{
     autodiff::{attach, can_attach},
     tensor::{AnyTensor, run},
@@ -154,12 +154,5 @@ impl Base {
             Self::Plain(weight) => x.matmul(operand(weight, transposed)),
             Self::Compact(weight) => weight.product(x, transposed),
         }
-    }
-}
-
-fn operand(weight: &Tensor<2>, transposed: bool) -> Tensor<2> {
-    match transposed {
-        true => weight.clone().transpose(),
-        false => weight.clone(),
     }
 }

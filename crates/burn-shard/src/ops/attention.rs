@@ -1,7 +1,7 @@
 use burn::tensor::Tensor;
 use burn_shard_kernels::{Causal, Kernel};
 
-use super::fused;
+use super::{first, fused};
 use crate::tensor::{AnyTensor, run};
 
 /// Causal attention that keeps no matrix of scores for the backward pass.
@@ -28,7 +28,8 @@ pub fn packed_attention(
 }
 
 fn attend(causal: Causal, inputs: Vec<AnyTensor>) -> Tensor<4> {
-    fused(Kernel::Attention(causal), inputs, |inputs, outputs| {
+    let forward = Kernel::Attention(causal);
+    fused(forward, inputs, first, |inputs, outputs| {
         let (qkv, starts) = inputs.split_at(3);
         let (saved, starts) = ([qkv, outputs].concat(), starts.to_vec());
         move |dy, _: &[bool]| {

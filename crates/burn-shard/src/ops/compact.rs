@@ -4,7 +4,7 @@ use burn::tensor::{DType, Int, Tensor};
 use burn_shard_format::Storage;
 use burn_shard_kernels::{Kernel, Nf4Product};
 
-use super::{embedding, linear_cross_entropy};
+use super::{embedding, linear_cross_entropy, operand};
 use crate::{
     autodiff::{attach, can_attach},
     params::Compact,
@@ -53,11 +53,7 @@ impl CompactWeight {
         let product = match self.compact.storage {
             Storage::Half => {
                 let weight = self.held.clone().cast(x.dtype());
-                return x.matmul(if transposed {
-                    weight.transpose()
-                } else {
-                    weight
-                });
+                return x.matmul(operand(&weight, transposed));
             }
             Storage::Nf4 => Nf4Product {
                 shape: [rows, columns],

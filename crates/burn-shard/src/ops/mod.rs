@@ -132,6 +132,7 @@ pub fn rotary(x: Tensor<4>, cos: Tensor<2>, sin: Tensor<2>) -> Tensor<4> {
     fused(
         Kernel::Rotary { inverse: false },
         vec![x.into(), cos.into(), sin.into()],
+        first,
         |inputs, _| {
             let tables = inputs[1..].to_vec();
             move |dy, _: &[bool]| {
@@ -180,6 +181,7 @@ pub fn linear_cross_entropy(
     let losses = fused(
         Kernel::CrossEntropy { first_class: 0 },
         inputs,
+        |mut outputs| (outputs.remove(0).float() - outputs.remove(0).float()).into(),
         |inputs, outputs| {
             let saved = [inputs, &outputs[..1]].concat();
             move |dloss, tracked: &[bool]| {
@@ -205,9 +207,17 @@ pub fn linear_cross_entropy(
     losses.mask_fill(targets.greater_equal_scalar(classes as f64), f32::NAN)
 }
 
+/// A weight as the right side of a product.
+fn operand(weight: &Tensor<2>, transposed: bool) -> Tensor<2> {
+    match transposed {
+        true => weight.clone().transpose(),
+        false => weight.clone(),
+    }
+}
+
 /// A kernel whose backward kernel takes its inputs and the output's gradient.
 fn with_backward(forward: Kernel, backward: Kernel, inputs: Vec<AnyTensor>) -> AnyTensor {
-    fused(forward, inputs, |inputs, _| {
+    fused(forward, inputs, first, |inputs, _| {
         let saved = inputs.to_vec();
         move |dy, _: &[bool]| {
             let grads = run(backward, saved.into_iter().chain([dy]));
@@ -216,11 +226,16 @@ fn with_backward(forward: Kernel, backward: Kernel, inputs: Vec<AnyTensor>) -> A
     })
 }
 
-/// Runs a kernel. `derivative` gets the inputs and the outputs without autodiff, keeps what it needs,
-/// and returns the backward pass.
+fn first(mut outputs: Vec<AnyTensor>) -> AnyTensor {
+    outputs.remove(0)
+}
+
+/// Runs a kernel, and gives the `result` of its outputs. `derivative` gets the inputs and the outputs
+/// without autodiff, keeps what it needs, and returns the backward pass.
 fn fused<F>(
     kernel: Kernel,
     inputs: Vec<AnyTensor>,
+    result: fn(Vec<AnyTensor>) -> AnyTensor,
     derivative: impl FnOnce(&[AnyTensor], &[AnyTensor]) -> F,
 ) -> AnyTensor
 where
@@ -231,10 +246,6 @@ where
         inputs.iter().all(|input| input.device() == context),
         "{kernel:?}: the inputs must be on one device"
     );
-    let result = |mut outputs: Vec<AnyTensor>| match (kernel, outputs.remove(0)) {
-        (Kernel::CrossEntropy { .. }, total) => (total.float() - outputs.remove(0).float()).into(),
-        (_, first) => first,
-    };
     if !inputs.iter().any(AnyTensor::is_tracked) {
         return result(run(kernel, inputs.into_iter().map(AnyTensor::plain)))
             .in_context_of(&context);
