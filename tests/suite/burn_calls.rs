@@ -7,7 +7,8 @@ use burn::{
     tensor::quantization::Calibration,
 };
 use burn_shard::{
-    Checkpoint, Checkpoints, Consolidation, Export, Gradients, NamedParams, Part, Policy, Snapshot,
+    Checkpoint, Checkpoints, Consolidation, Export, Gradients, Mesh, NamedParams, Part, Policy,
+    Snapshot,
 };
 use burn_shard_format::Weights;
 
@@ -137,4 +138,27 @@ fn a_param_that_burn_has_rebuilt_still_gets_its_gradient_masked() {
     let model = model.materialize();
     let grads: Gradients = model.gradients(site.batch(0));
     assert_eq!(floats(&grads.read(&model, rows()).unwrap()), [0.0; 26]);
+}
+
+/// Burn reads a record's file only when its values are used.
+#[test]
+fn a_file_that_is_deleted_after_a_load_never_hangs_a_read() {
+    let loaded = |prepare: fn(&Mesh, Linear) -> Linear| {
+        let (mesh, folder) = (Mesh::cpu(3).unwrap(), tempfile::tempdir().unwrap());
+        let (layer, path) = (LinearConfig::new(8, 4), folder.path().join("layer.bpk"));
+        let saved = layer.init(&Device::flex());
+        saved.clone().save_file(&path).unwrap();
+        let layer = prepare(&mesh, layer.init(&mesh.device())).load_file(&path);
+        drop(folder);
+        let values = layer.read_param("weight");
+        values.map(|values| assert_eq!(values, saved.weight.val().into_data()))
+    };
+    loaded(|mesh, layer| mesh.shard(layer).unwrap()).unwrap();
+    // The file may have been read in time.
+    if let Err(error) = loaded(|_, layer| layer) {
+        assert_says(
+            Err::<(), _>(error),
+            "a file that Burn reads lazily had gone",
+        );
+    }
 }

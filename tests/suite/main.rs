@@ -2,6 +2,7 @@
 
 mod bridge;
 mod burn_calls;
+mod burn_optimizers;
 mod chains;
 mod checkpoints;
 mod collectives;
@@ -29,14 +30,17 @@ mod perturbation;
 mod precision;
 mod profile;
 mod random;
+mod recomputation;
 mod resizing;
 mod rule_table;
 mod scenarios;
 mod sequences;
 mod sharding;
+mod small_updates;
 mod sums;
 mod support;
 mod ties;
 mod training;
 mod views;
 mod weight_files;
+mod whole_steps;

@@ -48,9 +48,14 @@ fn the_peak_is_told_by_role() {
         // With a few rows, the peak comes when all the gradients are there.
         let peak = profiled(&mesh, optimizer.clone(), 6).0.unwrap().peak_memory;
         let is_about = |bytes: u64, slices: u64| bytes.abs_diff(slices * SLICE) <= 2 * SLICE;
-        assert!(is_about(peak.weights, LAYERS), "{peak:?}");
-        assert!(is_about(peak.gradients, LAYERS), "{peak:?}");
-        assert!(is_about(peak.optimizer_state, moments * LAYERS), "{peak:?}");
+        // One of Burn's optimizers has by then turned them into a second set of weights and state.
+        let [sets, gradients] = if moments == 2 { [1, LAYERS] } else { [2, 0] };
+        assert!(is_about(peak.weights, sets * LAYERS), "{peak:?}");
+        assert!(is_about(peak.gradients, gradients), "{peak:?}");
+        assert!(
+            is_about(peak.optimizer_state, sets * moments * LAYERS),
+            "{peak:?}"
+        );
         assert!(peak.activations < SLICE, "{peak:?}");
         drop(mesh);
 

@@ -8,7 +8,7 @@ use burn::{
     nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig},
     optim::GradientsParams,
     prelude::*,
-    tensor::{DType, activation::tanh},
+    tensor::{DType, FloatDType, activation::tanh},
 };
 use burn_shard::{
     AdamWConfig, Gradients, Mesh, NamedParams, Offload, Optimizer, Placement, Policy, download,
@@ -230,6 +230,15 @@ pub fn seeded<M: Module>(module: M) -> M {
         }
     }
     module.map(&mut Seeder(100))
+}
+
+/// Holds every weight in another dtype.
+pub struct Cast(pub FloatDType);
+
+impl ModuleMapper for Cast {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        param.map(|value| value.cast(self.0).detach().require_grad())
+    }
 }
 
 /// Sizes that no member count from 2 to 5 divides.

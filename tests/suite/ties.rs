@@ -103,8 +103,7 @@ fn a_frozen_teacher_leaves_its_student_trainable() {
     for live in [Mlp::new(&plain()), lazy] {
         let copy = live.clone().no_grad();
         let mut pair = Pair { live, copy };
-        let moved = pair.move_to(&site.device);
-        assert_shared_id(moved, "hidden.weight", "what is frozen");
+        assert_says(pair.move_to(&site.device), "call `untie`");
 
         pair.untie(regex("^copy")).unwrap();
         let pair = site.put(pair);
@@ -206,4 +205,95 @@ fn an_optimizer_keeps_to_its_module_until_it_is_handed_over() {
         let rebuilt = site.train(rebuilt, &mut optimizer, 1..3);
         assert_eq!(weights(&rebuilt), weights(&want));
     }
+}
+
+#[test]
+fn a_submodule_cloned_beside_itself_is_refused_until_it_is_tied_or_untied() {
+    for site in [Site::plain(), Site::mesh(3, Policy::Stored)] {
+        let (pair, before) = (Pair::of(site.mlp()), weights(&site.mlp()));
+        let step = |pair: Pair| {
+            let grads = Gradients::of(&pair, pair.live.loss(site.batch(0)).backward());
+            adamw().step(0.05, pair, grads)
+        };
+        assert_says(step(pair.clone()), r#"call `tie("live", "copy")`"#);
+        assert_says(pair.clone().freeze_matching(regex("^copy")), "call `untie`");
+        let want = weights(&site.train(site.mlp(), &mut adamw(), 0..1));
+
+        let (mut tied, mut untied) = (pair.clone(), pair);
+        tied.tie("live", "copy").unwrap();
+        untied.untie(regex("^copy")).unwrap();
+        let [tied, untied] = [tied, untied].map(|pair| step(pair).unwrap());
+        assert_eq!(
+            [weights(&tied.live), weights(&tied.copy)],
+            [want.clone(), want.clone()]
+        );
+        assert_eq!(
+            [weights(&untied.live), weights(&untied.copy)],
+            [want, before]
+        );
+        assert_says(vec![tied; 2].param_table(), "`1` is a clone of `0`");
+    }
+}
+
+#[test]
+fn each_use_of_a_repeated_layer_is_declared_and_one_shared_weight_needs_nothing() {
+    let layer = || LinearConfig::new(4, 4).init(&plain());
+    let mut repeated = vec![layer(); 11];
+    for other in 1..11 {
+        assert_says(
+            repeated.param_table(),
+            &format!("`{other}` is a clone of `0`"),
+        );
+        repeated.tie("0", &other.to_string()).unwrap();
+    }
+    assert_eq!(repeated.param_table().unwrap().len(), 2);
+
+    let mut sharing = vec![layer(), layer()];
+    sharing[1].weight = sharing[0].weight.clone();
+    assert_eq!(sharing.param_table().unwrap()[0].aliases, ["1.weight"]);
+    sharing[1].bias = None;
+    assert_says(sharing.tie("0", "1"), "does not have the same parameters");
+}
+
+#[test]
+fn an_untied_teacher_has_running_statistics_of_its_own() {
+    for site in [Site::plain(), Site::mesh(3, Policy::Stored)] {
+        let student = site.put(Normed::new(&plain()));
+        let (mut teacher, mut both) = (student.clone(), vec![student.clone(); 2]);
+        teacher.untie(regex("")).unwrap();
+        both.untie(regex(r"^1\.")).unwrap();
+        let now = |model: &Normed| weights(&model.valid());
+        let (before, folder) = (now(&teacher), tempfile::tempdir().unwrap());
+        Checkpoints::new(folder.path())
+            .write(0, Snapshot::of(&teacher).unwrap())
+            .unwrap();
+
+        let train = |model: Normed| {
+            let grads = model.gradients(site.batch(0));
+            adamw().step(0.05, model, grads).unwrap()
+        };
+        let (student, beside) = (train(student), train(both.remove(0)));
+        let trained = now(&student);
+        assert_ne!(trained["norm.running_mean"], before["norm.running_mean"]);
+        assert_eq!([now(&teacher), now(&both[0])], [before.clone(), before]);
+
+        Checkpoint::open(folder.path())
+            .unwrap()
+            .load_weights(&mut teacher)
+            .unwrap();
+        // Both copies are still in training.
+        assert_eq!(
+            [now(&student), now(&beside)],
+            [trained.clone(), trained.clone()]
+        );
+        assert_eq!(now(&train(teacher)), trained);
+    }
+}
+
+#[test]
+fn untie_does_not_part_a_tied_norm_from_its_statistics() {
+    let mut twice = vec![Normed::new(&plain()); 2];
+    twice.tie("0", "1").unwrap();
+    assert_says(twice.untie(regex("")), "would stop sharing");
+    assert!(burn_shard::Ema::new(&twice).is_ok());
 }

@@ -25,6 +25,8 @@ pub enum Error {
         placement: Placement,
         cause: Cause,
     },
+    #[error("the weights cannot be updated: {0}")]
+    Update(Cause),
     #[error("reading {tensor} failed: {cause}")]
     Read {
         tensor: Box<Description>,
@@ -108,7 +110,8 @@ impl From<ExecutionError> for Cause {
 }
 
 impl Cause {
-    pub(crate) fn of_panic(panic: &(dyn Any + Send)) -> Self {
+    /// Takes what `catch_unwind` has caught.
+    pub fn of_panic(panic: &(dyn Any + Send)) -> Self {
         let message = match panic.downcast_ref::<String>() {
             Some(message) => Some(message.as_str()),
             None => panic.downcast_ref::<&str>().copied(),

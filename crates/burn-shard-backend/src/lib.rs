@@ -41,6 +41,10 @@ mod wide;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use engine::{
+    draws::{Tape, Taping},
+    updates::Use,
+};
 pub use error::{Cause, Description, Error};
 pub use host::{Piece, Pieces};
 pub use hosts::{Claim, Greeting, Hosts, Lane, Message, Network, Source, launched_ranks, serve};

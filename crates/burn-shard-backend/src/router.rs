@@ -25,8 +25,8 @@ use burn_shard_kernels::MemberBackend;
 use burn_std::future::{DynFut, block_on};
 
 use crate::{
-    Error, Generator, Hosts, Offload, Pieces, Placement, Report, Source, Target, engine::Engine,
-    lock,
+    Error, Generator, Hosts, Offload, Pieces, Placement, Report, Source, Taping, Target, Use,
+    engine::Engine, lock,
 };
 
 /// The backend whose device is a [`Group`] of `B`'s devices.
@@ -209,13 +209,36 @@ impl<B: MemberBackend> MeshClient<B> {
         self.lock().pieces(tensor.id(), tensor.dtype())
     }
 
-    /// Reads or sets the source of the keys of random tensors.
-    pub fn with_generator<R>(&self, access: impl FnOnce(&mut Generator) -> R) -> R {
-        let mut engine = self.lock();
-        let mut generator = engine.generator();
-        let result = access(&mut generator);
-        engine.set_generator(generator);
-        result
+    /// The source of the keys of random tensors.
+    pub fn generator(&self) -> Generator {
+        self.lock().generator()
+    }
+
+    /// Sets that.
+    pub fn set_generator(&self, generator: Generator) {
+        self.lock().set_generator(generator);
+    }
+
+    /// Records or replays the random numbers that the current stream draws.
+    pub fn set_taping(&self, taping: Taping) {
+        self.lock().set_taping(taping);
+    }
+
+    /// Finds room for updates that use these tensors so. If there is any, no op is refused room until
+    /// [`MeshClient::end_updates`].
+    pub fn begin_updates(&self, tensors: &[ShardedTensor<B>], uses: Vec<Use>) -> Result<(), Error> {
+        let ids = tensors.iter().map(RouterTensor::id);
+        self.lock().begin_updates(ids.zip(uses).collect())
+    }
+
+    /// Runs the ops so far, and then has the memory limit hold again.
+    pub fn end_updates(&self) {
+        self.lock().end_updates();
+    }
+
+    /// Fails if any tensor has that is still there, and was made after this id was handed out.
+    pub fn check_since(&self, mark: TensorId) -> Result<(), Error> {
+        self.lock().check_since(mark)
     }
 
     /// Has the members start on the work that they have been given, since no more may come soon.
@@ -292,7 +315,7 @@ impl<B: MemberBackend> RouterClient for MeshClient<B> {
     type Device = MeshDevice<B>;
 
     fn register_op(&self, op: OperationIr) {
-        self.lock().register(op);
+        self.lock().register_taped(op);
     }
 
     fn read_tensor_async(&self, tensor: TensorIr) -> DynFut<Result<TensorData, ExecutionError>> {

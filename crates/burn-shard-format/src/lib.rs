@@ -7,6 +7,7 @@ mod checkpoint;
 mod consolidate;
 mod disk;
 mod error;
+mod finite;
 mod header;
 mod manifest;
 pub mod nf4;
@@ -34,8 +35,8 @@ pub use save::{Draft, Piece, PieceBytes};
 pub use validate::is_part_name;
 pub use weights::{INDEX_FILE, WEIGHTS_FILE, Weights, indexed_files, write_weights};
 
-/// The latest version of the format that this release reads and writes.
-pub const VERSION: u64 = 3;
+/// The version of the format that this release writes. It also reads every earlier one.
+pub const VERSION: u64 = 4;
 
 #[cfg(test)]
 mod tests;

@@ -21,6 +21,9 @@ pub struct Manifest {
     pub frozen_omitted: bool,
     /// Every weight and buffer, in the module's order.
     pub params: Vec<ParamRecord>,
+    /// By its path, whether each of the module's training flags is on, such as a batch norm's.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub flags: BTreeMap<String, bool>,
     /// The optimizer's state, if it was saved.
     pub optimizer: Option<OptimizerRecord>,
     /// The numbers of a learning-rate scheduler's record, if one was saved.
@@ -42,20 +45,6 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    /// The earliest version of the format that holds all of it, which is the one that is written.
-    pub(crate) fn version(&self) -> u64 {
-        let mut states = self.optimizer.iter().flat_map(|own| own.state.values());
-        let has_several_kinds = states.any(|state| state.kind.is_some());
-        let own = if self.params.iter().any(|param| param.storage.is_some()) {
-            3
-        } else if has_several_kinds || self.scheduler.is_some() || !self.parts.is_empty() {
-            2
-        } else {
-            1
-        };
-        self.parts.values().map(Self::version).fold(own, u64::max)
-    }
-
     /// The weight whose value has this key, if that is in four bits.
     pub(crate) fn quantized(&self, key: &str) -> Option<&ParamRecord> {
         let mut quantized = self.params.iter().filter(|param| param.is_quantized());
@@ -109,6 +98,9 @@ pub struct ParamRecord {
     /// How it is held, if it stands for `f32` and is held in less.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub storage: Option<Storage>,
+    /// What the product of its LoRA factors is multiplied by, if it has any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lora_scale: Option<f64>,
 }
 
 impl ParamRecord {
@@ -126,6 +118,7 @@ impl ParamRecord {
             value: None,
             mask: None,
             storage: None,
+            lora_scale: None,
         }
     }
 

@@ -5,7 +5,7 @@ use std::{ffi::OsString, path::Path};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Error, PieceBytes, disk::Disk, sharing::Output};
+use crate::{Error, PieceBytes, disk::Disk, finite::Finite, sharing::Output};
 
 /// Has another process [carry out](FileOrder::carry_out) an order, and gives what that returns.
 pub type Delegate = Box<dyn FnOnce(&FileOrder) -> Result<Option<Vec<u64>>, String> + Send>;
@@ -19,14 +19,20 @@ pub struct FileOrder {
     /// An earlier checkpoint's file, which may have the very same bytes.
     pub(crate) earlier: Option<OsString>,
     pub(crate) header: Vec<u8>,
-    /// The key and the length of each piece.
-    pub(crate) pieces: Vec<(String, usize)>,
+    pub(crate) pieces: Vec<PieceOrder>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct PieceOrder {
+    pub key: String,
+    pub len: usize,
+    pub finite: Option<Finite>,
 }
 
 impl FileOrder {
     /// The tensors of which the file has a piece, in order.
     pub fn keys(&self) -> impl Iterator<Item = &str> {
-        self.pieces.iter().map(|(key, _)| key.as_str())
+        self.pieces.iter().map(|piece| piece.key.as_str())
     }
 
     /// Makes the file durable, and gives the checksums of its pieces. If this process does not see the
@@ -50,12 +56,16 @@ impl FileOrder {
         let mut output = Output::new(path, self.bytes(), earlier, disk)?;
         output.write(&self.header)?;
         let mut checksums = Vec::new();
-        for ((key, len), bytes) in self.pieces.iter().zip(pieces) {
+        for (PieceOrder { key, len, finite }, bytes) in self.pieces.iter().zip(pieces) {
             let failed =
                 |problem| Error::invalid(path, format!("`{key}` could not be read: {problem}"));
             let bytes = bytes.map_err(failed)?;
             if bytes.len() != *len {
                 return Err(failed(format!("it has {} bytes, not {len}", bytes.len())));
+            }
+            if finite.is_some_and(|finite| !finite.holds_for(&bytes)) {
+                let problem = format!("is not saved, since `{key}` has values that are not finite");
+                return Err(Error::invalid(path, problem));
             }
             output.write(&bytes)?;
             checksums.push(xxh3_64(&bytes));
@@ -65,7 +75,7 @@ impl FileOrder {
     }
 
     pub(crate) fn bytes(&self) -> u64 {
-        let pieces = self.pieces.iter().map(|(_, len)| *len as u64);
+        let pieces = self.pieces.iter().map(|piece| piece.len as u64);
         self.header.len() as u64 + pieces.sum::<u64>()
     }
 }

@@ -1,7 +1,7 @@
 //! Writes a checkpoint's files into an empty folder.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashMap},
     fmt,
     fs::File,
     hash::{BuildHasher, RandomState},
@@ -17,8 +17,10 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::{
     Delegate, Error, FileOrder, FileRecord, MANIFEST_FILE, Manifest, PieceRecord, TensorRecord,
     disk::Disk,
+    finite::Finite,
     header::{element_bytes, header},
     manifest::hexadecimal,
+    order::PieceOrder,
 };
 
 /// A slice's bytes, in row-major order.
@@ -161,6 +163,7 @@ impl Draft {
         } = self;
         let witness = (!delegates.is_empty()).then(|| leave_witness(folder, disk));
         let witness = witness.transpose()?;
+        let finite = &Finite::all_in(&manifest);
         let job = |(name, pending): (String, _)| {
             let delegate = delegates.remove(&name);
             let earlier = earlier.filter(|_| unchanging.contains(&name));
@@ -170,6 +173,7 @@ impl Draft {
                 delegate: delegate.zip(witness.as_deref()),
                 name,
                 pending,
+                finite,
             }
         };
         let files: Vec<_> = files.into_iter().map(job).collect();
@@ -225,6 +229,8 @@ fn leave_witness(folder: &Path, disk: &Disk) -> Result<PathBuf, Error> {
 struct FileJob<'a> {
     name: String,
     pending: Vec<Pending>,
+    /// By the key of the tensor.
+    finite: &'a HashMap<String, Finite>,
     /// It comes with the witness.
     delegate: Option<(Delegate, &'a Path)>,
     /// The file of that name in an earlier checkpoint.
@@ -239,6 +245,7 @@ fn write_file(
     let FileJob {
         name,
         mut pending,
+        finite,
         delegate,
         earlier,
     } = job;
@@ -247,13 +254,17 @@ fn write_file(
     pending.sort_by_key(|pending| std::cmp::Reverse(element_bytes(pending.dtype)));
     let described = pending.iter();
     let described = described.map(|p| (p.key.as_str(), p.dtype, &p.shape[..]));
-    let len = |p: &Pending| p.shape.iter().product::<usize>() * element_bytes(p.dtype);
+    let piece_order = |p: &Pending| PieceOrder {
+        key: p.key.clone(),
+        len: p.shape.iter().product::<usize>() * element_bytes(p.dtype),
+        finite: finite.get(&p.key).copied(),
+    };
     let order = FileOrder {
         path: path.into(),
         witness: None,
         earlier: earlier.map(PathBuf::into_os_string),
         header: header(path, described)?,
-        pieces: pending.iter().map(|p| (p.key.clone(), len(p))).collect(),
+        pieces: pending.iter().map(piece_order).collect(),
     };
     let rows: Vec<_> = pending.iter().map(|p| p.piece.rows.clone()).collect();
     let delegated = delegate.map(|(delegate, witness)| hand_over(&order, &name, delegate, witness));
@@ -268,7 +279,9 @@ fn write_file(
         header_checksum: hexadecimal(xxh3_64(&order.header)),
     };
     let (mut offset, mut pieces) = (file.header_bytes, Vec::new());
-    for (((key, len), rows), checksum) in order.pieces.into_iter().zip(rows).zip(checksums) {
+    for ((PieceOrder { key, len, .. }, rows), checksum) in
+        order.pieces.into_iter().zip(rows).zip(checksums)
+    {
         let piece = PieceRecord {
             start: rows.start,
             end: rows.end,

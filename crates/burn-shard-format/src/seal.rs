@@ -33,7 +33,7 @@ impl Manifest {
     pub(crate) fn to_text(&self) -> String {
         let sealed = Sealed {
             format: FORMAT,
-            version: self.version(),
+            version: VERSION,
             checksum: UNSEALED,
             manifest: self,
         };
@@ -84,7 +84,7 @@ impl Manifest {
         // What is wrong with the content says more than a checksum does, so it comes first.
         let manifest: Self = serde_json::from_str(&text).map_err(|error| damaged(&error))?;
         validate(&manifest).map_err(|problem| damaged(&problem))?;
-        match is_intact && version >= manifest.version() {
+        match is_intact && version > 0 {
             true => Ok(manifest),
             false => Err(damaged(&"it does not match its checksum")),
         }

@@ -1,6 +1,5 @@
 use burn::module::{Module, ParamGroup};
 use burn_shard_backend::Target;
-use burn_shard_kernels::reference::accumulator;
 
 use crate::{
     Error, NamedParams,
@@ -8,6 +7,9 @@ use crate::{
     params::{Entry, Params, Role},
     tensor::AnyTensor,
 };
+
+/// The tensors of a weight's size that the update of its average holds on the way.
+const SCRATCH: u64 = 2;
 
 /// An exponential moving average of a module's weights, sharded as they are.
 ///
@@ -55,7 +57,7 @@ impl<M: Module> Ema<M> {
         average.untie(ParamGroup::all())?;
         Params::edit(&mut average, |params| {
             for entry in params.entries.iter_mut().filter(|e| e.is_trainable()) {
-                entry.set(widened(entry.value()), &entry.device());
+                entry.set(entry.value().widened(), &entry.device());
             }
             Ok(())
         })?;
@@ -69,13 +71,16 @@ impl<M: Module> Ema<M> {
     ///
     /// # Errors
     ///
-    /// If the decay is not from 0 to 1, or the module's parameters no longer have the names and shapes
-    /// of the average's. The average is then unchanged.
+    /// If the decay is not from 0 to 1, the memory limit has no room, or the module's parameters no
+    /// longer have the names and shapes of the average's. The average is then unchanged.
     pub fn update(&mut self, decay: f64, module: &M) -> Result<(), Error> {
         require("the average's decay", decay, 0.0..=1.0)?;
         let current = Params::of(module)?;
         Params::edit(&mut self.average, |average| {
             check_alike(average, &current)?;
+            let moving =
+                (0..current.entries.len()).filter(|index| current.entries[*index].is_trainable());
+            let _room = average.find_room(&Vec::from_iter(moving), SCRATCH)?;
             for (own, entry) in average.entries.iter_mut().zip(&current.entries) {
                 follow(own, entry, decay).map_err(|error| entry.error(error))?;
             }
@@ -130,7 +135,7 @@ fn follow(own: &mut Entry, entry: &Entry, decay: f64) -> Result<(), Error> {
         own.set(value, &device);
         return Ok(());
     }
-    let average = widened(own.take().0).float();
+    let average = own.take().0.widened().float();
     let value = value.float().cast(average.dtype());
     // In this form, an element that equals its average keeps its bits.
     let step = (average.clone() - value) * (1.0 - decay);
@@ -138,9 +143,4 @@ fn follow(own: &mut Entry, entry: &Entry, decay: f64) -> Result<(), Error> {
     average.place(Target::Weight);
     own.set(average, &device);
     Ok(())
-}
-
-fn widened(weight: AnyTensor) -> AnyTensor {
-    let wide = accumulator(weight.dtype());
-    weight.float().cast(wide).into()
 }

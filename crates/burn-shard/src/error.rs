@@ -55,6 +55,19 @@ pub enum Error {
         /// What differs, in words.
         difference: &'static str,
     },
+    /// One submodule is a clone of another, and may be meant as a copy or as the same layer.
+    #[error(
+        "`{second}` is a clone of `{first}`: if it is a copy that is to go its own way, such as a \
+         target network, call `untie` with its group; if they are to share their weights, call \
+         `tie({first:?}, {second:?})`"
+    )]
+    #[non_exhaustive]
+    ClonedModule {
+        /// The path of the earlier one.
+        first: String,
+        /// The path of the later one.
+        second: String,
+    },
     /// A name or a pattern matches no parameter.
     #[error("no parameter matches `{pattern}`; the nearest names are `{}`", nearest.join("`, `"))]
     #[non_exhaustive]
@@ -74,6 +87,13 @@ pub enum Error {
     #[error("the gradient of `{name}` is not finite")]
     #[non_exhaustive]
     NonFiniteGradient {
+        /// The first such parameter.
+        name: String,
+    },
+    /// A step would leave a NaN or an infinity in a weight or in running statistics.
+    #[error("`{name}` would not be finite after this step")]
+    #[non_exhaustive]
+    NonFiniteUpdate {
         /// The first such parameter.
         name: String,
     },
@@ -163,7 +183,8 @@ impl<M> Rejected<M> {
         &self.error
     }
 
-    /// The module, as it was before the call.
+    /// The module, as it was before the call. After a step, its running statistics are those from before
+    /// the passes of that step.
     pub fn into_module(self) -> M {
         *self.module
     }

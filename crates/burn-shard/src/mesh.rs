@@ -104,7 +104,7 @@ impl Mesh {
     ///
     /// Call it before the mesh has any tensor. The limit counts what a [report](Mesh::report) does.
     pub fn with_memory_limit(self, bytes: u64) -> Result<Self, Error> {
-        self.link.control()?.set_memory_limit(bytes)?;
+        self.link.set_memory_limit(bytes)?;
         Ok(self)
     }
 

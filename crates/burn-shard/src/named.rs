@@ -17,8 +17,8 @@ use crate::{
 /// module as it was.
 ///
 /// Fields that are clones of one `Param` are *tied*: one weight with several names. If they have come
-/// to differ, as an EMA or a frozen teacher does, a call fails until you [tie](NamedParams::tie) or
-/// [untie](NamedParams::untie) them.
+/// to differ, as an EMA or a frozen teacher does, or if a whole submodule is a clone of another, a call
+/// fails until you [tie](NamedParams::tie) or [untie](NamedParams::untie) them.
 ///
 /// ```
 /// use burn::{module::ParamGroup, nn::LinearConfig, prelude::*};
@@ -147,9 +147,10 @@ pub trait NamedParams: Module {
         Params::edit(self, |params| params.freeze_where(name, mask.into()))
     }
 
-    /// Makes two fields one weight: `other` becomes a clone of `source`, whatever it held.
+    /// Makes two fields one weight: `other` becomes a clone of `source`, whatever it held. Given the
+    /// paths of two submodules, it does so for each of their fields.
     ///
-    /// A clone alone ties them too. This also declares the tie, so that freezing one of the fields with
+    /// A clone alone ties two fields too. This also declares the tie, so that freezing one of the fields with
     /// Burn's own calls freezes the weight, and is no error.
     ///
     /// ```
@@ -170,11 +171,12 @@ pub trait NamedParams: Module {
     }
 
     /// Makes the fields in the group independent of their clones outside it, by giving them new ids.
-    /// They keep their values, what is frozen, and their ties among themselves.
+    /// They keep their values, what is frozen, and their ties among themselves. Running statistics get
+    /// storage of their own.
     ///
     /// Call it on a copy that is to go its own way, such as an EMA, a teacher or a target network.
     fn untie(&mut self, group: ParamGroup) -> Result<(), Error> {
-        Params::with_notes(self)?.edit_in(self, |params| params.untie(&group))
+        params::untie(self, &group)
     }
 
     /// Moves the module to a plain device or a mesh's, one weight at a time.

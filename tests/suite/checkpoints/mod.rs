@@ -2,6 +2,7 @@
 //! and the command's tests kill and resume whole processes.
 
 mod consolidation;
+mod module_state;
 mod parts;
 mod versions;
 

@@ -92,15 +92,39 @@ fn a_version_2_checkpoint_resumes() {
     }
 }
 
+/// It has a frozen batch norm and an adapter's scale. It was saved on three members, and never changes.
 #[test]
-fn a_checkpoint_has_the_earliest_version_that_holds_it() {
-    let version = |snapshot| {
-        let (checkpoint, _folder) = saved(snapshot);
-        let text = fs::read(checkpoint.folder().join("manifest.json")).unwrap();
-        serde_json::from_slice::<serde_json::Value>(&text).unwrap()["version"].clone()
+fn a_version_4_checkpoint_opens() {
+    let mut want = Everything::new(&plain());
+    want.freeze_matching(regex("normed.norm")).unwrap();
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("checkpoints/v4");
+    let checkpoint = Checkpoint::open(folder)
+        .unwrap()
+        .with_frozen_set(FrozenSet::AsSaved);
+
+    let mut model = Everything::new(&plain());
+    model.write_param("first", [[0.0; 3]; 5]).unwrap();
+    checkpoint.load(&mut model, &mut adamw()).unwrap();
+    let normed = |model: &Everything| {
+        model
+            .normed
+            .norm
+            .forward(noise([5, 13], 0, &plain()))
+            .into_data()
     };
-    let (site, mut optimizer) = (Site::plain(), adamw());
-    let model = site.train(site.mlp(), &mut optimizer, 0..1);
-    assert_eq!(version(with_optimizer(&model, &optimizer)), 1);
-    assert_eq!(version(Pair::new(&site).snapshot().unwrap()), 2);
+    assert_eq!(normed(&model), normed(&want));
+    assert_eq!(state(&model, &adamw()), state(&want, &adamw()));
+    model.adapted = Mlp::new(&plain()).apply_lora(Lora::new(2, 8.0));
+    assert_says(
+        checkpoint.load_weights(&mut model),
+        "is 2 in the checkpoint",
+    );
+}
+
+#[test]
+fn only_the_newest_version_is_written() {
+    let (checkpoint, _folder) = saved(Snapshot::of(&Site::plain().mlp()).unwrap());
+    let text = fs::read(checkpoint.folder().join("manifest.json")).unwrap();
+    let manifest: serde_json::Value = serde_json::from_slice(&text).unwrap();
+    assert_eq!(manifest["version"], burn_shard_format::VERSION);
 }

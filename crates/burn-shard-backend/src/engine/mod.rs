@@ -1,7 +1,9 @@
 //! The state of a mesh: its tensors by id, and the path that every op takes.
 
+pub(crate) mod draws;
 pub(crate) mod mirrors;
 mod reads;
+pub(crate) mod updates;
 mod uploads;
 
 use std::{
@@ -13,7 +15,7 @@ use std::{
 use burn_backend::{DType, Shape, TensorData};
 use burn_ir::{OperationIr, TensorId, TensorIr, TensorStatus};
 use burn_shard_kernels::MemberBackend;
-use burn_std::id::IdGenerator;
+use burn_std::id::{IdGenerator, StreamId};
 use rustc_hash::FxHashMap;
 
 use crate::{
@@ -32,6 +34,7 @@ use crate::{
     tensor::{Content, MeshTensor, Recipe},
     uploads::Uploads,
 };
+use draws::Reel;
 use mirrors::Lineage;
 
 /// By the name of the op.
@@ -45,6 +48,8 @@ pub(crate) struct Engine<B: MemberBackend> {
     fallbacks: Counts,
     planning_time: Duration,
     keys: Generator,
+    /// For each stream that is within recomputed blocks, from the outermost on.
+    reels: FxHashMap<StreamId, Vec<Reel>>,
     strict: bool,
     stress: Option<Generator>,
     /// On a mesh of several hosts.
@@ -114,6 +119,7 @@ impl<B: MemberBackend> Engine<B> {
             fallbacks: Counts::new(),
             planning_time: Duration::ZERO,
             keys: Generator::default(),
+            reels: FxHashMap::default(),
             strict: false,
             stress: None,
             snapshots: hosts.map(Snapshots::new),

@@ -8,7 +8,7 @@ use burn_shard_kernels::MemberBackend;
 use serde::{Deserialize, Serialize};
 
 use super::{Hosts, Lane, Offer};
-use crate::{Generator, Offload, Target, engine::Engine, error::Error, store::Residency};
+use crate::{Generator, Offload, Target, Use, engine::Engine, error::Error, store::Residency};
 
 /// Each is named after its method of [`Engine`].
 #[derive(Serialize, Deserialize)]
@@ -27,6 +27,9 @@ pub(crate) enum Command {
     Place(TensorId, Target),
     Read(TensorIr),
     Pieces(TensorId, DType),
+    BeginUpdates(Vec<(TensorId, Use)>),
+    EndUpdates,
+    CheckSince(TensorId),
     Flush,
     Sync,
     Report,
@@ -69,6 +72,9 @@ impl Command {
             Self::Place(id, target) => drop(engine.place(id, target)),
             Self::Read(tensor) => engine.answer_read(&tensor),
             Self::Pieces(id, dtype) => drop(engine.pieces(id, dtype)),
+            Self::BeginUpdates(uses) => drop(engine.begin_updates(uses)),
+            Self::EndUpdates => engine.end_updates(),
+            Self::CheckSince(first) => drop(engine.check_since(first)),
             Self::Flush => engine.flush(),
             Self::Sync => drop(engine.sync()),
             Self::Report => engine.answer_report(),

@@ -26,6 +26,7 @@ pub(crate) use promise::Promise;
 
 use crate::{
     comm::{self, Communicator},
+    error::Cause,
     hosts::Hosts,
     members::Members,
     profile::Activity,
@@ -142,6 +143,15 @@ impl<B: MemberBackend> Runtime<B> {
 
     pub fn store(&mut self) -> Option<&mut Store<B>> {
         Some(&mut self.offloading.as_mut()?.store)
+    }
+
+    pub fn store_ref(&self) -> Option<&Store<B>> {
+        Some(&self.offloading.as_ref()?.store)
+    }
+
+    /// Makes room for this many more bytes on each member, if there is a limit.
+    pub fn make_room(&mut self, growth: &[u64]) -> Result<(), Cause> {
+        self.store().map_or(Ok(()), |store| store.take_step(growth))
     }
 
     /// Waits until all that need not stay on the members has left.

@@ -8,7 +8,7 @@ use crate::{
     comm::Transfer,
     error::Error,
     member::Shard,
-    store::{ParkedShards, Store},
+    store::{Parked, ParkedShards, Store},
     tensor::Content,
 };
 
@@ -47,6 +47,16 @@ impl<B: MemberBackend> Promise<B> {
 
     pub fn is_pending(&self) -> bool {
         self.0.slot.get().is_none()
+    }
+
+    pub fn failure(&self) -> Option<Error> {
+        Some(Error::clone(self.0.slot.get()?.as_ref().err()?))
+    }
+
+    /// Whether nothing else holds a member's shard, on a mesh that has a store.
+    pub fn is_alone_on(&self, member: usize) -> bool {
+        let shard = self.parked().and_then(|shards| shards[member].as_ref());
+        Arc::strong_count(&self.0) == 1 && shard.is_none_or(Parked::is_alone)
     }
 
     /// Tells live values apart.

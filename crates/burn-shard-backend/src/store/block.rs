@@ -135,7 +135,12 @@ impl<B: MemberBackend> Parked<B> {
 
     /// Whether a kernel could write over it.
     pub fn is_writable(&self) -> bool {
-        Arc::strong_count(&self.block) == 1 && self.strided.dtype == DType::F32 && self.is_dense()
+        self.is_alone() && self.strided.dtype == DType::F32
+    }
+
+    /// Whether it is all of its block, and the block's only holder.
+    pub fn is_alone(&self) -> bool {
+        Arc::strong_count(&self.block) == 1 && self.is_dense()
     }
 
     pub(super) fn is_dense(&self) -> bool {

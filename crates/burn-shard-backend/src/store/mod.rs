@@ -55,6 +55,8 @@ pub(crate) struct Store<B: MemberBackend> {
     can_update_on_cpu: bool,
     /// The number of the step that runs, over all windows.
     now: u64,
+    /// How many callers' updates are under way. Meanwhile, a step without room runs all the same.
+    pub updating: usize,
 }
 
 impl<B: MemberBackend> Store<B> {
@@ -83,6 +85,7 @@ impl<B: MemberBackend> Store<B> {
             crew,
             can_update_on_cpu,
             now: 0,
+            updating: 0,
         })
     }
 
@@ -121,7 +124,14 @@ impl<B: MemberBackend> Store<B> {
         }
         let mut most_needed = None;
         for (member, growth) in self.members.iter_mut().zip(growth) {
-            match member.wait_for_room(*growth) {
+            let mut room = member.wait_for_room(*growth);
+            if room.is_err() && self.updating > 0 {
+                let limit = member.limit.replace(u64::MAX);
+                member.advance(*growth);
+                room = member.wait_for_room(*growth);
+                member.limit = limit;
+            }
+            match room {
                 Ok(()) => {}
                 Err(Refusal::NoRoom(needed)) => most_needed = most_needed.max(Some(needed)),
                 Err(Refusal::Failed(cause)) => return Err(cause),

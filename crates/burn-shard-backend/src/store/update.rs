@@ -14,7 +14,7 @@ use super::{
 use crate::{error::Cause, host, member::Member};
 
 /// Takes one member's weight, gradient and moments in `f32`, and gives the new weight and moments,
-/// which are away. A file may fail once, and then that failure comes with them.
+/// which are away. If the file fails they stay in host memory, and the failure comes with them.
 pub(super) fn update<B: MemberBackend>(
     tier: &Tier,
     step: &AdamWStep,
@@ -24,20 +24,23 @@ pub(super) fn update<B: MemberBackend>(
     let shape = inputs[0].shape().clone();
     let len = shape.num_elements() * DType::F32.size();
     let mut failure = None;
+    let in_memory = |inputs: [Parked<B>; 4]| {
+        let [weight, grad, first, second] = inputs.map(|input| dense(&input)?.read(len));
+        Ok::<_, Cause>(adamw_on_host(step, [weight?, grad?, first?, second?]).map(Spill::Host))
+    };
     let spills = match tier {
-        Tier::Host => {
-            let [weight, grad, first, second] = inputs.map(|input| dense(&input)?.read(len));
-            adamw_on_host(step, [weight?, grad?, first?, second?]).map(Spill::Host)
-        }
-        Tier::File(file) => {
-            let spills = in_chunks(file, step, &inputs, len).or_else(|cause| {
+        Tier::Host => in_memory(inputs)?,
+        Tier::File(file) => match in_chunks(file, step, &inputs, len) {
+            Ok(spills) => {
+                member.ledger.count_written(3 * len as u64);
+                drop(inputs);
+                spills
+            }
+            Err(cause) => {
                 failure = Some(cause);
-                in_chunks(file, step, &inputs, len)
-            })?;
-            member.ledger.count_written(3 * len as u64);
-            drop(inputs);
-            spills
-        }
+                in_memory(inputs)?
+            }
+        },
     };
     let outputs = spills.map(|spill| Parked {
         block: Block::away(&member, len as u64, spill),

@@ -12,7 +12,7 @@ fn delegated(delegate: Delegate) -> Draft {
 }
 
 fn write_zeros(order: &FileOrder) -> Result<Option<Vec<u64>>, String> {
-    let zeros = |(_, len): &(String, usize)| Ok(Box::new(vec![0u8; *len]) as PieceBytes);
+    let zeros = |piece: &crate::order::PieceOrder| Ok(Box::new(vec![0u8; piece.len]) as PieceBytes);
     let written = order.carry_out(order.pieces.iter().map(zeros));
     written.map_err(|error| error.to_string())
 }

@@ -83,13 +83,13 @@ fn a_manifest_that_makes_no_sense_is_refused() {
         let error = resealed(&checkpoint, &serde_json::from_value(manifest).unwrap()).unwrap_err();
         assert!(error.contains(expected), "{place}: {error}");
     }
-    let newer = r#"{"format": "burn-shard checkpoint", "version": 4, "params": "of a new kind"}"#;
+    let newer = r#"{"format": "burn-shard checkpoint", "version": 99, "params": "of a new kind"}"#;
     fs::write(checkpoint.folder().join(MANIFEST_FILE), newer).unwrap();
     assert!(
         Checkpoint::open(folder.path())
             .unwrap_err()
             .to_string()
-            .contains("version 4")
+            .contains("version 99")
     );
 }
 

@@ -125,7 +125,9 @@ pub(super) fn answer<B: MemberBackend>(
             }
             return;
         }
-        Request::GeneratorLater(access) => return client.with_generator(access),
+        Request::Taping(taping) => return client.set_taping(taping),
+        Request::BeginUpdates(uses) => client.begin_updates(&inputs, uses).map(|()| Reply::Done),
+        Request::EndUpdates => return client.end_updates(),
         Request::PlaceLater(target) => {
             // A tensor that has failed keeps its failure for whoever reads it.
             let _ = client.place(&inputs[0], target);

@@ -10,8 +10,8 @@ use burn::{
     backend::ir::{OperationIr, TensorId},
     tensor::TensorData,
 };
-use burn_shard_backend::{Generator, Pieces, Placement, Source, Target};
-use tokio::sync::Notify;
+use burn_shard_backend::{Pieces, Placement, Source, Taping, Target, Use};
+use tokio::sync::{Notify, SetOnce};
 
 use crate::Error;
 
@@ -46,7 +46,11 @@ pub(super) enum Request {
     StartPool,
     Pieces,
     /// Gets no reply.
-    GeneratorLater(Box<dyn FnOnce(&mut Generator) + Send>),
+    Taping(Taping),
+    /// What updates are to do with each input.
+    BeginUpdates(Vec<Use>),
+    /// Gets no reply.
+    EndUpdates,
 }
 
 pub(super) enum Reply {
@@ -60,6 +64,8 @@ pub(super) enum Reply {
 pub(super) struct Mailbox {
     slots: Arc<Mutex<Slots>>,
     taken: Arc<Notify>,
+    /// Why the connection is to end.
+    breakage: Arc<SetOnce<String>>,
 }
 
 #[derive(Default)]
@@ -92,6 +98,15 @@ impl Mailbox {
         while self.slots().requests.values().filter(is_taken_out).count() >= MAX_BACKLOG {
             self.taken.notified().await;
         }
+    }
+
+    /// Has the relay close the connection, which fails every read and sync from now on.
+    pub fn break_off(&self, cause: String) {
+        let _ = self.breakage.set(cause);
+    }
+
+    pub fn breakage(&self) -> &SetOnce<String> {
+        &self.breakage
     }
 
     pub fn answer(&self, ticket: u64, reply: Result<Reply, Error>) {

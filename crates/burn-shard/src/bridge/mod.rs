@@ -7,6 +7,7 @@
 mod batching;
 mod handlers;
 mod inner;
+mod lazy;
 mod mailbox;
 mod pool;
 #[cfg(feature = "mpi")]
@@ -25,7 +26,7 @@ use burn::{
     tensor::{DType, Device, TensorData},
 };
 use burn_remote::CustomOpClient;
-use burn_shard_backend::{Generator, Pieces, Placement, Source, Target};
+use burn_shard_backend::{Pieces, Placement, Source, Taping, Target, Use};
 use burn_shard_kernels::Kernel;
 
 use mailbox::{Mailbox, REQUEST, Reply, Request};
@@ -44,13 +45,34 @@ pub(crate) struct Link {
     mailbox: Mailbox,
     control: Box<dyn Control>,
     offloads: AtomicBool,
+    is_limited: AtomicBool,
 }
 
 impl Link {
     /// The backend, once it has run every op sent so far.
     pub fn control(&self) -> Result<&dyn Control, Error> {
-        self.device.sync()?;
+        self.sync()?;
         Ok(&*self.control)
+    }
+
+    fn sync(&self) -> Result<(), Error> {
+        self.device
+            .sync()
+            .map_err(|error| match self.mailbox.breakage().get() {
+                Some(cause) => Error::Execution(cause.clone()),
+                None => error.into(),
+            })
+    }
+
+    pub fn set_memory_limit(&self, bytes: u64) -> Result<(), Error> {
+        self.control()?.set_memory_limit(bytes)?;
+        self.is_limited.store(true, Relaxed);
+        Ok(())
+    }
+
+    /// Whether an op may be refused for lack of room, within a limit or on a disk.
+    pub fn may_refuse_room(&self) -> bool {
+        self.is_limited.load(Relaxed) || self.offloads()
     }
 
     pub fn set_offload(&self, offload: Offload) -> Result<(), Error> {
@@ -119,9 +141,26 @@ impl Link {
         }
     }
 
-    /// Reads or sets the random counter in order with the ops, without waiting for them.
-    pub fn with_generator_later(&self, access: impl FnOnce(&mut Generator) + Send + 'static) {
-        self.send(Request::GeneratorLater(Box::new(access)), &[], &[]);
+    /// Takes effect in order with this thread's ops, without waiting for them.
+    pub fn set_taping(&self, taping: Taping) {
+        self.send(Request::Taping(taping), &[], &[]);
+    }
+
+    /// Finds room for these updates. If there is any, no op is refused room until [`Link::end_updates`].
+    pub fn begin_updates(&self, uses: Vec<(DispatchTensor, Use)>) -> Result<(), Error> {
+        let into_input = |(tensor, using)| (into_ir(tensor), using);
+        let (inputs, uses): (Vec<_>, _) = uses.into_iter().map(into_input).unzip();
+        let (ticket, _) = self.send(Request::BeginUpdates(uses), &inputs, &[]);
+        let synced = self.sync();
+        match self.mailbox.collect(ticket) {
+            Some(Ok(_)) => synced.inspect_err(|_| self.end_updates()),
+            Some(Err(refusal)) => Err(refusal),
+            None => synced,
+        }
+    }
+
+    pub fn end_updates(&self) {
+        self.send(Request::EndUpdates, &[], &[]);
     }
 
     pub fn run(&self, kernel: Kernel, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
@@ -143,7 +182,7 @@ impl Link {
     ) -> Result<(Reply, Vec<DispatchTensor>), Error> {
         let (ticket, outputs) = self.send(request, inputs, outputs);
         // Ops are sent in batches, and a dead device never answers: only a sync settles both.
-        let synced = self.device.sync();
+        let synced = self.sync();
         let reply = self.mailbox.collect(ticket);
         synced?;
         let lost = || Error::Execution("the mesh did not answer".to_owned());

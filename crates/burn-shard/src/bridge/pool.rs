@@ -44,6 +44,7 @@ impl Lease {
                 Ok(control) if control.is_idle() && lease.has_default_dtypes() => {
                     control.reset();
                     lease.offloads.store(false, Relaxed);
+                    lease.is_limited.store(false, Relaxed);
                     return Ok(lease);
                 }
                 _ => busy.push(lease),

@@ -73,8 +73,11 @@ fn rewrite_tasks(mut bytes: &[u8], mailbox: &Mailbox) -> Option<Vec<Value>> {
     let mut tasks = Vec::new();
     let mut run = Vec::new();
     for remaining in (0..count).rev() {
-        if let Some(op) = take_op(&mut bytes) {
-            run.push(op);
+        if let Some((stream, op)) = take_op(&mut bytes) {
+            if run.last().is_some_and(|(last, _)| *last != stream) {
+                tasks.extend(as_one_request(&mut run, mailbox));
+            }
+            run.push((stream, op));
             continue;
         }
         tasks.extend(as_one_request(&mut run, mailbox));
@@ -109,7 +112,7 @@ fn take_op(bytes: &mut &[u8]) -> Option<(StreamId, OperationIr)> {
     Some((stream, op))
 }
 
-/// Empties a run of ops into a request, unless there are none. A mesh has one stream for all.
+/// Empties a run of one stream's ops into a request, unless there are none.
 fn as_one_request(run: &mut Vec<(StreamId, OperationIr)>, mailbox: &Mailbox) -> Option<Value> {
     let stream = to_value(&run.first()?.0);
     let ops = run.drain(..).map(|(_, op)| op).collect();

@@ -8,7 +8,10 @@ use std::{
 };
 
 use burn::{
-    backend::{DispatchDevice, Flex, ir::OperationIr},
+    backend::{
+        DispatchDevice, Flex,
+        ir::{OperationIr, TensorId},
+    },
     remote::RemoteHost,
     tensor::Device,
 };
@@ -23,6 +26,7 @@ use super::{
     batching::in_large_batches,
     handlers::{answer, cast_ints, forward},
     inner::Inner,
+    lazy::watched,
     mailbox::{Mailbox, REQUEST, Request},
     relay::relay,
     rewrite::{self, INT_CAST},
@@ -45,6 +49,10 @@ pub(crate) trait Control: Send + Sync {
     fn set_hybrid(&self) -> Result<(), Error>;
     fn generator(&self) -> Generator;
     fn set_generator(&self, generator: Generator);
+    /// For [`Control::check_since`].
+    fn mark(&self) -> TensorId;
+    /// Fails if any tensor has that was made since, and is still there.
+    fn check_since(&self, mark: TensorId) -> Result<(), Error>;
 }
 
 impl<B: MemberBackend> Control for Group<B> {
@@ -85,11 +93,19 @@ impl<B: MemberBackend> Control for Group<B> {
     }
 
     fn generator(&self) -> Generator {
-        self.client().with_generator(|now| *now)
+        self.client().generator()
     }
 
     fn set_generator(&self, generator: Generator) {
-        self.client().with_generator(|now| *now = generator);
+        self.client().set_generator(generator);
+    }
+
+    fn mark(&self) -> TensorId {
+        self.client().create_empty_handle()
+    }
+
+    fn check_since(&self, mark: TensorId) -> Result<(), Error> {
+        Ok(self.client().check_since(mark)?)
     }
 }
 
@@ -141,7 +157,8 @@ pub(super) fn serve<B: MemberBackend>(
     let serving = runtime.spawn(server.serve_async(WebSocketTransport::from_listener(listener)));
 
     let host = RemoteHost::websocket(&format!("ws://{address}")).with_credential(token.as_str());
-    let connected = in_large_batches(|| with_late_timers(|| Device::remote_options(&host).init()));
+    let connect = || watched(runtime, &mailbox, || Device::remote_options(&host).init());
+    let connected = in_large_batches(|| with_late_timers(connect));
     // The one connection that there will be has a task of its own.
     relaying.abort();
     let device = connected.map_err(|error| {
@@ -161,6 +178,7 @@ pub(super) fn serve<B: MemberBackend>(
         mailbox,
         control: Box::new(group),
         offloads: false.into(),
+        is_limited: false.into(),
     };
     link.ask(Request::StartPool, &[], &[])?;
     Ok(link)

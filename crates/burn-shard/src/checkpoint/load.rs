@@ -1,4 +1,4 @@
-use std::path::Path;
+use std::{collections::HashMap, path::Path};
 
 use burn::{
     module::Module,
@@ -10,13 +10,13 @@ use serde::de::DeserializeOwned;
 
 use super::{
     convert::{loaded_data, loaded_dtype},
-    matching::match_up,
+    matching::{check_flags, check_scale, match_up},
     resume::{Resumed, install},
     snapshot::generators,
 };
 use crate::{
     Error, Mismatches, Optimizer,
-    params::{Entry, Params, Role, checked_data},
+    params::{Entry, Params, Role, checked_data, lora_scales},
     tensor::AnyTensor,
 };
 
@@ -61,7 +61,7 @@ pub struct Checkpoint {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum FrozenSet {
-    /// The weights and elements that were frozen when the checkpoint was saved.
+    /// The weights, elements and layers that were frozen when the checkpoint was saved.
     AsSaved,
     /// Those that are frozen in the module now.
     AsInModule,
@@ -133,15 +133,12 @@ impl Checkpoint {
     /// Resumes: loads every weight and buffer, the optimizer's state and the random counters. The
     /// optimizer keeps its own settings.
     pub fn load<M: Module>(&self, module: &mut M, optimizer: &mut Optimizer) -> Result<(), Error> {
-        Params::edit(module, |params| {
-            self.load_params(params, Some(optimizer), false)
-        })
-        .map(drop)
+        self.load_module(module, Some(optimizer), false).map(drop)
     }
 
     /// Loads every weight and buffer, and nothing else.
     pub fn load_weights<M: Module>(&self, module: &mut M) -> Result<(), Error> {
-        Params::edit(module, |params| self.load_params(params, None, false)).map(drop)
+        self.load_module(module, None, false).map(drop)
     }
 
     /// Loads what fits, as one of those two would, and returns what did not.
@@ -150,7 +147,7 @@ impl Checkpoint {
         module: &mut M,
         optimizer: Option<&mut Optimizer>,
     ) -> Result<Mismatches, Error> {
-        Params::edit(module, |params| self.load_params(params, optimizer, true))
+        self.load_module(module, optimizer, true)
     }
 
     /// Writes the weights and buffers, frozen or not, as plain safetensors in a new folder. It needs
@@ -175,9 +172,22 @@ impl Checkpoint {
         self.files.lacks(what).into()
     }
 
+    fn load_module<M: Module>(
+        &self,
+        module: &mut M,
+        optimizer: Option<&mut Optimizer>,
+        partial: bool,
+    ) -> Result<Mismatches, Error> {
+        let scales = lora_scales(module, &Params::of_fields(module));
+        Params::edit(module, |params| {
+            self.load_params(params, &scales, optimizer, partial)
+        })
+    }
+
     fn load_params(
         &self,
         params: &mut Params,
+        scales: &HashMap<String, f64>,
         optimizer: Option<&mut Optimizer>,
         partial: bool,
     ) -> Result<Mismatches, Error> {
@@ -192,7 +202,11 @@ impl Checkpoint {
             .frozen
             .or(optimizer.is_none().then_some(FrozenSet::AsInModule));
         for (index, record) in &pairs {
+            check_scale(&params.entries[*index], record, scales)?;
             self.check(&params.entries[*index], record, frozen)?;
+        }
+        if frozen.is_none() {
+            check_flags(params, self.manifest())?;
         }
         if !self.is_verified {
             let keys = pairs
@@ -217,6 +231,11 @@ impl Checkpoint {
 
         for (index, record) in pairs {
             self.load_entry(&mut params.entries[index], record, adopts)?;
+        }
+        for flag in params.flags.iter_mut().filter(|_| adopts) {
+            if let Some(on) = self.manifest().flags.get(&flag.name) {
+                flag.turn(*on);
+            }
         }
         if let Some((optimizer, states)) = optimizer.zip(states) {
             install(states, optimizer, params);

@@ -1,13 +1,13 @@
 //! Which parameter of a checkpoint is which of a module.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use burn::tensor::DType;
 use burn_shard_format::{Manifest, ParamRecord};
 
 use super::convert::loaded_dtype;
 use crate::{
-    Mismatches,
+    Error, Mismatches,
     params::{Entry, Params, Role},
 };
 
@@ -21,6 +21,7 @@ pub(super) fn match_up<'a>(
         .iter()
         .flat_map(|record| record.names().map(move |name| (name.as_str(), record)));
     let by_name: HashMap<_, _> = by_name.collect();
+    let known: HashSet<_> = params.entries.iter().flat_map(Entry::names).collect();
     let (mut pairs, mut mismatches) = (Vec::new(), Mismatches::default());
     for (index, entry) in params.entries.iter().enumerate() {
         let records: Vec<_> = entry
@@ -29,7 +30,7 @@ pub(super) fn match_up<'a>(
             .collect();
         match records
             .first()
-            .map(|record| (record, misfit(entry, &records)))
+            .map(|record| (record, misfit(entry, &records, &known)))
         {
             None => mismatches.missing.push(entry.name().to_owned()),
             Some((_, Some(how))) => mismatches.misshapen.push((entry.name().to_owned(), how)),
@@ -41,21 +42,64 @@ pub(super) fn match_up<'a>(
             }
         }
     }
-    let known: Vec<_> = params.entries.iter().flat_map(Entry::names).collect();
     let unexpected = manifest
         .params
         .iter()
-        .filter(|record| !record.names().any(|name| known.contains(&name.as_str())));
+        .filter(|record| !record.names().any(|name| known.contains(name.as_str())));
     mismatches.unexpected = unexpected.map(|record| record.name.clone()).collect();
     (pairs, mismatches)
 }
 
-fn misfit(entry: &Entry, records: &[&ParamRecord]) -> Option<String> {
+/// The same factors give another function at another scale.
+pub(super) fn check_scale(
+    entry: &Entry,
+    record: &ParamRecord,
+    scales: &HashMap<String, f64>,
+) -> Result<(), Error> {
+    let own = entry.names().find_map(|name| scales.get(name));
+    match own.zip(record.lora_scale) {
+        Some((own, saved)) if *own as f32 != saved as f32 => Err(entry.error(format!(
+            "its adapter's scale, alpha over rank, is {saved} in the checkpoint, but {own} in the \
+             module: make the adapter with the alpha that it was saved with"
+        ))),
+        _ => Ok(()),
+    }
+}
+
+pub(super) fn check_flags(params: &Params, manifest: &Manifest) -> Result<(), Error> {
+    let state = |on| if on { "on" } else { "off" };
+    for flag in &params.flags {
+        if let Some(saved) = manifest.flags.get(&flag.name)
+            && *saved != flag.is_on()
+        {
+            return Err(Error::param(
+                &flag.name,
+                format!(
+                    "this flag is {} in the module, and {} in the checkpoint, as freezing a layer turns it \
+                 off: say which it is to be with `Checkpoint::with_frozen_set`",
+                    state(flag.is_on()),
+                    state(*saved),
+                ),
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// `known` has all the module's names.
+fn misfit(entry: &Entry, records: &[&ParamRecord], known: &HashSet<&str>) -> Option<String> {
     let (record, own) = (records[0], entry.wide_dtype());
     if let Some(other) = records.iter().find(|other| other.name != record.name) {
         return Some(format!(
             "tied to `{}` in the module, but not in the checkpoint: see `untie`",
             other.name
+        ));
+    }
+    let is_apart =
+        |name: &&String| known.contains(name.as_str()) && entry.names().all(|own| own != *name);
+    if let Some(other) = record.names().find(is_apart) {
+        return Some(format!(
+            "tied to `{other}` in the checkpoint, but not in the module: `tie` them before the load"
         ));
     }
     let shape = entry.saved_shape();

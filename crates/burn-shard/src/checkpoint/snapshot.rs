@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     Error, Optimizer, Placement,
-    params::{Params, Role},
+    params::{Params, Role, lora_scales},
     tensor::{
         AnyTensor,
         site::{self, MeshGenerator},
@@ -97,13 +97,14 @@ impl Snapshot {
         Self::default()
     }
 
-    /// Every weight and buffer, with ties, frozen state, masks and LoRA factors, and the random
-    /// counter of each mesh.
+    /// Every weight and buffer, with ties, frozen state, masks, training flags and LoRA adapters, and
+    /// the random counter of each mesh.
     pub fn of<M: Module>(module: &M) -> Result<Self, Error> {
-        Self::of_params(&Params::of(module)?)
+        let params = Params::of(module)?;
+        Self::of_params(&params, &lora_scales(module, &params))
     }
 
-    fn of_params(params: &Params) -> Result<Self, Error> {
+    fn of_params(params: &Params, scales: &HashMap<String, f64>) -> Result<Self, Error> {
         let mut snapshot = Self {
             merges: Merge::all_in(params),
             ..Self::default()
@@ -125,6 +126,7 @@ impl Snapshot {
             record.aliases = entry.names().skip(1).map(str::to_owned).collect();
             (record.buffer, record.frozen) = (entry.role != Role::Weight, entry.frozen);
             record.frozen_elements = entry.frozen_elements() as u64;
+            record.lora_scale = entry.names().find_map(|name| scales.get(name).copied());
             record.value = Some(value_key(entry.name()));
             let tensors = if entry.frozen {
                 &mut frozen
@@ -138,6 +140,11 @@ impl Snapshot {
             }
             snapshot.draft.manifest.params.push(record);
         }
+        let flags = params
+            .flags
+            .iter()
+            .map(|flag| (flag.name.clone(), flag.is_on()));
+        snapshot.draft.manifest.flags = flags.collect();
         let mut placements = snapshot.add("model", changing, false)?;
         placements.extend(snapshot.add("frozen", frozen, true)?);
         let mut quantized = Vec::new();

@@ -1,10 +1,8 @@
-use std::sync::{Arc, Mutex, PoisonError};
-
 use burn::{
     module::Module,
     tensor::{Device, Distribution, Int, Tensor},
 };
-use burn_shard_backend::Generator;
+use burn_shard_backend::{Tape, Taping};
 
 use crate::{
     autodiff::{attach, can_attach},
@@ -14,9 +12,11 @@ use crate::{
 
 /// Runs a block without keeping its activations, and runs it again in the backward pass.
 ///
-/// The gradients are those of `forward(block, input)`. The second run repeats the first one's random
-/// draws, and does not update running statistics again. On a plain device that takes reseeding it.
-/// A block that is not all on the input's device is simply run.
+/// The gradients are those of `forward(block, input)`. The second run repeats the random numbers that
+/// the first drew on its thread, whatever other threads draw, and does not update running statistics again.
+///
+/// A block that is not all on the input's device is simply run. So is one that draws random numbers on a
+/// plain device, whose generator all threads share. Finding that out reseeds the device.
 ///
 /// ```
 /// # use burn::{nn::LinearConfig, prelude::*};
@@ -49,7 +49,8 @@ where
             .chain(values)
             .collect::<Vec<_>>()
     };
-    let inputs = tracked(&Params::of_fields(block));
+    let params = Params::of_fields(block);
+    let inputs = tracked(&params);
     let is_here = |tensor: &AnyTensor| tensor.device() == device;
     if !inputs.iter().any(AnyTensor::is_tracked)
         || !inputs.iter().all(is_here)
@@ -57,7 +58,6 @@ where
     {
         return forward(block, input.typed());
     }
-    let draws = Draws::mark(&device);
     let values: Vec<_> = inputs
         .iter()
         .map(|x| (x.clone().plain(), x.device()))
@@ -65,15 +65,15 @@ where
     let untracked = values
         .iter()
         .map(|(value, context)| value.clone().in_context_of(context));
-    let block = with_weights(block, &untracked.clone().collect::<Vec<_>>()[1..]);
-    let output = forward(
-        &block,
-        untracked
-            .into_iter()
-            .next()
-            .expect("the input is first")
-            .typed(),
-    );
+    let untracked: Vec<_> = untracked.collect();
+    let (original, block) = (block, with_weights(block, &untracked[1..]));
+    let running = RunningStates::in_params(&params);
+    let Some((output, draws)) =
+        Draws::of(&device, || forward(&block, untracked[0].clone().typed()))
+    else {
+        running.restore(&mut block.clone());
+        return forward(original, input.typed());
+    };
     assert!(
         !output.is_tracked(),
         "recompute: the block uses a tensor that needs a gradient, but is neither its own nor its input"
@@ -142,56 +142,34 @@ fn with_weights<M: Module>(block: &M, values: &[AnyTensor]) -> M {
     params.into_clone_of(block)
 }
 
-/// A point in a device's random draws.
-enum Draws {
-    Mesh(MeshGenerator, Arc<Mutex<Generator>>),
-    /// Burn cannot read a plain device's generator, so it is seeded from its own next draw.
-    Plain(Device, u64),
-}
+/// What a block has drawn on a mesh. On a plain device, it has drawn nothing.
+struct Draws(Option<(MeshGenerator, Tape)>);
 
 impl Draws {
-    fn mark(device: &Device) -> Self {
-        match MeshGenerator::of(device) {
-            Some(generator) => {
-                let mark = Arc::<Mutex<Generator>>::default();
-                let slot = mark.clone();
-                generator.access_later(move |now| {
-                    *slot.lock().unwrap_or_else(PoisonError::into_inner) = *now
-                });
-                Self::Mesh(generator, mark)
-            }
-            None => {
-                let seed = next_seed(device);
-                device.seed(seed);
-                Self::Plain(device.clone(), seed)
-            }
+    /// `None` if they could not be replayed.
+    fn of<R>(device: &Device, run: impl FnOnce() -> R) -> Option<(R, Self)> {
+        if let Some(generator) = MeshGenerator::of(device) {
+            let tape = Tape::default();
+            let result = generator.taped(Taping::Record(tape.clone()), run);
+            return Some((result, Self(Some((generator, tape)))));
         }
+        // Burn cannot read a plain device's generator, but it has not moved if its next draw is the
+        // seed's first. That is found twice, since another thread's draw may come in between.
+        let seed = next_seed(device);
+        let first = || {
+            device.seed(seed);
+            next_seed(device)
+        };
+        let expected = [first(), first()];
+        device.seed(seed);
+        let result = run();
+        (expected == [next_seed(device); 2]).then_some((result, Self(None)))
     }
 
     fn replay<R>(&self, run: impl FnOnce() -> R) -> R {
-        match self {
-            Self::Mesh(generator, mark) => {
-                let swap = || {
-                    let mark = mark.clone();
-                    generator.access_later(move |now| {
-                        std::mem::swap(
-                            now,
-                            &mut mark.lock().unwrap_or_else(PoisonError::into_inner),
-                        );
-                    });
-                };
-                swap();
-                let result = run();
-                swap();
-                result
-            }
-            Self::Plain(device, seed) => {
-                let afterwards = next_seed(device);
-                device.seed(*seed);
-                let result = run();
-                device.seed(afterwards);
-                result
-            }
+        match &self.0 {
+            Some((generator, tape)) => generator.taped(Taping::Replay(tape.clone()), run),
+            None => run(),
         }
     }
 }

@@ -9,7 +9,7 @@ use burn_shard_kernels::reference::accumulator;
 
 use crate::{
     Error, Part,
-    params::{Entry, Params},
+    params::{Earlier, Entry, Params},
     tensor::AnyTensor,
 };
 
@@ -47,6 +47,8 @@ pub struct Gradients {
     pub(super) stranded: Vec<ParamId>,
     /// The terms of the loss, one number each.
     pub(super) loss: Vec<Tensor<1>>,
+    /// The running statistics from before the first pass.
+    pub(super) statistics: Option<Earlier>,
 }
 
 impl Gradients {
@@ -64,7 +66,10 @@ impl Gradients {
 
     /// Takes over Burn's gradients of the module, as `TrainStep::optimize` gets them.
     pub fn from_params<M: Module>(module: &M, mut params: GradientsParams) -> Result<Self, Error> {
-        let mut grads = Self::new();
+        let mut grads = Self {
+            statistics: Some(Earlier::of(module)),
+            ..Self::new()
+        };
         for entry in Params::of(module)?.weights() {
             if let Some(grad) = entry.fields[0].param.take_gradient(&mut params) {
                 grads.add_one(entry.id, grad);
@@ -78,14 +83,17 @@ impl Gradients {
         let mut params = GradientsParams::new();
         for entry in Params::of(module)?.weights() {
             if let Some(grad) = self.sums.remove(&entry.id) {
-                entry.fields[0].param.register_gradient(&mut params, grad);
+                entry.fields[0]
+                    .param
+                    .register_gradient(&mut params, grad.cast(entry.dtype()));
             }
         }
         check_none_foreign(self.sums.len()).map(|()| params)
     }
 
-    /// Adds the module's gradients from another backward pass.
+    /// Adds the module's gradients from another backward pass. Sums are kept in at least `f32`.
     pub fn accumulate<M: Module>(&mut self, module: &M, backward: tensor::Gradients) {
+        self.statistics.get_or_insert_with(|| Earlier::of(module));
         module.visit(&mut Accumulator {
             grads: self,
             backward,
@@ -100,6 +108,7 @@ impl Gradients {
             .for_each(|(id, grad)| self.add_one(id, grad));
         self.stranded.extend(other.stranded);
         self.loss.extend(other.loss);
+        self.statistics = self.statistics.take().or(other.statistics);
     }
 
     /// Adds to the loss that the step checks and [reports](crate::Optimizer::loss). The step reads it
@@ -157,16 +166,18 @@ impl Gradients {
             _ if !entry.is_trainable() => Err("it is a buffer, so it has no gradient"),
             grad => grad.ok_or("it has no gradient: did the loss depend on it?"),
         };
-        fitted(grad.map_err(|problem| entry.error(problem))?.clone(), entry)
+        let grad = grad.map_err(|problem| entry.error(problem))?;
+        Ok(fitted(grad.clone(), entry)?.cast(entry.dtype()))
     }
 
     fn add_one(&mut self, id: ParamId, grad: AnyTensor) {
         let sum = match self.sums.remove(&id) {
             // The weight may have moved since the earlier pass.
             Some(sum) if sum.device() != grad.device() => {
-                AnyTensor::from(sum.float().to_device(&grad.device())).plus(grad.plain())
+                let sum = AnyTensor::from(sum.float().to_device(&grad.device()));
+                sum.widened().plus(grad.plain().widened())
             }
-            Some(sum) => sum.plus(grad.plain()),
+            Some(sum) => sum.widened().plus(grad.plain().widened()),
             None => grad.plain(),
         };
         self.sums.insert(id, sum);

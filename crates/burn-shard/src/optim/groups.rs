@@ -15,7 +15,7 @@ use crate::{Error, error::require, params::Params};
 /// let model: Vec<_> = (0..3).map(layer).collect();
 ///
 /// let gentle = GroupConfig::new().with_lr_scale(0.1).with_weight_decay(0.0);
-/// let sgd = GroupConfig::new().with_optimizer(Optimizer::new(SgdConfig::new().build()));
+/// let sgd = GroupConfig::new().with_optimizer(Optimizer::from(SgdConfig::new()));
 /// let optimizer = AdamWConfig::new().with_weight_decay(0.01).init()
 ///     .with_group(ParamGroup::from_predicate("0."), gentle)
 ///     .with_group(ParamGroup::from_predicate("2."), sgd)

@@ -10,6 +10,7 @@ mod step;
 use std::{any::type_name, collections::BTreeMap, sync::Arc};
 
 use burn::{
+    grad_clipping::GradientClipping,
     module::{Module, ParamGroup},
     tensor::TensorData,
 };
@@ -32,7 +33,7 @@ use crate::{
 ///
 /// Its state follows the weights' slices and their moves. It is kept by name, so two modules that
 /// have a name in common need an optimizer each. A tied weight counts once in the norm and gets one
-/// update. Make one with [`AdamWConfig::init`], or from one of Burn's with [`Optimizer::new`].
+/// update. Make one with [`AdamWConfig::init`], or `from` the config of one of Burn's.
 ///
 /// ```
 /// # use burn::{nn::LinearConfig, prelude::*};
@@ -42,7 +43,7 @@ use crate::{
 /// use burn::optim::AdamConfig;
 /// use burn_shard::{Gradients, Optimizer};
 ///
-/// let mut optimizer = Optimizer::new(AdamConfig::new().build()).with_clip(1.0);
+/// let mut optimizer = Optimizer::from(AdamConfig::new()).with_clip(1.0);
 /// let loss = model.forward(Tensor::<2>::ones([4, 8], &device)).mean();
 /// let mut grads = Gradients::of(&model, loss.backward());
 /// grads.add_loss(loss);
@@ -79,14 +80,39 @@ impl AdamWConfig {
     }
 }
 
+macro_rules! from_configs {
+    ($($config:ident)*) => {
+        $(impl From<burn::optim::$config> for Optimizer {
+            /// With all the config's settings, also its gradient clipping.
+            fn from(config: burn::optim::$config) -> Self {
+                Self::clipped(config.build(), config.init().grad_clipping().cloned())
+            }
+        })*
+    };
+}
+
+from_configs! {
+    AdafactorConfig AdaGradConfig AdamConfig AdamWConfig AdanConfig LambConfig LionConfig MuonConfig
+    RmsPropConfig SgdConfig
+}
+
 impl Optimizer {
-    /// Drives one of Burn's optimizers, or your own: `Optimizer::new(SgdConfig::new().build())`.
+    /// Drives an optimizer of your own. For one of Burn's, take `Optimizer::from(config)`: a config's
+    /// `build` leaves its gradient clipping out.
     pub fn new<O: burn::optim::Optimizer>(optimizer: O) -> Self {
+        Self::clipped(optimizer, None)
+    }
+
+    fn clipped<O: burn::optim::Optimizer>(
+        optimizer: O,
+        clipping: Option<GradientClipping>,
+    ) -> Self {
         let path = type_name::<O>().split('<').next().unwrap_or_default();
         let kind = path.rsplit("::").next().unwrap_or(path);
         Self::with_rule(Rule::Burn {
             optimizer: Arc::new(optimizer),
             kind,
+            clipping,
         })
     }
 
@@ -152,23 +178,30 @@ impl Optimizer {
     ///
     /// # Errors
     ///
-    /// Everything is checked before the first weight changes, and the error hands the module back:
-    /// a loss or a gradient that is not finite, a gradient that does not fit its weight, gradients of
+    /// A step happens whole or not at all. The error hands the module back with the weights and running
+    /// statistics of the last good step, and the state is that step's too. Its causes are a loss, a
+    /// gradient or statistics that are not finite, too little memory, a weight that the rule does not
+    /// take, a gradient that does not fit its weight, gradients of
     /// another module, state of another module, no gradients at all, or a weight that `to_device` has
     /// cut off from its gradient.
     pub fn step<M: Module>(
         &mut self,
         lr: f64,
         mut module: M,
-        grads: Gradients,
+        mut grads: Gradients,
     ) -> Result<M, Rejected<M>> {
-        let stepped = require("the learning rate", lr, 0.0..f64::INFINITY)
+        let statistics = grads.statistics.take().unwrap_or_default();
+        let stepped = require("the learning rate", lr, 0.0..f64::from(f32::MAX))
             .and_then(|()| Params::edit(&mut module, |params| self.step_params(lr, params, grads)));
+        if stepped.is_err() {
+            statistics.roll_back(&mut module);
+        }
         Rejected::unless(stepped, module)
     }
 
     /// The names of the tensors that it keeps for a weight. The fused AdamW has `moment_1` and
-    /// `moment_2`; Burn's optimizers have none before their first step.
+    /// `moment_2`; Burn's optimizers have none before their first step. From then on, a weight in `bf16`
+    /// also has `master`, its value in `f32`.
     pub fn state_keys<M: Module>(&self, module: &M, name: &str) -> Result<Vec<String>, Error> {
         let params = Params::of(module)?;
         let (_, named) = self.named_state(&params, params.find(name)?)?;

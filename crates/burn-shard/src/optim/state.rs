@@ -17,6 +17,7 @@ use crate::{
 };
 
 pub(super) const MOMENTS: [&str; 2] = ["moment_1", "moment_2"];
+pub(super) const MASTER: &str = "master";
 pub(super) const TIME: &str = "time";
 
 #[derive(Clone)]
@@ -27,6 +28,8 @@ pub(crate) struct State {
     pub shape: Vec<usize>,
     /// The weight's lasting id. Without one, it serves any weight of its name.
     pub owner: Option<ParamId>,
+    /// A weight that is in half precision, in `f32`.
+    pub(super) master: Option<AnyTensor>,
     device: Device,
     values: Values,
 }
@@ -34,8 +37,13 @@ pub(crate) struct State {
 #[derive(Clone)]
 #[allow(clippy::large_enum_variant, reason = "the large one is the usual one")]
 pub(super) enum Values {
-    Moments { tensors: [AnyTensor; 2], time: u64 },
+    Moments {
+        tensors: [AnyTensor; 2],
+        time: u64,
+    },
     Burn(DynState),
+    /// One of Burn's optimizers keeps nothing.
+    None,
 }
 
 /// A state by name.
@@ -57,6 +65,7 @@ impl State {
             rule: rule.clone(),
             shape,
             owner: None,
+            master: None,
             device,
             values,
         }
@@ -66,12 +75,26 @@ impl State {
         self.values
     }
 
+    /// Those of the fused AdamW.
+    pub(super) fn moments(&self) -> &[AnyTensor] {
+        match &self.values {
+            Values::Moments { tensors, .. } => tensors,
+            Values::Burn(_) | Values::None => &[],
+        }
+    }
+
     pub fn move_to(&mut self, device: &Device) -> Result<(), Error> {
         let device = device.clone().without_autodiff();
         if self.device == device {
             return Ok(());
         }
+        let master = self
+            .master
+            .as_ref()
+            .map(|own| own.on(&device))
+            .transpose()?;
         self.values = match (&self.rule, &self.values) {
+            (_, Values::None) => Values::None,
             (_, Values::Moments { tensors, time }) => Values::Moments {
                 tensors: [tensors[0].on(&device)?, tensors[1].on(&device)?],
                 time: *time,
@@ -82,13 +105,24 @@ impl State {
             }
             _ => unreachable!("a state is made by its rule"),
         };
-        self.device = device;
+        (self.device, self.master) = (device, master);
         Ok(())
     }
 
     /// The state of one of Burn's optimizers comes as a copy.
     pub fn to_named(&self) -> Result<Named, Error> {
+        let mut named = self.values_by_name()?;
+        named.tensors.extend(
+            self.master
+                .clone()
+                .map(|master| (MASTER.to_owned(), master)),
+        );
+        Ok(named)
+    }
+
+    fn values_by_name(&self) -> Result<Named, Error> {
         match (&self.rule, &self.values) {
+            (_, Values::None) => Ok(Named::default()),
             (_, Values::Moments { tensors, time }) => Ok(Named {
                 tensors: MOMENTS
                     .map(str::to_owned)
@@ -157,9 +191,10 @@ impl State {
 }
 
 impl Values {
-    pub(super) fn into_burn(self) -> DynState {
+    pub(super) fn into_burn(self) -> Option<DynState> {
         match self {
-            Self::Burn(state) => state,
+            Self::Burn(state) => Some(state),
+            Self::None => None,
             Self::Moments { .. } => unreachable!("a state is made by its rule"),
         }
     }

@@ -1,16 +1,30 @@
 //! A step, in two halves: one that checks everything and changes no weight, and one that cannot fail.
+//!
+//! The fused AdamW writes over a weight, so the first half finds room for it. Nothing tells what another
+//! rule needs or refuses, so the first half computes its results beside the old values.
 
-use burn_shard_backend::Target;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use burn::tensor::{DType, Tensor};
+use burn_shard_backend::{Cause, Target, Use};
 
 use super::{
-    Gradients, Optimizer, Rule, Setting,
+    Gradients, Optimizer, Rule, Setting, State,
     gradients::{check_none_foreign, fitted},
 };
 use crate::{
     Error, Placement,
     params::{Entry, Params, Role},
-    tensor::{AnyTensor, read_numbers, site},
+    tensor::{
+        AnyTensor, read_numbers,
+        site::{self, Room, Watch},
+    },
 };
+
+/// The tensors of a weight's size that an update makes on the way: for a mask, the new values before and
+/// after it is applied, and for a weight in half precision, three of twice its size.
+const SCRATCH_FOR_MASK: u64 = 2;
+const SCRATCH_FOR_HALF: u64 = 6;
 
 struct Update {
     entry: usize,
@@ -18,7 +32,19 @@ struct Update {
     setting: Setting,
     /// Where the weight must return to. The fused kernel's rule sees to that without being told.
     home: Option<Placement>,
+    /// The state to start from, if the optimizer has none yet.
+    initial: Option<State>,
 }
+
+/// What is common to the updates of a step.
+#[derive(Clone, Copy)]
+struct Scales {
+    lr: f64,
+    grad: f64,
+}
+
+/// An entry's new weight and state.
+type Updated = (usize, AnyTensor, Option<State>);
 
 impl Optimizer {
     pub(super) fn step_params(
@@ -31,34 +57,26 @@ impl Optimizer {
         params.check_none_lost_its_adapter()?;
         params.store_deferred();
         let updates = self.survey(params, grads)?;
-        let squares = updates.iter().map(|update| update.grad.sum_squares());
-        let numbers = read_numbers(squares.chain(terms).collect())?;
-        let (squares, terms) = numbers.split_at(updates.len());
+        let (norm, loss) = measure(params, &updates, terms)?;
+        let clipped = |clip: f64| (clip / (norm + 1e-6)).min(1.0);
+        let scales = Scales {
+            lr,
+            grad: self.clip.map_or(1.0, clipped),
+        };
+        let is_fused = |update: &Update| matches!(update.setting.rule, Rule::Fused(_));
+        let (mut in_place, others): (Vec<_>, _) = updates.into_iter().partition(is_fused);
+        let computed = self.compute_beside(scales, params, others)?;
+        start_states(params, &mut in_place, |entry| {
+            self.state.contains_key(entry.name())
+        })?;
+        let _room = self.find_room(params, &in_place)?;
 
-        let loss = terms.iter().copied().reduce(|sum, term| sum + term);
-        if let Some(loss) = loss.filter(|loss| !loss.is_finite()) {
-            return Err(Error::NonFiniteLoss { loss });
+        for updated in computed {
+            self.install(params, updated);
         }
-        if let Some(index) = squares.iter().position(|square| !square.is_finite()) {
-            let name = params.entries[updates[index].entry].name().to_owned();
-            return Err(Error::NonFiniteGradient { name });
-        }
-        let norm = squares.iter().sum::<f64>().sqrt();
-        let scale = self
-            .clip
-            .map_or(1.0, |clip| (clip / (norm + 1e-6)).min(1.0));
+        self.update_in_place(scales, params, in_place);
         (self.grad_norm, self.loss) = (Some(norm), loss);
-
-        let last = updates.len() - 1;
-        for (index, update) in updates.into_iter().enumerate() {
-            let entry = &mut params.entries[update.entry];
-            self.apply(lr, scale, entry, update);
-            // The read has left the members idle, so the first batches are small. After the last, the
-            // caller may send no ops for a while.
-            if (index + 1).is_power_of_two() || index == last {
-                site::send_ops(&entry.device());
-            }
-        }
+        params.settle_statistics(|_| true);
         for entry in params.entries.iter_mut().filter(|entry| entry.frozen) {
             if entry.fields.len() > 1 {
                 // Burn's own freezing may have reached only one field of a declared tie.
@@ -90,6 +108,11 @@ impl Optimizer {
                 ));
             }
             let Some(grad) = grad else { continue };
+            if entry.dtype() == DType::F16 {
+                return Err(entry.error(
+                    "it is in F16, in which small gradients underflow to zero: hold it in F32 or BF16",
+                ));
+            }
             let grad = fitted(grad, entry)?;
             if let Some(state) = self.state.get_mut(entry.name()) {
                 if state.owner.is_some_and(|owner| owner != entry.lasting_id()) {
@@ -116,8 +139,9 @@ impl Optimizer {
                     .move_to(&entry.device())
                     .map_err(|error| entry.error(error))?;
             }
-            let is_placed_by_rule =
-                matches!(setting.rule, Rule::Fused(_)) && entry.mask().is_none();
+            let is_placed_by_rule = matches!(setting.rule, Rule::Fused(_))
+                && entry.mask().is_none()
+                && !entry.value().is_half();
             let home = if is_placed_by_rule {
                 None
             } else {
@@ -128,6 +152,7 @@ impl Optimizer {
                 grad,
                 setting,
                 home,
+                initial: None,
             });
         }
         check_none_foreign(grads.sums.len())?;
@@ -138,27 +163,172 @@ impl Optimizer {
         Ok(updates)
     }
 
-    fn apply(&mut self, lr: f64, scale: f64, entry: &mut Entry, update: Update) {
-        if update.home.is_some() {
-            // The state of Burn's optimizers takes the placement of the gradient.
-            update.grad.place(Target::OptimizerState);
+    /// Holds the old weights and state until all the new ones are known to be there, and finite.
+    fn compute_beside(
+        &self,
+        scales: Scales,
+        params: &Params,
+        updates: Vec<Update>,
+    ) -> Result<Vec<Updated>, Error> {
+        let watch = Watch::from_now(updates.iter().map(|update| update.grad.device()))?;
+        let mut computed = Vec::new();
+        for update in updates {
+            let (entry, kind) = (&params.entries[update.entry], update.setting.rule.kind());
+            let state = self.state.get(entry.name()).cloned();
+            let compute = || update.compute(scales, entry.value(), entry.mask(), state);
+            // Burn's optimizers panic at a weight that they do not take.
+            computed.push(catch_unwind(AssertUnwindSafe(compute)).map_err(|panic| {
+                entry.error(format!(
+                    "{kind} cannot update it: {}",
+                    Cause::of_panic(&*panic)
+                ))
+            })?);
         }
+        let squares = computed.iter().map(|(_, weight, _)| weight.sum_squares());
+        let squares = read_numbers(squares.collect())?;
+        watch.check()?;
+        match squares.iter().position(|square| !square.is_finite()) {
+            Some(index) => Err(Error::NonFiniteUpdate {
+                name: params.entries[computed[index].0].name().to_owned(),
+            }),
+            None => Ok(computed),
+        }
+    }
+
+    fn find_room(&self, params: &mut Params, updates: &[Update]) -> Result<Room, Error> {
+        let uses_of = |update: &Update| {
+            let entry = &mut params.entries[update.entry];
+            let state = update.initial.as_ref().or(self.state.get(entry.name()));
+            let moments = state.into_iter().flat_map(State::moments);
+            let mut uses: Vec<_> = moments.map(AnyTensor::overwritten).collect();
+            if let (grad, Use::Overwritten) = update.grad.overwritten() {
+                uses.push((grad, Use::Consumed));
+            }
+            let is_half = entry.value().is_half();
+            let mask = if entry.mask().is_some() {
+                SCRATCH_FOR_MASK
+            } else {
+                0
+            };
+            let scratch = if is_half {
+                SCRATCH_FOR_HALF + 2 * mask
+            } else {
+                mask
+            };
+            uses.extend(entry.uses_in_update(scratch));
+            uses
+        };
+        let devices = updates.iter().map(|update| update.grad.device());
+        Room::find(devices, || updates.iter().flat_map(uses_of).collect())
+    }
+
+    fn update_in_place(&mut self, scales: Scales, params: &mut Params, updates: Vec<Update>) {
+        let count = updates.len();
+        for (done, mut update) in (1..).zip(updates) {
+            let entry = &mut params.entries[update.entry];
+            let state = self.state.remove(entry.name()).or(update.initial.take());
+            entry.keep_lasting_id();
+            let (weight, context) = entry.take();
+            let (_, weight, state) = update.compute(scales, weight, entry.mask(), state);
+            entry.set(weight, &context);
+            self.keep_state(entry, state);
+            // The read has left the members idle, so the first batches are small. After the last, the
+            // caller may send no ops for a while.
+            if usize::is_power_of_two(done) || done == count {
+                site::send_ops(&context);
+            }
+        }
+    }
+
+    fn install(&mut self, params: &mut Params, (index, weight, state): Updated) {
+        let entry = &mut params.entries[index];
         entry.keep_lasting_id();
-        let (weight, context) = entry.take();
-        let kept = entry.mask().map(|mask| (mask, weight.clone()));
-        let state = self.state.remove(entry.name());
-        let Setting { rule, lr_scale } = update.setting;
-        let (mut weight, state) = rule.update(lr * lr_scale, scale, weight, update.grad, state);
-        if let Some((mask, kept)) = kept {
-            weight = weight.replace_where(mask, kept);
-        }
-        if update.home.is_some() {
-            weight.place_as(update.home);
-        }
+        entry.set(weight, &entry.device());
+        self.keep_state(entry, state);
+    }
+
+    fn keep_state(&mut self, entry: &Entry, state: Option<State>) {
+        self.state.remove(entry.name());
         if let Some(mut state) = state {
             state.owner = Some(entry.lasting_id());
             self.state.insert(entry.name().to_owned(), state);
         }
-        entry.set(weight, &context);
     }
+}
+
+impl Update {
+    fn compute(
+        self,
+        scales: Scales,
+        weight: AnyTensor,
+        mask: Option<&AnyTensor>,
+        state: Option<State>,
+    ) -> Updated {
+        if self.home.is_some() {
+            // The state of Burn's optimizers takes the placement of the gradient.
+            self.grad.place(Target::OptimizerState);
+        }
+        let kept = mask.map(|mask| (mask, weight.clone()));
+        let Setting { rule, lr_scale } = self.setting;
+        let lr = scales.lr * lr_scale;
+        let (mut weight, state) = rule.update(lr, scales.grad, weight, self.grad, state);
+        if let Some((mask, kept)) = kept {
+            weight = weight.replace_where(mask, kept);
+        }
+        if self.home.is_some() {
+            weight.place_as(self.home);
+        }
+        (self.entry, weight, state)
+    }
+}
+
+/// The gradients' norm and the loss, in one read, if they and the running statistics are finite.
+fn measure(
+    params: &Params,
+    updates: &[Update],
+    terms: Vec<Tensor<1>>,
+) -> Result<(f64, Option<f64>), Error> {
+    let statistics: Vec<_> = params.statistics().collect();
+    let squares = updates.iter().map(|update| update.grad.sum_squares());
+    let squares = squares.chain(statistics.iter().map(|entry| entry.value().sum_squares()));
+    let numbers = read_numbers(squares.chain(terms).collect())?;
+    let (squares, terms) = numbers.split_at(updates.len() + statistics.len());
+    let (squares, of_statistics) = squares.split_at(updates.len());
+
+    let loss = terms.iter().copied().reduce(|sum, term| sum + term);
+    if let Some(loss) = loss.filter(|loss| !loss.is_finite()) {
+        return Err(Error::NonFiniteLoss { loss });
+    }
+    if let Some(index) = squares.iter().position(|square| !square.is_finite()) {
+        let name = params.entries[updates[index].entry].name().to_owned();
+        return Err(Error::NonFiniteGradient { name });
+    }
+    if let Some(index) = of_statistics.iter().position(|square| !square.is_finite()) {
+        let name = statistics[index].name().to_owned();
+        return Err(Error::NonFiniteUpdate { name });
+    }
+    Ok((squares.iter().sum::<f64>().sqrt(), loss))
+}
+
+/// Makes the states that are missing now, since a device may have no memory for them.
+fn start_states(
+    params: &Params,
+    updates: &mut [Update],
+    has_state: impl Fn(&Entry) -> bool,
+) -> Result<(), Error> {
+    let is_new = |update: &&mut Update| !has_state(&params.entries[update.entry]);
+    for update in updates.iter_mut().filter(is_new) {
+        let entry = &params.entries[update.entry];
+        update.initial = update.setting.rule.initial(&entry.value());
+        if site::offloads(&entry.device()) {
+            // Its zeros would only be written out.
+            continue;
+        }
+        for moment in update.initial.iter().flat_map(State::moments) {
+            moment.place_now(Target::OptimizerState).map_err(|e| {
+                entry.error(format!("there is no room for its optimizer state: {e}"))
+            })?;
+        }
+    }
+    Ok(())
 }

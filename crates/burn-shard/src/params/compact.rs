@@ -12,7 +12,7 @@ use burn_shard_format::Storage;
 use super::{
     Entry, Params, PerUse, notes,
     overlay::{self, Overlay},
-    slots::REPARAMETERIZATION,
+    pins::{MASK_NAME, REPARAMETERIZATION},
 };
 use crate::{Error, ops::compact::CompactWeight, tensor::AnyTensor};
 
@@ -137,13 +137,13 @@ struct OverlayFinder {
 impl ModuleVisitor for OverlayFinder {
     fn enter_module(&mut self, name: &str, container: &str) {
         match (name, container) {
-            (overlay::NAME, REPARAMETERIZATION) => overlay::want(),
+            (MASK_NAME, REPARAMETERIZATION) => overlay::want(),
             _ => self.has_other = true,
         }
     }
 
     fn exit_module(&mut self, name: &str, container: &str) {
-        if (name, container) == (overlay::NAME, REPARAMETERIZATION) {
+        if (name, container) == (MASK_NAME, REPARAMETERIZATION) {
             self.overlay = overlay::found();
         }
     }

@@ -11,6 +11,7 @@ use burn::{
 use super::{
     notes::{self, Notes},
     overlay::{Overlay, Slot},
+    pins,
 };
 use crate::tensor::AnyTensor;
 
@@ -22,11 +23,18 @@ pub(crate) struct Field {
     pub(super) overlay: Overlay,
     /// Empty until they are read. Change them with [`Field::update_notes`].
     pub notes: Notes,
-    /// Whether it is the table of Burn's `Embedding`.
-    pub(super) is_embedding: bool,
+    /// The type that has it, as Burn's visitors name that.
+    pub(super) container: String,
+    /// Whether it belongs to another field's reparameterization, as a LoRA factor does.
+    pub(super) is_attached: bool,
 }
 
 impl Field {
+    /// Whether it is the table of Burn's `Embedding`.
+    pub(super) fn is_embedding(&self) -> bool {
+        self.container == "Struct:Embedding"
+    }
+
     pub fn update_notes(&mut self, update: impl FnOnce(&mut Notes)) {
         update(&mut self.notes);
         self.param.write_notes(self.notes.clone());
@@ -65,6 +73,12 @@ pub(crate) trait AnyParam: Any + Send {
 
     /// Whether Burn's records may have it in another layout.
     fn has_save_mapper(&self) -> bool;
+
+    /// Has Burn's records wait until the device has their values, so that the file can then be deleted.
+    fn load_eagerly(&mut self);
+
+    /// Has each load of one of Burn's records [tell](pins::note_load) the overlay, and wait as above.
+    fn note_loads(&mut self);
 
     /// A value in the layout that Burn's records have for this parameter.
     fn to_saved(&self, value: AnyTensor) -> AnyTensor;
@@ -182,6 +196,32 @@ where
         notes::read(self.param(), &self.shape).1.is_some()
     }
 
+    fn load_eagerly(&mut self) {
+        // The mapper of `LinearLayout::Col` waits too.
+        if !has_load_mapper(self.param()) {
+            self.param = self.param.take().map(|param| param.load_mapper(arrived));
+        }
+    }
+
+    fn note_loads(&mut self) {
+        let own = has_load_mapper(self.param()).then(|| {
+            let mut holding = self.param().clone();
+            if !holding.is_initialized() {
+                let stand_in = Tensor::empty(holding.lazy_shape(), &holding.lazy_device());
+                holding = holding.transform_for_load(stand_in, self.id);
+            }
+            holding.consume().2
+        });
+        let noted = move |value| {
+            pins::note_load();
+            arrived(match &own {
+                Some(own) => own.on_load(value),
+                None => value,
+            })
+        };
+        self.param = self.param.take().map(|param| param.load_mapper(noted));
+    }
+
     fn to_saved(&self, value: AnyTensor) -> AnyTensor {
         let holding = self.param().clone().load_mapper(identity);
         holding
@@ -231,10 +271,20 @@ pub(super) fn is_trainable<const D: usize>(param: &Param<Tensor<D>>) -> bool {
 
 /// A lazy parameter reports the shape that it has in files, which for `LinearLayout::Col` is not its own.
 pub(super) fn true_shape<const D: usize>(param: &Param<Tensor<D>>) -> Shape {
-    // Only `Debug` tells whether there is a mapper, without which a stand-in would be wasted.
-    if param.is_initialized() || !format!("{param:?}").contains("load: true") {
+    if param.is_initialized() || !has_load_mapper(param) {
         return param.lazy_shape();
     }
     let stand_in = Tensor::empty(param.lazy_shape(), &param.lazy_device());
     param.clone().transform_for_load(stand_in, param.id).shape()
+}
+
+fn arrived<const D: usize, K: Basic>(value: Tensor<D, K>) -> Tensor<D, K> {
+    // A failure shows again when the value is read.
+    let _ = value.device().sync();
+    value
+}
+
+/// Only `Debug` tells.
+fn has_load_mapper<T: Parameter>(param: &Param<T>) -> bool {
+    format!("{param:?}").contains("load: true")
 }

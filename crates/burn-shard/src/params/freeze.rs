@@ -8,7 +8,7 @@ use burn::{
     tensor::{Device, TensorData},
 };
 
-use super::{Entry, Params, Part, Role, Slot, checked_data};
+use super::{Entry, Field, Params, Part, Role, Slot, checked_data, pins::Family};
 use crate::{Error, tensor::AnyTensor};
 
 impl Params {
@@ -120,6 +120,34 @@ impl Entry {
             }
         }
         Ok(())
+    }
+
+    /// Writes back what Burn's own optimizers have moved.
+    pub(super) fn restore_frozen_values(&mut self) {
+        let pin = self.fields[0]
+            .overlay
+            .pin
+            .as_ref()
+            .filter(|_| self.is_initialized());
+        if let Some(restored) = pin.and_then(|pin| pin.restored(&self.value())) {
+            let stranded = self.stranded;
+            self.set(restored, &self.device());
+            self.stranded = stranded;
+        }
+    }
+
+    /// Parts with the pins that it shared with its clones, if its notes have been read.
+    pub(super) fn pin_anew(&mut self) {
+        let has_had_mask =
+            |field: &&mut Field| field.notes.mask.is_some() || field.notes.pins.is_some();
+        for field in self.fields.iter_mut().filter(has_had_mask) {
+            if field.notes.pins.is_none() {
+                field.param.note_loads();
+            }
+            let (family, mask) = (Family::default(), field.overlay.mask.clone());
+            field.overlay.pin = mask.map(|(_, mask)| family.first_pin(self.id, mask));
+            field.update_notes(|notes| notes.pins = Some(family));
+        }
     }
 
     fn upload_mask(

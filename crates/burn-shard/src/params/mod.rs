@@ -1,14 +1,17 @@
 //! A module's parameters by name. Whatever reads or changes a module takes it apart into [`Params`],
 //! in which a tied weight is one [`Entry`], and puts it together again.
 
+mod clones;
 mod compact;
 mod constants;
 mod field;
+mod flags;
 mod freeze;
 mod moves;
 mod notes;
 mod overlay;
 mod part;
+mod pins;
 mod policy;
 mod resize;
 mod running;
@@ -24,22 +27,30 @@ use burn::{
     module::{Module, ParamId},
     tensor::{DType, Device},
 };
+use burn_shard_backend::Use;
 
 pub(crate) use compact::Compact;
 pub use compact::hold_compact;
 pub(crate) use field::{AnyParam, Field};
+pub(crate) use flags::Flag;
 pub(crate) use moves::{move_all, shard};
-pub(crate) use overlay::{NAME as MASK_NAME, PerUse, Slot};
+pub(crate) use overlay::{PerUse, Slot};
 pub use part::Part;
 pub(crate) use part::checked_data;
+pub(crate) use pins::MASK_NAME;
 pub use policy::Policy;
 pub use resize::Fill;
-pub(crate) use running::RunningStates;
+pub(crate) use running::{Earlier, RunningStates};
+pub(crate) use slots::lora_scales;
 pub use table::{ParamInfo, ParamTable};
+pub(crate) use ties::untie;
 pub(crate) use view::Constants;
 pub use view::View;
 
-use crate::{Error, tensor::AnyTensor};
+use crate::{
+    Error,
+    tensor::{AnyTensor, site::Room},
+};
 
 #[derive(Default)]
 pub(crate) struct Params {
@@ -47,6 +58,8 @@ pub(crate) struct Params {
     pub entries: Vec<Entry>,
     /// The entry and the alias of each field, in the order of a visit.
     order: Vec<(usize, usize)>,
+    /// In the order of a visit.
+    pub flags: Vec<Flag>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,6 +113,7 @@ impl Params {
             {
                 entry.shape = compact.shape.to_vec();
             }
+            entry.restore_frozen_values();
             entry.recover_mask()?;
         }
         Ok(params)
@@ -111,12 +125,16 @@ impl Params {
         module: &mut M,
         change: impl FnOnce(&mut Self) -> Result<R, Error>,
     ) -> Result<R, Error> {
-        Self::of(module)?.edit_in(module, change)
+        Self::of(module)?.edit_in(module, |params| {
+            let result = change(params)?;
+            params.settle_statistics(|entry| entry.is_changed);
+            Ok(result)
+        })
     }
 
     /// Like [`Params::edit`], with the module that these came from.
     pub fn edit_in<M: Module, R>(
-        self,
+        mut self,
         module: &mut M,
         change: impl FnOnce(&mut Self) -> Result<R, Error>,
     ) -> Result<R, Error> {
@@ -124,9 +142,12 @@ impl Params {
         struct PutBack<'a, M: Module>(&'a mut M, Params);
         impl<M: Module> Drop for PutBack<'_, M> {
             fn drop(&mut self) {
+                self.1.entries.iter_mut().for_each(Entry::pin_anew);
                 *self.0 = walk::put(&mut self.1, self.0.clone());
             }
         }
+        // A pin may hold the weight too.
+        self.entries.iter_mut().for_each(Entry::pin_anew);
         *module = walk::hollow(module.clone(), &self.ids(Role::Running));
         let mut taken = PutBack(module, self);
         change(&mut taken.1)
@@ -148,6 +169,18 @@ impl Params {
         self.order.iter().map(|(entry, alias)| {
             let entry = &self.entries[*entry];
             (entry, &entry.fields[*alias])
+        })
+    }
+
+    /// Room to update these entries in place, each with `scratch` more tensors of its size.
+    pub fn find_room(&mut self, indices: &[usize], scratch: u64) -> Result<Room, Error> {
+        let devices: Vec<_> = indices
+            .iter()
+            .map(|index| self.entries[*index].device())
+            .collect();
+        let uses = |index: &usize| self.entries[*index].uses_in_update(scratch);
+        Room::find(devices.into_iter(), || {
+            indices.iter().flat_map(uses).collect()
         })
     }
 
@@ -239,9 +272,22 @@ impl Entry {
         self.is_changed = true;
     }
 
+    /// What an update of it in place does, which makes `scratch` more tensors of its size on the way.
+    pub fn uses_in_update(&mut self, scratch: u64) -> [(AnyTensor, Use); 2] {
+        let (value, context) = self.take();
+        let uses = [
+            value.overwritten(),
+            (value.clone(), Use::Weight { scratch }),
+        ];
+        self.set(value, &context);
+        uses
+    }
+
     /// Sets a value in the place of the present one.
     pub fn replace(&mut self, value: AnyTensor) -> Result<(), Error> {
         value.place_as(self.value().placement()?);
+        // A lack of memory is reported here, while the old value is still in the module.
+        value.placement().map_err(|error| self.error(error))?;
         self.set(value, &self.device());
         Ok(())
     }

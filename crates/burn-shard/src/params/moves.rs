@@ -54,6 +54,9 @@ impl Entry {
         self.set_policy(policy);
         for field in &mut self.fields {
             field.overlay.mask = mask.clone();
+            if site::is_mesh(device) {
+                field.param.load_eagerly();
+            }
         }
         Ok(())
     }

@@ -11,18 +11,23 @@ use burn::{
     tensor::{Device, Tensor, TensorData, kind::Basic},
 };
 
-use super::{Compact, Policy};
+use super::{Compact, Policy, pins::Family, running::Settled};
+use crate::tensor::AnyTensor;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Notes {
     /// True where a partly frozen weight is frozen. The id is that of the copy on the device.
     pub mask: Option<(ParamId, Arc<TensorData>)>,
+    /// From the weight's first mask on.
+    pub(super) pins: Option<Family>,
     pub policy: Policy,
     pub compact: Option<Compact>,
     /// Each field of a declared tie has a mark of its own. A clone of a field repeats its mark.
     pub tie_mark: Option<ParamId>,
     /// The id under which an optimizer first met the weight.
     pub first_id: Option<ParamId>,
+    /// The running statistics beside the weight, to which a rejected step goes back.
+    pub(super) settled: Option<Settled>,
 }
 
 /// A parameter's notes, and its mappers without them if one of those is for saving.
@@ -71,13 +76,25 @@ where
     }
 }
 
-pub(super) fn write<T: Parameter + 'static>(param: Param<T>, noted: Noted<T>) -> Param<T> {
-    param.save_mapper(move |value| match (INQUIRY.take(), &noted.1) {
-        (Inquiry::Asked, _) => {
+pub(super) fn write<const D: usize, K: Basic + 'static>(
+    param: Param<Tensor<D, K>>,
+    noted: Noted<Tensor<D, K>>,
+) -> Param<Tensor<D, K>>
+where
+    Tensor<D, K>: Parameter,
+{
+    param.save_mapper(move |mut value| {
+        if let Inquiry::Asked = INQUIRY.take() {
             INQUIRY.set(Inquiry::Answered(Box::new(noted.clone())));
-            value
+            return value;
         }
-        (_, Some(own)) => own.on_save(value),
-        (_, None) => value,
+        let (notes, own) = &noted;
+        if let Some(pins) = &notes.pins {
+            value = pins.restore(AnyTensor::from(value)).typed();
+        }
+        match own {
+            Some(own) => own.on_save(value),
+            None => value,
+        }
     })
 }

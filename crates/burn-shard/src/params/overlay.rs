@@ -1,24 +1,26 @@
 //! The reparameterization that masks a weight's gradient and, in a view, converts the weight at each
 //! use. A `Param` has room for only one, so it does both.
 
-use std::{cell::Cell, iter};
+use std::{
+    cell::Cell,
+    iter,
+    sync::{Arc, OnceLock},
+};
 
 use burn::{
     module::{
         Devices, Module, ModuleMapper, ModuleVisitor, Param, ParamId, Reparameterization,
         Reparameterizer,
     },
-    tensor::{Bool, Device, FloatDType, Tensor},
+    tensor::{Device, FloatDType, Tensor},
 };
 use burn_shard_kernels::{Kernel, Noise};
 
+use super::pins::{self, MASK_NAME, Pin};
 use crate::{
     autodiff::{attach, can_attach},
-    tensor::{AnyTensor, run},
+    tensor::{AnyTensor, by_rank, run},
 };
-
-/// The last part of a mask's path.
-pub(crate) const NAME: &str = "frozen_elements";
 
 /// What a `Param` has as its one reparameterization.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,6 +35,8 @@ pub(crate) enum Slot {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Overlay {
     pub mask: Option<(ParamId, AnyTensor)>,
+    /// It comes with a mask.
+    pub pin: Option<Arc<Pin>>,
     pub per_use: Vec<PerUse>,
 }
 
@@ -69,13 +73,16 @@ impl Overlay {
 }
 
 impl Reparameterization for Overlay {
-    const NAME: &'static str = NAME;
+    const NAME: &'static str = MASK_NAME;
 
     fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
         let mask = self.mask.as_ref().map(|(_, mask)| mask);
         let mut weight = base.into();
         if let Some(mask) = mask {
-            weight = mask_gradient(weight, mask);
+            let pin = self.pin.as_ref();
+            let trained_from = pin.map(|pin| pin.trained_from.clone()).unwrap_or_default();
+            let restored = pin.and_then(|pin| pin.restored(&weight));
+            weight = mask_gradient(restored.unwrap_or(weight), mask, trained_from);
         }
         for step in &self.per_use {
             weight = step.apply(weight, mask);
@@ -84,39 +91,27 @@ impl Reparameterization for Overlay {
     }
 }
 
-/// Gives `$body` the mask as the `Param<Bool>` that Burn's visitors and mappers expect.
-macro_rules! as_param {
-    ($id:expr, $mask:expr, |$param:ident| $body:expr) => {
-        as_param!($id, $mask, $param, $body; 1 2 3 4 5 6 7 8)
-    };
-    ($id:expr, $mask:expr, $param:ident, $body:expr; $($rank:literal)*) => {
-        match $mask.shape().len() {
-            $($rank => {
-                let $param = Param::initialized($id, $mask.clone().typed::<$rank, Bool>());
-                $body
-            })*
-            rank => unreachable!("Burn reparameterizes no tensor of rank {rank}"),
-        }
-    };
-}
-
 impl Module for Overlay {
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
         if let Exchange::Wanted = EXCHANGE.take() {
             EXCHANGE.set(Exchange::Found(self.clone()));
         } else if let Some((id, mask)) = &self.mask {
-            as_param!(*id, mask, |param| visitor.visit_bool(&param));
+            by_rank!(mask.shape().len(), |RANK| {
+                visitor.visit_bool::<RANK>(&Param::initialized(*id, mask.clone().typed()));
+            });
         }
     }
 
     fn map<M: ModuleMapper>(mut self, mapper: &mut M) -> Self {
+        let was_loaded = pins::take_load();
         if let Exchange::Replacement(overlay) = EXCHANGE.take() {
             return overlay;
         }
+        self.pin = self.pin.map(|pin| pin.after(mapper, was_loaded));
         // A mask that a record replaces gets the record's id, which shows that the notes are behind.
         self.mask = self.mask.map(|(id, mask)| {
-            as_param!(id, mask, |param| {
-                let param = mapper.map_bool(param);
+            by_rank!(mask.shape().len(), |RANK| {
+                let param = mapper.map_bool::<RANK>(Param::initialized(id, mask.typed()));
                 (param.id, AnyTensor::from(param.val()).plain())
             })
         });
@@ -127,6 +122,7 @@ impl Module for Overlay {
         if let Some((_, mask)) = &mut self.mask {
             // Burn's signature leaves no room for an error.
             *mask = mask.on(device).expect("the mask can be moved");
+            self.pin = self.pin.map(|pin| pin.moved(mask.clone()));
         }
         self
     }
@@ -210,16 +206,24 @@ impl<I: Iterator<Item = (Slot, Overlay)>> Reparameterizer for Installer<I> {
     }
 }
 
-/// The weight, with a gradient that is zero where the mask is true.
-fn mask_gradient(weight: AnyTensor, mask: &AnyTensor) -> AnyTensor {
+/// The weight, with a gradient that is zero where the mask is true. The backward pass leaves its value
+/// in `trained_from`.
+fn mask_gradient(
+    weight: AnyTensor,
+    mask: &AnyTensor,
+    trained_from: Arc<OnceLock<AnyTensor>>,
+) -> AnyTensor {
     if !weight.is_tracked() {
         return weight;
     }
     let (value, mask) = (weight.clone().plain(), mask.clone());
+    let seen = value.clone().in_context_of(&weight.device());
     if !can_attach(&weight.device()) {
+        trained_from.get_or_init(|| seen);
         return weight.replace_where(&mask, value);
     }
     attach(&[weight], value, move |grad, _| {
+        trained_from.get_or_init(|| seen);
         vec![Some(grad.zero_where(Some(&mask)))]
     })
 }

@@ -234,6 +234,8 @@ impl Located {
         let value = AnyTensor::upload(data, &tensor.device()).map_err(|e| self.error(e))?;
         let written = self.replace(tensor, value);
         written.place_as(placement);
+        // A lack of memory is reported here, while the old value is still in its place.
+        written.placement().map_err(|e| self.error(e))?;
         Ok(written)
     }
 }

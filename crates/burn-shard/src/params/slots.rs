@@ -1,7 +1,7 @@
 //! Emptying the slots that hold reparameterizations. Burn's only way to is `materialize`, which
 //! empties them all, so LoRA adapters have to be put back.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use burn::{
     module::{
@@ -11,10 +11,7 @@ use burn::{
     tensor::{DType, Device, Tensor},
 };
 
-use super::{Params, Role, Slot, overlay};
-
-/// The container type under which Burn visits a reparameterization.
-pub(super) const REPARAMETERIZATION: &str = "Reparameterization";
+use super::{Entry, Field, Params, Role, Slot, overlay, pins::REPARAMETERIZATION};
 
 /// Whether the module has no reparameterization that we could not put back.
 pub(super) fn can_vacate(params: &Params) -> bool {
@@ -37,12 +34,29 @@ pub(super) fn vacate<M: Module, R: Reparameterization>(
             field.slot = Slot::Free;
         }
     }
-    let mut stand_ins = StandIns {
+    let module = with_stand_ins(module, params).materialize();
+    module.apply_reparameterization(Readapt { adapted, adapt })
+}
+
+/// The scale of each LoRA adapter of the module that `params` came from, by the name of its weight.
+pub(crate) fn lora_scales<M: Module>(module: &M, params: &Params) -> HashMap<String, f64> {
+    let is_adapted = |field: &Field| field.slot == Slot::Lora;
+    if !params.fields().any(|(_, field)| is_adapted(field)) || !can_vacate(params) {
+        return HashMap::new();
+    }
+    let adapted = params.fields().filter(|(_, field)| is_adapted(field));
+    let adapted: HashSet<_> = adapted.map(|(_, field)| field.name.as_str()).collect();
+    let merged = Params::of_fields(&with_stand_ins(module.clone(), params).materialize());
+    let scale = |entry: &Entry| (entry.name().to_owned(), entry.value().float().into_scalar());
+    let weights = merged.weights().filter(|own| adapted.contains(own.name()));
+    weights.map(scale).collect()
+}
+
+fn with_stand_ins<M: Module>(module: M, params: &Params) -> M {
+    overlay::clear(module).map(&mut StandIns {
         running: params.ids(Role::Running),
         depth: 0,
-    };
-    let module = overlay::clear(module).map(&mut stand_ins).materialize();
-    module.apply_reparameterization(Readapt { adapted, adapt })
+    })
 }
 
 fn stand_in<const D: usize>(value: f64) -> Param<Tensor<D>> {

@@ -4,20 +4,23 @@
 //! equal id proves nothing. Fields are one weight if they share an id and agree in everything else.
 //! Where they disagree, only the user knows which was meant.
 
-use std::collections::{HashMap, HashSet, hash_map};
+use std::collections::{BTreeMap, HashMap, HashSet, hash_map};
 
 use burn::{
-    module::{ParamGroup, ParamId},
+    module::{Module, ParamGroup, ParamId},
     tensor::TensorData,
 };
 
-use super::{Entry, Field, Params, Role};
+use super::{Entry, Field, Params, Role, walk};
 use crate::Error;
 
 impl Params {
     /// Makes one entry of the fields of each tie. Before, each field is an entry.
     pub fn join_ties(self) -> Result<Self, Error> {
-        let mut joined = Self::default();
+        let mut joined = Self {
+            flags: self.flags,
+            ..Self::default()
+        };
         let mut indices = HashMap::new();
         for entry in self.entries {
             // Burn itself shares running statistics between clones, or does not.
@@ -38,40 +41,92 @@ impl Params {
                 None => joined.push(entry),
             }
         }
+        joined.check_clones_are_declared()?;
         Ok(joined)
     }
 
     /// Takes each field as an entry.
     pub(crate) fn tie(&mut self, source: &str, other: &str) -> Result<(), Error> {
-        let indices = [self.find(source)?, self.find(other)?];
-        let Ok([source, other]) = self.entries.get_disjoint_mut(indices) else {
-            return Err(Error::param(source, "it cannot be tied to itself"));
-        };
-        if source.role == Role::Running || other.role == Role::Running {
-            return Err(other.error("running statistics cannot be tied"));
+        let mut pairs = self.counterparts(source, other)?;
+        for [source, other] in &pairs {
+            self.entries[*other].check_can_be_tied_to(&self.entries[*source])?;
         }
-        let (from, to) = (&mut source.fields[0], &mut other.fields[0]);
-        if source.shape != other.shape || !to.param.become_clone_of(&*from.param) {
-            return Err(other.error(format!(
-                "it is {:?} of shape {:?}, so it cannot be tied to `{}`, which is {:?} of {:?}",
-                other.dtype(),
-                other.shape,
-                source.name(),
-                source.dtype(),
-                source.shape,
-            )));
+        pairs.retain(|[source, _]| self.entries[*source].role != Role::Running);
+        for pair in pairs {
+            let entries = self.entries.get_disjoint_mut(pair);
+            let [from, to] = entries
+                .expect("they are two")
+                .map(|entry| &mut entry.fields[0]);
+            to.param.become_clone_of(&*from.param);
+            to.overlay.mask = from.overlay.mask.clone();
+            to.notes = from.notes.clone();
+            from.update_notes(|notes| notes.tie_mark = Some(ParamId::new()));
+            to.update_notes(|notes| notes.tie_mark = Some(ParamId::new()));
         }
-        to.overlay.mask = from.overlay.mask.clone();
-        to.notes = from.notes.clone();
-        from.update_notes(|notes| notes.tie_mark = Some(ParamId::new()));
-        to.update_notes(|notes| notes.tie_mark = Some(ParamId::new()));
         Ok(())
     }
 
-    /// Takes each field as an entry.
-    pub(crate) fn untie(&mut self, group: &ParamGroup) -> Result<(), Error> {
-        let mut selected = self.select(group)?;
-        selected.retain(|index| self.entries[*index].role != Role::Running);
+    /// The indices of two fields, or of those of two submodules, in pairs.
+    fn counterparts(&self, source: &str, other: &str) -> Result<Vec<[usize; 2]>, Error> {
+        let unknown = match self.find(source) {
+            Ok(index) => return Ok(vec![[index, self.find(other)?]]),
+            Err(unknown) => unknown,
+        };
+        let [sources, others] = [source, other].map(|path| {
+            let within = |(index, entry): (usize, &Entry)| {
+                Some((
+                    entry
+                        .name()
+                        .strip_prefix(path)?
+                        .strip_prefix('.')?
+                        .to_owned(),
+                    index,
+                ))
+            };
+            BTreeMap::from_iter(self.entries.iter().enumerate().filter_map(within))
+        });
+        if sources.is_empty() {
+            return Err(unknown);
+        }
+        if !sources.keys().eq(others.keys()) {
+            return Err(Error::InvalidArgument(format!(
+                "`{other}` cannot be tied to `{source}`, since it does not have the same parameters"
+            )));
+        }
+        Ok(sources
+            .into_values()
+            .zip(others.into_values())
+            .map(Into::into)
+            .collect())
+    }
+
+    /// Running statistics get storage of their own only all at once, so none may have to stay shared.
+    fn check_no_statistics_stay_tied(&self, selected: &[usize]) -> Result<(), Error> {
+        let mut marks = HashMap::new();
+        for (keeper, kept) in self.keepers() {
+            let (weight, statistic) = (&self.entries[keeper], &self.entries[kept[0]]);
+            let Some(mark) = weight.fields[0].notes.tie_mark else {
+                continue;
+            };
+            let side = (
+                weight.id,
+                statistic.id,
+                selected.binary_search(&keeper).is_ok(),
+            );
+            if weight.takes_gradients() && *marks.entry(side).or_insert(mark) != mark {
+                return Err(statistic.error(
+                    "its layer is tied to another, with which `untie` would stop sharing it: call \
+                     `untie` on the copy before you put it beside them, or on its `valid()`",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn untie(&mut self, selected: &[usize]) {
+        let (statistics, selected): (Vec<usize>, Vec<usize>) = selected
+            .iter()
+            .partition(|index| self.entries[**index].role == Role::Running);
         let mut new_ids = HashMap::new();
         for entry in selected.iter().map(|index| &self.entries[*index]) {
             new_ids.entry(entry.id).or_insert_with(ParamId::new);
@@ -86,7 +141,16 @@ impl Params {
             entry.fields[0].param.set_id(entry.id);
             entry.set(value, &device);
         }
-        Ok(())
+        if !statistics.is_empty() {
+            // Their new storage has lost their autodiff settings.
+            for entry in self
+                .entries
+                .iter_mut()
+                .filter(|entry| entry.role == Role::Running)
+            {
+                entry.set(entry.value(), &entry.device());
+            }
+        }
     }
 
     /// The clones of a lazy weight share its initialisation, so freezing one of them froze them all.
@@ -107,7 +171,48 @@ impl Params {
     }
 }
 
+pub(crate) fn untie<M: Module>(module: &mut M, group: &ParamGroup) -> Result<(), Error> {
+    let mut params = Params::with_notes(module)?;
+    let selected = params.select(group)?;
+    let mut shell = module.clone();
+    let is_running = |index: &usize| params.entries[*index].role == Role::Running;
+    if selected.iter().any(is_running) {
+        params.check_no_statistics_stay_tied(&selected)?;
+        // A clone shares the storage of its running statistics. Only these two calls make new storage.
+        shell = walk::hollow(shell, &params.ids(Role::Running));
+        let trains = params
+            .entries
+            .iter()
+            .any(|entry| entry.device().is_autodiff());
+        shell = if trains { shell.train() } else { shell.valid() };
+    }
+    params.untie(&selected);
+    *module = walk::put(&mut params, shell);
+    Ok(())
+}
+
 impl Entry {
+    fn check_can_be_tied_to(&self, source: &Self) -> Result<(), Error> {
+        if self.name() == source.name() {
+            return Err(self.error("it cannot be tied to itself"));
+        }
+        if [self.role, source.role].contains(&Role::Running) && self.id != source.id {
+            return Err(self.error("running statistics cannot be tied: clone their layer first"));
+        }
+        let mut trial = self.fields[0].param.boxed_clone();
+        if source.shape != self.shape || !trial.become_clone_of(&*source.fields[0].param) {
+            return Err(self.error(format!(
+                "it is {:?} of shape {:?}, so it cannot be tied to `{}`, which is {:?} of {:?}",
+                self.dtype(),
+                self.shape,
+                source.name(),
+                source.dtype(),
+                source.shape,
+            )));
+        }
+        Ok(())
+    }
+
     fn join(&mut self, mut other: Self) -> Result<(), Error> {
         let (own, field) = (&self.fields[0], &other.fields[0]);
         let differs_in = |what| Err(shared_id(own, field, what));

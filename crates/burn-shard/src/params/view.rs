@@ -144,7 +144,7 @@ impl<'a, M: Module> View<'a, M> {
 /// A plain device adds up an embedding's gradient in the embedding's dtype, and we are not asked.
 fn warn_of_narrow_sums(entry: &Entry, dtype: FloatDType) {
     static WARNING: Once = Once::new();
-    if entry.fields[0].is_embedding
+    if entry.fields[0].is_embedding()
         && entry.takes_gradients()
         && DType::from(dtype).size() < 4
         && !site::is_mesh(&entry.device())

@@ -1,15 +1,16 @@
 //! The visitors and mappers that take a module apart and put it together.
 
 use burn::{
-    module::{LoraAdapter, Module, ModuleMapper, ModuleVisitor, Param, ParamId, Parameter},
+    module::{self, LoraAdapter, Module, ModuleMapper, ModuleVisitor, Param, ParamId, Parameter},
     tensor::{Bool, Device, Int, Tensor, kind::Basic},
 };
 
 use super::{
-    Entry, Field, Params, Role, Slot,
+    Entry, Field, Flag, Params, Role, Slot,
     field::{Typed, is_trainable, true_shape},
     overlay,
-    slots::{self, REPARAMETERIZATION},
+    pins::{MASK_NAME, REPARAMETERIZATION},
+    slots,
 };
 
 /// Makes an entry of each field.
@@ -29,7 +30,7 @@ pub(super) fn collect<M: Module>(module: &M) -> Params {
 }
 
 /// A visitor sees a `RunningState` as a frozen `Param`. But only it keeps its id through a mapper.
-fn running_states<M: Module>(module: &M) -> Vec<ParamId> {
+pub(super) fn running_states<M: Module>(module: &M) -> Vec<ParamId> {
     struct Probe(ParamId, Vec<ParamId>);
     impl ModuleMapper for Probe {
         fn map_float<const D: usize>(&mut self, mut param: Param<Tensor<D>>) -> Param<Tensor<D>> {
@@ -69,7 +70,11 @@ pub(super) fn put<M: Module>(params: &mut Params, mut module: M) -> M {
     if params.fields().any(|(_, field)| is_idle(field)) && slots::can_vacate(params) {
         module = slots::vacate(module, params, |adapter: LoraAdapter| adapter);
     }
-    module = overlay::clear(module).map(&mut Putter { params, next: 0 });
+    module = overlay::clear(module).map(&mut Putter {
+        params,
+        next: 0,
+        next_flag: 0,
+    });
     if params.fields().all(|(_, field)| field.overlay.is_empty()) {
         return module;
     }
@@ -97,14 +102,15 @@ impl Collector {
     where
         Tensor<D, K>: Parameter,
     {
-        let names: Vec<_> = self.path.iter().map(|(name, _)| name.as_str()).collect();
+        let mut containers = self.path.iter().rev().map(|(_, container)| container);
         let field = Field {
-            name: names.join("."),
+            name: self.name(),
             slot: Slot::Free,
             param: Box::new(Typed::new(param, shape)),
             overlay: Default::default(),
             notes: Default::default(),
-            is_embedding: self.is_in("Struct:Embedding"),
+            container: containers.next().cloned().unwrap_or_default(),
+            is_attached: containers.any(|container| container == REPARAMETERIZATION),
         };
         self.params.push(Entry {
             id: param.id,
@@ -116,6 +122,11 @@ impl Collector {
             fields: vec![field],
         });
         self.latest()
+    }
+
+    fn name(&self) -> String {
+        let names: Vec<_> = self.path.iter().map(|(name, _)| name.as_str()).collect();
+        names.join(".")
     }
 
     fn is_in(&self, container: &str) -> bool {
@@ -130,7 +141,7 @@ impl Collector {
 
 impl ModuleVisitor for Collector {
     fn enter_module(&mut self, name: &str, container: &str) {
-        if container == REPARAMETERIZATION && name == overlay::NAME {
+        if container == REPARAMETERIZATION && name == MASK_NAME {
             self.latest().fields[0].slot = Slot::Overlay;
             overlay::want();
         } else if container == REPARAMETERIZATION {
@@ -143,7 +154,7 @@ impl ModuleVisitor for Collector {
     }
 
     fn exit_module(&mut self, name: &str, container: &str) {
-        if container == REPARAMETERIZATION && name == overlay::NAME {
+        if container == REPARAMETERIZATION && name == MASK_NAME {
             self.latest().fields[0].overlay = overlay::found();
         }
         self.path.pop();
@@ -160,6 +171,11 @@ impl ModuleVisitor for Collector {
         entry.stranded = param.is_initialized() && param.is_tracked() && !param.is_require_grad();
     }
 
+    fn visit_flag(&mut self, param: &Param<module::Flag>) {
+        let (name, param) = (self.name(), param.clone());
+        self.params.flags.push(Flag { name, param });
+    }
+
     fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
         self.add(param, &param.lazy_shape(), Role::Table);
     }
@@ -172,6 +188,7 @@ impl ModuleVisitor for Collector {
 struct Putter<'a> {
     params: &'a mut Params,
     next: usize,
+    next_flag: usize,
 }
 
 impl Putter<'_> {
@@ -195,6 +212,11 @@ impl Putter<'_> {
 impl ModuleMapper for Putter<'_> {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
         self.next(param)
+    }
+
+    fn map_flag(&mut self, _old: Param<module::Flag>) -> Param<module::Flag> {
+        self.next_flag += 1;
+        self.params.flags[self.next_flag - 1].param.clone()
     }
 
     fn map_int<const D: usize>(&mut self, param: Param<Tensor<D, Int>>) -> Param<Tensor<D, Int>> {

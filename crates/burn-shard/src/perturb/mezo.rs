@@ -1,6 +1,6 @@
 use burn::{
     module::{Module, ParamGroup},
-    tensor::{Tensor, TensorData},
+    tensor::{DType, Tensor, TensorData},
 };
 use burn_shard_kernels::Noise;
 use xxhash_rust::xxh3::xxh3_64;
@@ -13,6 +13,9 @@ use crate::{
     params::{Entry, Params, PerUse},
     tensor::AnyTensor,
 };
+
+/// The tensors of a weight's size that its update makes on the way, with a mask.
+const SCRATCH: u64 = 2;
 
 /// MeZO (Malladi et al., 2023): training from two forward passes a step, with no gradients and no
 /// optimizer state.
@@ -138,6 +141,7 @@ impl Mezo {
         Params::edit(module, |params| {
             params.store_deferred();
             let configs = self.groups.assign(params)?;
+            let _room = params.find_room(&chosen, SCRATCH)?;
             for index in chosen {
                 let (entry, config) = (&mut params.entries[index], configs[index]);
                 let lr = lr * config.map_or(1.0, |config| config.lr_scale);
@@ -194,7 +198,14 @@ impl Mezo {
             return Err(Error::InvalidArgument(reason.to_owned()));
         }
         self.groups.assign(params)?;
-        trainable(params, self.params.as_ref())
+        let chosen = trainable(params, self.params.as_ref())?;
+        let mut entries = chosen.iter().map(|index| &params.entries[*index]);
+        match entries.find(|entry| matches!(entry.dtype(), DType::F16 | DType::BF16)) {
+            Some(entry) => Err(entry.error(
+                "it is in half precision, in which MeZO's small moves round to nothing: hold it in F32",
+            )),
+            None => Ok(chosen),
+        }
     }
 
     fn noise(&self, step: u64, entry: &Entry, scale: f64, shrink: f64) -> PerUse {

@@ -10,6 +10,7 @@ use burn::{
     },
     tensor::{Bool, DType, Device, Int, Slice, Tensor, TensorData, kind::Basic},
 };
+use burn_shard_backend::Use;
 use burn_shard_kernels::{Kernel, reference::accumulator};
 
 use crate::Error;
@@ -30,6 +31,23 @@ macro_rules! by_kind {
         }
     }};
 }
+
+/// Evaluates `$body` with a rank as the constant `$constant`.
+macro_rules! by_rank {
+    ($rank:expr, |$constant:ident| $body:expr) => {
+        by_rank!($rank, $constant, $body; 1 2 3 4 5 6 7 8)
+    };
+    ($rank:expr, $constant:ident, $body:expr; $($literal:literal)*) => {
+        match $rank {
+            $($literal => {
+                const $constant: usize = $literal;
+                $body
+            })*
+            rank => panic!("Burn's modules and optimizers take no tensor of rank {rank}"),
+        }
+    };
+}
+pub(crate) use by_rank;
 
 // After the macro, which it uses.
 pub(crate) mod site;
@@ -78,6 +96,40 @@ impl AnyTensor {
 
     pub fn is_tracked(&self) -> bool {
         self.dtype().is_float() && self.clone().float().is_tracked()
+    }
+
+    /// What an update does that writes over it: it must copy a tensor that has other holders.
+    pub fn overwritten(&self) -> (Self, Use) {
+        let using = if self.is_shared() {
+            Use::Copied
+        } else {
+            Use::Overwritten
+        };
+        (self.clone(), using)
+    }
+
+    /// Whether it has a clone.
+    pub fn is_shared(&self) -> bool {
+        !self.0.can_mut()
+    }
+
+    /// A float tensor in at least `f32`.
+    pub fn widened(self) -> Self {
+        let wide = accumulator(self.dtype());
+        self.cast(wide.into())
+    }
+
+    /// A float tensor in another dtype, or in its own.
+    pub fn cast(self, dtype: DType) -> Self {
+        if self.dtype() == dtype {
+            self
+        } else {
+            self.float().cast(dtype).into()
+        }
+    }
+
+    pub fn is_half(&self) -> bool {
+        matches!(self.dtype(), DType::F16 | DType::BF16)
     }
 
     /// The value, without autodiff.
@@ -186,6 +238,12 @@ impl AnyTensor {
     /// Takes `other`'s elements where the mask is true.
     pub fn replace_where(self, mask: &Self, other: Self) -> Self {
         Self(Dispatch::float_mask_where(self.0, mask.0.clone(), other.0))
+    }
+
+    /// True where two float tensors differ.
+    pub fn differs_from(self, other: Self) -> Self {
+        let flag = self.device().settings().bool_dtype;
+        Self(Dispatch::float_not_equal(self.0, other.0, flag))
     }
 
     pub fn plus(self, other: Self) -> Self {

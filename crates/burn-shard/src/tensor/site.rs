@@ -7,13 +7,13 @@ use burn::{
     backend::{
         BackendTensor, Dispatch, DispatchDevice, DispatchKindConversion, DispatchTensor, Flex,
         TensorMetadata,
-        ir::HandleKind,
+        ir::{HandleKind, TensorId},
         ops::{BoolTensorOps, FloatTensorOps, IntTensorOps},
         tensor::FloatTensor,
     },
     tensor::{Bool, DType, Device, Int, TensorData},
 };
-use burn_shard_backend::{Generator, Pieces, Placement, Source, Target};
+use burn_shard_backend::{Generator, Pieces, Placement, Source, Taping, Target, Use};
 use burn_shard_kernels::{Kernel, Kernels, MemberBackend, reference};
 
 use super::AnyTensor;
@@ -26,9 +26,13 @@ pub(crate) fn is_mesh(device: &Device) -> bool {
     bridge::find(device).is_some()
 }
 
+pub(crate) fn offloads(device: &Device) -> bool {
+    bridge::find(device).is_some_and(|link| link.offloads())
+}
+
 /// Where optimizer state waits that is not in use: on the host, unless its mesh offloads it.
 pub(crate) fn waiting_room(device: &Device) -> Device {
-    if bridge::find(device).is_some_and(|link| link.offloads()) {
+    if offloads(device) {
         device.clone().without_autodiff()
     } else {
         Device::flex()
@@ -74,6 +78,10 @@ impl AnyTensor {
     ) -> Result<Self, Error> {
         let device = device.clone().without_autodiff();
         Self::check_dtype(data.dtype(), &device)?;
+        // Burn's records read their files late.
+        let unreadable =
+            |error| Error::InvalidArgument(format!("its values cannot be read: {error}"));
+        data.bytes().read(Default::default()).map_err(unreadable)?;
         if data.dtype().is_bool() {
             // Devices store booleans in different ways.
             data = data.convert_dtype(device.settings().bool_dtype.into());
@@ -133,11 +141,15 @@ impl AnyTensor {
     }
 
     /// It reads no element, and may miss a clone.
-    pub(super) fn is_clone_of(&self, other: &Self) -> bool {
+    pub fn is_clone_of(&self, other: &Self) -> bool {
         if is_mesh(&self.device()) {
-            return bridge::id_of(self.0.clone()) == bridge::id_of(other.0.clone());
+            let id = |tensor: &Self| bridge::id_of(tensor.clone().plain().0);
+            return id(self) == id(other);
         }
-        match (self.float_on_flex(), other.float_on_flex()) {
+        match (
+            self.clone().plain().float_on_flex(),
+            other.clone().plain().float_on_flex(),
+        ) {
             (Some(own), Some(other)) => {
                 std::ptr::eq(own.bytes(), other.bytes()) && own.layout() == other.layout()
             }
@@ -157,6 +169,12 @@ impl AnyTensor {
         if let Some(link) = bridge::find(&self.device()) {
             link.place_later(self.clone().plain().0, target);
         }
+    }
+
+    /// Like [`Self::place`], but waits to see whether that can be done.
+    pub fn place_now(&self, target: Target) -> Result<(), Error> {
+        let link = bridge::find(&self.device());
+        link.map_or(Ok(()), |link| link.place(self.clone().plain().0, target))
     }
 
     /// Puts it where the weight that it replaces was.
@@ -186,6 +204,70 @@ pub(crate) fn pieces(
     }
 }
 
+/// The meshes among these devices, each once.
+fn links(devices: impl Iterator<Item = Device>) -> Vec<Arc<Link>> {
+    let mut distinct = Vec::new();
+    for device in devices {
+        if !distinct.contains(&device) {
+            distinct.push(device);
+        }
+    }
+    distinct.iter().filter_map(bridge::find).collect()
+}
+
+/// Finds the failures of tensors that cannot be read, such as the state of Burn's optimizers. A mesh
+/// reports a failed op only to whoever reads its result.
+pub(crate) struct Watch(Vec<(Arc<Link>, TensorId)>);
+
+impl Watch {
+    pub fn from_now(devices: impl Iterator<Item = Device>) -> Result<Self, Error> {
+        let marked = |link: Arc<Link>| Ok((link.clone(), link.control()?.mark()));
+        links(devices)
+            .into_iter()
+            .map(marked)
+            .collect::<Result<_, _>>()
+            .map(Self)
+    }
+
+    /// Fails if any tensor has that was made since, and is still there.
+    pub fn check(self) -> Result<(), Error> {
+        let mut marks = self.0.iter();
+        marks.try_for_each(|(link, mark)| link.control()?.check_since(*mark))
+    }
+}
+
+/// Room for updates in place. While it lives, its meshes refuse no op for lack of room.
+pub(crate) struct Room(Vec<Arc<Link>>);
+
+impl Room {
+    /// `uses` is called only if one of the devices could refuse.
+    pub fn find(
+        devices: impl Iterator<Item = Device>,
+        uses: impl FnOnce() -> Vec<(AnyTensor, Use)>,
+    ) -> Result<Self, Error> {
+        let (mut links, mut room) = (links(devices), Self(Vec::new()));
+        links.retain(|link| link.may_refuse_room());
+        let uses = if links.is_empty() { Vec::new() } else { uses() };
+        for link in links {
+            let own = uses
+                .iter()
+                .filter(|(tensor, _)| tensor.device() == link.device);
+            link.begin_updates(
+                own.map(|(tensor, using)| (tensor.0.clone(), *using))
+                    .collect(),
+            )?;
+            room.0.push(link);
+        }
+        Ok(room)
+    }
+}
+
+impl Drop for Room {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|link| link.end_updates());
+    }
+}
+
 /// The source of a mesh's random numbers.
 pub(crate) struct MeshGenerator(Arc<Link>);
 
@@ -203,9 +285,18 @@ impl MeshGenerator {
         Ok(())
     }
 
-    /// Reads or sets it in order with the ops, without waiting for them.
-    pub fn access_later(&self, access: impl FnOnce(&mut Generator) + Send + 'static) {
-        self.0.with_generator_later(access);
+    /// Records or replays what this thread draws in `run`.
+    pub fn taped<R>(&self, taping: Taping, run: impl FnOnce() -> R) -> R {
+        /// Also on a panic.
+        struct End<'a>(&'a Link);
+        impl Drop for End<'_> {
+            fn drop(&mut self) {
+                self.0.set_taping(Taping::End);
+            }
+        }
+        self.0.set_taping(taping);
+        let _end = End(&self.0);
+        run()
     }
 }
 

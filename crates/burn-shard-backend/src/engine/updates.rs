@@ -1,0 +1,112 @@
+//! What a step needs to be whole. An update in place that failed would take its weight with it, so the
+//! room for all of them is found before the first, and none is refused afterwards.
+
+use burn_ir::TensorId;
+use burn_shard_kernels::MemberBackend;
+use serde::{Deserialize, Serialize};
+
+use super::{Engine, Planned};
+use crate::{error::Error, hosts::Command, placement::Placement, region::Region};
+
+/// A replicated weight is updated in slices, which are then gathered and joined.
+const GATHERED_COPIES: u64 = 2;
+/// The weight, its gradient and its two moments.
+const SHARDS_IN_UPDATE: u64 = 4;
+
+/// What an update does with a tensor. [`Use::Weight`] is the last of each update.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Use {
+    /// It is written over, unless something else holds it.
+    Overwritten,
+    /// The caller has other holders of it, so it is copied.
+    Copied,
+    /// It is freed.
+    Consumed,
+    /// The update is of this weight.
+    Weight {
+        /// How many tensors of the weight's size it makes on the way.
+        scratch: u64,
+    },
+}
+
+impl<B: MemberBackend> Engine<B> {
+    /// Fails if any of the tensors has, or if the memory limit has no room for the updates. Otherwise no
+    /// op is refused room until [`Engine::end_updates`].
+    pub fn begin_updates(&mut self, uses: Vec<(TensorId, Use)>) -> Result<(), Error> {
+        self.flush();
+        self.announce(|| Command::BeginUpdates(uses.clone()));
+        let has_room = self.find_room(&uses);
+        self.agree(has_room)?;
+        if let Some(store) = self.runtime.store() {
+            store.updating += 1;
+        }
+        Ok(())
+    }
+
+    pub fn end_updates(&mut self) {
+        self.flush();
+        self.announce(|| Command::EndUpdates);
+        if let Some(store) = self.runtime.store() {
+            store.updating -= 1;
+        }
+    }
+
+    /// Fails if any tensor has that is still there, and has this id or a later one.
+    pub fn check_since(&mut self, first: TensorId) -> Result<(), Error> {
+        self.flush();
+        self.announce(|| Command::CheckSince(first));
+        let ids = self.tensors.keys().filter(|id| **id >= first);
+        let failed = ids.filter(|id| self.intact(**id).is_err()).min();
+        self.agree(failed.map_or(Ok(()), |id| self.intact(*id).map(drop)))
+    }
+
+    /// Takes a tensor that is not pending.
+    fn intact(&self, id: TensorId) -> Result<&Planned<B>, Error> {
+        let tensor = self.tensors.get(&id).ok_or(Error::Missing(id))?;
+        let tensor = tensor.as_ref().map_err(|error| Error::clone(error))?;
+        tensor.content.failure().map_or(Ok(tensor), Err)
+    }
+
+    fn find_room(&mut self, uses: &[(TensorId, Use)]) -> Result<(), Error> {
+        let peak = |member| self.peak_growth(uses, member);
+        let peaks = (0..self.runtime.members.count()).map(peak);
+        let peaks = peaks.collect::<Result<Vec<_>, _>>()?;
+        self.runtime.make_room(&peaks).map_err(Error::Update)
+    }
+
+    /// The most that the updates add to what a member holds now.
+    fn peak_growth(&self, uses: &[(TensorId, Use)], member: usize) -> Result<u64, Error> {
+        let store = self
+            .runtime
+            .store_ref()
+            .filter(|store| store.residency.offload.is_some());
+        let (mut peak, mut grown, mut freed, mut freed_after) = (0, 0, 0, 0);
+        for (id, using) in uses {
+            let tensor = self.intact(*id)?;
+            let size =
+                |region: Region| B::allocated_bytes(&region.shape(&tensor.shape), tensor.dtype);
+            let bytes = match tensor.placement {
+                Placement::Deferred => 0,
+                _ => tensor.placement.region(member).map_or(0, size),
+            };
+            let is_alone = tensor.content.is_alone_on(member);
+            match using {
+                Use::Overwritten if is_alone => {}
+                Use::Overwritten | Use::Copied => grown += bytes,
+                Use::Consumed => freed_after += if is_alone { bytes } else { 0 },
+                Use::Weight { scratch } => {
+                    let gathered = u64::from(tensor.placement == Placement::Replicated);
+                    let scratch = (scratch + gathered * GATHERED_COPIES) * bytes;
+                    peak = peak.max(match store {
+                        // What is done with can leave.
+                        Some(store) if store.updates_away(bytes) => scratch,
+                        Some(_) => scratch + SHARDS_IN_UPDATE * bytes,
+                        None => (grown + scratch).saturating_sub(freed),
+                    });
+                    freed += std::mem::take(&mut freed_after);
+                }
+            }
+        }
+        Ok(peak)
+    }
+}

@@ -1,0 +1,96 @@
+//! Whole submodules that are clones of each other. One is as likely to be a target network or a teacher,
+//! which a step must leave alone, as a layer that is used twice. So the user has to say which.
+
+use std::collections::HashSet;
+
+use burn::module::ParamId;
+
+use super::{Field, Params};
+use crate::Error;
+
+impl Params {
+    /// Takes entries whose ties are joined.
+    pub(super) fn check_clones_are_declared(&self) -> Result<(), Error> {
+        if self.order.len() == self.entries.len() {
+            return Ok(());
+        }
+        let fields = self.fields().filter(|(_, field)| !field.is_attached);
+        let mut layers = Layers {
+            fields: fields
+                .map(|(entry, field)| (field.name.as_str(), entry.id, Some(field)))
+                .collect(),
+        };
+        let flags = self.flags.iter();
+        layers
+            .fields
+            .extend(flags.map(|flag| (flag.name.as_str(), flag.param.id, None)));
+        layers.fields.sort_by_key(|(name, ..)| *name);
+
+        let (mut declared, mut unlike) = (HashSet::new(), HashSet::new());
+        for entry in &self.entries {
+            for other in &entry.fields[1..] {
+                for pair in holders(entry.name(), &other.name) {
+                    if declared.contains(&pair) {
+                        break;
+                    }
+                    if unlike.contains(&pair) || !layers.are_clones(pair) {
+                        unlike.insert(pair);
+                    } else if layers.are_declared(pair) {
+                        declared.insert(pair);
+                        break;
+                    } else {
+                        let [first, second] =
+                            pair.map(|path| path.trim_end_matches('.').to_owned());
+                        return Err(Error::ClonedModule { first, second });
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The paths, each with its last dot, of two submodules in which two fields have the same name. The
+/// outermost come first.
+fn holders<'a>(first: &'a str, second: &'a str) -> impl Iterator<Item = [&'a str; 2]> {
+    first.match_indices('.').filter_map(move |(dot, _)| {
+        let end = second.strip_suffix(&first[dot..])?.len();
+        Some([&first[..=dot], &second[..=end]])
+    })
+}
+
+/// A name and an id, with the field unless it is a flag.
+type Named<'a> = (&'a str, ParamId, Option<&'a Field>);
+
+struct Layers<'a> {
+    /// By name, so that those of a submodule follow each other.
+    fields: Vec<Named<'a>>,
+}
+
+impl<'a> Layers<'a> {
+    fn fields_in(&self, path: &str) -> &[Named<'a>] {
+        let rest = &self.fields[self.fields.partition_point(|(name, ..)| *name < path)..];
+        &rest[..rest.partition_point(|(name, ..)| name.starts_with(path))]
+    }
+
+    /// Layers of one weight cannot be told from two that share it, which is a tie.
+    fn are_clones(&self, pair: [&str; 2]) -> bool {
+        let [first, second] = pair.map(|path| {
+            let fields = self.fields_in(path).iter();
+            fields.map(move |(name, id, field)| {
+                (&name[path.len()..], id, field.map(|own| &own.container))
+            })
+        });
+        first.len() > 1 && first.eq(second)
+    }
+
+    fn are_declared(&self, pair: [&str; 2]) -> bool {
+        let [first, second] = pair.map(|path| {
+            let fields = self.fields_in(path).iter();
+            fields.map(|(.., field)| field.and_then(|own| own.notes.tie_mark))
+        });
+        first
+            .zip(second)
+            .any(|marks| matches!(marks, (Some(own), Some(other)) if own != other))
+    }
+}
