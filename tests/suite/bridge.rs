@@ -210,3 +210,33 @@ fn an_op_that_mixes_two_meshes_fails_and_both_go_on() {
         assert_close(&got, &want, 1e-6, "the output");
     }
 }
+
+#[test]
+fn an_embedding_leaves_its_table_where_it_is_under_fusion_too() {
+    const TABLE_BYTES: u64 = 1001 * 16 * 4;
+    let run = |site: &Site| {
+        let table = site.put(burn::module::Param::from_tensor(noise(
+            [1001, 16],
+            0,
+            &plain(),
+        )));
+        let ids = site.split(indices([4, 5], 1001, 1, &site.device));
+        let vectors = burn::tensor::module::embedding(table.val(), ids);
+        let grad = table
+            .grad(&vectors.clone().square().sum().backward())
+            .unwrap();
+        let results = [vectors.into_data(), grad.into_data()];
+        (
+            results,
+            site.mesh.as_ref().map(|mesh| mesh.report().unwrap()),
+        )
+    };
+    let (got, report) = run(&Site::mesh(3, burn_shard::Policy::Stored));
+    for (got, want) in got.iter().zip(run(&Site::plain()).0) {
+        assert_close(got, &want, 1e-6, "the vectors or the gradient");
+    }
+    // A third of the table and of its gradient, and never the whole of either.
+    for member in report.unwrap().members {
+        assert!(member.peak_bytes < TABLE_BYTES, "{member:?}");
+    }
+}

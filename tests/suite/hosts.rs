@@ -35,8 +35,7 @@ fn a_program_cannot_tell_them_from_one_process() {
 
     let hybrid = hosts.with_hybrid_sharding().unwrap();
     edits_have_the_same_bits([&hybrid, &alone]);
-    // Under Burn's fusion, a mesh gets some ops as approximations, which a plain Flex device does not.
-    if is_full && !cfg!(feature = "fusion") {
+    if is_full {
         // Not the bits: a gather from a mirror can round a tiny product otherwise.
         conformance::assert_conforms(hybrid);
     }
@@ -62,12 +61,7 @@ fn a_bad_id_fails_its_op_and_the_mesh_goes_on(mesh: &Mesh) {
     let ids = mesh.split(Tensor::<2, Int>::from_data(ids, &device));
     let table = mesh.shard(burn::module::Param::from_tensor(noise([40, 3], 0, &device)));
     let error = download(&embedding(table.unwrap().val(), ids).sum()).unwrap_err();
-    // Burn's fusion sends an embedding as a `select`.
-    let cause = match cfg!(feature = "fusion") {
-        true => "index 99 out of bounds",
-        false => "id 99 is outside",
-    };
-    assert!(error.to_string().contains(cause), "{error}");
+    assert!(error.to_string().contains("id 99 is outside"), "{error}");
 }
 
 /// The weights and their average after edits by name, two steps on random rows, and a save and a load.

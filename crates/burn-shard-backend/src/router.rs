@@ -26,7 +26,9 @@ use burn_std::future::{DynFut, block_on};
 
 use crate::{
     Error, Generator, Hosts, Offload, Pieces, Placement, Report, Source, Taping, Target, Use,
-    engine::Engine, lock,
+    compat::{Decomposed, Sink},
+    engine::Engine,
+    lock,
 };
 
 /// The backend whose device is a [`Group`] of `B`'s devices.
@@ -60,6 +62,7 @@ impl<B: MemberBackend> Group<B> {
         let shared = Arc::new(Shared {
             first,
             engine: Mutex::new(Engine::new(members, hosts.map(Arc::new))),
+            decomposed: Mutex::default(),
             graphs: Mutex::default(),
             tensors: AtomicU64::new(0),
             read_limit: AtomicUsize::new(usize::MAX),
@@ -139,6 +142,7 @@ struct Shared<B: MemberBackend> {
     /// The member that answers for all about dtypes.
     first: B::Device,
     engine: Mutex<Engine<B>>,
+    decomposed: Mutex<Decomposed>,
     graphs: Mutex<HashMap<GraphId, Graph>>,
     tensors: AtomicU64,
     read_limit: AtomicUsize,
@@ -311,11 +315,31 @@ impl<B: MemberBackend> MeshClient<B> {
     }
 }
 
+struct Registrar<'a, B: MemberBackend> {
+    engine: MutexGuard<'a, Engine<B>>,
+    client: &'a MeshClient<B>,
+}
+
+impl<B: MemberBackend> Sink for Registrar<'_, B> {
+    fn new_id(&self) -> TensorId {
+        self.client.create_empty_handle()
+    }
+
+    fn is_stored(&self, id: TensorId) -> bool {
+        self.engine.is_stored(id)
+    }
+
+    fn register(&mut self, op: OperationIr) {
+        self.engine.register_taped(op);
+    }
+}
+
 impl<B: MemberBackend> RouterClient for MeshClient<B> {
     type Device = MeshDevice<B>;
 
     fn register_op(&self, op: OperationIr) {
-        self.lock().register_taped(op);
+        let (engine, client) = (self.lock(), self);
+        lock(&self.shared.decomposed).pass_on(op, &mut Registrar { engine, client });
     }
 
     fn read_tensor_async(&self, tensor: TensorIr) -> DynFut<Result<TensorData, ExecutionError>> {

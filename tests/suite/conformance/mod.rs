@@ -56,6 +56,9 @@ macro_rules! on_devices {
 }
 
 on_devices!(flex, [Device::flex()], None, Sweep::Full);
+// The build with fusion leaves the engine unoptimised.
+#[cfg(feature = "fusion")]
+on_devices!(fusion, [Device::flex()], None, Sweep::Sample);
 #[cfg(feature = "wgpu")]
 on_devices!(
     wgpu,

@@ -3,7 +3,9 @@
 //! Seen in Burn 0.22.1. Each case ends with the first version that sends the op as it is made here.
 
 use burn_backend::DType;
-use burn_ir::{BaseOperationIr, FloatOperationIr, OperationIr, TensorStatus, UnaryOpIr};
+use burn_ir::{
+    BaseOperationIr, FloatOperationIr, IntOperationIr, OperationIr, TensorStatus, UnaryOpIr,
+};
 
 pub(crate) fn repaired(op: OperationIr) -> OperationIr {
     let dtype = op.outputs().next().map(|output| output.dtype);
@@ -15,6 +17,10 @@ pub(crate) fn repaired(op: OperationIr) -> OperationIr {
                 Some(dtype) if dtype.is_float() => OperationIr::BaseFloat(op),
                 _ => OperationIr::BaseInt(op),
             }
+        }
+        // It also sends the product of two matrices of integers as a float op.
+        OperationIr::Float(dtype, FloatOperationIr::Matmul(op)) if !dtype.is_float() => {
+            OperationIr::Int(IntOperationIr::Matmul(op))
         }
         // The router spells `is_nan` as `x != x`, which on wgpu is false for a NaN too.
         OperationIr::BaseFloat(BaseOperationIr::NotEqual(op)) if op.lhs.id == op.rhs.id => {

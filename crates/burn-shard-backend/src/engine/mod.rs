@@ -235,6 +235,12 @@ impl<B: MemberBackend> Engine<B> {
         self.tensors.insert(new, self.get(source));
     }
 
+    /// It waits for nothing.
+    pub fn is_stored(&self, id: TensorId) -> bool {
+        self.get(id)
+            .is_ok_and(|tensor| matches!(tensor.placement, Placement::Stored(_)))
+    }
+
     pub fn placement(&mut self, id: TensorId) -> Result<Placement, Error> {
         let tensor = self.get(id).map_err(Arc::unwrap_or_clone)?;
         Ok(self.wait_for(tensor)?.placement)

@@ -1,5 +1,7 @@
 //! Random sequences of Burn's calls and ours, beside a plain model of what they should do.
 
+mod failures;
+
 use std::path::Path;
 
 use burn::{
