@@ -36,7 +36,22 @@ pub(crate) fn adds_in_its_own_dtype(op: &OperationIr) -> bool {
                 | ConvTranspose2dWeightBackward(_)
                 | ConvTranspose3dWeightBackward(_)
         )
-    );
+    ) || is_weight_gradient_in_disguise(op);
     let gives = |dtype| op.outputs().any(|output| output.dtype == dtype);
     adds && gives(DType::BF16) || (adds || adds_in_f16) && gives(DType::F16)
+}
+
+/// Fusion sends a transposed convolution's weight gradient as a convolution whose kernel is a whole input.
+fn is_weight_gradient_in_disguise(op: &OperationIr) -> bool {
+    /// Few layers have a kernel of more positions, and widening theirs does no harm.
+    const LARGEST_KERNEL: usize = 256;
+
+    use ModuleOperationIr::{Conv1d, Conv2d, Conv3d};
+    let kernel = match op {
+        OperationIr::Module(Conv1d(conv)) => &conv.weight,
+        OperationIr::Module(Conv2d(conv)) => &conv.weight,
+        OperationIr::Module(Conv3d(conv)) => &conv.weight,
+        _ => return false,
+    };
+    kernel.shape[2..].iter().product::<usize>() > LARGEST_KERNEL
 }
