@@ -87,6 +87,10 @@ fn edited_and_trained(mesh: &Mesh) -> Named {
         model = optimizer.step(0.1, model, grads).unwrap();
         ema.update(0.5, &model).unwrap();
     }
+    // Another rule's results are checked on every host before they replace the weights.
+    let grads = Gradients::of(&model, model.weight.val().square().sum().backward());
+    let mut adam = burn_shard::Optimizer::from(burn::optim::AdamConfig::new());
+    model = adam.step(0.1, model, grads).unwrap();
     assert!(
         !mesh
             .report()

@@ -113,6 +113,11 @@ fn under_any_memory_limit_a_step_is_taken_or_leaves_all_as_it_was() {
                     "case {case} within {limit}"
                 );
             }
+            // The weights, their gradients and the moments, and no copy of any.
+            assert!(
+                case > 0 || taken == 2 || limit < 5 * BYTES as u64,
+                "within {limit}"
+            );
             outcomes.push(taken);
         }
         assert!(

@@ -51,12 +51,20 @@ fn a_version_1_checkpoint_opens() {
     model
         .edit_param("adapted.hidden.weight", |old: Tensor<2>| old * 0.0)
         .unwrap();
+    model.freeze_matching(regex("normed.norm")).unwrap();
     checkpoint.load(&mut model, &mut optimizer).unwrap();
     assert_all_close(
         &state(&model, &optimizer),
         &state(&want, &want_optimizer),
         1e-7,
     );
+    // It holds no flags, so the norm's follows its weights.
+    let flags = |model: &Everything| {
+        let (checkpoint, _folder) = saved(Snapshot::of(model).unwrap());
+        let files = burn_shard_format::Checkpoint::open(checkpoint.folder()).unwrap();
+        Vec::from_iter(files.manifest().flags.values().copied())
+    };
+    assert_eq!(flags(&model), [true]);
     assert_eq!(
         model
             .read_param("normed.seen")

@@ -10,7 +10,8 @@ use serde::de::DeserializeOwned;
 
 use super::{
     convert::{loaded_data, loaded_dtype},
-    matching::{check_flags, check_scale, match_up},
+    flags::{adopt_flags, check_flags},
+    matching::{check_scale, match_up},
     resume::{Resumed, install},
     snapshot::generators,
 };
@@ -229,13 +230,11 @@ impl Checkpoint {
         let read_states = |optimizer| self.read_states(optimizer, params, &resumed);
         let states = optimizer.as_deref().map(read_states).transpose()?;
 
+        if adopts {
+            adopt_flags(params, &pairs, self.manifest());
+        }
         for (index, record) in pairs {
             self.load_entry(&mut params.entries[index], record, adopts)?;
-        }
-        for flag in params.flags.iter_mut().filter(|_| adopts) {
-            if let Some(on) = self.manifest().flags.get(&flag.name) {
-                flag.turn(*on);
-            }
         }
         if let Some((optimizer, states)) = optimizer.zip(states) {
             install(states, optimizer, params);

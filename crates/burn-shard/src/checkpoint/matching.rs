@@ -66,26 +66,6 @@ pub(super) fn check_scale(
     }
 }
 
-pub(super) fn check_flags(params: &Params, manifest: &Manifest) -> Result<(), Error> {
-    let state = |on| if on { "on" } else { "off" };
-    for flag in &params.flags {
-        if let Some(saved) = manifest.flags.get(&flag.name)
-            && *saved != flag.is_on()
-        {
-            return Err(Error::param(
-                &flag.name,
-                format!(
-                    "this flag is {} in the module, and {} in the checkpoint, as freezing a layer turns it \
-                 off: say which it is to be with `Checkpoint::with_frozen_set`",
-                    state(flag.is_on()),
-                    state(*saved),
-                ),
-            ));
-        }
-    }
-    Ok(())
-}
-
 /// `known` has all the module's names.
 fn misfit(entry: &Entry, records: &[&ParamRecord], known: &HashSet<&str>) -> Option<String> {
     let (record, own) = (records[0], entry.wide_dtype());

@@ -3,6 +3,7 @@
 mod claims;
 pub(crate) mod convert;
 mod export;
+mod flags;
 mod load;
 mod matching;
 mod merge;

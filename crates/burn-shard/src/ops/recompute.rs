@@ -62,10 +62,10 @@ where
         .iter()
         .map(|x| (x.clone().plain(), x.device()))
         .collect();
-    let untracked = values
+    let untracked: Vec<_> = values
         .iter()
-        .map(|(value, context)| value.clone().in_context_of(context));
-    let untracked: Vec<_> = untracked.collect();
+        .map(|(value, context)| value.clone().in_context_of(context))
+        .collect();
     let (original, block) = (block, with_weights(block, &untracked[1..]));
     let running = RunningStates::in_params(&params);
     let Some((output, draws)) =

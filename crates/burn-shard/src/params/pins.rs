@@ -36,7 +36,7 @@ pub(super) fn take_load() -> bool {
 }
 
 /// What the overlay of a masked weight knows of its frozen values.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Pin {
     /// The weight's id.
     id: ParamId,
@@ -118,14 +118,12 @@ impl Pin {
             (_, Some(values)) => {
                 let mapped = self.mapped_as_weight(mapper, values);
                 let is_same = mapped.as_ref().is_some_and(|own| own.is_clone_of(values));
-                (
-                    mapped,
-                    if is_same {
-                        self.edition
-                    } else {
-                        ParamId::new()
-                    },
-                )
+                let edition = if is_same {
+                    self.edition
+                } else {
+                    ParamId::new()
+                };
+                (mapped, edition)
             }
             _ => (None, ParamId::new()),
         };
@@ -133,7 +131,7 @@ impl Pin {
             values,
             trained_from: Arc::default(),
             edition,
-            ..self.copy()
+            ..self.clone()
         })
     }
 
@@ -145,19 +143,8 @@ impl Pin {
         self.family.add(Self {
             values: self.values.as_ref().map(on_device),
             mask,
-            ..self.copy()
+            ..self.clone()
         })
-    }
-
-    fn copy(&self) -> Self {
-        Self {
-            id: self.id,
-            mask: self.mask.clone(),
-            values: self.values.clone(),
-            trained_from: self.trained_from.clone(),
-            edition: self.edition,
-            family: self.family.clone(),
-        }
     }
 
     /// `None` if they are no longer plain floats.

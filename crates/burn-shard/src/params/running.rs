@@ -113,10 +113,9 @@ impl Params {
                     .filter_map(|index| Some((*index, value(index)?.1.clone()))),
             );
         }
-        let indices =
-            (0..self.entries.len()).filter(|index| self.entries[*index].role == Role::Running);
-        for (number, index) in Vec::from_iter(indices).into_iter().enumerate() {
-            let entry = &mut self.entries[index];
+        let entries = self.entries.iter_mut().enumerate();
+        let running = entries.filter(|(_, entry)| entry.role == Role::Running);
+        for (number, (index, entry)) in running.enumerate() {
             let seen = earlier.0.get(number).filter(|(id, _)| *id == entry.id);
             let value = settled.get(&index).or(seen.map(|(_, value)| value));
             let fitting = value.filter(|value| value.shape() == entry.shape);
