@@ -86,7 +86,7 @@ impl SpillFile {
         let spare = lock(&self.spare_buffers).pop();
         let result = spare.map_or_else(new_buffer, Ok).and_then(|mut buffer| {
             #[cfg(test)]
-            super::tests::strike(&self.folder)?;
+            super::tests::strike(&self.folder, action)?;
             access(&mut buffer[..len])?;
             lock(&self.spare_buffers).push(buffer);
             Ok(())

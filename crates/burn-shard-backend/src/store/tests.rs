@@ -32,14 +32,15 @@ struct Disk {
     /// The writes and reads so far.
     calls: usize,
     failing: Range<usize>,
+    is_full: bool,
 }
 
 /// Every write and read of a spill file calls this first.
-pub(super) fn strike(folder: &Path) -> io::Result<()> {
+pub(super) fn strike(folder: &Path, action: &str) -> io::Result<()> {
     let mut disks = lock(&DISKS);
     let disk = disks.entry(folder.to_owned()).or_default();
     disk.calls += 1;
-    match disk.failing.contains(&(disk.calls - 1)) {
+    match disk.failing.contains(&(disk.calls - 1)) || disk.is_full && action == "writing" {
         true => Err(io::Error::other("the injected fault")),
         false => Ok(()),
     }
@@ -86,17 +87,20 @@ impl Trainer {
         SHAPES.map(layer).into()
     }
 
-    /// Lowers the squares of a product of the two weights.
-    fn step(&self, state: State, time: usize) -> Result<State, Error> {
+    /// Those of the squares of a product of the two weights.
+    fn gradients(&self, state: &State, time: usize) -> Result<[Tensor; 2], Error> {
         let (product, flip) = (Backend::float_matmul, Backend::float_transpose);
         let [first, second] = [0, 1].map(|layer| state[layer][0].clone());
         let x = self.tensor([5, SHAPES[0][0]], time as f32, Target::Batch)?;
         let hidden = product(x.clone(), first);
         let y = product(hidden.clone(), second.clone());
-        let grads = [
+        Ok([
             product(flip(x), product(y.clone(), flip(second))),
             product(flip(hidden), y),
-        ];
+        ])
+    }
+
+    fn update(&self, state: State, grads: [Tensor; 2], time: usize) -> State {
         let kernel = Kernel::AdamW(AdamWStep {
             lr: 0.01,
             beta_1: 0.9,
@@ -113,7 +117,12 @@ impl Trainer {
             let mut outputs = client.register(OperationIr::Custom(op)).into_iter();
             [(); 3].map(|()| outputs.next().unwrap())
         };
-        Ok(state.into_iter().zip(grads).map(update).collect())
+        state.into_iter().zip(grads).map(update).collect()
+    }
+
+    fn step(&self, state: State, time: usize) -> Result<State, Error> {
+        let grads = self.gradients(&state, time)?;
+        Ok(self.update(state, grads, time))
     }
 
     fn train(&self, state: State) -> Result<State, Error> {
@@ -201,6 +210,34 @@ fn a_disk_that_fails_from_any_call_on_spares_what_was_kept() {
                 assert!(!is_reported && call > 50, "only {call} calls");
                 break;
             }
+        }
+    }
+}
+
+#[test]
+fn updates_that_have_begun_outlast_a_full_disk() {
+    let resident = Trainer::resident();
+    let want = resident.read(&resident.step(resident.initial(), 1).unwrap());
+    for limit in LIMITS {
+        let trainer = Trainer::offloading(limit);
+        let (state, client) = (trainer.initial(), trainer.group.client());
+        let grads = trainer.gradients(&state, 1).unwrap();
+        client.sync().unwrap();
+        client.begin_updates(&[], Vec::new()).unwrap();
+        trainer.with_disk(|disk| disk.is_full = true);
+        // Nothing is written over, so a few of these pass any limit.
+        let update = |_| trainer.update(state.clone(), grads.clone(), 1);
+        let updated: Vec<_> = (0..20).map(update).collect();
+        client.end_updates();
+        assert!(trainer.reports_fault(), "{limit:?}");
+
+        trainer.with_disk(|disk| disk.is_full = false);
+        trainer.reports_fault();
+        for updated in updated {
+            assert!(
+                trainer.read(&updated).unwrap() == *want.as_ref().unwrap(),
+                "{limit:?}"
+            );
         }
     }
 }
