@@ -147,3 +147,20 @@ fn our_embedding_counts_as_far_on_a_plain_device() {
     let way: Use = |w| flat(ops::embedding(w.clone(), first([4, USES / 4], &w)));
     assert!((gradient(way, 5, BF16, &plain()) - USES as f32).abs() <= 16.0);
 }
+
+#[test]
+fn a_view_refuses_burns_embedding_on_a_plain_device() {
+    let mut table = burn::nn::EmbeddingConfig::new(5, 2).init(&plain());
+    assert_says(table.in_precision(BF16), "wrong for frequent tokens");
+    assert!(table.valid().in_precision(BF16).is_ok());
+
+    let mesh = Mesh::cpu(1).unwrap();
+    table.move_to(&mesh.device()).unwrap();
+    let ids = Tensor::zeros([1, USES], &mesh.device());
+    let vectors = table.in_precision(BF16).unwrap().forward(ids);
+    let grads = Gradients::of(&table, vectors.cast(F32).sum().backward());
+    assert_eq!(
+        floats(&grads.read(&table, "weight").unwrap())[0],
+        USES as f32
+    );
+}

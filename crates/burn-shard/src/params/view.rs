@@ -1,4 +1,4 @@
-use std::{marker::PhantomData, ops::Deref, sync::Once};
+use std::{marker::PhantomData, ops::Deref};
 
 use burn::{
     module::Module,
@@ -93,7 +93,7 @@ impl<'a, M: Module> View<'a, M> {
                      BF16, and take a view in F16 only of `model.valid()`",
                 ));
             }
-            warn_of_narrow_sums(entry, dtype);
+            check_sums_are_wide(entry, dtype)?;
             casts = true;
             // Burn's adapter casts its weight to the dtype of its factors, at each use.
             if entry.fields[0].slot != Slot::Lora {
@@ -142,21 +142,18 @@ impl<'a, M: Module> View<'a, M> {
 }
 
 /// A plain device adds up an embedding's gradient in the embedding's dtype, and we are not asked.
-fn warn_of_narrow_sums(entry: &Entry, dtype: FloatDType) {
-    static WARNING: Once = Once::new();
+fn check_sums_are_wide(entry: &Entry, dtype: FloatDType) -> Result<(), Error> {
     if entry.fields[0].is_embedding()
         && entry.takes_gradients()
         && DType::from(dtype).size() < 4
         && !site::is_mesh(&entry.device())
     {
-        WARNING.call_once(|| {
-            log::warn!(
-                "on a plain device, Burn adds up the gradient of `{}` in {dtype:?}, which is wrong for \
-                 frequent tokens: use a mesh, even of one member, or `ops::embedding`",
-                entry.name()
-            );
-        });
+        return Err(entry.error(format!(
+            "on a plain device, Burn would add up its gradient in {dtype:?}, which is wrong for frequent \
+             tokens: use a mesh, even of one member, or take the view of the other submodules"
+        )));
     }
+    Ok(())
 }
 
 impl Entry {
