@@ -1,7 +1,7 @@
 //! A recomputed block repeats its own random numbers, whatever another thread draws.
 
 use std::{
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     thread,
 };
 
@@ -62,4 +62,22 @@ fn a_loader_thread_changes_no_gradient_on_a_mesh() {
 #[test]
 fn a_loader_thread_changes_no_gradient_on_a_plain_device() {
     beside_a_loader(&Site::plain());
+}
+
+#[test]
+fn a_block_without_draws_runs_again_in_the_backward_pass_on_a_plain_device() {
+    static RUNS: AtomicUsize = AtomicUsize::new(0);
+
+    let weight = Param::from_tensor(noise([3, 2], 0, &plain()));
+    let is_recomputed = || {
+        let y = recompute(&weight, noise([3, 2], 1, &plain()), |weight, x| {
+            RUNS.fetch_add(1, Relaxed);
+            x * weight.val()
+        });
+        let before = RUNS.load(Relaxed);
+        y.sum().backward();
+        RUNS.load(Relaxed) > before
+    };
+    // Other tests draw from the same generator, and then the block is simply run.
+    assert!((0..100_000).any(|_| is_recomputed()));
 }

@@ -153,17 +153,23 @@ impl Draws {
             let result = generator.taped(Taping::Record(tape.clone()), run);
             return Some((result, Self(Some((generator, tape)))));
         }
-        // Burn cannot read a plain device's generator, but it has not moved if its next draw is the
-        // seed's first. That is found twice, since another thread's draw may come in between.
-        let seed = next_seed(device);
-        let first = || {
+        // Burn cannot read a plain device's generator. But nothing has drawn from it during the run if
+        // the draws before and after are two that follow each other.
+        let seed = draw(1, device)
+            .into_data()
+            .iter::<u64>()
+            .fold(0, |seed, part| seed << 16 | part);
+        let expected = [(); 2].map(|()| {
             device.seed(seed);
-            next_seed(device)
-        };
-        let expected = [first(), first()];
+            successive_draws(device).into_data()
+        });
         device.seed(seed);
-        let result = run();
-        (expected == [next_seed(device); 2]).then_some((result, Self(None)))
+        let (before, result, after) = (draw(1, device), run(), draw(1, device));
+        let found = Tensor::cat(vec![before, after], 0).into_data();
+        expected
+            .iter()
+            .all(|own| *own == found)
+            .then_some((result, Self(None)))
     }
 
     fn replay<R>(&self, run: impl FnOnce() -> R) -> R {
@@ -174,10 +180,16 @@ impl Draws {
     }
 }
 
-fn next_seed(device: &Device) -> u64 {
-    let parts = Tensor::<1, Int>::random([4], Distribution::Uniform(0.0, 65536.0), device);
-    parts
-        .into_data()
-        .iter::<u64>()
-        .fold(0, |seed, part| seed << 16 | part)
+/// Each is 64 bits, in four parts.
+fn draw(count: usize, device: &Device) -> Tensor<1, Int> {
+    Tensor::random([4 * count], Distribution::Uniform(0.0, 65536.0), device)
+}
+
+/// Flex gives two in one call, between which no other thread can draw. A GPU takes a new key for each
+/// call, so there only repeating this shows that none did.
+fn successive_draws(device: &Device) -> Tensor<1, Int> {
+    match device.clone().without_autodiff() == Device::flex() {
+        true => draw(2, device),
+        false => Tensor::cat(vec![draw(1, device), draw(1, device)], 0),
+    }
 }
