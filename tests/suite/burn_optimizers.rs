@@ -1,7 +1,6 @@
 //! Frozen elements stay frozen under Burn's own optimizers.
 
 use burn::{
-    module::{ModuleMapper, Param},
     nn::{LinearConfig, LinearLayout},
     optim::{
         AdamWConfig, GradientsParams, LBFGSConfig, ModuleOptimizer, SgdConfig,
@@ -103,14 +102,6 @@ fn neither_decay_nor_momentum_moves_a_frozen_element() {
                 "the rest",
             );
         }
-    }
-}
-
-struct Halve;
-
-impl ModuleMapper for Halve {
-    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        param.map(|value| (value / 2.0).detach().require_grad())
     }
 }
 

@@ -232,6 +232,15 @@ pub fn seeded<M: Module>(module: M) -> M {
     module.map(&mut Seeder(100))
 }
 
+pub struct Halve;
+
+impl ModuleMapper for Halve {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let is_trainable = param.is_require_grad();
+        param.map(|value| (value / 2.0).detach().set_require_grad(is_trainable))
+    }
+}
+
 /// Holds every weight in another dtype.
 pub struct Cast(pub FloatDType);
 

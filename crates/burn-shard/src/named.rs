@@ -320,7 +320,7 @@ impl Params {
             let (new, wanted) = (new.shape(), located.shape());
             return Err(located.error(format!("the values have the shape {new:?}, not {wanted:?}")));
         }
-        let new = AnyTensor::from(new.float().cast(old.dtype()));
+        let new = new.cast(old.dtype());
         // Zero times a value is zero, unless the value is not finite.
         let zeros = AnyTensor::from(new.clone().float() * 0.0);
         if read_numbers(vec![zeros.sum_squares()]).map_err(|e| located.error(e))? != [0.0] {

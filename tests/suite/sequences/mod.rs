@@ -84,15 +84,6 @@ fn slope(seed: usize) -> Vec<f32> {
     (0..ELEMENTS).map(eighth).collect()
 }
 
-struct Halve;
-
-impl ModuleMapper for Halve {
-    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let is_trainable = param.is_require_grad();
-        param.map(|value| (value / 2.0).detach().set_require_grad(is_trainable))
-    }
-}
-
 /// What a matrix should be.
 #[derive(Clone)]
 struct Expected {

@@ -51,12 +51,8 @@ impl<B: MemberBackend> Engine<B> {
 
     /// [`Engine::register`] for an op of the current stream.
     pub fn register_taped(&mut self, op: OperationIr) {
-        let is_draw = |op: &OperationIr| {
-            op.outputs().next().is_some() && rules::lookup(op).rule == Rule::Random
-        };
         let reels = self.reels.get_mut(&StreamId::current());
-        let Some(reels) = reels.filter(|_| !matches!(op, OperationIr::Init(_)) && is_draw(&op))
-        else {
+        let Some(reels) = reels.filter(|_| is_draw(&op)) else {
             return self.register(op);
         };
         let (mut recordings, mut replayed) = (Vec::new(), None);
@@ -80,4 +76,11 @@ impl<B: MemberBackend> Engine<B> {
         self.register(op);
         self.set_generator(own);
     }
+}
+
+fn is_draw(op: &OperationIr) -> bool {
+    // No draw has an input, which spares nearly every op a second look-up of its rule.
+    op.inputs().next().is_none()
+        && !matches!(op, OperationIr::Init(_) | OperationIr::Drop(_))
+        && rules::lookup(op).rule == Rule::Random
 }

@@ -6,7 +6,7 @@ use burn_shard_format::{Manifest, ParamRecord};
 
 use crate::{
     Error,
-    params::{Params, Role},
+    params::{Params, Role, layers},
 };
 
 pub(super) fn check_flags(params: &Params, manifest: &Manifest) -> Result<(), Error> {
@@ -18,8 +18,8 @@ pub(super) fn check_flags(params: &Params, manifest: &Manifest) -> Result<(), Er
             return Err(Error::param(
                 &flag.name,
                 format!(
-                    "this flag is {} in the module, and {} in the checkpoint, as freezing a layer turns it \
-                 off: say which it is to be with `Checkpoint::with_frozen_set`",
+                    "this flag is {} in the module, and {} in the checkpoint, as freezing a layer \
+                     turns it off: say which it is to be with `Checkpoint::with_frozen_set`",
                     state(flag.is_on()),
                     state(*saved),
                 ),
@@ -38,23 +38,18 @@ pub(super) fn adopt_flags(
     pairs: &[(usize, &ParamRecord)],
     manifest: &Manifest,
 ) {
-    let layer = |name: &str| {
-        name.rsplit_once('.')
-            .map_or("", |(layer, _)| layer)
-            .to_owned()
-    };
     let mut implied = HashMap::new();
     for (index, record) in pairs.iter().filter(|_| manifest.flags.is_empty()) {
         let entry = &params.entries[*index];
         let own = (entry.frozen != record.frozen).then_some(!record.frozen);
         for name in entry.names().filter(|_| entry.role == Role::Weight) {
-            let of_layer = implied.entry(layer(name)).or_insert(own);
+            let of_layer = implied.entry(layers(name).next()).or_insert(own);
             *of_layer = own.filter(|_| *of_layer == own);
         }
     }
     for flag in &mut params.flags {
         let saved = manifest.flags.get(&flag.name).copied();
-        if let Some(on) = saved.or_else(|| *implied.get(&layer(&flag.name))?) {
+        if let Some(on) = saved.or_else(|| *implied.get(&layers(&flag.name).next())?) {
             flag.turn(on);
         }
     }

@@ -172,12 +172,13 @@ impl Gradients {
 
     fn add_one(&mut self, id: ParamId, grad: AnyTensor) {
         let sum = match self.sums.remove(&id) {
-            // The weight may have moved since the earlier pass.
-            Some(sum) if sum.device() != grad.device() => {
-                let sum = AnyTensor::from(sum.float().to_device(&grad.device()));
+            Some(mut sum) => {
+                // The weight may have moved since the earlier pass.
+                if sum.device() != grad.device() {
+                    sum = sum.float().to_device(&grad.device()).into();
+                }
                 sum.widened().plus(grad.plain().widened())
             }
-            Some(sum) => sum.widened().plus(grad.plain().widened()),
             None => grad.plain(),
         };
         self.sums.insert(id, sum);

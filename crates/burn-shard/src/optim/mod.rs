@@ -181,9 +181,8 @@ impl Optimizer {
     /// A step happens whole or not at all. The error hands the module back with the weights and running
     /// statistics of the last good step, and the state is that step's too. Its causes are a loss, a
     /// gradient or statistics that are not finite, too little memory, a weight that the rule does not
-    /// take, a gradient that does not fit its weight, gradients of
-    /// another module, state of another module, no gradients at all, or a weight that `to_device` has
-    /// cut off from its gradient.
+    /// take, a gradient that does not fit its weight, gradients or state of another module, no gradients
+    /// at all, or a weight that `to_device` has cut off from its gradient.
     pub fn step<M: Module>(
         &mut self,
         lr: f64,

@@ -5,7 +5,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use burn::tensor::{DType, Tensor};
+use burn::tensor::{DType, Device, Tensor};
 use burn_shard_backend::{Cause, Target, Use};
 
 use super::{
@@ -43,8 +43,8 @@ struct Scales {
     grad: f64,
 }
 
-/// An entry's new weight and state.
-type Updated = (usize, AnyTensor, Option<State>);
+/// A new weight and its state.
+type Updated = (AnyTensor, Option<State>);
 
 impl Optimizer {
     pub(super) fn step_params(
@@ -64,15 +64,14 @@ impl Optimizer {
             grad: self.clip.map_or(1.0, clipped),
         };
         let is_fused = |update: &Update| matches!(update.setting.rule, Rule::Fused(_));
-        let (mut in_place, others): (Vec<_>, _) = updates.into_iter().partition(is_fused);
+        let (in_place, others): (Vec<_>, _) = updates.into_iter().partition(is_fused);
         let computed = self.compute_beside(scales, params, others)?;
-        start_states(params, &mut in_place, |entry| {
-            self.state.contains_key(entry.name())
-        })?;
+        place_initial_states(params, &in_place)?;
         let _room = self.find_room(params, &in_place)?;
 
-        for updated in computed {
-            self.install(params, updated);
+        for (index, updated) in computed {
+            let entry = &mut params.entries[index];
+            self.install(entry, &entry.device(), updated);
         }
         self.update_in_place(scales, params, in_place);
         (self.grad_norm, self.loss) = (Some(norm), loss);
@@ -147,12 +146,16 @@ impl Optimizer {
             } else {
                 entry.value().placement()?
             };
+            let is_new = !self.state.contains_key(entry.name());
+            let initial = is_new
+                .then(|| setting.rule.initial(&entry.value()))
+                .flatten();
             updates.push(Update {
                 entry: index,
                 grad,
                 setting,
                 home,
-                initial: None,
+                initial,
             });
         }
         check_none_foreign(grads.sums.len())?;
@@ -169,22 +172,22 @@ impl Optimizer {
         scales: Scales,
         params: &Params,
         updates: Vec<Update>,
-    ) -> Result<Vec<Updated>, Error> {
+    ) -> Result<Vec<(usize, Updated)>, Error> {
         let watch = Watch::from_now(updates.iter().map(|update| update.grad.device()))?;
         let mut computed = Vec::new();
         for update in updates {
-            let (entry, kind) = (&params.entries[update.entry], update.setting.rule.kind());
+            let (index, kind) = (update.entry, update.setting.rule.kind());
+            let entry = &params.entries[index];
             let state = self.state.get(entry.name()).cloned();
             let compute = || update.compute(scales, entry.value(), entry.mask(), state);
             // Burn's optimizers panic at a weight that they do not take.
-            computed.push(catch_unwind(AssertUnwindSafe(compute)).map_err(|panic| {
-                entry.error(format!(
-                    "{kind} cannot update it: {}",
-                    Cause::of_panic(&*panic)
-                ))
-            })?);
+            let updated = catch_unwind(AssertUnwindSafe(compute)).map_err(|panic| {
+                let cause = Cause::of_panic(&*panic);
+                entry.error(format!("{kind} cannot update it: {cause}"))
+            })?;
+            computed.push((index, updated));
         }
-        let squares = computed.iter().map(|(_, weight, _)| weight.sum_squares());
+        let squares = computed.iter().map(|(_, (weight, _))| weight.sum_squares());
         let squares = read_numbers(squares.collect())?;
         watch.check()?;
         match squares.iter().position(|square| !square.is_finite()) {
@@ -227,11 +230,9 @@ impl Optimizer {
         for (done, mut update) in (1..).zip(updates) {
             let entry = &mut params.entries[update.entry];
             let state = self.state.remove(entry.name()).or(update.initial.take());
-            entry.keep_lasting_id();
             let (weight, context) = entry.take();
-            let (_, weight, state) = update.compute(scales, weight, entry.mask(), state);
-            entry.set(weight, &context);
-            self.keep_state(entry, state);
+            let updated = update.compute(scales, weight, entry.mask(), state);
+            self.install(entry, &context, updated);
             // The read has left the members idle, so the first batches are small. After the last, the
             // caller may send no ops for a while.
             if usize::is_power_of_two(done) || done == count {
@@ -240,19 +241,16 @@ impl Optimizer {
         }
     }
 
-    fn install(&mut self, params: &mut Params, (index, weight, state): Updated) {
-        let entry = &mut params.entries[index];
+    fn install(&mut self, entry: &mut Entry, context: &Device, (weight, state): Updated) {
+        entry.set(weight, context);
         entry.keep_lasting_id();
-        entry.set(weight, &entry.device());
-        self.keep_state(entry, state);
-    }
-
-    fn keep_state(&mut self, entry: &Entry, state: Option<State>) {
-        self.state.remove(entry.name());
-        if let Some(mut state) = state {
-            state.owner = Some(entry.lasting_id());
-            self.state.insert(entry.name().to_owned(), state);
-        }
+        match state {
+            Some(mut state) => {
+                state.owner = Some(entry.lasting_id());
+                self.state.insert(entry.name().to_owned(), state)
+            }
+            None => self.state.remove(entry.name()),
+        };
     }
 }
 
@@ -278,7 +276,7 @@ impl Update {
         if self.home.is_some() {
             weight.place_as(self.home);
         }
-        (self.entry, weight, state)
+        (weight, state)
     }
 }
 
@@ -310,21 +308,13 @@ fn measure(
     Ok((squares.iter().sum::<f64>().sqrt(), loss))
 }
 
-/// Makes the states that are missing now, since a device may have no memory for them.
-fn start_states(
-    params: &Params,
-    updates: &mut [Update],
-    has_state: impl Fn(&Entry) -> bool,
-) -> Result<(), Error> {
-    let is_new = |update: &&mut Update| !has_state(&params.entries[update.entry]);
-    for update in updates.iter_mut().filter(is_new) {
+/// Gives new states their memory now, since a device may have none. Where they are offloaded, their zeros
+/// would only be written out.
+fn place_initial_states(params: &Params, updates: &[Update]) -> Result<(), Error> {
+    for update in updates {
         let entry = &params.entries[update.entry];
-        update.initial = update.setting.rule.initial(&entry.value());
-        if site::offloads(&entry.device()) {
-            // Its zeros would only be written out.
-            continue;
-        }
-        for moment in update.initial.iter().flat_map(State::moments) {
+        let moments = update.initial.iter().flat_map(State::moments);
+        for moment in moments.filter(|moment| !site::offloads(&moment.device())) {
             moment.place_now(Target::OptimizerState).map_err(|e| {
                 entry.error(format!("there is no room for its optimizer state: {e}"))
             })?;

@@ -40,7 +40,7 @@ pub(crate) use part::checked_data;
 pub(crate) use pins::MASK_NAME;
 pub use policy::Policy;
 pub use resize::Fill;
-pub(crate) use running::{Earlier, RunningStates};
+pub(crate) use running::{Earlier, RunningStates, layers};
 pub(crate) use slots::lora_scales;
 pub use table::{ParamInfo, ParamTable};
 pub(crate) use ties::untie;

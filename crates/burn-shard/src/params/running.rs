@@ -140,7 +140,7 @@ impl Entry {
 }
 
 /// The paths of the modules that hold a field, from the innermost on.
-fn layers(name: &str) -> impl Iterator<Item = &str> {
+pub(crate) fn layers(name: &str) -> impl Iterator<Item = &str> {
     name.rmatch_indices('.')
         .map(|(end, _)| &name[..end])
         .chain([""])
@@ -162,7 +162,9 @@ impl Earlier {
             }
         }
         let mut reader = Reader(walk::running_states(module), Self::default());
-        module.visit(&mut reader);
+        if !reader.0.is_empty() {
+            module.visit(&mut reader);
+        }
         reader.1
     }
 

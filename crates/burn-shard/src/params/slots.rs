@@ -11,7 +11,7 @@ use burn::{
     tensor::{DType, Device, Tensor},
 };
 
-use super::{Entry, Field, Params, Role, Slot, overlay, pins::REPARAMETERIZATION};
+use super::{Entry, Params, Role, Slot, overlay, pins::REPARAMETERIZATION};
 
 /// Whether the module has no reparameterization that we could not put back.
 pub(super) fn can_vacate(params: &Params) -> bool {
@@ -40,12 +40,13 @@ pub(super) fn vacate<M: Module, R: Reparameterization>(
 
 /// The scale of each LoRA adapter of the module that `params` came from, by the name of its weight.
 pub(crate) fn lora_scales<M: Module>(module: &M, params: &Params) -> HashMap<String, f64> {
-    let is_adapted = |field: &Field| field.slot == Slot::Lora;
-    if !params.fields().any(|(_, field)| is_adapted(field)) || !can_vacate(params) {
+    let adapted = params
+        .fields()
+        .filter(|(_, field)| field.slot == Slot::Lora);
+    let adapted: HashSet<_> = adapted.map(|(_, field)| field.name.as_str()).collect();
+    if adapted.is_empty() || !can_vacate(params) {
         return HashMap::new();
     }
-    let adapted = params.fields().filter(|(_, field)| is_adapted(field));
-    let adapted: HashSet<_> = adapted.map(|(_, field)| field.name.as_str()).collect();
     let merged = Params::of_fields(&with_stand_ins(module.clone(), params).materialize());
     let scale = |entry: &Entry| (entry.name().to_owned(), entry.value().float().into_scalar());
     let weights = merged.weights().filter(|own| adapted.contains(own.name()));

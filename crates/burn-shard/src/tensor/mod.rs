@@ -217,9 +217,7 @@ impl AnyTensor {
     pub fn repeated_mean(self, dim: usize, count: usize) -> Self {
         let (mut shape, dtype) = (self.shape(), self.dtype());
         shape[dim] = count;
-        let wide = Self::from(self.float().cast(accumulator(dtype)));
-        let mean = Self(Dispatch::float_mean_dim(wide.0, dim));
-        let mean = Self::from(mean.float().cast(dtype));
+        let mean = Self(Dispatch::float_mean_dim(self.widened().0, dim)).cast(dtype);
         Self(Dispatch::float_expand(mean.0, shape.into()))
     }
 
