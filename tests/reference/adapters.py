@@ -43,6 +43,8 @@ class Case:
     model: str
     config: Json
     nf4: bool = False
+    # The rows to which the tables grow first.
+    vocab_size: int | None = None
 
     @property
     def flags(self) -> str:
@@ -80,14 +82,25 @@ CASES = {
             "ensure_weight_tying": True,
         },
     ),
+    # PEFT ties only modules that are called `embed_tokens` or `lm_head`.
+    "saved-wte": Case(
+        "gpt2",
+        {"target_modules": ["c_attn"], "modules_to_save": ["wte"], "ensure_weight_tying": True},
+    ),
+    "new-tokens": Case(
+        "qwen2",
+        {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]},
+        vocab_size=270,
+    ),
     "nf4": Case("qwen2", {"target_modules": ["q_proj", "down_proj"]}, nf4=True),
     "nf4-gpt2": Case("gpt2", {"target_modules": "all-linear"}, nf4=True),
 }
 
 
 @torch.no_grad()
-def base_model(folder: Path, nf4: bool = False) -> Any:
+def base_model(folder: Path, nf4: bool = False, vocab_size: int | None = None) -> Any:
     model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64)
+    model.resize_token_embeddings(vocab_size, mean_resizing=False)
     model.get_input_embeddings().padding_idx = None
     for layer in model.base_model.modules() if nf4 else ():
         if isinstance(layer, torch.nn.Linear | Conv1D):
@@ -112,6 +125,7 @@ def loss_on(model: Any, rows: list[Json]) -> torch.Tensor:
 def write_adapter(case: Case, cases: Path, folder: Path) -> None:
     torch.manual_seed(0)
     base = AutoModelForCausalLM.from_pretrained(cases / case.model, dtype=torch.float32)
+    base.resize_token_embeddings(case.vocab_size, mean_resizing=False)
     model = get_peft_model(base, LoraConfig("CAUSAL_LM", r=3, lora_alpha=5, **case.config))
     with torch.no_grad():
         for value in model.parameters():
@@ -120,7 +134,7 @@ def write_adapter(case: Case, cases: Path, folder: Path) -> None:
     model.peft_config["default"].base_model_name_or_path = case.model
     shutil.rmtree(folder, ignore_errors=True)
     # PEFT would otherwise add a copy of each table that has factors.
-    model.save_pretrained(str(folder), save_embedding_layers=False)
+    model.save_pretrained(str(folder), save_embedding_layers=case.vocab_size is not None)
     (folder / "README.md").unlink()
     for path in folder.iterdir():
         path.chmod(0o644)
@@ -129,7 +143,7 @@ def write_adapter(case: Case, cases: Path, folder: Path) -> None:
 def record(name: str, case: Case, cases: Path) -> Json:
     folder, rows = cases / "adapters" / name, rows_in(cases)
     write_adapter(case, cases, folder)
-    base = base_model(cases / case.model, case.nf4)
+    base = base_model(cases / case.model, case.nf4, case.vocab_size)
     model: Any = PeftModel.from_pretrained(base, folder, is_trainable=True).double().eval()
     tokenizer: Any = AutoTokenizer.from_pretrained(cases / case.model)
     prompt = tokenizer("Hello", return_tensors="pt")
@@ -164,7 +178,8 @@ def check(case: Case, flags: str, cases: Path, binary: Path) -> float:
             [binary, "finetune", *paths, *flags.split()], check=True, capture_output=True
         )
         ours = json.loads(Path(out, "summary.json").read_text())["eval"]["loss"]
-        base = base_model(cases / case.model, case.nf4)
+        vocab_size = case.vocab_size if "--adapter" in flags else None
+        base = base_model(cases / case.model, case.nf4, vocab_size)
         adapted = PeftModel.from_pretrained(base, Path(out, "adapter")).double().eval()
         theirs = [
             loss_on(model, rows).item() for model in (adapted, base_model(Path(out, "model")))

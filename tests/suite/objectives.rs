@@ -77,7 +77,7 @@ fn the_cross_entropy_of_the_logits_trains_like_the_usual_loss() {
     for vary in variants {
         let [usual, own] = [(); 2].map(|()| {
             let mut settings = settings(&folder, &data);
-            settings.eval_data = Some(data.clone());
+            settings.eval_data = vec![data.clone()];
             vary(&mut settings);
             settings
         });

@@ -23,6 +23,9 @@ pub fn run(args: FinetuneArgs) -> crate::Outcome {
         )
         .into());
     }
+    if let Some(path) = &trace_path {
+        Trace::check(path, &settings)?;
+    }
     if is_dry {
         let plan = settings.plan(|event| progress.show(event))?;
         plan.to_string().lines().for_each(say);
@@ -46,7 +49,7 @@ pub fn run(args: FinetuneArgs) -> crate::Outcome {
         }
         progress.show(event);
     });
-    let losses = progress.finish();
+    progress.finish();
     let traced = trace.map(|trace| trace?.finish());
     let outcome = outcome?;
     traced.transpose()?;
@@ -63,7 +66,12 @@ pub fn run(args: FinetuneArgs) -> crate::Outcome {
                 }
                 None => {}
             }
-            losses.iter().for_each(say);
+            if let Some([first, last]) = summary.losses {
+                say(format_args!("loss     {first:.4} -> {last:.4}"));
+            }
+            if let (Some(first), Some(last)) = (summary.first_eval_loss, summary.eval) {
+                say(format_args!("eval     {first:.4} -> {:.4}", last.loss));
+            }
             if let (Some(step), Some(loss)) = (summary.best_step, summary.best_eval_loss) {
                 say(format_args!("best     {loss:.4}, after step {step}"));
             }

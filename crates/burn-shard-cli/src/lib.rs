@@ -14,8 +14,8 @@ mod terminal;
 mod trace;
 
 use std::{
-    collections::HashSet, error::Error, ffi::OsString, ops::ControlFlow, process::ExitCode,
-    sync::Mutex,
+    collections::HashSet, error::Error, ffi::OsString, io::ErrorKind, ops::ControlFlow,
+    process::ExitCode, sync::Mutex,
 };
 
 use clap::Parser;
@@ -33,7 +33,7 @@ type Outcome = Result<ExitCode, Box<dyn Error>>;
 #[doc(hidden)]
 pub fn main(args: Vec<OsString>) -> ExitCode {
     install_logger();
-    run(args).unwrap_or_else(|error| {
+    terminal::checking_output(|| run(args)).unwrap_or_else(|error| {
         note(&format!("error: {error}"));
         ExitCode::FAILURE
     })
@@ -69,7 +69,14 @@ pub fn install_logger() {
 fn run(args: Vec<OsString>) -> Outcome {
     let cli = match Cli::try_parse_from(config_file::expand(args)?) {
         Ok(cli) => cli,
-        Err(help) if !help.use_stderr() => help.exit(),
+        Err(help) if !help.use_stderr() => {
+            return match help.print() {
+                Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+                    Err(format!("standard output: {error}").into())
+                }
+                _ => Ok(ExitCode::SUCCESS),
+            };
+        }
         // It quotes the arguments, which may be from a config file.
         Err(error) => {
             error.to_string().lines().for_each(note);

@@ -25,14 +25,19 @@ pub fn run(args: PreviewArgs) -> Result<(), Error> {
     let RowCounts {
         rows,
         cut,
+        split,
         dropped,
         seq_len,
         tokens,
         trained_tokens,
         ..
     } = args.into_settings().run(show, warn)?;
+    let split = match split {
+        0 => String::new(),
+        count => format!(", once {count} long ones are split"),
+    };
     let counts = format!(
-        "{rows} rows: {cut} cut to {seq_len} tokens, {dropped} dropped for having no trained token; \
+        "{rows} rows{split}: {cut} cut to {seq_len} tokens, {dropped} dropped for having no trained token; \
          {trained_tokens} of {tokens} tokens are trained"
     );
     if as_json {

@@ -14,8 +14,6 @@ const LINES: usize = 20;
 pub struct Progress {
     bar: Option<ProgressBar>,
     steps: usize,
-    /// The first and the latest, in training and in evaluation.
-    losses: [Option<(f64, f64)>; 2],
 }
 
 impl Progress {
@@ -40,40 +38,24 @@ impl Progress {
             Event::Step(metrics) => self.step(metrics),
             Event::Evaluated {
                 step, evaluation, ..
-            } => {
-                self.record(1, evaluation.loss);
-                if self.bar.is_some() {
-                    self.above_bar(&format!(
-                        "after step {step}, the evaluation loss is {:.4}",
-                        evaluation.loss
-                    ));
-                }
+            } if self.bar.is_some() => {
+                self.above_bar(&format!(
+                    "after step {step}, the evaluation loss is {:.4}",
+                    evaluation.loss
+                ));
             }
             _ => {}
         }
     }
 
-    /// Removes the bar, and returns a line for each kind of loss, from its first value to its last.
-    pub fn finish(self) -> Vec<String> {
+    /// Removes the bar.
+    pub fn finish(self) {
         self.bar.inspect(ProgressBar::finish_and_clear);
-        let line = |(name, losses): (_, Option<_>)| {
-            losses.map(|(first, last)| format!("{name}     {first:.4} -> {last:.4}"))
-        };
-        ["loss", "eval"]
-            .into_iter()
-            .zip(self.losses)
-            .filter_map(line)
-            .collect()
-    }
-
-    fn record(&mut self, kind: usize, loss: f64) {
-        self.losses[kind] = Some((self.losses[kind].map_or(loss, |(first, _)| first), loss));
     }
 
     fn step(&mut self, metrics: &StepMetrics) {
         self.bar.iter().for_each(|bar| bar.inc(1));
         let Some(loss) = metrics.loss else { return };
-        self.record(0, loss);
         let Some(bar) = &self.bar else { return };
 
         let (step, steps) = (metrics.step, self.steps);

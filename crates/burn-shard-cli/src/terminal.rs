@@ -1,15 +1,44 @@
 //! All that the command prints goes through here, so that text from users' files stays text.
 //!
-//! A closed pipe or terminal is no reason to stop training, or to call finished work a failure.
+//! A closed pipe or terminal is no reason to stop training, or to call finished work a failure. Any
+//! other result that cannot be written is one.
 
 use std::{
     fmt::{Display, Write as _},
     io::{self, IsTerminal, Write},
+    sync::{LazyLock, OnceLock},
 };
+
+/// The first failure to write a result.
+static FAILURE: OnceLock<String> = OnceLock::new();
+/// A terminal that has been closed no longer says that it is one.
+static IS_TERMINAL: LazyLock<bool> = LazyLock::new(|| io::stdout().is_terminal());
+
+/// Runs a command, and fails if its result was not written whole.
+pub fn checking_output(command: impl FnOnce() -> crate::Outcome) -> crate::Outcome {
+    LazyLock::force(&IS_TERMINAL);
+    let code = command()?;
+    match FAILURE.get() {
+        Some(failure) => Err(format!("standard output: {failure}").into()),
+        None => Ok(code),
+    }
+}
+
+fn write(text: &str) -> io::Result<()> {
+    let mut stdout = io::stdout();
+    let written = stdout
+        .write_all(text.as_bytes())
+        .and_then(|()| stdout.flush());
+    written.inspect_err(|error| {
+        if error.kind() != io::ErrorKind::BrokenPipe && !*IS_TERMINAL {
+            FAILURE.get_or_init(|| error.to_string());
+        }
+    })
+}
 
 /// Prints a line of the result.
 pub fn say(result: impl Display) {
-    let _ = writeln!(io::stdout(), "{}", message(&result.to_string()));
+    let _ = write(&(message(&result.to_string()) + "\n"));
 }
 
 /// Prints progress, a warning or an error.
@@ -23,12 +52,10 @@ pub fn warn(text: &str) {
 
 /// Prints a piece of a model's reply, which a pipe or a file gets as it is.
 pub fn stream(text: &str) -> io::Result<()> {
-    let mut stdout = io::stdout();
-    match stdout.is_terminal() {
-        true => write!(stdout, "{}", escape(text))?,
-        false => write!(stdout, "{text}")?,
+    match *IS_TERMINAL {
+        true => write(&escape(text)),
+        false => write(text),
     }
-    stdout.flush()
 }
 
 /// Later lines are indented, so that none passes for a message of its own.

@@ -1,12 +1,13 @@
 //! `--trace`: the mesh's spans, as the JSON that Perfetto opens.
 
 use std::{
-    fs::File,
-    io::{self, Write},
+    fs::{self, File},
+    io::{self, Read, Write},
     path::{Path, PathBuf},
     sync::mpsc::{self, Receiver, Sender},
 };
 
+use burn_shard_llm::Finetune;
 use tracing::Subscriber;
 use tracing_chrome::{ChromeLayerBuilder, EventOrSpan, FlushGuard};
 use tracing_subscriber::{
@@ -16,17 +17,39 @@ use tracing_subscriber::{
     registry::LookupSpan,
 };
 
+/// An event that names the process, by which a later run knows that it may replace the file.
+const START: &str = r#"[{"name":"process_name","ph":"M","pid":1,"args":{"name":"burn-shard"}}"#;
+
 pub struct Trace {
     path: PathBuf,
-    file: File,
     guard: FlushGuard,
     chunks: Receiver<Vec<u8>>,
 }
 
 impl Trace {
-    /// Makes the file, and records from now on.
+    /// Fails if the trace could not be written, or would replace anything but a trace.
+    pub fn check(path: &Path, settings: &Finetune) -> Result<(), String> {
+        let folder = path.parent().filter(|own| *own != Path::new(""));
+        let problem = if settings.writes(path) {
+            "is among the run's own files"
+        } else if path.is_dir() {
+            "is a folder"
+        } else if folder.is_some_and(|own| !own.is_dir() && !settings.out.starts_with(own)) {
+            "is in a folder that does not exist"
+        } else {
+            return check_replaceable(path);
+        };
+        Err(format!(
+            "{}: {problem}: give --trace another file",
+            path.display()
+        ))
+    }
+
+    /// Records from now on.
     pub fn start(path: &Path) -> Result<Self, String> {
-        let file = File::create(path).map_err(|error| format!("{}: {error}", path.display()))?;
+        // Now, so that a file which cannot be written costs no run.
+        let opened = File::options().append(true).create(true).open(path);
+        opened.map_err(|error| format!("{}: {error}", path.display()))?;
         let (sender, chunks) = mpsc::channel();
         let builder = ChromeLayerBuilder::new().writer(InMemory(sender));
         let (chrome, guard) = builder
@@ -41,20 +64,42 @@ impl Trace {
         tracing::subscriber::set_global_default(subscriber).map_err(|error| error.to_string())?;
         Ok(Self {
             path: path.to_owned(),
-            file,
             guard,
             chunks,
         })
     }
 
-    pub fn finish(mut self) -> Result<(), String> {
+    pub fn finish(self) -> Result<(), String> {
         drop(self.guard);
-        let written = self
-            .chunks
-            .try_iter()
-            .try_for_each(|chunk| self.file.write_all(&chunk));
+        check_replaceable(&self.path)?;
+        let array: Vec<u8> = self.chunks.try_iter().flatten().collect();
+        let events = array.strip_prefix(b"[").unwrap_or(b"]");
+        let comma = if events.trim_ascii_start().starts_with(b"]") {
+            ""
+        } else {
+            ","
+        };
+        let written = fs::write(
+            &self.path,
+            [START.as_bytes(), comma.as_bytes(), events].concat(),
+        );
         written.map_err(|error| format!("{}: {error}", self.path.display()))
     }
+}
+
+fn check_replaceable(path: &Path) -> Result<(), String> {
+    let mut start = Vec::new();
+    let read = |file: File| file.take(START.len() as u64).read_to_end(&mut start);
+    if !path.is_file()
+        || File::open(path).and_then(read).is_ok()
+            && (start.is_empty() || start == START.as_bytes())
+    {
+        return Ok(());
+    }
+    Err(format!(
+        "{}: exists, and is not a trace of ours: give --trace another file",
+        path.display()
+    ))
 }
 
 /// Such as `compute Matmul`.

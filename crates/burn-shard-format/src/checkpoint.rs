@@ -4,9 +4,11 @@ use std::{
 };
 
 use rayon::prelude::*;
+use xxhash_rust::xxh3::Xxh3;
 
 use crate::{
     Error, MANIFEST_FILE, Manifest, TensorRecord,
+    manifest::hexadecimal,
     stream::{Span, TensorStream, spans},
 };
 
@@ -114,6 +116,44 @@ impl Checkpoint {
     /// Fails with the first of its [faults](Self::faults).
     pub fn verify(&self) -> Result<(), Error> {
         self.faults().into_iter().next().map_or(Ok(()), Err)
+    }
+
+    /// The keys of the tensors that cannot be read as they were saved.
+    pub fn damaged_tensors(&self) -> Vec<&str> {
+        let keys = self
+            .manifest
+            .tensors
+            .par_iter()
+            .map(|(key, _)| key.as_str());
+        keys.filter(|key| self.verify_tensors(&[key]).is_err())
+            .collect()
+    }
+
+    /// Whether a tensor was saved with these bytes, in row-major order. It reads only the manifest.
+    pub fn was_saved_as(&self, key: &str, bytes: &[u8]) -> bool {
+        let tensor = self.manifest.tensors.get(key);
+        let Some(tensor) = tensor.filter(|own| own.bytes() == bytes.len() as u64) else {
+            return false;
+        };
+        let outer: usize = tensor.shape.iter().take(tensor.dim).product();
+        let indices = tensor.shape.get(tensor.dim).copied().unwrap_or(1);
+        tensor.pieces.iter().all(|piece| {
+            let mut hasher = Xxh3::new();
+            for run in bytes.chunks(bytes.len() / outer) {
+                let size = run.len() / indices;
+                hasher.update(&run[piece.start * size..piece.end * size]);
+            }
+            hexadecimal(hasher.digest()) == piece.checksum
+        })
+    }
+
+    /// Makes a load pass over the weights that are in these tensors.
+    #[must_use]
+    pub fn without_values(mut self, keys: &[String]) -> Self {
+        for param in &mut self.manifest.params {
+            param.value.take_if(|key| keys.contains(key));
+        }
+        self
     }
 
     /// Checks these tensors, and reads no others.

@@ -92,7 +92,7 @@ impl Consolidation {
 }
 
 impl Checkpoint {
-    /// Writes the weights and buffers into a new or empty folder, which appears only once it is
+    /// Writes the weights and buffers into a new or empty folder, where they appear only once they are
     /// complete. The optimizer's state is not read.
     pub fn consolidate(
         &self,
@@ -102,22 +102,28 @@ impl Checkpoint {
         // Drops a trailing slash or dot, which would confuse the staging folder's name.
         let folder = std::path::absolute(&folder).map_err(Error::io(folder.as_ref()))?;
         let folder: std::path::PathBuf = folder.components().collect();
-        if folder.exists() && fs::read_dir(&folder).map_or(true, |mut names| names.next().is_some())
-        {
+        // A link or a mount point cannot be renamed onto, so a folder that is there is filled.
+        let exists = folder.symlink_metadata().is_ok();
+        if exists && fs::read_dir(&folder).map_or(true, |mut names| names.next().is_some()) {
             return Err(Error::invalid(
                 &folder,
                 "already exists, and is not an empty folder",
             ));
         }
         let export = self.export()?;
-        let staging = folder.with_added_extension(format!("partial-{}", std::process::id()));
+        let partial = format!("partial-{}", std::process::id());
+        let staging = match exists {
+            true => folder.join(partial),
+            false => folder.with_added_extension(partial),
+        };
         let disk = Disk::default();
         let commit = || {
             disk.create_folder(&staging)?;
             self.write_export(&export, &staging, options, &disk)?;
             disk.sync_folder(&staging)?;
-            // Not every system can rename onto an empty folder.
-            let _ = fs::remove_dir(&folder);
+            if exists {
+                return move_files(&staging, &folder, &disk);
+            }
             disk.rename(&staging, &folder)?;
             disk.sync_folder(folder.parent().unwrap_or(&folder))
         };
@@ -208,7 +214,7 @@ impl Checkpoint {
                 .iter()
                 .map(|(exported, dtype, shape)| (exported.name.as_str(), *dtype, *shape));
             let mut file = disk.create(&path)?;
-            disk.write(&path, &mut file, &header(&path, described)?)?;
+            disk.write(&path, &mut file, &header(&path, described, None)?)?;
             for (exported, dtype, _) in tensors {
                 self.convert(exported, dtype, &mut |bytes| {
                     disk.write(&path, &mut file, bytes)
@@ -273,6 +279,10 @@ impl Checkpoint {
                 }
                 if let Some(update) = &update {
                     update.add_to(&mut values, first);
+                    // Finite factors may still have a product that is not.
+                    if let Some(value) = values.iter().find(|value| !value.is_finite()) {
+                        return Err(*value);
+                    }
                 }
                 encode(&values, dtype)
             };
@@ -280,13 +290,29 @@ impl Checkpoint {
             for part in firsts.map(convert).collect::<Vec<_>>() {
                 write(&part.map_err(|value| {
                     let name = &exported.name;
-                    let problem = format!("`{name}` holds {value}, which {dtype:?} cannot");
+                    let problem = match value.is_finite() {
+                        true => format!("`{name}` holds {value}, which {dtype:?} cannot"),
+                        false => format!("`{name}` is not finite once its adapter is merged"),
+                    };
                     Error::invalid(self.folder(), problem)
                 })?)?;
             }
         }
         Ok(())
     }
+}
+
+/// Moves last the file by which readers find the weights, and deletes the folder that it empties.
+fn move_files(from: &Path, to: &Path, disk: &Disk) -> Result<(), Error> {
+    let entries = fs::read_dir(from).map_err(Error::io(from))?;
+    let names: Result<Vec<_>, _> = entries.map(|entry| Ok(entry?.file_name())).collect();
+    let mut names = names.map_err(Error::io(from))?;
+    names.sort_by_key(|name| name == WEIGHTS_FILE || name == INDEX_FILE);
+    for name in names {
+        disk.rename(&from.join(&name), &to.join(&name))?;
+    }
+    disk.remove_folder(from)?;
+    disk.sync_folder(to)
 }
 
 /// The element at a row-major index of a weight that is in four bits.

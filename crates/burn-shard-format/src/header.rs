@@ -1,13 +1,18 @@
 //! The header of a safetensors file that is about to be written.
 
-use std::{collections::HashMap, path::Path};
+use std::path::Path;
 
 use safetensors::{
     Dtype,
     tensor::{Metadata, TensorInfo},
 };
 
+use serde_json::json;
+
 use crate::Error;
+
+/// The key in a file's metadata under which we keep a note about it.
+pub(crate) const NOTE: &str = "burn_shard";
 
 const _: () = assert!(
     cfg!(target_endian = "little"),
@@ -22,6 +27,7 @@ pub(crate) fn element_bytes(dtype: Dtype) -> usize {
 pub(crate) fn header<'a>(
     path: &Path,
     tensors: impl IntoIterator<Item = (&'a str, Dtype, &'a [usize])>,
+    note: Option<&str>,
 ) -> Result<Vec<u8>, Error> {
     let mut end = 0;
     let info = |(name, dtype, shape): (&str, Dtype, &[usize])| {
@@ -36,11 +42,16 @@ pub(crate) fn header<'a>(
     };
     let infos = tensors.into_iter().map(info).collect();
     // transformers refuses a file that does not name its framework.
-    let about = HashMap::from([("format".to_owned(), "pt".to_owned())]);
-    let mut json = Metadata::new(Some(about), infos)
-        .map_err(|error| error.to_string())
-        .and_then(|metadata| serde_json::to_vec(&metadata).map_err(|error| error.to_string()))
-        .map_err(|problem| Error::invalid(path, problem))?;
+    let mut header = json!({"__metadata__": {"format": "pt"}});
+    if let Some(note) = note {
+        header["__metadata__"][NOTE] = json!(note);
+    }
+    // The crate would write the metadata in a random order.
+    let tensors = Metadata::new(None, infos).map_err(|e| Error::invalid(path, e.to_string()))?;
+    for name in tensors.offset_keys() {
+        header[&name] = json!(tensors.info(&name));
+    }
+    let mut json = header.to_string().into_bytes();
     json.resize(json.len().next_multiple_of(8), b' ');
     Ok([&(json.len() as u64).to_le_bytes()[..], &json].concat())
 }

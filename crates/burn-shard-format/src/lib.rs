@@ -33,7 +33,9 @@ pub use run::Run;
 pub use safetensors::Dtype;
 pub use save::{Draft, Piece, PieceBytes};
 pub use validate::is_part_name;
-pub use weights::{INDEX_FILE, WEIGHTS_FILE, Weights, indexed_files, write_weights};
+pub use weights::{
+    INDEX_FILE, WEIGHTS_FILE, Weights, indexed_files, write_noted_weights, write_weights,
+};
 
 /// The version of the format that this release writes. It also reads every earlier one.
 pub const VERSION: u64 = 4;

@@ -1,6 +1,6 @@
 //! One file of a checkpoint, which the process that holds its pieces may write by itself.
 
-use std::{ffi::OsString, path::Path};
+use std::{ffi::OsString, io, path::Path};
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::{Error, PieceBytes, disk::Disk, finite::Finite, sharing::Output};
 
 /// Has another process [carry out](FileOrder::carry_out) an order, and gives what that returns.
-pub type Delegate = Box<dyn FnOnce(&FileOrder) -> Result<Option<Vec<u64>>, String> + Send>;
+pub type Delegate = Box<dyn FnOnce(&FileOrder) -> io::Result<Option<Vec<u64>>> + Send>;
 
 /// All that it takes to write a file, but for the bytes of its pieces.
 #[derive(Clone, Debug, Serialize, Deserialize)]

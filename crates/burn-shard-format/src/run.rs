@@ -11,7 +11,7 @@ use std::{
     path::{self, Path, PathBuf},
 };
 
-use crate::{Checkpoint, Draft, Error, disk::Disk};
+use crate::{Checkpoint, Draft, Error, MANIFEST_FILE, disk::Disk};
 
 /// Being written.
 const PARTIAL: &str = "partial";
@@ -177,6 +177,18 @@ impl Run {
         self.prune(&disk, step, keep)
     }
 
+    /// Deletes the checkpoint of this step, if there is one.
+    pub fn remove(&self, step: u64) -> Result<(), Error> {
+        let path = self.folder.join(format!("step-{step}"));
+        if !path.exists() {
+            return Ok(());
+        }
+        let (disk, _lock) = (Disk::default(), self.lock()?);
+        self.tidy(&disk)?;
+        disk.rename(&path, &path.with_extension(DELETED))?;
+        self.tidy(&disk)
+    }
+
     fn prune(&self, disk: &Disk, step: u64, keep: Option<NonZero<usize>>) -> Result<(), Error> {
         let earlier = self
             .steps()?
@@ -215,7 +227,11 @@ impl Run {
                 PARTIAL | REPLACED | DELETED => {
                     // The rename that put it out of use must be durable before its files go.
                     disk.sync_folder(&self.folder)?;
-                    disk.remove_folder(&path)?;
+                    if state == PARTIAL || path.is_symlink() {
+                        disk.remove_folder(&path)?;
+                    } else {
+                        remove_own_files(&path, disk)?;
+                    }
                 }
                 _ => {}
             }
@@ -245,6 +261,29 @@ impl Run {
         }
         Ok(found)
     }
+}
+
+/// Deletes the files that a checkpoint's manifest lists. If any others are left, the folder stays, as
+/// `step-N.kept-K`.
+fn remove_own_files(folder: &Path, disk: &Disk) -> Result<(), Error> {
+    if let Ok(checkpoint) = Checkpoint::open_folder(folder) {
+        let manifest = checkpoint.manifest();
+        let all = [manifest].into_iter().chain(manifest.parts.values());
+        let names = all.flat_map(|part| part.files.keys().map(String::as_str));
+        // The manifest goes last, so that a later call can finish the work.
+        for path in names.chain([MANIFEST_FILE]).map(|name| folder.join(name)) {
+            if path.is_file() {
+                disk.remove_file(&path)?;
+            }
+        }
+    }
+    let mut left = fs::read_dir(folder).map_err(Error::io(folder))?;
+    if left.next().is_none() {
+        return disk.remove_folder(folder);
+    }
+    let mut names = (1..u64::MAX).map(|number| folder.with_extension(format!("kept-{number}")));
+    let free = names.find(|path| !path.exists()).expect("a name is free");
+    disk.rename(folder, &free)
 }
 
 fn open_intact(folder: &Path) -> Result<Checkpoint, Error> {

@@ -263,7 +263,7 @@ fn write_file(
         path: path.into(),
         witness: None,
         earlier: earlier.map(PathBuf::into_os_string),
-        header: header(path, described)?,
+        header: header(path, described, None)?,
         pieces: pending.iter().map(piece_order).collect(),
     };
     let rows: Vec<_> = pending.iter().map(|p| p.piece.rows.clone()).collect();
@@ -308,8 +308,7 @@ fn hand_over(
         witness: Some(witness.into()),
         ..order.clone()
     };
-    let Some(checksums) = delegate(&order).map_err(|problem| Error::invalid(&path, problem))?
-    else {
+    let Some(checksums) = delegate(&order).map_err(Error::io(&path))? else {
         return Ok(None);
     };
     // Opening the file makes a network file system ask its server.

@@ -11,7 +11,12 @@ use half::{bf16, f16};
 use safetensors::{Dtype, tensor::Metadata};
 use serde::Deserialize;
 
-use crate::{Error, disk::Disk, header::header, validate::is_float};
+use crate::{
+    Error,
+    disk::Disk,
+    header::{NOTE, header},
+    validate::is_float,
+};
 
 /// The name of a folder's weights when they are in one file.
 pub const WEIGHTS_FILE: &str = "model.safetensors";
@@ -29,6 +34,7 @@ const BLOCK_BYTES: usize = 1 << 20;
 pub struct Weights {
     folder: PathBuf,
     tensors: BTreeMap<String, Entry>,
+    note: Option<String>,
 }
 
 #[derive(Debug)]
@@ -53,10 +59,11 @@ impl Weights {
             folder = folder.parent().expect("a file is in a folder");
             files
         } else if folder.is_file() {
-            let tensors = read_header(folder)?.into_iter().collect();
+            let (tensors, note) = read_header(folder)?;
             return Ok(Self {
                 folder: folder.to_owned(),
                 tensors,
+                note,
             });
         } else if folder.join(WEIGHTS_FILE).exists() {
             BTreeSet::from([WEIGHTS_FILE.to_owned()])
@@ -75,7 +82,7 @@ impl Weights {
 
         let mut tensors = BTreeMap::<String, Entry>::new();
         for file in files {
-            for (name, entry) in read_header(&folder.join(file))? {
+            for (name, entry) in read_header(&folder.join(file))?.0 {
                 if let Some(other) = tensors.get(&name) {
                     let problem = format!("`{name}` is also in {}", other.file.display());
                     return Err(Error::invalid(&entry.file, problem));
@@ -84,7 +91,16 @@ impl Weights {
             }
         }
         let folder = folder.to_owned();
-        Ok(Self { folder, tensors })
+        Ok(Self {
+            folder,
+            tensors,
+            note: None,
+        })
+    }
+
+    /// What [`write_noted_weights`] has put in the metadata, if this was opened as one file.
+    pub fn note(&self) -> Option<&str> {
+        self.note.as_deref()
     }
 
     /// Every tensor's name and shape, sorted by name.
@@ -173,10 +189,19 @@ pub(crate) fn decode(bytes: &[u8], dtype: Dtype, values: &mut Vec<f32>) {
 
 /// Writes and syncs a new file of a few tensors, each a name, a shape and row-major values.
 pub fn write_weights(path: &Path, tensors: &[(String, Vec<usize>, Vec<f32>)]) -> Result<(), Error> {
+    write_noted_weights(path, tensors, None)
+}
+
+/// Like [`write_weights`], with a note in the file's metadata.
+pub fn write_noted_weights(
+    path: &Path,
+    tensors: &[(String, Vec<usize>, Vec<f32>)],
+    note: Option<&str>,
+) -> Result<(), Error> {
     let described = tensors
         .iter()
         .map(|(name, shape, _)| (name.as_str(), Dtype::F32, &shape[..]));
-    let mut bytes = header(path, described)?;
+    let mut bytes = header(path, described, note)?;
     for (name, shape, values) in tensors {
         if values.len() != shape.iter().product::<usize>() {
             return Err(Error::invalid(
@@ -210,7 +235,7 @@ pub fn indexed_files(index: &Path) -> Result<BTreeSet<String>, Error> {
     }
 }
 
-fn read_header(path: &Path) -> Result<Vec<(String, Entry)>, Error> {
+fn read_header(path: &Path) -> Result<(BTreeMap<String, Entry>, Option<String>), Error> {
     let failed = Error::io(path);
     let invalid = |problem: String| Err(Error::invalid(path, problem));
     let mut file = File::open(path).map_err(&failed)?;
@@ -239,7 +264,7 @@ fn read_header(path: &Path) -> Result<Vec<(String, Entry)>, Error> {
     };
     let (data_start, data_len) = (8 + header_len, len - 8 - header_len);
 
-    let mut entries = Vec::new();
+    let mut entries = BTreeMap::new();
     for name in metadata.offset_keys() {
         let info = metadata.info(&name).expect("the name is the header's");
         let (start, end) = info.data_offsets;
@@ -256,10 +281,11 @@ fn read_header(path: &Path) -> Result<Vec<(String, Entry)>, Error> {
             start: data_start + start as u64,
             bytes: end - start,
         };
-        entries.push((name, entry));
+        entries.insert(name, entry);
     }
+    let note = metadata.metadata().as_ref().and_then(|all| all.get(NOTE));
     match data_len - metadata.data_len() as u64 {
-        0 => Ok(entries),
+        0 => Ok((entries, note.cloned())),
         extra => invalid(format!("has {extra} bytes after its last tensor")),
     }
 }

@@ -1,7 +1,11 @@
 use std::{
+    error,
     fmt::Display,
+    io, iter,
     path::{Path, PathBuf},
 };
+
+type Cause = Box<dyn error::Error + Send + Sync>;
 
 /// Why a model could not be loaded, trained or exported.
 ///
@@ -26,6 +30,8 @@ pub enum Error {
         line: Option<usize>,
         /// What is wrong.
         problem: String,
+        /// The error that `problem` reports, such as an [`io::Error`].
+        source: Option<Cause>,
     },
     /// A weight file is damaged, or could not be written.
     #[error(transparent)]
@@ -55,6 +61,8 @@ pub enum Error {
         step: usize,
         /// What went wrong.
         problem: String,
+        /// The error that `problem` reports.
+        source: Box<Error>,
     },
     /// The mesh or a device failed, a checkpoint did, or a parameter was misnamed.
     #[error(transparent)]
@@ -67,7 +75,29 @@ impl Error {
             path: path.to_owned(),
             line: None,
             problem: problem.to_string(),
+            source: None,
         }
+    }
+
+    /// `problem` should include the cause's own words.
+    pub(crate) fn caused(path: &Path, problem: impl Display, cause: impl Into<Cause>) -> Self {
+        Self::File {
+            path: path.to_owned(),
+            line: None,
+            problem: problem.to_string(),
+            source: Some(cause.into()),
+        }
+    }
+
+    pub(crate) fn is_disk_full(&self) -> bool {
+        let causes = iter::successors(error::Error::source(self), |cause| cause.source());
+        let mut kinds = causes.filter_map(|cause| Some(cause.downcast_ref::<io::Error>()?.kind()));
+        kinds.any(|kind| {
+            matches!(
+                kind,
+                io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
+            )
+        })
     }
 }
 
@@ -76,8 +106,11 @@ pub(crate) trait InFile<T> {
     fn in_file(self, path: &Path) -> Result<T, Error>;
 }
 
-impl<T, E: Display> InFile<T> for Result<T, E> {
+impl<T, E: Into<Cause>> InFile<T> for Result<T, E> {
     fn in_file(self, path: &Path) -> Result<T, Error> {
-        self.map_err(|problem| Error::file(path, problem))
+        self.map_err(|cause| {
+            let cause = cause.into();
+            Error::caused(path, cause.to_string(), cause)
+        })
     }
 }

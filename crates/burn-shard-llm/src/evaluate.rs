@@ -5,9 +5,9 @@ use burn_shard::download;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    CausalLm, Column, Devices, Error, MicroBatch, Objective, Offload, Precision, Pretrained,
-    Quantization, RowFormat,
-    data::{Columns, Dataset, Reader, files},
+    CausalLm, Column, Devices, Error, LongRows, MicroBatch, Objective, Offload, Precision,
+    Pretrained, Quantization, RowFormat,
+    data::{Columns, Dataset, Reader},
     devices::Hardware,
     hf,
     objective::CrossEntropy,
@@ -31,14 +31,12 @@ pub struct Evaluate {
     pub revision: Option<String>,
     /// The folder of a LoRA adapter from PEFT or from a run, which is applied to the model.
     pub adapter: Option<PathBuf>,
-    /// Whether to hold the linear layers in the blocks in fewer bits.
+    /// Whether to hold the linear layers in the blocks in fewer bits. By default, as the adapter was trained.
     pub quantize: Option<Quantization>,
     /// A file with a chat template to use in place of the model's.
     pub chat_template: Option<PathBuf>,
-    /// A data file, as for fine-tuning.
-    pub data: PathBuf,
-    /// Further files, whose rows follow.
-    pub more_data: Vec<PathBuf>,
+    /// The data files, as for fine-tuning.
+    pub data: Vec<PathBuf>,
     /// The kind of its rows, if their fields leave that open.
     pub data_format: Option<RowFormat>,
     /// Fields that are in columns of other names.
@@ -59,8 +57,12 @@ pub struct Evaluate {
     pub memory_limit: Option<u64>,
     /// Rows a pass, over all members.
     pub batch_size: usize,
-    /// The most tokens kept of a row. By default, the model's number of positions.
+    /// The most tokens in a row. By default, the model's number of positions.
     pub seq_len: Option<usize>,
+    /// What becomes of a longer row.
+    pub long_rows: Option<LongRows>,
+    /// Whether to accept rows from which the chat template leaves something out.
+    pub allow_dropped: bool,
     /// Whether rows share sequences in place of being padded. They never see each other.
     pub pack: bool,
 }
@@ -86,8 +88,7 @@ impl Evaluate {
             adapter: None,
             quantize: None,
             chat_template: None,
-            data: data.into(),
-            more_data: Vec::new(),
+            data: vec![data.into()],
             data_format: None,
             columns: Vec::new(),
             devices: Devices::Cpu(1),
@@ -98,6 +99,8 @@ impl Evaluate {
             memory_limit: None,
             batch_size: 8,
             seq_len: None,
+            long_rows: None,
+            allow_dropped: false,
             pack: false,
         }
     }
@@ -121,11 +124,17 @@ impl Evaluate {
             format: self.data_format,
             columns: Columns::new(&self.columns, &[])?,
             seq_len: self.seq_len,
+            long_rows: self.long_rows,
+            allow_dropped: self.allow_dropped,
             date: Some(hf::now()),
         };
-        let data = reader.read(&files(Some(&self.data), &self.more_data), &mut warn)?;
+        let data = reader.read(&self.data, &mut warn)?;
         evaluate(
-            &pretrained.load_compact(&hardware.device, self.quantize, &mut warn)?,
+            &pretrained.load_compact(
+                &hardware.device,
+                pretrained.quantization(self.quantize),
+                &mut warn,
+            )?,
             &CrossEntropy,
             &data,
             &hardware,

@@ -32,7 +32,7 @@ pub struct Generate {
     pub revision: Option<String>,
     /// The folder of a LoRA adapter from PEFT or from a run, which is applied to the model.
     pub adapter: Option<PathBuf>,
-    /// Whether to hold the linear layers in the blocks in fewer bits.
+    /// Whether to hold the linear layers in the blocks in fewer bits. By default, as the adapter was trained.
     pub quantize: Option<Quantization>,
     /// A file with a chat template to use in place of the model's.
     pub chat_template: Option<PathBuf>,
@@ -138,10 +138,12 @@ impl Generate {
         }
 
         let stops = pretrained.stop_tokens(&tokenizer)?;
-        let model = match (self.quantize, self.precision) {
+        let model = match (pretrained.quantization(self.quantize), self.precision) {
             // Widening every weight for every token would take longer than the products.
             (None, Precision::F32) => pretrained.load(&hardware.device)?,
-            _ => pretrained.load_compact(&hardware.device, self.quantize, &mut |_| ())?,
+            (quantization, _) => {
+                pretrained.load_compact(&hardware.device, quantization, &mut |_| ())?
+            }
         };
         let (model, mut cache) = (hardware.view(&model)?, Cache::default());
         let (mut draws, mut reply) = (Xoshiro256PlusPlus::seed_from_u64(self.seed), Vec::new());
@@ -219,8 +221,14 @@ impl Generate {
         let rendered = template
             .render(&conversation, true)
             .map_err(Error::Setting)?;
-        if template.omissions(conversation).contains(&Omission::System) {
-            log::warn!("the model's chat template leaves the system message out");
+        if template
+            .omissions(&conversation, true)
+            .iter()
+            .any(|(_, part)| *part == Omission::System)
+        {
+            return Err(Error::Setting(
+                "the model's chat template leaves the system message out: put it into --prompt, or give another --chat-template".into(),
+            ));
         }
         Ok((rendered.text, false))
     }

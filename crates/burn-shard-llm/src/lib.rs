@@ -20,7 +20,7 @@ mod objective;
 mod quantization;
 
 pub use burn_shard::{Offload, Precision as ExportDtype};
-pub use data::{Column, Preview, PreviewRow, RowCounts, RowFormat};
+pub use data::{Column, LongRows, Preview, PreviewRow, RowCounts, RowFormat};
 pub use devices::{Devices, Precision};
 pub use error::Error;
 pub use evaluate::{Evaluate, Evaluation};

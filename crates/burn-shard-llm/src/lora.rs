@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use crate::{
     CausalLm, Error, Pretrained,
     family::Layout,
-    hf::{Target, saved_whole, write_adapter},
+    hf::{AdapterFiles, Target},
 };
 
 /// Low-rank adapters (Hu et al., 2021) on a frozen model.
@@ -96,8 +96,9 @@ impl Lora {
 
     /// Writes the adapters that this added to a model from `base` into a new folder that PEFT loads.
     ///
-    /// If `base` has [added tokens](Pretrained::with_added_tokens), the folder also gets the tokenizer, the
-    /// embedding and the output layer, as when PEFT saves a resized model.
+    /// It also gets the tokenizer and the stop tokens. If `base` has [added
+    /// tokens](Pretrained::with_added_tokens), or if any row of the embedding or the output layer is trained,
+    /// it gets those tables whole, as when PEFT saves a resized model.
     pub fn export(
         &self,
         model: &CausalLm,
@@ -130,8 +131,6 @@ impl Lora {
         let config = json!({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": base.source().to_string_lossy(),
-            "revision": base.commit(),
             "r": self.rank,
             "lora_alpha": self.alpha,
             "lora_dropout": 0.0,
@@ -140,17 +139,12 @@ impl Lora {
             "bias": "none",
             "inference_mode": true,
         });
-        let mut tensors = Vec::new();
-        for target in &targets {
-            tensors.extend(target.saved(model)?);
-        }
-        if !base.added_rows().is_empty() {
-            for name in base.architecture().tables() {
-                tensors.push(saved_whole(model, &name, &name)?);
-            }
-        }
-        write_adapter(folder, &config, &tensors)?;
-        base.write_changed_tokenizer(folder)
+        let files = AdapterFiles {
+            config,
+            targets: targets.into_iter().map(|own| (own, self.scale())).collect(),
+            whole: Vec::new(),
+        };
+        files.write(model, base, folder)
     }
 
     pub(crate) fn scale(&self) -> f64 {

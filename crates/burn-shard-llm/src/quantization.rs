@@ -17,6 +17,9 @@ use crate::{Error, names};
 pub enum Quantization {
     /// QLoRA's 4-bit NormalFloat (Dettmers et al., 2023), in blocks of 64 with an `f32` scale each.
     Nf4,
+    /// Not at all, even under an adapter that was trained on quantized weights.
+    #[strum(serialize = "none")]
+    Off,
 }
 
 impl FromStr for Quantization {

@@ -1,4 +1,9 @@
-use std::{fmt, ops::RangeBounds};
+use std::{
+    fmt, io,
+    ops::{Deref, RangeBounds},
+    path::PathBuf,
+    sync::Arc,
+};
 
 use burn::tensor::ExecutionError;
 
@@ -77,7 +82,16 @@ pub enum Error {
         /// The names that are most like it.
         nearest: Vec<String>,
     },
-    /// A checkpoint or a file of weights could not be written or read. The message names the file.
+    /// The operating system refused to read or write a checkpoint or a file of weights.
+    #[error("{}: {}", path.display(), **source)]
+    #[non_exhaustive]
+    Io {
+        /// The file or folder.
+        path: PathBuf,
+        /// What the system said. Its `kind` tells a full disk from a missing file.
+        source: SharedIoError,
+    },
+    /// A checkpoint or a file of weights is not what it should be. The message names the file.
     #[error("{0}")]
     Checkpoint(String),
     /// A checkpoint or a file of weights has other parameters than the module.
@@ -106,7 +120,41 @@ pub enum Error {
     },
 }
 
+/// An [`io::Error`] that can be cloned. Two are equal if their kinds are.
+///
+/// ```
+/// use burn_shard::{Checkpoint, Error};
+///
+/// match Checkpoint::open("/no/such/folder") {
+///     Err(Error::Io { source, .. }) => assert_eq!(source.kind(), std::io::ErrorKind::NotFound),
+///     other => panic!("{other:?}"),
+/// }
+/// ```
+#[derive(Clone, Debug)]
+pub struct SharedIoError(Arc<io::Error>);
+
+impl Deref for SharedIoError {
+    type Target = io::Error;
+
+    fn deref(&self) -> &io::Error {
+        &self.0
+    }
+}
+
+impl PartialEq for SharedIoError {
+    fn eq(&self, other: &Self) -> bool {
+        self.kind() == other.kind()
+    }
+}
+
 impl Error {
+    pub(crate) fn io(path: impl Into<PathBuf>, source: io::Error) -> Self {
+        Self::Io {
+            path: path.into(),
+            source: SharedIoError(Arc::new(source)),
+        }
+    }
+
     pub(crate) fn param(name: impl Into<String>, problem: impl fmt::Display) -> Self {
         Self::Param {
             name: name.into(),
@@ -128,7 +176,10 @@ pub(crate) fn require(what: &str, value: f64, range: impl RangeBounds<f64>) -> R
 
 impl From<burn_shard_format::Error> for Error {
     fn from(error: burn_shard_format::Error) -> Self {
-        Self::Checkpoint(error.to_string())
+        match error {
+            burn_shard_format::Error::Io { path, cause, .. } => Self::io(path, cause),
+            other => Self::Checkpoint(other.to_string()),
+        }
     }
 }
 

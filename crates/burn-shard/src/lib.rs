@@ -57,7 +57,7 @@ pub use burn_shard_backend::{
 pub use burn_shard_format::{Consolidation, Precision};
 pub use checkpoint::{Checkpoint, Checkpoints, Export, FrozenSet, Saving, Snapshot};
 pub use ema::Ema;
-pub use error::{Error, Rejected};
+pub use error::{Error, Rejected, SharedIoError};
 pub use mesh::Mesh;
 pub use mismatches::Mismatches;
 pub use named::NamedParams;
@@ -73,7 +73,8 @@ pub mod __private {
     #[cfg(feature = "mpi")]
     pub use crate::mpi::refuse;
     pub use crate::{
-        checkpoint::clean_up,
+        checkpoint::verified,
+        named::{quantized_names, read_params},
         ops::{
             adapted::{Adapted, Base, Input},
             attention::packed_attention,

@@ -1,3 +1,5 @@
+use std::collections::HashMap;
+
 use burn::{
     module::{Module, ParamGroup, Quantizer},
     tensor::{Device, FloatDType, Tensor, TensorData},
@@ -328,4 +330,26 @@ impl Params {
         }
         entry.replace(located.replace(old, new))
     }
+}
+
+/// Like [`NamedParams::read_param`] for each name, with one visit of the module.
+pub fn read_params<M: Module>(module: &M, names: &[String]) -> Result<Vec<TensorData>, Error> {
+    let params = Params::of(module)?;
+    let entries = params.entries.iter();
+    let by_name: HashMap<_, _> = entries
+        .flat_map(|entry| entry.names().map(move |name| (name, entry)))
+        .collect();
+    let read = |name: &String| {
+        let entry = by_name.get(name.as_str());
+        let entry = entry.ok_or_else(|| params.no_match(&[name]))?;
+        Part::of(name).in_value(entry)?.read(entry.wide_value())
+    };
+    names.iter().map(read).collect()
+}
+
+/// The weights that are held in four bits.
+pub fn quantized_names<M: Module>(module: &M) -> Result<Vec<String>, Error> {
+    let params = Params::of(module)?;
+    let quantized = params.entries.iter().filter(|entry| entry.is_quantized());
+    Ok(quantized.map(|entry| entry.name().to_owned()).collect())
 }

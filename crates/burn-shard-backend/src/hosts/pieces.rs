@@ -3,7 +3,7 @@
 
 use std::{
     collections::HashMap,
-    fmt,
+    fmt, io,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, Mutex},
     thread,
@@ -22,6 +22,24 @@ enum Wish {
     Fetch(u64),
     Write(FileOrder, Vec<u64>),
     Release(u64),
+}
+
+#[derive(Serialize, Deserialize)]
+struct WriteFailure {
+    message: String,
+    /// The operating system's, by which rank 0 knows a full disk.
+    code: Option<i32>,
+}
+
+impl From<burn_shard_format::Error> for WriteFailure {
+    fn from(error: burn_shard_format::Error) -> Self {
+        let code = match &error {
+            burn_shard_format::Error::Io { cause, .. } => cause.raw_os_error(),
+            _ => None,
+        };
+        let message = error.to_string();
+        Self { message, code }
+    }
 }
 
 pub(crate) struct Snapshots {
@@ -96,11 +114,14 @@ struct Holder {
 }
 
 impl Holder {
-    fn ask<T: DeserializeOwned>(&self, wish: &Wish) -> Result<T, Error> {
+    fn ask<T: DeserializeOwned>(&self, wish: &Wish) -> T {
         let _turn = lock(&self.turn);
         self.hosts.send(self.rank, Lane::Pieces, wish);
-        let answer: Result<T, String> = self.hosts.receive(self.rank, Lane::Pieces);
-        answer.map_err(|message| Error::Device(self.hosts.failure_on(self.rank, message)))
+        self.hosts.receive(self.rank, Lane::Pieces)
+    }
+
+    fn failure(&self, message: String) -> Error {
+        Error::Device(self.hosts.failure_on(self.rank, message))
     }
 }
 
@@ -112,13 +133,22 @@ pub struct Claim {
 
 impl Claim {
     pub(crate) fn fetch(&self) -> Result<TensorData, Error> {
-        self.holder.ask(&Wish::Fetch(self.number))
+        let data: Result<_, String> = self.holder.ask(&Wish::Fetch(self.number));
+        data.map_err(|message| self.holder.failure(message))
     }
 
     /// Has the host of these pieces [carry out](FileOrder::carry_out) the order for their file.
-    pub fn write(claims: &[&Self], order: &FileOrder) -> Result<Option<Vec<u64>>, Error> {
+    pub fn write(claims: &[&Self], order: &FileOrder) -> io::Result<Option<Vec<u64>>> {
         let numbers = claims.iter().map(|claim| claim.number).collect();
-        claims[0].holder.ask(&Wish::Write(order.clone(), numbers))
+        let holder = &claims[0].holder;
+        let written: Result<_, WriteFailure> = holder.ask(&Wish::Write(order.clone(), numbers));
+        written.map_err(|WriteFailure { message, code }| {
+            let kind = code.map(|code| io::Error::from_raw_os_error(code).kind());
+            io::Error::new(
+                kind.unwrap_or(io::ErrorKind::Other),
+                holder.failure(message),
+            )
+        })
     }
 }
 
@@ -150,7 +180,7 @@ fn grant_wishes(hosts: &Hosts, held: &Mutex<HashMap<u64, Piece>>) {
             Wish::Write(order, numbers) => {
                 let bytes = |number| Ok(Box::new(read(number)?.into_bytes()) as PieceBytes);
                 let written = order.carry_out(numbers.into_iter().map(bytes));
-                hosts.send(0, Lane::Pieces, &written.map_err(|error| error.to_string()));
+                hosts.send(0, Lane::Pieces, &written.map_err(WriteFailure::from));
             }
         }
     }

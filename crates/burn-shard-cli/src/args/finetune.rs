@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use burn_shard_llm::{ExportDtype, Finetune, FrozenSlice, Lora, LrScale, Method, Schedule, Shard};
 use clap::Args;
 
-use super::{BatchArgs, DataArgs, DeviceArgs, ModelArgs, defaults, trimmed};
+use super::{BatchArgs, DataArgs, DeviceArgs, ModelArgs, defaults, path, trimmed};
 
 #[derive(Args)]
 pub struct FinetuneArgs {
@@ -16,7 +16,7 @@ pub struct FinetuneArgs {
     #[command(flatten)]
     batch: BatchArgs,
     /// The folder for the metrics, the checkpoints and the model
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = path())]
     out: PathBuf,
     /// Check everything, say what would be trained and in how much memory, and stop
     #[arg(long)]
@@ -28,7 +28,7 @@ pub struct FinetuneArgs {
     #[arg(long, help_heading = "Profiling")]
     profile: bool,
     /// Like --profile, and write that step as a trace for Perfetto
-    #[arg(long, value_name = "FILE", help_heading = "Profiling")]
+    #[arg(long, value_name = "FILE", help_heading = "Profiling", value_parser = path())]
     pub trace: Option<PathBuf>,
 
     /// full shards weights, gradients and moments; optimizer keeps the weights whole
@@ -49,7 +49,7 @@ pub struct FinetuneArgs {
     /// The number of passes over the data [default: 1]
     #[arg(long, value_name = "N", help_heading = "Length")]
     epochs: Option<usize>,
-    /// Rows a pass, over all members; fewer take less memory [default: the batch size]
+    /// Rows a pass, over all members; fewer take less memory [default: the batch size, or as many as fit]
     #[arg(long, value_name = "ROWS", help_heading = "Length")]
     micro_batch: Option<usize>,
 
@@ -112,10 +112,10 @@ pub struct FinetuneArgs {
     /// The weights to move [default: the input embedding for fgm and pgd, otherwise all]
     #[arg(long, value_name = "REGEX", help_heading = "Perturbation")]
     perturb_params: Option<String>,
-    /// The size of the move [default: fgm and pgd 1, awp 0.01, sam 0.05, asam 0.5, freelb 0.7, mezo 0.001]
+    /// The size of the move [default: fgm and pgd 1, halved while it raises the loss by half; awp 0.01, sam 0.05, asam 0.5, freelb 0.7, mezo 0.001]
     #[arg(long, value_name = "EPS", help_heading = "Perturbation")]
     perturb_eps: Option<f64>,
-    /// The length of each inner step [default: pgd 0.3, freelb 0.2]
+    /// The length of each inner step [default: pgd 0.3 of the default size, freelb 0.2]
     #[arg(long, value_name = "ALPHA", help_heading = "Perturbation")]
     perturb_alpha: Option<f64>,
     /// The number of inner steps of pgd and freelb [default: 3]
@@ -126,7 +126,7 @@ pub struct FinetuneArgs {
     perturb_init: Option<f64>,
 
     /// Data to evaluate before the first step and after the last; repeatable
-    #[arg(long, value_name = "FILE", num_args = 1.., help_heading = "Evaluation")]
+    #[arg(long, value_name = "FILE", num_args = 1.., help_heading = "Evaluation", value_parser = path())]
     eval_data: Vec<PathBuf>,
     /// In place of --eval-data, hold this share of the rows of --data out, such as 0.05
     #[arg(long, value_name = "F", help_heading = "Evaluation")]
@@ -141,12 +141,18 @@ pub struct FinetuneArgs {
     /// Save a checkpoint every N steps and at the end; Ctrl-C, SIGTERM, SIGHUP and SIGUSR1 always save one
     #[arg(long, value_name = "N", help_heading = "Saving")]
     save_every: Option<usize>,
+    /// Save at least this often, and keep the latest of these saves; 0 for never
+    #[arg(long, value_name = "M", default_value_t = defaults().save_minutes, help_heading = "Saving")]
+    save_minutes: f64,
     /// Keep only the last K checkpoints [default: all]
     #[arg(long, value_name = "K", help_heading = "Saving")]
     keep: Option<usize>,
     /// Go on from the latest intact checkpoint in --out, or else from the start
     #[arg(long, help_heading = "Saving")]
     resume: bool,
+    /// Resume even if the data has other tokens than the run has had so far
+    #[arg(long, help_heading = "Saving")]
+    allow_changed_data: bool,
     /// The dtype of the exported model: f32, bf16 or f16
     #[arg(
         long,
@@ -158,21 +164,17 @@ pub struct FinetuneArgs {
 }
 
 impl FinetuneArgs {
-    pub fn into_settings(mut self) -> Finetune {
-        let mut settings = Finetune::new(self.model.model, self.data.data.remove(0), self.out);
-        settings.more_data = self.data.data;
-        let mut eval_data = self.eval_data.into_iter();
-        settings.eval_data = eval_data.next();
-        settings.more_eval_data = eval_data.collect();
+    pub fn into_settings(self) -> Finetune {
+        let mut settings = Finetune::new(self.model.model, "", self.out);
         copy!(settings <- self.model; revision, adapter, chat_template);
         copy!(settings <- self.devices; devices, mpi, hybrid, precision, quantize, offload, memory_limit);
-        copy!(settings <- self.data; data_format, columns, seq_len);
+        copy!(settings <- self.data; data, data_format, columns, seq_len, long_rows, allow_dropped);
         copy!(settings <- self.batch; batch_size, pack);
         copy!(settings <- self; shard, recompute, steps, epochs, micro_batch, seed, freeze);
         copy!(settings <- self; lr, schedule, warmup, weight_decay, clip);
         copy!(settings <- self; perturb, perturb_params, perturb_eps, perturb_alpha, perturb_steps);
-        copy!(settings <- self; perturb_init, eval_fraction, eval_every, keep_best);
-        copy!(settings <- self; save_every, keep, resume, export_dtype);
+        copy!(settings <- self; perturb_init, eval_data, eval_fraction, eval_every, keep_best);
+        copy!(settings <- self; save_every, save_minutes, keep, resume, allow_changed_data, export_dtype);
         settings.shuffle = !self.no_shuffle;
         settings.profile = self.profile || self.trace.is_some();
         settings.lr_scales = self.lr_scale;

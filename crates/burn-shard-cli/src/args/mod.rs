@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 
 use burn_shard_llm::{
-    Column, Devices, Evaluate, Finetune, Generate, Offload, Precision, Preview, Quantization,
-    RowFormat,
+    Column, Devices, Evaluate, Finetune, Generate, LongRows, Offload, Precision, Preview,
+    Quantization, RowFormat,
 };
 use bytesize::ByteSize;
 use clap::{
@@ -64,19 +64,19 @@ pub enum Command {
 #[derive(Args)]
 struct ModelArgs {
     /// A Llama, SmolLM2, Mistral, Qwen2, Qwen3, Gemma 3 or GPT-2 model: its folder or its hub id
-    #[arg(long, value_name = "ID|DIR")]
+    #[arg(long, value_name = "ID|DIR", value_parser = path())]
     model: PathBuf,
     /// The branch, tag or commit of a model on the hub [default: main]
     #[arg(long, value_name = "NAME")]
     revision: Option<String>,
     /// A LoRA adapter from PEFT or from a run; finetune goes on training it
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = path())]
     adapter: Option<PathBuf>,
     /// A Jinja template to use in place of the model's; finetune exports it too
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = path())]
     chat_template: Option<PathBuf>,
     /// A TOML file of flags, such as `batch-size = 4`; those given here override it
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = path())]
     config: Option<PathBuf>,
 }
 
@@ -94,11 +94,11 @@ struct DeviceArgs {
     /// Compute in f32 or bf16; trained weights stay f32
     #[arg(long, value_name = "DTYPE", default_value_t = defaults().precision, help_heading = "Devices")]
     precision: Precision,
-    /// nf4 holds the frozen linear layers in 4 bits, as QLoRA does
+    /// nf4 holds the frozen linear layers in 4 bits, as QLoRA does; none does not [default: as --adapter was trained]
     #[arg(long, value_name = "FORMAT", help_heading = "Devices")]
     quantize: Option<Quantization>,
     /// Keep weights, gradients and moments in host memory, or in a file in this folder
-    #[arg(long, value_name = "host|DIR", value_parser = PathBufValueParser::new().try_map(parse_offload), help_heading = "Devices")]
+    #[arg(long, value_name = "host|DIR", value_parser = path().try_map(parse_offload), help_heading = "Devices")]
     offload: Option<Offload>,
     /// The most that all members may hold, such as 1.5GiB [default: with --offload, no state stays]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = "Devices")]
@@ -109,7 +109,7 @@ struct DeviceArgs {
 struct DataArgs {
     /// Texts, prompts and completions, Alpaca, ShareGPT, messages or token ids, in JSONL, JSON, CSV,
     /// Parquet or plain text, which may be gzipped; repeatable
-    #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
+    #[arg(long, value_name = "FILE", required = true, num_args = 1.., value_parser = path())]
     data: Vec<PathBuf>,
     /// For rows with the fields of several: text, completion, alpaca, sharegpt, messages or tokens
     #[arg(long, value_name = "FORMAT")]
@@ -117,9 +117,15 @@ struct DataArgs {
     /// Read a field from a column of another name, such as prompt=question; repeatable
     #[arg(long = "column", value_name = "FIELD=NAME")]
     columns: Vec<Column>,
-    /// Cut longer rows to this length [default: the model's number of positions]
+    /// The most tokens in a row [default: the model's number of positions]
     #[arg(long, value_name = "TOKENS", help_heading = "Length")]
     seq_len: Option<usize>,
+    /// split, truncate, drop or refuse a longer row [default: split a text; truncate others if --seq-len is given, else refuse]
+    #[arg(long, value_name = "WHAT", help_heading = "Length")]
+    long_rows: Option<LongRows>,
+    /// Accept rows from which the chat template leaves something out, and render each once, whole
+    #[arg(long)]
+    allow_dropped: bool,
 }
 
 #[derive(Args)]
@@ -216,23 +222,21 @@ fn reply() -> Generate {
 }
 
 impl EvalArgs {
-    pub fn into_settings(mut self) -> Evaluate {
-        let mut settings = Evaluate::new(self.model.model, self.data.data.remove(0));
-        settings.more_data = self.data.data;
+    pub fn into_settings(self) -> Evaluate {
+        let mut settings = Evaluate::new(self.model.model, "");
         copy!(settings <- self.model; revision, adapter, chat_template);
         copy!(settings <- self.devices; devices, mpi, hybrid, precision, quantize, offload, memory_limit);
-        copy!(settings <- self.data; data_format, columns, seq_len);
+        copy!(settings <- self.data; data, data_format, columns, seq_len, long_rows, allow_dropped);
         copy!(settings <- self.batch; batch_size, pack);
         settings
     }
 }
 
 impl PreviewArgs {
-    pub fn into_settings(mut self) -> Preview {
-        let mut settings = Preview::new(self.model.model, self.data.data.remove(0));
-        settings.more_data = self.data.data;
+    pub fn into_settings(self) -> Preview {
+        let mut settings = Preview::new(self.model.model, "");
         copy!(settings <- self.model; revision, adapter, chat_template);
-        copy!(settings <- self.data; data_format, columns, seq_len);
+        copy!(settings <- self.data; data, data_format, columns, seq_len, long_rows, allow_dropped);
         settings.add_tokens = trimmed(&self.add_tokens);
         settings
     }
@@ -246,6 +250,21 @@ impl GenerateArgs {
         copy!(settings <- self; system, raw, max_tokens, temperature, top_p, seed);
         settings
     }
+}
+
+/// No shell expands a `~` in a config file, or after `--flag=`.
+fn path() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(|path| {
+        let Some(text) = path.to_str() else {
+            return Ok(path);
+        };
+        match shellexpand::tilde(text) {
+            unknown if unknown.starts_with('~') && !path.exists() => {
+                Err("write this home folder out, or ./ before a name with ~")
+            }
+            expanded => Ok(PathBuf::from(&*expanded)),
+        }
+    })
 }
 
 /// The items of a list that may have spaces after its commas.

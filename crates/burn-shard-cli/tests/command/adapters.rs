@@ -67,7 +67,14 @@ fn training_goes_on_as_in_peft_through_a_resume_and_both_exports_have_its_loss()
             recorded["name"].as_str().unwrap()
         ));
         let written = tensors(scratch.path("out/adapter/adapter_model.safetensors"));
-        assert!(written.keys().eq(tensors(given).keys()));
+        let is_copy = |name: &&String| {
+            name.contains(".modules_to_save.") || name.contains(".original_module.")
+        };
+        assert!(
+            written
+                .keys()
+                .eq(tensors(given).keys().filter(|name| !is_copy(name)))
+        );
     }
 }
 

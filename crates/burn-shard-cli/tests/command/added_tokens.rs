@@ -174,3 +174,14 @@ fn a_token_that_would_not_be_new_is_refused() {
     }
     assert!(!scratch.path("out").exists());
 }
+
+#[test]
+fn a_token_with_an_accent_is_decoded_as_it_is_or_refused() {
+    let scratch = Scratch::new();
+    scratch.write("rows.jsonl", r#"{"prompt": "Go", "completion": "café"}"#);
+    let run = "finetune --data rows.jsonl --out out --add-tokens café --lr 0.01 --steps 60 --batch-size 1";
+    // transformers gives this type of model a decoder of its own, whatever the export says.
+    scratch.refuses(&format!("{run} --model @qwen2"), "would decode it as");
+    scratch.run(&format!("{run} --model @llama"));
+    assert_eq!(scratch.run("generate --model out --prompt Go").0, "café\n");
+}

@@ -2,7 +2,6 @@
 
 use std::fs;
 
-use burn_shard_format::write_weights;
 use serde_json::json;
 
 use crate::support::*;
@@ -11,18 +10,7 @@ const RUN: &str = "finetune --data @tokens.jsonl --out out --model";
 
 /// A copy of the tiny Llama with its tensors edited.
 fn edited(scratch: &Scratch, edit: impl FnOnce(&mut Tensors)) {
-    let (mut all, path) = (
-        tensors(case("llama")),
-        scratch.path("edited/model.safetensors"),
-    );
-    edit(&mut all);
-    scratch.copy_model("llama", "edited", |_| ());
-    fs::remove_file(&path).unwrap();
-    let all: Vec<_> = all
-        .into_iter()
-        .map(|(name, (shape, values))| (name, shape, values))
-        .collect();
-    write_weights(&path, &all).unwrap();
+    scratch.copy_weights("llama", "edited", edit);
 }
 
 #[test]

@@ -257,7 +257,8 @@ fn a_broken_file_names_its_line_and_its_cause() {
             std::fs::read(case("pairs.parquet")).unwrap()[..200].to_vec(),
             "a.parquet: ",
         ),
-        ("a.xlsx", b"PK\x03\x04\0\0".to_vec(), "is not JSON, CSV"),
+        ("a.xlsx", b"PK\x03\x04\0\0".to_vec(), "an Excel workbook"),
+        ("a.bin", b"\x01\0\0".to_vec(), "is not JSON, CSV"),
     ];
     for (name, content, cause) in files {
         scratch.write(name, content);

@@ -118,3 +118,29 @@ fn the_best_step_survives_pruning_and_resumes_from_before_and_after_it() {
         "the evaluation data's tokens",
     );
 }
+
+#[test]
+fn copies_of_a_row_and_pieces_of_a_text_stay_on_one_side() {
+    let scratch = Scratch::new();
+    // Text `i` has 2^i targets, and comes three times.
+    let text = |index: usize| json!({"text": "abcdef"[index..=index].repeat(1 << index)});
+    scratch.write_rows("rows.jsonl", (0..18).map(|index| text(index % 6)));
+    for seed in 0..4 {
+        scratch.run(&format!(
+            "finetune --model @llama --data rows.jsonl --seq-len 6 --eval-fraction 0.4 --batch-size 99 --seed {seed} --out {seed}"
+        ));
+        let held_out = scratch.json(&format!("{seed}/summary.json"))["eval"]["tokens"]
+            .as_u64()
+            .unwrap();
+        assert!(held_out > 0 && held_out.is_multiple_of(3), "{held_out}");
+        assert_eq!(
+            scratch.column(&seed.to_string(), "tokens"),
+            [(3 * 63 - held_out) as f64]
+        );
+    }
+    scratch.write_rows("rows.jsonl", (0..9).map(|_| text(2)));
+    scratch.refuses(
+        "finetune --model @llama --data rows.jsonl --eval-fraction 0.2 --out out",
+        "copies of a row stay together",
+    );
+}

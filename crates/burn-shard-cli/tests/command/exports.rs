@@ -166,3 +166,77 @@ fn tensorboard_gets_each_step_once_even_if_a_resume_takes_it_again() {
     let file = fs::read(scratch.path("out/tensorboard").join(name)).unwrap();
     assert_eq!(charted_losses(&file), Vec::from_iter((1..).zip(losses)));
 }
+
+#[test]
+fn no_export_holds_a_path_that_was_not_typed_and_no_card_holds_any() {
+    let scratch = Scratch::new();
+    scratch.copy_model("llama", "private/base", |config| {
+        config["_name_or_path"] = json!("/secret/llama")
+    });
+    scratch.edit_json("private/base/tokenizer_config.json", |config| {
+        config["tokenizer_file"] = json!("/secret/tokenizer.json");
+    });
+    scratch.write("private/rows.jsonl", r#"{"text": "Hello."}"#);
+    scratch.run("finetune --model private/base --data private/rows.jsonl --out out --lora-rank 2");
+    let here = scratch.path("private").to_str().unwrap().to_owned();
+    for folder in ["out/model", "out/adapter"] {
+        for name in scratch.names(folder) {
+            let content = scratch.bytes(&format!("{folder}/{name}"));
+            let content = String::from_utf8_lossy(&content);
+            assert!(
+                !content.contains("secret") && !content.contains(&here),
+                "{name}"
+            );
+            assert_eq!(
+                content.contains("private"),
+                name == "adapter_config.json",
+                "{name}"
+            );
+        }
+    }
+}
+
+/// transformers replaces the steps of a tokenizer by those of its class, unless that is the general one.
+#[test]
+fn an_export_keeps_the_tokenizers_own_way_of_splitting_words() {
+    for (has_own_rule, class) in [(true, "PreTrainedTokenizerFast"), (false, "GPT2Tokenizer")] {
+        let scratch = Scratch::new();
+        scratch.copy_model("llama", "model", |_| ());
+        scratch.edit_json("model/tokenizer_config.json", |config| {
+            config["tokenizer_class"] = json!("GPT2Tokenizer")
+        });
+        scratch.edit_json("model/tokenizer.json", |tokenizer| {
+            tokenizer["pre_tokenizer"]["use_regex"] = json!(true);
+            if has_own_rule {
+                let steps = json!([{"type": "Digits", "individual_digits": true}, tokenizer["pre_tokenizer"]]);
+                tokenizer["pre_tokenizer"] = json!({"type": "Sequence", "pretokenizers": steps});
+            }
+        });
+        scratch.write("rows.jsonl", r#"{"text": "a\n\n1"}"#);
+        scratch.run("finetune --model model --data rows.jsonl --out out");
+        assert_eq!(
+            scratch.json("out/model/tokenizer_config.json")["tokenizer_class"],
+            class
+        );
+        let [before, after] =
+            ["model", "out/model"].map(|own| scratch.json(&format!("{own}/tokenizer.json")));
+        assert_eq!(before["pre_tokenizer"], after["pre_tokenizer"]);
+    }
+}
+
+#[test]
+fn the_adapter_of_a_deep_model_has_every_layers_own_factors() {
+    let scratch = Scratch::new();
+    scratch.make_llama("model", [80, 8, 8, 1, 8]);
+    scratch.write("rows.jsonl", r#"{"input_ids": [1, 2, 3, 4]}"#);
+    scratch.run(
+        "finetune --model model --data rows.jsonl --out out --lora-rank 2 --lr 0.1 --devices plain",
+    );
+    assert_eq!(
+        tensors(scratch.path("out/adapter/adapter_model.safetensors")).len(),
+        80 * 7 * 2
+    );
+    let [merged, adapted] = ["out", "model --adapter out"]
+        .map(|own| scratch.loss(&format!("--model {own} --data rows.jsonl --devices plain")));
+    assert_near(&[adapted], &[merged], 1e-5);
+}

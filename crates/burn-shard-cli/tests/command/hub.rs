@@ -25,6 +25,8 @@ enum Answer {
     /// With the index of the revision that `main` points at.
     Files(usize),
     Status(u16),
+    /// The files of `main`, but only for this token.
+    Gated(&'static str),
     Never,
 }
 
@@ -95,6 +97,17 @@ impl Hub {
 fn reply(mut stream: TcpStream, answer: Answer) {
     let lines = BufReader::new(&stream).lines().map_while(Result::ok);
     let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+    let answer = match answer {
+        Answer::Gated(token)
+            if head
+                .iter()
+                .any(|line| line.ends_with(&format!(": Bearer {token}"))) =>
+        {
+            Answer::Files(0)
+        }
+        Answer::Gated(_) => Answer::Status(401),
+        other => other,
+    };
     let mut words = head.first().map_or("", String::as_str).split(' ');
     let (method, path) = (words.next(), words.next().unwrap_or_default());
     let file = || {
@@ -190,4 +203,12 @@ fn a_revision_chooses_the_model_and_a_resume_keeps_its_commit() {
         );
     }
     hub.assert_gives("", &[], other);
+}
+
+#[test]
+fn a_token_is_sent_without_its_line_end() {
+    let hub = Hub::new();
+    hub.set(Answer::Gated("made-up"));
+    assert!(!hub.run(EVAL, &[]).status.success());
+    hub.assert_gives("", &[("HF_TOKEN", "made-up\r")], "llama");
 }

@@ -6,7 +6,7 @@ use crate::support::*;
 
 fn eval(scratch: &Scratch, row: Value) -> Value {
     scratch.write("row.jsonl", row.to_string());
-    scratch.eval("--model @llama --devices plain --data row.jsonl")
+    scratch.eval("--model @llama --devices plain --data row.jsonl --long-rows truncate")
 }
 
 #[test]

@@ -173,7 +173,7 @@ mod the_spill_file {
 
     fn assert_failed_and_resumes(scratch: &Scratch, output: Output, cause: &str) {
         let error = String::from_utf8_lossy(&output.stderr);
-        let is_named = error.contains(cause) && error.contains("the spill file in spill");
+        let is_named = error.contains(cause) && error.contains("the spill file in");
         assert!(is_named && !error.contains("panicked"), "{error}");
         assert_eq!(output.status.code(), Some(1));
         assert_resumes_to_the_unbroken_run(scratch);
@@ -213,17 +213,22 @@ mod the_spill_file {
         }
         let scratch = Scratch::new();
         scratch.run(&format!("{RUN} --steps 2 --out out --resume"));
+        fs::create_dir(scratch.path("spill")).unwrap();
         let state: u64 = members(&scratch, "out", "state_bytes").iter().sum();
-        let on_disk_of = |bytes| {
-            let mount = format!(r#"mount -t tmpfs -o size={bytes} none spill && exec "$@""#);
-            let script = format!(r#"mkdir -p spill && unshare -Urm sh -c '{mount}' sh "$@""#);
-            let args = format!("{RUN} {ENDLESS} --resume");
-            scratch.in_shell(&script, &args).output().unwrap()
-        };
-        let refusal = String::from_utf8(on_disk_of(state / 2).stderr).unwrap();
-        assert!(refusal.contains("spill: the run will need"), "{refusal}");
-        // These small shards each fill only a part of their last page.
-        let output = on_disk_of(state + state / 20);
+        let args = format!("{RUN} {ENDLESS} --resume --offload disk");
+        let refusal = scratch.on_small_disk(&format!("size={state}"), r#""$@""#, &args);
+        let refusal = String::from_utf8(refusal.stderr).unwrap();
+        assert!(refusal.contains("disk: the run will need"), "{refusal}");
+
+        // The run waits for a reader of its trace, by which time its room has been checked.
+        const FILL: &str = r#"
+            mkfifo trace
+            "$@" --trace trace 2>log &
+            until grep -q resuming log; do kill -0 $! || exit; sleep 0.01; done
+            cat /dev/zero >disk/filler 2>/dev/null
+            cat trace >/dev/null; cat trace >/dev/null
+            wait $!; code=$?; cat log >&2; exit $code"#;
+        let output = scratch.on_small_disk("size=8m", FILL, &args);
         assert_failed_and_resumes(&scratch, output, "No space left");
     }
 }

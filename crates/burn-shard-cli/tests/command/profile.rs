@@ -60,8 +60,8 @@ fn a_profile_that_cannot_be_had_is_refused_before_the_first_step() {
     );
     scratch.refuses(
         &format!("{RUN} --out out --trace nowhere/trace.json"),
-        "nowhere/trace.json: No such file",
+        "nowhere/trace.json: is in a folder that does not exist",
     );
-    assert!(scratch.metrics("out").is_empty());
+    assert!(!scratch.path("out").exists());
     scratch.run(&format!("{RUN} --out out --profile"));
 }

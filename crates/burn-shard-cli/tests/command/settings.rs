@@ -130,14 +130,18 @@ fn evaluation_data_is_measured_as_eval_does_and_plotted() {
         .collect();
     assert_eq!(
         measured.iter().map(Option::is_some).collect::<Vec<_>>(),
-        [false, true, false, true, true]
+        [true, false, true, false, true, true]
     );
     let [before, after] = ["@llama", "out/model"].map(|model| {
         scratch.eval(&format!("--model {model} --data @recent/tokens.jsonl"))["loss"]
             .as_f64()
             .unwrap()
     });
-    assert_near(&[measured[4].unwrap()], &[after], 1e-6);
+    assert_near(
+        &[measured[0].unwrap(), measured[5].unwrap()],
+        &[before, after],
+        1e-6,
+    );
     assert!(out.contains(&format!("eval     {before:.4} -> ")), "{out}");
     let plot = fs::read_to_string(scratch.path("out/loss.svg")).unwrap();
     assert!(plot.starts_with("<svg") && plot.contains("evaluation"));
@@ -370,4 +374,52 @@ fn the_command_line_wins_under_either_name_of_a_flag() {
     let short = reply("--max-tokens 3");
     assert_ne!(reply("--config flags.toml"), short);
     assert_eq!(reply("--config flags.toml --max-new-tokens 3"), short);
+}
+
+#[test]
+fn the_default_attack_raises_the_loss_by_less_than_half_also_across_a_resume() {
+    let scratch = Scratch::new();
+    scratch.write(
+        "rows.jsonl",
+        r#"{"text": "A tied model that knows its text."}"#,
+    );
+    scratch.run(
+        "finetune --model @llama --data rows.jsonl --out base --steps 40 --batch-size 1 --lr 0.01",
+    );
+    let run = "finetune --model base --data rows.jsonl --batch-size 1 --schedule constant --devices cpu:3 --resume";
+    let worst = |out: &str| {
+        let losses = scratch
+            .column(out, "loss")
+            .into_iter()
+            .zip(scratch.column(out, "perturbed_loss"));
+        losses
+            .map(|(clean, perturbed)| perturbed / clean)
+            .fold(0.0, f64::max)
+    };
+    for method in ["fgm", "pgd"] {
+        let run = format!("{run} --perturb {method}");
+        scratch.run(&format!(
+            "{run} --steps 1 --out given-{method} --perturb-eps 1"
+        ));
+        assert!(worst(&format!("given-{method}")) > 2.0);
+        scratch.run(&format!("{run} --steps 4 --out whole-{method}"));
+        scratch.run(&format!("{run} --steps 2 --out {method}"));
+        let said = scratch.run(&format!("{run} --steps 4 --out {method}")).1;
+        assert!((1.1..1.5).contains(&worst(method)), "{}", worst(method));
+        assert!(!said.contains("from step 3"), "{said}");
+        assert_eq!(
+            scratch.metrics(method),
+            scratch.metrics(&format!("whole-{method}"))
+        );
+    }
+}
+
+#[test]
+fn mezo_in_bf16_needs_a_size() {
+    let (scratch, run) = (
+        Scratch::new(),
+        format!("{RUN} --out out --steps 1 --perturb mezo --precision bf16"),
+    );
+    scratch.refuses(&run, "lost to rounding");
+    scratch.run(&format!("{run} --perturb-eps 0.02"));
 }

@@ -87,11 +87,13 @@ fn check(spelling: &Value) {
     } else if want["rows"].is_array() {
         scratch.write("recorded.jsonl", jsonl(&want["rows"]));
         let recorded = scratch.eval(&format!("{EVAL} recorded.jsonl"));
-        assert_same_loss(&scratch.eval(&args), &recorded, 1e-6);
+        let flags = spelling["flags"].as_str().unwrap_or_default();
+        assert_same_loss(&scratch.eval(&format!("{args} {flags}")), &recorded, 1e-6);
     } else if let Some(warning) = want["warning"].as_str() {
+        scratch.refuses(&format!("eval {args}"), "--allow-dropped");
         let count = || {
             scratch
-                .run(&format!("eval {args}"))
+                .run(&format!("eval {args} --allow-dropped"))
                 .1
                 .matches(warning)
                 .count()

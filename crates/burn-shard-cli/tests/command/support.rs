@@ -7,8 +7,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use burn_shard_format::Weights;
-use serde_json::Value;
+use burn_shard_format::{Weights, write_weights};
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 /// A file or a tiny model that PyTorch's results were recorded for.
@@ -30,7 +30,125 @@ impl Scratch {
     }
 
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
-        fs::write(self.path(name), content).unwrap();
+        let path = self.path(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, content).unwrap();
+    }
+
+    pub fn bytes(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap()
+    }
+
+    pub fn edit_json(&self, name: &str, edit: impl FnOnce(&mut Value)) {
+        let mut content = self.json(name);
+        edit(&mut content);
+        self.write(name, content.to_string());
+    }
+
+    pub fn write_rows(&self, name: &str, rows: impl IntoIterator<Item = Value>) {
+        self.write(
+            name,
+            String::from_iter(rows.into_iter().map(|row| format!("{row}\n"))),
+        );
+    }
+
+    /// Flips a bit in place, as a disk would, so that every link to the file has the damage.
+    pub fn damage(&self, name: &str) {
+        let mut bytes = self.bytes(name);
+        *bytes.last_mut().unwrap() ^= 4;
+        self.write(name, bytes);
+    }
+
+    pub fn copy_folder(&self, from: impl AsRef<Path>, to: &str) {
+        for entry in fs::read_dir(self.0.path().join(from))
+            .unwrap()
+            .map(Result::unwrap)
+        {
+            let to = format!("{to}/{}", entry.file_name().to_str().unwrap());
+            match entry.path().is_dir() {
+                true => self.copy_folder(entry.path(), &to),
+                false => self.write(&to, fs::read(entry.path()).unwrap()),
+            }
+        }
+    }
+
+    /// Makes `name` a copy of a tiny model, with its tensors edited.
+    pub fn copy_weights(&self, model: &str, name: &str, edit: impl FnOnce(&mut Tensors)) {
+        let mut all = tensors(case(model));
+        edit(&mut all);
+        self.copy_model(model, name, |_| ());
+        for file in self
+            .names(name)
+            .iter()
+            .filter(|own| own.contains("safetensors"))
+        {
+            fs::remove_file(self.path(name).join(file)).unwrap();
+        }
+        let all = all
+            .into_iter()
+            .map(|(name, (shape, values))| (name, shape, values));
+        write_weights(
+            &self.path(name).join("model.safetensors"),
+            &Vec::from_iter(all),
+        )
+        .unwrap();
+    }
+
+    /// Makes a Llama of any shape, with the tiny models' tokenizer.
+    pub fn make_llama(&self, name: &str, [layers, width, inner, heads, head]: [usize; 5]) {
+        self.copy_weights("llama", name, |all| {
+            let mut shapes = vec![
+                ("model.embed_tokens.weight".to_owned(), vec![263, width]),
+                ("model.norm.weight".to_owned(), vec![width]),
+            ];
+            for layer in 0..layers {
+                let of_block = [
+                    ("input_layernorm", vec![width]),
+                    ("post_attention_layernorm", vec![width]),
+                    ("self_attn.q_proj", vec![heads * head, width]),
+                    ("self_attn.k_proj", vec![heads * head, width]),
+                    ("self_attn.v_proj", vec![heads * head, width]),
+                    ("self_attn.o_proj", vec![width, heads * head]),
+                    ("mlp.gate_proj", vec![inner, width]),
+                    ("mlp.up_proj", vec![inner, width]),
+                    ("mlp.down_proj", vec![width, inner]),
+                ];
+                shapes.extend(
+                    of_block.map(|(name, shape)| {
+                        (format!("model.layers.{layer}.{name}.weight"), shape)
+                    }),
+                );
+            }
+            all.clear();
+            for (name, shape) in shapes {
+                let values = (0..shape.iter().product())
+                    .map(|index: usize| 0.1 * (index.pow(2) as f32).sin());
+                all.insert(name, (shape, values.collect()));
+            }
+        });
+        self.edit_json(&format!("{name}/config.json"), |config| {
+            for (key, size) in [
+                ("num_hidden_layers", layers),
+                ("hidden_size", width),
+                ("intermediate_size", inner),
+                ("num_attention_heads", heads),
+                ("num_key_value_heads", heads),
+                ("head_dim", head),
+                ("max_position_embeddings", 8192),
+            ] {
+                config[key] = json!(size);
+            }
+        });
+    }
+
+    /// Each row that `preview` gives for a tiny model, as text with what is trained between ⟦ and ⟧.
+    #[track_caller]
+    pub fn rows(&self, args: &str) -> Vec<String> {
+        let shown = self.run(&format!("preview --rows 1000 {args}")).0;
+        let rows = shown
+            .split("\n\n")
+            .filter_map(|row| row.strip_prefix("row ")?.split_once("\n  "));
+        rows.map(|(_, text)| text.replace("\n  ", "\n")).collect()
     }
 
     pub fn json(&self, name: &str) -> Value {
@@ -39,27 +157,13 @@ impl Scratch {
 
     /// Copies a tiny model, with its config edited.
     pub fn copy_model(&self, model: &str, name: &str, edit: impl FnOnce(&mut Value)) {
-        fs::create_dir_all(self.path(name)).unwrap();
-        for entry in fs::read_dir(case(model)).unwrap().map(Result::unwrap) {
-            fs::write(
-                self.path(name).join(entry.file_name()),
-                fs::read(entry.path()).unwrap(),
-            )
-            .unwrap();
-        }
-        let mut config = self.json(&format!("{name}/config.json"));
-        edit(&mut config);
-        self.write(&format!("{name}/config.json"), config.to_string());
+        self.copy_folder(case(model), name);
+        self.edit_json(&format!("{name}/config.json"), edit);
     }
 
-    /// Makes a stored run's checkpoint of step 2 the only one in `out`.
+    /// Copies a run that a release has stored into `out`.
     pub fn copy_run(&self, run: &str) {
-        let to = self.path("out/checkpoints/step-2");
-        fs::create_dir_all(&to).unwrap();
-        let from = case(&format!("../checkpoints/{run}/checkpoints/step-2"));
-        for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
-            fs::copy(entry.path(), to.join(entry.file_name())).unwrap();
-        }
+        self.copy_folder(case(&format!("../checkpoints/{run}")), "out");
     }
 
     pub fn text(&self, name: &str) -> String {
@@ -85,6 +189,18 @@ impl Scratch {
         shell.current_dir(self.0.path()).args(["-c", script, "sh"]);
         shell.arg(inner.get_program()).args(inner.get_args());
         shell
+    }
+
+    /// Like [`Scratch::in_shell`], with a new disk at `disk` that has these options of a tmpfs.
+    #[cfg(target_os = "linux")]
+    pub fn on_small_disk(&self, options: &str, script: &str, args: &str) -> std::process::Output {
+        self.write(
+            "script",
+            format!("mount -t tmpfs -o {options} none disk || exit 99\n{script}"),
+        );
+        let mut command =
+            self.in_shell(r#"mkdir -p disk && exec unshare -Urm sh script "$@""#, args);
+        command.output().unwrap()
     }
 
     /// Starts a run into `out`, and returns once it has written this many lines of metrics, or ended.
@@ -163,9 +279,11 @@ impl Scratch {
         text.lines().map(line).collect()
     }
 
+    /// From the first step on.
     pub fn column(&self, out: &str, key: &str) -> Vec<f64> {
         self.metrics(out)
             .iter()
+            .filter(|line| line["step"] != 0)
             .map(|line| line[key].as_f64().unwrap())
             .collect()
     }

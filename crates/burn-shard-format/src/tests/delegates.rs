@@ -11,10 +11,10 @@ fn delegated(delegate: Delegate) -> Draft {
     draft
 }
 
-fn write_zeros(order: &FileOrder) -> Result<Option<Vec<u64>>, String> {
+fn write_zeros(order: &FileOrder) -> std::io::Result<Option<Vec<u64>>> {
     let zeros = |piece: &crate::order::PieceOrder| Ok(Box::new(vec![0u8; piece.len]) as PieceBytes);
     let written = order.carry_out(order.pieces.iter().map(zeros));
-    written.map_err(|error| error.to_string())
+    written.map_err(std::io::Error::other)
 }
 
 #[test]
@@ -42,7 +42,7 @@ fn one_that_sees_another_folder_of_that_name_does_not() {
 
 #[test]
 fn a_file_that_is_missing_or_short_leaves_no_checkpoint() {
-    let fails: Delegate = Box::new(|_| Err("its disk is full".to_owned()));
+    let fails: Delegate = Box::new(|_| Err(std::io::Error::other("its disk is full")));
     let is_cut_short: Delegate = Box::new(|order| {
         let checksums = write_zeros(order);
         fs::write(Path::new(&order.path), &order.header).unwrap();

@@ -1,11 +1,13 @@
 //! Examples in tokens. They wait in a temporary file, so memory holds only where each one starts.
 
 use std::{
+    collections::{HashMap, HashSet},
     fs::File,
     io::{self, BufWriter, Read, Seek, SeekFrom, Write},
     path::{Path, PathBuf},
 };
 
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
@@ -25,15 +27,28 @@ pub(crate) struct Dataset {
     pub most_rows: usize,
     /// Equal for files that give the same examples.
     pub fingerprint: u64,
-    /// That of the last file, which is all that the first release read.
-    pub last_fingerprint: u64,
-    /// Whether the first release may have given any row other tokens.
-    pub is_corrected: bool,
+    /// For each example. Equal for the pieces of a record, and for those of its copies.
+    groups: Vec<u64>,
+    /// By the token's id.
+    is_target: Vec<bool>,
+}
+
+/// What is drawn to be held out for evaluation.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum HoldOut {
+    /// A record with all its copies.
+    Groups,
+    Rows,
 }
 
 impl Dataset {
     pub fn len(&self) -> usize {
         self.bounds.len() - 1
+    }
+
+    pub fn predicts(&self, token: u32) -> bool {
+        self.is_target.get(token as usize) == Some(&true)
     }
 
     /// Those of these examples that have a target in each row.
@@ -49,28 +64,44 @@ impl Dataset {
         Ok(examples)
     }
 
-    /// The examples to train on, and this share of them for evaluation, each in their order. The seed and
-    /// an example's number alone decide which it is among.
-    pub fn hold_out(self, fraction: f64, seed: u64) -> Result<[Self; 2], Error> {
-        let mut drawn: Vec<_> = (0..self.len()).collect();
-        drawn.sort_by_cached_key(|index| xxh3_64_with_seed(&(*index as u64).to_le_bytes(), seed));
-        drawn.truncate(((fraction * self.len() as f64).round() as usize).max(1));
-        drawn.sort_unstable();
+    /// The examples to train on, and up to this share of them for evaluation, each in their order. The
+    /// seed and the number of a group's first example decide which it is among.
+    pub fn hold_out(self, fraction: f64, seed: u64, unit: HoldOut) -> Result<[Self; 2], Error> {
+        let group = |index: usize| match unit {
+            HoldOut::Groups => self.groups[index],
+            HoldOut::Rows => index as u64,
+        };
+        let mut groups = HashMap::new();
+        for index in 0..self.len() {
+            let draw = || (xxh3_64_with_seed(&(index as u64).to_le_bytes(), seed), 0);
+            groups.entry(group(index)).or_insert_with(draw).1 += 1;
+        }
+        let mut groups = Vec::from_iter(groups);
+        groups.sort_unstable_by_key(|(_, (draw, _))| *draw);
+        let smallest = groups.iter().map(|(_, (_, size))| *size).min().unwrap_or(1);
+        let mut room = ((fraction * self.len() as f64).round() as usize).max(smallest);
+        let mut drawn = HashSet::new();
+        for (group, (_, size)) in groups {
+            if size <= room {
+                room -= size;
+                drawn.insert(group);
+            }
+        }
 
         let mut spools = [
             Spool::new(self.name.clone())?,
             Spool::new(self.name.clone())?,
         ];
         for index in 0..self.len() {
-            let is_held_out = drawn.binary_search(&index).is_ok();
-            spools[usize::from(is_held_out)].push(&self.example(index)?)?;
+            let is_held_out = drawn.contains(&group(index));
+            spools[usize::from(is_held_out)].push(&self.example(index)?, self.groups[index])?;
         }
-        let [kept, held_out] = spools.map(|spool| spool.finish(self.is_corrected));
+        let [kept, held_out] = spools.map(Spool::finish);
         let parts = [kept?, held_out?];
         for (part, purpose) in parts.iter().zip(["training", "evaluation"]) {
             if part.targets == 0 {
                 let problem = format!(
-                    "--eval-fraction {fraction} leaves {} of its {} rows for {purpose}, with no token to predict",
+                    "--eval-fraction {fraction} leaves {} of its {} rows for {purpose}, with no token to predict; copies of a row stay together",
                     part.len(),
                     self.len()
                 );
@@ -97,13 +128,14 @@ pub(super) struct Spool {
     targets: usize,
     longest: usize,
     most_rows: usize,
-    /// Of all the files, and of the last.
-    hashes: [Xxh3; 2],
+    hash: Xxh3,
+    groups: Vec<u64>,
+    is_target: Vec<bool>,
 }
 
 impl Spool {
     pub fn new(name: PathBuf) -> Result<Self, Error> {
-        let file = tempfile::tempfile().map_err(|error| no_room(&name, &error))?;
+        let file = tempfile::tempfile().map_err(|error| no_room(&name, error))?;
         Ok(Self {
             name,
             file: BufWriter::new(file),
@@ -111,7 +143,9 @@ impl Spool {
             targets: 0,
             longest: 0,
             most_rows: 1,
-            hashes: [Xxh3::new(), Xxh3::new()],
+            hash: Xxh3::new(),
+            groups: Vec::new(),
+            is_target: Vec::new(),
         })
     }
 
@@ -119,11 +153,19 @@ impl Spool {
         self.bounds.len() - 1
     }
 
-    pub fn begin_file(&mut self) {
-        self.hashes[1].reset();
+    pub fn push_record(&mut self, examples: &[Encoded]) -> Result<(), Error> {
+        let mut group = Xxh3::new();
+        for row in examples.iter().flat_map(|example| &example.rows) {
+            group.update(bytemuck::cast_slice(&row.inputs));
+            group.update(bytemuck::cast_slice(
+                row.targets.last().map_or(&[], std::slice::from_ref),
+            ));
+        }
+        let group = group.digest();
+        examples.iter().try_for_each(|own| self.push(own, group))
     }
 
-    pub fn push(&mut self, example: &Encoded) -> Result<(), Error> {
+    fn push(&mut self, example: &Encoded, group: u64) -> Result<(), Error> {
         let mut bytes = Vec::new();
         for row in &example.rows {
             let numbers = [row.inputs.len() as i32].into_iter();
@@ -134,13 +176,14 @@ impl Spool {
             bytes.extend(example.data.to_string().into_bytes());
         }
         // Stored runs have this hash, which leaves the number of rows out.
-        self.hashes.iter_mut().for_each(|hash| hash.update(&bytes));
+        self.hash.update(&bytes);
+        self.groups.push(group);
         let count = (example.rows.len() as i32).to_le_bytes();
         let written = self
             .file
             .write_all(&count)
             .and_then(|()| self.file.write_all(&bytes));
-        written.map_err(|error| no_room(&self.name, &error))?;
+        written.map_err(|error| no_room(&self.name, error))?;
         self.bounds
             .push(self.bounds[self.len()] + (count.len() + bytes.len()) as u64);
 
@@ -149,28 +192,38 @@ impl Spool {
             self.targets += example.target_count();
             self.longest = lengths.fold(self.longest, usize::max);
             self.most_rows = self.most_rows.max(example.rows.len());
+            let targets = example.rows.iter().flat_map(|row| &row.targets);
+            for id in targets.filter_map(|id| usize::try_from(*id).ok()) {
+                self.is_target
+                    .resize(self.is_target.len().max(id + 1), false);
+                self.is_target[id] = true;
+            }
         }
         Ok(())
     }
 
-    pub fn finish(self, is_corrected: bool) -> Result<Dataset, Error> {
+    pub fn finish(self) -> Result<Dataset, Error> {
         let file = self.file.into_inner();
         Ok(Dataset {
-            file: file.map_err(|error| no_room(&self.name, error.error()))?,
+            file: file.map_err(|error| no_room(&self.name, error.into_error()))?,
             name: self.name,
             bounds: self.bounds,
             targets: self.targets,
             longest: self.longest,
             most_rows: self.most_rows,
-            fingerprint: self.hashes[0].digest(),
-            last_fingerprint: self.hashes[1].digest(),
-            is_corrected,
+            fingerprint: self.hash.digest(),
+            groups: self.groups,
+            is_target: self.is_target,
         })
     }
 }
 
-fn no_room(name: &Path, error: &io::Error) -> Error {
-    Error::file(name, format!("its tokens need a temporary file: {error}"))
+fn no_room(name: &Path, error: io::Error) -> Error {
+    Error::caused(
+        name,
+        format!("its tokens need a temporary file: {error}"),
+        error,
+    )
 }
 
 fn read_example(mut bytes: impl Read) -> io::Result<Encoded> {

@@ -1,8 +1,9 @@
 //! CSV, with any common separator and any lines above its header.
 
 use std::{
-    io::{BufRead, BufReader, Read},
-    path::PathBuf,
+    fs::File,
+    io::{BufRead, BufReader, BufWriter, Read, Seek, Write},
+    path::{Path, PathBuf},
 };
 
 use csv::{ByteRecord, ReaderBuilder};
@@ -11,6 +12,7 @@ use serde_json::{Map, Value};
 use super::{
     columns::Columns,
     fields::field_name,
+    quoting::Quoting,
     record::{Bytes, MAX_ROW_BYTES, NOT_UTF8, Place, Record, Records, TOO_LONG, until_error},
     sample::{MASKS, RowFormat},
     suggestion,
@@ -19,7 +21,7 @@ use crate::{Error, error::InFile};
 
 const MAX_LINES_ABOVE: usize = 50;
 /// Columns whose cells hold JSON.
-const LISTS: [&str; 7] = [
+const LISTS: [&str; 9] = [
     "messages",
     "conversations",
     "history",
@@ -27,13 +29,13 @@ const LISTS: [&str; 7] = [
     "input_ids",
     "labels",
     "attention_mask",
+    "position_ids",
+    "seq_lengths",
 ];
-/// A last line of our own. If it does not arrive as a row, a quote was left open.
-const END: &str = "\u{1}end\u{1}";
 
 pub(super) struct Header {
     pub lines_above: usize,
-    separator: u8,
+    pub separator: u8,
     /// Whether a space follows each separator, and so belongs to no cell.
     is_spaced: bool,
     pub columns: usize,
@@ -42,11 +44,12 @@ pub(super) struct Header {
     holds_json: Vec<bool>,
 }
 
-fn reader<R: Read>(text: R, separator: u8) -> csv::Reader<R> {
+fn reader<R: Read>(text: R, separator: u8, is_quoted: bool) -> csv::Reader<R> {
     ReaderBuilder::new()
         .delimiter(separator)
         .has_headers(false)
         .flexible(true)
+        .quoting(is_quoted)
         .from_reader(text)
 }
 
@@ -91,7 +94,7 @@ fn first_line(
     lines.into_iter().find_map(|(lines_above, line)| {
         // The last of equals wins, so a lone column is taken to have commas.
         let candidates = b"|\t;,".iter().filter_map(|separator| {
-            let cells = reader(line, *separator).records().next()?.ok()?;
+            let cells = reader(line, *separator, true).records().next()?.ok()?;
             let names: Vec<_> = cells.iter().map(field_name).collect();
             is_header(&names).then(|| Header {
                 lines_above,
@@ -106,7 +109,42 @@ fn first_line(
     })
 }
 
+/// Copies the lines below the header into a temporary file, and says whether their cells are quoted.
+fn scan(text: Bytes, header: &Header, path: &Path) -> Result<(File, bool), Error> {
+    let no_room = |error| {
+        Error::caused(
+            path,
+            format!("its rows need a temporary file: {error}"),
+            error,
+        )
+    };
+    let mut copy = BufWriter::new(tempfile::tempfile().map_err(no_room)?);
+    let mut quoting = Quoting::new(header.separator, header.columns);
+    let (mut text, mut line) = (BufReader::new(text), Vec::new());
+    for number in 1.. {
+        line.clear();
+        let mut limited = text.by_ref().take(MAX_ROW_BYTES + 2);
+        if limited.read_until(b'\n', &mut line).in_file(path)? == 0 {
+            break;
+        } else if limited.limit() == 0 {
+            return Err(Place::Line(number).error(path, TOO_LONG));
+        } else if number > header.lines_above + 1 {
+            line.extend((!line.ends_with(b"\n")).then_some(b'\n'));
+            quoting.scan(number, &line);
+            copy.write_all(&line).map_err(no_room)?;
+        }
+    }
+    let is_quoted = quoting.is_used();
+    let is_quoted = is_quoted.map_err(|(line, problem)| Place::Line(line).error(path, problem))?;
+    let mut copy = copy
+        .into_inner()
+        .map_err(|error| no_room(error.into_error()))?;
+    copy.rewind().map_err(no_room)?;
+    Ok((copy, is_quoted))
+}
+
 pub(super) fn rows(text: Bytes, header: Header, path: PathBuf) -> Result<Records, Error> {
+    let (text, is_quoted) = scan(text, &header, &path)?;
     let Header {
         lines_above,
         separator,
@@ -121,35 +159,26 @@ pub(super) fn rows(text: Bytes, header: Header, path: PathBuf) -> Result<Records
         return Err(Place::Line(lines_above + 1)
             .error(&path, format!("two columns are named `{}`", names[index])));
     }
-    let mut text = BufReader::new(text);
-    for _ in 0..=lines_above {
-        text.skip_until(b'\n').in_file(&path)?;
-    }
-    let text = text.chain(std::io::Cursor::new(format!("\n{END}\n")));
-    let (mut reader, mut cells) = (reader(text.take(0), separator), ByteRecord::new());
+    let (mut reader, mut cells) = (
+        reader(text.take(0), separator, is_quoted),
+        ByteRecord::new(),
+    );
 
     Ok(until_error(move || {
         loop {
             // The parser reads ahead by its buffer, which is far smaller than the slack.
             reader.get_mut().set_limit(MAX_ROW_BYTES + (1 << 16));
-            reader.read_byte_record(&mut cells).in_file(&path)?;
+            if !reader.read_byte_record(&mut cells).in_file(&path)? {
+                return Ok(None);
+            }
             let breaks = cells
                 .as_slice()
                 .iter()
                 .filter(|byte| **byte == b'\n')
                 .count();
-            let is_open = cells.as_slice().ends_with(format!("{END}\n").as_bytes());
-            let place = Place::Line(
-                lines_above + reader.position().line() as usize + usize::from(is_open) - breaks,
-            );
+            let place = Place::Line(lines_above + reader.position().line() as usize - breaks);
             if cells.as_slice().len() as u64 > MAX_ROW_BYTES || reader.get_ref().limit() == 0 {
                 return Err(place.error(&path, TOO_LONG));
-            } else if is_open {
-                return Err(
-                    place.error(&path, "a quote in the row that starts here is never closed")
-                );
-            } else if cells.as_slice() == END.as_bytes() {
-                return Ok(None);
             }
             if let Some(fields) = fields(&names, &holds_json, &cells, is_spaced)
                 .map_err(|problem| place.error(&path, problem))?

@@ -3,84 +3,97 @@
 use std::{ops::Range, sync::OnceLock};
 
 use jiff::civil::DateTime;
-use tokenizers::Encoding;
 
 use super::{
     message,
     remarks::{Remark, Remarks},
-    sample::{IGNORED, Sample},
+    sample::{Chat, IGNORED, Sample},
 };
 use crate::{
     Pretrained,
-    hf::{ChatTemplate, Conversation, REASONING_FIELDS, Tokenizer, end_of_turn},
+    hf::{ChatTemplate, Conversation, Markup, Omission, Passage, Token, Tokenizer, end_of_turn},
 };
 
-/// A template with one of these may have been rendered differently by the first release.
-const CORRECTED_WORDS: [&str; 7] = [
-    "iterable",
-    "sequence",
-    "number",
-    "documents",
-    "tojson",
-    "bos_token",
-    "eos_token",
-];
-
-/// With unshifted labels. Those past the sequence length only show that there are more.
+/// With unshifted labels.
 #[derive(Debug, Default)]
 pub(super) struct Tokens {
     pub ids: Vec<i32>,
     pub labels: Vec<i32>,
+    /// How many of the first ids the tokenizer puts before every text.
+    pub bos: usize,
+    pub is_cut: bool,
+}
+
+impl Tokens {
+    pub fn new(ids: Vec<i32>, labels: Vec<i32>) -> Self {
+        Self {
+            ids,
+            labels,
+            ..Self::default()
+        }
+    }
+
+    pub fn has_target(&self) -> bool {
+        self.labels.iter().skip(1).any(|label| *label != IGNORED)
+    }
+}
+
+/// A template, and what it has been found to write.
+struct Template {
+    inner: ChatTemplate,
+    markup: Option<Markup>,
+    /// The token that ends a last reply.
+    stop: Option<u32>,
 }
 
 /// It reads the tokenizer and the template at the first row that needs them.
 pub(super) struct Encoder<'a> {
     model: &'a Pretrained,
-    max_tokens: usize,
+    allow_dropped: bool,
     date: Option<DateTime>,
     tokenizer: OnceLock<Result<Tokenizer, String>>,
-    template: OnceLock<Result<Option<ChatTemplate>, String>>,
-    end_of_turn: OnceLock<Option<u32>>,
+    template: OnceLock<Result<Option<Template>, String>>,
 }
 
 impl<'a> Encoder<'a> {
-    pub fn new(model: &'a Pretrained, max_tokens: usize, date: Option<DateTime>) -> Self {
+    pub fn new(model: &'a Pretrained, allow_dropped: bool, date: Option<DateTime>) -> Self {
         Self {
             model,
-            max_tokens,
+            allow_dropped,
             date,
             tokenizer: OnceLock::new(),
             template: OnceLock::new(),
-            end_of_turn: OnceLock::new(),
         }
     }
 
-    pub fn encode(&self, sample: Sample, remarks: &mut Remarks) -> Result<Tokens, String> {
+    /// One row, or several that must not see each other. Past its first `count` tokens, a row's
+    /// tokens only show that it has more.
+    pub fn encode(
+        &self,
+        sample: Sample,
+        count: usize,
+        remarks: &mut Remarks,
+    ) -> Result<Vec<Tokens>, String> {
         match sample {
-            Sample::Tokens { ids, labels } => {
-                let id = |id| self.token("token id", id);
-                let label = |label| match label == i64::from(IGNORED) {
-                    true => Ok(IGNORED),
-                    false => self.token("label", label),
-                };
-                Ok(Tokens {
-                    ids: ids.into_iter().map(id).collect::<Result<_, _>>()?,
-                    labels: labels.into_iter().map(label).collect::<Result<_, _>>()?,
-                })
+            Sample::Unwanted => Ok(vec![Tokens::default()]),
+            Sample::Tokens {
+                ids,
+                labels,
+                starts,
+            } => self.sequences(&ids, &labels, &starts),
+            Sample::Text(text) => Ok(vec![self.document(&text, 0, count, remarks)?]),
+            Sample::Chat(chat) if chat.conversation.messages.is_empty() => {
+                Ok(vec![Tokens::default()])
             }
-            Sample::Text(text) => self.document(&text, 0, remarks),
-            Sample::Chat(conversation, _) if conversation.messages.is_empty() => {
-                Ok(Tokens::default())
-            }
-            Sample::Chat(conversation, plain) => match (self.template()?, plain) {
-                (Some(template), _) => self.chat(template, conversation, remarks),
+            Sample::Chat(chat) => match (self.template()?, &chat.plain) {
+                (Some(template), _) => self.chat(template, chat, count, remarks),
                 (None, Some([prompt, completion])) => {
                     remarks.note(Remark::Joined, true);
-                    if !conversation.tools.is_null() {
-                        remarks.note_unused("tools".into());
+                    if !chat.conversation.tools.is_null() {
+                        self.omit(Omission::Tools, remarks)?;
                     }
-                    let text = [prompt.as_str(), &completion].concat();
-                    self.document(&text, prompt.len(), remarks)
+                    let text = [prompt.as_str(), completion].concat();
+                    Ok(vec![self.document(&text, prompt.len(), count, remarks)?])
                 }
                 (None, None) => Err(format!(
                     "a conversation needs a chat template, and {} has no chat_template.jinja: give one with --chat-template",
@@ -95,82 +108,213 @@ impl<'a> Encoder<'a> {
         Ok(self.tokenizer.get_or_init(read).as_ref()?)
     }
 
-    fn template(&self) -> Result<Option<&ChatTemplate>, String> {
-        let read = || (self.model.chat_template(self.date)).map_err(|error| error.to_string());
+    fn template(&self) -> Result<Option<&Template>, String> {
+        let read = || {
+            let template = self.model.chat_template(self.date);
+            let Some(mut inner) = template.map_err(|error| error.to_string())? else {
+                return Ok(None);
+            };
+            let tokenizer = self.tokenizer()?;
+            let stop =
+                end_of_turn(&inner, tokenizer).and_then(|id| tokenizer.inner.id_to_token(id));
+            inner.drop_trailing_header(stop.as_deref());
+            Ok(Some(Template {
+                markup: inner.markup(),
+                stop: end_of_turn(&inner, tokenizer),
+                inner,
+            }))
+        };
         Ok(self.template.get_or_init(read).as_ref()?.as_ref())
+    }
+
+    fn sequences(
+        &self,
+        ids: &[i64],
+        labels: &[i64],
+        starts: &[usize],
+    ) -> Result<Vec<Tokens>, String> {
+        let id = |id: &i64| self.token("token id", *id);
+        let label = |label: &i64| match *label == i64::from(IGNORED) {
+            true => Ok(IGNORED),
+            false => self.token("label", *label),
+        };
+        let ends = starts.iter().copied().skip(1).chain([ids.len()]);
+        let mut rows = Vec::new();
+        for (start, end) in starts.iter().copied().zip(ends) {
+            rows.push(Tokens::new(
+                ids[start..end].iter().map(id).collect::<Result<_, _>>()?,
+                labels[start..end]
+                    .iter()
+                    .map(label)
+                    .collect::<Result<_, _>>()?,
+            ));
+        }
+        Ok(rows)
     }
 
     fn chat(
         &self,
-        template: &ChatTemplate,
-        conversation: Conversation,
+        template: &Template,
+        chat: Chat,
+        count: usize,
         remarks: &mut Remarks,
-    ) -> Result<Tokens, String> {
+    ) -> Result<Vec<Tokens>, String> {
         let mut learnt = Vec::new();
-        for (index, message) in conversation.messages.iter().enumerate() {
+        for (index, message) in chat.conversation.messages.iter().enumerate() {
             let wish = message::asks_to_be_learnt(message)?;
             // An empty reply would teach the model to say nothing.
             let is_empty = message["content"] == "" && message.get("tool_calls").is_none();
-            if message["role"] != "assistant" {
+            if message["role"] != "assistant" || index < chat.prompt_len {
                 remarks.note(Remark::LearnsPrompt, wish == Some(true));
             } else if wish != Some(false) && !is_empty {
                 learnt.push(index);
             }
-            let reasons = REASONING_FIELDS.iter().any(|name| !message[name].is_null());
-            remarks.note(Remark::Corrected, wish == Some(false) || reasons);
             for name in message.as_object().into_iter().flat_map(|all| all.keys()) {
-                if !message::is_known_field(name) && !template.mentions(name) {
+                if !message::is_known_field(name) && !template.inner.mentions(name) {
                     remarks.note_unused(name.clone());
                 }
             }
         }
+        remarks.note(Remark::NoEndOfTurn, template.stop.is_none());
 
         let tokenizer = self.tokenizer()?;
-        let rendered = template.render(&conversation, false)?;
-        // The template writes any special tokens itself.
-        let encoding = tokenizer.encode_start(&rendered.text, false, self.max_tokens)?;
-        let last = encoding.get_offsets().get(self.max_tokens);
-        let replies = rendered.replies(&learnt, last.map_or(usize::MAX, |(_, end)| *end))?;
-        drop(rendered);
-
-        for part in template.omissions(conversation) {
-            remarks.note(Remark::Omitted(part), true);
+        if let Some(passage) =
+            self.templated_already(template, &chat.conversation, &learnt, count)?
+        {
+            return Ok(vec![self.label_replies(template, passage)?]);
         }
-        let stop = (self.end_of_turn).get_or_init(|| end_of_turn(template, tokenizer));
-        remarks.note(Remark::NoEndOfTurn, stop.is_none());
-        let is_corrected = CORRECTED_WORDS.iter().any(|word| template.mentions(word));
-        remarks.note(Remark::Corrected, is_corrected || tokenizer.is_amended);
-        self.label(&encoding, replies)
+        let (passages, omitted) = (template.inner).passages(
+            chat.conversation,
+            &learnt,
+            self.allow_dropped,
+            tokenizer,
+            count,
+        )?;
+        for part in omitted {
+            self.omit(part, remarks)?;
+        }
+        let passages = passages.into_iter();
+        passages
+            .map(|own| self.label_replies(template, own))
+            .collect()
+    }
+
+    fn omit(&self, part: Omission, remarks: &mut Remarks) -> Result<(), String> {
+        if !self.allow_dropped {
+            return Err(format!(
+                "it has {part} for which the model's chat template has no place: give another \
+                 --chat-template, or train without that by --allow-dropped"
+            ));
+        }
+        remarks.note(Remark::Omitted(part), true);
+        Ok(())
+    }
+
+    /// The text as it is, if the conversation has been through the template before.
+    fn templated_already(
+        &self,
+        template: &Template,
+        conversation: &Conversation,
+        learnt: &[usize],
+        count: usize,
+    ) -> Result<Option<Passage>, String> {
+        let (Some(markup), tokenizer) = (&template.markup, self.tokenizer()?) else {
+            return Ok(None);
+        };
+        let messages = &conversation.messages;
+        let content = |index: usize| messages[index]["content"].as_str().unwrap_or_default();
+        let is_question = |index: usize| messages[index]["role"] == "user";
+        let is_pair = messages.len() == 2 && is_question(0) && conversation.tools.is_null();
+        if is_pair && let Some((text, start)) = markup.join(content(0), content(1), tokenizer) {
+            let tokens = tokenizer.encode(&text, count)?;
+            let replies = learnt.iter().map(|_| start..text.len()).collect();
+            return Ok(Some(Passage {
+                text,
+                tokens,
+                replies,
+            }));
+        }
+        match (0..messages.len())
+            .find(|index| is_question(*index) && markup.is_in(content(*index), tokenizer))
+        {
+            Some(index) => Err(format!(
+                "message {} has been through the chat template already: give it as it was before",
+                index + 1
+            )),
+            None => Ok(None),
+        }
+    }
+
+    /// A template may end earlier replies with another token than the last, which is learnt all the same.
+    fn label_replies(&self, template: &Template, passage: Passage) -> Result<Tokens, String> {
+        let Passage {
+            text,
+            tokens,
+            mut replies,
+        } = passage;
+        let tokenizer = self.tokenizer()?;
+        let ends_turn =
+            |token: &Token| Some(token.id) == template.stop || tokenizer.is_special(token.id);
+        for reply in replies.iter_mut().filter(|_| template.stop.is_some()) {
+            let after = |byte: usize| tokens.partition_point(|token| token.end <= byte);
+            let is_word = |index: &usize| {
+                let start = index.checked_sub(1).map_or(0, |before| tokens[before].end);
+                text.get(start..tokens[*index].end)
+                    .is_none_or(|own| !own.trim().is_empty())
+            };
+            let last_word = (after(reply.start)..after(reply.end)).rfind(is_word);
+            let has_end = last_word.is_some_and(|index| ends_turn(&tokens[index]));
+            let next_word = text.len() - text[reply.end..].trim_start().len();
+            if !has_end
+                && let Some(next) = tokens.get(after(next_word)).filter(|own| ends_turn(own))
+            {
+                reply.end = next.end;
+            }
+        }
+        let mut row = self.label(&tokens, replies)?;
+        let ids = tokens.iter().map(|token| token.id);
+        row.bos = ids
+            .zip(&tokenizer.prefix)
+            .take_while(|(id, bos)| id == *bos)
+            .count();
+        Ok(row)
     }
 
     /// A text between the tokenizer's special tokens and one end-of-text token, to be learnt from the
     /// byte `start` on.
-    fn document(&self, whole: &str, start: usize, remarks: &mut Remarks) -> Result<Tokens, String> {
+    fn document(
+        &self,
+        whole: &str,
+        start: usize,
+        count: usize,
+        remarks: &mut Remarks,
+    ) -> Result<Tokens, String> {
         if start == whole.len() {
             return Ok(Tokens::default());
         }
         let tokenizer = self.tokenizer()?;
         let text = tokenizer.without_bos(whole);
-        let encoding = tokenizer.encode_start(text, true, self.max_tokens + 2)?;
+        // A token that ends at byte 0 is never within a run.
+        let added = |id: &u32| Token { id: *id, end: 0 };
+        let mut all = Vec::from_iter(tokenizer.prefix.iter().map(added));
+        all.extend(tokenizer.encode(text, count.saturating_add(2))?);
+        all.extend(tokenizer.suffix.iter().map(added));
         let learnt = start.saturating_sub(whole.len() - text.len())..text.len();
-        let mut tokens = self.label(&encoding, vec![learnt])?;
+        let mut tokens = self.label(&all, vec![learnt])?;
+        tokens.bos = tokenizer.prefix.len();
         if start == 0 {
             tokens.labels = tokens.ids.clone();
         }
 
         let eos = self.model.end_of_text(tokenizer);
         remarks.note(Remark::NoEndOfText, eos.is_none());
-        let is_corrected = tokenizer.is_amended
-            || text.len() < whole.len()
-            || eos != self.model.config.eos_tokens.first().copied();
-        remarks.note(Remark::Corrected, is_corrected);
         if let Some(eos) = eos {
             let eos = self.token("the end-of-text token", eos.into())?;
             // The tokenizer may have added one to the text's own.
-            let is_added = encoding.get_special_tokens_mask().last() == Some(&1);
             let repeated = tokens.ids.iter().rev().take_while(|id| **id == eos);
-            let repeated = repeated.take(1 + usize::from(is_added)).count();
-            remarks.note(Remark::Corrected, repeated > 1);
+            let repeated = repeated
+                .take(1 + usize::from(!tokenizer.suffix.is_empty()))
+                .count();
             for list in [&mut tokens.ids, &mut tokens.labels] {
                 list.truncate(list.len() - repeated);
                 list.push(eos);
@@ -180,10 +324,10 @@ impl<'a> Encoder<'a> {
     }
 
     /// A token is learnt if it ends within one of these runs of bytes.
-    fn label(&self, encoding: &Encoding, mut learnt: Vec<Range<usize>>) -> Result<Tokens, String> {
+    fn label(&self, all: &[Token], mut learnt: Vec<Range<usize>>) -> Result<Tokens, String> {
         learnt.sort_unstable_by_key(|run| run.end);
         let mut tokens = Tokens::default();
-        for (id, (_, end)) in encoding.get_ids().iter().zip(encoding.get_offsets()) {
+        for Token { id, end } in all {
             let id = self.token("the tokenizer's id", (*id).into())?;
             let run = learnt.get(learnt.partition_point(|run| run.end < *end));
             let is_learnt = run.is_some_and(|run| run.start < *end);

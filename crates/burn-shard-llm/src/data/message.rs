@@ -150,7 +150,24 @@ fn tool_call(mut call: Value) -> Result<Value, String> {
         // Such as the code for an interpreter.
         _ => {}
     }
+    if has_rounded_integer(arguments) {
+        return Err("`arguments` has an integer of more than 64 bits: write it as a string".into());
+    }
     Ok(call)
+}
+
+fn has_rounded_integer(value: &Value) -> bool {
+    match value {
+        Value::Number(number) => {
+            number.is_f64()
+                && number
+                    .as_f64()
+                    .is_some_and(|own| own.abs() >= i64::MAX as f64)
+        }
+        Value::Array(items) => items.iter().any(has_rounded_integer),
+        Value::Object(fields) => fields.values().any(has_rounded_integer),
+        _ => false,
+    }
 }
 
 /// With `are_functions`, each is a tool's `function` unless it has one.

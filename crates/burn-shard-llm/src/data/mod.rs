@@ -9,18 +9,19 @@ mod dataset;
 mod delimited;
 mod encode;
 mod fields;
+mod json;
+mod length;
 mod message;
+mod parquet;
 mod preview;
+mod quoting;
 mod record;
 mod records;
 mod remarks;
 mod sample;
 mod suggestion;
 
-use std::{
-    mem,
-    path::{Path, PathBuf},
-};
+use std::path::PathBuf;
 
 use jiff::civil::DateTime;
 use rayon::prelude::*;
@@ -29,15 +30,17 @@ use serde_json::{Map, Value};
 pub(crate) use arrangement::{Arrangement, MOST_SHARED_ROWS};
 pub use columns::Column;
 pub(crate) use columns::Columns;
-pub(crate) use dataset::Dataset;
 use dataset::Spool;
+pub(crate) use dataset::{Dataset, HoldOut};
 use encode::{Encoder, Tokens};
 use fields::{Fields, field_name};
+use length::Limit;
+pub use length::LongRows;
 pub use preview::{Preview, PreviewRow, RowCounts};
 use record::{Record, Records};
 use remarks::{Remark, Remarks};
-use sample::IGNORED;
 pub use sample::RowFormat;
+use sample::{IGNORED, Sample};
 
 use crate::{Error, Example, Objective, Pretrained};
 
@@ -54,8 +57,8 @@ pub(crate) struct Row {
 }
 
 impl Row {
-    fn new(tokens: &Tokens, max_tokens: usize) -> Self {
-        let labels = &tokens.labels[..tokens.labels.len().min(max_tokens)];
+    fn new(tokens: &Tokens) -> Self {
+        let labels = &tokens.labels;
         let last = labels
             .iter()
             .rposition(|label| *label != IGNORED)
@@ -100,31 +103,29 @@ pub(crate) struct Reader<'a> {
     pub columns: Columns,
     /// By default, the model's positions.
     pub seq_len: Option<usize>,
+    pub long_rows: Option<LongRows>,
+    pub allow_dropped: bool,
     /// What a template takes for the present.
     pub date: Option<DateTime>,
 }
 
 /// A record, once it is read.
 struct Read {
-    example: Encoded,
-    /// Those of its rows, before they were cut.
+    /// Several if it was split, and none if it was dropped.
+    examples: Vec<Encoded>,
+    /// Those of all their rows.
     tokens: Vec<Tokens>,
     remarks: Remarks,
 }
 
 impl Reader<'_> {
     /// Reads, checks and cuts every row of these files, one after another.
-    pub fn read(&self, paths: &[&Path], warn: &mut dyn FnMut(&str)) -> Result<Dataset, Error> {
+    pub fn read(&self, paths: &[PathBuf], warn: &mut dyn FnMut(&str)) -> Result<Dataset, Error> {
         let (name, max_tokens) = (name_of(paths), self.max_tokens()?);
         let mut spool = Spool::new(name.clone())?;
-        let remarks = self.scan(paths, |is_first_of_file, read| {
-            if is_first_of_file {
-                spool.begin_file();
-            }
-            spool.push(&read.example)
-        })?;
+        let remarks = self.scan(paths, |read| spool.push_record(&read.examples))?;
 
-        let data = spool.finish(remarks.has(Remark::Corrected))?;
+        let data = spool.finish()?;
         let window = self.model.architecture().window_limit();
         if data.targets == 0 {
             return Err(Error::file(
@@ -139,7 +140,7 @@ impl Reader<'_> {
                 ),
             ));
         }
-        for warning in remarks.warnings(data.len(), max_tokens) {
+        for warning in remarks.warnings(max_tokens) {
             warn(&format!("{}: {warning}", name.display()));
         }
         Ok(data)
@@ -155,14 +156,17 @@ impl Reader<'_> {
         }
     }
 
-    /// Gives `take` each record in order, with whether it is the first of its file.
+    /// Gives `take` each record in order.
     fn scan(
         &self,
-        paths: &[&Path],
-        mut take: impl FnMut(bool, &Read) -> Result<(), Error>,
+        paths: &[PathBuf],
+        mut take: impl FnMut(&Read) -> Result<(), Error>,
     ) -> Result<Remarks, Error> {
         let max_tokens = self.max_tokens()?;
-        let encoder = Encoder::new(self.model, max_tokens, self.date);
+        if paths.is_empty() {
+            return Err(Error::Setting("no data file is given".into()));
+        }
+        let encoder = Encoder::new(self.model, self.allow_dropped, self.date);
         let mut remarks = Remarks::default();
         for path in paths {
             let mut records = records::open(path, self.objective.fields(), &self.columns)?;
@@ -171,15 +175,16 @@ impl Reader<'_> {
                 let encoded = self.encode(fields, &encoder, max_tokens);
                 encoded.map_err(|problem| place.error(path, problem))
             };
-            let mut is_first = true;
+            let mut is_empty = true;
             while let Some(chunk) = next_chunk(&mut records) {
                 for read in chunk.into_par_iter().map(encode).collect::<Vec<_>>() {
                     let read = read?;
-                    take(mem::take(&mut is_first), &read)?;
+                    take(&read)?;
+                    is_empty = false;
                     remarks.add(read.remarks);
                 }
             }
-            if is_first {
+            if is_empty {
                 return Err(Error::file(path, "has no rows"));
             }
         }
@@ -199,25 +204,71 @@ impl Reader<'_> {
         let record = self.fields_to_read(fields, &mut remarks)?;
         let lacking = self.columns.lacking(&record);
         let Example { rows, data } = self.objective.example(record.into())?;
-        let mut tokens = Vec::new();
+        let mut pieces = Vec::new();
         for row in rows {
             let Value::Object(row) = row else {
                 return Err("the objective made a row that is not an object".to_owned());
             };
             let sample = sample::parse(row, self.format, &mut remarks)
                 .map_err(|problem| format!("{lacking}{problem}"))?;
-            let own = encoder.encode(sample, &mut remarks)?;
-            remarks.note(Remark::Truncated, own.ids.len() > max_tokens);
-            tokens.push(own);
+            pieces.push(self.rows_of(sample, encoder, max_tokens, &mut remarks)?);
         }
-        let rows = tokens.iter().map(|own| Row::new(own, max_tokens)).collect();
-        let example = Encoded { rows, data };
-        remarks.note(Remark::NoTarget, !example.is_usable());
+        let example = |tokens: &[Tokens]| Encoded {
+            rows: tokens.iter().map(Row::new).collect(),
+            data: data.clone(),
+        };
+        let rows = pieces.len();
+        let is_dropped = pieces.iter().any(Vec::is_empty);
+        let tokens: Vec<_> = pieces
+            .into_iter()
+            .flatten()
+            .filter(|_| !is_dropped)
+            .collect();
+        let examples: Vec<_> = match rows {
+            _ if is_dropped => Vec::new(),
+            1 => tokens.chunks(1).map(example).collect(),
+            _ if tokens.len() == rows => vec![example(&tokens)],
+            _ => {
+                return Err(
+                    "one of its rows would become several, but the loss needs each whole: see \
+                            --long-rows and --allow-dropped"
+                        .into(),
+                );
+            }
+        };
+        remarks.note(Remark::NoTarget, !examples.iter().all(Encoded::is_usable));
         Ok(Read {
-            example,
+            examples,
             tokens,
             remarks,
         })
+    }
+
+    /// None is longer than the sequence.
+    fn rows_of(
+        &self,
+        sample: Sample,
+        encoder: &Encoder<'_>,
+        tokens: usize,
+        remarks: &mut Remarks,
+    ) -> Result<Vec<Tokens>, String> {
+        let long_rows = self.long_rows.unwrap_or(match (&sample, self.seq_len) {
+            (Sample::Text(_), _) => LongRows::Split,
+            (_, Some(_)) => LongRows::Truncate,
+            (_, None) => LongRows::Refuse,
+        });
+        let limit = Limit { tokens, long_rows };
+        let mut rows = Vec::new();
+        for whole in encoder.encode(sample, limit.needed_tokens(), remarks)? {
+            rows.extend(limit.apply(whole, remarks)?);
+        }
+        // A row without a target keeps its place, but a piece of one has none.
+        if rows.iter().any(Tokens::has_target) {
+            rows.retain(Tokens::has_target);
+        } else if !remarks.has(Remark::Long(LongRows::Drop)) {
+            rows.resize_with(1, Tokens::default);
+        }
+        Ok(rows)
     }
 
     /// The fields that the objective names, or all if it names none.
@@ -244,17 +295,8 @@ impl Reader<'_> {
     }
 }
 
-/// A first file and any further ones.
-pub(crate) fn files<'a>(first: Option<&'a PathBuf>, more: &'a [PathBuf]) -> Vec<&'a Path> {
-    first
-        .into_iter()
-        .chain(more)
-        .map(PathBuf::as_path)
-        .collect()
-}
-
 /// What messages call the data in these files.
-fn name_of(paths: &[&Path]) -> PathBuf {
+fn name_of(paths: &[PathBuf]) -> PathBuf {
     let names: Vec<_> = paths.iter().map(|path| path.as_os_str()).collect();
     names.join(", ".as_ref()).into()
 }

@@ -2,7 +2,7 @@
 
 use std::{fmt, path::PathBuf};
 
-use super::{Column, Columns, IGNORED, Reader, Remark, RowFormat, files, name_of};
+use super::{Column, Columns, IGNORED, LongRows, Reader, Remark, RowFormat, name_of};
 use crate::{
     Error, Pretrained,
     hf::{self, Tokenizer},
@@ -39,22 +39,24 @@ pub struct Preview {
     pub chat_template: Option<PathBuf>,
     /// Tokens to add to the tokenizer.
     pub add_tokens: Vec<String>,
-    /// A data file.
-    pub data: PathBuf,
-    /// Further files, whose rows follow.
-    pub more_data: Vec<PathBuf>,
+    /// The data files, which are read one after another.
+    pub data: Vec<PathBuf>,
     /// The kind of its rows, if their fields leave that open.
     pub data_format: Option<RowFormat>,
     /// Fields that are in columns of other names.
     pub columns: Vec<Column>,
-    /// The most tokens kept of a row. By default, the model's number of positions.
+    /// The most tokens in a row. By default, the model's number of positions.
     pub seq_len: Option<usize>,
+    /// What becomes of a longer row.
+    pub long_rows: Option<LongRows>,
+    /// Whether to accept rows from which the chat template leaves something out.
+    pub allow_dropped: bool,
 }
 
 /// One row, cut to the sequence length. [`Preview`] has an example.
 #[non_exhaustive]
 pub struct PreviewRow<'a> {
-    /// Its place in the data, from 1.
+    /// Its place among all rows, from 1.
     pub number: usize,
     /// Its tokens.
     pub input_ids: &'a [i32],
@@ -72,10 +74,12 @@ pub struct PreviewRow<'a> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RowCounts {
-    /// The rows in the data.
+    /// The rows that the model gets. A row of the data may become several.
     pub rows: usize,
-    /// Those that are longer than the sequence length.
+    /// The rows of the data that are longer than the sequence length, and lose their end.
     pub cut: usize,
+    /// Those that are longer, and become several.
+    pub split: usize,
     /// Those that have no token to predict.
     pub dropped: usize,
     /// The sequence length.
@@ -95,11 +99,12 @@ impl Preview {
             adapter: None,
             chat_template: None,
             add_tokens: Vec::new(),
-            data: data.into(),
-            more_data: Vec::new(),
+            data: vec![data.into()],
             data_format: None,
             columns: Vec::new(),
             seq_len: None,
+            long_rows: None,
+            allow_dropped: false,
         }
     }
 
@@ -119,35 +124,37 @@ impl Preview {
             format: self.data_format,
             columns: Columns::new(&self.columns, &[])?,
             seq_len: self.seq_len,
+            long_rows: self.long_rows,
+            allow_dropped: self.allow_dropped,
             date: Some(hf::now()),
         };
         // Rows of token ids need none.
         let tokenizer = model.tokenizer().ok();
-        let paths = files(Some(&self.data), &self.more_data);
         let mut counts = RowCounts {
             seq_len: reader.max_tokens()?,
             ..RowCounts::default()
         };
-        let remarks = reader.scan(&paths, |_, read| {
-            let tokens = &read.tokens[0];
-            let len = tokens.ids.len().min(counts.seq_len);
-            counts.rows += 1;
-            counts.tokens += len;
-            counts.trained_tokens += read.example.target_count();
-            show(&PreviewRow {
-                number: counts.rows,
-                input_ids: &tokens.ids[..len],
-                labels: &tokens.labels[..len],
-                trained_tokens: read.example.target_count(),
-                is_cut: len < tokens.ids.len(),
-                tokenizer: tokenizer.as_ref(),
-            });
+        let remarks = reader.scan(&self.data, |read| {
+            for (tokens, example) in read.tokens.iter().zip(&read.examples) {
+                counts.rows += 1;
+                counts.tokens += tokens.ids.len();
+                counts.trained_tokens += example.target_count();
+                show(&PreviewRow {
+                    number: counts.rows,
+                    input_ids: &tokens.ids,
+                    labels: &tokens.labels,
+                    trained_tokens: example.target_count(),
+                    is_cut: tokens.is_cut,
+                    tokenizer: tokenizer.as_ref(),
+                });
+            }
             Ok(())
         })?;
-        counts.cut = remarks.count(Remark::Truncated);
+        counts.cut = remarks.count(Remark::Long(LongRows::Truncate));
+        counts.split = remarks.count(Remark::Long(LongRows::Split));
         counts.dropped = remarks.count(Remark::NoTarget);
-        for warning in remarks.warnings(counts.rows, counts.seq_len) {
-            warn(&format!("{}: {warning}", name_of(&paths).display()));
+        for warning in remarks.warnings(counts.seq_len) {
+            warn(&format!("{}: {warning}", name_of(&self.data).display()));
         }
         Ok(counts)
     }

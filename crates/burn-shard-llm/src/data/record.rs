@@ -45,6 +45,7 @@ impl Place {
                 path: path.to_owned(),
                 line: Some(line),
                 problem: problem.to_string(),
+                source: None,
             },
             Self::Row(row) => Error::file(path, format!("row {row}: {problem}")),
         }

@@ -3,19 +3,16 @@
 use std::{
     fs::File,
     io::{self, BufRead, BufReader, Cursor, Read},
-    panic::{AssertUnwindSafe, catch_unwind},
     path::{Path, PathBuf},
 };
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
-use parquet::file::reader::SerializedFileReader;
-use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::Map;
 
 use super::{
     columns::Columns,
-    delimited,
+    delimited, json, parquet,
     record::{Bytes, MAX_ROW_BYTES, NOT_UTF8, Place, Record, Records, TOO_LONG, until_error},
     suggestion,
 };
@@ -23,6 +20,76 @@ use crate::{Error, error::InFile};
 
 /// How much of a file is looked at to tell its kind.
 const HEAD_BYTES: u64 = 1 << 16;
+
+/// Kinds of file that are not read. Each has these bytes at this offset.
+const OTHER_FORMATS: [(usize, &[u8], &str); 16] = [
+    (
+        0,
+        b"\x28\xb5\x2f\xfd",
+        "is compressed with zstd: unpack it with `zstd -d`",
+    ),
+    (
+        0,
+        b"\xfd7zXZ\0",
+        "is compressed with xz: unpack it with `xz -d`",
+    ),
+    (
+        4,
+        b"1AY&SY",
+        "is compressed with bzip2: unpack it with `bzip2 -d`",
+    ),
+    (
+        0,
+        b"\x04\x22\x4d\x18",
+        "is compressed with lz4: unpack it with `lz4 -d`",
+    ),
+    (
+        0,
+        b"7z\xbc\xaf",
+        "is a 7z archive: unpack it, and name the files in it",
+    ),
+    (257, b"ustar\0", TAR),
+    (257, b"ustar  \0", TAR),
+    (
+        0,
+        b"PK\x03\x04",
+        "is a zip archive or an Excel workbook: unpack it, or save the sheet as CSV",
+    ),
+    (
+        0,
+        b"\xd0\xcf\x11\xe0",
+        "is an Excel or Word file: save it as CSV or as text",
+    ),
+    (0, b"ARROW1", ARROW),
+    (0, b"\xff\xff\xff\xff", ARROW),
+    (
+        0,
+        b"SQLite format 3\0",
+        "is an SQLite database: export the table as CSV or JSON",
+    ),
+    (
+        0,
+        b"\x93NUMPY",
+        "is a NumPy array: write its rows as JSON lines with `input_ids`",
+    ),
+    (
+        0,
+        b"\x80",
+        "is a Python pickle, or is not UTF-8: save its rows as JSON lines or Parquet",
+    ),
+    (
+        0,
+        b"%PDF-",
+        "is a PDF: extract its text, for example with `pdftotext`",
+    ),
+    (
+        0,
+        b"version https://git-lfs",
+        "is a Git LFS pointer, not the data: run `git lfs pull`",
+    ),
+];
+const TAR: &str = "is a tar archive: unpack it, and name the files in it";
+const ARROW: &str = "is an Arrow file: convert it with `to_parquet` in datasets or pandas";
 
 /// The start of a stream, and the stream as it was.
 fn peek(mut bytes: Bytes) -> io::Result<(Vec<u8>, Bytes)> {
@@ -50,7 +117,13 @@ pub(super) fn open(path: &Path, fields: &[&str], columns: &Columns) -> Result<Re
         } else {
             File::open(path)
         };
-        return parquet_rows(file.in_file(path)?, path.to_owned());
+        return parquet::rows(file.in_file(path)?, path.to_owned());
+    }
+    let is_it = |(offset, sign, _): &&(usize, &[u8], &str)| {
+        head.get(*offset..).is_some_and(|own| own.starts_with(sign))
+    };
+    if let Some((.., problem)) = OTHER_FORMATS.iter().find(is_it) {
+        return Err(Error::file(path, problem));
     }
     let decoded = DecodeReaderBytesBuilder::new()
         .utf8_passthru(true)
@@ -64,7 +137,7 @@ pub(super) fn open(path: &Path, fields: &[&str], columns: &Columns) -> Result<Re
     if head.contains(&0) {
         return Err(Error::file(
             path,
-            "is not JSON, CSV, Parquet, gzip or text in UTF-8",
+            "is not JSON, CSV, Parquet, gzip or text in UTF-8: convert it to one of those",
         ));
     }
     let name = path
@@ -85,12 +158,15 @@ pub(super) fn open(path: &Path, fields: &[&str], columns: &Columns) -> Result<Re
                 .is_some_and(|c| next.contains(c))
     };
     if ["json", "jsonl", "ndjson"].contains(&extension) || opens(b'{', b"\"") || opens(b'[', b"{") {
-        return Ok(json_objects(text, path));
+        return Ok(json::objects(text, columns, path));
     }
     let is_named_text = ["txt", "md", "text"].contains(&extension);
     match delimited::find_header(&head, fields, columns) {
         // Prose may hold a line that reads like a header, which makes no table of it.
-        Some(header) if !is_named_text || (header.columns > 1 && header.lines_above == 0) => {
+        Some(mut header) if !is_named_text || (header.columns > 1 && header.lines_above == 0) => {
+            if header.columns == 1 && extension == "tsv" {
+                header.separator = b'\t';
+            }
             delimited::rows(text, header, path)
         }
         _ if is_named_text || start.is_empty() => Ok(lines(text, path)),
@@ -162,111 +238,4 @@ fn lines(text: Bytes, path: PathBuf) -> Records {
             }
         }
     })
-}
-
-/// A reader that knows its line.
-struct Counted {
-    inner: BufReader<Bytes>,
-    line: usize,
-}
-
-impl Read for Counted {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let read = self.inner.read(buffer)?;
-        self.line += buffer[..read].iter().filter(|byte| **byte == b'\n').count();
-        Ok(read)
-    }
-}
-
-/// Objects that follow one another, on one line each or not, or that are the items of arrays.
-fn json_objects(text: Bytes, path: PathBuf) -> Records {
-    let (mut text, mut in_array) = (
-        Counted {
-            inner: BufReader::new(text),
-            line: 1,
-        },
-        false,
-    );
-    until_error(move || {
-        loop {
-            let place = Place::Line(text.line);
-            match text.inner.fill_buf().in_file(&path)?.first() {
-                None if in_array => {
-                    return Err(place.error(&path, "the file ends inside its array"));
-                }
-                None => return Ok(None),
-                Some(b'[') if !in_array => in_array = true,
-                Some(b']') if in_array => in_array = false,
-                // The last three are a byte-order mark, as where files were joined.
-                Some(b' ' | b'\t' | b'\n' | b',' | 0xef | 0xbb | 0xbf) => {}
-                Some(_) => {
-                    let mut row = text.by_ref().take(MAX_ROW_BYTES);
-                    let fields =
-                        Map::deserialize(&mut serde_json::Deserializer::from_reader(&mut row));
-                    return fields
-                        .map(|fields| Some(Record { place, fields }))
-                        .map_err(|error| {
-                            // The parser counts from the start of the row, so its own line would mislead.
-                            let message = error.to_string();
-                            place.error(
-                                &path,
-                                match message.split(" at line ").next().unwrap_or_default() {
-                                    _ if row.limit() == 0 => TOO_LONG.to_owned(),
-                                    "invalid unicode code point" => NOT_UTF8.to_owned(),
-                                    "recursion limit exceeded" => {
-                                        "a row may be nested at most 127 deep".to_owned()
-                                    }
-                                    cause => format!(
-                                        "the row that starts here is not a JSON object: {cause}"
-                                    ),
-                                },
-                            )
-                        });
-                }
-            }
-            text.read_exact(&mut [0]).in_file(&path)?;
-        }
-    })
-}
-
-fn parquet_rows(file: File, path: PathBuf) -> Result<Records, Error> {
-    // The reader panics on some damaged files, and on types that it does not know.
-    fn guarded<T>(read: impl FnOnce() -> parquet::errors::Result<T>) -> Result<T, String> {
-        let result = catch_unwind(AssertUnwindSafe(read))
-            .map_err(|_| "is Parquet that cannot be read".to_owned());
-        result?.map_err(|error| error.to_string())
-    }
-    let rows = guarded(|| {
-        Ok(SerializedFileReader::new(file)?
-            .into_iter()
-            .with_batch_size(64))
-    });
-    let (mut rows, mut number) = (rows.in_file(&path)?, 0);
-    Ok(until_error(move || {
-        number += 1;
-        let place = Place::Row(number);
-        let row = guarded(|| Ok(rows.next().transpose()?.map(|row| row.to_json_value())));
-        match row.map_err(|problem| place.error(&path, problem))? {
-            Some(row) if row.to_string().len() as u64 > MAX_ROW_BYTES => {
-                Err(place.error(&path, TOO_LONG))
-            }
-            Some(Value::Object(mut fields)) => {
-                fields.values_mut().for_each(drop_absent_keys);
-                Ok(Some(Record { place, fields }))
-            }
-            _ => Ok(None),
-        }
-    }))
-}
-
-/// In Parquet, each struct of a column has the keys of all, and nulls for those that it lacks.
-fn drop_absent_keys(value: &mut Value) {
-    match value {
-        Value::Array(items) => items.iter_mut().for_each(drop_absent_keys),
-        Value::Object(fields) => {
-            fields.retain(|_, value| !value.is_null());
-            fields.values_mut().for_each(drop_absent_keys);
-        }
-        _ => {}
-    }
 }

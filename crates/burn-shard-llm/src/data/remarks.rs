@@ -2,13 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::LongRows;
 use crate::hf::Omission;
 
 const MAX_UNUSED_FIELDS: usize = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Remark {
-    Truncated,
+    Long(LongRows),
+    /// Its weight is 0, or its rating says that it is not to be learnt.
+    Unwanted,
     NoTarget,
     Omitted(Omission),
     /// A message that is no reply says that it is to be learnt.
@@ -17,13 +20,13 @@ pub(super) enum Remark {
     Joined,
     NoEndOfText,
     NoEndOfTurn,
-    /// The first release may have given it other tokens. It matters only to a resume.
-    Corrected,
 }
 
 /// Of one row, or of many.
 #[derive(Default)]
 pub(super) struct Remarks {
+    /// The rows of the files that have been added.
+    records: usize,
     rows: BTreeMap<Remark, usize>,
     unused_fields: BTreeSet<String>,
 }
@@ -42,7 +45,9 @@ impl Remarks {
         }
     }
 
+    /// Adds those of one row.
     pub fn add(&mut self, other: Self) {
+        self.records += 1;
         for (remark, count) in other.rows {
             *self.rows.entry(remark).or_default() += count;
         }
@@ -59,12 +64,16 @@ impl Remarks {
         self.rows.get(&remark).copied().unwrap_or(0)
     }
 
-    pub fn warnings(&self, rows: usize, max_tokens: usize) -> Vec<String> {
+    pub fn warnings(&self, max_tokens: usize) -> Vec<String> {
         let mut warnings = Vec::new();
         for (remark, count) in &self.rows {
-            let some = format!("{count} of {rows} rows");
+            let some = format!("{count} of {} rows", self.records);
             warnings.push(match remark {
-                Remark::Truncated => format!("{some} are truncated to {max_tokens} tokens"),
+                Remark::Long(LongRows::Truncate) => format!("{some} are truncated to {max_tokens} tokens"),
+                Remark::Long(LongRows::Drop) => format!("{some} are dropped for having more than {max_tokens} tokens"),
+                // Nothing is lost.
+                Remark::Long(_) => continue,
+                Remark::Unwanted => format!("{some} are rejected or have a weight of 0, and are not trained on"),
                 Remark::NoTarget => format!("{some} have no target token"),
                 Remark::Omitted(part) => {
                     format!("{some} have {part} that the model's chat template leaves out")
@@ -81,7 +90,6 @@ impl Remarks {
                 Remark::NoEndOfTurn => {
                     "the model's chat template ends a reply with no special token, so generation has none to stop at".into()
                 }
-                Remark::Corrected => continue,
             });
         }
         if !self.unused_fields.is_empty() {

@@ -1,6 +1,6 @@
 //! What a record's fields mean.
 
-use std::str::FromStr;
+use std::{collections::BTreeSet, str::FromStr};
 
 use serde_json::{Map, Value, json};
 
@@ -23,6 +23,11 @@ pub(super) const MASKS: [&str; 4] = [
     "loss_mask",
 ];
 
+/// Other ways to mark the sequences in a packed row.
+const OTHER_BOUNDS: [&str; 4] = ["cu_seqlens", "sequence_ids", "segment_ids", "document_ids"];
+const RATINGS: [&str; 2] = ["kto_tag", "label"];
+const WEIGHTS: [&str; 3] = ["weight", "sample_weight", "loss_weight"];
+
 /// A kind of row. Each row's is recognised by its fields, unless it has those of several.
 ///
 /// [`Finetune`](crate::Finetune) has an example.
@@ -30,7 +35,7 @@ pub(super) const MASKS: [&str; 4] = [
 #[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum RowFormat {
-    /// `input_ids`, and optionally `labels`, `attention_mask` and masks of what is learnt.
+    /// `input_ids`, and optionally `labels`, `attention_mask`, `position_ids` and masks of what is learnt.
     Tokens,
     /// `text`.
     Text,
@@ -61,7 +66,7 @@ const REQUIRED: [(RowFormat, &[&str]); 6] = [
     (RowFormat::Messages, &["messages"]),
 ];
 
-const OPTIONAL: [&str; 8] = [
+const OPTIONAL: [&str; 11] = [
     "input",
     "system",
     "history",
@@ -70,6 +75,9 @@ const OPTIONAL: [&str; 8] = [
     "chat_template_kwargs",
     "labels",
     "attention_mask",
+    "position_ids",
+    "seq_lengths",
+    "weight",
 ];
 
 /// Whether some kind of row reads it.
@@ -92,22 +100,46 @@ pub(super) enum Sample {
     Tokens {
         ids: Vec<i64>,
         labels: Vec<i64>,
+        /// Where each of the sequences begins that are packed into it.
+        starts: Vec<usize>,
     },
     Text(String),
-    /// With the two strings, if it was a plain prompt and completion.
-    Chat(Conversation, Option<[String; 2]>),
+    Chat(Chat),
+    /// A row that says that it is not to be learnt.
+    Unwanted,
+}
+
+pub(super) struct Chat {
+    pub conversation: Conversation,
+    /// How many of the first messages are only context.
+    pub prompt_len: usize,
+    /// The two strings, if it was a plain prompt and completion.
+    pub plain: Option<[String; 2]>,
 }
 
 pub(super) fn parse(
     fields: Map<String, Value>,
-    format: Option<RowFormat>,
+    wanted: Option<RowFormat>,
     remarks: &mut Remarks,
 ) -> Result<Sample, String> {
     let mut row = Fields::new(fields)?;
-    let sample = match recognise(&row.0, format)? {
-        RowFormat::Tokens => tokens(&mut row, remarks)?,
+    let format = recognise(&row.0, wanted)?;
+    // Beside a text, a label is its class.
+    let has_reply = ![RowFormat::Tokens, RowFormat::Text].contains(&format);
+    let rating = if has_reply { rating(&mut row) } else { None };
+    if let (Some((name, _)), None) = (rating, wanted) {
+        return Err(format!(
+            "it is preference data, whose `{name}` rejects some replies: train on the others with \
+             --data-format {format}, or rename that field if it is no rating"
+        ));
+    }
+    let is_unwanted = !has_weight(&mut row)? || rating.is_some_and(|(_, is_good)| !is_good);
+    remarks.note(Remark::Unwanted, is_unwanted);
+    let sample = match format {
+        _ if is_unwanted => return Ok(Sample::Unwanted),
+        RowFormat::Tokens => tokens(&mut row)?,
         RowFormat::Text => Sample::Text(row.text("text")?),
-        format => chat(&mut row, format, remarks)?,
+        format => chat(&mut row, format)?,
     };
     for (name, _) in row.into_rest() {
         remarks.note_unused(name);
@@ -122,8 +154,6 @@ fn recognise(row: &Map<String, Value>, wanted: Option<RowFormat>) -> Result<RowF
         // An empty cell, which leaves the row without a target.
         found = RowFormat::matching(|name| row.contains_key(name)).collect();
     }
-    let is_rated =
-        has("kto_tag") || row.get("label").is_some_and(Value::is_boolean) && has("completion");
     let fields = Vec::from_iter(row.keys());
     match (wanted, &found[..]) {
         (Some(wanted), _) if found.contains(&wanted) => Ok(wanted),
@@ -131,7 +161,7 @@ fn recognise(row: &Map<String, Value>, wanted: Option<RowFormat>) -> Result<RowF
             "it is not a row of the format `{wanted}`: its fields are {fields:?}; name its columns \
              with --column FIELD=NAME"
         )),
-        _ if is_rated || has("chosen") && has("rejected") => {
+        _ if has("chosen") && has("rejected") => {
             Err("it is preference data, which has replies that must not be learnt".into())
         }
         // Tokens were made from whatever else the row has.
@@ -147,13 +177,42 @@ fn recognise(row: &Map<String, Value>, wanted: Option<RowFormat>) -> Result<RowF
     }
 }
 
-fn tokens(row: &mut Fields, remarks: &mut Remarks) -> Result<Sample, String> {
+/// The field that says yes or no to the row's reply, and what it says.
+fn rating(row: &mut Fields) -> Option<(&'static str, bool)> {
+    let read = |name: &'static str| Some((name, flag(name, row.0.get(name)?).ok()?));
+    let (name, is_good) = RATINGS.into_iter().find_map(read)?;
+    row.take(name);
+    Some((name, is_good))
+}
+
+/// Whether the row's weight is other than 0.
+fn has_weight(row: &mut Fields) -> Result<bool, String> {
+    let mut has_weight = true;
+    for name in WEIGHTS {
+        let Some(value) = row.0.get(name) else {
+            continue;
+        };
+        let is_number = |text: &str| text.trim().parse::<f64>().is_ok();
+        match flag(name, value) {
+            Ok(flag) => has_weight &= flag,
+            Err(problem) if value.is_number() || value.as_str().is_some_and(is_number) => {
+                return Err(format!(
+                    "{problem}, and rows cannot be weighted: rename that field to ignore it"
+                ));
+            }
+            Err(_) => continue,
+        }
+        row.take(name);
+    }
+    Ok(has_weight)
+}
+
+fn tokens(row: &mut Fields) -> Result<Sample, String> {
     let mut ids = row.list_of("input_ids", integer)?.unwrap_or_default();
     let labels = beside_ids(row, "labels", ids.len(), integer)?;
     let mut labels = labels.unwrap_or_else(|| ids.clone());
     for name in MASKS {
         if let Some(mask) = beside_ids(row, name, ids.len(), flag)? {
-            remarks.note(Remark::Corrected, true);
             for (label, _) in labels.iter_mut().zip(mask).filter(|(_, is_kept)| !is_kept) {
                 *label = IGNORED.into();
             }
@@ -167,9 +226,52 @@ fn tokens(row: &mut Fields, remarks: &mut Remarks) -> Result<Sample, String> {
     if seen.iter().skip(len).any(|is_seen| *is_seen) {
         return Err("`attention_mask` may hide only padding on the right".into());
     }
+    let starts = sequence_starts(row, ids.len(), len)?;
     ids.truncate(len);
     labels.truncate(len);
-    Ok(Sample::Tokens { ids, labels })
+    Ok(Sample::Tokens {
+        ids,
+        labels,
+        starts,
+    })
+}
+
+/// In a row of `ids` tokens, of which the first `seen` are no padding.
+fn sequence_starts(row: &mut Fields, ids: usize, seen: usize) -> Result<Vec<usize>, String> {
+    if let Some(name) = OTHER_BOUNDS
+        .into_iter()
+        .find(|name| row.take(name).is_some())
+    {
+        return Err(format!(
+            "`{name}` is not supported: mark packed sequences by `position_ids` that restart"
+        ));
+    }
+    let mut starts = BTreeSet::from([0]);
+    let positions = beside_ids(row, "position_ids", ids, integer)?.unwrap_or_default();
+    let mut next = 0;
+    for (index, position) in positions.into_iter().take(seen).enumerate() {
+        if position == 0 {
+            starts.insert(index);
+        } else if position != next {
+            return Err(format!(
+                "`position_ids` must count up from 0 in each sequence, but has {position} in place of {next}"
+            ));
+        }
+        next = position + 1;
+    }
+    if let Some(lengths) = row.list_of("seq_lengths", integer)? {
+        let mut end = 0usize;
+        for len in lengths {
+            starts.extend((end < seen).then_some(end));
+            end = end.saturating_add(len.try_into().unwrap_or(usize::MAX));
+        }
+        if !(seen..=ids).contains(&end) {
+            return Err(format!(
+                "there are {ids} `input_ids`, but `seq_lengths` does not add up to that"
+            ));
+        }
+    }
+    Ok(starts.into_iter().collect())
 }
 
 fn beside_ids<T>(
@@ -187,13 +289,15 @@ fn beside_ids<T>(
     }
 }
 
-fn chat(row: &mut Fields, format: RowFormat, remarks: &mut Remarks) -> Result<Sample, String> {
+fn chat(row: &mut Fields, format: RowFormat) -> Result<Sample, String> {
     let (mut messages, mut plain) = (Vec::new(), Vec::new());
+    let mut prompt_len = 0;
     match format {
         RowFormat::Completion => {
             for (name, role) in [("prompt", "user"), ("completion", "assistant")] {
+                // The second time round, these are the prompt's.
+                prompt_len = messages.len();
                 if holds_messages(row, name)? {
-                    remarks.note(Remark::Corrected, row.0[name].is_string());
                     messages.extend(listed(row, name)?);
                 } else {
                     plain.push(row.text(name)?);
@@ -228,21 +332,23 @@ fn chat(row: &mut Fields, format: RowFormat, remarks: &mut Remarks) -> Result<Sa
             );
         }
         messages.insert(0, turn("system", &system));
+        prompt_len += 1;
         plain.clear();
     }
 
     let mut tools = message::tools(row.take("tools"), format == RowFormat::ShareGpt)?;
     tools.extend(message::tools(row.take("functions"), true)?);
     let variables = template_variables(row)?;
-    let has_calls = messages.iter().any(|m| m.get("tool_calls").is_some());
-    let is_corrected = has_calls || !tools.is_empty() || !variables.is_empty();
-    remarks.note(Remark::Corrected, is_corrected);
     let conversation = Conversation {
         messages,
         tools: json!((!tools.is_empty()).then_some(tools)),
         variables,
     };
-    Ok(Sample::Chat(conversation, plain.try_into().ok()))
+    Ok(Sample::Chat(Chat {
+        conversation,
+        prompt_len,
+        plain: plain.try_into().ok(),
+    }))
 }
 
 fn template_variables(row: &mut Fields) -> Result<Map<String, Value>, String> {

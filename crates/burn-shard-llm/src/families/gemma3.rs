@@ -106,6 +106,8 @@ impl Family for Gemma3Config {
             windows: Windows::read(json, architecture.layers, slides)?,
         };
         check_heads(config.heads, config.kv_heads, config.head_dim)?;
+        architecture.context = config.global_rotary.context(architecture.context);
+        architecture.attention_width = config.heads * config.head_dim;
         config.windows.describe(&mut architecture);
         architecture.tied = json.flag("tie_word_embeddings", true)?;
         architecture.activations = 6 * architecture.width

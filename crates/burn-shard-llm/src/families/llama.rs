@@ -101,6 +101,7 @@ impl Family for LlamaConfig {
         };
         architecture.tied = json.flag("tie_word_embeddings", false)?;
         architecture.context = config.rotary.context(architecture.context);
+        architecture.attention_width = heads * head_dim;
         config.windows.describe(&mut architecture);
         architecture.activations =
             4 * width + 2 * (heads + kv_heads) * head_dim + 3 * config.inner_width;

@@ -191,6 +191,8 @@ pub struct Architecture {
     /// About how many values a block keeps for each token until the backward pass, from which a run
     /// estimates its memory. By default, 20 times the width.
     pub activations: usize,
+    /// The length of a token's queries, over all heads, for the same estimate. By default, the width.
+    pub attention_width: usize,
 }
 
 impl Architecture {
@@ -213,6 +215,7 @@ impl Architecture {
             window: None,
             applies_window: false,
             activations: 20 * width,
+            attention_width: width,
         }
     }
 

@@ -1,27 +1,35 @@
 //! The step with the lowest evaluation loss so far.
 //!
-//! It is a whole checkpoint, and a resume goes on from it if it is the latest. So it is never from a step
-//! that the resumed run has yet to take.
+//! It is a whole checkpoint, and a resume goes on from it if it is the latest.
 
 use std::path::PathBuf;
 
-use burn_shard::Checkpoint;
-
-use super::earlier::Progress;
+use super::Summary;
 
 #[derive(Clone, Debug)]
 pub(super) struct Best {
     pub step: usize,
     pub loss: f64,
-    pub folder: PathBuf,
+    /// Its checkpoint. Without one, its weights are only in the run's export.
+    pub folder: Option<PathBuf>,
 }
 
 impl Best {
-    pub fn of(checkpoint: &Checkpoint, progress: &Progress) -> Option<Self> {
-        Some(Self {
-            step: checkpoint.step() as usize,
-            loss: progress.summary.eval?.loss,
-            folder: checkpoint.folder().to_owned(),
-        })
+    pub fn new(step: usize, loss: f64) -> Self {
+        Self {
+            step,
+            loss,
+            folder: None,
+        }
+    }
+
+    pub fn of(summary: &Summary) -> Option<Self> {
+        Some(Self::new(summary.best_step?, summary.best_eval_loss?))
+    }
+
+    /// The earliest of equals.
+    pub fn among(all: impl IntoIterator<Item = Self>) -> Option<Self> {
+        let all = all.into_iter();
+        all.min_by(|a, b| a.loss.total_cmp(&b.loss).then(a.step.cmp(&b.step)))
     }
 }

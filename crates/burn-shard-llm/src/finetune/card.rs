@@ -2,10 +2,9 @@
 
 use std::{fs, path::Path};
 
-use super::{Finetune, FrozenSlice, identity::Identity, inputs::Inputs};
+use super::{identity::Identity, inputs::Inputs};
 use crate::{
     Error, Objective,
-    data::files,
     hf::{CARD_FILE, write_synced},
 };
 
@@ -13,19 +12,26 @@ use crate::{
 pub(super) struct Card {
     /// The lines of metadata that name a base model on the hub.
     base_model: String,
-    body: String,
+    facts: Vec<(&'static str, String)>,
+    steps: usize,
+    settings: String,
 }
 
 impl Card {
-    pub fn new(
-        settings: &Finetune,
-        objective: &dyn Objective,
-        inputs: &Inputs,
-        identity: &Identity,
-    ) -> Self {
-        let (base, plan) = (&inputs.pretrained, &inputs.plan);
-        let model = settings.model.to_string_lossy();
-        let mut facts = vec![("base model", model.to_string())];
+    pub fn new(objective: &dyn Objective, inputs: &Inputs, identity: &Identity) -> Self {
+        let (settings, base, plan) = (&inputs.settings, &inputs.pretrained, &inputs.plan);
+        // A card is published, so it has only the last part of any local path.
+        let name = |path: &Path| {
+            path.file_name()
+                .unwrap_or_default()
+                .to_string_lossy()
+                .into_owned()
+        };
+        let model = match base.commit() {
+            Some(_) => settings.model.to_string_lossy().into_owned(),
+            None => name(&settings.model),
+        };
+        let mut facts = vec![("base model", model.clone())];
         facts.extend(base.commit().map(|commit| ("revision", commit.to_owned())));
         if settings.quantize.is_some() {
             facts.push((
@@ -39,20 +45,13 @@ impl Card {
                 "rows",
                 format!("{}, with {} target tokens", plan.rows, plan.tokens),
             ),
-            ("steps", plan.steps.to_string()),
             (
                 "trained",
                 format!("{} of {} parameters", plan.trainable, plan.parameters),
             ),
         ]);
 
-        let name = |path: &Path| {
-            path.file_name()
-                .unwrap_or_default()
-                .to_string_lossy()
-                .into_owned()
-        };
-        let data = files(Some(&settings.data), &settings.more_data).into_iter();
+        let data = settings.data.iter();
         let mut flags: Vec<_> = data.map(|path| ("--data", name(path))).collect();
         flags.extend(
             settings
@@ -83,8 +82,20 @@ impl Card {
                 .iter()
                 .map(|pattern| ("--freeze", pattern.clone())),
         );
-        for FrozenSlice { name, dim, range } in &settings.freeze_slices {
-            flags.push(("--freeze-slice", format!("{name}:{dim}:{range:?}")));
+        flags.extend(
+            inputs
+                .choices
+                .long_rows
+                .map(|own| ("--long-rows", own.to_string())),
+        );
+        flags.extend(
+            inputs
+                .choices
+                .allow_dropped
+                .then(|| ("--allow-dropped", true.to_string())),
+        );
+        for slice in &settings.freeze_slices {
+            flags.push(("--freeze-slice", slice.to_string()));
         }
         flags.extend(
             identity
@@ -97,28 +108,42 @@ impl Card {
             base_model: base
                 .commit()
                 .map_or(String::new(), |_| format!("base_model: \"{model}\"\n")),
-            body: format!(
-                "Fine-tuned with burn-shard {}.\n\n{}\n## Settings\n\n{}",
-                env!("CARGO_PKG_VERSION"),
-                code_block(&facts),
-                code_block(&flags)
-            ),
+            facts,
+            steps: plan.steps,
+            settings: code_block(&flags),
         }
     }
 
-    pub fn of_model(&self) -> String {
-        self.text("transformers", "A fine-tuned language model")
+    /// `step` is that of the weights, if it is to be named.
+    pub fn of_model(&self, step: Option<usize>) -> String {
+        self.text("transformers", "A fine-tuned language model", step)
     }
 
-    pub fn of_adapter(&self) -> String {
-        self.text("peft", "A LoRA adapter")
+    pub fn of_adapter(&self, step: usize) -> String {
+        self.text("peft", "A LoRA adapter", Some(step))
     }
 
-    fn text(&self, library: &str, title: &str) -> String {
-        let Self { base_model, body } = self;
+    fn text(&self, library: &str, title: &str, step: Option<usize>) -> String {
+        let Self {
+            base_model,
+            steps,
+            settings,
+            ..
+        } = self;
+        let mut facts = self.facts.clone();
+        facts.push(("steps", steps.to_string()));
+        match step {
+            None => facts.push(("weights", "from a checkpoint before the last step".into())),
+            Some(step) if step < *steps => {
+                facts.push(("weights", format!("from step {step}, which evaluated best")))
+            }
+            Some(_) => {}
+        }
         format!(
             "---\n{base_model}library_name: {library}\npipeline_tag: text-generation\ntags:\n- burn-shard\n---\n\n\
-             # {title}\n\n{body}"
+             # {title}\n\nFine-tuned with burn-shard {}.\n\n{}\n## Settings\n\n{settings}",
+            env!("CARGO_PKG_VERSION"),
+            code_block(&facts),
         )
     }
 }

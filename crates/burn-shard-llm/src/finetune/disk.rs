@@ -1,20 +1,26 @@
 //! Room on the disk: what a run will need, and the wait for more.
 
 use std::{
-    io::{self, ErrorKind},
-    path::Path,
+    path::{Path, PathBuf},
     thread,
     time::{Duration, Instant},
 };
 
-use burn_shard::{Checkpoints, NamedParams, Offload, ParamInfo};
+use burn_shard::{Checkpoints, Offload, ParamInfo};
 use bytesize::ByteSize;
 
-use super::{Event, Finetune, Method, Notify, Plan, earlier::Earlier};
-use crate::{CausalLm, Error, ExportDtype, Pretrained, hf::Storages};
+use super::{Event, Finetune, Method, Notify, Plan, earlier::Earlier, memory::Work};
+use crate::{Error, ExportDtype, Pretrained};
 
 const PATIENCE: Duration = Duration::from_secs(600);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// A file takes whole blocks of the disk.
+const BLOCK: u64 = 4096;
+/// What a step adds to the metrics and to TensorBoard's file, and the most steps that are counted.
+const STEP_BYTES: u64 = 400;
+const COUNTED_STEPS: usize = 1 << 20;
+/// The run's other records, and the blocks of an export's small files.
+const RECORDS: u64 = 256 << 10;
 
 pub(super) fn check_writable(folder: &Path) -> Result<(), Error> {
     let nearest = nearest_folder(folder);
@@ -24,9 +30,10 @@ pub(super) fn check_writable(folder: &Path) -> Result<(), Error> {
     // A file without a name, which leaves nothing behind.
     match tempfile::tempfile_in(nearest) {
         Ok(_) => Ok(()),
-        Err(error) => Err(Error::file(
+        Err(error) => Err(Error::caused(
             nearest,
             format!("cannot be written to: {error}"),
+            error,
         )),
     }
 }
@@ -38,27 +45,38 @@ fn nearest_folder(folder: &Path) -> &Path {
     nearest.unwrap_or(Path::new("."))
 }
 
+/// An absolute path without links, as far as it exists.
+pub(super) fn resolved(path: &Path) -> PathBuf {
+    let nearest = nearest_folder(path);
+    let rest = path.strip_prefix(nearest).unwrap_or(path);
+    nearest
+        .canonicalize()
+        .map_or_else(|_| path.to_owned(), |start| start.join(rest))
+}
+
 pub(super) fn check_room(
     settings: &Finetune,
     pretrained: &Pretrained,
-    model: &CausalLm,
-    storages: &Storages,
+    work: &Work<'_>,
     earlier: &Earlier,
     plan: &Plan,
 ) -> Result<(), Error> {
-    let mut needed = needed_bytes(settings, pretrained, model, storages, earlier, plan.steps)?;
+    let mut needed = needed_bytes(settings, pretrained, work, earlier, plan.steps)?;
     if let Some(offload) = &plan.offload
         && let Offload::Folder(folder) = &offload.to
     {
         check_writable(folder)?;
         let advice = ", or raise --memory-limit, or --offload to another disk";
-        check_space(folder, offload.offloaded_bytes, advice)?;
+        check_space(folder, offload.space_bytes, advice)?;
         if are_on_one_disk(folder, &settings.out) {
-            needed = needed.saturating_add(offload.offloaded_bytes);
+            needed = needed.saturating_add(offload.space_bytes);
         }
     }
     let advice = match (settings.save_every, settings.keep) {
         (Some(_), None | Some(2..)) => ", or keep fewer checkpoints with --keep",
+        _ if settings.save_minutes > 0.0 => {
+            ", or do without saves by the clock with --save-minutes 0"
+        }
         _ => "",
     };
     check_space(&settings.out, needed, advice)
@@ -96,50 +114,56 @@ fn are_on_one_disk(_: &Path, _: &Path) -> bool {
 fn needed_bytes(
     settings: &Finetune,
     pretrained: &Pretrained,
-    model: &CausalLm,
-    storages: &Storages,
+    work: &Work<'_>,
     earlier: &Earlier,
     steps: usize,
 ) -> Result<u64, Error> {
-    let table = model.param_table()?;
     let bytes = |keep: fn(&ParamInfo) -> bool| {
-        let kept = table.iter().filter(|row| keep(row));
-        kept.map(|row| storages.bytes(row)).sum::<u64>()
+        let kept = work.table.iter().filter(|row| keep(row));
+        kept.map(|row| work.storages.bytes(row)).sum::<u64>()
     };
+    let (tensors, members) = (work.table.len() as u64, work.members as u64);
     let [exported_elements, files] = pretrained.export_size()?;
     let element = if settings.export_dtype == ExportDtype::F32 {
         4
     } else {
         2
     };
-    let export = element * exported_elements + files;
-    let mut adapter = bytes(|row| row.name.contains(".lora."));
-    if let Some(given) = &pretrained.adapter {
-        adapter = given.bytes() + files;
-    } else if adapter > 0 && !settings.add_tokens.is_empty() {
-        let architecture = pretrained.architecture();
-        adapter += files + 2 * 4 * (architecture.vocab_size * architecture.width) as u64;
-    }
+    let export = element * exported_elements + files + 200 * tensors;
     let trained = bytes(|row| row.trainable_elements() > 0);
+    let mut adapter = 0;
+    if settings.has_adapters() {
+        let given = pretrained.adapter.as_ref().map_or(0, |own| own.bytes());
+        // A tied table is saved under both its names.
+        let tied = bytes(|row| row.trainable_elements() > 0 && !row.aliases.is_empty());
+        let added = 4 * 2 * (work.architecture.vocab_size * work.architecture.width) as u64;
+        let added = if settings.add_tokens.is_empty() {
+            tied
+        } else {
+            added
+        };
+        let factors = bytes(|row| row.name.contains(".lora.") || row.trainable_elements() > 0);
+        adapter = given + factors + added + files + 200 * tensors;
+    }
     let moments = match settings.perturb {
         Some(Method::Mezo) => 0,
         _ => 2 * trained,
     };
+    let masks = bytes(|row| row.trainable_elements() > 0 && row.frozen_elements > 0) / 4;
+    // The manifest and the headers list each member's piece of a weight and of its moments.
+    let lists = tensors * (1500 + 900 * members) + (3 * members + 3) * BLOCK;
     // Checkpoints share their frozen weights, and then the export's files too.
     let (shared, checkpoint) = match bytes(|row| row.trainable_elements() == 0) {
-        0 => (0, trained + moments + files),
-        frozen => (frozen + files, trained + moments),
+        0 => (0, trained + moments + masks + lists + files),
+        frozen => (frozen + files, trained + moments + masks + lists),
     };
-    // The best step is replaced only once the next best is complete.
-    let best = u64::from(settings.keep_best) * (shared + 2 * checkpoint);
-    if !settings.keeps_checkpoints() {
-        // The export goes through a checkpoint of the weights, which is gone before the adapter comes.
-        return Ok(export + (shared + checkpoint - moments).max(best + adapter));
-    }
-
     let done = earlier.step();
+    let records = RECORDS + STEP_BYTES * (steps - done).min(COUNTED_STEPS) as u64;
+    // The best step is replaced only once the next best is complete, and each has its own card.
+    let best = u64::from(settings.keep_best) * (shared + 2 * (checkpoint + files));
+
     let saves = match settings.save_every {
-        _ if done == steps => 0,
+        _ if done == steps || !settings.keeps_checkpoints() => 0,
         Some(every) => steps.div_ceil(every) - done / every,
         None => 1,
     };
@@ -152,22 +176,20 @@ fn needed_bytes(
         }
         None => (saves, saves),
     };
-    let [at_peak, at_end] = [at_peak, at_end].map(|count| checkpoint.saturating_mul(count as u64));
-    let once = best + if saves > 0 { shared } else { 0 };
-    Ok(at_peak
-        .max(at_end.saturating_add(export + adapter))
-        .saturating_add(once))
-}
-
-/// Our errors keep a cause as its text, which for the system's ends with its number.
-pub(super) fn is_full(error: &Error) -> bool {
-    let text = error.to_string();
-    let number = text.rsplit_once("(os error ");
-    let number = number.and_then(|(_, rest)| rest.strip_suffix(')')?.parse().ok());
-    matches!(
-        number.map(|number| io::Error::from_raw_os_error(number).kind()),
-        Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
-    )
+    let by_clock = match settings.save_every {
+        _ if settings.save_minutes == 0.0 => 0,
+        Some(1) => 0,
+        _ => (steps - done).saturating_sub(1),
+    };
+    let at_peak = at_peak.saturating_add(by_clock.min(1)).max(by_clock.min(2));
+    let size = |count: usize| checkpoint.saturating_mul(count as u64);
+    let at_end = match settings.keeps_checkpoints() {
+        true => size(at_end).saturating_add(export + adapter + files),
+        // The export goes through a checkpoint of the weights, which is gone before the adapter comes.
+        false => size(by_clock.min(1)) + export + (shared + checkpoint - moments).max(adapter),
+    };
+    let once = records + best + if at_peak > 0 { shared } else { 0 };
+    Ok(size(at_peak).max(at_end).saturating_add(once))
 }
 
 /// Tries a write again for ten minutes while the disk is full.
@@ -186,7 +208,7 @@ fn retry_for<T>(
     let mut full_since = None;
     loop {
         let error = match write() {
-            Err(error) if is_full(&error) => error,
+            Err(error) if error.is_disk_full() => error,
             result => return result,
         };
         let since = full_since.get_or_insert_with(|| {
@@ -207,7 +229,10 @@ fn retry_for<T>(
 
 #[cfg(all(test, unix))]
 mod tests {
+    use std::io;
+
     use super::*;
+    use crate::error::InFile;
 
     const ENOSPC: i32 = 28;
     const EACCES: i32 = 13;
@@ -218,10 +243,7 @@ mod tests {
         let result = retry_for(patience, &mut |_| warnings += 1, || {
             tries += 1;
             match tries <= failures {
-                true => Err(Error::file(
-                    "out".as_ref(),
-                    io::Error::from_raw_os_error(number),
-                )),
+                true => Err(io::Error::from_raw_os_error(number)).in_file("out".as_ref()),
                 false => Ok(()),
             }
         });

@@ -1,4 +1,4 @@
-use std::{ops::Range, str::FromStr};
+use std::{fmt, ops::Range, str::FromStr};
 
 use crate::Error;
 
@@ -42,5 +42,11 @@ impl FromStr for FrozenSlice {
             ))
         };
         parse().ok_or_else(|| Error::Setting(format!("`{text}` is not NAME:DIM:START..END")))
+    }
+}
+
+impl fmt::Display for FrozenSlice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}:{:?}", self.name, self.dim, self.range)
     }
 }

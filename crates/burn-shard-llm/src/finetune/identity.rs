@@ -1,41 +1,48 @@
 //! What makes two commands the same run.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    path::Path,
-};
+use std::{collections::BTreeSet, path::Path};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Finetune;
-use crate::{
-    Error, Objective, Precision, Pretrained, data::Dataset, hf::Adapter, objective::CrossEntropy,
+use super::{
+    Finetune,
+    choices::Choices,
+    migration::{Settings, Stored},
 };
+use crate::{Error, Objective, Pretrained, Quantization, data::Dataset, hf::Adapter};
 
-const ADAPTER: &str = "the adapter's hash";
-const ADD_TOKENS: &str = "--add-tokens";
-const CONFIG: &str = "the model's config";
-const DATA: &str = "the data's tokens";
-const EVAL_FRACTION: &str = "--eval-fraction";
 const KEEP_BEST: &str = "--keep-best";
 const LORA_TARGETS: &str = "--lora-targets";
-const LOSS: &str = "the loss";
-const LR_SCALE: &str = "--lr-scale";
-const PRECISION: &str = "--precision";
 const QUANTIZE: &str = "--quantize";
 
 /// Settings in words, by their name. One that only a side has is not compared, so that a later
 /// release can add more.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(from = "Stored<Origin>")]
 pub(super) struct Identity {
     /// Another value would be another run.
-    fixed: BTreeMap<String, String>,
+    fixed: Settings,
+    /// What was made of the files. A resume changes these only if it is allowed to.
+    read: Settings,
     /// A resume may change these, and says so.
-    tunable: BTreeMap<String, String>,
-    /// The first release recorded none.
-    pub origin: Option<Origin>,
+    tunable: Settings,
+    pub origin: Origin,
+    pub choices: Choices,
+}
+
+impl From<Stored<Origin>> for Identity {
+    fn from(stored: Stored<Origin>) -> Self {
+        let stored = stored.migrated();
+        Self {
+            fixed: stored.fixed,
+            read: stored.read,
+            tunable: stored.tunable,
+            origin: stored.origin.unwrap_or_default(),
+            choices: stored.choices.unwrap_or_default(),
+        }
+    }
 }
 
 /// What a resume takes over from the start of the run.
@@ -67,7 +74,7 @@ fn hash_of(config: &Value) -> String {
     hex(xxh3_64(config.to_string().as_bytes()))
 }
 
-fn by_name<const N: usize>(pairs: [(&str, String); N]) -> BTreeMap<String, String> {
+fn by_name<const N: usize>(pairs: [(&str, String); N]) -> Settings {
     pairs.map(|(name, value)| (name.to_owned(), value)).into()
 }
 
@@ -80,6 +87,7 @@ impl Identity {
         data: &Dataset,
         eval_data: Option<&Dataset>,
         origin: Origin,
+        choices: Choices,
     ) -> Result<Self, Error> {
         let lora = settings.lora.as_ref();
         let targets = lora.map(|lora| lora.targets.join(","));
@@ -88,38 +96,38 @@ impl Identity {
             .as_ref()
             .map(Adapter::fingerprint)
             .transpose()?;
-        let mut fixed = by_name([
-            (CONFIG, hash_of(&model.config.exported())),
+        let fixed = by_name([
+            ("the model's config", hash_of(&model.config.exported())),
             ("the model's weights' hash", hex(model.fingerprint()?)),
-            (DATA, hex(data.fingerprint)),
-            (ADD_TOKENS, listed(&settings.add_tokens)),
-            (LOSS, objective.name()),
+            ("--add-tokens", listed(&settings.add_tokens)),
+            ("the loss", objective.name()),
             ("--batch-size", settings.batch_size.to_string()),
             ("--seed", settings.seed.to_string()),
             ("--no-shuffle", (!settings.shuffle).to_string()),
             ("--lora-rank", or_none(lora.map(|lora| lora.rank))),
             ("--lora-alpha", or_none(lora.map(|lora| lora.alpha))),
             (LORA_TARGETS, or_none(targets)),
-            (ADAPTER, or_none(adapter.map(hex))),
+            ("the adapter's hash", or_none(adapter.map(hex))),
             (QUANTIZE, or_none(settings.quantize)),
-            (EVAL_FRACTION, or_none(settings.eval_fraction)),
+            ("--eval-fraction", or_none(settings.eval_fraction)),
             (KEEP_BEST, settings.keep_best.to_string()),
         ]);
+        let mut read = by_name([("the data's tokens", hex(data.fingerprint))]);
         // Losses on other rows could not be compared with the best so far.
         if let Some(eval_data) = eval_data.filter(|_| settings.keep_best) {
-            fixed.insert(
+            read.insert(
                 "the evaluation data's tokens".into(),
                 hex(eval_data.fingerprint),
             );
         }
         let tunable = by_name([
             ("--lr", settings.peak_lr().to_string()),
-            (LR_SCALE, listed(&settings.lr_scales)),
+            ("--lr-scale", listed(&settings.lr_scales)),
             ("--schedule", settings.schedule.to_string()),
             ("--warmup", or_none(settings.warmup)),
             ("--weight-decay", settings.weight_decay.to_string()),
             ("--clip", settings.clip.to_string()),
-            (PRECISION, settings.precision.to_string()),
+            ("--precision", settings.precision.to_string()),
             ("--perturb", or_none(settings.perturb)),
             (
                 "--perturb-params",
@@ -129,11 +137,14 @@ impl Identity {
             ("--perturb-alpha", or_none(settings.perturb_alpha)),
             ("--perturb-steps", or_none(settings.perturb_steps)),
             ("--perturb-init", or_none(settings.perturb_init)),
+            ("the list of frozen slices", listed(&settings.freeze_slices)),
         ]);
         Ok(Self {
             fixed,
+            read,
             tunable,
-            origin: Some(origin),
+            origin,
+            choices,
         })
     }
 
@@ -141,62 +152,47 @@ impl Identity {
     pub fn check_continues(
         &self,
         earlier: &Self,
-        model: &Pretrained,
-        data: &Dataset,
+        allows_changed_data: bool,
         out: &Path,
     ) -> Result<Vec<String>, Error> {
-        let earlier = &earlier.with_later_settings();
-        let is_first_release = earlier.origin.is_none();
-        let mut warnings = Vec::new();
-        for [name, was, now] in differences(&earlier.fixed, &self.fixed) {
-            let set = |list: &str| BTreeSet::from_iter(list.split(',').map(str::to_owned));
-            warnings.push(match name {
-                LORA_TARGETS if set(was) == set(now) => continue,
-                CONFIG
-                    if is_first_release
-                        && was == hash_of(&model.config.exported_by_first_release()) =>
-                {
-                    "the release that began this run misread the config's rotary settings: it goes \
-                     on with the corrected ones"
-                }
-                DATA if is_first_release && was == hex(data.last_fingerprint) => {
-                    "the release that began this run read only the last data file: it goes on with \
-                     the rows of all"
-                }
-                DATA if is_first_release && data.is_corrected => {
-                    "the data's tokens have changed: the tokenization of such rows was corrected \
-                     after the release that began this run, which goes on with the corrected rows"
-                }
-                _ => {
-                    let problem = format!("holds another run: {}", change([name, was, now]));
-                    return Err(Error::file(out, problem));
-                }
-            });
+        let set = |list: &str| BTreeSet::from_iter(list.split(',').map(str::to_owned));
+        let is_reordered =
+            |[name, was, now]: &[&str; 3]| *name == LORA_TARGETS && set(was) == set(now);
+        if let Some(difference) =
+            differences(&earlier.fixed, &self.fixed).find(|own| !is_reordered(own))
+        {
+            return Err(Error::file(
+                out,
+                format!("holds another run: {}", change(difference)),
+            ));
         }
-        if is_first_release && self.tunable[PRECISION] == Precision::Bf16.to_string() {
-            warnings.push(
-                "the release that began this run rounded sums of gradients to bf16: it goes on with \
-                 sums in f32, so its losses may differ a little from that release's",
+        let read =
+            differences(&earlier.read, &self.read).chain(differences(&earlier.read, &self.fixed));
+        let mut changes = Vec::from_iter(read.map(change));
+        if let Some(first) = changes.first().filter(|_| !allows_changed_data) {
+            let problem = format!(
+                "holds a run on other data, or on data that was read otherwise: {first}; to go on \
+                 all the same, add --allow-changed-data"
             );
+            return Err(Error::file(out, problem));
         }
-        let warnings = warnings.into_iter().map(str::to_owned);
-        let changes = differences(&earlier.tunable, &self.tunable).map(change);
-        Ok(warnings.chain(changes).collect())
+        changes.extend(differences(&earlier.tunable, &self.tunable).map(change));
+        Ok(changes)
     }
 
-    /// With what a run had in effect for the settings that its release lacked.
-    fn with_later_settings(&self) -> Self {
-        let mut all = self.clone();
-        let none = || or_none(None::<&str>);
-        for name in [ADD_TOKENS, ADAPTER, QUANTIZE, EVAL_FRACTION] {
-            all.fixed.entry(name.into()).or_insert_with(none);
-        }
-        all.fixed
-            .entry(KEEP_BEST.into())
-            .or_insert(false.to_string());
-        all.fixed.entry(LOSS.into()).or_insert(CrossEntropy.name());
-        all.tunable.entry(LR_SCALE.into()).or_insert_with(none);
-        all
+    pub fn quantization(&self) -> Option<Quantization> {
+        self.fixed.get(QUANTIZE)?.parse().ok()
+    }
+
+    pub fn keeps_best(&self) -> bool {
+        self.fixed
+            .get(KEEP_BEST)
+            .is_some_and(|value| value == "true")
+    }
+
+    /// Lets a resume do without the best step.
+    pub fn release_best(&mut self) {
+        self.fixed.remove(KEEP_BEST);
     }
 
     /// The flags among its settings that are in use, with their values.
@@ -216,10 +212,7 @@ impl Identity {
 }
 
 /// Each is a name, what it was, and what it is now.
-fn differences<'a>(
-    earlier: &'a BTreeMap<String, String>,
-    now: &'a BTreeMap<String, String>,
-) -> impl Iterator<Item = [&'a str; 3]> {
+fn differences<'a>(earlier: &'a Settings, now: &'a Settings) -> impl Iterator<Item = [&'a str; 3]> {
     now.iter().filter_map(|(name, now)| {
         let was = earlier.get(name).filter(|was| *was != now)?;
         Some([name, was, now].map(String::as_str))

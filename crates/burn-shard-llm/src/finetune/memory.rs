@@ -1,14 +1,14 @@
 //! What a run will hold where, from the shapes of its weights, and whether that fits.
 
-use burn_shard::{NamedParams, Offload, ParamInfo};
+use burn_shard::{Offload, ParamInfo};
 use burn_shard_backend::{tokens_of_busiest, weight_placement};
 use bytesize::{ByteSize, KIB, MIB};
-use sysinfo::System;
 
 use super::{Finetune, Method, OffloadPlan, Shard};
 use crate::{
-    CausalLm, Devices, Error, Precision,
+    Devices, Error, Precision,
     data::{Dataset, MOST_SHARED_ROWS},
+    family::Architecture,
     hf::Storages,
 };
 
@@ -16,6 +16,19 @@ use crate::{
 const F32: u64 = 4;
 /// Those of PGD and FreeLB, unless they are set.
 const INNER_STEPS: usize = 3;
+
+/// A tensor takes whole pages of the spill file.
+const PAGE: u64 = 4096;
+
+/// What a run's memory depends on, beside its settings.
+pub(super) struct Work<'a> {
+    pub table: &'a [ParamInfo],
+    pub architecture: &'a Architecture,
+    pub storages: &'a Storages,
+    pub data: &'a Dataset,
+    pub eval_data: Option<&'a Dataset>,
+    pub members: usize,
+}
 
 /// The sizes are in bytes, and for the member that has the most.
 pub(super) struct Needs<'a> {
@@ -32,17 +45,22 @@ pub(super) struct Needs<'a> {
     pub working: u64,
     /// What the largest single op holds. All else can be offloaded meanwhile.
     largest_op: u64,
+    /// The number of weights.
+    tensors: u64,
+    /// The tokens of a step, which the host holds once for all members.
+    batch: u64,
 }
 
 impl<'a> Needs<'a> {
-    pub fn new(
-        settings: &'a Finetune,
-        model: &CausalLm,
-        storages: &Storages,
-        data: &Dataset,
-        members: usize,
-    ) -> Result<Self, Error> {
-        let (table, config) = (model.param_table()?, model.architecture());
+    pub fn new(settings: &'a Finetune, work: &Work<'_>) -> Self {
+        let Work {
+            table,
+            architecture: config,
+            storages,
+            data,
+            members,
+            ..
+        } = *work;
         let has_gradients = settings.perturb != Some(Method::Mezo);
         let elements = |shape: &[usize], shard| match weight_placement(shape, members).partition() {
             Some(slices) if shard == Shard::Full => {
@@ -60,44 +78,66 @@ impl<'a> Needs<'a> {
         let is_trained = |row: &&ParamInfo| has_gradients && row.trainable_elements() > 0;
         let largest_shard = table.iter().map(widened).max().unwrap_or(0);
 
-        let rows = settings.rows_per_pass();
-        let rows = rows.min(data.len().max(settings.batch_size)) * data.most_rows;
-        let tokens = tokens_of_busiest(rows, data.longest, members) as u64;
+        // A pass has fewer rows at the end of a batch, or if some have no target. Members may then share
+        // rows, or one of them may have more tokens.
+        let busiest = |data: &Dataset| {
+            let rows = settings.rows_per_pass() * data.most_rows;
+            let counts = rows.saturating_sub(members).max(1)..=rows;
+            counts
+                .map(|rows| tokens_of_busiest(rows, data.longest, members) as u64)
+                .max()
+                .unwrap_or(0)
+        };
+        let both = || [data].into_iter().chain(work.eval_data);
+        let most_tokens = both().map(busiest).max().unwrap_or(0);
+        let longest = both().map(|own| own.longest).max().unwrap_or(0);
+        let rows = settings.rows_per_pass() * both().map(|own| own.most_rows).max().unwrap_or(1);
         let per_token = match has_gradients {
             true if settings.recompute => config.layers * config.width + 2 * config.activations,
             true => (config.layers + 1) * config.activations,
             false => config.activations,
         };
         let in_blocks = table.iter().filter(|row| row.shape[0] != config.vocab_size);
+        let widths = in_blocks.clone().flat_map(|row| row.shape.iter().copied());
+        let widest = widths.max().unwrap_or(0);
         let gathered = in_blocks.map(ParamInfo::elements).max().unwrap_or(0) as u64;
         let size = match settings.precision {
             Precision::F32 => 4,
             Precision::Bf16 => 2,
         };
-        let working = tokens.saturating_mul(per_token as u64);
+        let working = busiest(data).saturating_mul(per_token as u64);
+        let working = working.max(most_tokens.saturating_mul(config.activations as u64));
         let working = working.saturating_add(2 * gathered).saturating_mul(size);
 
-        // An op on a weight has two inputs and a result. A mask is a third input. Under wgpu an update
+        // An op on a weight has two inputs and a result. A mask or a move is a third input. Under wgpu an update
         // is not taken in chunks. Every member also sees every token of the embedding and the loss.
         let is_on_cpu = is_on_cpu(&settings.devices);
         let has_mask = |row: &ParamInfo| row.frozen_elements > 0 && row.trainable_elements() > 0;
+        let has_third_input = table.iter().any(has_mask)
+            || settings.perturb.is_some()
+            || settings.shard == Shard::Optimizer;
         let shards = 3
-            + u64::from(table.iter().any(has_mask) || settings.shard == Shard::Optimizer)
+            + u64::from(has_third_input)
             + u64::from(matches!(settings.devices, Devices::Wgpu(_)));
-        let row = F32 * (data.longest * config.width) as u64;
+        let row = F32 * (longest * config.width) as u64;
         let on_weight =
             (shards * largest_shard).saturating_add(row.saturating_mul(4 * rows as u64));
         // GPUs have the next weight and the last gradient under way too. Members that share a row each
         // hold all its keys and values, and their gradients.
         let copies = if is_on_cpu { 4 } else { 10 };
-        let shared_rows = if settings.pack && members > 1 {
-            12 * row * rows.min(MOST_SHARED_ROWS) as u64
-        } else if rows.is_multiple_of(members) {
-            0
-        } else {
-            12 * row
+        let shared = match members {
+            1 => 0,
+            _ if settings.pack => rows.min(MOST_SHARED_ROWS),
+            _ => rows.min(members - 1),
         };
-        let in_block = tokens.saturating_mul(F32 * config.activations as u64);
+        let shared_rows =
+            12 * F32 * (shared * longest * config.attention_width.max(config.width)) as u64;
+        // In the backward pass, a gate has five tensors of its width, and attention has eight and its sums.
+        let per_token = config
+            .activations
+            .max(5 * widest)
+            .max(9 * config.attention_width);
+        let in_block = most_tokens.saturating_mul(F32 * per_token as u64);
         let in_block = in_block.saturating_add(copies * F32 * gathered + shared_rows);
         let on_this_host = settings.devices.count() as u64;
         let has_mirrors = settings.hybrid && settings.shard == Shard::Full;
@@ -109,7 +149,7 @@ impl<'a> Needs<'a> {
             _ => size * row.elements() as u64,
         };
         let mirrored: u64 = mirrored.map(gathered_bytes).sum();
-        Ok(Self {
+        Self {
             settings,
             members: on_this_host,
             weights: table.iter().map(weight).sum(),
@@ -118,7 +158,9 @@ impl<'a> Needs<'a> {
             largest_shard,
             working,
             largest_op: on_weight.max(in_block),
-        })
+            tensors: table.len() as u64,
+            batch: (settings.batch_size * data.most_rows) as u64 * (8 * data.longest as u64 + 256),
+        }
     }
 
     /// Weights, gradients and moments, and any mirrors.
@@ -166,9 +208,50 @@ impl<'a> Needs<'a> {
         self.limit_for(self.largest_op)
     }
 
+    /// All but the state, at its largest.
+    fn peak_working(&self) -> u64 {
+        self.working.saturating_add(self.largest_op)
+    }
+
     fn limit_without_offload(&self) -> u64 {
-        let at_peak = self.working.saturating_add(self.largest_op);
-        self.limit_for(at_peak.saturating_add(self.peak_state()))
+        self.limit_for(self.peak_working().saturating_add(self.peak_state()))
+    }
+
+    /// The most that is offloaded at any time. What has come back to a member keeps its copy, and an
+    /// update's results lie beside its inputs.
+    fn offload_space(&self) -> u64 {
+        let activations = match self.settings.memory_limit {
+            Some(limit) if limit >= self.limit_without_offload() => return 0,
+            Some(limit) if limit < self.limit_for(self.peak_working()) => self.peak_working(),
+            _ => 0,
+        };
+        let state = self.peak_state() + 3 * self.largest_shard + 6 * PAGE * self.tensors;
+        state
+            .saturating_add(activations)
+            .saturating_mul(self.members)
+    }
+
+    /// The most bytes of tensors and tokens that this host's memory holds.
+    pub fn host_bytes(&self) -> u64 {
+        let settings = self.settings;
+        let all = self.peak_working().saturating_add(self.peak_state());
+        let all = all.saturating_mul(self.members);
+        let tensors = match (
+            &settings.offload,
+            settings.memory_limit,
+            is_on_cpu(&settings.devices),
+        ) {
+            (Some(Offload::Folder(_)), Some(limit), true) => all.min(limit),
+            (Some(Offload::Folder(_)), None, true) => {
+                self.peak_working().saturating_mul(self.members)
+            }
+            (_, _, true) => all,
+            (Some(Offload::Host), limit, false) => {
+                (self.members * self.peak_state()).saturating_sub(limit.unwrap_or(0))
+            }
+            (_, _, false) => 0,
+        };
+        tensors.saturating_add(self.batch)
     }
 
     pub fn offload_plan(&self) -> Option<OffloadPlan> {
@@ -190,26 +273,19 @@ impl<'a> Needs<'a> {
             ],
         };
         let moved = |bytes: f64| (bytes * offloaded as f64 / self.state() as f64) as u64;
-        // What has come back to a member keeps its copy, and an update's results lie beside its inputs.
-        let space = self.members * (self.peak_state() + 3 * self.largest_shard);
         Some(OffloadPlan {
             to: self.settings.offload.clone()?,
             resident_bytes: resident,
             offloaded_bytes: offloaded,
-            space_bytes: if offloaded > 0 { space } else { 0 },
+            space_bytes: self.offload_space(),
             read_bytes_per_step: moved(read),
             written_bytes_per_step: moved(written),
             least_limit: self.least_limit(),
         })
     }
 
-    /// Refuses a run that cannot keep its limit, or whose state is more than this machine's memory.
-    pub fn check(&self) -> Result<(), Error> {
-        self.check_limit()?;
-        host_memory().map_or(Ok(()), |memory| self.check_host(memory))
-    }
-
-    fn check_limit(&self) -> Result<(), Error> {
+    /// Refuses a run that cannot keep its limit.
+    pub fn check_limit(&self) -> Result<(), Error> {
         let Some(limit) = self.settings.memory_limit else {
             return Ok(());
         };
@@ -233,42 +309,37 @@ impl<'a> Needs<'a> {
         )))
     }
 
-    fn check_host(&self, memory: u64) -> Result<(), Error> {
-        let state = self.members * self.state();
-        let on_host = match (self.offload_plan(), is_on_cpu(&self.settings.devices)) {
-            (Some(plan), true) if plan.to != Offload::Host => plan.resident_bytes,
-            (Some(plan), false) if plan.to == Offload::Host => plan.offloaded_bytes,
-            (_, true) => state,
-            (_, false) => 0,
-        };
-        if on_host <= memory {
+    /// Refuses a run that needs more than `room` of the machine's `memory`. `passes` are flags with
+    /// which it would not.
+    pub fn check_host(&self, memory: u64, room: u64, passes: Option<String>) -> Result<(), Error> {
+        if self.host_bytes() <= room {
             return Ok(());
         }
         let mesh = match self.settings.devices {
             Devices::Plain => "--devices cpu:1 ",
             _ => "",
         };
+        let limit = (memory / 2).max(self.least_limit());
+        let advice = match passes {
+            Some(flags) => format!("use {flags}"),
+            None if self.batch > room / 2 => "lower --batch-size".to_owned(),
+            None if limit > room => "lower --seq-len or --micro-batch".to_owned(),
+            None => format!(
+                "use {mesh}--offload DIR --memory-limit {}, or train less with --lora-rank, --quantize or --freeze",
+                as_flag(limit)
+            ),
+        };
         Err(Error::Setting(format!(
-            "the run would keep {} of weights, gradients and moments in memory, but this machine has \
-             {}: use {mesh}--offload DIR --memory-limit {}, or train less with --lora-rank, --quantize or --freeze",
-            ByteSize(on_host),
+            "the run would need {} of memory for its state and activations, but this machine has {}, \
+             of which the program needs some: {advice}",
+            ByteSize(self.host_bytes()),
             ByteSize(memory),
-            as_flag((memory / 2).max(self.least_limit())),
         )))
     }
 }
 
 fn is_on_cpu(devices: &Devices) -> bool {
     matches!(devices, Devices::Plain | Devices::Cpu(_))
-}
-
-/// With swap, and within a container's limit. `None` where the system does not say.
-fn host_memory() -> Option<u64> {
-    let mut system = System::new();
-    system.refresh_memory();
-    let limits = system.cgroup_limits();
-    let memory = limits.map_or(system.total_memory(), |limits| limits.total_memory);
-    (memory > 0).then(|| memory + system.total_swap())
 }
 
 /// A size as `--memory-limit` takes it, rounded up.
@@ -299,8 +370,13 @@ mod tests {
             largest_shard: 100 * MIB,
             working: 512 * MIB,
             largest_op: 400 * MIB,
+            tensors: 100,
+            batch: MIB,
         };
-        needs.check_host(10 * GIB).err().map(|e| e.to_string())
+        needs
+            .check_host(10 * GIB, 10 * GIB, None)
+            .err()
+            .map(|e| e.to_string())
     }
 
     #[test]

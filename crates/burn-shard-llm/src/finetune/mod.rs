@@ -3,18 +3,25 @@
 mod batch;
 mod best;
 mod card;
+mod choices;
 mod disk;
 mod earlier;
+mod exports;
 mod frozen_slice;
 mod identity;
 mod inputs;
 mod lr_scale;
 mod memory;
+mod migration;
 mod order;
 mod output;
+mod passes;
 mod plan;
 mod plot;
+mod progress;
 mod results;
+mod saved;
+mod saves;
 mod schedule;
 mod session;
 mod settings;
@@ -24,7 +31,10 @@ mod tensorboard;
 mod trainer;
 mod validation;
 
-use std::{path::PathBuf, sync::atomic::AtomicBool};
+use std::{
+    path::{Path, PathBuf},
+    sync::atomic::AtomicBool,
+};
 
 use burn_shard::Profile;
 
@@ -108,9 +118,17 @@ impl Finetune {
         Ok(inputs::read(self, objective, &mut notify)?.0.plan)
     }
 
+    /// Whether a run writes this file, or a folder in which it lies.
+    #[doc(hidden)]
+    pub fn writes(&self, path: &Path) -> bool {
+        let (out, path) = (disk::resolved(&self.out), disk::resolved(path));
+        let inside = path.strip_prefix(out).ok();
+        inside.is_some_and(|rest| rest.iter().next().is_none_or(output::is_reserved))
+    }
+
     /// Trains, and writes the results into the output folder. That folder is not touched until all
     /// that [`Finetune::plan`] checks has passed. If the disk fills, a write is tried again for ten
-    /// minutes.
+    /// minutes. If the run fails, it saves its last good step first.
     pub fn run(&self, notify: impl FnMut(Event<'_>)) -> Result<Outcome, Error> {
         self.run_until(&AtomicBool::new(false), notify)
     }
@@ -135,6 +153,6 @@ impl Finetune {
         notify(Event::Planned(&inputs.plan));
         (inputs.hardware).set_residency(self.offload.as_ref(), self.memory_limit)?;
         objective.start(&inputs.pretrained, &inputs.hardware.device)?;
-        Session::start(self, objective, &inputs, start, &mut notify)?.run(stop)
+        Session::start(objective, &inputs, start, &mut notify)?.run(stop)
     }
 }

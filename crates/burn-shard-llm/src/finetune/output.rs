@@ -1,6 +1,7 @@
 //! The folder of a run.
 
 use std::{
+    ffi::OsStr,
     fs::{self, File, TryLockError},
     io::{self, Read, Seek, Write},
     path::{Path, PathBuf},
@@ -8,23 +9,38 @@ use std::{
 
 use serde_json::json;
 
-use super::{StepMetrics, Summary, disk, identity::Identity, plot, tensorboard};
-use crate::{Error, error::InFile, hf::write_synced};
+use super::{
+    StepMetrics, Summary, disk,
+    exports::{ADAPTER, Exports, LEDGER_FILE, MODEL, SUMMARY_FILE, exists},
+    identity::Identity,
+    plot,
+    progress::Progress,
+    tensorboard,
+};
+use crate::{Error, error::InFile};
 
 const METRICS_FILE: &str = "metrics.jsonl";
-const SUMMARY_FILE: &str = "summary.json";
 const IDENTITY_FILE: &str = "run.json";
 const PLOT_FILE: &str = "loss.svg";
 const CHECKPOINTS: &str = "checkpoints";
 const BEST: &str = "best";
 const TENSORBOARD: &str = "tensorboard";
-/// What is being written, or deleted.
-const SCRATCH: &str = ".partial";
+/// What only a run that has taken a step writes.
+const RESULTS: [&str; 7] = [
+    SUMMARY_FILE,
+    MODEL,
+    ADAPTER,
+    CHECKPOINTS,
+    BEST,
+    PLOT_FILE,
+    LEDGER_FILE,
+];
 
 /// A run's folder before anything is written. If it holds a run, no other process can claim it.
 pub(super) struct Claim {
     folder: PathBuf,
     metrics: Option<File>,
+    pub exports: Exports,
 }
 
 /// A run's folder, which no other process can claim while this lives.
@@ -34,37 +50,44 @@ pub(super) struct Output {
     metrics: File,
     /// TensorBoard's file, once the run has begun.
     events: PathBuf,
+    pub exports: Exports,
+}
+
+/// Whether a run writes a file or a folder of this name.
+pub(super) fn is_reserved(name: &OsStr) -> bool {
+    let mut names = RESULTS.iter().chain(&[METRICS_FILE, IDENTITY_FILE]);
+    names.any(|own| name == *own)
 }
 
 /// The first of a run's results that the folder has. A run that took no step left none.
-fn first_result(folder: &Path) -> Option<&'static str> {
-    let has_steps = folder
-        .join(METRICS_FILE)
-        .metadata()
-        .is_ok_and(|file| file.len() > 0);
-    let mut others = [
-        SUMMARY_FILE,
-        "model",
-        "adapter",
-        CHECKPOINTS,
-        BEST,
-        PLOT_FILE,
-    ]
-    .into_iter();
+fn first_result(folder: &Path, is_run: bool) -> Option<&'static str> {
+    let text = fs::read(folder.join(METRICS_FILE)).unwrap_or_default();
+    let first = serde_json::from_slice::<StepMetrics>(&text);
+    let has_steps = !(text.is_empty() || is_run && first.is_ok_and(|only| only.step == 0));
+    let foreign = (!is_run).then_some(IDENTITY_FILE);
+    let mut others = RESULTS.into_iter().chain(foreign);
     has_steps
         .then_some(METRICS_FILE)
-        .or_else(|| others.find(|name| folder.join(name).symlink_metadata().is_ok()))
+        .or_else(|| others.find(|name| exists(&folder.join(name))))
+}
+
+/// Only what we wrote can be read as an identity, so it also shows that the folder is a run's.
+fn identity_in(folder: &Path) -> Option<Identity> {
+    let saved = [CHECKPOINTS, BEST].map(|name| Progress::all_in(&folder.join(name)).next());
+    let latest = saved.into_iter().flatten().max_by_key(|(step, _)| *step);
+    let recorded = || serde_json::from_slice(&fs::read(folder.join(IDENTITY_FILE)).ok()?).ok();
+    latest
+        .map(|(_, progress)| progress.identity)
+        .or_else(recorded)
 }
 
 fn check_free(folder: &Path, resume: bool) -> Result<(), Error> {
-    let is_run = [IDENTITY_FILE, CHECKPOINTS]
-        .iter()
-        .any(|name| folder.join(name).exists());
+    let is_run = identity_in(folder).is_some();
     let advice = match is_run {
         true => "continue it with --resume, or choose another output folder",
         false => "choose another output folder",
     };
-    match first_result(folder) {
+    match first_result(folder, is_run) {
         Some(name) if !(resume && is_run) => Err(Error::file(
             folder,
             format!("holds another run's `{name}`: {advice}"),
@@ -118,6 +141,7 @@ impl Claim {
         let claim = Self {
             folder: folder.to_owned(),
             metrics: has_metrics.then(|| lock_metrics(folder)).transpose()?,
+            exports: Exports::of(folder),
         };
         disk::check_writable(folder)?;
         Ok(claim)
@@ -132,47 +156,42 @@ impl Claim {
     }
 
     pub fn has_model(&self) -> bool {
-        self.folder.join("model").exists()
+        self.folder.join(MODEL).exists()
     }
 
     /// That of a run that has left any result.
-    pub fn identity(&self) -> Result<Option<Identity>, Error> {
-        let path = self.folder.join(IDENTITY_FILE);
-        if first_result(&self.folder).is_none() || !path.exists() {
-            return Ok(None);
-        }
-        serde_json::from_slice(&fs::read(&path).in_file(&path)?).in_file(&path)
+    pub fn identity(&self) -> Option<Identity> {
+        first_result(&self.folder, true).and_then(|_| identity_in(&self.folder))
     }
 
     pub fn summary(&self) -> Option<Summary> {
         serde_json::from_slice(&fs::read(self.folder.join(SUMMARY_FILE)).ok()?).ok()
     }
 
-    pub fn metrics_of(&self, step: usize) -> Option<StepMetrics> {
-        let lines = lines(self.metrics.as_ref()?).ok()?.into_iter();
-        lines.map(|(_, line)| line).find(|line| line.step == step)
+    pub fn metrics(&self) -> Vec<StepMetrics> {
+        let lines = self.metrics.iter().flat_map(lines).flatten();
+        lines.map(|(_, line)| line).collect()
     }
 
     /// Makes the folder if need be.
     pub fn into_output(self) -> Result<Output, Error> {
         let folder = self.folder;
-        let events = folder.join(TENSORBOARD).join(tensorboard::file_name());
-        if let Some(metrics) = self.metrics {
-            return Ok(Output {
-                folder,
-                metrics,
-                events,
-            });
-        }
-        fs::create_dir_all(&folder).in_file(&folder)?;
-        let metrics = lock_metrics(&folder)?;
-        if metrics.metadata().in_file(&folder)?.len() > 0 {
-            return Err(Error::file(&folder, "was taken by another run meanwhile"));
-        }
+        let metrics = match self.metrics {
+            Some(metrics) => metrics,
+            None => {
+                fs::create_dir_all(&folder).in_file(&folder)?;
+                let metrics = lock_metrics(&folder)?;
+                if metrics.metadata().in_file(&folder)?.len() > 0 {
+                    return Err(Error::file(&folder, "was taken by another run meanwhile"));
+                }
+                metrics
+            }
+        };
         Ok(Output {
+            events: folder.join(TENSORBOARD).join(tensorboard::file_name()),
             folder,
             metrics,
-            events,
+            exports: self.exports,
         })
     }
 }
@@ -185,15 +204,14 @@ impl Output {
         identity: &Identity,
         warn: &mut dyn FnMut(&str),
     ) -> Result<(), Error> {
-        self.replace(IDENTITY_FILE, |path| {
-            write_synced(path, format!("{:#}\n", json!(identity)).as_bytes())
-        })?;
+        self.exports
+            .record(IDENTITY_FILE, &format!("{:#}\n", json!(identity)))?;
         let mut lines = self.lines()?;
-        lines.retain(|(_, metrics)| metrics.step <= step);
-        if lines.len() < step {
+        lines.retain(|(_, metrics)| metrics.step <= step && step > 0);
+        let found = lines.iter().filter(|(_, metrics)| metrics.step > 0).count();
+        if found < step {
             warn(&format!(
-                "{METRICS_FILE} has only {} of the first {step} steps",
-                lines.len()
+                "{METRICS_FILE} has only {found} of the first {step} steps"
             ));
         }
         let end = lines.last().map_or(0, |(end, _)| *end);
@@ -242,45 +260,18 @@ impl Output {
             .in_file(&self.folder.join(METRICS_FILE))
     }
 
-    /// Has `write` make a file or a folder elsewhere, and then puts that in the place of any old one.
-    pub fn replace(
-        &self,
-        name: &str,
-        write: impl FnOnce(&Path) -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        let (scratch, path) = (self.folder.join(SCRATCH), self.folder.join(name));
-        let clear = || match fs::remove_dir_all(&scratch) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                Err(Error::file(&scratch, error))
-            }
-            _ => Ok(()),
-        };
-        clear()?;
-        fs::create_dir(&scratch).in_file(&scratch)?;
-        let replaced = write(&scratch.join(name)).and_then(|()| {
-            if path.is_dir() {
-                fs::rename(&path, scratch.join("old")).in_file(&path)?;
-            }
-            fs::rename(scratch.join(name), &path).in_file(&path)
-        });
-        replaced.and(clear())
+    pub fn metrics(&self) -> Result<Vec<StepMetrics>, Error> {
+        Ok(self.lines()?.into_iter().map(|(_, line)| line).collect())
     }
 
     pub fn plot(&self) -> Result<(), Error> {
-        let metrics: Vec<_> = self
-            .lines()?
-            .into_iter()
-            .map(|(_, metrics)| metrics)
-            .collect();
-        let write =
-            |svg: String| self.replace(PLOT_FILE, |path| write_synced(path, svg.as_bytes()));
-        plot::losses(&metrics).map_or(Ok(()), write)
+        let svg = plot::losses(&self.metrics()?);
+        svg.map_or(Ok(()), |svg| self.exports.record(PLOT_FILE, &svg))
     }
 
     pub fn finish(&self, summary: &Summary) -> Result<(), Error> {
-        self.replace(SUMMARY_FILE, |path| {
-            write_synced(path, format!("{:#}\n", json!(summary)).as_bytes())
-        })
+        self.exports
+            .record(SUMMARY_FILE, &format!("{:#}\n", json!(summary)))
     }
 
     fn lines(&self) -> Result<Vec<(usize, StepMetrics)>, Error> {

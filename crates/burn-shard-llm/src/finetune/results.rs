@@ -10,7 +10,7 @@ use crate::Evaluation;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct StepMetrics {
-    /// From 1.
+    /// From 1. With evaluation data, a line for step 0 has the first evaluation.
     pub step: usize,
     /// The mean loss of the clean weights before the update, unless the step had no target.
     pub loss: Option<f64>,
@@ -30,7 +30,7 @@ pub struct StepMetrics {
     pub eval_loss: Option<f64>,
 }
 
-/// The content of `summary.json`. After a resume, its measurements are those of the last process.
+/// The content of `summary.json`. It covers the whole run, also after a resume.
 ///
 /// [`Finetune`](crate::Finetune) has an example.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -53,6 +53,12 @@ pub struct Summary {
     pub collectives_per_step: u64,
     /// One entry per member, so none without a mesh.
     pub members: Vec<MemberSummary>,
+    /// The loss of the first step that had one, and of the last.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub losses: Option<[f64; 2]>,
+    /// The first loss on the evaluation data.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub first_eval_loss: Option<f64>,
     /// The last result on the evaluation data.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eval: Option<Evaluation>,

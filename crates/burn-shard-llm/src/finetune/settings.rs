@@ -2,7 +2,8 @@ use std::{path::PathBuf, str::FromStr};
 
 use super::{FrozenSlice, LrScale, Schedule};
 use crate::{
-    Column, Devices, Error, ExportDtype, Lora, Offload, Precision, Quantization, RowFormat, names,
+    Column, Devices, Error, ExportDtype, LongRows, Lora, Offload, Precision, Quantization,
+    RowFormat, names,
 };
 
 /// The settings of a fine-tuning run. [`Finetune::run`] carries it out.
@@ -55,10 +56,8 @@ pub struct Finetune {
     pub revision: Option<String>,
     /// A file with a chat template to use and export in place of the model's.
     pub chat_template: Option<PathBuf>,
-    /// A file of JSON, CSV, Parquet or text, which may be gzipped.
-    pub data: PathBuf,
-    /// Further files, whose rows follow.
-    pub more_data: Vec<PathBuf>,
+    /// Files of JSON, CSV, Parquet or text, which may be gzipped. They are read one after another.
+    pub data: Vec<PathBuf>,
     /// The kind of its rows, if their fields leave that open.
     pub data_format: Option<RowFormat>,
     /// Fields that are in columns of other names.
@@ -89,10 +88,16 @@ pub struct Finetune {
     pub epochs: Option<usize>,
     /// Rows a step, over all members.
     pub batch_size: usize,
-    /// Rows a pass, over all members. By default, the whole batch.
+    /// Rows a pass, over all members. By default the whole batch, unless that would not fit the
+    /// memory of CPU members. The run then chooses this and `recompute`.
     pub micro_batch: Option<usize>,
-    /// The most tokens kept of a row. By default, the model's number of positions.
+    /// The most tokens in a row. By default, the model's number of positions.
     pub seq_len: Option<usize>,
+    /// What becomes of a longer row.
+    pub long_rows: Option<LongRows>,
+    /// Whether to train on rows from which the chat template leaves something out. Each conversation is
+    /// then rendered once, whole.
+    pub allow_dropped: bool,
     /// Whether rows share sequences in place of being padded. They never see each other, so the loss
     /// and the update stay the same.
     pub pack: bool,
@@ -124,14 +129,15 @@ pub struct Finetune {
     /// In place of `lora`, the folder of an adapter from PEFT or from a run, to go on training.
     pub adapter: Option<PathBuf>,
     /// With either, whether to hold the linear layers in the blocks in fewer bits. The exported model
-    /// then has those layers as they were trained with, expanded again.
+    /// then has those layers as they were trained with, expanded again. By default, as `adapter` was trained.
     pub quantize: Option<Quantization>,
     /// A perturbation for each step.
     pub perturb: Option<Method>,
     /// A regular expression for the weights that it moves. By default, FGM and PGD move the input
     /// embedding and the others everything.
     pub perturb_params: Option<String>,
-    /// Its size. By default, the method's own.
+    /// Its size. By default, the method's own. FGM and PGD halve theirs whenever it would raise the loss
+    /// by half.
     pub perturb_eps: Option<f64>,
     /// The length of a step of PGD or FreeLB.
     pub perturb_alpha: Option<f64>,
@@ -140,10 +146,9 @@ pub struct Finetune {
     /// The size of FreeLB's random start.
     pub perturb_init: Option<f64>,
     /// Data to evaluate before the first step and after the last.
-    pub eval_data: Option<PathBuf>,
-    /// Further files of it.
-    pub more_eval_data: Vec<PathBuf>,
-    /// In place of those files, the share of the rows of `data` to hold out. The seed decides which.
+    pub eval_data: Vec<PathBuf>,
+    /// In place of those files, the share of the rows of `data` to hold out. The seed decides which,
+    /// and copies of a row stay together.
     pub eval_fraction: Option<f64>,
     /// Steps between further evaluations.
     pub eval_every: Option<usize>,
@@ -153,10 +158,15 @@ pub struct Finetune {
     pub export_dtype: ExportDtype,
     /// Steps between checkpoints. With this or with `resume`, the last step is saved too.
     pub save_every: Option<usize>,
+    /// The most minutes without a checkpoint, or 0 for no limit. Only the latest checkpoint that is made
+    /// for this reason is kept.
+    pub save_minutes: f64,
     /// How many checkpoints to keep. By default, all.
     pub keep: Option<usize>,
     /// Whether to go on from the latest intact checkpoint in `out`, if there is one.
     pub resume: bool,
+    /// Whether to go on even if the data has other tokens than the run has had so far.
+    pub allow_changed_data: bool,
     /// Whether to [profile](burn_shard::Mesh::set_profiling) the last step. It needs a mesh.
     pub profile: bool,
 }
@@ -224,8 +234,7 @@ impl Finetune {
             model: model.into(),
             revision: None,
             chat_template: None,
-            data: data.into(),
-            more_data: Vec::new(),
+            data: vec![data.into()],
             data_format: None,
             columns: Vec::new(),
             out: out.into(),
@@ -242,6 +251,8 @@ impl Finetune {
             batch_size: 8,
             micro_batch: None,
             seq_len: None,
+            long_rows: None,
+            allow_dropped: false,
             pack: false,
             lr: None,
             lr_scales: Vec::new(),
@@ -263,15 +274,16 @@ impl Finetune {
             perturb_alpha: None,
             perturb_steps: None,
             perturb_init: None,
-            eval_data: None,
-            more_eval_data: Vec::new(),
+            eval_data: Vec::new(),
             eval_fraction: None,
             eval_every: None,
             keep_best: false,
             export_dtype: ExportDtype::F32,
             save_every: None,
+            save_minutes: 10.0,
             keep: None,
             resume: false,
+            allow_changed_data: false,
             profile: false,
         }
     }

@@ -8,13 +8,15 @@ use burn_shard::{
     AdamWConfig, FreeLb, GroupConfig, Mezo, NamedParams, Optimizer, Part, Perturbation,
 };
 
-use super::{Finetune, FrozenSlice, Method};
-use crate::{CausalLm, Error, Pretrained, family::Architecture};
+use super::{Finetune, FrozenSlice, Method, choices::Choices};
+use crate::{CausalLm, Error, Precision, Pretrained, family::Architecture};
 
 /// How a step gets its gradient or, for MeZO, does without.
 pub(super) enum Training {
     Plain,
     Weights(Perturbation),
+    /// FGM or PGD, with a size that the trainer halves as need be.
+    Shrinking(Perturbation),
     FreeLb(FreeLb),
     Mezo(Mezo),
 }
@@ -23,7 +25,9 @@ impl Training {
     pub fn check(&self, model: &CausalLm) -> Result<(), Error> {
         Ok(match self {
             Self::Plain => Ok(()),
-            Self::Weights(perturbation) => perturbation.check(model),
+            Self::Weights(perturbation) | Self::Shrinking(perturbation) => {
+                perturbation.check(model)
+            }
             Self::FreeLb(freelb) => freelb.check(),
             Self::Mezo(mezo) => mezo.check(model),
         }?)
@@ -45,7 +49,12 @@ fn with<B, T>(builder: B, value: Option<T>, set: fn(B, T) -> B) -> B {
 
 impl Finetune {
     /// The lazy model, with its adapters and with what is frozen.
-    pub(super) fn set_up(&self, base: &Pretrained, device: &Device) -> Result<CausalLm, Error> {
+    pub(super) fn set_up(
+        &self,
+        base: &Pretrained,
+        choices: &Choices,
+        device: &Device,
+    ) -> Result<CausalLm, Error> {
         let mut model = base.lazy(device)?.with_recompute(self.recompute);
         if let Some(lora) = &self.lora {
             model = lora.apply(model, self.seed)?;
@@ -54,6 +63,10 @@ impl Finetune {
                     model.unfreeze_part(Part::of(table).slice(0, base.added_rows()))?;
                 }
             }
+        }
+        let [_, head] = base.architecture().tables();
+        for row in choices.stop_rows.iter().flatten().map(|id| *id as usize) {
+            model.unfreeze_part(Part::of(&head).slice(0, row..row + 1))?;
         }
         let table = model.param_table()?;
         for pattern in &self.freeze {
@@ -121,8 +134,13 @@ impl Finetune {
         Ok(())
     }
 
-    pub(super) fn training(&self, architecture: &Architecture) -> Result<Training, Error> {
+    pub(super) fn training(
+        &self,
+        architecture: &Architecture,
+        choices: &Choices,
+    ) -> Result<Training, Error> {
         let params = self.perturb_params.as_deref().map(group).transpose()?;
+        let has_default_eps = self.perturb_eps.is_none() && !choices.has_fixed_eps;
         let embedding = ParamGroup::from_path(architecture.embedding);
         let perturbation = match self.perturb {
             None => return Ok(Training::Plain),
@@ -135,6 +153,11 @@ impl Finetune {
                     self.perturb_steps,
                     FreeLb::with_steps,
                 )));
+            }
+            Some(Method::Mezo) if has_default_eps && self.precision == Precision::Bf16 => {
+                return Err(Error::Setting(
+                    "in bf16, MeZO's default move is mostly lost to rounding: use --precision f32, or choose a size with --perturb-eps".into(),
+                ));
             }
             Some(Method::Mezo) => {
                 let mut mezo = Mezo::new(self.seed).with_weight_decay(self.weight_decay);
@@ -153,10 +176,10 @@ impl Finetune {
         let perturbation = with(perturbation, params, Perturbation::with_params);
         let perturbation = with(perturbation, self.perturb_eps, Perturbation::with_eps);
         let perturbation = with(perturbation, self.perturb_alpha, Perturbation::with_alpha);
-        Ok(Training::Weights(with(
-            perturbation,
-            self.perturb_steps,
-            Perturbation::with_steps,
-        )))
+        let perturbation = with(perturbation, self.perturb_steps, Perturbation::with_steps);
+        Ok(match self.perturb {
+            Some(Method::Fgm | Method::Pgd) if has_default_eps => Training::Shrinking(perturbation),
+            _ => Training::Weights(perturbation),
+        })
     }
 }

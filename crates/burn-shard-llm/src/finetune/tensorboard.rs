@@ -73,7 +73,11 @@ pub(super) fn record(metrics: &StepMetrics, wall_time: f64) -> Vec<u8> {
         ("train/seconds", Some(metrics.seconds)),
         ("eval/loss", metrics.eval_loss),
     ];
-    let values = scalars.into_iter().filter_map(|(tag, value)| {
+    // Before the first step there is only an evaluation.
+    let measured = scalars
+        .into_iter()
+        .filter(|(tag, _)| metrics.step > 0 || *tag == "eval/loss");
+    let values = measured.filter_map(|(tag, value)| {
         Some(Scalar {
             tag: tag.to_owned(),
             value: Some(value? as f32),

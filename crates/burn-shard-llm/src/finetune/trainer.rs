@@ -1,15 +1,28 @@
 //! One step: its passes over each micro-batch, then the update.
 
+use std::collections::BTreeMap;
+
 use burn::{module::ParamGroup, prelude::*};
-use burn_shard::{Checkpoint, Gradients, NamedParams, Optimizer, Policy, Profile, Report};
+use burn_shard::{
+    Checkpoint, Gradients, NamedParams, Optimizer, Perturbation, Policy, Profile, Report,
+};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
     Finetune, MemberSummary, Shard, StepMetrics, Summary,
     batch::{Batch, read},
+    choices::Choices,
+    saved::Saved,
     setup::Training,
 };
 use crate::{CausalLm, Error, Objective, data::Encoded, devices::Hardware};
+
+/// The most times that the default size of FGM or PGD is halved.
+const MAX_HALVINGS: i32 = 20;
+/// A loss below this is mostly rounding, and so is its rise.
+const LEAST_LOSS: f64 = 1e-3;
+/// PGD's default step, as a share of its size.
+const PGD_STEP: f64 = 0.3;
 
 pub(super) struct Trainer<'a> {
     settings: &'a Finetune,
@@ -20,6 +33,10 @@ pub(super) struct Trainer<'a> {
     model: Option<CausalLm>,
     pub optimizer: Optimizer,
     pub summary: Summary,
+    /// Those from before a resume, which the mesh has not counted.
+    earlier_fallbacks: BTreeMap<String, u64>,
+    /// How often the default size of FGM or PGD has been halved.
+    pub halvings: i32,
     /// That of the last step, until it is taken.
     pub profile: Option<Profile>,
     /// The most tokens, with padding, of a step that was measured.
@@ -29,6 +46,7 @@ pub(super) struct Trainer<'a> {
 impl<'a> Trainer<'a> {
     pub fn new(
         settings: &'a Finetune,
+        choices: &Choices,
         objective: &'a dyn Objective,
         hardware: &'a Hardware,
         model: CausalLm,
@@ -37,10 +55,12 @@ impl<'a> Trainer<'a> {
             settings,
             objective,
             hardware,
-            training: settings.training(model.architecture())?,
+            training: settings.training(model.architecture(), choices)?,
             model: Some(model),
             optimizer: settings.optimizer()?,
             summary: Summary::default(),
+            earlier_fallbacks: BTreeMap::new(),
+            halvings: 0,
             profile: None,
             measured_size: 0,
         })
@@ -50,11 +70,12 @@ impl<'a> Trainer<'a> {
         self.model.as_ref().expect("no update is under way")
     }
 
-    pub fn resume(&mut self, checkpoint: Checkpoint) -> Result<(), Error> {
-        Ok(checkpoint.load(
-            self.model.as_mut().expect("no update is under way"),
-            &mut self.optimizer,
-        )?)
+    pub fn resume(&mut self, saved: &Saved) -> Result<(), Error> {
+        self.summary = saved.progress.summary.clone();
+        self.earlier_fallbacks = self.summary.fallbacks.clone();
+        self.halvings = saved.progress.halvings;
+        let model = self.model.as_mut().expect("no update is under way");
+        saved.load(model, &mut self.optimizer)
     }
 
     /// Takes an earlier step's weights, for an export.
@@ -104,6 +125,7 @@ impl<'a> Trainer<'a> {
         let failed = |error: Error| Error::Step {
             step,
             problem: error.to_string(),
+            source: Box::new(error),
         };
 
         // A report waits for the devices, so only the steps that can add to the summary take any.
@@ -120,10 +142,11 @@ impl<'a> Trainer<'a> {
         if let Some(mesh) = profiled {
             mesh.set_profiling(true)?;
         }
-        let grads = self.passes(&batch, &mut metrics).map_err(failed)?;
+        let (grads, halvings) = self.passes(&batch, &mut metrics).map_err(failed)?;
         let with_grads = report()?;
         before_update()?;
         self.update(&batch, grads, &mut metrics).map_err(failed)?;
+        self.halvings = halvings;
         if let (Some(before), Some(with_grads), Some(after)) = (before, with_grads, report()?) {
             self.summary.collectives_per_step = after.collectives - before.collectives;
             self.profile = after.profile.clone();
@@ -135,7 +158,13 @@ impl<'a> Trainer<'a> {
         Ok(metrics)
     }
 
-    fn passes(&mut self, batch: &Batch<'_>, metrics: &mut StepMetrics) -> Result<Gradients, Error> {
+    /// With the halvings that the step has needed, which count only once it is taken.
+    fn passes(
+        &mut self,
+        batch: &Batch<'_>,
+        metrics: &mut StepMetrics,
+    ) -> Result<(Gradients, i32), Error> {
+        let mut halvings = self.halvings;
         let (model, mut losses) = (
             self.model.as_mut().expect("no update is under way"),
             Vec::new(),
@@ -145,6 +174,20 @@ impl<'a> Trainer<'a> {
             Training::Weights(method) => {
                 method.gradients(model, |model| batch.with_gradients(model, &mut losses))?
             }
+            Training::Shrinking(method) => loop {
+                let method = halved(method, halvings, self.settings.perturb_alpha);
+                let grads =
+                    method.gradients(model, |model| batch.with_gradients(model, &mut losses))?;
+                let clean = read(losses[0].clone(), "loss")?;
+                let perturbed = read(losses[losses.len() - 1].clone(), "perturbed loss");
+                let is_mild =
+                    perturbed.is_ok_and(|loss| loss - clean < 0.5 * clean.abs().max(LEAST_LOSS));
+                if is_mild || halvings >= MAX_HALVINGS {
+                    break grads;
+                }
+                halvings += 1;
+                losses.clear();
+            },
             Training::FreeLb(freelb) => {
                 let seed =
                     xxh3_64_with_seed(&(metrics.step as u64).to_le_bytes(), self.settings.seed);
@@ -152,7 +195,7 @@ impl<'a> Trainer<'a> {
             }
             Training::Mezo(_) => {
                 metrics.loss = Some(read(batch.without_gradients(&model.valid()), "loss")?);
-                return Ok(Gradients::new());
+                return Ok((Gradients::new(), halvings));
             }
         };
         let clean = losses.remove(0);
@@ -162,7 +205,7 @@ impl<'a> Trainer<'a> {
             metrics.perturbed_loss = Some(read(perturbed, "perturbed loss").or_else(read_clean)?);
         }
         clean.into_iter().for_each(|part| grads.add_loss(part));
-        Ok(grads)
+        Ok((grads, halvings))
     }
 
     fn update(
@@ -171,29 +214,33 @@ impl<'a> Trainer<'a> {
         grads: Gradients,
         metrics: &mut StepMetrics,
     ) -> Result<(), Error> {
-        let mut model = self.model.take().expect("no update is under way");
-        if let Training::Mezo(mezo) = &self.training {
+        if let (Training::Mezo(mezo), Some(model)) = (&self.training, &mut self.model) {
             let loss = |model: &CausalLm| Tensor::cat(batch.without_gradients(model), 0);
-            let measured = mezo.step(metrics.step as u64, metrics.lr, &mut model, loss)?;
-            (metrics.perturbed_loss, metrics.grad_norm) =
-                (Some(measured.losses[1]), Some(measured.slope.abs()));
-        } else {
-            model = self
-                .optimizer
-                .step(metrics.lr, model, grads)
-                .map_err(burn_shard::Error::from)?;
-            (metrics.loss, metrics.grad_norm) = (self.optimizer.loss(), self.optimizer.grad_norm());
+            let measured = mezo.step(metrics.step as u64, metrics.lr, model, loss)?;
+            metrics.perturbed_loss = Some(measured.losses[1]);
+            metrics.grad_norm = Some(measured.slope.abs());
+            return Ok(());
         }
-        self.model = Some(model);
+        let model = self.model.take().expect("no update is under way");
+        match self.optimizer.step(metrics.lr, model, grads) {
+            Ok(model) => self.model = Some(model),
+            Err(rejected) => {
+                let error = rejected.error().clone();
+                self.model = Some(rejected.into_module());
+                return Err(error.into());
+            }
+        }
+        metrics.loss = self.optimizer.loss();
+        metrics.grad_norm = self.optimizer.grad_norm();
         Ok(())
     }
 
     /// The ledger holds weights and moments after a step, and grew by the gradients during it.
     fn measure(&mut self, reports: [Report; 3]) {
         let ([before, with_grads, after], summary) = (&reports, &mut self.summary);
-        summary
-            .members
-            .resize(after.members.len(), MemberSummary::default());
+        if summary.members.len() != after.members.len() {
+            summary.members = vec![MemberSummary::default(); after.members.len()];
+        }
         for (index, member) in summary.members.iter_mut().enumerate() {
             let held = |report: &Report| {
                 report.members[index].held_bytes + report.members[index].offloaded_bytes
@@ -201,13 +248,27 @@ impl<'a> Trainer<'a> {
             member.state_bytes = member
                 .state_bytes
                 .max(held(after) + held(with_grads).saturating_sub(held(before)));
-            member.peak_bytes = after.members[index].peak_bytes;
-            member.offloaded_bytes = after.members[index].peak_offloaded_bytes;
+            member.peak_bytes = member.peak_bytes.max(after.members[index].peak_bytes);
+            member.offloaded_bytes = member
+                .offloaded_bytes
+                .max(after.members[index].peak_offloaded_bytes);
         }
         summary.bytes_moved_per_step = summary
             .bytes_moved_per_step
             .max(after.moved_bytes() - before.moved_bytes());
-        summary.fallbacks = after.fallbacks.clone();
+        summary.fallbacks = self.earlier_fallbacks.clone();
+        for (op, count) in &after.fallbacks {
+            *summary.fallbacks.entry(op.clone()).or_default() += count;
+        }
         summary.kernels = after.kernels.clone();
     }
+}
+
+/// FGM or PGD with a size of 1, halved this often.
+fn halved(method: &Perturbation, times: i32, alpha: Option<f64>) -> Perturbation {
+    let eps = 0.5f64.powi(times);
+    method
+        .clone()
+        .with_eps(eps)
+        .with_alpha(alpha.unwrap_or(PGD_STEP * eps))
 }

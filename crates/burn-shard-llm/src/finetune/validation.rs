@@ -1,7 +1,7 @@
 //! The settings that make no sense, by themselves or together.
 
 use super::{Finetune, Method};
-use crate::{Devices, Error};
+use crate::{Devices, Error, Quantization};
 
 impl Finetune {
     pub(super) fn validate(&self) -> Result<(), Error> {
@@ -30,10 +30,11 @@ impl Finetune {
             ("the learning rate", self.peak_lr()),
             ("the weight decay", self.weight_decay),
             ("the clip", self.clip),
+            ("the minutes between checkpoints", self.save_minutes),
         ] {
-            if !(0.0..f64::INFINITY).contains(&value) {
+            if !(0.0..=f64::from(f32::MAX)).contains(&value) {
                 return invalid(format!(
-                    "{what} must be finite and not negative, not {value}"
+                    "{what} must be finite and not negative, not {value:?}"
                 ));
             }
         }
@@ -42,7 +43,7 @@ impl Finetune {
                 "--eval-fraction must be above 0 and below 1, not {fraction}"
             ));
         }
-        let has_eval_files = self.eval_data.is_some() || !self.more_eval_data.is_empty();
+        let has_eval_files = !self.eval_data.is_empty();
         let has_adapter = self.adapter.is_some();
         for (first, second, has_both) in [
             (
@@ -65,7 +66,7 @@ impl Finetune {
                 return invalid(format!("give {first} or {second}, not both"));
             }
         }
-        if self.quantize.is_some() && !self.has_adapters() {
+        if self.quantize == Some(Quantization::Nf4) && !self.has_adapters() {
             return invalid("--quantize needs --lora-rank or --adapter, because quantized weights cannot be trained".into());
         }
         let evaluates = has_eval_files || self.eval_fraction.is_some();
@@ -108,6 +109,12 @@ impl Finetune {
                 self.profile,
                 self.devices != Devices::Plain,
                 "a mesh, such as --devices cpu:1",
+            ),
+            (
+                "--allow-changed-data",
+                self.allow_changed_data,
+                self.resume,
+                "--resume",
             ),
             (
                 "--eval-every",

@@ -2,15 +2,14 @@
 
 use std::{ops::Range, sync::OnceLock};
 
-use serde_json::{Value, json};
 use tokenizers::AddedToken;
 
-use super::{Pretrained, TOKENIZER_FILE, optional_json};
+use super::Pretrained;
 use crate::Error;
 
 #[derive(Debug, Default)]
 pub(super) struct AddedTokens {
-    texts: Vec<String>,
+    pub texts: Vec<String>,
     /// The rows of the embedding and the output layer that start afresh.
     rows: Range<usize>,
 }
@@ -50,7 +49,8 @@ impl Pretrained {
     ///
     /// # Errors
     ///
-    /// If a token is blank, is given twice, or is one that the tokenizer has already.
+    /// If a token is blank, is given twice, is one that the tokenizer has already, or would be decoded as
+    /// another text.
     pub fn with_added_tokens<T: Into<String>>(
         mut self,
         tokens: impl IntoIterator<Item = T>,
@@ -75,6 +75,16 @@ impl Pretrained {
         self.added_tokens.texts.extend(texts.iter().cloned());
         let tokenizer = self.tokenizer()?.inner;
         let id = |text| tokenizer.token_to_id(text).expect("it was added") as usize;
+        for text in &texts {
+            let decoded = tokenizer
+                .decode(&[id(text) as u32], false)
+                .unwrap_or_default();
+            if decoded.trim() != text.trim() {
+                return Err(Error::Setting(format!(
+                    "cannot add the token {text:?}: this model's tokenizer would decode it as {decoded:?}"
+                )));
+            }
+        }
 
         let vocab_size = self.config.model.architecture.vocab_size;
         let rows = &mut self.added_tokens.rows;
@@ -92,41 +102,5 @@ impl Pretrained {
     /// The rows of the embedding and the output layer that are for added tokens.
     pub(crate) fn added_rows(&self) -> Range<usize> {
         self.added_tokens.rows.clone()
-    }
-
-    /// Those of the tokenizer's files that list added tokens, each with all of them.
-    pub(super) fn amended_tokenizer_files(&self) -> Result<Vec<(&'static str, Value)>, Error> {
-        if self.added_tokens.texts.is_empty() {
-            return Ok(Vec::new());
-        }
-        let mut tokens = Vec::from_iter(self.tokenizer()?.inner.get_added_tokens_decoder());
-        tokens.sort_by_key(|(id, _)| *id);
-        let is_new =
-            |(_, token): &&(u32, AddedToken)| self.added_tokens.texts.contains(&token.content);
-        let read = |name| optional_json(&self.tokenizer_folder.join(name));
-
-        // Ids follow from the order of this list, so it also gets those that other files declare.
-        let mut tokenizer = read(TOKENIZER_FILE)?;
-        let mut listed = Vec::new();
-        for (id, token) in &tokens {
-            let mut entry = json!(token);
-            entry["id"] = json!(id);
-            listed.push(entry);
-        }
-        tokenizer["added_tokens"] = listed.into();
-        let mut files = vec![(TOKENIZER_FILE, tokenizer)];
-
-        let mut config = read("tokenizer_config.json")?;
-        if let Some(Value::Object(by_id)) = config.get_mut("added_tokens_decoder") {
-            let new = tokens.iter().filter(is_new);
-            by_id.extend(new.map(|(id, token)| (id.to_string(), json!(token))));
-            files.push(("tokenizer_config.json", config));
-        }
-        if let Value::Object(mut ids) = read("added_tokens.json")? {
-            let new = tokens.iter().filter(is_new);
-            ids.extend(new.map(|(id, token)| (token.content.clone(), json!(id))));
-            files.push(("added_tokens.json", ids.into()));
-        }
-        Ok(files)
     }
 }

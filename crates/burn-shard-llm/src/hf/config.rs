@@ -75,24 +75,6 @@ impl Config {
         keys.filter(|key| rate(key) > Some(0.0)).collect()
     }
 
-    /// What the first release exported. It took an empty `rope_scaling` for no rotary settings, and
-    /// their own `original_max_position_embeddings` over the top level's.
-    pub fn exported_by_first_release(&self) -> Value {
-        const ORIGINAL: &str = "original_max_position_embeddings";
-        let mut source = self.source.clone();
-        let json = ConfigJson(&self.source);
-        match json.get("rope_scaling").or(json.get("rope_parameters")) {
-            Some(rope) if *rope == json!({}) => source.remove("rope_parameters"),
-            Some(rope) if !rope[ORIGINAL].is_null() => source.remove(ORIGINAL),
-            _ => None,
-        };
-        let Ok(mut former) = Self::parse(source) else {
-            return self.exported();
-        };
-        former.source = self.source.clone();
-        former.exported()
-    }
-
     /// The config of an `f32` export, which both versions of transformers read alike.
     pub fn exported(&self) -> Value {
         let mut config = self.source.clone();

@@ -12,15 +12,15 @@ use burn_shard::{Checkpoint, Checkpoints, Consolidation, Export, NamedParams, Sn
 use serde_json::Value;
 
 use super::{
-    CARD_FILE, COMPANION_FILES, CONFIG_FILE, GENERATION_FILE, Pretrained,
+    Adapter, CARD_FILE, COMPANION_FILES, CONFIG_FILE, GENERATION_FILE, Pretrained,
     chat::{TEMPLATE_FILE, TEMPLATE_FOLDER},
-    optional_json,
+    tokenizer_files::drop_local_paths,
 };
 use crate::{CausalLm, Error, Lora, error::InFile};
 
 impl Pretrained {
     /// They are read once, so that a run does not need the model's folder for its saves.
-    fn exported_files(&self) -> Result<&[(String, Vec<u8>)], Error> {
+    pub(super) fn exported_files(&self) -> Result<&[(String, Vec<u8>)], Error> {
         if let Some(files) = self.exported_files.get() {
             return Ok(files);
         }
@@ -34,7 +34,9 @@ impl Pretrained {
             names.extend(name.map(|name| format!("{TEMPLATE_FOLDER}/{name}")));
         }
         let as_file = |name: &str, json: Value| (name.to_owned(), format!("{json:#}\n").into());
-        let mut files = vec![as_file(CONFIG_FILE, self.config.exported())];
+        let mut config = self.config.exported();
+        drop_local_paths(&mut config);
+        let mut files = vec![as_file(CONFIG_FILE, config)];
         let mut amended = self.amended_tokenizer_files()?;
         amended.extend(
             self.amended_generation_config()
@@ -43,7 +45,6 @@ impl Pretrained {
         if let Some(template) = &self.own_template {
             names.retain(|name| !name.contains("chat_template"));
             files.push((TEMPLATE_FILE.to_owned(), template.clone().into()));
-            self.drop_listed_templates(&mut amended)?;
         }
         for (name, json) in amended {
             names.remove(name);
@@ -51,7 +52,7 @@ impl Pretrained {
         }
         for name in names {
             let path = match name.as_str() {
-                GENERATION_FILE => self.folder.join(&name),
+                GENERATION_FILE => self.generation_file(),
                 _ => self.tokenizer_folder.join(&name),
             };
             match fs::read(&path) {
@@ -62,30 +63,10 @@ impl Pretrained {
         Ok(self.exported_files.get_or_init(|| files))
     }
 
-    /// Some readers would prefer a template in the tokenizer's config to the file.
-    fn drop_listed_templates(&self, amended: &mut Vec<(&'static str, Value)>) -> Result<(), Error> {
-        const NAME: &str = "tokenizer_config.json";
-        let config = match amended.iter().position(|(name, _)| *name == NAME) {
-            Some(index) => amended.remove(index).1,
-            None => optional_json(&self.tokenizer_folder.join(NAME))?,
-        };
-        if let Value::Object(mut config) = config {
-            config.shift_remove("chat_template");
-            amended.push((NAME, config.into()));
-        }
-        Ok(())
-    }
-
-    /// Writes an export's tokenizer into a folder, unless it is the base model's own.
-    pub(crate) fn write_changed_tokenizer(&self, folder: &Path) -> Result<(), Error> {
-        if self.added_rows().is_empty()
-            && self.own_template.is_none()
-            && self.tokenizer_folder == self.folder
-        {
-            return Ok(());
-        }
+    /// Writes an export's tokenizer, chat template and stop tokens into an adapter's folder.
+    pub(super) fn write_tokenizer(&self, folder: &Path) -> Result<(), Error> {
         for (name, content) in self.exported_files()? {
-            if ![CONFIG_FILE, GENERATION_FILE].contains(&name.as_str()) {
+            if name != CONFIG_FILE {
                 let path = folder.join(name);
                 fs::create_dir_all(path.parent().unwrap_or(folder)).in_file(folder)?;
                 write_synced(&path, content)?;
@@ -127,9 +108,10 @@ impl Pretrained {
         if let Some(card) = card {
             export.add_file(CARD_FILE, card.into());
         }
+        let scales = self.adapter.as_ref().map(Adapter::scales);
         for weight in &self.tensors.weights {
-            let scale = match &self.adapter {
-                Some(adapter) => adapter.scale(&weight.param),
+            let scale = match &scales {
+                Some(scales) => scales.get(&weight.param).copied(),
                 None => lora.map(Lora::scale),
             };
             let scale = scale.filter(|_| table.get(&format!("{}.lora.a", weight.param)).is_some());

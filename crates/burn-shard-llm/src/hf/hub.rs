@@ -15,7 +15,7 @@ use hf_hub::{
     split_id,
 };
 
-use super::{COMPANION_FILES, CONFIG_FILE, Config};
+use super::{COMPANION_FILES, CONFIG_FILE, Config, adapter};
 use crate::Error;
 
 /// How long the hub may take to answer, when there is no cached model to turn to.
@@ -82,7 +82,9 @@ fn point_back(snapshot: &Path, revision: &str) {
 }
 
 fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|value| !value.is_empty())
+    // A `.env` file from Windows leaves a line end on each value.
+    let value = env::var(name).ok()?.trim().to_owned();
+    (!value.is_empty()).then_some(value)
 }
 
 fn is_true(value: Option<String>) -> bool {
@@ -102,11 +104,12 @@ fn client() -> HFResult<HFClientSync> {
     };
     let stored_token = || {
         let path = variable("HF_TOKEN_PATH").map_or(hf_hub::hf_home().join("token"), PathBuf::from);
-        Some(fs::read_to_string(expand(path)).ok()?.trim().to_owned())
+        fs::read_to_string(expand(path)).ok()
     };
     let token = variable("HF_TOKEN")
         .or_else(|| variable("HUGGING_FACE_HUB_TOKEN"))
         .or_else(stored_token)
+        .map(|token| token.trim().to_owned())
         .filter(|token| !token.is_empty() && !is_true(variable("HF_HUB_DISABLE_IMPLICIT_TOKEN")));
     let mut builder = HFClient::builder().cache_dir(expand(hf_hub::resolve_cache_dir()));
     if let Some(token) = token {
@@ -148,7 +151,7 @@ impl Hub<'_> {
         };
 
         // The weights come last, so that having them means that the rest was fetched too.
-        for file in COMPANION_FILES {
+        for file in COMPANION_FILES.into_iter().chain(adapter::FILES) {
             optional(file)?;
         }
         if optional(WEIGHTS_FILE)?.is_none()

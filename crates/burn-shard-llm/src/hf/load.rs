@@ -96,6 +96,44 @@ impl Pretrained {
         !self.added_rows().is_empty() && self.architecture().tables().contains(&weight.param)
     }
 
+    /// Gives `take` the rows that the output layer has in its file, each with its index.
+    pub(super) fn each_output_row(&self, mut take: impl FnMut(usize, &[f32])) -> Result<(), Error> {
+        let architecture = self.architecture();
+        let [embedding, head] = architecture.tables();
+        let weight = self.weight(if architecture.tied { &embedding } else { &head });
+        let weight = weight.expect("the model has an output layer");
+        let (mut index, mut pending) = (0, Vec::new());
+        self.files(weight).stream_f32(&weight.tensors[0], |block| {
+            pending.extend_from_slice(block);
+            let whole = pending.len() - pending.len() % architecture.width;
+            for row in pending[..whole].chunks(architecture.width) {
+                take(index, row);
+                index += 1;
+            }
+            pending.drain(..whole);
+        })?;
+        Ok(())
+    }
+
+    /// A weight as a load would hold it, if the model's files have it.
+    pub(crate) fn held(
+        &self,
+        name: &str,
+        storage: Option<Storage>,
+    ) -> Result<Option<TensorData>, Error> {
+        let read =
+            |weight: &Weight| self.read(weight, Shape::from(&weight.stored[0].shape), storage);
+        Ok(self
+            .weight(name)
+            .map(read)
+            .transpose()?
+            .map(|(data, _)| data))
+    }
+
+    fn weight(&self, name: &str) -> Option<&Weight> {
+        self.tensors.weights.iter().find(|own| own.param == name)
+    }
+
     fn files(&self, weight: &Weight) -> &Weights {
         match &self.adapter {
             Some(adapter) if weight.is_in_adapter => &adapter.weights,

@@ -11,6 +11,8 @@ mod stops;
 mod storage;
 mod tensors;
 mod tokenizer;
+mod tokenizer_files;
+mod tokens;
 
 use std::{
     borrow::Borrow,
@@ -24,15 +26,15 @@ use burn_shard_format::Weights;
 use jiff::civil::DateTime;
 use serde_json::Value;
 
-pub(crate) use adapter::{Adapter, Target, saved_whole, write_adapter};
+pub(crate) use adapter::{Adapter, AdapterFiles, Target};
 use added_tokens::AddedTokens;
-pub(crate) use chat::{ChatTemplate, Conversation, Omission, REASONING_FIELDS};
+pub(crate) use chat::{ChatTemplate, Conversation, Markup, Omission, Passage, REASONING_FIELDS};
 pub(crate) use config::Config;
 pub(crate) use export::{consolidate, write_synced};
 pub(crate) use stops::end_of_turn;
 pub(crate) use storage::Storages;
 use tensors::Tensors;
-pub(crate) use tokenizer::Tokenizer;
+pub(crate) use tokens::{Token, Tokenizer};
 
 use crate::{CausalLm, Error, error::InFile, family::Architecture};
 
@@ -75,7 +77,7 @@ const COMPANION_FILES: [&str; 11] = [
 /// ```
 #[derive(Debug)]
 pub struct Pretrained {
-    /// The hub id, or the folder's absolute path.
+    /// The hub id, or the folder as it was given.
     source: PathBuf,
     folder: PathBuf,
     commit: Option<String>,
@@ -96,12 +98,12 @@ impl Pretrained {
     /// Opens a folder, or else fetches a model by its hub id into the usual cache. A model that is in
     /// the cache opens whatever the hub answers.
     pub fn open(folder_or_id: impl AsRef<Path>) -> Result<Self, Error> {
-        Self::open_at(folder_or_id.as_ref(), None)
+        Self::open_at(folder_or_id.as_ref(), None)?.with_adapter(None)
     }
 
     /// Like [`Pretrained::open`], for a branch, a tag or a commit of a model on the hub.
     pub fn open_revision(id: &str, revision: &str) -> Result<Self, Error> {
-        Self::open_at(id.as_ref(), Some(revision))
+        Self::open_at(id.as_ref(), Some(revision))?.with_adapter(None)
     }
 
     pub(crate) fn open_at(given: &Path, revision: Option<&str>) -> Result<Self, Error> {
@@ -112,7 +114,7 @@ impl Pretrained {
                 return Err(Error::file(given, problem));
             }
             folder = model_in(given)?;
-            source = folder.canonicalize().in_file(&folder)?;
+            source = folder.clone();
             commit = None;
         } else if let Some(id) = given.to_str().filter(|id| hub::is_hub_id(id)) {
             folder = hub::fetch(id, revision.unwrap_or("main"))?;

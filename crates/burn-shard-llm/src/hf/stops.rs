@@ -1,5 +1,7 @@
 //! The tokens at which a model stops writing.
 
+use std::path::PathBuf;
+
 use serde_json::{Value, json};
 
 use super::{
@@ -38,7 +40,56 @@ impl Pretrained {
         config
             .as_object_mut()?
             .insert("eos_token_id".into(), json!(stops));
-        (stops.len() > listed).then_some(config)
+        // An adapter's folder has no other file that says where to stop.
+        let is_missing = !self.generation_file().exists() && !stops.is_empty();
+        (stops.len() > listed || is_missing).then_some(config)
+    }
+
+    /// An adapter's, if it has one, or else the model's.
+    pub(super) fn generation_file(&self) -> PathBuf {
+        let own = self.tokenizer_folder.join(GENERATION_FILE);
+        if own.exists() {
+            own
+        } else {
+            self.folder.join(GENERATION_FILE)
+        }
+    }
+
+    /// Those stop tokens among `targets` whose row of the output layer is all but another token's, as
+    /// where pretraining never saw either. No change to the blocks could make the model prefer them.
+    pub(crate) fn untrained_stops(
+        &self,
+        is_target: impl Fn(u32) -> bool,
+    ) -> Result<Vec<u32>, Error> {
+        /// Of the row's length. Rows that were trained lie several times as far apart.
+        const NEAR: f32 = 0.1;
+        let Ok(tokenizer) = self.tokenizer() else {
+            return Ok(Vec::new());
+        };
+        let mut stops = Vec::from_iter(self.learnt_stops(&tokenizer));
+        stops.dedup();
+        stops.retain(|id| is_target(*id) && !self.added_rows().contains(&(*id as usize)));
+        let mut untrained = Vec::new();
+        for id in stops {
+            let mut own = Vec::new();
+            self.each_output_row(|index, row| {
+                if index == id as usize {
+                    own = row.to_vec();
+                }
+            })?;
+            let reach = NEAR * NEAR * own.iter().map(|value| value * value).sum::<f32>();
+            let mut has_twin = false;
+            self.each_output_row(|index, row| {
+                let mut distance = 0.0;
+                let is_near = own.iter().zip(row).all(|(a, b)| {
+                    distance += (a - b) * (a - b);
+                    distance <= reach
+                });
+                has_twin |= is_near && index != id as usize;
+            })?;
+            untrained.extend(has_twin.then_some(id));
+        }
+        Ok(untrained)
     }
 
     fn learnt_stops(&self, tokenizer: &Tokenizer) -> impl Iterator<Item = u32> + use<> {
@@ -53,7 +104,7 @@ impl Pretrained {
 
     /// Without the file, transformers takes the ids in the model's config.
     fn generation_config(&self) -> Result<Value, Error> {
-        let own = optional_json(&self.folder.join(GENERATION_FILE))?;
+        let own = optional_json(&self.generation_file())?;
         if !own.is_null() {
             return Ok(own);
         }

@@ -2,18 +2,24 @@
 
 use std::collections::BTreeMap;
 
+use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tokenizers::{
-    AddedToken, Encoding, NormalizerWrapper, PreTokenizerWrapper,
-    normalizers::NFC,
+    AddedToken, DecoderWrapper, NormalizedString, Normalizer, NormalizerWrapper,
+    PreTokenizerWrapper,
+    decoders::sequence::Sequence,
+    normalizers::{ByteLevel, NFC, Replace, replace::ReplacePattern},
     pre_tokenizers::metaspace::{Metaspace, PrependScheme},
 };
 
-use super::{Pretrained, TOKENIZER_FILE, optional_json};
+use super::{Pretrained, TOKENIZER_FILE, Tokenizer, optional_json};
 use crate::{Error, error::InFile};
 
 /// The order in which those that the vocabulary lacks get their ids.
 const USUAL_TOKENS: [&str; 7] = ["bos", "eos", "unk", "sep", "pad", "cls", "mask"];
+
+/// How transformers' `Qwen2Tokenizer` splits a text into words.
+const QWEN2_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 /// `tokenizer_config.json`, with what older folders keep in other files.
 pub(super) struct TokenizerConfig {
@@ -21,6 +27,8 @@ pub(super) struct TokenizerConfig {
     /// By id.
     added: BTreeMap<u64, AddedToken>,
     class: Class,
+    /// Whether transformers takes that class for this type of model, whatever the files say.
+    is_class_forced: bool,
 }
 
 /// transformers' tokenizers that have defaults or steps of their own.
@@ -68,7 +76,13 @@ impl TokenizerConfig {
             (_, Some("LlamaTokenizer")) => Class::Llama,
             _ => Class::Other,
         };
-        Ok(Self { keys, added, class })
+        let is_class_forced = config["model_type"] == "qwen2";
+        Ok(Self {
+            keys,
+            added,
+            class,
+            is_class_forced,
+        })
     }
 
     /// The text of `bos_token`, `eos_token` and the like.
@@ -108,26 +122,24 @@ impl TokenizerConfig {
         self.keys.get(key)?.as_bool()
     }
 
-    /// Returns whether that may change any ids.
-    fn amend(&self, tokenizer: &mut tokenizers::Tokenizer) -> tokenizers::Result<bool> {
-        let mut is_changed = self.amend_steps(tokenizer)?;
-        is_changed |= tokenizer.add_tokens(self.added.values().cloned())? > 0;
+    fn amend(&self, tokenizer: &mut tokenizers::Tokenizer) -> tokenizers::Result<()> {
+        self.amend_steps(tokenizer)?;
+        tokenizer.add_tokens(self.added.values().cloned())?;
         for token in self.special_tokens() {
             let known = tokenizer.get_added_vocabulary().get_vocab();
             if !known.contains_key(&token.content) {
-                is_changed |= tokenizer.add_tokens([token])? > 0;
+                tokenizer.add_tokens([token])?;
             }
         }
         if self.flag("split_special_tokens") == Some(true) {
             tokenizer.set_encode_special_tokens(true);
-            is_changed = true;
         }
-        Ok(is_changed)
+        Ok(())
     }
 
     /// transformers replaces every step by its class's. Here a byte-level tokenizer keeps its way of
-    /// splitting words, with which the model was trained.
-    fn amend_steps(&self, tokenizer: &mut tokenizers::Tokenizer) -> tokenizers::Result<bool> {
+    /// splitting words, with which the model was trained, if an export can keep it too.
+    fn amend_steps(&self, tokenizer: &mut tokenizers::Tokenizer) -> tokenizers::Result<()> {
         let adds_space = self.flag("add_prefix_space");
         match (self.class, tokenizer.get_pre_tokenizer()) {
             (Class::Llama, _) if tokenizer.token_to_id("▁").is_some() => {
@@ -139,19 +151,77 @@ impl TokenizerConfig {
                 tokenizer.with_normalizer(None::<NormalizerWrapper>)?;
                 tokenizer.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
             }
-            (Class::Gpt2, Some(PreTokenizerWrapper::ByteLevel(own)))
-                if own.add_prefix_space != adds_space.unwrap_or(false) =>
-            {
+            (Class::Gpt2, Some(PreTokenizerWrapper::ByteLevel(own))) => {
                 let amended = own.add_prefix_space(adds_space.unwrap_or(false));
                 tokenizer.with_pre_tokenizer(Some(amended));
+            }
+            (Class::Qwen2, _) if self.is_class_forced => {
+                let (_, splitting) = self.steps_of_class().expect("the class is byte-level");
+                tokenizer.with_normalizer(Some(NFC))?;
+                tokenizer.with_pre_tokenizer(Some(PreTokenizerWrapper::deserialize(splitting)?));
             }
             (Class::Qwen2, _) if tokenizer.get_normalizer().is_none() => {
                 tokenizer.with_normalizer(Some(NFC))?;
             }
-            _ => return Ok(false),
+            _ => {}
         }
-        Ok(true)
+        Ok(())
     }
+
+    /// The normalizer and the pre-tokenizer that a byte-level class puts in place of the file's.
+    fn steps_of_class(&self) -> Option<(Value, Value)> {
+        let bytes = |splits: bool| {
+            let adds_space = self.flag("add_prefix_space").unwrap_or(false);
+            json!({"type": "ByteLevel", "add_prefix_space": adds_space, "trim_offsets": false, "use_regex": splits})
+        };
+        let words = json!({"type": "Split", "pattern": {"Regex": QWEN2_WORDS}, "behavior": "Isolated", "invert": false});
+        match self.class {
+            Class::Gpt2 => Some((Value::Null, bytes(true))),
+            Class::Qwen2 => Some((
+                json!({"type": "NFC"}),
+                json!({"type": "Sequence", "pretokenizers": [words, bytes(false)]}),
+            )),
+            Class::Llama | Class::Other => None,
+        }
+    }
+
+    /// Whether transformers would encode or decode otherwise than this tokenizer, for its class's sake.
+    pub fn class_would_change(&self, tokenizer: &tokenizers::Tokenizer) -> bool {
+        let Some((normalizer, splitting)) = self.steps_of_class() else {
+            return false;
+        };
+        // Offsets change no id.
+        let own_splitting = json!(tokenizer.get_pre_tokenizer()).to_string();
+        let own_splitting =
+            own_splitting.replace("\"trim_offsets\":true", "\"trim_offsets\":false");
+        let is_same = json!(tokenizer.get_normalizer()) == normalizer
+            && serde_json::from_str(&own_splitting).is_ok_and(|own: Value| own == splitting)
+            && matches!(tokenizer.get_decoder(), Some(DecoderWrapper::ByteLevel(_)));
+        !is_same && !self.is_class_forced
+    }
+}
+
+/// A byte-level decoder takes each letter of a token for a byte, so it would garble an added `café`.
+/// Such a token is first respelled in that decoder's alphabet.
+fn respell_for_decoder(
+    tokenizer: &mut tokenizers::Tokenizer,
+    text: &str,
+) -> tokenizers::Result<()> {
+    let id = tokenizer.token_to_id(text).expect("it was added");
+    let is_right = tokenizer.decode(&[id], false)?.trim() == text.trim();
+    let Some(decoder) = tokenizer.get_decoder().filter(|_| !is_right).cloned() else {
+        return Ok(());
+    };
+    let mut spelling = NormalizedString::from(text);
+    ByteLevel::new().normalize(&mut spelling)?;
+    let whole = ReplacePattern::Regex(format!("^{}$", fancy_regex::escape(text)));
+    let respell = DecoderWrapper::Replace(Replace::new(whole, spelling.get())?);
+    let rest = match decoder {
+        DecoderWrapper::Sequence(steps) => steps.get_decoders().to_vec(),
+        only => vec![only],
+    };
+    tokenizer.with_decoder(Some(Sequence::new([vec![respell], rest].concat())));
+    Ok(())
 }
 
 /// From its text, or from an object with its `content`.
@@ -164,52 +234,6 @@ fn added_token(token: &Value, is_special: bool) -> Option<AddedToken> {
         .lstrip(flag("lstrip") == Some(true))
         .rstrip(flag("rstrip") == Some(true));
     Some(token.normalized(flag("normalized").unwrap_or(!is_special)))
-}
-
-pub(crate) struct Tokenizer {
-    pub inner: tokenizers::Tokenizer,
-    /// Its `eos_token`.
-    pub eos: Option<u32>,
-    /// The text of the tokens that it puts before any text.
-    bos: String,
-    /// Whether it may give other ids than `tokenizer.json` alone.
-    pub is_amended: bool,
-}
-
-impl Tokenizer {
-    /// The text without the tokens that will be put before it in any case.
-    pub fn without_bos<'a>(&self, text: &'a str) -> &'a str {
-        text.strip_prefix(&self.bos).unwrap_or(text)
-    }
-
-    /// Its first `count` tokens are those of the whole text. It has more unless the text has no more.
-    ///
-    /// Tokenizing takes some 200 times a text's size, so ever longer starts of the text are tried,
-    /// until two agree.
-    pub fn encode_start(
-        &self,
-        text: &str,
-        adds_special: bool,
-        count: usize,
-    ) -> Result<Encoding, String> {
-        const MARGIN: usize = 1 << 12;
-        let encode = |bytes: usize| {
-            let start = &text[..text.floor_char_boundary(bytes)];
-            (self.inner.encode(start, adds_special)).map_err(|error| error.to_string())
-        };
-        let mut bytes = 2 * count + MARGIN;
-        while 2 * bytes < text.len() {
-            let shorter = encode(bytes)?.get_ids().get(..=count).map(<[u32]>::to_vec);
-            if let Some(shorter) = shorter {
-                let longer = encode(bytes + MARGIN.max(bytes / 8))?;
-                if longer.get_ids().starts_with(&shorter) {
-                    return Ok(longer);
-                }
-            }
-            bytes *= 2;
-        }
-        encode(text.len())
-    }
 }
 
 impl Pretrained {
@@ -230,20 +254,17 @@ impl Pretrained {
         inner.with_truncation(None).map_err(failed)?;
 
         let config = TokenizerConfig::read(self)?;
-        let is_amended = config.amend(&mut inner).map_err(failed)?;
+        config.amend(&mut inner).map_err(failed)?;
         inner
             .add_tokens(self.added_tokens.tokens())
             .map_err(failed)?;
+        if !config.is_class_forced {
+            for text in &self.added_tokens.texts {
+                respell_for_decoder(&mut inner, text).map_err(failed)?;
+            }
+        }
         let named = config.named_tokens();
         let eos = named.get("eos_token").and_then(Value::as_str);
-        let sample = inner.encode("a", true).map_err(failed)?;
-        let added = sample.get_special_tokens_mask().iter();
-        let added = added.take_while(|is_added| **is_added == 1).count();
-        Ok(Tokenizer {
-            eos: eos.and_then(|token| inner.token_to_id(token)),
-            bos: sample.get_tokens()[..added].concat(),
-            inner,
-            is_amended,
-        })
+        Tokenizer::new(inner, eos).map_err(failed)
     }
 }

@@ -26,7 +26,7 @@ impl Claims {
             let write = move |order: &FileOrder| {
                 let of_key = |key| claims.get(key).map(Arc::as_ref);
                 match order.keys().map(of_key).collect::<Option<Vec<_>>>() {
-                    Some(all) => Claim::write(&all, order).map_err(|error| error.to_string()),
+                    Some(all) => Claim::write(&all, order),
                     // The file also has a piece from a mesh of this process.
                     None => Ok(None),
                 }

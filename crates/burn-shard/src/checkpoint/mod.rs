@@ -175,9 +175,9 @@ impl Checkpoints {
     }
 }
 
-/// Deletes what a save of this step would have, had its process not died first.
-pub fn clean_up(checkpoints: &Checkpoints, step: u64) -> Result<(), Error> {
-    Ok(checkpoints.run.clean_up(step, checkpoints.keep()?)?)
+/// A checkpoint whose bytes the caller has checked.
+pub fn verified(files: burn_shard_format::Checkpoint) -> Checkpoint {
+    Checkpoint::verified(files)
 }
 
 /// A save that is under way. Dropping it waits too, and prints any error to standard error.

@@ -1,5 +1,5 @@
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     mem,
 };
 
@@ -270,15 +270,16 @@ impl Snapshot {
                 "a snapshot holds one export".to_owned(),
             ));
         }
-        let (params, mut used) = (&self.draft.manifest.params, Vec::new());
+        let (params, mut used) = (&self.draft.manifest.params, HashSet::new());
+        let by_name: HashMap<_, _> = params
+            .iter()
+            .flat_map(|param| param.names().map(move |name| (name.as_str(), param)))
+            .collect();
         let mut key_of = |name: &str| {
-            let param = params
-                .iter()
-                .find(|param| param.names().any(|own| own == name));
-            let param = param.ok_or_else(|| {
+            let param = by_name.get(name).copied().ok_or_else(|| {
                 Error::param(name, "the export names it, but the module has none")
             })?;
-            used.push(&param.name);
+            used.insert(&param.name);
             Ok::<_, Error>(value_key(&param.name))
         };
         let (mut saved, mut constants) = (burn_shard_format::Export::default(), Vec::new());
@@ -306,7 +307,7 @@ impl Snapshot {
             }
             saved.tensors.push(tensor);
         }
-        if let Some(param) = params.iter().find(|param| !used.contains(&&param.name)) {
+        if let Some(param) = params.iter().find(|param| !used.contains(&param.name)) {
             return Err(Error::param(&param.name, "the export would leave it out"));
         }
         for (key, merge, scale) in merged {

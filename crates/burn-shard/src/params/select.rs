@@ -59,7 +59,7 @@ impl Params {
         }
     }
 
-    fn no_match(&self, patterns: &[&str]) -> Error {
+    pub fn no_match(&self, patterns: &[&str]) -> Error {
         let wanted = patterns.join(" ").replace(['\\', '^', '$', '*'], "");
         // Pairs of letters count wherever they are, which suits a pattern for a part of a name.
         let closeness = |name: &str| {

@@ -1,4 +1,4 @@
-use std::{fmt, ops::Deref};
+use std::{collections::HashMap, fmt, ops::Deref};
 
 use burn::{
     module::ParamId,
@@ -22,7 +22,10 @@ use crate::{Error, Placement, tensor::site};
 /// # Ok::<(), burn_shard::Error>(())
 /// ```
 #[derive(Clone, Debug, PartialEq)]
-pub struct ParamTable(Vec<ParamInfo>);
+pub struct ParamTable {
+    rows: Vec<ParamInfo>,
+    by_name: HashMap<String, usize>,
+}
 
 /// A weight or a buffer. Fields that are tied have one row between them.
 ///
@@ -143,18 +146,17 @@ impl ParamInfo {
 
 impl ParamTable {
     pub(crate) fn of(params: &Params) -> Result<Self, Error> {
-        params
-            .entries
-            .iter()
-            .map(ParamInfo::of)
-            .collect::<Result<_, _>>()
-            .map(Self)
+        let (mut rows, mut by_name) = (Vec::new(), HashMap::new());
+        for (index, entry) in params.entries.iter().enumerate() {
+            rows.push(ParamInfo::of(entry)?);
+            by_name.extend(entry.names().map(|name| (name.to_owned(), index)));
+        }
+        Ok(Self { rows, by_name })
     }
 
     /// The row that has this name or alias.
     pub fn get(&self, name: &str) -> Option<&ParamInfo> {
-        self.iter()
-            .find(|row| row.name == name || row.aliases.iter().any(|alias| alias == name))
+        self.by_name.get(name).map(|index| &self.rows[*index])
     }
 }
 
@@ -162,7 +164,7 @@ impl Deref for ParamTable {
     type Target = [ParamInfo];
 
     fn deref(&self) -> &[ParamInfo] {
-        &self.0
+        &self.rows
     }
 }
 

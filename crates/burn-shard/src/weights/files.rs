@@ -18,8 +18,7 @@ pub(super) fn open(path: &Path) -> Result<Vec<Stored>, Error> {
         let tensors = Reader::from_file(path).and_then(Reader::into_tensors);
         return tensors.map_err(|error| in_file(error.to_string()));
     }
-    path.metadata()
-        .map_err(|error| in_file(error.to_string()))?;
+    path.metadata().map_err(|error| Error::io(path, error))?;
 
     let weights = Arc::new(Weights::open(path)?);
     let mut tensors = Vec::new();

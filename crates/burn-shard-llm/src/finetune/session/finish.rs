@@ -6,85 +6,100 @@ use burn_shard::{Checkpoint, Consolidation};
 
 use super::Session;
 use crate::{
-    Error, Event, ExportDtype, Outcome, Summary,
+    Error, Event, Outcome, Summary,
     finetune::{
         card::replace_card,
-        disk::{is_full, patiently},
+        disk::patiently,
+        exports::{ADAPTER, MODEL},
+        saves::Reason,
+        state::State,
     },
     hf::consolidate,
 };
 
 impl Session<'_> {
-    pub(super) fn finish(mut self) -> Result<Outcome, Error> {
-        let status = format!("writing {}", self.settings.out.join("model").display());
-        (self.notify)(Event::Status(&status));
+    pub(super) fn finish(&mut self) -> Result<Outcome, Error> {
+        let model = self.settings.out.join(MODEL);
+        (self.notify)(Event::Status(&format!("writing {}", model.display())));
         let checkpoint = (self.settings.keeps_checkpoints())
-            .then(|| self.save_now())
+            .then(|| self.save_now(Reason::Asked))
             .transpose()?;
-        let best = self.state.best.clone();
-        let best_folder = best.as_ref().map(|best| best.folder.clone());
-        if let Err(error) = self.write_model(best_folder.or(checkpoint)) {
-            // A value may not fit the dtype, which must not cost the run.
-            if self.settings.export_dtype != ExportDtype::F32 && !is_full(&error) {
-                let folder = self.save_now()?;
-                (self.notify)(Event::Warning(&format!(
-                    "the run is saved in {}: finish it with --resume and another --export-dtype",
-                    folder.display()
-                )));
-            }
-            return Err(error);
+        match self.state.best.clone() {
+            None => self.export(self.state.step, checkpoint)?,
+            Some(best) if best.folder.is_some() => self.export(best.step, best.folder)?,
+            Some(best) => (self.notify)(Event::Warning(&format!(
+                "{} stays as it is, since it has the only copy of the best step, {}",
+                model.display(),
+                best.step
+            ))),
         }
-        if self.settings.has_adapters() {
-            if let Some(best) = best.as_ref().filter(|best| best.step != self.state.step) {
-                self.state
-                    .trainer
-                    .go_back_to(&Checkpoint::open(&best.folder)?)?;
-            }
-            self.write_adapter()?;
-        }
-        self.state.clean_up_checkpoints()?;
-        let (state, pretrained) = (&self.state, &self.inputs.pretrained);
+
+        let metrics = self.state.output.metrics()?;
+        let losses = Vec::from_iter(metrics.iter().filter_map(|line| line.loss));
         let summary = Summary {
-            steps: state.step,
+            steps: self.state.step,
             parameters: self.inputs.plan.parameters,
             trainable_parameters: self.inputs.plan.trainable,
-            revision: pretrained.commit().map(str::to_owned),
-            best_step: best.as_ref().map(|best| best.step),
-            best_eval_loss: best.map(|best| best.loss),
-            ..state.trainer.summary.clone()
+            revision: self.inputs.pretrained.commit().map(str::to_owned),
+            losses: losses
+                .first()
+                .zip(losses.last())
+                .map(|(first, last)| [*first, *last]),
+            first_eval_loss: metrics.iter().find_map(|line| line.eval_loss),
+            ..self.state.summary()
         };
-        patiently(self.notify, || state.output.plot())?;
-        patiently(self.notify, || state.output.finish(&summary))?;
+        patiently(self.notify, || self.state.output.plot())?;
+        patiently(self.notify, || self.state.output.finish(&summary))?;
+        self.state.clean_up_checkpoints()?;
         Ok(Outcome::Finished(summary))
     }
 
-    /// From a checkpoint, or else from the weights as they are.
-    fn write_model(&mut self, checkpoint: Option<PathBuf>) -> Result<(), Error> {
-        let (state, options) = (
-            &self.state,
-            Consolidation::new().with_precision(self.settings.export_dtype),
-        );
-        let write = |folder: &Path| {
+    /// From that step's checkpoint, or else from the weights as they are.
+    fn export(&mut self, step: usize, checkpoint: Option<PathBuf>) -> Result<(), Error> {
+        let options = Consolidation::new().with_precision(self.settings.export_dtype);
+        self.write(MODEL, |state, folder| {
             let Some(checkpoint) = &checkpoint else {
-                return consolidate(state.weights()?, folder, options);
+                return consolidate(state.weights(Some(step))?, folder, options);
             };
             Checkpoint::open(checkpoint)?.consolidate(folder, options)?;
             // The checkpoint may be from before a resume with other settings.
-            replace_card(folder, &state.card.of_model())
-        };
-        patiently(self.notify, || state.output.replace("model", write))
-    }
-
-    fn write_adapter(&mut self) -> Result<(), Error> {
-        let (state, base) = (&self.state, &self.inputs.pretrained);
-        let write = |folder: &Path| {
-            match (&self.settings.lora, &base.adapter) {
+            replace_card(folder, &state.card.of_model(Some(step)))
+        })?;
+        if !self.settings.has_adapters() {
+            return Ok(());
+        }
+        if let Some(earlier) = checkpoint.filter(|_| step != self.state.step) {
+            self.has_gone_back = true;
+            self.state.trainer.go_back_to(&Checkpoint::open(earlier)?)?;
+        }
+        let (lora, base) = (&self.settings.lora, &self.inputs.pretrained);
+        self.write(ADAPTER, |state, folder| {
+            match (lora, &base.adapter) {
                 (Some(lora), _) => lora.export(state.trainer.model(), base, folder)?,
                 (_, Some(adapter)) => adapter.export(state.trainer.model(), base, folder)?,
                 (None, None) => unreachable!("the run has adapters"),
             }
-            replace_card(folder, &state.card.of_adapter())
-        };
-        patiently(self.notify, || state.output.replace("adapter", write))
+            replace_card(folder, &state.card.of_adapter(step))
+        })
+    }
+
+    fn write(
+        &mut self,
+        name: &str,
+        write: impl Fn(&State<'_>, &Path) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let (state, mut exports) = (&self.state, self.state.output.exports.clone());
+        let kept = patiently(self.notify, || {
+            exports.write(name, |folder| write(state, folder))
+        })?;
+        self.state.output.exports = exports;
+        for path in kept {
+            let warning = format!(
+                "{} stays as you have changed it: delete it to get the run's own",
+                path.display()
+            );
+            (self.notify)(Event::Warning(&warning));
+        }
+        Ok(())
     }
 }

@@ -8,18 +8,17 @@ use std::{
     time::Instant,
 };
 
-use burn_shard::{Checkpoints, FrozenSet};
-
 use super::{
     Event, Finetune, Notify, Outcome, StepMetrics,
     card::Card,
-    disk::{is_full, patiently},
+    disk::patiently,
     inputs::{Inputs, Start},
     order::Order,
+    saves::{Reason, Saves},
     state::State,
     trainer::Trainer,
 };
-use crate::{Error, Evaluation, Objective, evaluate::evaluate};
+use crate::{Error, Evaluation, ExportDtype, Objective, evaluate::evaluate};
 
 pub(super) struct Session<'a> {
     settings: &'a Finetune,
@@ -27,102 +26,177 @@ pub(super) struct Session<'a> {
     notify: Notify<'a>,
     state: State<'a>,
     order: Order,
+    /// Why the save that is under way was begun.
+    reason: Reason,
     has_exploded: bool,
+    /// Whether the trainer has the best step's weights, which must not be saved as the last step's.
+    has_gone_back: bool,
 }
 
 impl<'a> Session<'a> {
     pub fn start(
-        settings: &'a Finetune,
         objective: &'a dyn Objective,
         inputs: &'a Inputs,
         start: Start,
         notify: Notify<'a>,
     ) -> Result<Self, Error> {
-        let identity = start.identity(settings, objective, inputs)?;
+        let settings = &inputs.settings;
+        let identity = start.identity(objective, inputs)?;
         let (earlier, order) = (start.earlier, start.order);
         let step = earlier.step();
-        let mut checkpoints = Checkpoints::new(earlier.claim.checkpoints());
-        if let Some(keep) = settings.keep {
-            checkpoints = checkpoints.with_keep(keep);
-        }
-        let mut output = earlier.claim.into_output()?;
+        let checkpoints = earlier.claim.checkpoints();
+        let output = earlier.claim.into_output()?;
 
-        let mut warn = |text: &str| notify(Event::Warning(text));
         let device = inputs.hardware.device.clone().autodiff();
-        let mut model = settings.set_up(&inputs.pretrained, &device)?;
+        let mut model = settings.set_up(&inputs.pretrained, &inputs.choices, &device)?;
         inputs.storages.mark(&mut model)?;
-        if earlier.checkpoint.is_none() {
+        let mut to_load = earlier.best_elsewhere.iter().chain(&earlier.latest);
+        if earlier.latest.is_none() || to_load.any(|saved| saved.damage.is_some()) {
+            let mut warn = |text: &str| notify(Event::Warning(text));
             model = inputs.pretrained.fill(model, &inputs.storages, &mut warn)?;
         }
-        let mut trainer = Trainer::new(settings, objective, &inputs.hardware, model)?;
-        let mut resumed = None;
-        if let Some((checkpoint, progress)) = earlier.checkpoint {
-            resumed = Some(checkpoint.folder().to_owned());
-            trainer.resume(checkpoint.with_frozen_set(FrozenSet::AsInModule))?;
-            if order.steps() == step {
-                trainer.summary = progress.summary;
-            }
-        }
-        trainer.set_policy()?;
-        output.begin(step, &identity, &mut warn)?;
-        if let Some(folder) = &resumed {
-            let status = format!("resuming from {}", folder.display());
-            notify(Event::Status(&status));
-        }
         // The best step's checkpoint lasts only until there is a better one.
-        let saved = resumed.filter(|folder| !folder.starts_with(output.best()));
-        let state = State {
-            settings,
+        let intact = earlier.latest.iter().filter(|saved| saved.damage.is_none());
+        let mut folders = intact.map(|saved| saved.checkpoint.folder().to_owned());
+        let saved = folders.find(|folder| folder.starts_with(&checkpoints));
+        let mut state = State {
             inputs,
             output,
-            card: Card::new(settings, objective, inputs, &identity),
+            card: Card::new(objective, inputs, &identity),
             best: earlier.best,
             identity,
-            trainer,
+            trainer: Trainer::new(
+                settings,
+                &inputs.choices,
+                objective,
+                &inputs.hardware,
+                model,
+            )?,
             step,
             rows_taken: order.taken(),
-            checkpoints,
-            saving: None,
-            saved: saved.map(|folder| (step, folder)),
+            saves: Saves::new(
+                settings,
+                checkpoints,
+                saved.map(|folder| (step as u64, folder)),
+            ),
         };
+        if let Some((saved, best)) = earlier.best_elsewhere.zip(state.best.clone()) {
+            state.trainer.resume(&saved)?;
+            patiently(notify, || state.write_best(best.clone(), &saved.progress))?;
+        }
+        if let Some(saved) = &earlier.latest {
+            state.trainer.resume(saved)?;
+            let status = format!("resuming from {}", saved.checkpoint.folder().display());
+            notify(Event::Status(&status));
+        }
+        state.trainer.set_policy()?;
+        (state.output).begin(step, &state.identity, &mut |text| {
+            notify(Event::Warning(text))
+        })?;
         Ok(Self {
             settings,
             inputs,
             notify,
             state,
             order,
+            reason: Reason::Asked,
             has_exploded: false,
+            has_gone_back: false,
         })
     }
 
     pub fn run(mut self, stop: &AtomicBool) -> Result<Outcome, Error> {
+        self.train(stop).inspect_err(|error| self.save_after(error))
+    }
+
+    fn train(&mut self, stop: &AtomicBool) -> Result<Outcome, Error> {
         let (done, steps) = (self.state.step, self.order.steps());
         (self.notify)(Event::Started { done, steps });
         if done == 0 {
+            self.evaluate_first()?;
+        } else if done == steps
+            && self
+                .state
+                .output
+                .metrics()?
+                .last()
+                .is_none_or(|line| line.eval_loss.is_none())
+        {
             self.evaluate()?;
         }
         for step in done..steps {
             if stop.load(Relaxed) {
-                let checkpoint = (step > 0).then(|| self.save_now()).transpose()?;
-                patiently(self.notify, || self.state.output.plot())?;
+                let checkpoint = (step > 0)
+                    .then(|| self.save_now(Reason::Asked))
+                    .transpose()?;
+                if step > 0 {
+                    patiently(self.notify, || self.state.output.plot())?;
+                }
                 return Ok(Outcome::Stopped { step, checkpoint });
             }
+            let start = Instant::now();
             self.take_step(step + 1, steps)?;
-            if is_due(self.settings.save_every, step + 1) {
-                patiently(self.notify, || self.state.begin_save())?;
-            }
+            self.reason = if is_due(self.settings.save_every, step + 1) {
+                Reason::Asked
+            } else if step + 1 < steps && self.state.saves.is_due(start.elapsed()) {
+                Reason::Clock
+            } else {
+                continue;
+            };
+            patiently(self.notify, || self.state.begin_save(self.reason))?;
         }
         self.finish()
+    }
+
+    /// Keeps the steps so far, if the devices and the disk still allow it.
+    fn save_after(&mut self, error: &Error) {
+        if self.state.step == 0 || self.has_gone_back {
+            return;
+        }
+        let saved = match error.is_disk_full() {
+            // It has been waited for already.
+            true => self.state.save(Reason::Failure),
+            false => self.save_now(Reason::Failure),
+        };
+        let is_export = self.state.step == self.order.steps()
+            && matches!(error, Error::Mesh(burn_shard::Error::Checkpoint(_)));
+        let advice = match is_export && self.settings.export_dtype != ExportDtype::F32 {
+            true => "finish it with --resume and another --export-dtype",
+            false => "mend the cause, and go on with --resume",
+        };
+        let warning = match saved {
+            Ok(folder) => format!("the run is saved in {}: {advice}", folder.display()),
+            Err(error) => format!("step {} could not be saved: {error}", self.state.step),
+        };
+        (self.notify)(Event::Warning(&warning));
+    }
+
+    fn evaluate_first(&mut self) -> Result<(), Error> {
+        let start = Instant::now();
+        let Some(evaluation) = self.evaluate()? else {
+            return Ok(());
+        };
+        self.record(&StepMetrics {
+            eval_loss: Some(evaluation.loss),
+            seconds: start.elapsed().as_secs_f64(),
+            ..StepMetrics::default()
+        })
+    }
+
+    fn record(&mut self, metrics: &StepMetrics) -> Result<(), Error> {
+        patiently(self.notify, || self.state.output.record(metrics))?;
+        patiently(self.notify, || self.state.output.chart(metrics))
     }
 
     fn take_step(&mut self, step: usize, steps: usize) -> Result<(), Error> {
         let mut start = Instant::now();
         let examples = self.inputs.data.examples(self.order.next_rows())?;
         let lr = self.settings.lr_at(step, steps);
+        let halvings = self.state.trainer.halvings;
         let mut metrics = match self.state.train(step == steps, &examples, lr) {
             // The save of the step before has failed, and the weights are still that step's.
-            Err(error) if is_full(&error) => {
-                self.save_now()?;
+            Err(error) if error.is_disk_full() && !matches!(error, Error::Step { .. }) => {
+                self.save_now(self.reason)?;
                 start = Instant::now();
                 self.state.train(step == steps, &examples, lr)?
             }
@@ -131,12 +205,24 @@ impl<'a> Session<'a> {
         metrics.seconds = start.elapsed().as_secs_f64();
         self.state.rows_taken = self.order.taken();
 
-        self.warn_about(&metrics);
-        if step == steps || is_due(self.settings.eval_every, step) {
-            metrics.eval_loss = self.evaluate()?.map(|evaluation| evaluation.loss);
+        if self.state.trainer.halvings > halvings {
+            let eps = 0.5f64.powi(self.state.trainer.halvings);
+            let status = format!(
+                "from step {step}, the perturbation has the size {eps}, since a larger one would raise the loss by half"
+            );
+            (self.notify)(Event::Status(&status));
         }
-        patiently(self.notify, || self.state.output.record(&metrics))?;
-        patiently(self.notify, || self.state.output.chart(&metrics))?;
+        self.warn_about(&metrics);
+        let is_evaluated = step == steps || is_due(self.settings.eval_every, step);
+        let evaluation = if is_evaluated {
+            self.evaluate()
+        } else {
+            Ok(None)
+        };
+        // The step is taken, even if its evaluation has failed.
+        metrics.eval_loss = evaluation.iter().flatten().map(|own| own.loss).next();
+        self.record(&metrics)?;
+        evaluation?;
         if let Some(loss) = metrics.eval_loss.filter(|_| self.settings.keep_best) {
             patiently(self.notify, || self.state.keep_if_best(loss))?;
         }
@@ -188,12 +274,12 @@ impl<'a> Session<'a> {
         Ok(Some(evaluation))
     }
 
-    fn save_now(&mut self) -> Result<PathBuf, Error> {
+    fn save_now(&mut self, reason: Reason) -> Result<PathBuf, Error> {
         if self.state.needs_save() {
             let status = format!("saving step {}", self.state.step);
             (self.notify)(Event::Status(&status));
         }
-        patiently(self.notify, || self.state.save())
+        patiently(self.notify, || self.state.save(reason))
     }
 }
 

@@ -1,6 +1,6 @@
 //! `adapter_config.json`, read as PEFT reads it.
 
-use fancy_regex::Regex;
+use fancy_regex::{Regex, RegexBuilder};
 use serde_json::{Map, Value};
 
 use crate::family::{ConfigError, ConfigJson};
@@ -41,6 +41,12 @@ const WITHOUT_EFFECT: [&str; 11] = [
 /// The ways to start an adapter that leave the base model's weights as they are.
 const PLAIN_STARTS: [&str; 3] = ["gaussian", "orthogonal", "eva"];
 
+/// The only modules that `ensure_weight_tying` acts on.
+const TIED_NAMES: [&str; 2] = ["embed_tokens", "lm_head"];
+/// The most patterns under one key, and the bytes that they may take together once they are compiled.
+const MAX_PATTERNS: usize = 10_000;
+const PATTERN_BYTES: usize = 32 << 20;
+
 #[derive(Debug)]
 pub(super) struct AdapterConfig {
     rank: usize,
@@ -77,18 +83,26 @@ impl AdapterConfig {
             .ok_or_else(|| missing("target_modules"))?;
         let whole_numbers = |value| one_or_more(value).iter().map(Value::as_u64).collect();
         let mut block_patterns = Vec::new();
-        for list in names(json, "layers_pattern")?
-            .iter()
-            .filter(|list| !list.is_empty())
-        {
+        let lists = names(json, "layers_pattern")?;
+        for list in lists.iter().filter(|list| !list.is_empty()) {
             block_patterns.push(regex(
                 "layers_pattern",
                 &format!(r"(?:^|\.){list}\.(?P<block>\d+)\."),
+                lists.len(),
             )?);
         }
         if block_patterns.is_empty() {
-            block_patterns.push(regex("layers_pattern", r"\.[^.]*\.(?P<block>\d+)\.")?);
+            block_patterns.push(regex("layers_pattern", r"\.[^.]*\.(?P<block>\d+)\.", 1)?);
         }
+        let saved = names(json, "modules_to_save")?;
+        let targets = Modules::read(json, "target_modules")?;
+        let is_tied_name =
+            |name: &String| TIED_NAMES.contains(&name.rsplit('.').next().unwrap_or(name));
+        let names_tied = saved.iter().any(is_tied_name)
+            || match &targets {
+                Modules::Names(names) => names.iter().any(is_tied_name),
+                other => TIED_NAMES.iter().any(|name| other.has(name)),
+            };
         Ok(Self {
             rank: json.size("r", 8)?,
             alpha: json.number("lora_alpha")?.unwrap_or(8.0),
@@ -97,7 +111,7 @@ impl AdapterConfig {
             alphas: by_pattern(json, "alpha_pattern", |all, key| {
                 Ok(all.number(key)?.unwrap_or_default())
             })?,
-            targets: Modules::read(json, "target_modules")?,
+            targets,
             excluded: Modules::read(json, "exclude_modules")?,
             blocks: json
                 .typed(
@@ -107,8 +121,8 @@ impl AdapterConfig {
                 )?
                 .unwrap_or_default(),
             block_patterns,
-            saved: names(json, "modules_to_save")?,
-            keeps_ties: json.flag("ensure_weight_tying", false)?,
+            saved,
+            keeps_ties: json.flag("ensure_weight_tying", false)? && names_tied,
             has_dropout: json.get("lora_dropout").is_some_and(is_set),
         })
     }
@@ -163,7 +177,7 @@ impl Modules {
     fn read(json: ConfigJson<'_>, key: &str) -> Result<Self, ConfigError> {
         Ok(match json.get(key).and_then(Value::as_str) {
             Some(text) if text.eq_ignore_ascii_case("all-linear") => Self::AllLinear,
-            Some(pattern) => Self::Pattern(regex(key, &format!("^(?:{pattern})$"))?),
+            Some(pattern) => Self::Pattern(regex(key, &format!("^(?:{pattern})$"), 1)?),
             None => Self::Names(names(json, key)?),
         })
     }
@@ -232,9 +246,28 @@ fn names(json: ConfigJson<'_>, key: &str) -> Result<Vec<String>, ConfigError> {
     Ok(names.unwrap_or_default())
 }
 
-fn regex(key: &str, pattern: &str) -> Result<Regex, ConfigError> {
-    Regex::new(pattern)
-        .map_err(|error| ConfigError::new(format!("`{key}` has an invalid pattern: {error}")))
+/// One of `count` patterns under a key.
+fn regex(key: &str, pattern: &str, count: usize) -> Result<Regex, ConfigError> {
+    if count > MAX_PATTERNS {
+        return Err(ConfigError::new(format!(
+            "`{key}` has {count} patterns, but may have at most {MAX_PATTERNS}"
+        )));
+    }
+    // Modules have ASCII names, and Unicode's classes of characters are a thousand times as large.
+    let pattern = pattern
+        .replace(r"\d", "[0-9]")
+        .replace(r"\w", "[0-9A-Za-z_]");
+    let bytes = (PATTERN_BYTES / count).max(8 << 10);
+    let mut builder = RegexBuilder::new(&pattern);
+    let built = builder
+        .delegate_size_limit(bytes)
+        .delegate_dfa_size_limit(bytes)
+        .build();
+    built.map_err(|error| {
+        ConfigError::new(format!(
+            "`{key}` has an invalid pattern, or too large a one: {error}"
+        ))
+    })
 }
 
 /// An object's values, each for the modules whose path ends with its key, which is a pattern.
@@ -253,7 +286,10 @@ fn by_pattern<T>(
             return Err(in_key(format!("`{pattern}` is null")));
         }
         let value = value(ConfigJson(all), pattern).map_err(|error| in_key(error.to_string()))?;
-        values.push((regex(key, &format!(r"^(.*\.)?({pattern})$"))?, value));
+        values.push((
+            regex(key, &format!(r"^(.*\.)?({pattern})$"), all.len())?,
+            value,
+        ));
     }
     Ok(values)
 }

@@ -1,20 +1,11 @@
 //! The two factors of a weight, as Burn and as PEFT keep them.
 
-use std::path::Path;
-
 use burn::prelude::*;
-use burn_shard::NamedParams;
-use burn_shard_format::write_weights;
-use serde_json::Value;
 
-use super::{CONFIG_FILE, WEIGHTS_FILE};
-use crate::{CausalLm, Error, error::InFile, family::Layout, hf::write_synced};
+use crate::family::Layout;
 
 /// What PEFT puts before a model's own names.
 pub(super) const PREFIX: &str = "base_model.model.";
-
-/// A name in the adapter's file, a shape, and values.
-pub(crate) type Saved = (String, Vec<usize>, Vec<f32>);
 
 /// A module that has factors.
 #[derive(Clone, Debug)]
@@ -54,35 +45,4 @@ impl Target {
             false => factor,
         }
     }
-
-    /// A model's factors, for PEFT.
-    pub fn saved(&self, model: &CausalLm) -> Result<[Saved; 2], Error> {
-        let saved = |ours: &str, theirs: String| {
-            let factor =
-                self.converted(model.read_param(format!("{}.lora.{ours}", self.weight()))?);
-            Ok::<_, Error>((theirs, factor.shape().to_vec(), factor.iter().collect()))
-        };
-        let [a, b] = self.names();
-        Ok([saved("a", a)?, saved("b", b)?])
-    }
-}
-
-/// A whole weight of a model for PEFT, under a name that follows the prefix.
-pub(crate) fn saved_whole(model: &CausalLm, param: &str, name: &str) -> Result<Saved, Error> {
-    let data = model.read_param(param)?;
-    Ok((
-        format!("{PREFIX}{name}"),
-        data.shape().to_vec(),
-        data.iter().collect(),
-    ))
-}
-
-/// Writes an adapter's two files into a folder, which it makes if need be.
-pub(crate) fn write_adapter(folder: &Path, config: &Value, tensors: &[Saved]) -> Result<(), Error> {
-    std::fs::create_dir_all(folder).in_file(folder)?;
-    write_weights(&folder.join(WEIGHTS_FILE), tensors)?;
-    write_synced(
-        &folder.join(CONFIG_FILE),
-        format!("{config:#}\n").as_bytes(),
-    )
 }

@@ -64,6 +64,13 @@ pub(super) fn match_up(
                 tensor = Some(name.clone());
             }
         }
+        // With a resized table, PEFT saves both of its wrapper's copies too.
+        let (_, field) = row.name.rsplit_once('.').unwrap_or_default();
+        for copy in ["modules_to_save", "original_module"] {
+            if is_trained && tensor.is_some() {
+                claim(&format!("{PREFIX}{module}.{copy}.{field}"), &row.shape)?;
+            }
+        }
         match tensor {
             Some(tensor) => replaced.push(Replaced {
                 param: row.name.clone(),

@@ -1,7 +1,9 @@
 //! A LoRA adapter in PEFT's files.
 
+mod base;
 mod config;
 mod factors;
+mod files;
 mod matching;
 
 use std::{
@@ -15,17 +17,19 @@ use burn::{
 };
 use burn_shard::{NamedParams, upload};
 use burn_shard_format::Weights;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{Pretrained, TOKENIZER_FILE, optional_json};
-use crate::{CausalLm, Error, error::InFile, lora::attach};
+use crate::{CausalLm, Error, Quantization, error::InFile, lora::attach};
+use base::Base;
 use config::AdapterConfig;
-use factors::PREFIX;
-pub(crate) use factors::{Target, saved_whole, write_adapter};
+pub(crate) use factors::Target;
+pub(crate) use files::AdapterFiles;
 
 const CONFIG_FILE: &str = "adapter_config.json";
 const WEIGHTS_FILE: &str = "adapter_model.safetensors";
+pub(super) const FILES: [&str; 2] = [CONFIG_FILE, WEIGHTS_FILE];
 
 #[derive(Debug)]
 pub(crate) struct Adapter {
@@ -35,6 +39,8 @@ pub(crate) struct Adapter {
     adapted: Vec<Adapted>,
     replaced: Vec<Replaced>,
     pub has_dropout: bool,
+    /// How the model was held when the adapter was trained.
+    quantization: Option<Quantization>,
 }
 
 #[derive(Debug)]
@@ -58,16 +64,23 @@ struct Replaced {
 impl Pretrained {
     /// Makes every load apply the adapter in this folder. A tokenizer there replaces the model's.
     pub(crate) fn with_adapter(mut self, folder: Option<&Path>) -> Result<Self, Error> {
-        let Some(folder) = folder.map(adapter_in).transpose()? else {
+        let folder = folder.map(adapter_in).transpose()?;
+        self.check_no_other_adapter(folder.as_deref())?;
+        let Some(folder) = folder else {
             return Ok(self);
         };
         let (config_file, weights_file) = (folder.join(CONFIG_FILE), folder.join(WEIGHTS_FILE));
         let Value::Object(source) = optional_json(&config_file)? else {
             return Err(Error::file(&config_file, "is not a JSON object"));
         };
-        self.check_is_base(&folder, &source)?;
+        self.warn_of_other_commit(&source);
         let config = AdapterConfig::parse(&source).in_file(&config_file)?;
         let weights = Weights::open(&weights_file)?;
+        let base = Base::read(&weights, &folder);
+        if base.is_merged_into(&self, &folder)? {
+            let problem = "is merged into this model already: give the base model as --model";
+            return Err(Error::file(&folder, problem));
+        }
         let refuse = |problem| Error::file(&weights_file, problem);
 
         let own_size = self.architecture().vocab_size;
@@ -84,6 +97,7 @@ impl Pretrained {
             adapted,
             replaced,
             has_dropout: config.has_dropout,
+            quantization: base.is_nf4.then_some(Quantization::Nf4),
         };
 
         let tables = self.architecture().tables();
@@ -129,14 +143,25 @@ impl Pretrained {
         Ok(self)
     }
 
-    /// Finds the two mix-ups that shapes do not show.
-    fn check_is_base(&self, folder: &Path, config: &Map<String, Value>) -> Result<(), Error> {
-        let merged = folder.join("../model").canonicalize();
-        let is_of_run = folder.ends_with("adapter") && folder.join("../run.json").exists();
-        if is_of_run && merged.is_ok_and(|merged| merged == self.source) {
-            let problem = "is merged into this model already: give the base model as --model";
-            return Err(Error::file(folder, problem));
+    /// By default, as the adapter was trained.
+    pub(crate) fn quantization(&self, given: Option<Quantization>) -> Option<Quantization> {
+        let chosen = given.or(self.adapter.as_ref().and_then(|own| own.quantization));
+        chosen.filter(|own| *own != Quantization::Off)
+    }
+
+    /// transformers applies an adapter that lies beside the weights, but it may have been merged into them.
+    fn check_no_other_adapter(&self, given: Option<&Path>) -> Result<(), Error> {
+        let is_given =
+            given.and_then(|path| path.canonicalize().ok()) == self.folder.canonicalize().ok();
+        if is_given || !self.folder.join(CONFIG_FILE).exists() {
+            return Ok(());
         }
+        let problem = "holds an adapter beside its weights: give this folder as --adapter too, or if \
+                       the weights include the adapter, remove adapter_config.json";
+        Err(Error::file(&self.folder, problem))
+    }
+
+    fn warn_of_other_commit(&self, config: &Map<String, Value>) {
         let revision = config.get("revision").and_then(Value::as_str);
         if let (Some(theirs), Some(ours)) = (revision, self.commit())
             && theirs.len() == ours.len()
@@ -146,7 +171,6 @@ impl Pretrained {
                 "the adapter was trained on the commit {theirs}, but the model is at {ours}"
             );
         }
-        Ok(())
     }
 }
 
@@ -190,18 +214,15 @@ impl Adapter {
 
     /// Writes it again with a model's values, into a folder that PEFT loads.
     pub fn export(&self, model: &CausalLm, base: &Pretrained, folder: &Path) -> Result<(), Error> {
-        let mut tensors = Vec::new();
-        for Adapted { target, .. } in &self.adapted {
-            tensors.extend(target.saved(model)?);
-        }
-        for Replaced { param, tensor, .. } in &self.replaced {
-            tensors.push(saved_whole(model, param, &tensor[PREFIX.len()..])?);
-        }
-        let mut config = Value::Object(self.source.clone());
-        config["base_model_name_or_path"] = json!(base.source().to_string_lossy());
-        config["revision"] = json!(base.commit());
-        write_adapter(folder, &config, &tensors)?;
-        base.write_changed_tokenizer(folder)
+        let (adapted, replaced) = (self.adapted.iter(), self.replaced.iter());
+        let files = AdapterFiles {
+            config: Value::Object(self.source.clone()),
+            targets: adapted.map(|own| (own.target.clone(), own.scale)).collect(),
+            whole: replaced
+                .map(|own| (own.param.clone(), own.tensor.clone()))
+                .collect(),
+        };
+        files.write(model, base, folder)
     }
 
     /// Equal for adapters that compute the same and train the same weights. It reads all the values.
@@ -237,13 +258,12 @@ impl Adapter {
         Ok(())
     }
 
-    /// What the product of a weight's factors is multiplied by, if it has any.
-    pub fn scale(&self, weight: &str) -> Option<f64> {
-        let found = self
-            .adapted
-            .iter()
-            .find(|own| own.target.weight() == weight)?;
-        Some(found.scale)
+    /// What the product of the factors is multiplied by, for each weight that has any.
+    pub fn scales(&self) -> HashMap<String, f64> {
+        let adapted = self.adapted.iter();
+        adapted
+            .map(|own| (own.target.weight(), own.scale))
+            .collect()
     }
 
     /// The size of its weights in `f32`.

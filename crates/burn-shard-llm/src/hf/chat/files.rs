@@ -88,7 +88,8 @@ impl Pretrained {
                 is_found = true;
             }
         }
-        for path in ["chat_template.json", "tokenizer_config.json"].map(|file| folder.join(file)) {
+        // The second is a processor's file, which transformers' tokenizers never read.
+        for path in ["tokenizer_config.json", "chat_template.json"].map(|file| folder.join(file)) {
             if is_found {
                 break;
             }

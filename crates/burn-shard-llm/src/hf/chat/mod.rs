@@ -1,7 +1,9 @@
 //! A model's chat template, rendered as transformers renders it.
 
 mod files;
+mod markup;
 mod omissions;
+mod passages;
 mod python;
 mod replies;
 mod values;
@@ -13,7 +15,9 @@ use minijinja::{Environment, Template, context};
 use serde_json::{Map, Value, json};
 
 pub(super) use files::{TEMPLATE_FILE, TEMPLATE_FOLDER};
+pub(crate) use markup::Markup;
 pub(crate) use omissions::Omission;
+pub(crate) use passages::Passage;
 pub(crate) use values::REASONING_FIELDS;
 
 /// Stops a template that would never end. Real ones take a few hundred a message.
@@ -21,6 +25,9 @@ const FUEL: u64 = 200_000_000;
 /// Eight times the longest row, so that even a row of escapes fits.
 const MAX_TEXT_BYTES: usize = 128 << 20;
 const TOO_MUCH_TEXT: &str = "it writes more than 128 MiB";
+
+/// Stands for a message, to find its place. It is from the private use area.
+const MARK: &str = "\u{f8ff}\u{e000}\u{f8ff}";
 
 const DEFAULT: &str = "default";
 const TOOL_USE: &str = "tool_use";
@@ -39,6 +46,8 @@ pub(crate) struct Conversation {
 pub(crate) struct ChatTemplate {
     environment: Environment<'static>,
     special_tokens: Map<String, Value>,
+    /// The start of a next reply, if the template writes it even when it is not asked to.
+    trailing_header: String,
 }
 
 /// A conversation and its text.
@@ -53,6 +62,7 @@ pub(crate) struct Rendered<'a> {
 struct Renderer<'a> {
     template: Template<'a, 'a>,
     variables: minijinja::Value,
+    trailing_header: &'a str,
 }
 
 impl ChatTemplate {
@@ -63,6 +73,7 @@ impl ChatTemplate {
         Self {
             environment,
             special_tokens,
+            trailing_header: String::new(),
         }
     }
 
@@ -136,6 +147,7 @@ impl ChatTemplate {
         Ok(Renderer {
             template,
             variables: values::of(&Value::Object(variables)),
+            trailing_header: &self.trailing_header,
         })
     }
 }
@@ -149,7 +161,13 @@ impl Renderer<'_> {
         };
         let mut text = Limited(Vec::new());
         match self.template.render_captured_to(context, &mut text) {
-            Ok(_) => Ok(String::from_utf8(text.0).expect("a template writes text")),
+            Ok(_) => {
+                let mut text = String::from_utf8(text.0).expect("a template writes text");
+                if !prompts && text.ends_with(self.trailing_header) {
+                    text.truncate(text.len() - self.trailing_header.len());
+                }
+                Ok(text)
+            }
             Err(error) if error.kind() == minijinja::ErrorKind::WriteFailure => {
                 Err(format!("the model's chat template fails: {TOO_MUCH_TEXT}"))
             }

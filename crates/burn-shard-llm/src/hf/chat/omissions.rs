@@ -28,14 +28,17 @@ pub(crate) enum Omission {
     Result,
 }
 
-/// The kind of each part that has a mark.
 #[derive(Default)]
-struct Marks(Vec<Omission>);
+struct Marks {
+    /// Each part that has a mark, with the index of its message.
+    parts: Vec<(usize, Omission)>,
+    message: usize,
+}
 
 impl Marks {
     fn next(&mut self, kind: Omission) -> String {
-        self.0.push(kind);
-        format!("{SIGN}{:0DIGITS$}", self.0.len() - 1)
+        self.parts.push((self.message, kind));
+        format!("{SIGN}{:0DIGITS$}", self.parts.len() - 1)
     }
 
     fn append(&mut self, part: Option<&mut Value>, kind: Omission) {
@@ -74,9 +77,11 @@ impl Marks {
 }
 
 impl ChatTemplate {
-    pub fn omissions(&self, mut conversation: Conversation) -> BTreeSet<Omission> {
-        let mut marks = Marks::default();
-        for message in &mut conversation.messages {
+    /// Each comes with the index of its message. Tools count as the first message's.
+    pub fn omissions(&self, conversation: &Conversation, prompts: bool) -> Vec<(usize, Omission)> {
+        let (mut conversation, mut marks) = (conversation.clone(), Marks::default());
+        for (index, message) in conversation.messages.iter_mut().enumerate() {
+            marks.message = index;
             let kind = match message["role"].as_str() {
                 Some("system" | "developer") => Omission::System,
                 Some("user") => Omission::User,
@@ -88,6 +93,7 @@ impl ChatTemplate {
             };
             marks.append(message.get_mut("content"), kind);
         }
+        marks.message = 0;
         for tool in conversation.tools.as_array_mut().into_iter().flatten() {
             let name = match tool.get("function") {
                 Some(_) => tool.pointer_mut("/function/name"),
@@ -97,16 +103,16 @@ impl ChatTemplate {
         }
 
         // A template that fails because of the marks has at least looked at them.
-        let Ok(rendered) = self.render(&conversation, false) else {
-            return BTreeSet::new();
+        let Ok(rendered) = self.render(&conversation, prompts) else {
+            return Vec::new();
         };
         let after_signs = rendered.text.split(SIGN).skip(1);
         let found: BTreeSet<usize> = after_signs
             .filter_map(|rest| rest.get(..DIGITS)?.parse().ok())
             .collect();
-        let marks = marks.0.into_iter().enumerate();
+        let marks = marks.parts.into_iter().enumerate();
         let missing = marks.filter(|(number, _)| !found.contains(number));
-        missing.map(|(_, kind)| kind).collect()
+        missing.map(|(_, part)| part).collect()
     }
 }
 
@@ -130,12 +136,20 @@ mod tests {
             tools: json!([call("a")]),
             ..Conversation::default()
         };
-        let omitted =
-            |source| Vec::from_iter(ChatTemplate::of(source).omissions(conversation.clone()));
+        let omitted = |source| ChatTemplate::of(source).omissions(&conversation, false);
         let all = "{{ tools | tojson }}{% for m in messages %}{{ m.content | upper }}{{ m.tool_calls }}{% endfor %}";
         assert_eq!(omitted(all), []);
         let few = "{% for m in messages if m.role in ['user', 'assistant'] %}{{ m.content.split('</think>')[-1] }}\
             {% if m.tool_calls %}{{ m.tool_calls[0] }}{% endif %}{% endfor %}";
-        assert_eq!(omitted(few), [System, Reasoning, Tools, Call, Result]);
+        assert_eq!(
+            omitted(few),
+            [
+                (0, System),
+                (2, Call),
+                (3, Result),
+                (4, Reasoning),
+                (0, Tools)
+            ]
+        );
     }
 }

@@ -4,29 +4,14 @@ use std::ops::Range;
 
 use minijinja::{Value, context};
 
-use super::{ChatTemplate, Conversation, Rendered};
+use super::{MARK, Rendered};
 
-/// Stands for a reply, to find its place. It is from the private use area.
-const MARK: &str = "\u{f8ff}\u{e000}\u{f8ff}";
 /// Finding a reply renders all that comes before it. Past this many messages, an excerpt is quicker.
 const LONG_CONVERSATION: usize = 32;
 const REPLIES_PER_EXCERPT: usize = 4;
 
 /// A message, and its bytes in the text.
 type Found = (usize, Range<usize>);
-
-impl ChatTemplate {
-    /// What the template writes after a last reply.
-    pub fn end_of_turn(&self) -> Option<String> {
-        let turn = |role, content| serde_json::json!({"role": role, "content": content});
-        let conversation = Conversation {
-            messages: vec![turn("user", "?"), turn("assistant", MARK)],
-            ..Conversation::default()
-        };
-        let rendered = self.render(&conversation, false).ok()?;
-        Some(rendered.text.split_once(MARK)?.1.to_owned())
-    }
-}
 
 impl Rendered<'_> {
     /// The bytes of the replies with these indices, each with its end of turn. Those that start after
@@ -82,7 +67,7 @@ impl Rendered<'_> {
         indices.iter().map(|index| self.reply(*index)).collect()
     }
 
-    fn reply(&self, index: usize) -> Result<Range<usize>, String> {
+    pub(super) fn reply(&self, index: usize) -> Result<Range<usize>, String> {
         let through = self.renderer.render(&self.messages[..=index], false)?;
         if self.text.starts_with(&through)
             && let Ok(before) = self.renderer.render(&self.messages[..index], true)
@@ -114,7 +99,7 @@ impl Rendered<'_> {
     }
 }
 
-fn shared_bytes(a: impl Iterator<Item = char>, b: impl Iterator<Item = char>) -> usize {
+pub(super) fn shared_bytes(a: impl Iterator<Item = char>, b: impl Iterator<Item = char>) -> usize {
     a.zip(b)
         .take_while(|(a, b)| a == b)
         .map(|(a, _)| a.len_utf8())
@@ -162,7 +147,10 @@ impl Turns {
 mod tests {
     use serde_json::json;
 
-    use super::*;
+    use super::{
+        super::{ChatTemplate, Conversation},
+        *,
+    };
 
     const PROMPT: &str = "{% if add_generation_prompt %}[assistant]{% endif %}";
     const PLAIN: &str = "{% for m in messages %}[{{ m.role }}]{% generation %}{{ m.content.strip() }}\

@@ -1,0 +1,144 @@
+//! JSON lines and arrays.
+
+use std::{
+    collections::HashMap,
+    io::{self, BufRead, BufReader, Read},
+    path::PathBuf,
+};
+
+use serde::Deserialize;
+use serde_json::{Map, Value, value::RawValue};
+
+use super::{
+    columns::Columns,
+    fields::field_name,
+    record::{Bytes, MAX_ROW_BYTES, NOT_UTF8, Place, Record, Records, TOO_LONG, until_error},
+};
+use crate::error::InFile;
+
+/// The fields that are text even where they hold a number, in a row and in a message.
+const ROW_TEXTS: [&str; 7] = [
+    "text",
+    "prompt",
+    "completion",
+    "instruction",
+    "input",
+    "output",
+    "system",
+];
+const MESSAGE_TEXTS: [&str; 2] = ["content", "value"];
+
+/// A reader that knows its line, and keeps what it has read of a row.
+struct Counted {
+    inner: BufReader<Bytes>,
+    line: usize,
+    row: Vec<u8>,
+}
+
+impl Read for Counted {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = self.inner.read(buffer)?;
+        self.line += buffer[..read].iter().filter(|byte| **byte == b'\n').count();
+        self.row.extend_from_slice(&buffer[..read]);
+        Ok(read)
+    }
+}
+
+/// Objects that follow one another, on one line each or not, or that are the items of arrays.
+pub(super) fn objects(text: Bytes, columns: &Columns, path: PathBuf) -> Records {
+    let renamed = ROW_TEXTS
+        .iter()
+        .filter_map(|field| columns.source_of(field));
+    let texts: Vec<_> = renamed.chain(ROW_TEXTS).map(str::to_owned).collect();
+    let (mut text, mut in_array) = (
+        Counted {
+            inner: BufReader::new(text),
+            line: 1,
+            row: Vec::new(),
+        },
+        false,
+    );
+    until_error(move || {
+        loop {
+            let place = Place::Line(text.line);
+            text.row.clear();
+            match text.inner.fill_buf().in_file(&path)?.first() {
+                None if in_array => {
+                    return Err(place.error(&path, "the file ends inside its array"));
+                }
+                None => return Ok(None),
+                Some(b'[') if !in_array => in_array = true,
+                Some(b']') if in_array => in_array = false,
+                // The last three are a byte-order mark, as where files were joined.
+                Some(b' ' | b'\t' | b'\n' | b',' | 0xef | 0xbb | 0xbf) => {}
+                Some(_) => {
+                    let mut row = text.by_ref().take(MAX_ROW_BYTES);
+                    let fields =
+                        Map::deserialize(&mut serde_json::Deserializer::from_reader(&mut row));
+                    let is_too_long = row.limit() == 0;
+                    return fields
+                        .map(|mut fields| {
+                            keep_spelling(&mut fields, &text.row, &texts);
+                            Some(Record { place, fields })
+                        })
+                        .map_err(|error| {
+                            // The parser counts from the start of the row, so its own line would mislead.
+                            let message = error.to_string();
+                            place.error(
+                                &path,
+                                match message.split(" at line ").next().unwrap_or_default() {
+                                    _ if is_too_long => TOO_LONG.to_owned(),
+                                    "invalid unicode code point" => NOT_UTF8.to_owned(),
+                                    "recursion limit exceeded" => {
+                                        "a row may be nested at most 127 deep".to_owned()
+                                    }
+                                    cause => format!(
+                                        "the row that starts here is not a JSON object: {cause}"
+                                    ),
+                                },
+                            )
+                        });
+                }
+            }
+            text.read_exact(&mut [0]).in_file(&path)?;
+        }
+    })
+}
+
+/// Turns the numbers in text fields into their own spelling, which a float would not keep: `1.50`, or an
+/// integer of more than 64 bits.
+fn keep_spelling(fields: &mut Map<String, Value>, source: &[u8], texts: &[impl AsRef<str>]) {
+    let has_float = |item: &Value| {
+        item.as_object()
+            .is_some_and(|own| own.values().any(Value::is_f64))
+    };
+    let may_change = |value: &Value| {
+        value.is_f64()
+            || value
+                .as_array()
+                .is_some_and(|own| own.iter().any(has_float))
+    };
+    if !fields.values().any(may_change) {
+        return;
+    }
+    let sources: HashMap<String, &RawValue> = serde_json::from_slice(source).unwrap_or_default();
+    for (name, source) in sources {
+        match fields.get_mut(&name) {
+            Some(value)
+                if value.is_f64() && texts.iter().any(|own| own.as_ref() == field_name(&name)) =>
+            {
+                *value = source.get().into();
+            }
+            Some(Value::Array(items)) if items.iter().any(has_float) => {
+                let sources: Vec<&RawValue> =
+                    serde_json::from_str(source.get()).unwrap_or_default();
+                for (item, source) in items.iter_mut().zip(sources) {
+                    if let Value::Object(message) = item {
+                        keep_spelling(message, source.get().as_bytes(), &MESSAGE_TEXTS);
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+}

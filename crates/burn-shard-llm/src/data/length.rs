@@ -1,0 +1,117 @@
+//! Rows that are longer than the sequence.
+
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    encode::Tokens,
+    remarks::{Remark, Remarks},
+    sample::IGNORED,
+};
+use crate::{Error, names};
+
+/// What becomes of a row that is longer than the sequence.
+///
+/// By default a text is split. Any other row is truncated if a sequence length was given, and else refused.
+///
+/// ```
+/// use burn_shard_llm::{Finetune, LongRows};
+///
+/// let mut settings = Finetune::new("HuggingFaceTB/SmolLM2-360M", "train.jsonl", "runs/short");
+/// settings.seq_len = Some(512);
+/// settings.long_rows = Some(LongRows::Drop);
+/// ```
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::VariantArray,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
+pub enum LongRows {
+    /// It becomes several rows, which predict each of its targets once.
+    Split,
+    /// It loses its end.
+    Truncate,
+    /// It is left out.
+    Drop,
+    /// It is an error.
+    Refuse,
+}
+
+impl FromStr for LongRows {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        names::parse(text)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Limit {
+    pub tokens: usize,
+    pub long_rows: LongRows,
+}
+
+impl Limit {
+    /// More tokens than this need not be known.
+    pub fn needed_tokens(self) -> usize {
+        match self.long_rows {
+            LongRows::Split => usize::MAX,
+            _ => self.tokens,
+        }
+    }
+
+    /// The rows that a row becomes.
+    pub fn apply(self, mut row: Tokens, remarks: &mut Remarks) -> Result<Vec<Tokens>, String> {
+        if row.ids.len() <= self.tokens {
+            return Ok(vec![row]);
+        }
+        remarks.note(Remark::Long(self.long_rows), true);
+        match self.long_rows {
+            LongRows::Split => Ok(split(&row, self.tokens)),
+            LongRows::Truncate => {
+                row.ids.truncate(self.tokens);
+                row.labels.truncate(self.tokens);
+                row.is_cut = true;
+                Ok(vec![row])
+            }
+            LongRows::Drop => Ok(Vec::new()),
+            LongRows::Refuse => Err(format!(
+                "it is longer than the sequence of {} tokens: choose --long-rows truncate, drop or split",
+                self.tokens
+            )),
+        }
+    }
+}
+
+/// Each later piece begins with the row's BOS token, and with the last token of the piece before, from
+/// which its first target is predicted.
+fn split(row: &Tokens, max_tokens: usize) -> Vec<Tokens> {
+    let bos = &row.ids[..row.bos.min(max_tokens - 2)];
+    let mut pieces = vec![Tokens::new(
+        row.ids[..max_tokens].to_vec(),
+        row.labels[..max_tokens].to_vec(),
+    )];
+    let room = max_tokens - bos.len() - 1;
+    for start in (max_tokens..row.ids.len()).step_by(room) {
+        let end = row.ids.len().min(start + room);
+        let context = vec![IGNORED; bos.len() + 1];
+        pieces.push(Tokens::new(
+            [bos, &row.ids[start - 1..end]].concat(),
+            [&context, &row.labels[start..end]].concat(),
+        ));
+    }
+    pieces.retain(Tokens::has_target);
+    pieces
+}

@@ -1,0 +1,104 @@
+//! A run's checkpoints: when one is due by the clock, and which are kept.
+
+use std::{
+    num::NonZero,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use burn_shard::{Checkpoints, Saving, Snapshot};
+use burn_shard_format::Run;
+
+use super::{Finetune, progress::Progress};
+use crate::Error;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Reason {
+    /// By the settings or by a signal.
+    Asked,
+    /// It is replaced by the next checkpoint, and does not count among those to keep.
+    Clock,
+    /// So is this one. The run may be about to diverge, so it deletes no earlier checkpoint.
+    Failure,
+}
+
+pub(super) struct Saves {
+    folder: PathBuf,
+    keep: Option<usize>,
+    interval: Option<Duration>,
+    last_time: Instant,
+    /// The steps of the checkpoints that nobody asked for.
+    interim: Vec<u64>,
+    pending: Option<(u64, Reason, Saving)>,
+    /// The step of the latest checkpoint that is intact, and its folder.
+    latest: Option<(u64, PathBuf)>,
+}
+
+impl Saves {
+    pub fn new(settings: &Finetune, folder: PathBuf, latest: Option<(u64, PathBuf)>) -> Self {
+        let interim = Progress::all_in(&folder).filter(|(_, progress)| progress.is_interim);
+        let interval = Duration::try_from_secs_f64(60.0 * settings.save_minutes).ok();
+        Self {
+            interim: interim.map(|(step, _)| step).collect(),
+            folder,
+            keep: settings.keep,
+            interval: interval.filter(|_| settings.save_minutes > 0.0),
+            last_time: Instant::now(),
+            pending: None,
+            latest,
+        }
+    }
+
+    /// Whether the time would be up before a step of this length has ended.
+    pub fn is_due(&self, step: Duration) -> bool {
+        self.interval
+            .is_some_and(|interval| self.last_time.elapsed() + step >= interval)
+    }
+
+    /// Whether this step is saved, or being saved.
+    pub fn has(&self, step: u64) -> bool {
+        self.pending.is_some() || self.latest.as_ref().is_some_and(|(own, _)| *own == step)
+    }
+
+    pub fn begin(&mut self, step: u64, reason: Reason, snapshot: Snapshot) {
+        let mut checkpoints = Checkpoints::new(&self.folder);
+        if let (Reason::Asked, Some(keep)) = (reason, self.keep) {
+            let interim = self.interim.iter().filter(|own| **own < step).count();
+            checkpoints = checkpoints.with_keep(keep.saturating_add(interim));
+        }
+        self.last_time = Instant::now();
+        self.pending = Some((
+            step,
+            reason,
+            checkpoints.write_in_background(step, snapshot),
+        ));
+    }
+
+    /// Waits for any save that is under way, and returns the latest checkpoint.
+    pub fn wait(&mut self) -> Result<Option<PathBuf>, Error> {
+        if let Some((step, reason, saving)) = self.pending.take() {
+            self.latest = Some((step, saving.wait()?));
+            self.interim.retain(|own| *own != step);
+            self.interim
+                .extend((reason != Reason::Asked).then_some(step));
+            if reason != Reason::Failure {
+                self.remove_interim(step)?;
+            }
+        }
+        Ok(self.latest.clone().map(|(_, folder)| folder))
+    }
+
+    /// Once the run is exported. A save clears up after one that was killed, but a resumed run may have
+    /// had none to make.
+    pub fn clean_up(&mut self, step: u64, keeps_last: bool) -> Result<(), Error> {
+        self.remove_interim(if keeps_last { step } else { u64::MAX })?;
+        Ok(Run::new(&self.folder).clean_up(step, self.keep.and_then(NonZero::new))?)
+    }
+
+    fn remove_interim(&mut self, before: u64) -> Result<(), Error> {
+        for step in self.interim.extract_if(.., |step| *step < before) {
+            Run::new(&self.folder).remove(step)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,134 @@
+//! What our adapters say about the model that they were trained on, to find the mix-ups that shapes do
+//! not show. It is in the metadata of their weights, so it goes wherever those are copied.
+
+use std::path::Path;
+
+use burn::prelude::*;
+use burn_shard::{__private::quantized_names, NamedParams};
+use burn_shard_format::{Weights, nf4};
+use serde::{Deserialize, Serialize};
+
+use super::factors::Target;
+use crate::{CausalLm, Error, Pretrained, family::Layout, hf::optional_json};
+
+const SAMPLED_WEIGHTS: usize = 4;
+/// One block of quantization.
+const SAMPLED_VALUES: usize = 64;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Base {
+    pub is_nf4: bool,
+    samples: Vec<Sample>,
+}
+
+/// The first elements that make a linear layer's first output.
+#[derive(Debug, Serialize, Deserialize)]
+struct Sample {
+    weight: String,
+    /// The distance between two of them in the weight.
+    stride: usize,
+    before: Vec<f32>,
+    merged: Vec<f32>,
+}
+
+impl Base {
+    /// `factors` are `a` and `b` of each target.
+    pub fn of(
+        model: &CausalLm,
+        base: &Pretrained,
+        targets: &[(Target, f64)],
+        factors: &[[TensorData; 2]],
+    ) -> Result<Self, Error> {
+        let (table, layouts) = (model.param_table()?, model.linear_weights());
+        let quantized = quantized_names(model)?;
+        let is_trained = |factor: &TensorData| factor.iter::<f32>().any(|value| value != 0.0);
+        let changed = targets.iter().zip(factors).filter(|((target, _), pair)| {
+            layouts.contains_key(&target.weight()) && pair.iter().all(is_trained)
+        });
+        let mut samples = Vec::new();
+        for ((target, scale), [a, b]) in changed.take(SAMPLED_WEIGHTS) {
+            let weight = target.weight();
+            let shape = &table.get(&weight).expect("it has factors").shape;
+            let (stride, inputs) = match layouts[&weight] {
+                Layout::OutIn => (1, shape[0] * shape[1]),
+                Layout::InOut => (shape[1], shape[0]),
+            };
+            let mut before = sample(base, &weight, stride, inputs.min(SAMPLED_VALUES))?;
+            if quantized.contains(&weight) {
+                before = nf4::expand(&nf4::quantize(&before), before.len());
+            }
+            let (a, b) = (
+                Vec::from_iter(a.iter::<f32>()),
+                Vec::from_iter(b.iter::<f32>()),
+            );
+            let rank = a.len() / shape[0];
+            let merge = |(index, value): (usize, &f32)| {
+                let (row, column) = (index * stride / shape[1], index * stride % shape[1]);
+                let product = (0..rank).map(|k| a[row * rank + k] * b[k * shape[1] + column]);
+                value + *scale as f32 * product.sum::<f32>()
+            };
+            let merged = before.iter().enumerate().map(merge).collect();
+            samples.push(Sample {
+                weight,
+                stride,
+                before,
+                merged,
+            });
+        }
+        Ok(Self {
+            is_nf4: !quantized.is_empty(),
+            samples,
+        })
+    }
+
+    /// An adapter without a note may still lie in the folder of the run that made it.
+    pub fn read(weights: &Weights, folder: &Path) -> Self {
+        let noted = weights
+            .note()
+            .and_then(|note| serde_json::from_str(note).ok());
+        noted.unwrap_or_else(|| {
+            let run = optional_json(&folder.join("../run.json")).unwrap_or_default();
+            let is_nf4 = folder.ends_with("adapter") && run["fixed"]["--quantize"] == "nf4";
+            Self {
+                is_nf4,
+                samples: Vec::new(),
+            }
+        })
+    }
+
+    /// Whether the model has the adapter in its weights already, in whatever precision.
+    pub fn is_merged_into(&self, model: &Pretrained, folder: &Path) -> Result<bool, Error> {
+        let (mut from_before, mut from_merged, mut size) = (0.0, 0.0, 0.0);
+        for Sample {
+            weight,
+            stride,
+            before,
+            merged,
+        } in &self.samples
+        {
+            let values = sample(model, weight, *stride, merged.len())?;
+            for ((value, before), merged) in values.iter().zip(before).zip(merged) {
+                from_before += (value - before).powi(2);
+                from_merged += (value - merged).powi(2);
+                size += merged.powi(2);
+            }
+        }
+        let rounding = size * f32::powi(2.0, -16);
+        let of_run = folder.join("../model").canonicalize().ok();
+        let is_of_run = folder.ends_with("adapter") && folder.join("../run.json").exists();
+        Ok(from_merged < 0.5 * from_before && from_merged <= rounding
+            || is_of_run && of_run == model.folder().canonicalize().ok())
+    }
+}
+
+fn sample(
+    model: &Pretrained,
+    weight: &str,
+    stride: usize,
+    count: usize,
+) -> Result<Vec<f32>, Error> {
+    let data = model.held(weight, None)?;
+    let values = data.iter().flat_map(|data| data.iter::<f32>());
+    Ok(values.step_by(stride.max(1)).take(count).collect())
+}
