@@ -210,6 +210,7 @@ fn a_rejected_row_and_one_of_no_weight_are_not_trained() {
         ("label", "False", "True"),
         ("Label", "0", "1"),
         ("kto_tag", "0.0", "TRUE"),
+        ("label", "-1", "Chosen"),
     ] {
         write(name, no, yes);
         scratch.refuses(&format!("eval {args}"), "--data-format completion");

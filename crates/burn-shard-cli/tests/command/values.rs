@@ -107,6 +107,13 @@ fn a_small_file_that_stands_for_gigabytes_is_refused_within_one() {
             "a row may have at most",
         );
     }
+    let ones = format!("[{}1]", "1,".repeat(8_000_000));
+    scratch.write("a.jsonl", format!(r#"{{"input_ids": {ones}}}"#));
+    scratch.write("b.jsonl", format!(r#"{{"input_ids": "{ones}"}}"#));
+    scratch.write("c.csv", format!("input_ids\n\"{ones}\""));
+    for name in ["a.jsonl", "b.jsonl", "c.csv"] {
+        refuses(&format!("--data {name}"), "4 million values");
+    }
     for (pattern, count, cause) in [
         (r"\pL{150}", 1000, "too large"),
         ("a", 20_000, "at most 10000"),

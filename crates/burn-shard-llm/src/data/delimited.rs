@@ -13,7 +13,9 @@ use super::{
     columns::Columns,
     fields::field_name,
     quoting::Quoting,
-    record::{Bytes, MAX_ROW_BYTES, NOT_UTF8, Place, Record, Records, TOO_LONG, until_error},
+    record::{
+        Bytes, MAX_ROW_BYTES, NOT_UTF8, Place, Record, Records, TOO_LONG, is_too_long, until_error,
+    },
     sample::{MASKS, RowFormat},
     suggestion,
 };
@@ -177,7 +179,7 @@ pub(super) fn rows(text: Bytes, header: Header, path: PathBuf) -> Result<Records
                 .filter(|byte| **byte == b'\n')
                 .count();
             let place = Place::Line(lines_above + reader.position().line() as usize - breaks);
-            if cells.as_slice().len() as u64 > MAX_ROW_BYTES || reader.get_ref().limit() == 0 {
+            if is_too_long(cells.as_slice()) || reader.get_ref().limit() == 0 {
                 return Err(place.error(&path, TOO_LONG));
             }
             if let Some(fields) = fields(&names, &holds_json, &cells, is_spaced)

@@ -271,7 +271,7 @@ impl<'a> Encoder<'a> {
                 reply.end = next.end;
             }
         }
-        let mut row = self.label(&tokens, replies)?;
+        let mut row = self.label(tokens.iter().copied(), replies)?;
         let ids = tokens.iter().map(|token| token.id);
         row.bos = ids
             .zip(&tokenizer.prefix)
@@ -296,11 +296,11 @@ impl<'a> Encoder<'a> {
         let text = tokenizer.without_bos(whole);
         // A token that ends at byte 0 is never within a run.
         let added = |id: &u32| Token { id: *id, end: 0 };
-        let mut all = Vec::from_iter(tokenizer.prefix.iter().map(added));
-        all.extend(tokenizer.encode(text, count.saturating_add(2))?);
-        all.extend(tokenizer.suffix.iter().map(added));
+        let own = tokenizer.encode(text, count.saturating_add(2))?;
+        let all = tokenizer.prefix.iter().map(added).chain(own);
+        let all = all.chain(tokenizer.suffix.iter().map(added));
         let learnt = start.saturating_sub(whole.len() - text.len())..text.len();
-        let mut tokens = self.label(&all, vec![learnt])?;
+        let mut tokens = self.label(all, vec![learnt])?;
         tokens.bos = tokenizer.prefix.len();
         if start == 0 {
             tokens.labels = tokens.ids.clone();
@@ -324,13 +324,17 @@ impl<'a> Encoder<'a> {
     }
 
     /// A token is learnt if it ends within one of these runs of bytes.
-    fn label(&self, all: &[Token], mut learnt: Vec<Range<usize>>) -> Result<Tokens, String> {
+    fn label(
+        &self,
+        all: impl Iterator<Item = Token>,
+        mut learnt: Vec<Range<usize>>,
+    ) -> Result<Tokens, String> {
         learnt.sort_unstable_by_key(|run| run.end);
         let mut tokens = Tokens::default();
         for Token { id, end } in all {
-            let id = self.token("the tokenizer's id", (*id).into())?;
-            let run = learnt.get(learnt.partition_point(|run| run.end < *end));
-            let is_learnt = run.is_some_and(|run| run.start < *end);
+            let id = self.token("the tokenizer's id", id.into())?;
+            let run = learnt.get(learnt.partition_point(|run| run.end < end));
+            let is_learnt = run.is_some_and(|run| run.start < end);
             tokens.ids.push(id);
             tokens.labels.push(if is_learnt { id } else { IGNORED });
         }

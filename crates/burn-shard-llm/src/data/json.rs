@@ -12,7 +12,10 @@ use serde_json::{Map, Value, value::RawValue};
 use super::{
     columns::Columns,
     fields::field_name,
-    record::{Bytes, MAX_ROW_BYTES, NOT_UTF8, Place, Record, Records, TOO_LONG, until_error},
+    record::{
+        Bytes, MAX_ROW_BYTES, MAX_ROW_VALUES, NOT_UTF8, Place, Record, Records, TOO_LONG,
+        until_error, values_in,
+    },
 };
 use crate::error::InFile;
 
@@ -33,6 +36,7 @@ struct Counted {
     inner: BufReader<Bytes>,
     line: usize,
     row: Vec<u8>,
+    values: u64,
 }
 
 impl Read for Counted {
@@ -40,7 +44,11 @@ impl Read for Counted {
         let read = self.inner.read(buffer)?;
         self.line += buffer[..read].iter().filter(|byte| **byte == b'\n').count();
         self.row.extend_from_slice(&buffer[..read]);
-        Ok(read)
+        self.values += values_in(&buffer[..read]);
+        match self.values > MAX_ROW_VALUES {
+            true => Err(io::Error::other(TOO_LONG)),
+            false => Ok(read),
+        }
     }
 }
 
@@ -55,6 +63,7 @@ pub(super) fn objects(text: Bytes, columns: &Columns, path: PathBuf) -> Records 
             inner: BufReader::new(text),
             line: 1,
             row: Vec::new(),
+            values: 0,
         },
         false,
     );
@@ -62,6 +71,7 @@ pub(super) fn objects(text: Bytes, columns: &Columns, path: PathBuf) -> Records 
         loop {
             let place = Place::Line(text.line);
             text.row.clear();
+            text.values = 0;
             match text.inner.fill_buf().in_file(&path)?.first() {
                 None if in_array => {
                     return Err(place.error(&path, "the file ends inside its array"));
@@ -75,7 +85,7 @@ pub(super) fn objects(text: Bytes, columns: &Columns, path: PathBuf) -> Records 
                     let mut row = text.by_ref().take(MAX_ROW_BYTES);
                     let fields =
                         Map::deserialize(&mut serde_json::Deserializer::from_reader(&mut row));
-                    let is_too_long = row.limit() == 0;
+                    let is_too_long = row.limit() == 0 || text.values > MAX_ROW_VALUES;
                     return fields
                         .map(|mut fields| {
                             keep_spelling(&mut fields, &text.row, &texts);

@@ -20,11 +20,11 @@ use parquet::{
 };
 use serde_json::{Map, Value, json};
 
-use super::record::{MAX_ROW_BYTES, Place, Record, Records, TOO_LONG, until_error};
+use super::record::{
+    MAX_ROW_BYTES, MAX_ROW_VALUES, Place, Record, Records, TOO_LONG, is_too_long, until_error,
+};
 use crate::{Error, error::InFile};
 
-/// About as many token ids as the longest row of JSON has.
-const MAX_ROW_VALUES: u64 = MAX_ROW_BYTES / 4;
 /// The seconds from 1970 within which a date is spelled out.
 const DATED_SECONDS: i64 = 1 << 37;
 
@@ -32,8 +32,7 @@ pub(super) fn rows(file: File, path: PathBuf) -> Result<Records, Error> {
     let reader = guarded(|| SerializedFileReader::new(file)).in_file(&path)?;
     for group in 0..reader.num_row_groups() {
         if !guarded(|| fits(&*reader.get_row_group(group)?)).in_file(&path)? {
-            let problem = format!("{TOO_LONG}, and {MAX_ROW_VALUES} values");
-            return Err(Error::file(&path, problem));
+            return Err(Error::file(&path, TOO_LONG));
         }
     }
     let (mut rows, mut number) = (reader.into_iter().with_batch_size(1), 0);
@@ -42,14 +41,12 @@ pub(super) fn rows(file: File, path: PathBuf) -> Result<Records, Error> {
         let place = Place::Row(number);
         let row = guarded(|| Ok(rows.next().transpose()?.map(|row| fields(&row))));
         match row.map_err(|problem| place.error(&path, problem))? {
-            Some(fields) if is_too_long(&fields) => Err(place.error(&path, TOO_LONG)),
+            Some(fields) if serde_json::to_vec(&fields).is_ok_and(|text| is_too_long(&text)) => {
+                Err(place.error(&path, TOO_LONG))
+            }
             fields => Ok(fields.map(|fields| Record { place, fields })),
         }
     }))
-}
-
-fn is_too_long(fields: &Map<String, Value>) -> bool {
-    serde_json::to_vec(fields).is_ok_and(|text| text.len() as u64 > MAX_ROW_BYTES)
 }
 
 /// The reader panics on some damaged files, and on types that it does not know.

@@ -7,8 +7,25 @@ use serde_json::{Map, Value};
 use crate::Error;
 
 pub(super) const MAX_ROW_BYTES: u64 = 16 << 20;
-pub(super) const TOO_LONG: &str = "a row may have at most 16 MiB";
+/// A value takes some 70 bytes in memory, and two in a file.
+pub(super) const MAX_ROW_VALUES: u64 = 4_000_000;
+pub(super) const TOO_LONG: &str = "a row may have at most 16 MiB, and 4 million values";
 pub(super) const NOT_UTF8: &str = "is not UTF-8: save the file as UTF-8";
+
+/// The most values that this text can stand for as JSON, even as JSON within a string.
+pub(super) fn values_in(text: &[u8]) -> u64 {
+    let values = |byte: &u8| match byte {
+        b',' | b'[' => 1,
+        // An object is a hash table.
+        b'{' => 16,
+        _ => 0,
+    };
+    text.iter().map(values).sum()
+}
+
+pub(super) fn is_too_long(row: &[u8]) -> bool {
+    row.len() as u64 > MAX_ROW_BYTES || values_in(row) > MAX_ROW_VALUES
+}
 
 pub(super) struct Record {
     pub place: Place,

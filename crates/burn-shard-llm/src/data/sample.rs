@@ -179,7 +179,17 @@ fn recognise(row: &Map<String, Value>, wanted: Option<RowFormat>) -> Result<RowF
 
 /// The field that says yes or no to the row's reply, and what it says.
 fn rating(row: &mut Fields) -> Option<(&'static str, bool)> {
-    let read = |name: &'static str| Some((name, flag(name, row.0.get(name)?).ok()?));
+    let read = |name: &'static str| {
+        let value = row.0.get(name)?;
+        let word = value
+            .as_str()
+            .map_or_else(|| value.to_string(), |text| text.trim().to_lowercase());
+        match word.as_str() {
+            "-1" | "rejected" | "undesirable" => Some((name, false)),
+            "chosen" | "accepted" | "desirable" => Some((name, true)),
+            _ => Some((name, flag(name, value).ok()?)),
+        }
+    };
     let (name, is_good) = RATINGS.into_iter().find_map(read)?;
     row.take(name);
     Some((name, is_good))

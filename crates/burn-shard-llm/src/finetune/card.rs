@@ -83,13 +83,13 @@ impl Card {
                 .map(|pattern| ("--freeze", pattern.clone())),
         );
         flags.extend(
-            inputs
+            identity
                 .choices
                 .long_rows
                 .map(|own| ("--long-rows", own.to_string())),
         );
         flags.extend(
-            inputs
+            identity
                 .choices
                 .allow_dropped
                 .then(|| ("--allow-dropped", true.to_string())),

@@ -24,7 +24,6 @@ use crate::{
 pub(super) struct Inputs {
     /// With the quantization, the micro-batch and the recomputation that are in effect.
     pub settings: Finetune,
-    pub choices: Choices,
     pub hardware: Hardware,
     pub pretrained: Pretrained,
     pub storages: Storages,
@@ -37,30 +36,7 @@ pub(super) struct Inputs {
 pub(super) struct Start {
     pub earlier: Earlier,
     pub order: Order,
-    origin: Origin,
-    /// It takes a pass over the weights, which the dry run of a new run does without.
-    identity: Option<Identity>,
-}
-
-impl Start {
-    pub fn identity(&self, objective: &dyn Objective, inputs: &Inputs) -> Result<Identity, Error> {
-        let choices = inputs.choices.clone();
-        match self.identity.clone() {
-            Some(mut identity) => {
-                identity.choices = choices;
-                Ok(identity)
-            }
-            None => Identity::new(
-                &inputs.settings,
-                objective,
-                &inputs.pretrained,
-                &inputs.data,
-                inputs.eval_data.as_ref(),
-                self.origin.clone(),
-                choices,
-            ),
-        }
-    }
+    pub identity: Identity,
 }
 
 pub(super) fn read(
@@ -118,25 +94,25 @@ pub(super) fn read(
     if settings.keep_best && settings.eval_every.is_none() {
         warn("without --eval-every, --keep-best has only the last step to choose");
     }
-    let mut identity = None;
-    let mut has_same_rates = false;
+    let eval = eval_data.as_ref();
+    let mut identity = Identity::new(
+        &settings,
+        objective,
+        &pretrained,
+        &data,
+        eval,
+        origin,
+        choices,
+    )?;
     if let Some(was) = was {
-        let now = identity.insert(Identity::new(
-            &settings,
-            objective,
-            &pretrained,
-            &data,
-            eval_data.as_ref(),
-            origin.clone(),
-            choices.clone(),
-        )?);
-        let mut changes = now.check_continues(was, settings.allow_changed_data, &settings.out)?;
+        let mut changes =
+            identity.check_continues(was, settings.allow_changed_data, &settings.out)?;
         changes.extend(earlier.change_in_freezing(&lazy)?);
         if earlier.latest.is_some() {
             changes.iter().for_each(|change| warn(change));
         }
-        has_same_rates = now.has_rates_of(was);
     }
+    let has_same_rates = was.is_some_and(|was| identity.has_rates_of(was));
     let order = Order::new(&settings, data.len(), earlier.step(), earlier.rows_taken())?;
     earlier.check_keeps_model(&settings, order.steps())?;
     if has_same_rates && let Some(jump) = earlier.jump_in_rate(&settings, order.steps()) {
@@ -153,7 +129,7 @@ pub(super) fn read(
         eval_data: eval_data.as_ref(),
         members: hardware.members(),
     };
-    passes::fit(&mut settings, &mut choices, &work, notify)?;
+    passes::fit(&mut settings, &mut identity.choices, &work, notify)?;
     let plan = Plan::new(
         &settings,
         &lazy,
@@ -165,7 +141,6 @@ pub(super) fn read(
 
     let inputs = Inputs {
         settings,
-        choices,
         plan,
         hardware,
         pretrained,
@@ -176,7 +151,6 @@ pub(super) fn read(
     let start = Start {
         earlier,
         order,
-        origin,
         identity,
     };
     Ok((inputs, start))

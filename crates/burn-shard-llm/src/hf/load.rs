@@ -58,13 +58,10 @@ impl Pretrained {
         loader.error.map_or(Ok(model), Err)
     }
 
-    /// Fails where loading or exporting would, and reads only the weights that it must.
+    /// Fails where loading or exporting would, for a reason that the fingerprint does not meet.
     pub(crate) fn check_weights(&self) -> Result<(), Error> {
         for weight in &self.tensors.weights {
             self.check_copies(weight)?;
-            if self.file_dtype(weight).is_none() {
-                self.files(weight).stream_f32(&weight.tensors[0], |_| ())?;
-            }
         }
         for extra in &self.tensors.extras {
             self.weights.read_f32(&extra.name)?;
@@ -72,11 +69,22 @@ impl Pretrained {
         Ok(())
     }
 
-    /// Equal for folders with the same values, in whatever files and dtype. It reads them all.
+    /// Equal for folders with the same values, in whatever files and dtype. It reads them all, and fails
+    /// on one that is not finite, which no run could save or export.
     pub(crate) fn fingerprint(&self) -> Result<u64, Error> {
         let mut hasher = Xxh3::new();
         for weight in &self.tensors.weights {
-            self.hash(weight, &weight.tensors[0], &mut hasher)?;
+            let (name, mut is_finite) = (&weight.tensors[0], true);
+            self.files(weight).stream_f32(name, |block| {
+                hasher.update(bytemuck::cast_slice(block));
+                is_finite &= all(block, f32::is_finite);
+            })?;
+            if !is_finite {
+                return Err(Error::file(
+                    &self.folder,
+                    format!("`{name}` holds a NaN or an infinity"),
+                ));
+            }
         }
         Ok(hasher.digest())
     }

@@ -41,19 +41,23 @@ impl<'a> Session<'a> {
         notify: Notify<'a>,
     ) -> Result<Self, Error> {
         let settings = &inputs.settings;
-        let identity = start.identity(objective, inputs)?;
-        let (earlier, order) = (start.earlier, start.order);
+        let Start {
+            earlier,
+            order,
+            identity,
+        } = start;
         let step = earlier.step();
         let checkpoints = earlier.claim.checkpoints();
         let output = earlier.claim.into_output()?;
 
         let device = inputs.hardware.device.clone().autodiff();
-        let mut model = settings.set_up(&inputs.pretrained, &inputs.choices, &device)?;
+        let mut model = settings.set_up(&inputs.pretrained, &identity.choices, &device)?;
         inputs.storages.mark(&mut model)?;
         let mut to_load = earlier.best_elsewhere.iter().chain(&earlier.latest);
         if earlier.latest.is_none() || to_load.any(|saved| saved.damage.is_some()) {
-            let mut warn = |text: &str| notify(Event::Warning(text));
-            model = inputs.pretrained.fill(model, &inputs.storages, &mut warn)?;
+            model = inputs
+                .pretrained
+                .fill(model, &inputs.storages, &mut |_| ())?;
         }
         // The best step's checkpoint lasts only until there is a better one.
         let intact = earlier.latest.iter().filter(|saved| saved.damage.is_none());
@@ -64,14 +68,14 @@ impl<'a> Session<'a> {
             output,
             card: Card::new(objective, inputs, &identity),
             best: earlier.best,
-            identity,
             trainer: Trainer::new(
                 settings,
-                &inputs.choices,
+                &identity.choices,
                 objective,
                 &inputs.hardware,
                 model,
             )?,
+            identity,
             step,
             rows_taken: order.taken(),
             saves: Saves::new(
