@@ -131,7 +131,7 @@ class Machine:
     def finetune(self, model: Path, data: Path, flags: str) -> tuple[list[Result], Result]:
         """The metrics and the summary of bf16 steps on one GPU, trained as the peers train."""
         flags += " --devices cuda:0 --precision bf16 --export-dtype bf16"
-        flags += " --lr 1e-4 --schedule constant --clip 0 --no-shuffle"
+        flags += " --lr 1e-4 --schedule constant --clip 0 --no-shuffle --save-minutes 0"
         with tempfile.TemporaryDirectory(dir=self.work) as out:
             paths = ["--model", model, "--data", data, "--out", out]
             list(self.ours(self.binary, "burn-shard", "finetune", *paths, *flags.split()))

@@ -95,6 +95,7 @@ def finetune(
         data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in ids))
         paths = ["--model", model, "--data", data, "--out", out]
         sizes = ["--batch-size", rows, "--steps", steps, "--lr", "1e-4", "--clip", 0]
+        flags += " --save-minutes 0"
         process = run(*launcher, binary, "finetune", *paths, *sizes, *flags.split(), watch=watch)
         lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
         seconds = statistics.median(line["seconds"] for line in lines[1:])

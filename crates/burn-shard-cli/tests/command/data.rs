@@ -259,6 +259,7 @@ fn a_broken_file_names_its_line_and_its_cause() {
         ),
         ("a.xlsx", b"PK\x03\x04\0\0".to_vec(), "an Excel workbook"),
         ("a.bin", b"\x01\0\0".to_vec(), "is not JSON, CSV"),
+        ("a.csv", b"text\na\nb\0".to_vec(), "line 3: has a NUL byte"),
     ];
     for (name, content, cause) in files {
         scratch.write(name, content);

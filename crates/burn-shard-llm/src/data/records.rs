@@ -134,10 +134,12 @@ pub(super) fn open(path: &Path, fields: &[&str], columns: &Columns) -> Result<Re
         after_return: false,
     }))
     .in_file(path)?;
-    if head.contains(&0) {
-        return Err(Error::file(
+    if let Some(zero) = head.iter().position(|byte| *byte == 0) {
+        let line = head[..zero].split(|byte| *byte == b'\n').count();
+        return Err(Place::Line(line).error(
             path,
-            "is not JSON, CSV, Parquet, gzip or text in UTF-8: convert it to one of those",
+            "has a NUL byte, so it is not JSON, CSV, Parquet, gzip or text in UTF-8: convert it to \
+             one of those, or remove that byte",
         ));
     }
     let name = path

@@ -55,7 +55,7 @@ impl Pretrained {
         }
     }
 
-    /// Those stop tokens among `targets` whose row of the output layer is all but another token's, as
+    /// Those stop tokens among `targets` whose row of the output layer is nearly another token's, as
     /// where pretraining never saw either. No change to the blocks could make the model prefer them.
     pub(crate) fn untrained_stops(
         &self,
