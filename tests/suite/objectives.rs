@@ -233,8 +233,8 @@ fn bad_records_and_a_resume_under_another_loss_are_refused() {
             "no row has a token to predict",
         ),
     ] {
-        settings.data = folder.path().join(name);
-        fs::write(&settings.data, text).unwrap();
+        settings.data = vec![folder.path().join(name)];
+        fs::write(&settings.data[0], text).unwrap();
         assert_says(settings.plan_with(&Contrast("a"), |_| ()), cause);
     }
 }

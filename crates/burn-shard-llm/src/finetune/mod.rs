@@ -89,6 +89,7 @@ type Notify<'a> = &'a mut dyn FnMut(Event<'_>);
 /// [`Finetune`] has an example.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
+#[expect(clippy::large_enum_variant, reason = "a run has only one")]
 pub enum Outcome {
     /// It took every step, and wrote the model.
     Finished(Summary),
