@@ -188,19 +188,16 @@ fn a_non_finite_loss_stops_the_run_at_its_step() {
             "`model.norm.weight` holds a NaN",
         );
     }
+    scratch.refuses(
+        "eval --model edited --data @tokens.jsonl",
+        "`model.norm.weight` holds a NaN",
+    );
     edited(&scratch, |all| {
         all.get_mut("model.norm.weight").unwrap().1.fill(f32::MAX)
     });
     scratch.refuses(
         &format!("{RUN} edited --devices cpu:3"),
         "stopped at step 1, before it reached the weights: the loss is not finite",
-    );
-    edited(&scratch, |all| {
-        all.get_mut("model.norm.weight").unwrap().1[3] = f32::NAN
-    });
-    scratch.refuses(
-        "eval --model edited --data @tokens.jsonl",
-        "`model.norm.weight` holds a NaN",
     );
 
     scratch.refuses(

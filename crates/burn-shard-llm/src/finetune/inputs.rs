@@ -86,8 +86,10 @@ pub(super) fn read(
         notify(Event::Warning(text))
     })?;
     if choices.stop_rows.is_none() {
-        choices.stop_rows = Some(stop_rows(&settings, &pretrained, &lazy, &data, notify)?);
-        lazy = checked_model(&settings, &pretrained, &choices)?;
+        let rows = stop_rows(&settings, &pretrained, &lazy, &data, notify)?;
+        if !choices.stop_rows.insert(rows).is_empty() {
+            lazy = checked_model(&settings, &pretrained, &choices)?;
+        }
     }
 
     let warn = &mut |text: &str| notify(Event::Warning(text));

@@ -58,7 +58,7 @@ impl Pretrained {
         loader.error.map_or(Ok(model), Err)
     }
 
-    /// Fails where loading or exporting would, for a reason that the fingerprint does not meet.
+    /// Checks what the fingerprint does not read: tied copies, and the tensors that only an export has.
     pub(crate) fn check_weights(&self) -> Result<(), Error> {
         for weight in &self.tensors.weights {
             self.check_copies(weight)?;
@@ -74,11 +74,8 @@ impl Pretrained {
     pub(crate) fn fingerprint(&self) -> Result<u64, Error> {
         let mut hasher = Xxh3::new();
         for weight in &self.tensors.weights {
-            let (name, mut is_finite) = (&weight.tensors[0], true);
-            self.files(weight).stream_f32(name, |block| {
-                hasher.update(bytemuck::cast_slice(block));
-                is_finite &= all(block, f32::is_finite);
-            })?;
+            let name = &weight.tensors[0];
+            let is_finite = self.hash(weight, name, &mut hasher)?;
             if !is_finite {
                 return Err(Error::file(
                     &self.folder,
@@ -149,16 +146,21 @@ impl Pretrained {
         }
     }
 
-    fn hash(&self, weight: &Weight, tensor: &str, hasher: &mut Xxh3) -> Result<(), Error> {
-        let add = |block: &[f32]| hasher.update(bytemuck::cast_slice(block));
-        Ok(self.files(weight).stream_f32(tensor, add)?)
+    /// Adds a tensor's values to the hasher, and says whether all are finite.
+    fn hash(&self, weight: &Weight, tensor: &str, hasher: &mut Xxh3) -> Result<bool, Error> {
+        let mut is_finite = true;
+        self.files(weight).stream_f32(tensor, |block| {
+            hasher.update(bytemuck::cast_slice(block));
+            is_finite &= all(block, f32::is_finite);
+        })?;
+        Ok(is_finite)
     }
 
     fn check_copies(&self, weight: &Weight) -> Result<(), Error> {
         let digest = |tensor| {
             let mut hasher = Xxh3::new();
             self.hash(weight, tensor, &mut hasher)
-                .map(|()| hasher.digest128())
+                .map(|_| hasher.digest128())
         };
         match &weight.tensors[..] {
             [first, copy] if digest(first)? != digest(copy)? => Err(Error::file(
