@@ -59,7 +59,7 @@ pub(super) fn configure(config: &mut CubeClRuntimeConfig) {
 }
 
 fn open(root: &Path, nvrtc: Version) -> Result<(), Box<dyn Error>> {
-    // Only this tells a kernel from its edited self.
+    // Without a build id, an edited kernel would be served from the cache.
     buildid::build_id().ok_or("the program was linked without a build id")?;
     let contents = format!("build {:x}, NVRTC {nvrtc}", build_id_hash());
     environment::set_root(claim_folder(root, &contents)?);
@@ -72,7 +72,7 @@ fn open(root: &Path, nvrtc: Version) -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-/// Locks a folder until the process ends, and empties it if it holds other `contents`.
+/// Locks a folder until the process ends, and empties it if it was made for other `contents`.
 fn claim_folder(root: &Path, contents: &str) -> io::Result<PathBuf> {
     fs::create_dir_all(root)?;
     let program = env::current_exe()?;

@@ -1,23 +1,26 @@
 //! Checks each fast path once, on a small input and against the CPU, before it gets any real work.
+//!
+//! A verdict holds for one device, dtype and head width.
 
 use std::{
     collections::HashMap,
     fmt,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{LazyLock, Mutex, MutexGuard, PoisonError},
+    sync::LazyLock,
 };
 
 use burn_backend::{DType, TensorData, ops::FloatTensorOps};
 use burn_cubecl::{CubeBackend, CubeDevice, tensor::CubeTensor};
 use burn_flex::{FlexDevice, FlexTensor};
 use cubecl::future::block_on;
+use parking_lot::Mutex;
 
 use super::switch::{self, Switch};
 use crate::{cube::fault, noise::mix};
 
 pub(super) type Host = burn_flex::Flex;
 
-/// What is checked apart, because other code runs for it.
+/// A fast path, with the parameters that select its code. Each value is checked separately.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum FastPath {
     Cublas(DType),
@@ -36,7 +39,7 @@ impl FastPath {
         }
     }
 
-    fn instead(&self) -> &'static str {
+    fn fallback(&self) -> &'static str {
         match self {
             Self::Cublas(_) => "these products take CubeCL's kernels, which is slower",
             Self::Flash { .. } => "this attention runs in blocks, which is slower",
@@ -70,10 +73,7 @@ struct Verdicts {
     crashes: HashMap<CubeDevice, String>,
 }
 
-fn verdicts() -> MutexGuard<'static, Verdicts> {
-    static VERDICTS: LazyLock<Mutex<Verdicts>> = LazyLock::new(Mutex::default);
-    VERDICTS.lock().unwrap_or_else(PoisonError::into_inner)
-}
+static VERDICTS: LazyLock<Mutex<Verdicts>> = LazyLock::new(Mutex::default);
 
 /// Runs `check` the first time that it is asked about a path on a device, and warns if that fails.
 /// A path that is switched off never passes.
@@ -82,7 +82,7 @@ pub(super) fn passes(
     path: FastPath,
     check: impl FnOnce() -> Result<(), String>,
 ) -> bool {
-    let Verdicts { passes, crashes } = &mut *verdicts();
+    let Verdicts { passes, crashes } = &mut *VERDICTS.lock();
     if !path.switch().is_on() || crashes.contains_key(device) {
         return false;
     }
@@ -106,19 +106,19 @@ pub(super) fn passes(
         let reason: Vec<_> = reason.lines().map(str::trim).take(8).collect();
         log::warn!(
             "{path} failed its check on {device:?}, so {}: {}",
-            path.instead(),
+            path.fallback(),
             reason.join(" ")
         );
         false
     })
 }
 
-/// Names the path whose check has crashed the device, if one has.
+/// Returns the message for the user if a check has crashed the device.
 pub(super) fn crash(device: &CubeDevice) -> Option<String> {
-    verdicts().crashes.get(device).cloned()
+    VERDICTS.lock().crashes.get(device).cloned()
 }
 
-/// The same numbers between -1 and 1 on the device, and in `f64` on the host.
+/// Returns the same pseudo-random numbers between -1 and 1 on the device, and in `f64` on the host.
 pub(super) fn input(
     device: &CubeDevice,
     shape: &[usize],
@@ -129,7 +129,7 @@ pub(super) fn input(
     (on_device, on_host(shape, dtype, seed))
 }
 
-/// The second of those by itself.
+/// Returns only the host's copy of an [`input`].
 pub(super) fn on_host(shape: &[usize], dtype: DType, seed: u32) -> FlexTensor {
     let data = numbers(shape, dtype, seed).convert_dtype(DType::F64);
     Host::float_from_data(data, &FlexDevice)
@@ -141,7 +141,7 @@ fn numbers(shape: &[usize], dtype: DType, seed: u32) -> TensorData {
     TensorData::new(values, shape.to_vec()).convert_dtype(dtype)
 }
 
-/// Allows a few roundings to the dtype of `got`, at the size of the largest element.
+/// Fails if an element is off by more than a few roundings of the largest one, in the dtype of `got`.
 pub(super) fn compare(got: CubeTensor, want: FlexTensor) -> Result<(), String> {
     let tolerance = match got.dtype {
         DType::BF16 => 1.0 / 64.0,

@@ -1,4 +1,14 @@
 //! The fast paths that only CUDA has.
+//!
+//! | Fast path | Plain path |
+//! |---|---|
+//! | [`cublas`]: matrix products | CubeCL's matmul |
+//! | [`flash`]: attention in bf16 or f16, with heads up to 256 wide | Products and row-wise kernels, 512 queries at a time |
+//! | [`nccl`]: collectives | Copies between pairs of members, through host memory |
+//! | [`pool`]: allocation from CUDA's stream-ordered pool | CubeCL's pages |
+//!
+//! [`guard`] checks each once, and falls back to the plain path with a warning. [`switch`] turns any of
+//! them off, and also [`offload`]'s copies and the [`cache`] of kernels.
 
 mod cache;
 pub(super) mod cublas;
@@ -21,10 +31,12 @@ use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 
 pub(super) use stream::flush;
 
-/// The width of most models' heads. Another is checked when it first comes, like another dtype.
+/// The width of most models' heads. Other widths and dtypes are checked on first use.
 const USUAL_WIDTH: usize = 64;
 
-/// [`open_gpu`](super::open_gpu) for CUDA. `run_kernels` takes the advice for its error.
+/// Starts a device, and checks the commonly used fast paths on it.
+///
+/// `run_kernels` tries the plain kernels. If they fail, it appends its second argument's advice.
 pub(super) fn open(
     device: &CubeDevice,
     run_kernels: impl FnOnce(&CubeDevice, fn() -> String) -> Result<(), String>,

@@ -55,7 +55,7 @@ pub(in crate::cube) fn from_host(mut bytes: Arc<Bytes>, client: &Client) -> Resu
     let source = bytes.as_ptr().expose_provenance();
     let copy = move |stream, at: Addresses| {
         let source = ptr::with_exposed_provenance(source);
-        let target = at.output.expect("it has one");
+        let target = at.output.expect("an upload has an output");
         // SAFETY: both ends hold `len` bytes, and are kept until the copy has ended.
         let status = unsafe { cuMemcpyHtoDAsync_v2(target, source, len, stream) };
         status.result().map_err(|error| error.to_string())
@@ -65,7 +65,7 @@ pub(in crate::cube) fn from_host(mut bytes: Arc<Bytes>, client: &Client) -> Resu
     Ok(handle)
 }
 
-/// Host memory that the device reads and writes by itself, or ordinary memory if there is none left.
+/// Allocates pinned host memory, or ordinary memory if no more can be pinned.
 fn pinned(client: &Client, len: usize) -> Result<Bytes, Fault> {
     let id = StreamId::current();
     let buffers = server(client).submit_blocking(move |server| server.staging(&[len], id));

@@ -33,7 +33,7 @@ pub(super) fn configure(config: &mut CubeClRuntimeConfig) {
     }
 }
 
-/// Whether the device's memory comes from CUDA's pool. From the first call on, it does if it can.
+/// Whether the device's memory comes from CUDA's pool. The first call tries to switch it over.
 pub(super) fn serves(device: &CubeDevice) -> bool {
     index(device).is_some() && guard::passes(device, FastPath::Pool, || adopt(&device.client()))
 }
@@ -92,7 +92,7 @@ fn has_one_stream(client: &Client) -> bool {
     are_one.unwrap_or_default()
 }
 
-/// Asks where a new allocation has come from, and has that pool keep what it is given back.
+/// Finds the pool behind a new allocation, and tells it never to return freed memory to the system.
 fn keep_freed_memory(client: &Client) -> Result<(), String> {
     let buffer = client.memory_dedicated_allocation((), |()| client.empty(1));
     let resource = client.get_resource::<stream::Server>(buffer);

@@ -1,7 +1,11 @@
 //! Streams for transfers, which run beside a device's kernels.
 //!
-//! They are ours, and events order them. With a second stream of CubeCL's, each launch that reads the
-//! other's memory enters a queue of eight, at which the launching thread waits for the GPU.
+//! The buffers belong to the stream that computes, and events order the two: a transfer waits for the
+//! work before it, and later work waits for the transfer when it first reads the result. No thread of
+//! the host waits for either.
+//!
+//! A second stream of CubeCL's would not do. Each launch that reads the other stream's memory enters a
+//! queue of eight, and the launching thread waits for the GPU when that is full.
 
 #![allow(unsafe_code, reason = "the driver is a C library")]
 
@@ -30,15 +34,15 @@ use cudarc::driver::{
 use super::stream::{Addresses, enqueue, flush, server};
 
 /// A point in a stream's work.
-pub(super) struct Event(CUevent);
+pub(super) struct StreamEvent(CUevent);
 
 // SAFETY: the driver lets any thread wait for an event, ask about it and destroy it.
-unsafe impl Send for Event {}
+unsafe impl Send for StreamEvent {}
 // SAFETY: as above.
-unsafe impl Sync for Event {}
+unsafe impl Sync for StreamEvent {}
 
-impl Event {
-    /// The end of the work that the stream has so far. Call it on the device's thread.
+impl StreamEvent {
+    /// Marks the end of the work that is queued on the stream. Call it on the device's thread.
     pub fn record(stream: CUstream) -> Result<Self, DriverError> {
         // A thread that waits for it sleeps.
         let event = Self(event::create(CUevent_flags::CU_EVENT_BLOCKING_SYNC)?);
@@ -61,14 +65,14 @@ impl Event {
     }
 }
 
-impl Drop for Event {
+impl Drop for StreamEvent {
     fn drop(&mut self) {
         // SAFETY: nothing else has the event. The driver keeps it for the streams that wait for it.
         let _ = unsafe { event::destroy(self.0) };
     }
 }
 
-/// A device has one of each.
+/// The purposes for which a device has a stream of its own.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum SideStream {
     Collectives,
@@ -77,18 +81,18 @@ pub(super) enum SideStream {
 }
 
 thread_local! {
-    /// Those of the device whose thread this is.
+    /// The side streams of the device that this thread serves.
     static STREAMS: RefCell<HashMap<SideStream, CUstream>> = RefCell::default();
 }
 
 /// The events around a transfer.
 pub(super) struct Interval {
-    pub start: Event,
-    pub end: Event,
+    pub start: StreamEvent,
+    pub end: StreamEvent,
 }
 
 impl SideStream {
-    /// Those that exist. Call it on the device's thread.
+    /// Returns the side streams that have been created. Call it on the device's thread.
     pub fn all() -> Vec<CUstream> {
         STREAMS.with_borrow(|streams| streams.values().copied().collect())
     }
@@ -105,7 +109,7 @@ impl SideStream {
     }
 
     /// Like [`enqueue`], but `call` gets this stream, which first waits for the current stream's work so
-    /// far. The buffers are the current stream's. `queued` hears of a transfer that is under way.
+    /// far. The buffers are the current stream's. `queued` is called once the transfer is queued.
     pub fn transfer(
         self,
         client: &Client,
@@ -118,10 +122,10 @@ impl SideStream {
         enqueue(client, inputs, output, move |main, addresses| {
             let text = |error: DriverError| error.to_string();
             let side = self.get().map_err(text)?;
-            let start = Event::record(main).map_err(text)?;
+            let start = StreamEvent::record(main).map_err(text)?;
             start.precede(side).map_err(text)?;
             call(side, addresses)?;
-            let end = Event::record(side).map_err(text)?;
+            let end = StreamEvent::record(side).map_err(text)?;
             let interval = Arc::new(Interval { start, end });
             let _ = sender.send(interval.clone());
             queued(interval);
@@ -144,7 +148,7 @@ impl SideStream {
 pub(super) struct InFlight {
     client: Client,
     main: StreamId,
-    /// Nothing comes if the transfer could not be queued.
+    /// Yields nothing if the transfer could not be queued.
     interval: Option<Receiver<Arc<Interval>>>,
     buffers: Vec<BufferBinding>,
 }
@@ -165,7 +169,8 @@ impl Drop for InFlight {
         let Some(queued) = self.interval.take() else {
             return;
         };
-        let (main, buffers) = (self.main, std::mem::take(&mut self.buffers));
+        let main = self.main;
+        let buffers = std::mem::take(&mut self.buffers);
         server(&self.client).submit(move |server| {
             let streams = server.write_streams().resolve(main, iter::empty());
             if let (Ok(interval), Ok(mut streams)) = (queued.try_recv(), streams) {

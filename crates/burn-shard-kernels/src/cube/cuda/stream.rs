@@ -85,9 +85,9 @@ pub(super) fn index(device: &CubeDevice) -> Option<usize> {
     }
 }
 
-/// CubeCL panics when it opens a device that is not there.
+/// Fails if the device is not there. CubeCL would panic when it opened it.
 pub(super) fn check_exists(device: &CubeDevice) -> Result<(), String> {
-    let index = index(device).expect("it is CUDA's");
+    let index = index(device).expect("a CUDA device");
     match CudaRuntime::enumerate_devices(0).len() {
         count if index < count => Ok(()),
         count => Err(format!("there is no cuda device {index}: {count} found")),

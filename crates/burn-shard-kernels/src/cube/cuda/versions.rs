@@ -21,9 +21,10 @@ impl fmt::Display for Version {
     }
 }
 
-/// `None` if NVRTC is not on the library path.
+/// Returns NVRTC's version, or `None` if it is not on the library path.
 pub(super) fn nvrtc() -> Option<Version> {
-    let (mut major, mut minor) = (0, 0);
+    let mut major = 0;
+    let mut minor = 0;
     // SAFETY: NVIDIA's library is safe to load, and the call writes two integers.
     unsafe {
         nvrtc::sys::is_culib_present().then_some(())?;

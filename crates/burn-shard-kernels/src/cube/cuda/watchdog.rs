@@ -4,13 +4,15 @@
 //! `ncclCommAbort` would free those, but they would compute on from buffers that were never filled, and
 //! a save could keep the results.
 //!
-//! Any call of the driver may block for ever, so the thread that counts the seconds makes none.
+//! Every second, one thread for each GPU puts an event behind each stream's work, and another asks NCCL
+//! for the errors of unfinished calls. Any call of the driver may block for ever, so the thread that
+//! counts the seconds makes none.
 
 use std::{
     collections::{BTreeMap, VecDeque},
     io::{self, Write},
     iter,
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
+    sync::{Arc, OnceLock},
     thread,
     time::Duration,
 };
@@ -19,9 +21,10 @@ use burn_cubecl::CubeDevice;
 use cubecl::{client::Client, server::Server};
 use cubecl_server::stream::WriteScoped;
 use cudarc::driver::{DriverError, sys::CUresult};
+use parking_lot::Mutex;
 
 use super::{
-    side_stream::{Event, Interval, SideStream},
+    side_stream::{Interval, SideStream, StreamEvent},
     stream::{check_exists, index, server},
 };
 use crate::patience;
@@ -34,38 +37,35 @@ const SECOND: Duration = Duration::from_secs(1);
 
 /// A call of NCCL that a GPU has queued.
 #[derive(Clone)]
-pub(super) struct Collective {
+pub(super) struct QueuedCollective {
     pub interval: Arc<Interval>,
-    /// Whether its communicator has failed since.
+    /// Returns its communicator's asynchronous error, if any.
     pub health: Arc<dyn Fn() -> Result<(), String> + Send + Sync>,
 }
 
 #[derive(Default)]
 struct Gpu {
-    /// Since it last finished all the work that it had when it was asked.
+    /// The time since its streams last reached the watchdog's events.
     silent_seconds: u32,
-    /// Those that are not known to have ended, in order.
-    collectives: VecDeque<Collective>,
+    /// The collectives that are not known to have ended, oldest first.
+    collectives: VecDeque<QueuedCollective>,
     is_in_collective: bool,
     is_thread_in_nccl: bool,
 }
 
-/// By their index.
-fn gpus() -> MutexGuard<'static, BTreeMap<usize, Gpu>> {
-    static GPUS: Mutex<BTreeMap<usize, Gpu>> = Mutex::new(BTreeMap::new());
-    GPUS.lock().unwrap_or_else(PoisonError::into_inner)
-}
+/// The watched GPUs, by their index.
+static GPUS: Mutex<BTreeMap<usize, Gpu>> = Mutex::new(BTreeMap::new());
 
 fn update<R>(index: usize, change: impl FnOnce(&mut Gpu) -> R) -> Option<R> {
-    gpus().get_mut(&index).map(change)
+    GPUS.lock().get_mut(&index).map(change)
 }
 
 /// Watches a GPU from now until the process ends.
 pub(super) fn watch(device: &CubeDevice) -> Result<(), String> {
     static COUNTER: OnceLock<Result<(), String>> = OnceLock::new();
     let patience = patience(PATIENCE, DEFAULT_PATIENCE_SECONDS, LEAST_PATIENCE_SECONDS)?;
-    let index = index(device).expect("it is CUDA's");
-    let mut gpus = gpus();
+    let index = index(device).expect("a CUDA device");
+    let mut gpus = GPUS.lock();
     if gpus.contains_key(&index) {
         return Ok(());
     }
@@ -79,7 +79,7 @@ pub(super) fn watch(device: &CubeDevice) -> Result<(), String> {
 }
 
 /// Follows a collective until it ends.
-pub(super) fn follow(index: usize, collective: Collective) {
+pub(super) fn follow(index: usize, collective: QueuedCollective) {
     update(index, |gpu| gpu.collectives.push_back(collective));
 }
 
@@ -105,11 +105,12 @@ fn spawn(work: impl FnOnce() + Send + 'static) -> Result<(), String> {
     spawned.map_err(|error| format!("there is no thread to watch it: {error}"))
 }
 
-/// It counts its own sleeps, so that the time for which the process is suspended does not count.
+/// Ends the process once a GPU has been silent for too long. Counting sleeps, unlike reading a clock,
+/// leaves out the time for which the process is suspended.
 fn count_seconds(patience: u32) {
     loop {
         thread::sleep(SECOND);
-        let mut gpus = gpus();
+        let mut gpus = GPUS.lock();
         gpus.values_mut().for_each(|gpu| gpu.silent_seconds += 1);
         if gpus.values().any(|gpu| gpu.silent_seconds > patience) {
             end_process(&format!(
@@ -120,7 +121,7 @@ fn count_seconds(patience: u32) {
     }
 }
 
-/// The GPUs that wait in NCCL are silent only because of one that does not.
+/// Says which GPUs are stuck, and which are only waiting for those in NCCL.
 fn blame(gpus: &BTreeMap<usize, Gpu>, patience: u32) -> String {
     let silent = |in_nccl: bool| {
         let names = gpus.iter().filter(|(_, gpu)| {
@@ -130,26 +131,26 @@ fn blame(gpus: &BTreeMap<usize, Gpu>, patience: u32) -> String {
         let names: Vec<_> = names.map(|(index, _)| format!("cuda:{index}")).collect();
         names.join(", ")
     };
-    match (silent(false), silent(true)) {
-        (stuck, waiting) if waiting.is_empty() => {
-            format!("{stuck} gave no answer for {patience} s")
-        }
-        (stuck, waiting) if stuck.is_empty() => format!(
+    let stuck = silent(false);
+    let waiting = silent(true);
+    if waiting.is_empty() {
+        format!("{stuck} gave no answer for {patience} s")
+    } else if stuck.is_empty() {
+        format!(
             "{waiting} waited for {patience} s in NCCL, which has stalled or waits for another host"
-        ),
-        (stuck, waiting) => {
-            format!("{stuck} gave no answer for {patience} s, while {waiting} waited in NCCL")
-        }
+        )
+    } else {
+        format!("{stuck} gave no answer for {patience} s, while {waiting} waited in NCCL")
     }
 }
 
 fn keep_asking(index: usize, device: &CubeDevice) {
-    /// A device that is not there, or panics as it starts, is refused by whoever opens it.
+    /// Stops watching a device that is not there or panics as it starts. Whoever opens it reports that.
     struct Unwatch(usize);
 
     impl Drop for Unwatch {
         fn drop(&mut self) {
-            gpus().remove(&self.0);
+            GPUS.lock().remove(&self.0);
         }
     }
 
@@ -171,7 +172,7 @@ fn keep_asking(index: usize, device: &CubeDevice) {
 }
 
 /// Waits for the device's thread, and gives an event behind the work of each of its streams.
-fn ends_of_streams(client: &Client) -> Vec<Event> {
+fn ends_of_streams(client: &Client) -> Vec<StreamEvent> {
     let events = server(client).submit_blocking(|server| {
         let mut streams = SideStream::all();
         for id in server.stream_ids() {
@@ -181,18 +182,18 @@ fn ends_of_streams(client: &Client) -> Vec<Event> {
                 streams.push(resolved.current().sys);
             }
         }
-        streams.into_iter().flat_map(Event::record).collect()
+        streams.into_iter().flat_map(StreamEvent::record).collect()
     });
     events.unwrap_or_default()
 }
 
 fn follow_collectives(index: usize) {
     while let Some(oldest) = update(index, |gpu| gpu.collectives.front().cloned()) {
-        let Some(Collective { interval, health }) = oldest else {
+        let Some(QueuedCollective { interval, health }) = oldest else {
             thread::sleep(SECOND);
             continue;
         };
-        let has_passed = |event: &Event| match event.has_passed() {
+        let has_passed = |event: &StreamEvent| match event.has_passed() {
             Ok(has_passed) => has_passed,
             // The process is ending.
             Err(DriverError(CUresult::CUDA_ERROR_DEINITIALIZED)) => true,

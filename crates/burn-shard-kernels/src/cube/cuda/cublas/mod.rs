@@ -1,4 +1,7 @@
-//! Matrix products through cuBLAS, which is loaded at run time.
+//! MatrixLayout products through cuBLAS, which is loaded at run time.
+//!
+//! It reads transposed, padded and broadcast operands in place, accumulates in `f32`, and never rounds
+//! `f32` operands.
 
 #![allow(unsafe_code, reason = "cuBLAS is a C library")]
 
@@ -63,7 +66,7 @@ pub(in crate::cube) fn serves(device: &CubeDevice, dtype: DType) -> bool {
         && guard::passes(device, FastPath::Cublas(dtype), || check(device, dtype))
 }
 
-/// Whether cuBLAS multiplies these two. It counts a matrix's lengths and the matrices in `i32`.
+/// Whether cuBLAS can multiply these tensors. Their lengths and their batch size must fit an `i32`.
 pub(in crate::cube) fn takes(lhs: &CubeTensor, rhs: &CubeTensor) -> bool {
     let fits = |len: usize| (1..=i32::MAX as usize).contains(&len);
     let Ok(shape) = calculate_matmul_output(&lhs.shape(), &rhs.shape()) else {
@@ -95,23 +98,19 @@ pub(in crate::cube) enum Output {
 
 /// Computes `lhs × rhs` into `out`, whose rows are contiguous.
 pub(in crate::cube) fn multiply(lhs: CubeTensor, rhs: CubeTensor, out: &CubeTensor, mode: Output) {
-    let [mut lhs, mut rhs] = [lhs, rhs].map(|operand| match Matrix::of(&operand) {
+    let [mut lhs, mut rhs] = [lhs, rhs].map(|operand| match MatrixLayout::of(&operand) {
         Some(_) => operand,
         None => dense_copy(operand),
     });
-    let mut batches = Batch::loops([&lhs, &rhs, out]);
-    if batches
-        .iter()
-        .skip(1)
-        .map(|batch| batch.len)
-        .product::<usize>()
-        > MAX_CALLS
-    {
+    let mut batches = BatchLoop::loops([&lhs, &rhs, out]);
+    let calls: usize = batches.iter().skip(1).map(|batch| batch.len).product();
+    if calls > MAX_CALLS {
         [lhs, rhs] = [lhs, rhs].map(|operand| for_every_batch(operand, out));
-        batches = Batch::loops([&lhs, &rhs, out]);
+        batches = BatchLoop::loops([&lhs, &rhs, out]);
     }
     let product = Product {
-        matrices: [&lhs, &rhs, out].map(|x| Matrix::of(x).expect("it is dense, if need be")),
+        matrices: [&lhs, &rhs, out]
+            .map(|x| MatrixLayout::of(x).expect("other layouts were copied")),
         batches,
         mode,
     };
@@ -138,7 +137,8 @@ pub(in crate::cube) fn multiply(lhs: CubeTensor, rhs: CubeTensor, out: &CubeTens
 
 /// A dense copy of an operand, with a matrix for each of the output's.
 fn for_every_batch(operand: CubeTensor, out: &CubeTensor) -> CubeTensor {
-    let (mut shape, batch_dims) = (operand.shape(), out.rank() - 2);
+    let mut shape = operand.shape();
+    let batch_dims = out.rank() - 2;
     shape[..batch_dims].copy_from_slice(&out.shape()[..batch_dims]);
     dense_copy(CubeBackend::float_expand(operand, shape))
 }
@@ -155,7 +155,7 @@ fn data_type(dtype: DType) -> Option<cudaDataType> {
 /// The last two dimensions of a tensor. cuBLAS keeps matrices by column, so it reads one that is
 /// kept by row as its transpose.
 #[derive(Clone, Copy)]
-struct Matrix {
+struct MatrixLayout {
     rows: usize,
     columns: usize,
     operation: cublasOperation_t,
@@ -163,12 +163,13 @@ struct Matrix {
     dtype: DType,
 }
 
-impl Matrix {
-    /// `None` unless the rows or the columns are contiguous, and apart from each other.
+impl MatrixLayout {
+    /// Returns `None` unless the rows or the columns are contiguous, and do not overlap.
     fn of(tensor: &CubeTensor) -> Option<Self> {
         let last = tensor.rank() - 1;
         let dim = |dim: usize| (tensor.meta.shape()[dim], tensor.meta.strides()[dim]);
-        let (rows, columns) = (dim(last - 1), dim(last));
+        let rows = dim(last - 1);
+        let columns = dim(last);
         // The stride of a dimension of length 1 means nothing.
         let leading = |(count, stride): (usize, usize), (len, step): (usize, usize)| {
             let stride = if count == 1 { len } else { stride };
@@ -195,12 +196,17 @@ impl Matrix {
 
 /// A loop over matrices, with its stride in the two operands and in the output.
 #[derive(Clone, Copy)]
-struct Batch {
+struct BatchLoop {
     len: usize,
     strides: [usize; 3],
 }
 
-impl Batch {
+impl BatchLoop {
+    const ONCE: Self = Self {
+        len: 1,
+        strides: [0; 3],
+    };
+
     /// The fewest loops that cover the leading dimensions, with the longest first.
     fn loops(tensors: [&CubeTensor; 3]) -> Vec<Self> {
         let shape = tensors[2].shape();
@@ -226,25 +232,19 @@ impl Batch {
 }
 
 struct Product {
-    matrices: [Matrix; 3],
+    matrices: [MatrixLayout; 3],
     /// cuBLAS runs the first loop, and each turn of the others is a call.
-    batches: Vec<Batch>,
+    batches: Vec<BatchLoop>,
     mode: Output,
 }
 
 impl Product {
     fn run(&self, stream: CUstream, addresses: Addresses) -> Result<(), CublasError> {
         let handle = handle_for(stream)?;
-        let (inner, outer) = match self.batches.split_first() {
-            Some((inner, outer)) => (*inner, outer),
-            None => (
-                Batch {
-                    len: 1,
-                    strides: [0; 3],
-                },
-                &[][..],
-            ),
-        };
+        let (inner, outer) = self
+            .batches
+            .split_first()
+            .unwrap_or((&BatchLoop::ONCE, &[]));
         let output = addresses.output.expect("a product has an output");
         let starts = [addresses.inputs[0], addresses.inputs[1], output];
         for mut turn in 0..outer.iter().map(|batch| batch.len).product() {
@@ -256,7 +256,7 @@ impl Product {
                 }
                 turn /= batch.len;
             }
-            self.call(handle, pointers, inner)?;
+            self.call(handle, pointers, *inner)?;
         }
         Ok(())
     }
@@ -266,7 +266,7 @@ impl Product {
         &self,
         handle: cublasHandle_t,
         pointers: [u64; 3],
-        batch: Batch,
+        batch: BatchLoop,
     ) -> Result<(), CublasError> {
         let [lhs, rhs, out] = self.matrices;
         let alpha = 1.0f32;
@@ -304,8 +304,8 @@ impl Product {
     }
 }
 
-/// cuBLAS repeats its bits only if streams do not share a handle. CubeCL's streams never end, and
-/// neither do these.
+/// Returns the stream's own handle: cuBLAS is deterministic only if streams do not share one. Like
+/// CubeCL's streams, the handles are never destroyed.
 fn handle_for(stream: CUstream) -> Result<cublasHandle_t, CublasError> {
     thread_local! {
         static HANDLES: RefCell<HashMap<CUstream, cublasHandle_t>> = RefCell::default();
@@ -326,7 +326,7 @@ fn handle_for(stream: CUstream) -> Result<cublasHandle_t, CublasError> {
     })
 }
 
-/// A batch with a transposed and broadcast operand, and a second product added to it in `f32`.
+/// Checks a batch with a transposed and broadcast operand, and a second product added to it in `f32`.
 fn check(device: &CubeDevice, dtype: DType) -> Result<(), String> {
     let (lhs, host_lhs) = guard::input(device, &[3, 21, 40], dtype, 0);
     let (rhs, host_rhs) = guard::input(device, &[1, 24, 40], dtype, 1);

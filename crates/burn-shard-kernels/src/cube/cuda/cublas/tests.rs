@@ -4,7 +4,7 @@ use burn_backend::{DType, Slice, TensorMetadata, ops::FloatTensorOps};
 use burn_cubecl::{CubeBackend, CubeDevice, tensor::CubeTensor};
 use burn_flex::FlexTensor;
 
-use super::{Matrix, Output, multiply, product, takes};
+use super::{MatrixLayout, Output, multiply, product, takes};
 use crate::cube::cuda::guard::{self, Host};
 
 /// The same values on the device and on the host.
@@ -57,7 +57,11 @@ fn matrices_of_any_layout_are_multiplied_where_they_are() {
         for [rows, inner, columns] in [[1, 1, 1], [1, 9, 5], [5, 1, 7], [7, 9, 1], [37, 130, 65]] {
             for lhs in layouts([rows, inner], dtype, 0) {
                 for rhs in layouts([inner, columns], dtype, 1) {
-                    assert!(Matrix::of(&lhs.0).and(Matrix::of(&rhs.0)).is_some());
+                    assert!(
+                        MatrixLayout::of(&lhs.0)
+                            .and(MatrixLayout::of(&rhs.0))
+                            .is_some()
+                    );
                     compare(&lhs, &rhs, dtype);
                     compare(&lhs, &rhs, DType::F32);
                 }
@@ -95,10 +99,8 @@ fn batches_may_be_broadcast_and_permuted() {
 
 #[test]
 fn half_precision_products_add_up_in_f32() {
-    let (lhs, rhs) = (
-        operand(&[9, 33], DType::BF16, 0),
-        operand(&[33, 5], DType::BF16, 1),
-    );
+    let lhs = operand(&[9, 33], DType::BF16, 0);
+    let rhs = operand(&[33, 5], DType::BF16, 1);
     let sum = product(lhs.0.clone(), rhs.0.clone(), DType::F32);
     for _ in 0..20 {
         multiply(lhs.0.clone(), rhs.0.clone(), &sum, Output::Add);

@@ -8,13 +8,13 @@ use cubecl::prelude::{barrier::copy_async, *};
 use super::{
     products::{add_weighted, dots, finish},
     tiles::{
-        CHUNK, Chunk, Head, Pair, Tiling, at, await_fetches, by_row, column, fetch, lane,
+        HeadRows, PACKET, Packet, Pair, Tiling, at, await_fetches, by_row, column, fetch, lane,
         other_tile, owned_row, owned_tile, row_max, row_sum, store, zeros,
     },
 };
 use crate::cube::rows::{lane_sum, widen};
 
-/// The score of a key that a query does not see. Unlike minus infinity, it can be taken from itself.
+/// The score of a key that a query does not see. Unlike minus infinity, it minus itself is zero.
 const HIDDEN: f32 = -1.0e38;
 
 #[derive(CubeLaunch, CubeType)]
@@ -35,12 +35,12 @@ pub(super) struct Problem {
 
 #[cube]
 impl Problem {
-    fn query_head(&self, row: usize, head: usize) -> Head {
-        Head::new(row, head, self.queries, self.heads, self.width)
+    fn query_head(&self, row: usize, head: usize) -> HeadRows {
+        HeadRows::new(row, head, self.queries, self.heads, self.width)
     }
 
-    fn key_head(&self, row: usize, query_head: usize) -> Head {
-        Head::new(
+    fn key_head(&self, row: usize, query_head: usize) -> HeadRows {
+        HeadRows::new(
             row,
             query_head / self.group,
             self.keys,
@@ -69,7 +69,7 @@ impl Problem {
     }
 }
 
-/// The hardware's own, which is good to 2 units in the last place. `exp` takes eight instructions.
+/// The hardware's `2^x`, good to 2 units in the last place. `exp` takes eight instructions.
 #[cube]
 fn exp2(x: f32) -> f32 {
     let power: f32;
@@ -93,7 +93,7 @@ struct Queries {
 
 #[cube]
 impl Queries {
-    /// The last queries see the most keys, so their cubes start first.
+    /// Returns this cube's queries. The last ones see the most keys, so their cubes start first.
     fn of_cube(problem: &Problem, starts: &[u32], #[comptime] tiling: Tiling) -> Queries {
         let owned = comptime![tiling.owned()];
         let row = CUBE_POS / problem.heads % problem.rows;
@@ -144,14 +144,14 @@ impl Queries {
 /// The keys and values that a cube of queries passes over.
 #[derive(CubeType)]
 struct KeyBlocks<E: Float> {
-    keys: Shared<[Chunk<E>]>,
-    values: Shared<[Chunk<E>]>,
-    head: Head,
+    keys: Shared<[Packet<E>]>,
+    values: Shared<[Packet<E>]>,
+    head: HeadRows,
 }
 
 #[cube]
 impl<E: Float> KeyBlocks<E> {
-    fn new(head: Head, #[comptime] tiling: Tiling) -> KeyBlocks<E> {
+    fn new(head: HeadRows, #[comptime] tiling: Tiling) -> KeyBlocks<E> {
         KeyBlocks::<E> {
             keys: other_tile::<E>(tiling),
             values: other_tile::<E>(tiling),
@@ -162,8 +162,8 @@ impl<E: Float> KeyBlocks<E> {
     fn fetch(
         &mut self,
         slot: usize,
-        k: &[Chunk<E>],
-        v: &[Chunk<E>],
+        k: &[Packet<E>],
+        v: &[Packet<E>],
         first: usize,
         #[comptime] tiling: Tiling,
     ) {
@@ -225,9 +225,9 @@ fn scale_rows(
 #[cube(launch, address_type = "dynamic")]
 #[allow(clippy::too_many_arguments)]
 pub(super) fn flash_forward<E: Float>(
-    q: &[Chunk<E>],
-    k: &[Chunk<E>],
-    v: &[Chunk<E>],
+    q: &[Packet<E>],
+    k: &[Packet<E>],
+    v: &[Packet<E>],
     starts: &[u32],
     y: &mut [Pair<E>],
     log_sums: &mut [f32],
@@ -235,10 +235,8 @@ pub(super) fn flash_forward<E: Float>(
     #[comptime] tiling: Tiling,
     #[define(E)] _dtype: ElemType,
 ) {
-    let (own, owned) = (
-        Queries::of_cube(problem, starts, tiling),
-        comptime![tiling.owned()],
-    );
+    let own = Queries::of_cube(problem, starts, tiling);
+    let owned = comptime![tiling.owned()];
     let head = problem.query_head(own.row, own.head);
     let mut q_tile = owned_tile::<E>(tiling);
     let mut blocks = KeyBlocks::<E>::new(problem.key_head(own.row, own.head), tiling);
@@ -271,7 +269,8 @@ pub(super) fn flash_forward<E: Float>(
     }
     #[unroll]
     for row in 0..comptime![tiling.lane_rows()] {
-        let (query, total) = (own.first + owned_row(row, tiling), row_sum(totals[row]));
+        let query = own.first + owned_row(row, tiling);
+        let total = row_sum(totals[row]);
         if query < problem.queries && lane().is_multiple_of(4) {
             log_sums[head.index(query)] = largest[row] * LN_2 + total.ln();
         }
@@ -283,27 +282,32 @@ pub(super) fn flash_forward<E: Float>(
 
 /// The mean of the gradients of a query's probabilities, which is `y · dy`. The lanes of a row share it.
 #[cube]
-fn mean_gradient<E: Float>(y: &[Chunk<E>], dy: &[Chunk<E>], head: &Head, query: usize) -> f32 {
-    let chunks = head.width / CHUNK;
-    let first = head.index(query) * chunks;
+fn mean_gradient<E: Float>(
+    y: &[Packet<E>],
+    dy: &[Packet<E>],
+    head: &HeadRows,
+    query: usize,
+) -> f32 {
+    let packets = head.width / PACKET;
+    let first = head.index(query) * packets;
     let mut sum = 0.0f32;
-    for chunk in range_stepped(first + lane() % 4, first + chunks, 4usize) {
-        sum += lane_sum(widen(y[chunk]) * widen(dy[chunk]));
+    for packet in range_stepped(first + lane() % 4, first + packets, 4usize) {
+        sum += lane_sum(widen(y[packet]) * widen(dy[packet]));
     }
     row_sum(sum)
 }
 
-/// It also leaves two statistics of each query for the last kernel: the logarithm of its softmax's
+/// Computes `dq`, and two statistics of each query for the last kernel: the logarithm of its softmax's
 /// denominator, and its [`mean_gradient`].
 #[cube(launch, address_type = "dynamic")]
 #[allow(clippy::too_many_arguments)]
 pub(super) fn flash_query_gradient<E: Float>(
-    q: &[Chunk<E>],
-    k: &[Chunk<E>],
-    v: &[Chunk<E>],
-    y: &[Chunk<E>],
+    q: &[Packet<E>],
+    k: &[Packet<E>],
+    v: &[Packet<E>],
+    y: &[Packet<E>],
     log_sums: &[f32],
-    dy: &[Chunk<E>],
+    dy: &[Packet<E>],
     starts: &[u32],
     dq: &mut [Pair<E>],
     statistics: &mut [Pair<f32>],
@@ -311,10 +315,8 @@ pub(super) fn flash_query_gradient<E: Float>(
     #[comptime] tiling: Tiling,
     #[define(E)] _dtype: ElemType,
 ) {
-    let (own, owned) = (
-        Queries::of_cube(problem, starts, tiling),
-        comptime![tiling.owned()],
-    );
+    let own = Queries::of_cube(problem, starts, tiling);
+    let owned = comptime![tiling.owned()];
     let head = problem.query_head(own.row, own.head);
     let mut q_tile = owned_tile::<E>(tiling);
     let mut dy_tile = owned_tile::<E>(tiling);
@@ -393,7 +395,8 @@ struct Keys {
 #[cube]
 impl Keys {
     fn of_cube(problem: &Problem, starts: &[u32], #[comptime] tiling: Tiling) -> Keys {
-        let (spans, owned) = comptime![(tiling.spans(), tiling.owned())];
+        let spans = comptime![tiling.spans()];
+        let owned = comptime![tiling.owned()];
         let key_heads = problem.heads / problem.group;
         let row = CUBE_POS / spans / key_heads % problem.rows;
         let first = CUBE_POS / spans / key_heads / problem.rows * owned;
@@ -450,8 +453,8 @@ impl Keys {
 /// The queries that a cube of keys passes over, with their statistics and their results' gradients.
 #[derive(CubeType)]
 struct QueryBlocks<E: Float> {
-    queries: Shared<[Chunk<E>]>,
-    grads: Shared<[Chunk<E>]>,
+    queries: Shared<[Packet<E>]>,
+    grads: Shared<[Packet<E>]>,
     statistics: Shared<[Pair<f32>]>,
 }
 
@@ -469,8 +472,8 @@ impl<E: Float> QueryBlocks<E> {
     fn fetch(
         &mut self,
         slot: usize,
-        q: &[Chunk<E>],
-        dy: &[Chunk<E>],
+        q: &[Packet<E>],
+        dy: &[Packet<E>],
         statistics: &[Pair<f32>],
         problem: &Problem,
         row: usize,
@@ -478,12 +481,14 @@ impl<E: Float> QueryBlocks<E> {
         first: usize,
         #[comptime] tiling: Tiling,
     ) {
-        let (rows, source) = (comptime![tiling.block], problem.query_head(row, head));
+        let rows = comptime![tiling.block];
+        let source = problem.query_head(row, head);
         fetch::<E>(&mut self.queries, slot, q, &source, first, rows, tiling);
         fetch::<E>(&mut self.grads, slot, dy, &source, first, rows, tiling);
         let unit = UNIT_POS as usize;
         if unit < rows {
-            let (from, to) = (problem.statistic(row, head, first + unit), slot + unit);
+            let from = problem.statistic(row, head, first + unit);
+            let to = slot + unit;
             copy_async(
                 &statistics[from..from + 1],
                 &mut self.statistics[to..to + 1],
@@ -493,14 +498,14 @@ impl<E: Float> QueryBlocks<E> {
     }
 }
 
-/// A cube owns keys here, and passes over the queries of every head that they serve.
+/// Computes `dk` and `dv`. A cube owns keys, and passes over the queries of every head that they serve.
 #[cube(launch, address_type = "dynamic")]
 #[allow(clippy::too_many_arguments)]
 pub(super) fn flash_key_gradients<E: Float>(
-    q: &[Chunk<E>],
-    k: &[Chunk<E>],
-    v: &[Chunk<E>],
-    dy: &[Chunk<E>],
+    q: &[Packet<E>],
+    k: &[Packet<E>],
+    v: &[Packet<E>],
+    dy: &[Packet<E>],
     starts: &[u32],
     statistics: &[Pair<f32>],
     dk: &mut [Pair<E>],
@@ -509,10 +514,8 @@ pub(super) fn flash_key_gradients<E: Float>(
     #[comptime] tiling: Tiling,
     #[define(E)] _dtype: ElemType,
 ) {
-    let (own, owned) = (
-        Keys::of_cube(problem, starts, tiling),
-        comptime![tiling.owned()],
-    );
+    let own = Keys::of_cube(problem, starts, tiling);
+    let owned = comptime![tiling.owned()];
     let key_head = problem.key_head(own.row, own.head);
     let mut k_tile = owned_tile::<E>(tiling);
     let mut v_tile = owned_tile::<E>(tiling);
@@ -534,7 +537,8 @@ pub(super) fn flash_key_gradients<E: Float>(
     let scale = problem.scale * LOG2_E;
     let mut dk_part = zeros(tiling.span, tiling);
     let mut dv_part = zeros(tiling.span, tiling);
-    let (mut slot, end_head) = (0usize, own.head + problem.group);
+    let end_head = own.head + problem.group;
+    let mut slot = 0usize;
     for query in range_stepped(own.first_query, own.end_query, tiling.block) {
         for head in own.head..end_head {
             await_fetches(tiling);

@@ -1,5 +1,13 @@
 //! Causal attention on tensor cores that never writes its scores to memory, after Dao's
 //! FlashAttention-2 (2023), but with no atomic sum.
+//!
+//! The kernels use `wgmma` on Hopper, and `mma.sync` elsewhere. The scores stay in registers, and the
+//! next block is copied to shared memory while the current one is multiplied. The causal mask may start
+//! at a different key for each query, which packed rows need.
+//!
+//! The backward pass starts from the saved output and each query's log-sum-exp. One kernel computes the
+//! queries' gradient, and another the keys' and the values'. That makes it deterministic, at the price of
+//! seven products instead of five.
 
 mod kernels;
 mod products;
@@ -24,10 +32,10 @@ use crate::{
     reference,
 };
 use kernels::{ProblemLaunch, flash_forward, flash_key_gradients, flash_query_gradient};
-use tiles::{CHUNK, Cores, Tiling};
+use tiles::{Cores, PACKET, Tiling};
 
 impl Cores {
-    /// The fastest that the device has.
+    /// Returns the fastest tensor cores that the device has.
     fn of(device: &CubeDevice) -> Self {
         match device.client().properties().identity.fingerprint.as_str() {
             "ptx_sm90" => Self::Warpgroup,
@@ -35,7 +43,7 @@ impl Cores {
         }
     }
 
-    /// The first of the widths that the kernels are compiled for which holds a head.
+    /// Rounds a head's width up to one that the kernels are compiled for, if there is one.
     fn padded(self, width: usize) -> Option<usize> {
         let widths: &[usize] = match self {
             Self::Warp => &[64, 96, 128, 256],
@@ -121,9 +129,10 @@ fn forward(cores: Cores, causal: Causal, inputs: Vec<CubeTensor>) -> [CubeTensor
     let [rows, tokens, query_heads, width] = inputs[0].shape().dims();
     let (inputs, starts) = with_starts(inputs);
     let starts = starts.map(as_indices);
-    let [q, k, v] = inputs.map(in_chunks);
+    let [q, k, v] = inputs.map(in_packets);
     let log_sums = empty(&q, Shape::new([rows, tokens, query_heads]), DType::F32);
-    let (heads, y) = (Heads::of(&q, &k), empty_like(&q));
+    let heads = Heads::of(&q, &k);
+    let y = empty_like(&q);
     let [tiling, ..] = cores.tilings(width);
     flash_forward::launch(
         &q.client,
@@ -146,8 +155,9 @@ fn forward(cores: Cores, causal: Causal, inputs: Vec<CubeTensor>) -> [CubeTensor
 fn backward(cores: Cores, causal: Causal, inputs: Vec<CubeTensor>) -> [CubeTensor; 3] {
     let width = inputs[0].shape()[3];
     let ([q, k, v, y, log_sums, dy], starts) = with_starts(inputs);
-    let (log_sums, starts) = (into_contiguous(log_sums), starts.map(as_indices));
-    let [q, k, v, y, dy] = [q, k, v, y, dy].map(in_chunks);
+    let log_sums = into_contiguous(log_sums);
+    let starts = starts.map(as_indices);
+    let [q, k, v, y, dy] = [q, k, v, y, dy].map(in_packets);
     let heads = Heads::of(&q, &k);
     let [dq, dk, dv] = [&q, &k, &v].map(empty_like);
     let query_heads = heads.rows * heads.groups * heads.group;
@@ -196,10 +206,10 @@ fn as_indices(starts: CubeTensor) -> CubeTensor {
     into_contiguous(CubeBackend::float_into_int(starts, IntDType::U32))
 }
 
-/// Dense, and with zeros that fill each head up to whole 128-bit loads.
-fn in_chunks(tensor: CubeTensor) -> CubeTensor {
+/// Returns the tensor dense, with each head padded with zeros to whole 128-bit loads.
+fn in_packets(tensor: CubeTensor) -> CubeTensor {
     let mut shape = tensor.shape();
-    shape[3] = shape[3].next_multiple_of(CHUNK) - shape[3];
+    shape[3] = shape[3].next_multiple_of(PACKET) - shape[3];
     if shape[3] == 0 {
         return into_contiguous(tensor);
     }
@@ -230,14 +240,15 @@ fn problem(heads: Heads, causal: Causal, has_starts: bool) -> ProblemLaunch {
     )
 }
 
-/// Both passes, with grouped heads, and more tokens than a cube owns.
+/// Checks both passes, with grouped heads, and more tokens than a cube owns.
 fn check(device: &CubeDevice, dtype: DType, width: usize) -> Result<(), String> {
     let causal = Causal {
         scale: 4.0 / (width as f64).sqrt(),
         offset: 3,
         reach: None,
     };
-    let (queries, keys) = ([1, 134, 2, width], [1, 137, 1, width]);
+    let queries = [1, 134, 2, width];
+    let keys = [1, 137, 1, width];
     let shapes = [queries, keys, keys, queries].into_iter().zip(0..);
     let (inputs, on_host): (Vec<_>, Vec<_>) = shapes
         .map(|(shape, seed)| guard::input(device, &shape, dtype, seed))

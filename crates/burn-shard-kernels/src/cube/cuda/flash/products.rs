@@ -3,15 +3,15 @@
 use cubecl::prelude::*;
 
 use super::{
-    tiles::{Chunk, Cores, Tiling},
+    tiles::{Cores, Packet, Tiling},
     warp, warpgroup,
 };
 
 /// `owned × otherᵀ`: the warp's rows, with a column for each row of the block in `slot`.
 #[cube]
 pub(super) fn dots<E: Float>(
-    owned: &[Chunk<E>],
-    other: &[Chunk<E>],
+    owned: &[Packet<E>],
+    other: &[Packet<E>],
     slot: usize,
     #[comptime] tiling: Tiling,
 ) -> Array<f32> {
@@ -27,7 +27,7 @@ pub(super) fn dots<E: Float>(
 pub(super) fn add_weighted<E: Float>(
     results: &mut Array<f32>,
     weights: &Array<f32>,
-    other: &[Chunk<E>],
+    other: &[Packet<E>],
     slot: usize,
     first_column: usize,
     #[comptime] tiling: Tiling,

@@ -22,11 +22,13 @@ fn definition(causal: Causal, starts: &[u32], inputs: [FlexTensor; 4]) -> [FlexT
     let shapes = [0, 0, 1, 2].map(|index| inputs[index].shape());
     let [q, k, v, dy] = inputs.map(|x| x.into_data().iter().collect::<Vec<f64>>());
     let [mut y, mut dq, mut dk, mut dv] = [&q, &q, &k, &v].map(|like| vec![0.0; like.len()]);
-    let (width, heads) = (sizes.width, sizes.groups * sizes.group);
+    let width = sizes.width;
+    let heads = sizes.groups * sizes.group;
     let dot = |a: &[f64], b: &[f64]| (0..width).map(|at| a[at] * b[at]).sum::<f64>();
 
     for (token, start) in starts.iter().enumerate() {
-        let (row, position) = (token / sizes.queries, causal.offset + token % sizes.queries);
+        let row = token / sizes.queries;
+        let position = causal.offset + token % sizes.queries;
         for head in 0..heads {
             let at = (token * heads + head) * width;
             let keys: Vec<_> = (*start as usize..=position)
@@ -55,7 +57,7 @@ fn definition(causal: Causal, starts: &[u32], inputs: [FlexTensor; 4]) -> [FlexT
     })
 }
 
-/// `start` takes a row and a position.
+/// `start` gives the first key that is seen from a row and a position.
 fn compare(
     sizes: [usize; 6],
     offset: usize,
@@ -65,7 +67,7 @@ fn compare(
     compare_scaled(5.0 / (sizes[5] as f64).sqrt(), sizes, offset, dtype, start)
 }
 
-/// On each kind of tensor cores that the device has.
+/// Compares both passes with the definition, on each kind of tensor cores that the device has.
 fn compare_scaled(
     scale: f64,
     [rows, queries, keys, heads, groups, width]: [usize; 6],
@@ -78,7 +80,8 @@ fn compare_scaled(
         offset,
         reach: start.map(|_| keys),
     };
-    let (query_shape, key_shape) = ([rows, queries, heads, width], [rows, keys, groups, width]);
+    let query_shape = [rows, queries, heads, width];
+    let key_shape = [rows, keys, groups, width];
     let inputs = [
         (query_shape, 1),
         (key_shape, 2),

@@ -7,21 +7,21 @@
 
 use cubecl::prelude::{barrier::copy_async_checked, *};
 
-/// The elements of a 128-bit load.
-pub(super) const CHUNK: usize = 8;
-/// The chunks in a row of a [panel](Cores::Warpgroup).
+/// The elements of a *packet*, which is one 128-bit load.
+pub(super) const PACKET: usize = 8;
+/// The packets in a row of a [panel](Cores::Warpgroup).
 pub(super) const PANEL: usize = 8;
 
-pub(super) type Chunk<E> = Vector<E, Const<8>>;
+pub(super) type Packet<E> = Vector<E, Const<8>>;
 pub(super) type Pair<E> = Vector<E, Const<2>>;
 
 /// The instructions that multiply, which decide how a tile is laid out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Cores {
-    /// One row follows another, with an odd chunk between them. That puts the eight rows which are read
+    /// One row follows another, with an odd packet between them. That puts the eight rows which are read
     /// at once into different banks.
     Warp,
-    /// A block is cut into panels of 64 columns. In those, a chunk's place in its row is XORed with the
+    /// A block is cut into panels of 64 columns. In those, a packet's place in its row is XORed with the
     /// row's number modulo 8, to the same end. Warps come in fours, and have one strip.
     Warpgroup,
 }
@@ -42,12 +42,12 @@ pub(super) struct Tiling {
 }
 
 impl Tiling {
-    /// The chunks that a row of a tile takes.
+    /// The packets that a row of a tile takes.
     pub fn pitch(self) -> usize {
-        self.padded / CHUNK + usize::from(self.cores == Cores::Warp)
+        self.padded / PACKET + usize::from(self.cores == Cores::Warp)
     }
 
-    /// In bytes.
+    /// A tile's alignment in shared memory, in bytes.
     fn alignment(self) -> usize {
         match self.cores {
             Cores::Warp => 16,
@@ -74,37 +74,38 @@ impl Tiling {
 }
 
 #[cube]
-pub(super) fn owned_tile<E: Float>(#[comptime] tiling: Tiling) -> Shared<[Chunk<E>]> {
+pub(super) fn owned_tile<E: Float>(#[comptime] tiling: Tiling) -> Shared<[Packet<E>]> {
     tile::<E>(comptime![tiling.owned()], tiling)
 }
 
 /// Room for two blocks, which take turns. A block's *slot* is its first row there.
 #[cube]
-pub(super) fn other_tile<E: Float>(#[comptime] tiling: Tiling) -> Shared<[Chunk<E>]> {
+pub(super) fn other_tile<E: Float>(#[comptime] tiling: Tiling) -> Shared<[Packet<E>]> {
     tile::<E>(comptime![2 * tiling.block], tiling)
 }
 
 #[cube]
-fn tile<E: Float>(#[comptime] rows: usize, #[comptime] tiling: Tiling) -> Shared<[Chunk<E>]> {
-    let (chunks, alignment) = comptime![(rows * tiling.pitch(), tiling.alignment())];
-    Shared::<[Chunk<E>]>::new_aligned_slice(chunks, alignment)
+fn tile<E: Float>(#[comptime] rows: usize, #[comptime] tiling: Tiling) -> Shared<[Packet<E>]> {
+    let packets = comptime![rows * tiling.pitch()];
+    let alignment = comptime![tiling.alignment()];
+    Shared::<[Packet<E>]>::new_aligned_slice(packets, alignment)
 }
 
 /// One head's rows in a `[rows, tokens, heads, width]` tensor.
 #[derive(CubeType, Clone, Copy)]
-pub(super) struct Head {
+pub(super) struct HeadRows {
     /// The index of its first token among all the tensor's heads.
     pub first: usize,
     pub heads: usize,
     pub tokens: usize,
-    /// A multiple of [`CHUNK`].
+    /// A multiple of [`PACKET`].
     pub width: usize,
 }
 
 #[cube]
-impl Head {
-    pub fn new(row: usize, head: usize, tokens: usize, heads: usize, width: usize) -> Head {
-        Head {
+impl HeadRows {
+    pub fn new(row: usize, head: usize, tokens: usize, heads: usize, width: usize) -> HeadRows {
+        HeadRows {
             first: row * tokens * heads + head,
             heads,
             tokens,
@@ -112,7 +113,7 @@ impl Head {
         }
     }
 
-    /// The last token stands in for those past the end.
+    /// Returns a token's index among all the tensor's heads. The last token stands in for later ones.
     pub fn index(&self, token: usize) -> usize {
         self.first + min(token, self.tokens - 1) * self.heads
     }
@@ -121,41 +122,43 @@ impl Head {
 /// Begins to fill a tile, from its row `slot`, with `rows` tokens of a head. All units take part.
 #[cube]
 pub(super) fn fetch<E: Float>(
-    tile: &mut [Chunk<E>],
+    tile: &mut [Packet<E>],
     slot: usize,
-    source: &[Chunk<E>],
-    head: &Head,
+    source: &[Packet<E>],
+    head: &HeadRows,
     first_token: usize,
     #[comptime] rows: usize,
     #[comptime] tiling: Tiling,
 ) {
-    let (chunks, units) = comptime![(tiling.padded / CHUNK, tiling.units())];
-    let present = head.width / CHUNK;
-    for turn in 0..comptime![(rows * chunks).div_ceil(units)] {
-        // The remainder changes nothing, but shows the compiler that a unit keeps its chunk.
+    let packets = comptime![tiling.padded / PACKET];
+    let units = comptime![tiling.units()];
+    let present = head.width / PACKET;
+    for turn in 0..comptime![(rows * packets).div_ceil(units)] {
+        // The remainder changes nothing, but shows the compiler that a unit keeps its packet.
         let index = turn * units + UNIT_POS as usize % units;
-        let (row, chunk) = (index / chunks, index % chunks);
-        let to = slot * comptime![tiling.pitch()] + in_block(row, chunk, rows, tiling);
+        let row = index / packets;
+        let packet = index % packets;
+        let to = slot * comptime![tiling.pitch()] + in_block(row, packet, rows, tiling);
         if row < rows {
             // An empty source gives zeros, and takes no branch.
-            let from = head.index(first_token + row) * present + min(chunk, present - 1);
-            let end = from + usize::cast_from(chunk < present);
+            let from = head.index(first_token + row) * present + min(packet, present - 1);
+            let end = from + usize::cast_from(packet < present);
             copy_async_checked(&source[from..end], &mut tile[to..to + 1], 8u32);
         }
     }
 }
 
-/// Where a chunk is in a block of so many rows.
+/// Where a packet is in a block of so many rows.
 #[cube]
 fn in_block(
     row: usize,
-    chunk: usize,
+    packet: usize,
     #[comptime] rows: usize,
     #[comptime] tiling: Tiling,
 ) -> usize {
     match comptime![tiling.cores] {
-        Cores::Warp => row * comptime![tiling.pitch()] + chunk,
-        Cores::Warpgroup => (chunk / PANEL * rows + row) * PANEL + (chunk ^ row) % PANEL,
+        Cores::Warp => row * comptime![tiling.pitch()] + packet,
+        Cores::Warpgroup => (packet / PANEL * rows + row) * PANEL + (packet ^ row) % PANEL,
     }
 }
 
@@ -175,7 +178,7 @@ pub(super) fn await_fetches(#[comptime] tiling: Tiling) {
 pub(super) fn store<E: Float>(
     target: &mut [Pair<E>],
     results: &Array<f32>,
-    head: &Head,
+    head: &HeadRows,
     first_token: usize,
     first_column: usize,
     #[comptime] tiling: Tiling,

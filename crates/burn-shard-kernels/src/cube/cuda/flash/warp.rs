@@ -5,12 +5,12 @@ use cubecl::{
     prelude::*,
 };
 
-use super::tiles::{CHUNK, Chunk, Pair, Tiling, at, lane, pack, square, strip_row, zeros};
+use super::tiles::{PACKET, Packet, Pair, Tiling, at, lane, pack, square, strip_row, zeros};
 
 #[cube]
 pub(super) fn dots<E: Float>(
-    owned: &[Chunk<E>],
-    other: &[Chunk<E>],
+    owned: &[Packet<E>],
+    other: &[Packet<E>],
     slot: usize,
     #[comptime] tiling: Tiling,
 ) -> Array<f32> {
@@ -37,13 +37,13 @@ pub(super) fn dots<E: Float>(
 pub(super) fn add_weighted<E: Float>(
     results: &mut Array<f32>,
     weights: &Array<f32>,
-    other: &[Chunk<E>],
+    other: &[Packet<E>],
     slot: usize,
     first_column: usize,
     #[comptime] tiling: Tiling,
 ) {
     let pitch = comptime![tiling.pitch()];
-    let start = (slot + lane() % 16) * pitch + lane() / 16 + first_column / CHUNK;
+    let start = (slot + lane() % 16) * pitch + lane() / 16 + first_column / PACKET;
     #[unroll]
     for step in 0..comptime![tiling.block / 16] {
         let mut lhs = Sequence::<Array<Pair<E>>>::new();
@@ -62,13 +62,13 @@ pub(super) fn add_weighted<E: Float>(
 /// Loads 16 × 16 elements as four matrices of 8 × 8. Each lane names one row of one of them.
 #[cube]
 fn load_square<E: Float>(
-    tile: &[Chunk<E>],
+    tile: &[Packet<E>],
     start: usize,
     #[comptime] transpose: bool,
 ) -> Array<Pair<E>> {
     let mma = MmaDefinition::<E, E, f32>::new(16usize, 8usize, 16usize);
     let row = &tile[start..start + 1];
-    mma.load_matrix::<Chunk<E>, Const<2>>(row, MatrixIdent::A, 4usize, transpose)
+    mma.load_matrix::<Packet<E>, Const<2>>(row, MatrixIdent::A, 4usize, transpose)
 }
 
 /// Adds each strip's square of `lhs`, times `rhs`, to that strip's `square`th 16 columns of `sums`.

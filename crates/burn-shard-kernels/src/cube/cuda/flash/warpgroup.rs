@@ -14,15 +14,15 @@ use cubecl::{
     prelude::*,
 };
 
-use super::tiles::{CHUNK, Chunk, PANEL, Tiling, square, zeros};
+use super::tiles::{PACKET, PANEL, Packet, Tiling, square, zeros};
 
-/// The upper half of every descriptor: swizzled rows of 128 bytes, in groups of 64 chunks.
+/// The upper half of every descriptor: swizzled rows of 128 bytes, in groups of 64 packets.
 const LAYOUT: u64 = 1 << 62 | 64 << 32;
 
 #[cube]
 pub(super) fn dots<E: Float>(
-    owned: &[Chunk<E>],
-    other: &[Chunk<E>],
+    owned: &[Packet<E>],
+    other: &[Packet<E>],
     slot: usize,
     #[comptime] tiling: Tiling,
 ) -> Array<f32> {
@@ -36,9 +36,10 @@ pub(super) fn dots<E: Float>(
     let mut operands = Vector::<u64, Descriptors>::empty();
     #[unroll]
     for step in 0..steps {
-        let (panel, chunk) = comptime![(2 * step / PANEL, 2 * step % PANEL)];
-        let in_lhs = comptime![panel * tiling.owned() * PANEL + chunk];
-        let in_rhs = comptime![panel * tiling.block * PANEL + chunk];
+        let panel = comptime![2 * step / PANEL];
+        let packet = comptime![2 * step % PANEL];
+        let in_lhs = comptime![panel * tiling.owned() * PANEL + packet];
+        let in_rhs = comptime![panel * tiling.block * PANEL + packet];
         operands.insert(step, descriptor(lhs + in_lhs, 1usize));
         operands.insert(steps + step, descriptor(rhs + in_rhs, 1usize));
     }
@@ -51,7 +52,7 @@ pub(super) fn dots<E: Float>(
 pub(super) fn add_weighted<E: Float>(
     results: &mut Array<f32>,
     weights: &Array<f32>,
-    other: &[Chunk<E>],
+    other: &[Packet<E>],
     slot: usize,
     first_column: usize,
     #[comptime] tiling: Tiling,
@@ -62,7 +63,7 @@ pub(super) fn add_weighted<E: Float>(
     let size!(Steps) = steps;
     let start = address::<E>(other)
         + slot * comptime![tiling.pitch()]
-        + first_column / CHUNK * tiling.block;
+        + first_column / PACKET * tiling.block;
     let mut lhs = Vector::<u32, Squares>::empty();
     let mut rhs = Vector::<u64, Steps>::empty();
     #[unroll]
@@ -72,7 +73,8 @@ pub(super) fn add_weighted<E: Float>(
         for register in 0..4usize {
             lhs.insert(4 * step + register, u32::reinterpret(pairs[register]));
         }
-        let (rows, panel) = comptime![(16 * step * PANEL, tiling.block * PANEL)];
+        let rows = comptime![16 * step * PANEL];
+        let panel = comptime![tiling.block * PANEL];
         rhs.insert(step, descriptor(start + rows, panel));
     }
     let mut sums = Vector::<f32, Sums>::empty();
@@ -100,9 +102,9 @@ pub(super) fn finish(
     }
 }
 
-/// Where a tile starts in shared memory, in chunks.
+/// Where a tile starts in shared memory, in packets.
 #[cube]
-fn address<E: Float>(tile: &[Chunk<E>]) -> usize {
+fn address<E: Float>(tile: &[Packet<E>]) -> usize {
     let bytes: u64;
     gpu_asm!(
         "cvta.to.shared.u64 {bytes}, {tile};",
@@ -111,7 +113,7 @@ fn address<E: Float>(tile: &[Chunk<E>]) -> usize {
     bytes as usize / 16
 }
 
-/// Of the operand that starts at this chunk, with so many chunks from one panel to the next.
+/// Describes the operand that starts at packet `start`, with `panel` packets from one panel to the next.
 #[cube]
 fn descriptor(start: usize, #[comptime] panel: usize) -> u64 {
     u64::cast_from(start as u32 + comptime![(panel as u32) << 16]) | LAYOUT
@@ -128,7 +130,9 @@ fn unpack<N: Size>(matrix: &mut Array<f32>, values: Vector<f32, N>) {
 /// `lhs × rhsᵀ`, from the descriptors of each step of the one, and then of the other.
 #[cube]
 fn multiply_tiles<E: Float, N: Size, D: Size>(operands: &Vector<u64, D>) -> Vector<f32, N> {
-    let (element, sums, descriptors) = (elem_type_of::<E>(), N::value(), D::value());
+    let element = elem_type_of::<E>();
+    let sums = N::value();
+    let descriptors = D::value();
     let after: Vector<f32, N>;
     gpu_asm!(
         "/* {} {} */ {}",
@@ -144,7 +148,9 @@ fn multiply_squares<E: Float, N: Size, Q: Size, S: Size>(
     lhs: &Vector<u32, Q>,
     rhs: &Vector<u64, S>,
 ) -> Vector<f32, N> {
-    let (element, sums, steps) = (elem_type_of::<E>(), N::value(), S::value());
+    let element = elem_type_of::<E>();
+    let sums = N::value();
+    let steps = S::value();
     let after: Vector<f32, N>;
     gpu_asm!(
         "/* {} {} {} {} */ {}",
@@ -168,13 +174,14 @@ fn tiles_code(element: ElemType, sums: usize, steps: usize) -> String {
 fn squares_code(element: ElemType, sums: usize, steps: usize) -> String {
     let moves = (0..sums).map(|to| format!("mov.b32 %{to}, %{}; ", sums + to));
     let operands = |step| {
-        let (square, descriptor) = (2 * sums + 4 * step, 2 * sums + 4 * steps + step);
+        let square = 2 * sums + 4 * step;
+        let descriptor = 2 * sums + 4 * steps + step;
         format!("{}, %{descriptor}, 1, 1, 1, 1", vector(square..square + 4))
     };
     moves.collect::<String>() + &product_code(element, sums, (0..steps).map(operands))
 }
 
-/// Takes what follows the results in each step.
+/// Returns the PTX of a product. `steps` has each instruction's operands that follow its results.
 fn product_code(element: ElemType, sums: usize, steps: impl Iterator<Item = String>) -> String {
     let dtype = match element {
         ElemType::Float(FloatKind::BF16) => "bf16",

@@ -1,4 +1,4 @@
-//! Holds a group's collectives against the CPU, on parts of unequal lengths in buffers that CubeCL
+//! Checks a group's collectives against the CPU, on parts of unequal lengths in buffers that CubeCL
 //! rounds up.
 
 use std::ops::Range;
@@ -17,7 +17,7 @@ use crate::{
     },
 };
 
-/// A process that has all of so many members.
+/// The peers of a process that holds all the members, with their number.
 pub(super) struct Alone(pub usize);
 
 impl Peers for Alone {
@@ -38,14 +38,14 @@ impl Peers for Alone {
     }
 }
 
-/// Numbers that any host can make.
+/// A sender's `index`th test input, whose values every host can compute.
 #[derive(Clone, Copy)]
-struct Sample {
+struct TestTensor {
     sender: usize,
     index: usize,
 }
 
-impl Sample {
+impl TestTensor {
     fn shape(self) -> [usize; 1] {
         [900 + 4 * (self.index % 8)]
     }
@@ -75,38 +75,39 @@ impl Sample {
     }
 }
 
-/// Every host makes every call before it looks at a result, so that none waits for another in vain.
+/// Checks all three collectives. Every host makes every call before it looks at a result, so that a
+/// wrong result on one host leaves no other waiting.
 pub(super) fn check(group: &Group, peers: &dyn Peers) -> Result<(), String> {
     let members = group.members;
-    let of_two = |sender| [sender, sender + 1].map(|index| Sample { sender, index });
-    let samples = || (0..members).flat_map(of_two);
+    let of_two = |sender| [sender, sender + 1].map(|index| TestTensor { sender, index });
+    let tensors = || (0..members).flat_map(of_two);
 
-    let outgoing = samples().map(|sample| sample.outgoing(group));
+    let outgoing = tensors().map(|tensor| tensor.outgoing(group));
     let gathered = begin(group.all_gather(outgoing.collect()), peers)?;
 
     let slices_of = |sender| {
-        let slices = (0..members).map(|index| Sample { sender, index });
+        let slices = (0..members).map(|index| TestTensor { sender, index });
         slices.filter_map(|slice| slice.on_device(group)).collect()
     };
     let slices = group.own.clone().map(slices_of).collect();
     let sums = begin(group.reduce_scatter(slices), peers)?;
 
-    let next = |sample: &Sample| (sample.sender + 1) % members;
-    let outgoing = samples().map(|sample| (sample.outgoing(group), vec![next(&sample)]));
+    let next = |tensor: &TestTensor| (tensor.sender + 1) % members;
+    let outgoing = tensors().map(|tensor| (tensor.outgoing(group), vec![next(&tensor)]));
     let passed_on = begin(group.exchange(outgoing.collect()), peers)?;
 
     for copies in gathered {
-        compare(copies, samples())?;
+        compare(copies, tensors())?;
     }
     for (index, sum) in group.own.clone().zip(sums) {
-        let terms = (0..members).map(|sender| Sample { sender, index }.on_host());
+        let terms = (0..members).map(|sender| TestTensor { sender, index }.on_host());
         guard::compare(
             sum,
             terms.reduce(Host::float_add).expect("there are members"),
         )?;
     }
     for (member, copies) in group.own.clone().zip(passed_on) {
-        compare(copies, samples().filter(|sample| next(sample) == member))?;
+        compare(copies, tensors().filter(|tensor| next(tensor) == member))?;
     }
     Ok(())
 }
@@ -124,8 +125,8 @@ fn begin<T>(prepared: Option<Prepared<T>>, peers: &dyn Peers) -> Result<Vec<T>, 
 
 fn compare(
     copies: Vec<HandleKind<CubeBackend>>,
-    samples: impl Iterator<Item = Sample>,
+    tensors: impl Iterator<Item = TestTensor>,
 ) -> Result<(), String> {
-    let mut pairs = copies.into_iter().zip(samples);
-    pairs.try_for_each(|(copy, sample)| guard::compare(unwrap(copy).0, sample.on_host()))
+    let mut pairs = copies.into_iter().zip(tensors);
+    pairs.try_for_each(|(copy, tensor)| guard::compare(unwrap(copy).0, tensor.on_host()))
 }

@@ -7,9 +7,10 @@ use burn_cubecl::{CubeBackend, tensor::CubeTensor};
 use burn_ir::HandleKind;
 
 use super::{
-    Group, library,
-    packing::{Place, Row, buffer},
-    share::{Share, Site},
+    Group,
+    device_call::{CallArgs, DeviceCall},
+    library,
+    packing::{Packer, Segment, buffer},
 };
 use crate::{Collectives, Outgoing, Prepared, cube::inner};
 
@@ -17,46 +18,55 @@ type Copies = Vec<HandleKind<CubeBackend>>;
 
 impl Collectives<CubeBackend> for Group {
     fn all_gather(&self, tensors: Vec<Outgoing<CubeBackend>>) -> Option<Prepared<Copies>> {
-        let (rows, places) = self.lay_out(tensors.iter());
-        let part = rows.iter().map(Row::bytes).max()?;
-        let share = |input| Share {
+        let (packers, segments) = self.lay_out(tensors.iter());
+        let part = packers.iter().map(Packer::bytes).max()?;
+        let call = |input| DeviceCall {
             input,
             output_bytes: part * self.members,
             // SAFETY: the input holds one part, and the output one for each member.
-            call: move |at: Site| unsafe {
-                (at.communicator).all_gather(at.input, at.output, part, at.stream)
+            call: move |at: CallArgs| unsafe {
+                at.communicator
+                    .all_gather(at.input, at.output, part, at.stream)
             },
         };
-        let inputs = self.pack(tensors.iter().zip(&places), |_| part);
-        let in_output = |(tensor, place): (&Outgoing<_>, Place)| place.after(tensor.sender * part);
-        let places: Vec<_> = tensors.iter().zip(places).map(in_output).collect();
-        self.prepare(inputs.into_iter().map(share).collect(), move |_, output| {
-            places.iter().map(|place| place.copy_in(output)).collect()
+        let inputs = self.pack(tensors.iter().zip(&segments), |_| part);
+        let in_output =
+            |(tensor, segment): (&Outgoing<_>, Segment)| segment.after(tensor.sender * part);
+        let segments: Vec<_> = tensors.iter().zip(segments).map(in_output).collect();
+        self.prepare(inputs.into_iter().map(call).collect(), move |_, output| {
+            segments
+                .iter()
+                .map(|segment| segment.handle_in(output))
+                .collect()
         })
     }
 
     fn reduce_scatter(&self, slices: Vec<Vec<CubeTensor>>) -> Option<Prepared<CubeTensor>> {
-        let mut rows = vec![Row::default(); self.members];
-        let place = |(row, slice): (&mut Row, &CubeTensor)| row.add(slice.shape(), slice.dtype);
-        let places: Vec<_> = rows.iter_mut().zip(&slices[0]).map(place).collect();
-        let part = rows.iter().map(Row::bytes).max()?;
-        let share = |own: &Vec<CubeTensor>| {
+        let mut packers = vec![Packer::default(); self.members];
+        let segment =
+            |(packer, slice): (&mut Packer, &CubeTensor)| packer.add(slice.shape(), slice.dtype);
+        let segments: Vec<_> = packers.iter_mut().zip(&slices[0]).map(segment).collect();
+        let part = packers.iter().map(Packer::bytes).max()?;
+        let call = |own: &Vec<CubeTensor>| {
             let input = buffer(&own[0].device, part * self.members);
-            for (receiver, (slice, place)) in own.iter().zip(&places).enumerate() {
-                place.clone().after(receiver * part).write(&input, slice);
+            for (receiver, (slice, segment)) in own.iter().zip(&segments).enumerate() {
+                segment.clone().after(receiver * part).write(&input, slice);
             }
-            Share {
+            DeviceCall {
                 input,
                 output_bytes: part,
-                call: move |at: Site| {
+                call: move |at: CallArgs| {
                     let len = part / size_of::<f32>();
                     // SAFETY: the output holds one part, and the input one for each member.
-                    unsafe { (at.communicator).reduce_scatter(at.input, at.output, len, at.stream) }
+                    unsafe {
+                        at.communicator
+                            .reduce_scatter(at.input, at.output, len, at.stream)
+                    }
                 },
             }
         };
-        let shares = slices.iter().map(share).collect();
-        self.prepare(shares, move |member, output| places[member].view(output))
+        let calls = slices.iter().map(call).collect();
+        self.prepare(calls, move |member, output| segments[member].view(output))
     }
 
     fn exchange(
@@ -64,81 +74,98 @@ impl Collectives<CubeBackend> for Group {
         tensors: Vec<(Outgoing<CubeBackend>, Vec<usize>)>,
     ) -> Option<Prepared<Copies>> {
         let outgoing = || tensors.iter().map(|(tensor, _)| tensor);
-        let (rows, places) = self.lay_out(outgoing());
-        let inputs = self.pack(outgoing().zip(&places), |member| rows[member].bytes());
+        let (packers, segments) = self.lay_out(outgoing());
+        let inputs = self.pack(outgoing().zip(&segments), |member| packers[member].bytes());
 
         let mut arriving = Vec::new();
-        let share = |(member, input)| {
-            let (mut sends, mut receives, mut row) = (Vec::new(), Vec::new(), Row::default());
-            for ((tensor, receivers), place) in tensors.iter().zip(&places) {
+        let call = |(member, input)| {
+            let mut sends = Vec::new();
+            let mut receives = Vec::new();
+            let mut packer = Packer::default();
+            for ((tensor, receivers), segment) in tensors.iter().zip(&segments) {
                 if tensor.sender == member {
-                    sends.extend(receivers.iter().map(|receiver| (*receiver, place.clone())));
+                    sends.extend(
+                        receivers
+                            .iter()
+                            .map(|receiver| (*receiver, segment.clone())),
+                    );
                 }
                 if receivers.contains(&member) {
-                    receives.push((tensor.sender, row.add(tensor.shape.clone(), tensor.dtype)));
+                    receives.push((
+                        tensor.sender,
+                        packer.add(tensor.shape.clone(), tensor.dtype),
+                    ));
                 }
             }
             arriving.push(receives.clone());
-            Share {
+            DeviceCall {
                 input,
-                output_bytes: row.bytes(),
-                call: move |at: Site| send_and_receive(&at, &sends, &receives),
+                output_bytes: packer.bytes(),
+                call: move |at: CallArgs| send_and_receive(&at, &sends, &receives),
             }
         };
-        let shares = self.own.clone().zip(inputs).map(share).collect();
+        let calls = self.own.clone().zip(inputs).map(call).collect();
         let first = self.own.start;
-        self.prepare(shares, move |member, output| {
-            let places = arriving[member - first].iter();
-            places.map(|(_, place)| place.copy_in(output)).collect()
+        self.prepare(calls, move |member, output| {
+            let segments = arriving[member - first].iter();
+            segments
+                .map(|(_, segment)| segment.handle_in(output))
+                .collect()
         })
     }
 }
 
 impl Group {
-    /// Puts the tensors of each sender in a row. Gives those rows, and each tensor's place in its own.
+    /// Returns a packer for each sender, and each tensor's segment in its sender's buffer.
     fn lay_out<'a>(
         &self,
         tensors: impl Iterator<Item = &'a Outgoing<CubeBackend>>,
-    ) -> (Vec<Row>, Vec<Place>) {
-        let mut rows = vec![Row::default(); self.members];
-        let places = tensors.map(|t| rows[t.sender].add(t.shape.clone(), t.dtype));
-        let places = places.collect();
-        (rows, places)
+    ) -> (Vec<Packer>, Vec<Segment>) {
+        let mut packers = vec![Packer::default(); self.members];
+        let segments = tensors.map(|t| packers[t.sender].add(t.shape.clone(), t.dtype));
+        let segments = segments.collect();
+        (packers, segments)
     }
 
-    /// A buffer for each member of this host, of so many bytes and with its tensors in their places.
+    /// Returns a buffer of `bytes(member)` for each member of this host, with its tensors written.
     fn pack<'a>(
         &self,
-        tensors: impl Iterator<Item = (&'a Outgoing<CubeBackend>, &'a Place)>,
+        tensors: impl Iterator<Item = (&'a Outgoing<CubeBackend>, &'a Segment)>,
         bytes: impl Fn(usize) -> usize,
     ) -> Vec<CubeTensor> {
         let own = self.devices.iter().zip(self.own.clone());
         let buffers: Vec<_> = own.map(|(device, m)| buffer(device, bytes(m))).collect();
-        for (outgoing, place) in tensors {
+        for (outgoing, segment) in tensors {
             if let Some(tensor) = &outgoing.tensor {
-                place.write(&buffers[outgoing.sender - self.own.start], inner(tensor));
+                segment.write(&buffers[outgoing.sender - self.own.start], inner(tensor));
             }
         }
         buffers
     }
 }
 
-/// Takes each peer with a place in the input, or in the output.
+/// Sends segments of the input to their peers, and receives segments of the output from theirs.
 fn send_and_receive(
-    at: &Site,
-    sends: &[(usize, Place)],
-    receives: &[(usize, Place)],
+    at: &CallArgs,
+    sends: &[(usize, Segment)],
+    receives: &[(usize, Segment)],
 ) -> Result<(), String> {
     library::grouped(|| {
-        for (peer, place) in sends {
-            let start = at.input + place.start as u64;
-            // SAFETY: the place lies within the input.
-            unsafe { at.communicator.send(start, place.bytes(), *peer, at.stream) }?;
+        for (peer, segment) in sends {
+            let start = at.input + segment.start as u64;
+            // SAFETY: the segment lies within the input.
+            unsafe {
+                at.communicator
+                    .send(start, segment.bytes(), *peer, at.stream)
+            }?;
         }
-        for (peer, place) in receives {
-            let start = at.output + place.start as u64;
-            // SAFETY: the place lies within the output.
-            unsafe { (at.communicator).receive(start, place.bytes(), *peer, at.stream) }?;
+        for (peer, segment) in receives {
+            let start = at.output + segment.start as u64;
+            // SAFETY: the segment lies within the output.
+            unsafe {
+                at.communicator
+                    .receive(start, segment.bytes(), *peer, at.stream)
+            }?;
         }
         Ok(())
     })

@@ -3,17 +3,18 @@
 use std::{
     collections::BTreeMap,
     ops::Range,
-    sync::{Arc, Barrier, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Barrier},
     thread,
 };
 
 use burn_cubecl::{CubeDevice, tensor::CubeTensor};
+use parking_lot::Mutex;
 
 use super::{
     check::{Alone, check},
-    library::{self, Communicator},
+    device_call::{CallArgs, DeviceCall},
+    library::{self, NcclComm},
     packing::buffer,
-    share::{Share, Site},
 };
 use crate::{
     Incoming, Peers, Prepared,
@@ -30,25 +31,22 @@ use crate::{
 };
 
 pub(in crate::cube) struct Group {
-    /// Those of this process.
+    /// The devices of this process.
     pub(super) devices: Vec<CubeDevice>,
     /// Their numbers among all members.
     pub(super) own: Range<usize>,
     pub(super) members: usize,
-    communicators: Vec<Communicator>,
+    communicators: Vec<NcclComm>,
 }
 
 /// The communicators of the groups within this process, by their devices' indices.
 ///
 /// Hold this while a call is queued on all its devices. They then see their calls in one order,
 /// without which they could wait for each other.
-fn groups() -> MutexGuard<'static, BTreeMap<Vec<usize>, Vec<Communicator>>> {
-    static GROUPS: Mutex<BTreeMap<Vec<usize>, Vec<Communicator>>> = Mutex::new(BTreeMap::new());
-    GROUPS.lock().unwrap_or_else(PoisonError::into_inner)
-}
+static GROUPS: Mutex<BTreeMap<Vec<usize>, Vec<NcclComm>>> = Mutex::new(BTreeMap::new());
 
 impl Group {
-    /// `None` unless NCCL serves all these devices. It takes none twice.
+    /// Connects the devices, or returns `None` if NCCL cannot, as when a device is named twice.
     pub fn new(devices: &[CubeDevice], peers: Option<&dyn Peers>) -> Option<Self> {
         let indices = devices.iter().map(index).collect::<Option<Vec<_>>>()?;
         let repeats = (0..indices.len()).any(|nth| indices[..nth].contains(&indices[nth]));
@@ -71,9 +69,11 @@ impl Group {
                 Err(problem) => problem,
             }
         };
-        let (ends, way) = match is_alone {
-            true => ("GPUs", "the host's memory"),
-            false => ("hosts", "their memory and MPI"),
+        let ends = if is_alone { "GPUs" } else { "hosts" };
+        let way = if is_alone {
+            "the host's memory"
+        } else {
+            "their memory and MPI"
         };
         log::warn!(
             "NCCL does not connect the {ends}, so shards go through {way}, which is much slower: \
@@ -84,15 +84,15 @@ impl Group {
 
     fn in_process(devices: &[CubeDevice], indices: Vec<usize>) -> Option<Self> {
         let alone = Alone(devices.len());
-        let group = || Self::of(devices, &alone, groups()[&indices].clone());
+        let group = || Self::of(devices, &alone, GROUPS.lock()[&indices].clone());
         let has_pools = devices.iter().any(pool::serves);
         let passes = guard::passes(&devices[0], FastPath::Collectives(indices.clone()), || {
             // On a device's thread, so that the watchdog notices if it hangs.
             let communicators = on_thread(&devices[0].client(), || {
                 share_pools(&indices, has_pools)?;
-                watchdog::in_nccl(indices[0], || Communicator::of_devices(&indices))
+                watchdog::in_nccl(indices[0], || NcclComm::of_devices(&indices))
             })?;
-            groups().insert(indices.clone(), communicators);
+            GROUPS.lock().insert(indices.clone(), communicators);
             check(&group(), &alone)
         });
         passes.then(group)
@@ -115,7 +115,7 @@ impl Group {
         let joined = thread::scope(|scope| {
             let mut joining = Vec::new();
             for ((device, index), member) in devices.iter().zip(indices).zip(peers.own()) {
-                let join = move || Communicator::join(id, member, members);
+                let join = move || NcclComm::join(id, member, members);
                 let join = move || watchdog::in_nccl(*index, join);
                 joining.push(scope.spawn(move || on_thread(&device.client(), join)));
             }
@@ -127,7 +127,7 @@ impl Group {
         agreed(check(&group, peers), peers).map(|()| group)
     }
 
-    fn of(devices: &[CubeDevice], peers: &dyn Peers, communicators: Vec<Communicator>) -> Self {
+    fn of(devices: &[CubeDevice], peers: &dyn Peers, communicators: Vec<NcclComm>) -> Self {
         Self {
             devices: devices.to_vec(),
             own: peers.own(),
@@ -136,38 +136,39 @@ impl Group {
         }
     }
 
-    /// Prepares a collective with a share for each device, and a new output, of which `unpack` makes the
-    /// result for a member.
+    /// Prepares a collective of one call for each device. `unpack` makes a member's result of its output.
     ///
-    /// `None` if any buffer has failed. CubeCL would skip that device, and the rest would wait for ever.
+    /// Returns `None` if any buffer has failed, as when a device is out of memory. CubeCL would skip that
+    /// device, and the rest would wait for ever.
     pub(super) fn prepare<F, T>(
         &self,
-        shares: Vec<Share<F>>,
+        calls: Vec<DeviceCall<F>>,
         unpack: impl Fn(usize, &CubeTensor) -> T + 'static,
     ) -> Option<Prepared<T>>
     where
-        F: FnOnce(Site) -> Result<(), String> + Send + 'static,
+        F: FnOnce(CallArgs) -> Result<(), String> + Send + 'static,
     {
-        let output = |share: &Share<F>| buffer(&share.input.device, share.output_bytes);
-        let outputs: Vec<_> = shares.iter().map(output).collect();
-        let mut buffers = shares.iter().map(|share| &share.input).chain(&outputs);
+        let output = |call: &DeviceCall<F>| buffer(&call.input.device, call.output_bytes);
+        let outputs: Vec<_> = calls.iter().map(output).collect();
+        let mut buffers = calls.iter().map(|call| &call.input).chain(&outputs);
         buffers.try_for_each(fault::check).ok()?;
 
-        let (own, communicators) = (self.own.clone(), self.communicators.clone());
+        let first = self.own.start;
+        let communicators = self.communicators.clone();
         Some(Box::new(move || {
-            let _in_one_order = groups();
-            let barrier = Arc::new(Barrier::new(shares.len()));
-            let calls = shares.into_iter().zip(&outputs).zip(communicators);
-            let begin = |(member, ((share, output), communicator)): (_, ((Share<F>, _), _))| {
-                let transfer = share.begin(output, communicator, barrier.clone());
+            let _in_one_order = GROUPS.lock();
+            let barrier = Arc::new(Barrier::new(calls.len()));
+            let mut results = Vec::with_capacity(calls.len());
+            for (nth, (call, output)) in calls.into_iter().zip(&outputs).enumerate() {
+                let transfer = call.begin(output, communicators[nth], barrier.clone());
                 // Its thread will wait for the others, so no call may linger in a queue.
                 flush(&output.client);
-                Incoming {
-                    result: unpack(member, output),
+                results.push(Incoming {
+                    result: unpack(first + nth, output),
                     wait: Box::new(|| drop(transfer)),
-                }
-            };
-            own.zip(calls).map(begin).collect()
+                });
+            }
+            results
         }))
     }
 }
@@ -179,7 +180,7 @@ fn share_pools(indices: &[usize], has_pools: bool) -> Result<(), String> {
     pool::share(indices).map_err(|error| format!("the GPUs cannot share their pools: {error}"))
 }
 
-/// Fails on every host if it has failed on any.
+/// Returns this host's result, or an error if any host has one.
 fn agreed<T>(own: Result<T, String>, peers: &dyn Peers) -> Result<T, String> {
     match peers.all(own.is_ok()) {
         true => own,

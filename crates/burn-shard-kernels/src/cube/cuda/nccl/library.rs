@@ -1,4 +1,8 @@
 //! NCCL's functions, and the communicators that they take.
+//!
+//! The types and signatures are cudarc's, but not the loading. cudarc 0.19 never tries `libnccl.so.2`,
+//! the only name that NVIDIA's run-time packages give the library, cannot be told a path, and panics if
+//! the library or a function is missing.
 
 use std::{
     ffi::{CStr, c_int, c_void},
@@ -6,20 +10,20 @@ use std::{
     sync::LazyLock,
 };
 
-use cudarc::{
-    driver::sys::CUstream,
-    nccl::sys::{self, ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclResult_t, ncclUniqueId},
+use cudarc::nccl::sys::{
+    self, cudaStream_t, ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclResult_t, ncclUniqueId,
 };
 use libloading::Library;
 
-/// cudarc never tries `libnccl.so.2`, the only name that NVIDIA's run-time packages give it.
 static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(|| {
     // SAFETY: NVIDIA's library is safe to load.
     let load = |name| unsafe { Library::new(name).ok() };
     ["libnccl.so.2", "libnccl.so"].into_iter().find_map(load)
 });
 
-/// Calls a function of that library. The first branch gives it the signature that cudarc declares.
+/// Calls a function of the library, or returns an error from the caller if the library lacks it.
+///
+/// The branch that never runs has the compiler check the arguments against cudarc's declaration.
 macro_rules! call {
     (@inferred $argument:ident) => { _ };
     ($name:ident($($argument:ident),*)) => {
@@ -42,7 +46,7 @@ pub(super) fn is_present() -> bool {
     LIBRARY.is_some()
 }
 
-/// The id of a new group of several processes.
+/// Returns the id of a new group of several processes.
 pub(super) fn unique_id() -> Result<Vec<u8>, String> {
     let mut id = ncclUniqueId { internal: [0; _] };
     let target = &raw mut id;
@@ -51,7 +55,8 @@ pub(super) fn unique_id() -> Result<Vec<u8>, String> {
     Ok(bytemuck::cast_slice(&id.internal).to_vec())
 }
 
-/// Makes the calls of `work` one. Outside it, two devices that send to each other would wait for ever.
+/// Runs the calls of `work` as one NCCL group, without which two devices that send to each other would
+/// wait for ever.
 pub(super) fn grouped(work: impl FnOnce() -> Result<(), String>) -> Result<(), String> {
     // SAFETY: the group is ended below, whatever `work` gives.
     succeeded(unsafe { call!(ncclGroupStart()) })?;
@@ -62,15 +67,15 @@ pub(super) fn grouped(work: impl FnOnce() -> Result<(), String>) -> Result<(), S
 
 /// One device's end of a group. It is never destroyed.
 #[derive(Clone, Copy)]
-pub(super) struct Communicator(ncclComm_t);
+pub(super) struct NcclComm(ncclComm_t);
 
 // SAFETY: only its device's thread makes calls on it, and NCCL lets any thread ask for its errors.
-unsafe impl Send for Communicator {}
+unsafe impl Send for NcclComm {}
 // SAFETY: as above.
-unsafe impl Sync for Communicator {}
+unsafe impl Sync for NcclComm {}
 
-impl Communicator {
-    /// One for each of these devices, which form a group.
+impl NcclComm {
+    /// Connects these devices of one process, and returns a communicator for each.
     pub fn of_devices(indices: &[usize]) -> Result<Vec<Self>, String> {
         let indices: Vec<_> = indices.iter().map(|index| *index as c_int).collect();
         let mut handles = vec![ptr::null_mut(); indices.len()];
@@ -90,7 +95,8 @@ impl Communicator {
         };
         let mut handle = ptr::null_mut();
         let target = &raw mut handle;
-        let (member, members) = (member as c_int, members as c_int);
+        let member = member as c_int;
+        let members = members as c_int;
         // SAFETY: it writes one handle.
         succeeded(unsafe { call!(ncclCommInitRank(target, members, id, member)) })?;
         Ok(Self(handle))
@@ -99,9 +105,10 @@ impl Communicator {
     /// Fails if a call has failed after it was queued, as when a link is lost.
     pub fn health(self) -> Result<(), String> {
         let mut status = ncclResult_t::ncclSuccess;
-        let (own, target) = (self.0, &raw mut status);
+        let Self(comm) = self;
+        let target = &raw mut status;
         // SAFETY: it writes one status.
-        succeeded(unsafe { call!(ncclCommGetAsyncError(own, target)) })?;
+        succeeded(unsafe { call!(ncclCommGetAsyncError(comm, target)) })?;
         match status {
             ncclResult_t::ncclInProgress => Ok(()),
             status => succeeded(status),
@@ -116,12 +123,13 @@ impl Communicator {
         input: u64,
         output: u64,
         len: usize,
-        stream: CUstream,
+        stream: cudaStream_t,
     ) -> Result<(), String> {
-        let (input, output) = (input as *const c_void, output as *mut c_void);
-        let (own, stream): (_, sys::cudaStream_t) = (self.0, stream.cast());
-        // SAFETY: the caller's.
-        succeeded(unsafe { call!(ncclAllGather(input, output, len, BYTES, own, stream)) })
+        let input = input as *const c_void;
+        let output = output as *mut c_void;
+        let Self(comm) = self;
+        // SAFETY: the caller keeps the buffers alive.
+        succeeded(unsafe { call!(ncclAllGather(input, output, len, BYTES, comm, stream)) })
     }
 
     /// # Safety
@@ -133,14 +141,19 @@ impl Communicator {
         input: u64,
         output: u64,
         len: usize,
-        stream: CUstream,
+        stream: cudaStream_t,
     ) -> Result<(), String> {
         const F32: ncclDataType_t = ncclDataType_t::ncclFloat32;
         const SUM: ncclRedOp_t = ncclRedOp_t::ncclSum;
-        let (input, output) = (input as *const c_void, output as *mut c_void);
-        let (own, stream): (_, sys::cudaStream_t) = (self.0, stream.cast());
-        // SAFETY: the caller's.
-        succeeded(unsafe { call!(ncclReduceScatter(input, output, len, F32, SUM, own, stream)) })
+        let input = input as *const c_void;
+        let output = output as *mut c_void;
+        let Self(comm) = self;
+        // SAFETY: the caller keeps the buffers alive.
+        succeeded(unsafe {
+            call!(ncclReduceScatter(
+                input, output, len, F32, SUM, comm, stream
+            ))
+        })
     }
 
     /// # Safety
@@ -151,12 +164,13 @@ impl Communicator {
         input: u64,
         len: usize,
         peer: usize,
-        stream: CUstream,
+        stream: cudaStream_t,
     ) -> Result<(), String> {
-        let (input, peer) = (input as *const c_void, peer as c_int);
-        let (own, stream): (_, sys::cudaStream_t) = (self.0, stream.cast());
-        // SAFETY: the caller's.
-        succeeded(unsafe { call!(ncclSend(input, len, BYTES, peer, own, stream)) })
+        let input = input as *const c_void;
+        let peer = peer as c_int;
+        let Self(comm) = self;
+        // SAFETY: the caller keeps the buffers alive.
+        succeeded(unsafe { call!(ncclSend(input, len, BYTES, peer, comm, stream)) })
     }
 
     /// # Safety
@@ -167,12 +181,13 @@ impl Communicator {
         output: u64,
         len: usize,
         peer: usize,
-        stream: CUstream,
+        stream: cudaStream_t,
     ) -> Result<(), String> {
-        let (output, peer) = (output as *mut c_void, peer as c_int);
-        let (own, stream): (_, sys::cudaStream_t) = (self.0, stream.cast());
-        // SAFETY: the caller's.
-        succeeded(unsafe { call!(ncclRecv(output, len, BYTES, peer, own, stream)) })
+        let output = output as *mut c_void;
+        let peer = peer as c_int;
+        let Self(comm) = self;
+        // SAFETY: the caller keeps the buffers alive.
+        succeeded(unsafe { call!(ncclRecv(output, len, BYTES, peer, comm, stream)) })
     }
 }
 

@@ -10,7 +10,7 @@ use crate::cube::launch::element;
 /// A kernel's buffer must start where its widest vector may.
 const ALIGNMENT: usize = 256;
 
-/// Memory on the current stream, which is not written yet.
+/// Allocates uninitialised memory on the current stream.
 pub(super) fn buffer(device: &CubeDevice, bytes: usize) -> CubeTensor {
     let client = device.client();
     let handle = client.empty(bytes);
@@ -23,25 +23,25 @@ pub(super) fn buffer(device: &CubeDevice, bytes: usize) -> CubeTensor {
     )
 }
 
-/// Places for tensors, one after another.
+/// Hands out the aligned segments of a buffer, one after another.
 #[derive(Clone, Default)]
-pub(super) struct Row {
+pub(super) struct Packer {
     end: usize,
 }
 
-impl Row {
-    pub fn add(&mut self, shape: Shape, dtype: DType) -> Place {
+impl Packer {
+    pub fn add(&mut self, shape: Shape, dtype: DType) -> Segment {
         let start = self.end;
-        let place = Place {
+        let segment = Segment {
             start,
             shape,
             dtype,
         };
-        self.end += place.bytes().next_multiple_of(ALIGNMENT);
-        place
+        self.end += segment.bytes().next_multiple_of(ALIGNMENT);
+        segment
     }
 
-    /// The size of a buffer for them, which is never empty.
+    /// Returns the size of a buffer that holds the segments. It is never zero.
     pub fn bytes(&self) -> usize {
         self.end.max(ALIGNMENT)
     }
@@ -49,18 +49,18 @@ impl Row {
 
 /// Where a dense tensor lies in a buffer.
 #[derive(Clone)]
-pub(super) struct Place {
+pub(super) struct Segment {
     pub start: usize,
     shape: Shape,
     dtype: DType,
 }
 
-impl Place {
+impl Segment {
     pub fn bytes(&self) -> usize {
         self.shape.num_elements() * self.dtype.size()
     }
 
-    /// The same in a row that starts so many bytes into its buffer.
+    /// Moves the segment `bytes` further into its buffer.
     pub fn after(mut self, bytes: usize) -> Self {
         self.start += bytes;
         self
@@ -78,8 +78,8 @@ impl Place {
         )
     }
 
-    /// The view, as a tensor of its dtype's kind.
-    pub fn copy_in(&self, buffer: &CubeTensor) -> HandleKind<CubeBackend> {
+    /// Returns the [view](Self::view) as a float, int or bool handle.
+    pub fn handle_in(&self, buffer: &CubeTensor) -> HandleKind<CubeBackend> {
         match self.dtype {
             DType::Bool(_) => HandleKind::Bool(self.view(buffer)),
             dtype if dtype.is_float() => HandleKind::Float(self.view(buffer)),
@@ -89,7 +89,8 @@ impl Place {
 
     /// Copies a tensor into a buffer of its device.
     pub fn write(&self, buffer: &CubeTensor, tensor: &CubeTensor) {
-        let (source, place) = (tensor.clone().binding(), self.view(buffer).binding());
-        copy_into(&buffer.client, source, place, element(tensor));
+        let source = tensor.clone().binding();
+        let target = self.view(buffer).binding();
+        copy_into(&buffer.client, source, target, element(tensor));
     }
 }

@@ -3,32 +3,32 @@
 use std::sync::{Arc, Barrier};
 
 use burn_cubecl::tensor::CubeTensor;
-use cudarc::driver::sys::CUstream;
+use cudarc::{driver::sys::CUstream, nccl::sys::cudaStream_t};
 
-use super::library::Communicator;
+use super::library::NcclComm;
 use crate::cube::cuda::{
     side_stream::{InFlight, SideStream},
     stream::{Addresses, index},
     switch::{self, Switch},
-    watchdog::{self, Collective},
+    watchdog::{self, QueuedCollective},
 };
 
-pub(super) struct Share<F> {
+pub(super) struct DeviceCall<F> {
     pub input: CubeTensor,
     pub output_bytes: usize,
     /// Calls NCCL on the device's thread.
     pub call: F,
 }
 
-/// All that a call of NCCL takes of its device.
-pub(super) struct Site {
+/// The arguments of an NCCL call that are known only on the device's thread.
+pub(super) struct CallArgs {
     pub input: u64,
     pub output: u64,
-    pub communicator: Communicator,
-    pub stream: CUstream,
+    pub communicator: NcclComm,
+    pub stream: cudaStream_t,
 }
 
-impl<F: FnOnce(Site) -> Result<(), String> + Send + 'static> Share<F> {
+impl<F: FnOnce(CallArgs) -> Result<(), String> + Send + 'static> DeviceCall<F> {
     /// Queues the call. The threads of this process's devices meet at the `barrier` before and after it.
     ///
     /// A driver call that allocates, frees or loads a kernel can wait for any GPU, and so for one whose
@@ -37,17 +37,17 @@ impl<F: FnOnce(Site) -> Result<(), String> + Send + 'static> Share<F> {
     pub fn begin(
         self,
         output: &CubeTensor,
-        communicator: Communicator,
+        communicator: NcclComm,
         barrier: Arc<Barrier>,
     ) -> InFlight {
         let Self { input, call, .. } = self;
-        let device = index(&output.device).expect("it is CUDA's");
-        let call = move |stream, at: Addresses| {
-            let site = Site {
+        let device = index(&output.device).expect("a CUDA device");
+        let call = move |stream: CUstream, at: Addresses| {
+            let site = CallArgs {
                 input: at.inputs[0],
-                output: at.output.expect("it has one"),
+                output: at.output.expect("a collective has an output"),
                 communicator,
-                stream,
+                stream: stream.cast(),
             };
             watchdog::in_nccl(device, || {
                 barrier.wait();
@@ -62,14 +62,19 @@ impl<F: FnOnce(Site) -> Result<(), String> + Send + 'static> Share<F> {
         let queued = move |interval| {
             std::mem::forget(awaited);
             let health = Arc::new(move || communicator.health());
-            watchdog::follow(device, Collective { interval, health });
+            watchdog::follow(device, QueuedCollective { interval, health });
         };
-        let (inputs, handle) = ([&input.handle], Some(&output.handle));
-        SideStream::Collectives.transfer(&output.client, &inputs, handle, call, queued)
+        SideStream::Collectives.transfer(
+            &output.client,
+            &[&input.handle],
+            Some(&output.handle),
+            call,
+            queued,
+        )
     }
 }
 
-/// A device that the others wait for. It is dropped only if its call is not made.
+/// Ends the process if a device's call is dropped unmade, since the other devices would wait for it.
 struct Awaited(usize);
 
 impl Drop for Awaited {
