@@ -89,9 +89,6 @@ fn a_run_waits_for_a_disk_that_cannot_even_make_a_folder() {
         until grep -q 'the disk is full' log; do kill -0 $! || exit; sleep 0.05; done
         rm -r disk/filler
         wait $! && cp -r disk/out out"#;
-    if !can_mount_a_small_disk() {
-        return;
-    }
     let (scratch, run) = (Scratch::new(), format!("{RUN} --steps 30"));
     let output = scratch.on_small_disk(
         "size=8m,nr_inodes=100",

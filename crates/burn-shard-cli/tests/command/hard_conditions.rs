@@ -74,24 +74,17 @@ fn a_disk_that_cannot_hold_the_run_is_refused_at_the_start() {
 #[test]
 fn a_run_waits_for_room_on_a_disk_that_has_filled() {
     const FILL_AND_FREE: &str = r#"
-        mount -t tmpfs -o size=8m none disk || exit
         "$@" 2>log &
         until [ -s disk/out/metrics.jsonl ]; do kill -0 $! || exit; sleep 0.01; done
         kill -STOP $!; cat /dev/zero >disk/filler; kill -CONT $!
         until grep -q 'the disk is full' log; do kill -0 $! || exit; sleep 0.05; done
         rm disk/filler
         wait $! && cp -r disk/out out"#;
-    if !can_mount_a_small_disk() {
-        return;
-    }
     for saving in ["", "--save-every 4 --keep 2"] {
         let (scratch, run) = (Scratch::new(), format!("{RUN} --steps 30 {saving}"));
-        scratch.write("script", FILL_AND_FREE);
-        let script = r#"mkdir disk && unshare -Urm sh script "$@" || { cat log; false; }"#;
-        let output = scratch
-            .in_shell(script, &format!("{run} --out disk/out"))
-            .output();
-        assert!(output.as_ref().unwrap().status.success(), "{output:?}");
+        let args = format!("{run} --out disk/out");
+        let output = scratch.on_small_disk("size=8m", FILL_AND_FREE, &args);
+        assert!(output.status.success(), "{}", scratch.text("log"));
         scratch.run(&format!("{run} --out whole"));
         assert_eq!(scratch.weights("out"), scratch.weights("whole"));
         assert_eq!(scratch.metrics("out"), scratch.metrics("whole"));

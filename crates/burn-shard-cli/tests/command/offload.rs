@@ -208,9 +208,6 @@ mod the_spill_file {
 
     #[test]
     fn may_find_its_disk_too_small_or_full() {
-        if !can_mount_a_small_disk() {
-            return;
-        }
         let scratch = Scratch::new();
         scratch.run(&format!("{RUN} --steps 2 --out out --resume"));
         fs::create_dir(scratch.path("spill")).unwrap();

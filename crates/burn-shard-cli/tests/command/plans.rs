@@ -64,7 +64,6 @@ fn random_run(scratch: &Scratch, seed: u64) -> String {
 #[cfg(target_os = "linux")]
 #[test]
 fn random_runs_keep_the_limits_and_fit_the_disks_that_their_plans_name() {
-    let has_disks = can_mount_a_small_disk();
     for seed in 0..12 {
         let scratch = Scratch::new();
         let run = random_run(&scratch, seed);
@@ -80,10 +79,6 @@ fn random_runs_keep_the_limits_and_fit_the_disks_that_their_plans_name() {
             format!("--memory-limit {least} --out offloaded --offload disk"),
         ] {
             let args = format!("{run} {flags}");
-            if !has_disks {
-                scratch.run(&args);
-                continue;
-            }
             let on_disk = |bytes: u64, args: &str| {
                 scratch.on_small_disk(&format!("size={bytes}"), r#""$@""#, args)
             };

@@ -194,6 +194,14 @@ impl Scratch {
     /// Like [`Scratch::in_shell`], with a new disk at `disk` that has these options of a tmpfs.
     #[cfg(target_os = "linux")]
     pub fn on_small_disk(&self, options: &str, script: &str, args: &str) -> std::process::Output {
+        let mut probe = Command::new("unshare");
+        probe
+            .args(["-Urm", "mount", "-t", "tmpfs", "none"])
+            .arg(self.0.path());
+        assert!(
+            probe.status().is_ok_and(|status| status.success()),
+            "this test needs `unshare`, and a system that lets a user namespace mount a tmpfs"
+        );
         self.write(
             "script",
             format!("mount -t tmpfs -o {options} none disk || exit 99\n{script}"),
@@ -300,17 +308,6 @@ impl Scratch {
         names.sort();
         names
     }
-}
-
-#[cfg(target_os = "linux")]
-pub fn can_mount_a_small_disk() -> bool {
-    let mut probe = Command::new("unshare");
-    let probe = probe.args(["-Urm", "mount", "-t", "tmpfs", "none", "/mnt"]);
-    let can = probe.status().is_ok_and(|status| status.success());
-    if !can {
-        eprintln!("skipped: this system lets no user mount a small disk");
-    }
-    can
 }
 
 pub type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
