@@ -193,7 +193,7 @@ fn bad_records_and_a_resume_under_another_loss_are_refused() {
     let mut warnings = Vec::new();
     let warn = |event: Event<'_>| {
         if let Event::Warning(text) = event {
-            warnings.push(text.to_owned());
+            warnings.push(text.to_string());
         }
     };
     settings

@@ -3,14 +3,15 @@ use std::{path::Path, process::ExitCode};
 use burn_shard_format::{Checkpoint, Consolidation, Error};
 
 use crate::{
-    Outcome,
+    Exit,
     args::ConsolidateArgs,
     terminal::{note, say},
 };
 
-pub fn verify(path: &Path) -> Outcome {
+pub fn verify(path: &Path) -> Exit {
     let checkpoint = Checkpoint::open(path)?;
-    let (faults, manifest) = (checkpoint.faults(), checkpoint.manifest());
+    let faults = checkpoint.faults();
+    let manifest = checkpoint.manifest();
     if !faults.is_empty() {
         faults
             .iter()

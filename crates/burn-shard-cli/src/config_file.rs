@@ -1,87 +1,97 @@
-//! `--config FILE`: flags from a TOML file, which those on the command line override.
+//! `--config FILE`: a TOML file whose values become the defaults of the flags. So they are parsed like
+//! any flag's, the command line overrides them, and a new flag needs no line here.
 
-use std::{collections::HashSet, ffi::OsString, fs, path::Path};
+use std::{
+    collections::HashMap,
+    ffi::OsString,
+    fs,
+    path::{Path, PathBuf},
+};
 
-use clap::{Arg, ArgAction, CommandFactory, parser::ValueSource};
+use clap::{Arg, ArgAction, ArgMatches, Command, CommandFactory, Id, parser::ValueSource};
 use toml::{Table, Value};
 
 use crate::args::Cli;
 
-/// The arguments, with those of any config file added.
-pub fn expand(mut args: Vec<OsString>) -> Result<Vec<OsString>, String> {
-    let mut cli = Cli::command();
-    cli.build();
-    let Ok(matches) = Cli::command()
+/// Returns the parser for these arguments, with the defaults of any config file that they name.
+pub fn parser(args: &[OsString]) -> Result<Command, String> {
+    let lenient = Cli::command()
         .ignore_errors(true)
-        .try_get_matches_from(&args)
-    else {
-        return Ok(args);
+        .try_get_matches_from(args);
+    let Some((name, given)) = lenient.as_ref().ok().and_then(ArgMatches::subcommand) else {
+        return Ok(Cli::command());
     };
-    let Some((name, given)) = matches.subcommand() else {
-        return Ok(args);
+    let Ok(Some(path)) = given.try_get_one::<PathBuf>("config") else {
+        return Ok(Cli::command());
     };
-    let Ok(Some(path)) = given.try_get_one::<std::path::PathBuf>("config") else {
-        return Ok(args);
+    let mut built = Cli::command();
+    built.build();
+    let command = built.find_subcommand(name).expect("it was parsed");
+    let mut defaults =
+        read(path, command, given).map_err(|problem| format!("{}: {problem}", path.display()))?;
+    let with_default = |arg: Arg| match defaults.remove(arg.get_id()) {
+        Some(values) if !values.is_empty() => arg.required(false).default_values(values),
+        _ => arg,
     };
-    let in_file = |problem: String| format!("{}: {problem}", path.display());
-    let command = cli.find_subcommand(name).expect("it was parsed");
-    let is_given =
-        |arg: &Arg| given.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine);
-    let excludes = |arg: &Arg, other: &Arg| command.get_arg_conflicts_with(arg).contains(&other);
-    let flags = || {
-        let flags = command.get_arguments();
-        flags.filter(|arg| !["config", "help"].contains(&arg.get_id().as_str()))
-    };
+    Ok(Cli::command().mut_subcommand(name, |command| command.mut_args(with_default)))
+}
 
-    let (mut added, mut seen) = (Vec::new(), HashSet::new());
-    for (key, value) in flatten(read(path).map_err(in_file)?) {
-        let flag = key.replace('_', "-").to_lowercase();
-        let has_name = |arg: &&Arg| {
-            let mut names = arg.get_all_aliases().unwrap_or_default();
-            names.extend(arg.get_long());
-            names.contains(&flag.as_str())
+/// Returns the file's values for each flag that the command line neither gives nor excludes.
+fn read(
+    path: &Path,
+    command: &Command,
+    given: &ArgMatches,
+) -> Result<HashMap<Id, Vec<&'static str>>, String> {
+    let text = fs::read_to_string(path).map_err(|error| error.to_string())?;
+    let table =
+        toml::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| error.to_string())?;
+    let is_given =
+        |arg: &&Arg| given.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine);
+    let excludes = |arg: &Arg, other: &Arg| command.get_arg_conflicts_with(arg).contains(&other);
+    let flags = command.get_arguments();
+    let flags =
+        Vec::from_iter(flags.filter(|arg| !["config", "help"].contains(&arg.get_id().as_str())));
+
+    let mut defaults = HashMap::<_, Vec<_>>::new();
+    for (key, values) in flatten(table) {
+        let Some(flag) = flags.iter().copied().find(|flag| is_called(flag, &key)) else {
+            return Err(format!("`{key}` is not a flag of `{}`", command.get_name()));
         };
-        let Some(known) = flags().find(has_name) else {
-            return Err(in_file(format!("`{key}` is not a flag of `{name}`")));
-        };
-        let is_repeated = !seen.insert(known.get_id());
-        let has_several = value.as_array().is_some_and(|values| values.len() > 1);
-        if (is_repeated || has_several) && !matches!(known.get_action(), ArgAction::Append) {
-            return Err(in_file(format!(
-                "`{key}` has several values, but takes one"
-            )));
+        let has_several = defaults.contains_key(flag.get_id()) || values.len() > 1;
+        if has_several && !matches!(flag.get_action(), ArgAction::Append) {
+            return Err(format!("`{key}` has several values, but takes one"));
         }
-        let overrides = |arg: &Arg| arg == known || excludes(arg, known) || excludes(known, arg);
-        if flags().any(|arg| is_given(arg) && overrides(arg)) {
+        let texts = defaults.entry(flag.get_id().clone()).or_default();
+        let overrides = |arg| arg == flag || excludes(arg, flag) || excludes(flag, arg);
+        if flags.iter().copied().filter(is_given).any(overrides) {
             continue;
         }
-        for value in value.as_array().cloned().unwrap_or_else(|| vec![value]) {
-            match (known.get_action().takes_values(), value) {
-                (false, Value::Boolean(is_on)) => added.extend(is_on.then(|| format!("--{flag}"))),
-                (true, Value::String(text)) => added.push(format!("--{flag}={text}")),
-                (true, number @ (Value::Integer(_) | Value::Float(_))) => {
-                    added.push(format!("--{flag}={number}"))
-                }
-                (_, other) => return Err(in_file(format!("`{key}` cannot be {other}"))),
-            }
+        for value in values {
+            let text = match (flag.get_action().takes_values(), value) {
+                (true, Value::String(text)) => text,
+                (true, number @ (Value::Integer(_) | Value::Float(_))) => number.to_string(),
+                (false, Value::Boolean(is_on)) => is_on.to_string(),
+                (_, other) => return Err(format!("`{key}` cannot be {other}")),
+            };
+            // clap keeps a default for the life of the process.
+            texts.push(&*text.leak());
         }
     }
-    args.extend(added.into_iter().map(OsString::from));
-    Ok(args)
+    Ok(defaults)
 }
 
-fn read(path: &Path) -> Result<Table, String> {
-    let text = fs::read_to_string(path).map_err(|error| error.to_string())?;
-    text.trim_start_matches('\u{feff}')
-        .parse()
-        .map_err(|error: toml::de::Error| error.to_string())
+fn is_called(flag: &Arg, key: &str) -> bool {
+    let mut names = flag.get_all_aliases().unwrap_or_default();
+    names.extend(flag.get_long());
+    names.contains(&key.replace('_', "-").to_lowercase().as_str())
 }
 
-/// Tables only group keys.
-fn flatten(table: Table) -> Vec<(String, Value)> {
+/// Returns each key with its values. Tables only group keys.
+fn flatten(table: Table) -> Vec<(String, Vec<Value>)> {
     let entries = table.into_iter().flat_map(|(key, value)| match value {
+        Value::Array(values) => vec![(key, values)],
         Value::Table(inner) => flatten(inner),
-        value => vec![(key, value)],
+        value => vec![(key, vec![value])],
     });
     entries.collect()
 }

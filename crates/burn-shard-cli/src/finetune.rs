@@ -11,10 +11,11 @@ use crate::{
     trace::Trace,
 };
 
-pub fn run(args: FinetuneArgs) -> crate::Outcome {
-    let (is_dry, mut progress) = (args.dry_run, Progress::default());
+pub fn run(args: FinetuneArgs) -> crate::Exit {
+    let is_dry = args.dry_run;
+    let mut progress = Progress::default();
     let trace_path = args.trace.clone();
-    let settings = args.into_settings();
+    let settings = args.into_settings()?;
     if let Some((variable, ranks)) = launched_ranks().filter(|_| !settings.mpi) {
         return Err(format!(
             "this is one of {ranks} ranks, which would each train by themselves into {}: add --mpi \
@@ -33,7 +34,8 @@ pub fn run(args: FinetuneArgs) -> crate::Outcome {
     }
 
     let signals = Signals::register()?;
-    let (mut trace, mut profile) = (None, None);
+    let mut trace = None;
+    let mut profile = None;
     let outcome = settings.run_until(&signals.stop, |event| {
         match event {
             // Only rank 0 comes this far, and the run's folder is there by now.

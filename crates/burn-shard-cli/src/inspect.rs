@@ -13,7 +13,8 @@ pub fn run(path: &Path, as_json: bool) -> Result<(), Box<dyn Error>> {
             .iter()
             .any(|file| folder.join(file).exists())
     };
-    let (adapter, model) = (path.join("adapter_model.safetensors"), path.join("model"));
+    let adapter = path.join("adapter_model.safetensors");
+    let model = path.join("model");
     let (source, step, params) =
         if has_weights(path) || path.extension().is_some_and(|e| e == "safetensors") {
             (path.to_owned(), None, weights(path)?)
@@ -138,7 +139,8 @@ fn as_cells(param: &ParamRecord) -> [String; 6] {
         0 => "no".to_owned(),
         count => format!("{count} elements"),
     };
-    let (shape, dtype) = (format!("{:?}", param.shape), dtype(param));
+    let shape = format!("{:?}", param.shape);
+    let dtype = dtype(param);
     [
         param.name.clone(),
         shape,

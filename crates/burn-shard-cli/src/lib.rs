@@ -15,11 +15,13 @@ mod trace;
 
 use std::{
     collections::HashSet, error::Error, ffi::OsString, io::ErrorKind, ops::ControlFlow,
-    process::ExitCode, sync::Mutex,
+    process::ExitCode,
 };
 
-use clap::Parser;
+use burn_shard_llm::Setting;
+use clap::FromArgMatches;
 use log::Level;
+use parking_lot::Mutex;
 use serde_json::json;
 
 use args::{Cli, Command};
@@ -27,12 +29,13 @@ use args::{Cli, Command};
 pub use heap::TensorHeap;
 use terminal::{note, say, stream, warn};
 
-type Outcome = Result<ExitCode, Box<dyn Error>>;
+type Exit = Result<ExitCode, Box<dyn Error>>;
 
 /// Runs the command with these arguments, of which the first is its name.
 #[doc(hidden)]
 pub fn main(args: Vec<OsString>) -> ExitCode {
     install_logger();
+    Setting::spell_with(args::flag);
     terminal::checking_output(|| run(args)).unwrap_or_else(|error| {
         note(&format!("error: {error}"));
         ExitCode::FAILURE
@@ -57,7 +60,7 @@ pub fn install_logger() {
             match record.level() {
                 // CubeCL's words for a launch on a tensor that found no memory, which is our error.
                 Level::Warn if text.contains("Memory location was never initialized") => {}
-                Level::Warn if !said.lock().is_ok_and(|mut said| said.insert(text.clone())) => {}
+                Level::Warn if !said.lock().insert(text.clone()) => {}
                 Level::Warn => warn(&text),
                 level => note(&format!("{}: {text}", level.as_str().to_lowercase())),
             }
@@ -66,8 +69,9 @@ pub fn install_logger() {
         .init();
 }
 
-fn run(args: Vec<OsString>) -> Outcome {
-    let cli = match Cli::try_parse_from(config_file::expand(args)?) {
+fn run(args: Vec<OsString>) -> Exit {
+    let matches = config_file::parser(&args)?.try_get_matches_from(args);
+    let cli = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
         Err(help) if !help.use_stderr() => {
             return match help.print() {

@@ -58,7 +58,8 @@ impl Progress {
         let Some(loss) = metrics.loss else { return };
         let Some(bar) = &self.bar else { return };
 
-        let (step, steps) = (metrics.step, self.steps);
+        let step = metrics.step;
+        let steps = self.steps;
         let status = format!(
             "loss {loss:.4}  {:.0} tokens/s",
             metrics.tokens as f64 / metrics.seconds

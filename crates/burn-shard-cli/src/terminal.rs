@@ -15,7 +15,7 @@ static FAILURE: OnceLock<String> = OnceLock::new();
 static IS_TERMINAL: LazyLock<bool> = LazyLock::new(|| io::stdout().is_terminal());
 
 /// Runs a command, and fails if its result was not written whole.
-pub fn checking_output(command: impl FnOnce() -> crate::Outcome) -> crate::Outcome {
+pub fn checking_output(command: impl FnOnce() -> crate::Exit) -> crate::Exit {
     LazyLock::force(&IS_TERMINAL);
     let code = command()?;
     match FAILURE.get() {

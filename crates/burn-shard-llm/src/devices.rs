@@ -2,8 +2,10 @@ use std::{fmt, str::FromStr};
 
 use burn::tensor::{Device, FloatDType};
 use burn_shard::{Mesh, NamedParams, Offload, Report, View};
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString, VariantNames};
 
-use crate::{CausalLm, Error, names};
+use crate::{CausalLm, Error, Setting};
 
 /// Where to train, written as `cpu:N`, `cuda:0,1`, `wgpu:0,0` or `plain`.
 ///
@@ -26,8 +28,11 @@ pub enum Devices {
 }
 
 /// The dtype of the forward and backward passes. [`Finetune`](crate::Finetune) has an example.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::VariantArray)]
-#[strum(serialize_all = "lowercase")]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, VariantNames,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
 #[non_exhaustive]
 pub enum Precision {
     /// That of the weights.
@@ -36,11 +41,28 @@ pub enum Precision {
     Bf16,
 }
 
-impl FromStr for Precision {
-    type Err = Error;
+/// The processes whose devices make up the mesh.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Ranks {
+    One,
+    /// Every rank of an MPI job, with each weight sharded over all of them.
+    Mpi,
+    /// The same, with each weight sharded within a host and replicated between hosts.
+    Hybrid,
+}
 
-    fn from_str(text: &str) -> Result<Self, Error> {
-        names::parse(text)
+impl Ranks {
+    pub fn new(mpi: bool, hybrid: bool) -> Result<Self, Error> {
+        match (mpi, hybrid) {
+            (false, false) => Ok(Self::One),
+            (true, false) => Ok(Self::Mpi),
+            (true, true) => Ok(Self::Hybrid),
+            (false, true) => Err(Setting::Hybrid.refuse(format!(
+                "{} replicates weights between hosts, so it needs {}",
+                Setting::Hybrid,
+                Setting::Mpi
+            ))),
+        }
     }
 }
 
@@ -50,51 +72,31 @@ pub(crate) struct Hardware {
     /// Without autodiff.
     pub device: Device,
     dtype: FloatDType,
-    is_over_mpi: bool,
 }
 
 impl Hardware {
-    /// With `mpi`, only rank 0 returns.
-    pub fn new(devices: &Devices, mpi: bool, precision: Precision) -> Result<Self, Error> {
-        let mesh = if mpi {
-            Some(devices.mesh_over_mpi()?)
-        } else {
-            devices.mesh()?
+    /// With several ranks, only rank 0 returns.
+    pub fn new(devices: &Devices, ranks: Ranks, precision: Precision) -> Result<Self, Error> {
+        let mesh = match ranks {
+            Ranks::One => devices.mesh()?,
+            Ranks::Mpi => Some(devices.mesh_over_mpi()?),
+            Ranks::Hybrid => Some(devices.mesh_over_mpi()?.with_hybrid_sharding()?),
         };
-        let device = mesh.as_ref().map_or_else(Device::flex, Mesh::device);
-        let dtype = if precision == Precision::F32 {
-            FloatDType::F32
-        } else {
-            FloatDType::BF16
+        let dtype = match precision {
+            Precision::F32 => FloatDType::F32,
+            Precision::Bf16 => FloatDType::BF16,
         };
-        if !mesh
-            .iter()
-            .flat_map(Mesh::members)
-            .all(|member| member.supports_dtype(dtype))
-        {
-            return Err(Error::Setting(format!(
-                "{devices} does not support {precision}"
-            )));
+        let mut members = mesh.iter().flat_map(Mesh::members);
+        if !members.all(|member| member.supports_dtype(dtype)) {
+            let problem = format!("{devices} does not support {precision}");
+            return Err(Setting::Precision.refuse(problem));
         }
+        let device = mesh.as_ref().map_or_else(Device::flex, Mesh::device);
         Ok(Self {
             mesh,
             device,
             dtype,
-            is_over_mpi: mpi,
         })
-    }
-
-    /// Call it before any tensor is made.
-    pub fn with_hybrid(self, hybrid: bool) -> Result<Self, Error> {
-        match self.mesh.clone() {
-            _ if !hybrid => {}
-            Some(mesh) if self.is_over_mpi => drop(mesh.with_hybrid_sharding()?),
-            _ => {
-                let problem = "--hybrid replicates weights between hosts, so it needs --mpi";
-                return Err(Error::Setting(problem.to_owned()));
-            }
-        }
-        Ok(self)
     }
 
     pub fn check_residency(
@@ -103,10 +105,12 @@ impl Hardware {
         limit: Option<u64>,
     ) -> Result<(), Error> {
         if self.mesh.is_none() && (offload.is_some() || limit.is_some()) {
-            return Err(Error::Setting(
-                "--offload and --memory-limit need a mesh: use --devices cpu:1 in place of plain"
-                    .to_owned(),
-            ));
+            return Err(Setting::Devices.refuse(format!(
+                "{} and {} need a mesh: use {} cpu:1 in place of plain",
+                Setting::Offload,
+                Setting::MemoryLimit,
+                Setting::Devices
+            )));
         }
         Ok(())
     }
@@ -122,7 +126,10 @@ impl Hardware {
             return Ok(());
         };
         if offload == Some(&Offload::Host) && mesh.members()[0] == Device::flex() {
-            log::warn!("--offload host saves no memory on the CPU: give it a folder");
+            log::warn!(
+                "{} host saves no memory on the CPU: give it a folder",
+                Setting::Offload
+            );
         }
         if let Some(limit) = limit {
             mesh = mesh.with_memory_limit(limit)?;
@@ -174,15 +181,16 @@ impl Devices {
 
     fn members(&self) -> Result<Vec<Device>, Error> {
         let not_compiled_in = |kind| {
-            Error::Setting(format!(
+            Setting::Devices.refuse(format!(
                 "{self} needs {kind}, which is not compiled in: build with `--features {kind}`"
             ))
         };
         match self {
-            Self::Plain => {
-                let problem = "--mpi needs a mesh: use --devices cpu:1 in place of plain";
-                Err(Error::Setting(problem.to_owned()))
-            }
+            Self::Plain => Err(Setting::Devices.refuse(format!(
+                "{} needs a mesh: use {} cpu:1 in place of plain",
+                Setting::Mpi,
+                Setting::Devices
+            ))),
             // One too many is enough for the mesh to refuse.
             Self::Cpu(count) => Ok(vec![Device::flex(); (Mesh::MAX_MEMBERS + 1).min(*count)]),
             Self::Cuda(indices) => {
@@ -195,7 +203,8 @@ impl Devices {
                 let member = |index: &usize| {
                     found.get(*index).cloned().ok_or_else(|| {
                         let count = found.len();
-                        Error::Setting(format!("there is no wgpu device {index}: {count} found"))
+                        let problem = format!("there is no wgpu device {index}: {count} found");
+                        Setting::Devices.refuse(problem)
                     })
                 };
                 indices.iter().map(member).collect()
@@ -209,9 +218,10 @@ impl Devices {
                 let refuse = |error: Error| burn_shard::__private::refuse(error.to_string());
                 Ok(Mesh::mpi(self.members().map_err(refuse)?)?)
             }
-            _ => Err(Error::Setting(
-                "--mpi is not compiled in: build with `--features mpi`".to_owned(),
-            )),
+            _ => Err(Setting::Mpi.refuse(format!(
+                "{} is not compiled in: build with `--features mpi`",
+                Setting::Mpi
+            ))),
         }
     }
 }
@@ -255,12 +265,9 @@ impl FromStr for Devices {
                 _ => None,
             },
         };
-        devices.ok_or_else(|| {
-            Error::Setting(format!(
-                "`{text}` names no devices: write cpu:N for N members (at least 1), cuda:0,1 or \
-                 wgpu:0,0 for devices by index, or plain"
-            ))
-        })
+        let problem = "names no devices: write cpu:N for N members (at least 1), cuda:0,1 or \
+                       wgpu:0,0 for devices by index, or plain";
+        devices.ok_or_else(|| Error::parse(text, problem))
     }
 }
 

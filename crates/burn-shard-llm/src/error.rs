@@ -5,6 +5,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use crate::Setting;
+
 type Cause = Box<dyn error::Error + Send + Sync>;
 
 /// Why a model could not be loaded, trained or exported.
@@ -46,22 +48,63 @@ pub enum Error {
         file: String,
         /// What went wrong.
         problem: String,
+        /// The error that `problem` reports.
+        source: Cause,
     },
-    /// A setting makes no sense, or asks for a device that is not there.
+    /// A setting has a value that cannot be used, or asks for a device or for memory that is not there.
+    #[error("{problem}")]
+    #[non_exhaustive]
+    Setting {
+        /// The setting.
+        setting: Setting,
+        /// What is wrong, and any advice.
+        problem: String,
+        /// The error that `problem` reports.
+        source: Option<Cause>,
+    },
+    /// Two settings exclude each other.
+    #[error("give {0} or {1}, not both")]
+    Conflict(Setting, Setting),
+    /// A setting would do nothing, which is more likely a mistake than not.
+    #[error("{setting} does nothing without {needs}")]
+    #[non_exhaustive]
+    Unused {
+        /// The setting.
+        setting: Setting,
+        /// What would give it an effect.
+        needs: String,
+    },
+    /// A text is not in the form that its type is written in.
+    #[error("`{text}` {problem}")]
+    #[non_exhaustive]
+    Parse {
+        /// The text.
+        text: String,
+        /// What it should have been.
+        problem: &'static str,
+    },
+    /// A model, a family or an objective does not suit the call that got it.
     #[error("{0}")]
-    Setting(String),
-    /// A loss or a logit is a NaN or an infinity.
+    Invalid(String),
+    /// A loss, a logit or an adapter's weight is a NaN or an infinity.
     #[error("{0}")]
     NonFinite(String),
+    /// A checkpoint belongs to a run whose identity has a later version than this release reads.
+    #[error("{}: is from a newer release of burn-shard, whose runs have version {version}", path.display())]
+    #[non_exhaustive]
+    NewerRun {
+        /// The checkpoint.
+        path: PathBuf,
+        /// The version of its run's identity.
+        version: u64,
+    },
     /// A step could not be taken. The weights are as they were before it.
-    #[error("stopped at step {step}, before it reached the weights: {problem}")]
+    #[error("stopped at step {step}, before it reached the weights: {source}")]
     #[non_exhaustive]
     Step {
         /// The step, from 1.
         step: usize,
         /// What went wrong.
-        problem: String,
-        /// The error that `problem` reports.
         source: Box<Error>,
     },
     /// The mesh or a device failed, a checkpoint did, or a parameter was misnamed.
@@ -89,6 +132,13 @@ impl Error {
         }
     }
 
+    pub(crate) fn parse(text: &str, problem: &'static str) -> Self {
+        Self::Parse {
+            text: text.to_owned(),
+            problem,
+        }
+    }
+
     pub(crate) fn is_disk_full(&self) -> bool {
         let causes = iter::successors(error::Error::source(self), |cause| cause.source());
         let mut kinds = causes.filter_map(|cause| Some(cause.downcast_ref::<io::Error>()?.kind()));
@@ -98,6 +148,17 @@ impl Error {
                 io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
             )
         })
+    }
+}
+
+impl Setting {
+    /// Returns the error for a value of this setting that cannot be used.
+    pub(crate) fn refuse(self, problem: impl Into<String>) -> Error {
+        Error::Setting {
+            setting: self,
+            problem: problem.into(),
+            source: None,
+        }
     }
 }
 

@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     CausalLm, Column, Devices, Error, LongRows, MicroBatch, Objective, Offload, Precision,
-    Pretrained, Quantization, RowFormat,
-    data::{Columns, Dataset, Reader},
-    devices::Hardware,
+    Pretrained, Quantization, RowFormat, Setting,
+    data::{Columns, Dataset, RowReader},
+    devices::{Hardware, Ranks},
     hf,
     objective::CrossEntropy,
 };
@@ -108,17 +108,15 @@ impl Evaluate {
     /// Evaluates every row once. `warn` gets what the user should know about the data.
     pub fn run(&self, mut warn: impl FnMut(&str)) -> Result<Evaluation, Error> {
         if self.batch_size == 0 {
-            return Err(Error::Setting(
-                "the batch size must be at least 1, not 0".into(),
-            ));
+            return Err(Setting::BatchSize.refuse("the batch size must be at least 1, not 0"));
         }
-        let hardware = Hardware::new(&self.devices, self.mpi, self.precision)?;
-        let hardware = hardware.with_hybrid(self.hybrid)?;
+        let ranks = Ranks::new(self.mpi, self.hybrid)?;
+        let hardware = Hardware::new(&self.devices, ranks, self.precision)?;
         hardware.set_residency(self.offload.as_ref(), self.memory_limit)?;
         let pretrained = Pretrained::open_at(&self.model, self.revision.as_deref())?
             .with_adapter(self.adapter.as_deref())?
             .with_chat_template(self.chat_template.as_deref())?;
-        let reader = Reader {
+        let reader = RowReader {
             model: &pretrained,
             objective: &CrossEntropy,
             format: self.data_format,
@@ -153,7 +151,8 @@ pub(crate) fn evaluate(
     pack: bool,
 ) -> Result<Evaluation, Error> {
     let model = model.valid();
-    let (mut total, mut count) = (0.0, 0);
+    let mut total = 0.0;
+    let mut count = 0;
     for start in (0..data.len()).step_by(batch_size) {
         let examples = data.examples(start..data.len().min(start.saturating_add(batch_size)))?;
         if !examples.is_empty() {

@@ -6,8 +6,8 @@ use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus};
 use serde_json::json;
 
 use crate::{
-    Devices, Error, Offload, Precision, Pretrained, Quantization,
-    devices::Hardware,
+    Devices, Error, Offload, Precision, Pretrained, Quantization, Setting,
+    devices::{Hardware, Ranks},
     error::InFile,
     family::Cache,
     hf::{self, Conversation, Omission, Tokenizer},
@@ -94,27 +94,32 @@ impl Generate {
     /// Gives `write` each piece of the reply as it comes, until that breaks off. It returns the ids of
     /// the reply's tokens.
     pub fn run(&self, mut write: impl FnMut(&str) -> ControlFlow<()>) -> Result<Vec<u32>, Error> {
-        let invalid = |problem: String| Err(Error::Setting(problem));
         if !(0.0..f64::INFINITY).contains(&self.temperature) {
-            return invalid(format!(
+            return Err(Setting::Temperature.refuse(format!(
                 "the temperature must be finite and not negative, not {}",
                 self.temperature
-            ));
+            )));
         } else if !(f64::MIN_POSITIVE..=1.0).contains(&self.top_p) {
-            return invalid(format!(
+            return Err(Setting::TopP.refuse(format!(
                 "top-p must be above 0 and at most 1, not {}",
                 self.top_p
-            ));
+            )));
         } else if self.raw && self.chat_template.is_some() {
-            return invalid("--chat-template does nothing with --raw".into());
+            let problem = format!(
+                "{} does nothing with {}",
+                Setting::ChatTemplate,
+                Setting::Raw
+            );
+            return Err(Setting::ChatTemplate.refuse(problem));
         }
-        let hardware = Hardware::new(&self.devices, self.mpi, self.precision)?;
-        let hardware = hardware.with_hybrid(self.hybrid)?;
+        let ranks = Ranks::new(self.mpi, self.hybrid)?;
+        let hardware = Hardware::new(&self.devices, ranks, self.precision)?;
         hardware.set_residency(self.offload.as_ref(), self.memory_limit)?;
         let pretrained = Pretrained::open_at(&self.model, self.revision.as_deref())?
             .with_adapter(self.adapter.as_deref())?
             .with_chat_template(self.chat_template.as_deref())?;
-        let (tokenizer, config) = (pretrained.tokenizer()?, pretrained.architecture());
+        let tokenizer = pretrained.tokenizer()?;
+        let config = pretrained.architecture();
         let (text, adds_special) = self.text(&pretrained, &tokenizer)?;
         let mut pending = tokenizer
             .inner
@@ -126,15 +131,15 @@ impl Generate {
             .context
             .min(config.window_limit().unwrap_or(usize::MAX));
         if !(1..=limit).contains(&pending.len()) {
-            return invalid(format!(
+            return Err(Setting::Prompt.refuse(format!(
                 "the prompt has {} tokens, but the model takes 1 to {limit}",
                 pending.len()
-            ));
+            )));
         } else if let Some(id) = pending.iter().find(|id| **id as usize >= config.vocab_size) {
-            return invalid(format!(
+            return Err(Setting::Prompt.refuse(format!(
                 "the tokenizer's id {id} is outside the vocabulary of {} tokens",
                 config.vocab_size
-            ));
+            )));
         }
 
         let stops = pretrained.stop_tokens(&tokenizer)?;
@@ -145,8 +150,10 @@ impl Generate {
                 pretrained.load_compact(&hardware.device, quantization, &mut |_| ())?
             }
         };
-        let (model, mut cache) = (hardware.view(&model)?, Cache::default());
-        let (mut draws, mut reply) = (Xoshiro256PlusPlus::seed_from_u64(self.seed), Vec::new());
+        let model = hardware.view(&model)?;
+        let mut cache = Cache::default();
+        let mut draws = Xoshiro256PlusPlus::seed_from_u64(self.seed);
+        let mut reply = Vec::new();
         // How a token is spelled can depend on those before it, so the prompt's last ones lead in.
         let mut stream = tokenizer.inner.decode_stream(true);
         for id in &pending[pending.len().saturating_sub(8)..] {
@@ -203,9 +210,9 @@ impl Generate {
         };
         let Some(template) = template else {
             return match self.system {
-                Some(_) => Err(Error::Setting(
-                    "a system message needs the model's chat template".into(),
-                )),
+                Some(_) => {
+                    Err(Setting::System.refuse("a system message needs the model's chat template"))
+                }
                 None => Ok((tokenizer.without_bos(&self.prompt).to_owned(), true)),
             };
         };
@@ -220,15 +227,18 @@ impl Generate {
         };
         let rendered = template
             .render(&conversation, true)
-            .map_err(Error::Setting)?;
+            .map_err(|problem| Setting::ChatTemplate.refuse(problem))?;
         if template
             .omissions(&conversation, true)
             .iter()
             .any(|(_, part)| *part == Omission::System)
         {
-            return Err(Error::Setting(
-                "the model's chat template leaves the system message out: put it into --prompt, or give another --chat-template".into(),
-            ));
+            return Err(Setting::System.refuse(format!(
+                "the model's chat template leaves the system message out: put it into {}, or give \
+                 another {}",
+                Setting::Prompt,
+                Setting::ChatTemplate
+            )));
         }
         Ok((rendered.text, false))
     }

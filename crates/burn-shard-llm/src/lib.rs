@@ -8,16 +8,15 @@ mod data;
 mod devices;
 mod error;
 mod evaluate;
-mod families;
 pub mod family;
 mod finetune;
 mod generate;
 mod hf;
 mod lora;
 mod model;
-mod names;
 mod objective;
 mod quantization;
+mod setting;
 
 pub use burn_shard::{Offload, Precision as ExportDtype};
 pub use data::{Column, LongRows, Preview, PreviewRow, RowCounts, RowFormat};
@@ -26,7 +25,7 @@ pub use error::Error;
 pub use evaluate::{Evaluate, Evaluation};
 pub use finetune::{
     Event, Finetune, FrozenSlice, LrScale, MemberSummary, Method, OffloadPlan, Outcome, Plan,
-    Schedule, Shard, StepMetrics, Summary,
+    Schedule, Shard, StepMetrics, Summary, Warning,
 };
 pub use generate::Generate;
 pub use hf::Pretrained;
@@ -34,3 +33,4 @@ pub use lora::Lora;
 pub use model::CausalLm;
 pub use objective::{Example, Mean, MicroBatch, Objective};
 pub use quantization::Quantization;
+pub use setting::Setting;

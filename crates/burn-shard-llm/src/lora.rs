@@ -8,13 +8,14 @@ use burn::{
 };
 use burn_shard::{NamedParams, ParamInfo, upload};
 use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus};
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::{
-    CausalLm, Error, Pretrained,
+    CausalLm, Error, Pretrained, Setting,
     family::Layout,
-    hf::{AdapterFiles, Target},
+    hf::{AdaptedLayer, AdapterFiles},
 };
 
 /// Low-rank adapters (Hu et al., 2021) on a frozen model.
@@ -34,7 +35,7 @@ use crate::{
 /// lora.export(&model, &base, "runs/adapter")?;
 /// # Ok::<(), burn_shard_llm::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Lora {
     /// The inner dimension of the factors.
@@ -78,10 +79,8 @@ impl Lora {
                 upload(TensorData::new(values.collect(), shape), &weight.device)
                     .map(Param::from_tensor)
             };
-            let (a, b) = (
-                factor([rows, self.rank], is_a_first)?,
-                factor([self.rank, columns], !is_a_first)?,
-            );
+            let a = factor([rows, self.rank], is_a_first)?;
+            let b = factor([self.rank, columns], !is_a_first)?;
             adapters.insert(
                 weight.name,
                 LoraAdapter {
@@ -105,16 +104,15 @@ impl Lora {
         base: &Pretrained,
         folder: impl AsRef<Path>,
     ) -> Result<(), Error> {
-        let (folder, table, layouts) = (
-            folder.as_ref(),
-            model.param_table()?,
-            model.linear_weights(),
-        );
-        let (mut targets, mut has_other_rank) = (Vec::new(), false);
+        let folder = folder.as_ref();
+        let table = model.param_table()?;
+        let layouts = model.linear_weights();
+        let mut targets = Vec::new();
+        let mut has_other_rank = false;
         for row in table.iter() {
             if let Some(module) = row.name.strip_suffix(".weight.lora.a") {
                 let layout = layouts.get(&format!("{module}.weight")).copied();
-                targets.push(Target {
+                targets.push(AdaptedLayer {
                     module: module.to_owned(),
                     layout: layout.or(Some(Layout::OutIn)),
                 });
@@ -122,7 +120,7 @@ impl Lora {
             }
         }
         if targets.is_empty() || has_other_rank {
-            return Err(Error::Setting(format!(
+            return Err(Error::Invalid(format!(
                 "the model has no adapters of rank {}",
                 self.rank
             )));
@@ -135,7 +133,7 @@ impl Lora {
             "lora_alpha": self.alpha,
             "lora_dropout": 0.0,
             "target_modules": layers,
-            "fan_in_fan_out": targets.iter().all(Target::is_transposed),
+            "fan_in_fan_out": targets.iter().all(AdaptedLayer::is_transposed),
             "bias": "none",
             "inference_mode": true,
         });
@@ -152,13 +150,12 @@ impl Lora {
     }
 
     fn adapted(&self, model: &CausalLm) -> Result<Vec<ParamInfo>, Error> {
-        let invalid = |problem: String| Err(Error::Setting(problem));
         let table = model.param_table()?;
         if let Some(row) = table.iter().find(|row| row.name.contains(".lora.")) {
-            return invalid(format!(
+            return Err(Error::Invalid(format!(
                 "the model has adapters already, such as `{}`",
                 row.name
-            ));
+            )));
         }
         let layouts = model.linear_weights();
         let is_linear = |row: &&ParamInfo| layouts.contains_key(&row.name);
@@ -176,10 +173,10 @@ impl Lora {
                 .collect();
             names.sort_unstable();
             names.dedup();
-            return invalid(format!(
+            return Err(Setting::LoraTargets.refuse(format!(
                 "the LoRA target `{target}` is none of the linear layers {}",
                 names.join(", ")
-            ));
+            )));
         }
         let widest = linears
             .iter()
@@ -188,16 +185,16 @@ impl Lora {
             .copied()
             .unwrap_or(0);
         if !(1..=widest).contains(&self.rank) {
-            return invalid(format!(
+            return Err(Setting::LoraRank.refuse(format!(
                 "the LoRA rank must be from 1 to {widest}, not {}",
                 self.rank
-            ));
+            )));
         }
         if !(self.alpha > 0.0 && self.alpha.is_finite()) {
-            return invalid(format!(
+            return Err(Setting::LoraAlpha.refuse(format!(
                 "the LoRA alpha must be finite and positive, not {}",
                 self.alpha
-            ));
+            )));
         }
         let is_target = |row: &&ParamInfo| {
             self.targets.is_empty() || self.targets.iter().any(|t| is_hit(row, t))

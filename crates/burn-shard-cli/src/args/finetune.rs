@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use burn_shard_llm::{ExportDtype, Finetune, FrozenSlice, Lora, LrScale, Method, Schedule, Shard};
 use clap::Args;
 
-use super::{BatchArgs, DataArgs, DeviceArgs, ModelArgs, defaults, path, trimmed};
+use super::{BatchArgs, DataArgs, DeviceArgs, ModelArgs, choice, defaults, path, trimmed};
 
 #[derive(Args)]
 pub struct FinetuneArgs {
@@ -32,7 +32,7 @@ pub struct FinetuneArgs {
     pub trace: Option<PathBuf>,
 
     /// full shards weights, gradients and moments; optimizer keeps the weights whole
-    #[arg(long, value_name = "WHAT", default_value_t = defaults().shard, help_heading = "Devices")]
+    #[arg(long, value_name = "WHAT", default_value_t = defaults().shard, help_heading = "Devices", value_parser = choice::<Shard>)]
     shard: Shard,
     /// Run each block again in the backward pass, in place of keeping its activations
     #[arg(long, help_heading = "Devices")]
@@ -60,7 +60,7 @@ pub struct FinetuneArgs {
     #[arg(long, value_name = "REGEX=FACTOR", help_heading = "Optimizer")]
     lr_scale: Vec<LrScale>,
     /// How the rate falls after the warm-up: constant, linear or cosine
-    #[arg(long, default_value_t = defaults().schedule, help_heading = "Optimizer")]
+    #[arg(long, default_value_t = defaults().schedule, help_heading = "Optimizer", value_parser = choice::<Schedule>)]
     schedule: Schedule,
     /// Steps of linear warm-up [default: 3% of the steps, or 0 when constant]
     #[arg(long, value_name = "STEPS", help_heading = "Optimizer")]
@@ -89,25 +89,19 @@ pub struct FinetuneArgs {
     #[arg(long, value_name = "RANK", help_heading = "Freezing")]
     lora_rank: Option<usize>,
     /// The adapters are scaled by this over the rank [default: twice the rank]
-    #[arg(
-        long,
-        value_name = "ALPHA",
-        requires = "lora_rank",
-        help_heading = "Freezing"
-    )]
+    #[arg(long, value_name = "ALPHA", help_heading = "Freezing")]
     lora_alpha: Option<f64>,
     /// The layers to adapt, such as q_proj,v_proj [default: every linear layer in the blocks]
     #[arg(
         long,
         value_name = "NAMES",
         value_delimiter = ',',
-        requires = "lora_rank",
         help_heading = "Freezing"
     )]
     lora_targets: Vec<String>,
 
     /// fgm, pgd, awp, sam, asam, freelb or mezo
-    #[arg(long, value_name = "METHOD", help_heading = "Perturbation")]
+    #[arg(long, value_name = "METHOD", help_heading = "Perturbation", value_parser = choice::<Method>)]
     perturb: Option<Method>,
     /// The weights to move [default: the input embedding for fgm and pgd, otherwise all]
     #[arg(long, value_name = "REGEX", help_heading = "Perturbation")]
@@ -164,17 +158,61 @@ pub struct FinetuneArgs {
 }
 
 impl FinetuneArgs {
-    pub fn into_settings(self) -> Finetune {
+    pub fn into_settings(self) -> Result<Finetune, String> {
+        // clap's `requires` would overlook a rank from the config file.
+        if self.lora_rank.is_none() && (self.lora_alpha.is_some() || !self.lora_targets.is_empty())
+        {
+            return Err(
+                "--lora-alpha and --lora-targets do nothing without --lora-rank".to_owned(),
+            );
+        }
         let mut settings = Finetune::new(self.model.model, "", self.out);
-        copy!(settings <- self.model; revision, adapter, chat_template);
-        copy!(settings <- self.devices; devices, mpi, hybrid, precision, quantize, offload, memory_limit);
-        copy!(settings <- self.data; data, data_format, columns, seq_len, long_rows, allow_dropped);
-        copy!(settings <- self.batch; batch_size, pack);
-        copy!(settings <- self; shard, recompute, steps, epochs, micro_batch, seed, freeze);
-        copy!(settings <- self; lr, schedule, warmup, weight_decay, clip);
-        copy!(settings <- self; perturb, perturb_params, perturb_eps, perturb_alpha, perturb_steps);
-        copy!(settings <- self; perturb_init, eval_data, eval_fraction, eval_every, keep_best);
-        copy!(settings <- self; save_every, save_minutes, keep, resume, allow_changed_data, export_dtype);
+        settings.revision = self.model.revision;
+        settings.adapter = self.model.adapter;
+        settings.chat_template = self.model.chat_template;
+        settings.devices = self.devices.devices;
+        settings.mpi = self.devices.mpi;
+        settings.hybrid = self.devices.hybrid;
+        settings.precision = self.devices.precision;
+        settings.quantize = self.devices.quantize;
+        settings.offload = self.devices.offload;
+        settings.memory_limit = self.devices.memory_limit;
+        settings.data = self.data.data;
+        settings.data_format = self.data.data_format;
+        settings.columns = self.data.columns;
+        settings.seq_len = self.data.seq_len;
+        settings.long_rows = self.data.long_rows;
+        settings.allow_dropped = self.data.allow_dropped;
+        settings.batch_size = self.batch.batch_size;
+        settings.pack = self.batch.pack;
+        settings.shard = self.shard;
+        settings.recompute = self.recompute;
+        settings.steps = self.steps;
+        settings.epochs = self.epochs;
+        settings.micro_batch = self.micro_batch;
+        settings.seed = self.seed;
+        settings.freeze = self.freeze;
+        settings.lr = self.lr;
+        settings.schedule = self.schedule;
+        settings.warmup = self.warmup;
+        settings.weight_decay = self.weight_decay;
+        settings.clip = self.clip;
+        settings.perturb = self.perturb;
+        settings.perturb_params = self.perturb_params;
+        settings.perturb_eps = self.perturb_eps;
+        settings.perturb_alpha = self.perturb_alpha;
+        settings.perturb_steps = self.perturb_steps;
+        settings.perturb_init = self.perturb_init;
+        settings.eval_data = self.eval_data;
+        settings.eval_fraction = self.eval_fraction;
+        settings.eval_every = self.eval_every;
+        settings.keep_best = self.keep_best;
+        settings.save_every = self.save_every;
+        settings.save_minutes = self.save_minutes;
+        settings.keep = self.keep;
+        settings.resume = self.resume;
+        settings.allow_changed_data = self.allow_changed_data;
+        settings.export_dtype = self.export_dtype;
         settings.shuffle = !self.no_shuffle;
         settings.profile = self.profile || self.trace.is_some();
         settings.lr_scales = self.lr_scale;
@@ -186,6 +224,6 @@ impl FinetuneArgs {
             lora.targets = trimmed(&self.lora_targets);
             lora
         });
-        settings
+        Ok(settings)
     }
 }

@@ -1,24 +1,17 @@
-use std::path::PathBuf;
+mod finetune;
+
+use std::{path::PathBuf, str::FromStr};
 
 use burn_shard_llm::{
     Column, Devices, Evaluate, Finetune, Generate, LongRows, Offload, Precision, Preview,
-    Quantization, RowFormat,
+    Quantization, RowFormat, Setting,
 };
 use bytesize::ByteSize;
 use clap::{
     Args, Parser, Subcommand,
     builder::{PathBufValueParser, TypedValueParser},
 };
-
-/// Moves fields of the arguments to the fields of the settings that have the same names.
-macro_rules! copy {
-    ($settings:ident <- $args:expr; $($field:ident),+) => {
-        $($settings.$field = $args.$field;)+
-    };
-}
-
-// After the macro, which it uses.
-mod finetune;
+use strum::VariantNames;
 
 pub use finetune::FinetuneArgs;
 
@@ -92,10 +85,10 @@ struct DeviceArgs {
     #[arg(long, help_heading = "Devices")]
     hybrid: bool,
     /// Compute in f32 or bf16; trained weights stay f32
-    #[arg(long, value_name = "DTYPE", default_value_t = defaults().precision, help_heading = "Devices")]
+    #[arg(long, value_name = "DTYPE", default_value_t = defaults().precision, help_heading = "Devices", value_parser = choice::<Precision>)]
     precision: Precision,
     /// nf4 holds the frozen linear layers in 4 bits, as QLoRA does; none does not [default: as --adapter was trained]
-    #[arg(long, value_name = "FORMAT", help_heading = "Devices")]
+    #[arg(long, value_name = "FORMAT", help_heading = "Devices", value_parser = choice::<Quantization>)]
     quantize: Option<Quantization>,
     /// Keep weights, gradients and moments in host memory, or in a file in this folder
     #[arg(long, value_name = "host|DIR", value_parser = path().try_map(parse_offload), help_heading = "Devices")]
@@ -112,7 +105,7 @@ struct DataArgs {
     #[arg(long, value_name = "FILE", required = true, num_args = 1.., value_parser = path())]
     data: Vec<PathBuf>,
     /// For rows with the fields of several: text, completion, alpaca, sharegpt, messages or tokens
-    #[arg(long, value_name = "FORMAT")]
+    #[arg(long, value_name = "FORMAT", value_parser = choice::<RowFormat>)]
     data_format: Option<RowFormat>,
     /// Read a field from a column of another name, such as prompt=question; repeatable
     #[arg(long = "column", value_name = "FIELD=NAME")]
@@ -121,7 +114,7 @@ struct DataArgs {
     #[arg(long, value_name = "TOKENS", help_heading = "Length")]
     seq_len: Option<usize>,
     /// split, truncate, drop or refuse a longer row [default: split a text; truncate others if --seq-len is given, else refuse]
-    #[arg(long, value_name = "WHAT", help_heading = "Length")]
+    #[arg(long, value_name = "WHAT", help_heading = "Length", value_parser = choice::<LongRows>)]
     long_rows: Option<LongRows>,
     /// Accept rows from which the chat template leaves something out, and render each once, whole
     #[arg(long)]
@@ -224,10 +217,24 @@ fn reply() -> Generate {
 impl EvalArgs {
     pub fn into_settings(self) -> Evaluate {
         let mut settings = Evaluate::new(self.model.model, "");
-        copy!(settings <- self.model; revision, adapter, chat_template);
-        copy!(settings <- self.devices; devices, mpi, hybrid, precision, quantize, offload, memory_limit);
-        copy!(settings <- self.data; data, data_format, columns, seq_len, long_rows, allow_dropped);
-        copy!(settings <- self.batch; batch_size, pack);
+        settings.revision = self.model.revision;
+        settings.adapter = self.model.adapter;
+        settings.chat_template = self.model.chat_template;
+        settings.devices = self.devices.devices;
+        settings.mpi = self.devices.mpi;
+        settings.hybrid = self.devices.hybrid;
+        settings.precision = self.devices.precision;
+        settings.quantize = self.devices.quantize;
+        settings.offload = self.devices.offload;
+        settings.memory_limit = self.devices.memory_limit;
+        settings.data = self.data.data;
+        settings.data_format = self.data.data_format;
+        settings.columns = self.data.columns;
+        settings.seq_len = self.data.seq_len;
+        settings.long_rows = self.data.long_rows;
+        settings.allow_dropped = self.data.allow_dropped;
+        settings.batch_size = self.batch.batch_size;
+        settings.pack = self.batch.pack;
         settings
     }
 }
@@ -235,8 +242,15 @@ impl EvalArgs {
 impl PreviewArgs {
     pub fn into_settings(self) -> Preview {
         let mut settings = Preview::new(self.model.model, "");
-        copy!(settings <- self.model; revision, adapter, chat_template);
-        copy!(settings <- self.data; data, data_format, columns, seq_len, long_rows, allow_dropped);
+        settings.revision = self.model.revision;
+        settings.adapter = self.model.adapter;
+        settings.chat_template = self.model.chat_template;
+        settings.data = self.data.data;
+        settings.data_format = self.data.data_format;
+        settings.columns = self.data.columns;
+        settings.seq_len = self.data.seq_len;
+        settings.long_rows = self.data.long_rows;
+        settings.allow_dropped = self.data.allow_dropped;
         settings.add_tokens = trimmed(&self.add_tokens);
         settings
     }
@@ -245,14 +259,45 @@ impl PreviewArgs {
 impl GenerateArgs {
     pub fn into_settings(self) -> Generate {
         let mut settings = Generate::new(self.model.model, self.prompt);
-        copy!(settings <- self.model; revision, adapter, chat_template);
-        copy!(settings <- self.devices; devices, mpi, hybrid, precision, quantize, offload, memory_limit);
-        copy!(settings <- self; system, raw, max_tokens, temperature, top_p, seed);
+        settings.revision = self.model.revision;
+        settings.adapter = self.model.adapter;
+        settings.chat_template = self.model.chat_template;
+        settings.devices = self.devices.devices;
+        settings.mpi = self.devices.mpi;
+        settings.hybrid = self.devices.hybrid;
+        settings.precision = self.devices.precision;
+        settings.quantize = self.devices.quantize;
+        settings.offload = self.devices.offload;
+        settings.memory_limit = self.devices.memory_limit;
+        settings.system = self.system;
+        settings.raw = self.raw;
+        settings.max_tokens = self.max_tokens;
+        settings.temperature = self.temperature;
+        settings.top_p = self.top_p;
+        settings.seed = self.seed;
         settings
     }
 }
 
-/// No shell expands a `~` in a config file, or after `--flag=`.
+/// Returns the flag that gives a setting.
+pub fn flag(setting: Setting) -> String {
+    let name = match setting {
+        Setting::Columns => "column",
+        Setting::FreezeSlices => "freeze-slice",
+        Setting::LrScales => "lr-scale",
+        Setting::NoShuffle => "no-shuffle",
+        _ => setting.field(),
+    };
+    format!("--{}", name.replace(['_', '.'], "-"))
+}
+
+/// Parses the name of a variant, and lists them all if it is none.
+fn choice<T: FromStr + VariantNames>(text: &str) -> Result<T, String> {
+    let refuse = |_| format!("`{text}` is not one of {}", T::VARIANTS.join(", "));
+    text.trim().parse().map_err(refuse)
+}
+
+/// Parses a path, and expands a leading `~`. No shell does that in a config file, or after `--flag=`.
 fn path() -> impl TypedValueParser<Value = PathBuf> {
     PathBufValueParser::new().try_map(|path| {
         let Some(text) = path.to_str() else {
@@ -267,12 +312,12 @@ fn path() -> impl TypedValueParser<Value = PathBuf> {
     })
 }
 
-/// The items of a list that may have spaces after its commas.
+/// Returns the items of a list that may have spaces after its commas.
 fn trimmed(items: &[String]) -> Vec<String> {
     items.iter().map(|item| item.trim().to_owned()).collect()
 }
 
-/// A size such as `5GB`, `500 MiB` or `1000`.
+/// Parses a size such as `5GB`, `500 MiB` or `1000`.
 fn parse_size(text: &str) -> Result<u64, String> {
     match text.trim().trim_start_matches('+').parse() {
         Ok(ByteSize(bytes @ 1..)) => Ok(bytes),
@@ -280,7 +325,7 @@ fn parse_size(text: &str) -> Result<u64, String> {
     }
 }
 
-/// Other libraries' names for these places are not taken for folders.
+/// Parses `host` or a folder. Other libraries' names for such places are not taken for folders.
 fn parse_offload(path: PathBuf) -> Result<Offload, String> {
     match path.to_string_lossy().trim().to_lowercase().as_str() {
         "host" => Ok(Offload::Host),

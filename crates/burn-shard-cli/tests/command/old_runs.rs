@@ -8,6 +8,11 @@ const V1: &str = "finetune --model @recent/mistral --lora-rank 2 --lora-targets 
 const V3: &str = "finetune --model @windows/mistral --lora-rank 2 --lora-targets v_proj --quantize nf4 \
     --schedule constant --steps 4 --batch-size 5 --lr 0.004";
 
+const V4: &str = r"finetune --model @windows/mistral --lora-rank 2 --lora-targets v_proj --quantize nf4
+    --schedule constant --steps 4 --batch-size 5 --lr-scale layers\.0=0.5 --no-shuffle --eval-fraction 0.3
+    --freeze-slice model.norm.weight:0:2..9 --perturb pgd --perturb-params lora --perturb-eps 0.05
+    --perturb-steps 2";
+
 fn with_run(run: &str) -> Scratch {
     let scratch = Scratch::new();
     scratch.copy_run(run);
@@ -16,10 +21,16 @@ fn with_run(run: &str) -> Scratch {
 
 #[test]
 fn a_run_of_each_format_goes_on() {
-    for (stored, run) in [("run-v1", V1), ("run-v3", V3)] {
+    for (stored, run) in [
+        ("run-v1", V1),
+        ("run-v3", V3),
+        ("run-v4", V4),
+        ("run-v4-identity-1", V4),
+    ] {
         let (scratch, run) = (with_run(stored), format!("{run} --data @tokens.jsonl"));
         let error = scratch.run(&format!("{run} --out out --resume")).1;
         assert!(error.contains("has only 0 of the first 2 steps"), "{error}");
+        assert!(!error.contains(", and is now "), "{error}");
         scratch.run(&format!("{run} --out whole"));
         for key in ["loss", "grad_norm"] {
             let whole = scratch.column("whole", key);
@@ -73,4 +84,29 @@ fn other_tokens_need_a_flag() {
     assert!(error.contains("warning: the data's tokens was"), "{error}");
     assert_eq!(scratch.metrics("out").len(), 2);
     scratch.run(&format!("{run} masked.jsonl --steps 5"));
+}
+
+#[test]
+fn a_run_keeps_the_default_rates_that_it_stored() {
+    let scratch = Scratch::new();
+    let run = "finetune --model @llama --data @tokens.jsonl --schedule linear --steps 4 --out out --resume";
+    scratch.run(run);
+    // Without a checkpoint or a model, the run starts again, with what `run.json` says.
+    for result in ["out/checkpoints", "out/model"] {
+        std::fs::remove_dir_all(scratch.path(result)).unwrap();
+    }
+    scratch.edit_json("out/run.json", |identity| {
+        identity["choices"]["default_lr"]["full"] = json!(0.004);
+        identity["choices"]["warmup_share"] = json!(1.0);
+    });
+    scratch.run(run);
+    assert_near(
+        &scratch.column("out", "lr"),
+        &[0.001, 0.002, 0.003, 0.004],
+        1e-12,
+    );
+
+    scratch.edit_json("out/run.json", |identity| identity["version"] = json!(2));
+    std::fs::remove_dir_all(scratch.path("out/checkpoints")).unwrap();
+    scratch.refuses(run, "choose another output folder");
 }

@@ -60,11 +60,25 @@ fn flags_come_from_a_file_and_the_command_line_wins() {
     scratch.run("finetune --config run.toml --out file --steps 2 --batch-size=2");
     scratch.run(&format!("{RUN} --out flags --steps 2 --batch-size 2 --no-shuffle --freeze norm --freeze mlp --lr 0.01"));
     assert_eq!(scratch.weights("file"), scratch.weights("flags"));
+    scratch.write(
+        "lora.toml",
+        "lora-rank = 2\nlora-targets = 'q_proj, v_proj'\nschedule = 'Linear'",
+    );
+    scratch.run(&format!(
+        "{RUN} --out lora --config lora.toml --lora-alpha 3 --dry-run"
+    ));
 
     for (content, cause) in [
         ("learning-rate = 1", "`learning-rate` is not a flag"),
         ("resume = 'yes'", "`resume` cannot be"),
         ("lr = ", "line 1"),
+        ("lr = 'fast'", "invalid value 'fast' for '--lr"),
+        ("lr = [1, 2]", "`lr` has several values"),
+        (
+            "steps = 1\nepochs = 1",
+            "give --steps or --epochs, not both",
+        ),
+        ("lora-alpha = 1", "do nothing without --lora-rank"),
     ] {
         scratch.write("bad.toml", content);
         scratch.refuses(&format!("{RUN} --out out --config bad.toml"), cause);

@@ -1,4 +1,13 @@
 //! Where the rows of a pass go in its tensors.
+//!
+//! Packing makes as many sequences as there are members. It takes the rows from longest to shortest, and
+//! appends each to the sequence that is shortest so far. If those sequences would be over 5% padding, it
+//! makes fewer and longer ones, which the members share as they share any long row. A shared sequence is at
+//! most eight times as long as the longest row, because every member that shares it holds all its keys.
+//!
+//! To keep packed rows apart, attention takes for each token the index of the first key that it may attend
+//! to: the later of its row's start and its sliding window's. The rotary tables or the position embedding
+//! are looked up by each token's position within its own row.
 
 use std::{cmp::Reverse, iter};
 
@@ -51,12 +60,12 @@ impl<'a> Arrangement<'a> {
     /// The model's inputs and its targets. `offset` is for each row padded by itself, and is added to
     /// the embedded tokens.
     pub fn tensors(&self, device: &Device, offset: Option<Tensor<3>>) -> (Inputs, Tensor<2, Int>) {
-        let by_token = |value: &dyn Fn(Place) -> i32| {
+        let by_token = |value: &dyn Fn(Slot) -> i32| {
             let values = self.places().map(value).collect();
             TensorData::new(values, [self.sequences.len(), self.len])
         };
         let ints =
-            |value: &dyn Fn(Place) -> i32| self.split(Tensor::from_data(by_token(value), device));
+            |value: &dyn Fn(Slot) -> i32| self.split(Tensor::from_data(by_token(value), device));
         let mut inputs = Inputs {
             ids: ints(&|at| at.row.map_or(0, |row| self.rows[row].inputs[at.position])),
             offset,
@@ -75,7 +84,7 @@ impl<'a> Arrangement<'a> {
                 embedding(offset.flatten(0, 1), padded)
             });
         }
-        let target = |at: Place| {
+        let target = |at: Slot| {
             at.row
                 .map_or(IGNORED, |row| self.rows[row].targets[at.position])
         };
@@ -85,7 +94,8 @@ impl<'a> Arrangement<'a> {
     /// From a vector for each token of the sequences, to `[rows, tokens, width]` with each row padded by
     /// itself. The vectors on padding mean nothing.
     pub fn by_row(&self, vectors: Tensor<2>) -> Tensor<3> {
-        let (rows, longest) = (self.rows.len(), self.longest_row());
+        let rows = self.rows.len();
+        let longest = self.longest_row();
         if !self.is_packed() {
             let width = vectors.dims()[1];
             return vectors.reshape([rows, longest, width]);
@@ -126,7 +136,7 @@ impl<'a> Arrangement<'a> {
     }
 
     /// Every token's, in order. Padding is made of rows too, none longer than a real one.
-    fn places(&self) -> impl Iterator<Item = Place> {
+    fn places(&self) -> impl Iterator<Item = Slot> {
         let longest = self.longest_row();
         self.sequences.iter().flat_map(move |rows| {
             let rows = rows
@@ -137,7 +147,7 @@ impl<'a> Arrangement<'a> {
                 .flat_map(|(row, len)| (0..len).map(move |position| (row, position)));
             tokens
                 .zip(0..self.len)
-                .map(|((row, position), index)| Place {
+                .map(|((row, position), index)| Slot {
                     row,
                     position,
                     start: index - position,
@@ -154,7 +164,7 @@ impl<'a> Arrangement<'a> {
 }
 
 #[derive(Clone, Copy)]
-struct Place {
+struct Slot {
     /// Padding has none.
     row: Option<usize>,
     /// In the row.
@@ -171,8 +181,10 @@ fn longest(sequences: &[Vec<usize>], lengths: &[usize]) -> usize {
 /// A sequence for each member needs no exchange of keys. Fewer are taken only while over 5% would be
 /// padding, and none if the rows by themselves have as little.
 fn packed(lengths: &[usize], members: usize) -> Option<Vec<Vec<usize>>> {
-    let (tokens, longest_row) = (lengths.iter().sum::<usize>(), *lengths.iter().max()?);
-    let (mut best, mut size) = (None, lengths.len() * longest_row);
+    let tokens = lengths.iter().sum::<usize>();
+    let longest_row = *lengths.iter().max()?;
+    let mut best = None;
+    let mut size = lengths.len() * longest_row;
     for count in (1..lengths.len())
         .rev()
         .filter(|count| members.is_multiple_of(*count))
@@ -223,13 +235,15 @@ mod tests {
     #[test]
     fn every_row_is_packed_once_and_never_into_more_tokens() {
         for seed in 0..500usize {
-            let (rows, members) = (1 + seed % 41, 1 + seed % 12);
+            let rows = 1 + seed % 41;
+            let members = 1 + seed % 12;
             let length = |row: usize| 1 + (seed * 31 + row).pow(2) % 251;
             let lengths: Vec<_> = (0..rows).map(length).collect();
             let Some(sequences) = packed(&lengths, members) else {
                 continue;
             };
-            let (len, most) = (longest(&sequences, &lengths), lengths.iter().max().unwrap());
+            let len = longest(&sequences, &lengths);
+            let most = lengths.iter().max().unwrap();
             assert!(sequences.len() * len < rows * most);
             assert!(sequences.len() == members || len <= MOST_SHARED_ROWS * most);
             let mut all = sequences.concat();

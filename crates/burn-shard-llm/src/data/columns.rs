@@ -11,9 +11,9 @@ use serde_json::{Map, Value};
 use super::{
     fields::{Fields, field_name},
     remarks::Remarks,
-    sample::is_known_field,
+    row_format::is_known_field,
 };
-use crate::Error;
+use crate::{Error, Setting};
 
 /// Reads one of a row's fields from a column of another name. It is written as `FIELD=NAME`.
 ///
@@ -38,7 +38,10 @@ impl Column {
     }
 
     fn absence(&self) -> String {
-        format!("--column {self} names a column that is not there")
+        format!(
+            "{} {self} names a column that is not there",
+            Setting::Columns
+        )
     }
 }
 
@@ -50,11 +53,7 @@ impl FromStr for Column {
             .split_once('=')
             .map(|(field, name)| Self::new(field, name));
         let column = column.filter(|own| !own.field.is_empty() && !own.name.is_empty());
-        column.ok_or_else(|| {
-            Error::Setting(format!(
-                "`{text}` is not FIELD=NAME, such as prompt=question"
-            ))
-        })
+        column.ok_or_else(|| Error::parse(text, "is not FIELD=NAME, such as prompt=question"))
     }
 }
 
@@ -71,6 +70,7 @@ pub(crate) struct Columns(Vec<(Column, AtomicBool)>);
 impl Columns {
     /// `wanted` are an objective's fields, if it names any.
     pub fn new(columns: &[Column], wanted: &[&str]) -> Result<Self, Error> {
+        let setting = Setting::Columns;
         let is_field = |name: &str| match wanted {
             [] => is_known_field(name),
             wanted => wanted.iter().any(|own| field_name(own) == name),
@@ -81,11 +81,11 @@ impl Columns {
             } else if is_field(field) {
                 continue;
             } else if is_field(name) {
-                format!("the field comes first, as in --column {name}={field}")
+                format!("the field comes first, as in {setting} {name}={field}")
             } else {
                 format!("`{field}` is not a field of any kind of row")
             };
-            return Err(Error::Setting(format!("--column {column}: {problem}")));
+            return Err(setting.refuse(format!("{setting} {column}: {problem}")));
         }
         let unseen = columns
             .iter()

@@ -12,7 +12,7 @@ use serde_json::Value;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
 use super::{Encoded, Row};
-use crate::{Error, error::InFile};
+use crate::{Error, Setting, error::InFile};
 
 pub(crate) struct Dataset {
     /// Its files, for messages.
@@ -101,7 +101,8 @@ impl Dataset {
         for (part, purpose) in parts.iter().zip(["training", "evaluation"]) {
             if part.targets == 0 {
                 let problem = format!(
-                    "--eval-fraction {fraction} leaves {} of its {} rows for {purpose}, with no token to predict; copies of a row stay together",
+                    "{} {fraction} leaves {} of its {} rows for {purpose}, with no token to predict; copies of a row stay together",
+                    Setting::EvalFraction,
                     part.len(),
                     self.len()
                 );
@@ -112,7 +113,8 @@ impl Dataset {
     }
 
     fn example(&self, index: usize) -> Result<Encoded, Error> {
-        let (start, end) = (self.bounds[index], self.bounds[index + 1]);
+        let start = self.bounds[index];
+        let end = self.bounds[index + 1];
         let mut file = &self.file;
         file.seek(SeekFrom::Start(start)).in_file(&self.name)?;
         read_example(file.take(end - start)).in_file(&self.name)

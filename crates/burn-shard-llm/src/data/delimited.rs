@@ -14,9 +14,10 @@ use super::{
     fields::field_name,
     quoting::Quoting,
     record::{
-        Bytes, MAX_ROW_BYTES, NOT_UTF8, Place, Record, Records, TOO_LONG, is_too_long, until_error,
+        Bytes, MAX_ROW_BYTES, NOT_UTF8, Position, Record, Records, TOO_LONG, is_too_long,
+        until_error,
     },
-    sample::{MASKS, RowFormat},
+    row_format::{MASKS, RowFormat},
     suggestion,
 };
 use crate::{Error, error::InFile};
@@ -122,14 +123,15 @@ fn scan(text: Bytes, header: &Header, path: &Path) -> Result<(File, bool), Error
     };
     let mut copy = BufWriter::new(tempfile::tempfile().map_err(no_room)?);
     let mut quoting = Quoting::new(header.separator, header.columns);
-    let (mut text, mut line) = (BufReader::new(text), Vec::new());
+    let mut text = BufReader::new(text);
+    let mut line = Vec::new();
     for number in 1.. {
         line.clear();
         let mut limited = text.by_ref().take(MAX_ROW_BYTES + 2);
         if limited.read_until(b'\n', &mut line).in_file(path)? == 0 {
             break;
         } else if limited.limit() == 0 {
-            return Err(Place::Line(number).error(path, TOO_LONG));
+            return Err(Position::Line(number).error(path, TOO_LONG));
         } else if number > header.lines_above + 1 {
             line.extend((!line.ends_with(b"\n")).then_some(b'\n'));
             quoting.scan(number, &line);
@@ -137,7 +139,8 @@ fn scan(text: Bytes, header: &Header, path: &Path) -> Result<(File, bool), Error
         }
     }
     let is_quoted = quoting.is_used();
-    let is_quoted = is_quoted.map_err(|(line, problem)| Place::Line(line).error(path, problem))?;
+    let is_quoted =
+        is_quoted.map_err(|(line, problem)| Position::Line(line).error(path, problem))?;
     let mut copy = copy
         .into_inner()
         .map_err(|error| no_room(error.into_error()))?;
@@ -158,13 +161,11 @@ pub(super) fn rows(text: Bytes, header: Header, path: PathBuf) -> Result<Records
     let is_repeated =
         |index: &usize| !names[*index].is_empty() && names[..*index].contains(&names[*index]);
     if let Some(index) = (0..names.len()).find(is_repeated) {
-        return Err(Place::Line(lines_above + 1)
+        return Err(Position::Line(lines_above + 1)
             .error(&path, format!("two columns are named `{}`", names[index])));
     }
-    let (mut reader, mut cells) = (
-        reader(text.take(0), separator, is_quoted),
-        ByteRecord::new(),
-    );
+    let mut reader = reader(text.take(0), separator, is_quoted);
+    let mut cells = ByteRecord::new();
 
     Ok(until_error(move || {
         loop {
@@ -178,7 +179,7 @@ pub(super) fn rows(text: Bytes, header: Header, path: PathBuf) -> Result<Records
                 .iter()
                 .filter(|byte| **byte == b'\n')
                 .count();
-            let place = Place::Line(lines_above + reader.position().line() as usize - breaks);
+            let place = Position::Line(lines_above + reader.position().line() as usize - breaks);
             if is_too_long(cells.as_slice()) || reader.get_ref().limit() == 0 {
                 return Err(place.error(&path, TOO_LONG));
             }

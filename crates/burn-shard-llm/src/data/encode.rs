@@ -10,7 +10,7 @@ use super::{
     sample::{Chat, IGNORED, Sample},
 };
 use crate::{
-    Pretrained,
+    Pretrained, Setting,
     hf::{ChatTemplate, Conversation, Markup, Omission, Passage, Token, Tokenizer, end_of_turn},
 };
 
@@ -96,8 +96,9 @@ impl<'a> Encoder<'a> {
                     Ok(vec![self.document(&text, prompt.len(), count, remarks)?])
                 }
                 (None, None) => Err(format!(
-                    "a conversation needs a chat template, and {} has no chat_template.jinja: give one with --chat-template",
-                    self.model.folder().display()
+                    "a conversation needs a chat template, and {} has no chat_template.jinja: give one with {}",
+                    self.model.folder().display(),
+                    Setting::ChatTemplate
                 )),
             },
         }
@@ -203,7 +204,9 @@ impl<'a> Encoder<'a> {
         if !self.allow_dropped {
             return Err(format!(
                 "it has {part} for which the model's chat template has no place: give another \
-                 --chat-template, or train without that by --allow-dropped"
+                 {}, or train without that by {}",
+                Setting::ChatTemplate,
+                Setting::AllowDropped
             ));
         }
         remarks.note(Remark::Omitted(part), true);

@@ -13,7 +13,7 @@ use super::{
     columns::Columns,
     fields::field_name,
     record::{
-        Bytes, MAX_ROW_BYTES, MAX_ROW_VALUES, NOT_UTF8, Place, Record, Records, TOO_LONG,
+        Bytes, MAX_ROW_BYTES, MAX_ROW_VALUES, NOT_UTF8, Position, Record, Records, TOO_LONG,
         until_error, values_in,
     },
 };
@@ -58,18 +58,16 @@ pub(super) fn objects(text: Bytes, columns: &Columns, path: PathBuf) -> Records 
         .iter()
         .filter_map(|field| columns.source_of(field));
     let texts: Vec<_> = renamed.chain(ROW_TEXTS).map(str::to_owned).collect();
-    let (mut text, mut in_array) = (
-        Counted {
-            inner: BufReader::new(text),
-            line: 1,
-            row: Vec::new(),
-            values: 0,
-        },
-        false,
-    );
+    let mut text = Counted {
+        inner: BufReader::new(text),
+        line: 1,
+        row: Vec::new(),
+        values: 0,
+    };
+    let mut in_array = false;
     until_error(move || {
         loop {
-            let place = Place::Line(text.line);
+            let place = Position::Line(text.line);
             text.row.clear();
             text.values = 0;
             match text.inner.fill_buf().in_file(&path)?.first() {

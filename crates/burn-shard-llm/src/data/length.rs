@@ -1,15 +1,14 @@
 //! Rows that are longer than the sequence.
 
-use std::str::FromStr;
-
 use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString, VariantNames};
 
 use super::{
     encode::Tokens,
     remarks::{Remark, Remarks},
     sample::IGNORED,
 };
-use crate::{Error, names};
+use crate::Setting;
 
 /// What becomes of a row that is longer than the sequence.
 ///
@@ -32,11 +31,12 @@ use crate::{Error, names};
     Ord,
     Serialize,
     Deserialize,
-    strum::Display,
-    strum::VariantArray,
+    Display,
+    EnumString,
+    VariantNames,
 )]
 #[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase")]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
 #[non_exhaustive]
 pub enum LongRows {
     /// It becomes several rows, which predict each of its targets once.
@@ -47,14 +47,6 @@ pub enum LongRows {
     Drop,
     /// It is an error.
     Refuse,
-}
-
-impl FromStr for LongRows {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        names::parse(text)
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -88,8 +80,9 @@ impl Limit {
             }
             LongRows::Drop => Ok(Vec::new()),
             LongRows::Refuse => Err(format!(
-                "it is longer than the sequence of {} tokens: choose --long-rows truncate, drop or split",
-                self.tokens
+                "it is longer than the sequence of {} tokens: choose {} truncate, drop or split",
+                self.tokens,
+                Setting::LongRows
             )),
         }
     }

@@ -9,6 +9,7 @@ mod dataset;
 mod delimited;
 mod encode;
 mod fields;
+mod file;
 mod json;
 mod length;
 mod message;
@@ -16,8 +17,8 @@ mod parquet;
 mod preview;
 mod quoting;
 mod record;
-mod records;
 mod remarks;
+mod row_format;
 mod sample;
 mod suggestion;
 
@@ -39,10 +40,10 @@ pub use length::LongRows;
 pub use preview::{Preview, PreviewRow, RowCounts};
 use record::{Record, Records};
 use remarks::{Remark, Remarks};
-pub use sample::RowFormat;
+pub use row_format::RowFormat;
 use sample::{IGNORED, Sample};
 
-use crate::{Error, Example, Objective, Pretrained};
+use crate::{Error, Example, Objective, Pretrained, Setting};
 
 /// The most records that are tokenized side by side, and the size at which no more are added.
 const CHUNK_RECORDS: usize = 64;
@@ -96,7 +97,7 @@ impl Encoded {
 }
 
 /// How files become rows.
-pub(crate) struct Reader<'a> {
+pub(crate) struct RowReader<'a> {
     pub model: &'a Pretrained,
     pub objective: &'a dyn Objective,
     pub format: Option<RowFormat>,
@@ -118,10 +119,11 @@ struct Read {
     remarks: Remarks,
 }
 
-impl Reader<'_> {
+impl RowReader<'_> {
     /// Reads, checks and cuts every row of these files, one after another.
     pub fn read(&self, paths: &[PathBuf], warn: &mut dyn FnMut(&str)) -> Result<Dataset, Error> {
-        let (name, max_tokens) = (name_of(paths), self.max_tokens()?);
+        let name = name_of(paths);
+        let max_tokens = self.max_tokens()?;
         let mut spool = Spool::new(name.clone())?;
         let remarks = self.scan(paths, |read| spool.push_record(&read.examples))?;
 
@@ -150,8 +152,7 @@ impl Reader<'_> {
         let context = self.model.architecture().context;
         match self.seq_len.unwrap_or(context) {
             max_tokens if (2..=context).contains(&max_tokens) => Ok(max_tokens),
-            max_tokens => Err(Error::Setting(format!(
-                "the sequence length must be from 2 to the model's {context} positions, not {max_tokens}"
+            max_tokens => Err(Setting::SeqLen.refuse(format!("the sequence length must be from 2 to the model's {context} positions, not {max_tokens}"
             ))),
         }
     }
@@ -164,12 +165,12 @@ impl Reader<'_> {
     ) -> Result<Remarks, Error> {
         let max_tokens = self.max_tokens()?;
         if paths.is_empty() {
-            return Err(Error::Setting("no data file is given".into()));
+            return Err(Setting::Data.refuse("no data file is given"));
         }
         let encoder = Encoder::new(self.model, self.allow_dropped, self.date);
         let mut remarks = Remarks::default();
         for path in paths {
-            let mut records = records::open(path, self.objective.fields(), &self.columns)?;
+            let mut records = file::open(path, self.objective.fields(), &self.columns)?;
             let encode = |record: Result<Record, Error>| {
                 let Record { place, fields } = record?;
                 let encoded = self.encode(fields, &encoder, max_tokens);
@@ -229,11 +230,11 @@ impl Reader<'_> {
             1 => tokens.chunks(1).map(example).collect(),
             _ if tokens.len() == rows => vec![example(&tokens)],
             _ => {
-                return Err(
-                    "one of its rows would become several, but the loss needs each whole: see \
-                            --long-rows and --allow-dropped"
-                        .into(),
-                );
+                return Err(format!(
+                    "one of its rows would become several, but the loss needs each whole: see {} and {}",
+                    Setting::LongRows,
+                    Setting::AllowDropped
+                ));
             }
         };
         remarks.note(Remark::NoTarget, !examples.iter().all(Encoded::is_usable));
@@ -302,7 +303,8 @@ fn name_of(paths: &[PathBuf]) -> PathBuf {
 }
 
 fn next_chunk(records: &mut Records) -> Option<Vec<Result<Record, Error>>> {
-    let (mut chunk, mut bytes) = (Vec::new(), 0);
+    let mut chunk = Vec::new();
+    let mut bytes = 0;
     while chunk.len() < CHUNK_RECORDS
         && bytes < CHUNK_BYTES
         && let Some(record) = records.next()

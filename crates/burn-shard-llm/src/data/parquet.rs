@@ -21,7 +21,7 @@ use parquet::{
 use serde_json::{Map, Value, json};
 
 use super::record::{
-    MAX_ROW_BYTES, MAX_ROW_VALUES, Place, Record, Records, TOO_LONG, is_too_long, until_error,
+    MAX_ROW_BYTES, MAX_ROW_VALUES, Position, Record, Records, TOO_LONG, is_too_long, until_error,
 };
 use crate::{Error, error::InFile};
 
@@ -35,10 +35,11 @@ pub(super) fn rows(file: File, path: PathBuf) -> Result<Records, Error> {
             return Err(Error::file(&path, TOO_LONG));
         }
     }
-    let (mut rows, mut number) = (reader.into_iter().with_batch_size(1), 0);
+    let mut rows = reader.into_iter().with_batch_size(1);
+    let mut number = 0;
     Ok(until_error(move || {
         number += 1;
-        let place = Place::Row(number);
+        let place = Position::Row(number);
         let row = guarded(|| Ok(rows.next().transpose()?.map(|row| fields(&row))));
         match row.map_err(|problem| place.error(&path, problem))? {
             Some(fields) if serde_json::to_vec(&fields).is_ok_and(|text| is_too_long(&text)) => {
@@ -89,7 +90,9 @@ fn fits(group: &dyn RowGroupReader) -> ParquetResult<bool> {
         }
         // The items of a list may all be one long string, which is copied only into a row.
         if let ColumnReader::ByteArrayColumnReader(mut reader) = group.get_column_reader(index)? {
-            let (mut defined, mut repeated, mut items) = (Vec::new(), Vec::new(), Vec::new());
+            let mut defined = Vec::new();
+            let mut repeated = Vec::new();
+            let mut items = Vec::new();
             while reader
                 .read_records(1, Some(&mut defined), Some(&mut repeated), &mut items)?
                 .0
@@ -108,7 +111,8 @@ fn fits(group: &dyn RowGroupReader) -> ParquetResult<bool> {
 
 /// The most values that a row has in a column of lists. A row begins at each repetition level of 0.
 fn longest_list(pages: Box<dyn PageReader>, deepest: i16) -> ParquetResult<u64> {
-    let (mut longest, mut current) = (0, 0);
+    let mut longest = 0;
+    let mut current = 0;
     for page in pages {
         let page = page?;
         let levels = match &page {
@@ -146,7 +150,8 @@ fn each_run(
     };
     while left > 0 {
         let header = prost::encoding::decode_varint(&mut bytes).ok()?;
-        let (is_packed, count) = (header & 1 == 1, header >> 1);
+        let is_packed = header & 1 == 1;
+        let count = header >> 1;
         let run = left.min(if is_packed {
             count.checked_mul(8)?
         } else {

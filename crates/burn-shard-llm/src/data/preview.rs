@@ -2,7 +2,7 @@
 
 use std::{fmt, path::PathBuf};
 
-use super::{Column, Columns, IGNORED, LongRows, Reader, Remark, RowFormat, name_of};
+use super::{Column, Columns, IGNORED, LongRows, Remark, RowFormat, RowReader, name_of};
 use crate::{
     Error, Pretrained,
     hf::{self, Tokenizer},
@@ -118,7 +118,7 @@ impl Preview {
             .with_adapter(self.adapter.as_deref())?
             .with_chat_template(self.chat_template.as_deref())?
             .with_added_tokens(&self.add_tokens)?;
-        let reader = Reader {
+        let reader = RowReader {
             model: &model,
             objective: &CrossEntropy,
             format: self.data_format,

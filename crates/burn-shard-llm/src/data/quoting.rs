@@ -3,7 +3,7 @@
 
 /// Where a quoting reader is within a cell.
 #[derive(Clone, Copy, Default, PartialEq)]
-enum State {
+enum CellState {
     #[default]
     Start,
     Plain,
@@ -18,7 +18,7 @@ enum State {
 pub(super) struct Quoting {
     separator: u8,
     columns: usize,
-    state: State,
+    state: CellState,
     /// The line in which the last quoted cell began.
     opened: usize,
     /// The first such line whose cell has text after its closing quote.
@@ -47,30 +47,30 @@ impl Quoting {
         for byte in line {
             let ends_cell = *byte == self.separator || *byte == b'\n';
             self.state = match (self.state, byte) {
-                (State::Quoted, b'"') => State::Closed,
-                (State::Quoted, _) => {
+                (CellState::Quoted, b'"') => CellState::Closed,
+                (CellState::Quoted, _) => {
                     if ends_cell {
                         self.spanning.get_or_insert(self.opened);
                     }
-                    State::Quoted
+                    CellState::Quoted
                 }
-                _ if ends_cell => State::Start,
-                (State::Start, b'"') => {
+                _ if ends_cell => CellState::Start,
+                (CellState::Start, b'"') => {
                     self.opened = number;
-                    State::Quoted
+                    CellState::Quoted
                 }
-                (State::Closed, b'"') => {
+                (CellState::Closed, b'"') => {
                     self.has_doubled_quote = true;
-                    State::Quoted
+                    CellState::Quoted
                 }
-                (State::Closed | State::Trailing, b' ') => State::Trailing,
-                (State::Closed | State::Trailing, _) => {
+                (CellState::Closed | CellState::Trailing, b' ') => CellState::Trailing,
+                (CellState::Closed | CellState::Trailing, _) => {
                     self.malformed.get_or_insert(self.opened);
-                    State::Plain
+                    CellState::Plain
                 }
-                (State::Start | State::Plain, _) => {
+                (CellState::Start | CellState::Plain, _) => {
                     self.has_bare_quote |= *byte == b'"';
-                    State::Plain
+                    CellState::Plain
                 }
             };
         }
@@ -78,7 +78,7 @@ impl Quoting {
 
     /// Once all lines are scanned. It fails with a line and its problem.
     pub fn is_used(&self) -> Result<bool, (usize, &'static str)> {
-        let is_open = self.state == State::Quoted;
+        let is_open = self.state == CellState::Quoted;
         let may_be_unquoted = self.separator == b'\t' && !self.has_ragged_line;
         // A writer that quotes never leaves a quote bare, and only such a writer doubles them.
         let is_careless = is_open || self.malformed.is_some();

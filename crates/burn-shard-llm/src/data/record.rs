@@ -28,7 +28,7 @@ pub(super) fn is_too_long(row: &[u8]) -> bool {
 }
 
 pub(super) struct Record {
-    pub place: Place,
+    pub place: Position,
     pub fields: Map<String, Value>,
 }
 
@@ -50,12 +50,12 @@ impl Record {
 
 /// Both count from 1.
 #[derive(Clone, Copy)]
-pub(super) enum Place {
+pub(super) enum Position {
     Line(usize),
     Row(usize),
 }
 
-impl Place {
+impl Position {
     pub fn error(self, path: &Path, problem: impl Display) -> Error {
         match self {
             Self::Line(line) => Error::File {

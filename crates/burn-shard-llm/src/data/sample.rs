@@ -1,6 +1,6 @@
 //! What a record's fields mean.
 
-use std::{collections::BTreeSet, str::FromStr};
+use std::collections::BTreeSet;
 
 use serde_json::{Map, Value, json};
 
@@ -8,93 +8,18 @@ use super::{
     fields::{Fields, field_name, flag, integer},
     message::{self, turn},
     remarks::{Remark, Remarks},
+    row_format::{MASKS, RowFormat},
     suggestion,
 };
-use crate::{Error, hf::Conversation, names};
+use crate::{Setting, hf::Conversation};
 
 /// The label of a token that is not to be predicted.
 pub(super) const IGNORED: i32 = -100;
-
-/// Lists beside `input_ids`. A token is learnt only if all of them keep it.
-pub(super) const MASKS: [&str; 4] = [
-    "assistant_masks",
-    "assistant_tokens_mask",
-    "completion_mask",
-    "loss_mask",
-];
 
 /// Other ways to mark the sequences in a packed row.
 const OTHER_BOUNDS: [&str; 4] = ["cu_seqlens", "sequence_ids", "segment_ids", "document_ids"];
 const RATINGS: [&str; 2] = ["kto_tag", "label"];
 const WEIGHTS: [&str; 3] = ["weight", "sample_weight", "loss_weight"];
-
-/// A kind of row. Each row's is recognised by its fields, unless it has those of several.
-///
-/// [`Finetune`](crate::Finetune) has an example.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::VariantArray)]
-#[strum(serialize_all = "lowercase")]
-#[non_exhaustive]
-pub enum RowFormat {
-    /// `input_ids`, and optionally `labels`, `attention_mask`, `position_ids` and masks of what is learnt.
-    Tokens,
-    /// `text`.
-    Text,
-    /// `prompt` and `completion`, each a string or a list of messages.
-    Completion,
-    /// `instruction` and `output`, and optionally `input`, `system` and `history`.
-    Alpaca,
-    /// `conversations`, a list of `from` and `value`.
-    ShareGpt,
-    /// `messages`, a list of `role` and `content`.
-    Messages,
-}
-
-impl FromStr for RowFormat {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        names::parse(text)
-    }
-}
-
-const REQUIRED: [(RowFormat, &[&str]); 6] = [
-    (RowFormat::Tokens, &["input_ids"]),
-    (RowFormat::Text, &["text"]),
-    (RowFormat::Completion, &["prompt", "completion"]),
-    (RowFormat::Alpaca, &["instruction", "output"]),
-    (RowFormat::ShareGpt, &["conversations"]),
-    (RowFormat::Messages, &["messages"]),
-];
-
-const OPTIONAL: [&str; 11] = [
-    "input",
-    "system",
-    "history",
-    "tools",
-    "functions",
-    "chat_template_kwargs",
-    "labels",
-    "attention_mask",
-    "position_ids",
-    "seq_lengths",
-    "weight",
-];
-
-/// Whether some kind of row reads it.
-pub(super) fn is_known_field(name: &str) -> bool {
-    let required = REQUIRED.iter().any(|(_, fields)| fields.contains(&name));
-    required || OPTIONAL.contains(&name) || MASKS.contains(&name)
-}
-
-impl RowFormat {
-    /// The kinds of which a row has all the required fields.
-    pub(super) fn matching(has: impl Fn(&str) -> bool) -> impl Iterator<Item = Self> {
-        let kinds = REQUIRED
-            .into_iter()
-            .filter(move |(_, fields)| fields.iter().all(|field| has(field)));
-        kinds.map(|(kind, _)| kind)
-    }
-}
 
 pub(super) enum Sample {
     Tokens {
@@ -130,7 +55,8 @@ pub(super) fn parse(
     if let (Some((name, _)), None) = (rating, wanted) {
         return Err(format!(
             "it is preference data, whose `{name}` rejects some replies: train on the others with \
-             --data-format {format}, or rename that field if it is no rating"
+             {} {format}, or rename that field if it is no rating",
+            Setting::DataFormat
         ));
     }
     let is_unwanted = !has_weight(&mut row)? || rating.is_some_and(|(_, is_good)| !is_good);
@@ -159,7 +85,8 @@ fn recognise(row: &Map<String, Value>, wanted: Option<RowFormat>) -> Result<RowF
         (Some(wanted), _) if found.contains(&wanted) => Ok(wanted),
         (Some(wanted), _) => Err(format!(
             "it is not a row of the format `{wanted}`: its fields are {fields:?}; name its columns \
-             with --column FIELD=NAME"
+             with {} FIELD=NAME",
+            Setting::Columns
         )),
         _ if has("chosen") && has("rejected") => {
             Err("it is preference data, which has replies that must not be learnt".into())
@@ -167,7 +94,8 @@ fn recognise(row: &Map<String, Value>, wanted: Option<RowFormat>) -> Result<RowF
         // Tokens were made from whatever else the row has.
         (_, [only] | [only @ RowFormat::Tokens, ..]) => Ok(*only),
         (_, [first, second, ..]) => Err(format!(
-            "it is ambiguous, with the fields of both `{first}` and `{second}` rows: choose with --data-format"
+            "it is ambiguous, with the fields of both `{first}` and `{second}` rows: choose with {}",
+            Setting::DataFormat
         )),
         (_, []) => Err(format!(
             "a row needs `text`, `prompt` and `completion`, `instruction` and `output`, `messages`, \
@@ -300,7 +228,8 @@ fn beside_ids<T>(
 }
 
 fn chat(row: &mut Fields, format: RowFormat) -> Result<Sample, String> {
-    let (mut messages, mut plain) = (Vec::new(), Vec::new());
+    let mut messages = Vec::new();
+    let mut plain = Vec::new();
     let mut prompt_len = 0;
     match format {
         RowFormat::Completion => {

@@ -1,8 +1,9 @@
-//! The `--column` flags that would make a row of some fields.
+//! Which columns of a refused row could stand for the fields that it lacks.
 
 use serde_json::{Map, Value};
 
-use super::sample::is_known_field;
+use super::row_format::is_known_field;
+use crate::Setting;
 
 /// Each begins with our own name, and goes on with those that datasets use, the likeliest first.
 const PROMPTS: &[&str] = &[
@@ -35,24 +36,26 @@ const TEXTS: &[&str] = &[
 ];
 const IDS: &[&str] = &["tokens", "token_ids", "ids"];
 
-/// Advice that is never empty. The row's names are [normalised](super::fields::field_name).
+/// Returns advice on how to name the columns. The row's names are [normalised](super::fields::field_name).
 pub(super) fn advice(row: &Map<String, Value>) -> String {
+    let setting = Setting::Columns;
     let found = by_name(row).or_else(|| by_value(row));
     let Some(columns) = found else {
-        return "name its columns with --column, such as --column text=NAME, or --column \
-                prompt=NAME --column completion=NAME"
-            .to_owned();
+        return format!(
+            "name its columns with {setting}, such as {setting} text=NAME, or {setting} \
+             prompt=NAME {setting} completion=NAME"
+        );
     };
     let is_plain = |name: &str| {
         name.chars()
             .all(|c| c.is_alphanumeric() || "_.".contains(c))
     };
-    let flag = |(field, name): (&str, &str)| match is_plain(name) {
-        true => format!("--column {field}={name}"),
-        false => format!("--column '{field}={}'", name.replace('\'', r"'\''")),
+    let spell = |(field, name): (&str, &str)| match is_plain(name) {
+        true => format!("{setting} {field}={name}"),
+        false => format!("{setting} '{field}={}'", name.replace('\'', r"'\''")),
     };
     let renamed = columns.into_iter().filter(|(field, name)| field != name);
-    format!("try {}", renamed.map(flag).collect::<Vec<_>>().join(" "))
+    format!("try {}", renamed.map(spell).collect::<Vec<_>>().join(" "))
 }
 
 /// Fields, each with its column.

@@ -101,10 +101,12 @@
 //!
 //! The repository's `examples/new_family.rs` adds OLMo 2, and checks it against transformers.
 
+mod built_in;
 mod config;
 mod inputs;
 mod layers;
 mod pass;
+mod registry;
 mod rotary;
 mod weight;
 mod yarn;
@@ -114,13 +116,14 @@ use std::{fmt::Debug, panic::RefUnwindSafe};
 use burn::{module::ModuleDisplay, prelude::*};
 use serde_json::{Map, Value};
 
-pub use crate::families::register;
 pub use config::{ConfigError, ConfigJson};
 pub(crate) use inputs::{Inputs, Packing};
 pub(crate) use layers::Layout;
 pub use layers::{Activation, Conv1D, Linear, Norm, Table};
 pub use pass::{BlockPass, Pass};
 pub(crate) use pass::{Cache, Mode};
+pub(crate) use registry::read_config;
+pub use registry::register;
 pub use rotary::{Rotary, RotaryConfig};
 pub(crate) use weight::TableWeight;
 

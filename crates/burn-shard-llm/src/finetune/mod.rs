@@ -1,107 +1,33 @@
 //! A fine-tuning run, from a model and a data file to a folder of results.
+//!
+//! Each module imports only those above it.
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | [`settings`] | What the caller asks for, and the checked recipe that is made of it |
+//! | [`report`] | What the caller is told: the plan, events, warnings and results |
+//! | [`identity`] | What makes two commands the same run, as `run.json` and checkpoints store it |
+//! | [`folder`] | The run's folder, and every file in it |
+//! | [`prepare`] | Reads and checks all input, and writes nothing. A dry run ends here. |
+//! | [`train`] | Takes the steps, saves, and exports |
+//!
+//! The trainer knows only an [`Objective`], of which the cross-entropy is one. A
+//! [`MicroBatch`](crate::MicroBatch) undoes packing before it hands tensors to an objective, so a loss
+//! never sees how the rows were arranged.
 
-mod batch;
-mod best;
-mod card;
-mod choices;
-mod disk;
-mod earlier;
-mod exports;
-mod frozen_slice;
+mod folder;
 mod identity;
-mod inputs;
-mod lr_scale;
-mod memory;
-mod migration;
-mod order;
-mod output;
-mod passes;
-mod plan;
-mod plot;
-mod progress;
-mod results;
-mod saved;
-mod saves;
-mod schedule;
-mod session;
+mod prepare;
+mod report;
 mod settings;
-mod setup;
-mod state;
-mod tensorboard;
-mod trainer;
-mod validation;
+mod train;
 
-use std::{
-    path::{Path, PathBuf},
-    sync::atomic::AtomicBool,
-};
+use std::{path::Path, sync::atomic::AtomicBool};
 
-use burn_shard::Profile;
+pub use report::{Event, MemberSummary, OffloadPlan, Outcome, Plan, StepMetrics, Summary, Warning};
+pub use settings::{Finetune, FrozenSlice, LrScale, Method, Schedule, Shard};
 
-pub use frozen_slice::FrozenSlice;
-pub use lr_scale::LrScale;
-pub use plan::{OffloadPlan, Plan};
-pub use results::{MemberSummary, StepMetrics, Summary};
-pub use schedule::Schedule;
-use session::Session;
-pub use settings::{Finetune, Method, Shard};
-
-use crate::{Error, Evaluation, Objective, objective::CrossEntropy};
-
-/// What a run tells its caller as it goes.
-///
-/// [`Finetune`] has an example.
-#[derive(Debug)]
-#[non_exhaustive]
-pub enum Event<'a> {
-    /// Something that takes a while has begun.
-    Status(&'a str),
-    /// Something that the user should know, although the run goes on.
-    Warning(&'a str),
-    /// All input is checked, and the weights are yet to be loaded.
-    Planned(&'a Plan),
-    /// The model is loaded.
-    #[non_exhaustive]
-    Started {
-        /// The steps that a resumed run has behind it.
-        done: usize,
-        /// The number of the last step.
-        steps: usize,
-    },
-    /// A step is done.
-    Step(&'a StepMetrics),
-    /// Where the last step's time and memory went, if [`Finetune::profile`] asks for that.
-    Profiled(&'a Profile),
-    /// The evaluation data was measured.
-    #[non_exhaustive]
-    Evaluated {
-        /// The steps so far.
-        step: usize,
-        /// The result.
-        evaluation: Evaluation,
-    },
-}
-
-type Notify<'a> = &'a mut dyn FnMut(Event<'_>);
-
-/// How a run ended.
-///
-/// [`Finetune`] has an example.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-#[expect(clippy::large_enum_variant, reason = "a run has only one")]
-pub enum Outcome {
-    /// It took every step, and wrote the model.
-    Finished(Summary),
-    /// It was asked to stop.
-    #[non_exhaustive]
-    Stopped {
-        /// The steps that it has taken.
-        step: usize,
-        /// The checkpoint of that step, unless that is 0.
-        checkpoint: Option<PathBuf>,
-    },
-}
+use crate::{Error, Objective, objective::CrossEntropy};
 
 impl Finetune {
     /// Checks the settings, the devices, the model, every row, the memory, the folders and their disks,
@@ -116,15 +42,14 @@ impl Finetune {
         objective: &dyn Objective,
         mut notify: impl FnMut(Event<'_>),
     ) -> Result<Plan, Error> {
-        Ok(inputs::read(self, objective, &mut notify)?.0.plan)
+        let (prepared, _) = prepare::prepare(self.check()?, objective, &mut notify)?;
+        Ok(prepared.plan)
     }
 
     /// Whether a run writes this file, or a folder in which it lies.
     #[doc(hidden)]
     pub fn writes(&self, path: &Path) -> bool {
-        let (out, path) = (disk::resolved(&self.out), disk::resolved(path));
-        let inside = path.strip_prefix(out).ok();
-        inside.is_some_and(|rest| rest.iter().next().is_none_or(output::is_reserved))
+        folder::writes(&self.out, path)
     }
 
     /// Trains, and writes the results into the output folder. That folder is not touched until all
@@ -150,10 +75,11 @@ impl Finetune {
         stop: &AtomicBool,
         mut notify: impl FnMut(Event<'_>),
     ) -> Result<Outcome, Error> {
-        let (inputs, start) = inputs::read(self, objective, &mut notify)?;
-        notify(Event::Planned(&inputs.plan));
-        (inputs.hardware).set_residency(self.offload.as_ref(), self.memory_limit)?;
-        objective.start(&inputs.pretrained, &inputs.hardware.device)?;
-        Session::start(objective, &inputs, start, &mut notify)?.run(stop)
+        let (prepared, start) = prepare::prepare(self.check()?, objective, &mut notify)?;
+        notify(Event::Planned(&prepared.plan));
+        let hardware = &prepared.hardware;
+        hardware.set_residency(self.offload.as_ref(), self.memory_limit)?;
+        objective.start(&prepared.pretrained, &hardware.device)?;
+        train::Session::start(objective, &prepared, start, &mut notify)?.run(stop)
     }
 }

@@ -5,7 +5,7 @@ use std::{ops::Range, sync::OnceLock};
 use tokenizers::AddedToken;
 
 use super::Pretrained;
-use crate::Error;
+use crate::{Error, Setting};
 
 #[derive(Debug, Default)]
 pub(super) struct AddedTokens {
@@ -67,9 +67,9 @@ impl Pretrained {
                 None if texts[..index].contains(text) => "it is given twice".to_owned(),
                 None => continue,
             };
-            return Err(Error::Setting(format!(
-                "cannot add the token {text:?}: {problem}"
-            )));
+            return Err(
+                Setting::AddTokens.refuse(format!("cannot add the token {text:?}: {problem}"))
+            );
         }
         let is_first = self.added_tokens.texts.is_empty();
         self.added_tokens.texts.extend(texts.iter().cloned());
@@ -80,7 +80,7 @@ impl Pretrained {
                 .decode(&[id(text) as u32], false)
                 .unwrap_or_default();
             if decoded.trim() != text.trim() {
-                return Err(Error::Setting(format!(
+                return Err(Setting::AddTokens.refuse(format!(
                     "cannot add the token {text:?}: this model's tokenizer would decode it as {decoded:?}"
                 )));
             }

@@ -8,8 +8,7 @@ use serde_json::{Map, Value, json};
 use crate::{
     Error,
     error::InFile,
-    families,
-    family::{ConfigError, ConfigJson},
+    family::{ConfigError, ConfigJson, read_config},
     model::ModelConfig,
 };
 
@@ -45,7 +44,7 @@ impl Config {
             return refused("`per_layer_config` is not supported");
         }
         Ok(Self {
-            model: families::read(json)?,
+            model: read_config(json)?,
             eos_tokens: json.get("eos_token_id").map(token_ids).unwrap_or_default(),
             source,
         })

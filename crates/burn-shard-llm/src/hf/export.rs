@@ -97,11 +97,12 @@ impl Pretrained {
         card: Option<&str>,
     ) -> Result<Snapshot, Error> {
         if model.config != self.config.model {
-            return Err(Error::Setting(
+            return Err(Error::Invalid(
                 "the model to export has another config".to_owned(),
             ));
         }
-        let (mut export, table) = (Export::new(), model.param_table()?);
+        let mut export = Export::new();
+        let table = model.param_table()?;
         for (name, content) in self.exported_files()? {
             export.add_file(name, content.clone());
         }
@@ -120,7 +121,7 @@ impl Pretrained {
                     .get(&weight.param)
                     .filter(|row| row.shape != stored.shape)
                 {
-                    return Err(Error::Setting(format!(
+                    return Err(Error::Invalid(format!(
                         "`{}` has the shape {:?}, but the config gives {:?}: to export a larger \
                          vocabulary, use `Pretrained::with_added_tokens`",
                         row.name, row.shape, stored.shape
@@ -149,7 +150,7 @@ pub(super) fn export(source: &Pretrained, model: &CausalLm, folder: &Path) -> Re
     let mut tied = table.iter().filter(|row| !row.aliases.is_empty());
     if let Some(row) = tied.find(|row| is_adapted(&row.name) || row.aliases.iter().any(is_adapted))
     {
-        return Err(Error::Setting(format!(
+        return Err(Error::Invalid(format!(
             "`{}` is tied, so its adapters cannot be merged",
             row.name
         )));

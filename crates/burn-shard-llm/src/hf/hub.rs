@@ -16,7 +16,7 @@ use hf_hub::{
 };
 
 use super::{COMPANION_FILES, CONFIG_FILE, Config, adapter};
-use crate::Error;
+use crate::{Error, Setting};
 
 /// How long the hub may take to answer, when there is no cached model to turn to.
 const LONG_WAIT: Duration = Duration::from_secs(40);
@@ -38,7 +38,7 @@ pub(super) fn fetch(id: &str, revision: &str) -> Result<PathBuf, Error> {
         .split(['/', '\\'])
         .any(|part| ["", ".", ".."].contains(&part))
     {
-        return Err(Error::Setting(format!(
+        return Err(Setting::Revision.refuse(format!(
             "the revision `{revision}` is no branch, tag or commit"
         )));
     }
@@ -123,6 +123,7 @@ fn failed(id: &str, file: &str, error: HFError) -> Error {
         id: id.to_owned(),
         file: file.to_owned(),
         problem: error.to_string(),
+        source: error.into(),
     }
 }
 
@@ -168,7 +169,8 @@ impl Hub<'_> {
     fn download(&self, file: &str, revision: &str) -> HFResult<PathBuf> {
         let (owner, name) = split_id(self.id);
         let repository = self.client.model(owner, name);
-        let (file, revision) = (file.to_owned(), revision.to_owned());
+        let file = file.to_owned();
+        let revision = revision.to_owned();
         let Some(patience) = self.patience else {
             let request = repository.download_file().filename(file).revision(revision);
             return request.local_files_only(true).send();

@@ -26,17 +26,17 @@ use burn_shard_format::Weights;
 use jiff::civil::DateTime;
 use serde_json::Value;
 
-pub(crate) use adapter::{Adapter, AdapterFiles, Target};
+pub(crate) use adapter::{AdaptedLayer, Adapter, AdapterFiles};
 use added_tokens::AddedTokens;
 pub(crate) use chat::{ChatTemplate, Conversation, Markup, Omission, Passage, REASONING_FIELDS};
 pub(crate) use config::Config;
 pub(crate) use export::{consolidate, write_synced};
 pub(crate) use stops::end_of_turn;
 pub(crate) use storage::Storages;
-use tensors::Tensors;
+use tensors::TensorMap;
 pub(crate) use tokens::{Token, Tokenizer};
 
-use crate::{CausalLm, Error, error::InFile, family::Architecture};
+use crate::{CausalLm, Error, Setting, error::InFile, family::Architecture};
 
 pub(crate) const CARD_FILE: &str = "README.md";
 const GENERATION_FILE: &str = "generation_config.json";
@@ -83,7 +83,7 @@ pub struct Pretrained {
     commit: Option<String>,
     pub(crate) config: Config,
     weights: Weights,
-    tensors: Tensors,
+    tensors: TensorMap,
     added_tokens: AddedTokens,
     /// The model's folder, or an adapter's that has a tokenizer.
     tokenizer_folder: PathBuf,
@@ -125,7 +125,7 @@ impl Pretrained {
         }
         let config = Config::read(&folder.join(CONFIG_FILE))?;
         let weights = Weights::open(&folder)?;
-        let tensors = Tensors::match_up(&config.model, &weights, &folder)?;
+        let tensors = TensorMap::match_up(&config.model, &weights, &folder)?;
         Ok(Self {
             source,
             tokenizer_folder: folder.clone(),
@@ -203,9 +203,11 @@ fn model_in(path: &Path) -> Result<PathBuf, Error> {
         _ if !path.is_dir() => "is a file: name the model's folder",
         // A run's folder means the model that it made.
         false if has("model/config.json") => return Ok(path.join("model")),
-        false if has("adapter_config.json") => {
-            "is an adapter: give it as --adapter, and its base model as --model"
-        }
+        false if has("adapter_config.json") => &format!(
+            "is an adapter: give it as {}, and its base model as {}",
+            Setting::Adapter,
+            Setting::Model
+        ),
         false if has("manifest.json") || has("checkpoints") => {
             "holds checkpoints, but no model: `burn-shard consolidate` makes one"
         }

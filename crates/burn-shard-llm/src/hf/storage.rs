@@ -1,4 +1,13 @@
 //! Which frozen weights are held in less than `f32`.
+//!
+//! A product with such a weight has a backward pass of its own, which widens the weight again instead of
+//! saving a widened copy. The output layer's kernel widens one tile at a time. A layer with an adapter is
+//! one op to autodiff, so that in both passes the adapter's product is added as it is computed.
+//!
+//! A weight in four bits is an ordinary fp32 parameter whose elements are its packed words. So placements,
+//! collectives, offloading and checkpoints need no new kind of tensor, and only copy those words. One
+//! kernel expands the gathered words and multiplies by the result. Such a model never leaves this crate,
+//! so no call of a user's can take the words for numbers.
 
 use std::collections::HashMap;
 

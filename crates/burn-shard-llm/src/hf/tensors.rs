@@ -12,18 +12,18 @@ use crate::{Error, error::InFile, model::ModelConfig};
 const WRAPPERS: [&str; 3] = ["module.", "_forward_module.", "_orig_mod."];
 
 #[derive(Debug)]
-pub(super) struct Tensors {
+pub(super) struct TensorMap {
     /// In the order in which a visit first meets them.
     pub weights: Vec<Weight>,
     /// Stale tables that some files have. They are not used, but an export keeps them.
-    pub extras: Vec<Stored>,
+    pub extras: Vec<FileTensor>,
 }
 
 /// One weight of the model.
 #[derive(Debug)]
 pub(super) struct Weight {
     /// Its tensors in an export, as in the folder: one, or for a tied weight possibly two.
-    pub stored: Vec<Stored>,
+    pub stored: Vec<FileTensor>,
     /// The tensors that it is read from, which must be equal.
     pub tensors: Vec<String>,
     /// Whether those are an adapter's.
@@ -33,12 +33,12 @@ pub(super) struct Weight {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Stored {
+pub(super) struct FileTensor {
     pub name: String,
     pub shape: Vec<usize>,
 }
 
-impl Stored {
+impl FileTensor {
     /// The name that transformers can load.
     pub fn unwrapped_name(&self) -> &str {
         let mut name = self.name.as_str();
@@ -52,11 +52,12 @@ impl Stored {
     }
 }
 
-impl Tensors {
+impl TensorMap {
     /// Finds every parameter in `weights`, and fails on a missing, misshapen or unknown tensor.
     pub fn match_up(config: &ModelConfig, weights: &Weights, folder: &Path) -> Result<Self, Error> {
         let fail = |problem: String| Err(Error::file(folder, problem));
-        let (layers, count) = (config.architecture.layers, weights.shapes().len());
+        let layers = config.architecture.layers;
+        let count = weights.shapes().len();
         if layers > count {
             return fail(format!(
                 "the config has {layers} layers, but there are {count} tensors"
@@ -68,8 +69,9 @@ impl Tensors {
 
         let mut unclaimed = BTreeMap::new();
         for (name, shape) in weights.shapes() {
-            let (name, shape) = (name.to_owned(), shape.to_vec());
-            let stored = Stored { name, shape };
+            let name = name.to_owned();
+            let shape = shape.to_vec();
+            let stored = FileTensor { name, shape };
             // A backbone that was saved without its head has no prefix.
             let full_name = match stored.unwrapped_name() {
                 name if name.starts_with(&backbone) || name.starts_with(&head) => name.into(),
@@ -83,17 +85,16 @@ impl Tensors {
             }
         }
 
-        let (mut found, mut missing) = (Vec::new(), Vec::new());
+        let mut found = Vec::new();
+        let mut missing = Vec::new();
         for param in config.init(&Device::flex()).param_table()?.iter() {
-            let (names, shape) = (
-                [std::slice::from_ref(&param.name), &param.aliases].concat(),
-                &param.shape,
-            );
+            let names = [std::slice::from_ref(&param.name), &param.aliases].concat();
+            let shape = &param.shape;
             let stored: Vec<_> = names
                 .iter()
                 .filter_map(|name| unclaimed.remove(name))
                 .collect();
-            if let Some(Stored {
+            if let Some(FileTensor {
                 name,
                 shape: actual,
             }) = stored.iter().find(|s| s.shape != *shape)
@@ -141,11 +142,12 @@ impl Tensors {
         let shape = tied.stored[0].shape.clone();
         tied.stored.retain(|stored| stored.unwrapped_name() != head);
         if tied.stored.is_empty() {
-            let (name, shape) = (embedding, shape.clone());
-            tied.stored.push(Stored { name, shape });
+            let name = embedding;
+            let shape = shape.clone();
+            tied.stored.push(FileTensor { name, shape });
         }
         let weight = Weight {
-            stored: vec![Stored {
+            stored: vec![FileTensor {
                 name: head.clone(),
                 shape,
             }],

@@ -1,4 +1,8 @@
 //! A language model: a family's backbone and an output layer. It knows nothing of sharding.
+//!
+//! [`CausalLm`] holds the family's module behind a `dyn`, so the loader, the trainer, LoRA and the export
+//! have no type parameter and are compiled once. Burn's visitors have generic methods, so each parameter
+//! crosses the `dyn` as `Any`, and gets its rank and kind back on the other side.
 
 mod backbone;
 mod config;

@@ -8,7 +8,7 @@ use burn_shard::{__private::quantized_names, NamedParams};
 use burn_shard_format::{Weights, nf4};
 use serde::{Deserialize, Serialize};
 
-use super::factors::Target;
+use super::factors::AdaptedLayer;
 use crate::{CausalLm, Error, Pretrained, family::Layout, hf::optional_json};
 
 const SAMPLED_WEIGHTS: usize = 4;
@@ -17,14 +17,14 @@ const SAMPLED_VALUES: usize = 64;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Base {
+pub(super) struct BaseNote {
     pub is_nf4: bool,
-    samples: Vec<Sample>,
+    samples: Vec<Probe>,
 }
 
 /// The first elements that make a linear layer's first output.
 #[derive(Debug, Serialize, Deserialize)]
-struct Sample {
+struct Probe {
     weight: String,
     /// The distance between two of them in the weight.
     stride: usize,
@@ -32,15 +32,16 @@ struct Sample {
     merged: Vec<f32>,
 }
 
-impl Base {
+impl BaseNote {
     /// `factors` are `a` and `b` of each target.
     pub fn of(
         model: &CausalLm,
         base: &Pretrained,
-        targets: &[(Target, f64)],
+        targets: &[(AdaptedLayer, f64)],
         factors: &[[TensorData; 2]],
     ) -> Result<Self, Error> {
-        let (table, layouts) = (model.param_table()?, model.linear_weights());
+        let table = model.param_table()?;
+        let layouts = model.linear_weights();
         let quantized = quantized_names(model)?;
         let is_trained = |factor: &TensorData| factor.iter::<f32>().any(|value| value != 0.0);
         let changed = targets.iter().zip(factors).filter(|((target, _), pair)| {
@@ -58,18 +59,17 @@ impl Base {
             if quantized.contains(&weight) {
                 before = nf4::expand(&nf4::quantize(&before), before.len());
             }
-            let (a, b) = (
-                Vec::from_iter(a.iter::<f32>()),
-                Vec::from_iter(b.iter::<f32>()),
-            );
+            let a = Vec::from_iter(a.iter::<f32>());
+            let b = Vec::from_iter(b.iter::<f32>());
             let rank = a.len() / shape[0];
             let merge = |(index, value): (usize, &f32)| {
-                let (row, column) = (index * stride / shape[1], index * stride % shape[1]);
+                let row = index * stride / shape[1];
+                let column = index * stride % shape[1];
                 let product = (0..rank).map(|k| a[row * rank + k] * b[k * shape[1] + column]);
                 value + *scale as f32 * product.sum::<f32>()
             };
             let merged = before.iter().enumerate().map(merge).collect();
-            samples.push(Sample {
+            samples.push(Probe {
                 weight,
                 stride,
                 before,
@@ -89,9 +89,12 @@ impl Base {
             .and_then(|note| serde_json::from_str(note).ok());
         noted.unwrap_or_else(|| {
             let run = optional_json(&folder.join("../run.json")).unwrap_or_default();
-            let is_nf4 = folder.ends_with("adapter") && run["fixed"]["--quantize"] == "nf4";
+            // The second key is that of an identity without a version.
+            let is_nf4 = ["quantize", "--quantize"]
+                .iter()
+                .any(|key| run["fixed"][key] == "nf4");
             Self {
-                is_nf4,
+                is_nf4: is_nf4 && folder.ends_with("adapter"),
                 samples: Vec::new(),
             }
         })
@@ -99,8 +102,10 @@ impl Base {
 
     /// Whether the model has the adapter in its weights already, in whatever precision.
     pub fn is_merged_into(&self, model: &Pretrained, folder: &Path) -> Result<bool, Error> {
-        let (mut from_before, mut from_merged, mut size) = (0.0, 0.0, 0.0);
-        for Sample {
+        let mut from_before = 0.0;
+        let mut from_merged = 0.0;
+        let mut size = 0.0;
+        for Probe {
             weight,
             stride,
             before,

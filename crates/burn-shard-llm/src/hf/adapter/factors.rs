@@ -9,14 +9,14 @@ pub(super) const PREFIX: &str = "base_model.model.";
 
 /// A module that has factors.
 #[derive(Clone, Debug)]
-pub(crate) struct Target {
+pub(crate) struct AdaptedLayer {
     /// Its path, without `.weight`.
     pub module: String,
     /// `None` for the embedding. The output layer is a linear one.
     pub layout: Option<Layout>,
 }
 
-impl Target {
+impl AdaptedLayer {
     pub fn weight(&self) -> String {
         format!("{}.weight", self.module)
     }

@@ -9,15 +9,15 @@ use serde_json::{Value, json};
 
 use super::{
     CONFIG_FILE, WEIGHTS_FILE,
-    base::Base,
-    factors::{PREFIX, Target},
+    base::BaseNote,
+    factors::{AdaptedLayer, PREFIX},
 };
 use crate::{CausalLm, Error, Pretrained, error::InFile, hf::write_synced};
 
 pub(crate) struct AdapterFiles {
     pub config: Value,
     /// Each with the scale of its factors' product.
-    pub targets: Vec<(Target, f64)>,
+    pub targets: Vec<(AdaptedLayer, f64)>,
     /// The weights that are saved whole, each with its name in the file.
     pub whole: Vec<(String, String)>,
 }
@@ -50,7 +50,7 @@ impl AdapterFiles {
         });
         let factors = read_params(model, &Vec::from_iter(factor_names))?;
         let (factors, _) = factors.as_chunks::<2>();
-        let note = json!(Base::of(model, base, &self.targets, factors)?).to_string();
+        let note = json!(BaseNote::of(model, base, &self.targets, factors)?).to_string();
 
         let mut tensors = Vec::new();
         let mut add = |name: String, data: TensorData| {

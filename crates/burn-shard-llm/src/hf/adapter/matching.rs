@@ -12,7 +12,7 @@ use burn_shard_format::Weights;
 use super::{
     Adapted, Replaced,
     config::AdapterConfig,
-    factors::{PREFIX, Target},
+    factors::{AdaptedLayer, PREFIX},
 };
 use crate::{Error, family::Layout, hf::tensors::listed, model::ModelConfig};
 
@@ -44,7 +44,8 @@ pub(super) fn match_up(
     refuse: impl Fn(String) -> Error,
 ) -> Result<(Vec<Adapted>, Vec<Replaced>), Error> {
     let lazy = model.untied(&Device::flex());
-    let (layouts, [embedding, head]) = (lazy.linear_weights(), model.architecture.tables());
+    let layouts = lazy.linear_weights();
+    let [embedding, head] = model.architecture.tables();
     let mut unclaimed: BTreeMap<_, _> = weights.shapes().collect();
     let mut claim = |name: &str, wanted: &[usize]| match unclaimed.remove(name) {
         Some(shape) if shape != wanted => Err(refuse(format!(
@@ -53,7 +54,9 @@ pub(super) fn match_up(
         found => Ok(found.is_some()),
     };
 
-    let (mut adapted, mut replaced, mut missing) = (Vec::new(), Vec::new(), Vec::new());
+    let mut adapted = Vec::new();
+    let mut replaced = Vec::new();
+    let mut missing = Vec::new();
     for row in lazy.param_table()?.iter() {
         let (module, _) = row.name.rsplit_once('.').unwrap_or_default();
         let [plain, in_base_layer] = whole_names(&row.name);
@@ -91,7 +94,7 @@ pub(super) fn match_up(
             continue;
         }
         let (module, rank) = (module.to_owned(), config.rank(module));
-        let target = Target { module, layout };
+        let target = AdaptedLayer { module, layout };
         let shapes = [[row.shape[0], rank], [rank, row.shape[1]]];
         for (name, mut shape) in target.names().into_iter().zip(shapes) {
             if target.is_transposed() {

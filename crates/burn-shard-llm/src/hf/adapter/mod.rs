@@ -21,10 +21,10 @@ use serde_json::{Map, Value};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{Pretrained, TOKENIZER_FILE, optional_json};
-use crate::{CausalLm, Error, Quantization, error::InFile, lora::attach};
-use base::Base;
+use crate::{CausalLm, Error, Quantization, Setting, error::InFile, lora::attach};
+use base::BaseNote;
 use config::AdapterConfig;
-pub(crate) use factors::Target;
+pub(crate) use factors::AdaptedLayer;
 pub(crate) use files::AdapterFiles;
 
 const CONFIG_FILE: &str = "adapter_config.json";
@@ -45,7 +45,7 @@ pub(crate) struct Adapter {
 
 #[derive(Debug)]
 struct Adapted {
-    target: Target,
+    target: AdaptedLayer,
     /// Those of the factors `a` and `b`.
     shapes: [[usize; 2]; 2],
     scale: f64,
@@ -69,16 +69,20 @@ impl Pretrained {
         let Some(folder) = folder else {
             return Ok(self);
         };
-        let (config_file, weights_file) = (folder.join(CONFIG_FILE), folder.join(WEIGHTS_FILE));
+        let config_file = folder.join(CONFIG_FILE);
+        let weights_file = folder.join(WEIGHTS_FILE);
         let Value::Object(source) = optional_json(&config_file)? else {
             return Err(Error::file(&config_file, "is not a JSON object"));
         };
         self.warn_of_other_commit(&source);
         let config = AdapterConfig::parse(&source).in_file(&config_file)?;
         let weights = Weights::open(&weights_file)?;
-        let base = Base::read(&weights, &folder);
+        let base = BaseNote::read(&weights, &folder);
         if base.is_merged_into(&self, &folder)? {
-            let problem = "is merged into this model already: give the base model as --model";
+            let problem = format!(
+                "is merged into this model already: give the base model as {}",
+                Setting::Model
+            );
             return Err(Error::file(&folder, problem));
         }
         let refuse = |problem| Error::file(&weights_file, problem);
@@ -156,8 +160,11 @@ impl Pretrained {
         if is_given || !self.folder.join(CONFIG_FILE).exists() {
             return Ok(());
         }
-        let problem = "holds an adapter beside its weights: give this folder as --adapter too, or if \
-                       the weights include the adapter, remove adapter_config.json";
+        let problem = format!(
+            "holds an adapter beside its weights: give this folder as {} too, or if the weights \
+             include the adapter, remove adapter_config.json",
+            Setting::Adapter
+        );
         Err(Error::file(&self.folder, problem))
     }
 
@@ -178,7 +185,8 @@ impl Adapter {
     /// Freezes a model, adds the factors, and unfreezes the modules that are trained whole. It
     /// initialises no lazy weight.
     pub fn apply(&self, model: CausalLm) -> Result<CausalLm, Error> {
-        let (table, mut adapters) = (model.param_table()?, HashMap::new());
+        let table = model.param_table()?;
+        let mut adapters = HashMap::new();
         for Adapted {
             target,
             shapes,
@@ -214,7 +222,8 @@ impl Adapter {
 
     /// Writes it again with a model's values, into a folder that PEFT loads.
     pub fn export(&self, model: &CausalLm, base: &Pretrained, folder: &Path) -> Result<(), Error> {
-        let (adapted, replaced) = (self.adapted.iter(), self.replaced.iter());
+        let adapted = self.adapted.iter();
+        let replaced = self.replaced.iter();
         let files = AdapterFiles {
             config: Value::Object(self.source.clone()),
             targets: adapted.map(|own| (own.target.clone(), own.scale)).collect(),

@@ -1,0 +1,82 @@
+use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus};
+
+use crate::{
+    Error, Setting,
+    finetune::settings::{Length, Recipe},
+};
+
+/// The rows of each step: consecutive runs of one pass over the data after another.
+pub(crate) struct Order {
+    batch_size: usize,
+    steps: usize,
+    /// Rows in the whole run. When it counts epochs, the last step may be short.
+    total: usize,
+    taken: usize,
+    pass: Vec<usize>,
+    /// A named generator and a sort, so that a seed means the same in every version of `rand`.
+    shuffler: Option<Xoshiro256PlusPlus>,
+}
+
+impl Order {
+    /// Returns the order that follows `done` steps, which took `taken` rows.
+    pub fn new(recipe: &Recipe, rows: usize, done: usize, taken: usize) -> Result<Self, Error> {
+        let batch_size = recipe.batching.batch_size;
+        let (setting, left) = match recipe.length {
+            Length::Steps(steps) => (
+                Setting::Steps,
+                (steps as i128 - done as i128) * batch_size as i128,
+            ),
+            Length::Epochs(epochs) => (
+                Setting::Epochs,
+                epochs as i128 * rows as i128 - taken as i128,
+            ),
+        };
+        if left < 0 {
+            let problem = format!("the checkpoint of step {done} is past the end of this run");
+            return Err(setting.refuse(problem));
+        }
+        let total = usize::try_from(left + taken as i128)
+            .map_err(|_| setting.refuse("the run is too long to count"))?;
+        let shuffler = Xoshiro256PlusPlus::seed_from_u64(recipe.seed);
+        let mut order = Self {
+            batch_size,
+            steps: done + (total - taken).div_ceil(batch_size),
+            total,
+            taken: 0,
+            pass: (0..rows).collect(),
+            shuffler: recipe.data.shuffle.then_some(shuffler),
+        };
+        while order.taken < taken {
+            order.next_row();
+        }
+        Ok(order)
+    }
+
+    /// The number of the last step.
+    pub fn steps(&self) -> usize {
+        self.steps
+    }
+
+    pub fn taken(&self) -> usize {
+        self.taken
+    }
+
+    pub fn next_rows(&mut self) -> Vec<usize> {
+        (0..self.batch_size.min(self.total - self.taken))
+            .map(|_| self.next_row())
+            .collect()
+    }
+
+    fn next_row(&mut self) -> usize {
+        let position = self.taken % self.pass.len();
+        if let (0, Some(shuffler)) = (position, &mut self.shuffler) {
+            let mut keyed: Vec<_> = (0..self.pass.len())
+                .map(|row| (shuffler.next_u64(), row))
+                .collect();
+            keyed.sort_unstable();
+            self.pass = keyed.into_iter().map(|(_, row)| row).collect();
+        }
+        self.taken += 1;
+        self.pass[position]
+    }
+}
