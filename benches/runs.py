@@ -10,15 +10,42 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
 
+# The main workload.
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROWS = 4
+TOKENS = 128
+STEPS = 6
+
 # Called with a process's id, ten times a second while it runs.
 Watch = Callable[[int], None]
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What every section of performance.py is given."""
+
+    binary: Path
+    # A model to train in place of the section's own.
+    model: str | None
+    turns: int
+    # An empty folder, which is removed after the section.
+    scratch: Path
+
+    def measure(self, *arguments: object) -> Any:
+        """Run the `measure` program that was built beside the binary, and return its result."""
+        return json.loads(run(self.binary.with_name("measure"), *arguments).output)
+
+    def random_llama(self, shape: Mapping[str, object]) -> Path:
+        folder = self.scratch / "llama"
+        run(sys.executable, HERE / "llama_reference.py", "write", folder, json.dumps(shape))
+        return folder
 
 
 @dataclass(frozen=True)
@@ -34,17 +61,10 @@ class Step:
 
     seconds: float
     peak_mib: float
-    # Our `summary.json`.
-    summary: dict[str, Any] = field(default_factory=dict)
     # A hash of our losses, norms and final weights.
     bits: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.seconds:.2f} s, {self.peak_mib:.0f} MiB"
-
-    def over(self, other: "Step") -> str:
-        time_ratio, memory = self.seconds / other.seconds, self.peak_mib / other.peak_mib
-        return f"{time_ratio:.2f} of the time, {memory:.2f} of the memory"
+    # The floating-point operations of a peer's step.
+    operations: int = 0
 
 
 def run(*command: object, watch: Watch | None = None) -> Process:
@@ -71,6 +91,14 @@ def peer(
     script = [sys.executable, HERE / "peer_bench.py"]
     process = run(*launcher, *script, "--model", model, *sizes, *flags.split())
     return dict(json.loads(process.output))
+
+
+def peer_step(
+    model: object, rows: int, tokens: int, steps: int, flags: str, launcher: Sequence[object] = ()
+) -> Step:
+    report = peer(model, rows, tokens, steps, f"{flags} --no-save", launcher)
+    operations = report["step_operations"]
+    return Step(report["step_seconds"], report["train_peak_rss_mib"], operations=operations)
 
 
 def finetune(
@@ -103,8 +131,43 @@ def finetune(
         for path in sorted(out.glob("model/*.safetensors")):
             with path.open("rb") as file:
                 bits.update(hashlib.file_digest(file, "sha256").digest())
-        summary = json.loads((out / "summary.json").read_text())
-        return Step(seconds, process.peak_mib, summary, bits.hexdigest())
+        return Step(seconds, process.peak_mib, bits.hexdigest())
+
+
+def take_turns(engines: Mapping[str, Callable[[], Step]], turns: int) -> dict[str, list[Step]]:
+    """Run the engines one after another, `turns` times over, since a machine's speed drifts."""
+    results: dict[str, list[Step]] = {name: [] for name in engines}
+    for _ in range(turns):
+        for name, train in engines.items():
+            step = train()
+            results[name].append(step)
+            print(f"{name}: {step.seconds:.2f} s, {step.peak_mib:.0f} MiB", file=sys.stderr)
+    return results
+
+
+def median(steps: Sequence[Step]) -> Step:
+    seconds = statistics.median(step.seconds for step in steps)
+    return Step(seconds, statistics.median(step.peak_mib for step in steps))
+
+
+def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
+    lines = [f"| {' | '.join(map(str, row))} |" for row in (header, *rows)]
+    lines.insert(1, "|---" * len(header) + "|")
+    return "\n".join(lines)
+
+
+def comparison(title: str, results: Mapping[str, Sequence[Step]]) -> str:
+    """Return a table of each engine's medians, and of their ratios to the first engine's."""
+    first = median(next(iter(results.values())))
+    rows = []
+    for name, steps in results.items():
+        middle = median(steps)
+        times = [step.seconds for step in steps]
+        spread = f" ({min(times):.2f} to {max(times):.2f})" if len(times) > 1 else ""
+        figures = [f"{middle.seconds:.2f}{spread}", f"{middle.peak_mib:,.0f}"]
+        ratios = [middle.seconds / first.seconds, middle.peak_mib / first.peak_mib]
+        rows.append([name, *figures, *(f"{ratio:.2f}" for ratio in ratios)])
+    return table([title, "Seconds", "MiB", "Relative time", "Relative memory"], rows)
 
 
 def build(*arguments: str) -> dict[str, Path]:
@@ -117,8 +180,3 @@ def build(*arguments: str) -> dict[str, Path]:
     output = subprocess.run(cargo, cwd=HERE.parent, check=True, stdout=subprocess.PIPE).stdout
     messages = (json.loads(line) for line in output.splitlines())
     return {m["target"]["name"]: Path(m["executable"]) for m in messages if m.get("executable")}
-
-
-def with_mpi() -> Path:
-    """Build the command for several hosts."""
-    return build("build", "--release", "--workspace", "--features=burn-shard-cli/mpi")["burn-shard"]
