@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-TEST_PROGRAMS = ("suite", "burn_shard_kernels")
+TEST_PROGRAMS = ("backends", "burn_shard_kernels")
 FAST_KERNELS = {"attention": "flash", "matmul": "cublas"}
 # The warnings of a fast path that has given way to a plain one.
 SLOW_PATHS = ("failed its check", "not on the library path", "NCCL does not", "cannot be cached")

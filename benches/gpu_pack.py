@@ -29,7 +29,7 @@ def pack(bundle: Path, profile: str, tests: bool) -> bool:
     flags = [f"--profile={profile}"]
     flags += [f"--package=burn-shard-{name}" for name in ("benches", "kernels", "tests")]
     flags += [f"--features=burn-shard-{name}/cuda" for name in ("benches", "tests")]
-    flags += ["--lib", "--test=suite"] if tests else ["--bin=measure"]
+    flags += ["--lib", "--test=backends"] if tests else ["--bin=measure"]
     built = build(*(["test", "--no-run"] if tests else ["build"]), *flags)
     programs = {name: built[name] for name in (TEST_PROGRAMS if tests else ["measure"])}
     for name, program in programs.items():

@@ -133,27 +133,32 @@ class Stages:
             yield from (done.result() for done in as_completed(checks))
 
     def tests(self) -> Iterator[Result]:
-        """The Rust tests that take a CUDA device, with the conformance of every op."""
+        """The tests of the kernels and of a CUDA mesh, with the conformance of every op."""
         programs = [HERE.parent / name for name in TEST_PROGRAMS]
         if not all(program.exists() for program in programs):
             raise RuntimeError("unpack the bundle of `gpu_check.py pack --tests` here too")
 
         def check(program: Path, name: str) -> Result:
             try:
-                list(self.machine.ours(program, "--exact", name, "--nocapture"))
+                list(
+                    self.machine.ours(program, "--exact", name, "--include-ignored", "--nocapture")
+                )
             except (RuntimeError, TimeoutError) as error:
                 return {"test": name, "error": str(error), "passed": False}
             return {"test": name, "passed": True}
 
-        listing = ["cuda", "--list", "--format=terse"]
-        if self.is_rehearsal:
-            listing += ["--skip", "conformance::cuda"]  # Its sample stays.
+        def listed(program: Path, *flags: str) -> set[str]:
+            lines = self.machine.ours(program, "--list", "--format=terse", *flags)
+            return {line.removesuffix(": test") for line in lines}
+
+        def names(program: Path) -> list[str]:
+            too_slow = listed(program, "--ignored") if self.is_rehearsal else set()
+            return sorted(listed(program) - too_slow)
+
         # A process compiles one kernel at a time, so each test gets its own.
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             checks = [
-                pool.submit(check, program, line.removesuffix(": test"))
-                for program in programs
-                for line in self.machine.ours(program, *listing)
+                pool.submit(check, program, name) for program in programs for name in names(program)
             ]
             yield from (done.result() for done in as_completed(checks))
 

@@ -14,8 +14,6 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -32,28 +30,15 @@ LIBRARIES = {
     "cublas": "libcublas.so.13",
     "nccl": "libnccl.so.2",
 }
-
-
-@dataclass(frozen=True)
-class Machine:
-    architecture: int = 90
-    missing: Collection[str] = ()
-    # One of the faults in README.md.
-    broken: str = ""
-    memory: tuple[int, int, int] = (80 << 30,) * 3
-    skip_large: bool = False
+# The simulated machine. A test of a faulty one sets these anew with `env`.
+MACHINE = {
+    "SIMULATOR_BROKEN": "",
     # As the driver counts versions. It has 13000.
-    nvrtc: int = 13000
+    "SIMULATOR_NVRTC": "13000",
     # For how long the host must launch nothing before the work that it waits for finishes.
-    lateness_ms: int = 1
-    variables: Mapping[str, str] = field(default_factory=dict)
-
-
-@dataclass
-class Outcome:
-    process: subprocess.CompletedProcess[str]
-    counts: Counter[str] = field(default_factory=Counter)
-    sources: set[Path] = field(default_factory=set)
+    "SIMULATOR_LATENESS_MS": "1",
+    **{f"SIMULATOR_MEMORY_{device}": str(80 << 30) for device in range(3)},
+}
 
 
 def build() -> Path:
@@ -79,48 +64,27 @@ def build() -> Path:
     return folder
 
 
-def simulate(command: list[str], capture: bool = False, machine: Machine | None = None) -> Outcome:
-    machine = machine or Machine()
-    libraries = [name for name in LIBRARIES if name not in machine.missing]
+def environment(args: argparse.Namespace) -> dict[str, str]:
     folder = build()
+    libraries = [str(folder / name) for name in LIBRARIES if name not in args.without]
     compile_kernel = [*COMPILER, *KERNEL_FLAGS, "-shared", "-include", str(HERE / "kernel.h")]
     compile_kernel += ["-Wl,--no-as-needed", str(folder / "libsimulator.so"), "-x", "c++"]
-    with tempfile.NamedTemporaryFile("r") as log, tempfile.TemporaryDirectory() as messages:
-        settings = {
-            "LD_LIBRARY_PATH": os.pathsep.join(str(folder / name) for name in libraries),
-            "CUDA_PATH": str(folder),
-            "SIMULATOR_KERNELS": str(folder / "kernels"),
-            "SIMULATOR_COMPILE": shlex.join(compile_kernel),
-            "SIMULATOR_LOG": log.name,
-            "SIMULATOR_MESSAGES": messages,
-            "SIMULATOR_ARCHITECTURE": str(machine.architecture),
-            "SIMULATOR_BROKEN": machine.broken,
-            "SIMULATOR_SKIP_LARGE": str(int(machine.skip_large)),
-            "SIMULATOR_NVRTC": str(machine.nvrtc),
-            "SIMULATOR_LATENESS_MS": str(machine.lateness_ms),
-            # What passes for PTX here must never reach a real driver.
-            "XDG_CACHE_HOME": str(folder / "cache"),
-            # A large kernel takes minutes here.
-            "BURN_SHARD_GPU_PATIENCE": "3600",
-        }
-        if "HF_HOME" not in os.environ:
-            cache = os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")
-            settings["HF_HOME"] = str(Path(cache, "huggingface"))
-        for index, size in enumerate(machine.memory):
-            settings[f"SIMULATOR_MEMORY_{index}"] = str(size)
-        environment = os.environ | settings | dict(machine.variables)
-        outcome = Outcome(
-            subprocess.run(command, env=environment, capture_output=capture, text=True)
-        )
-        for record in map(json.loads, log):
-            if "kernel" in record:
-                outcome.sources.add(Path(record["kernel"]))
-            else:
-                outcome.counts.update(record)
-    if collection := os.environ.get("CUDA_SOURCES"):
-        for source in outcome.sources:
-            shutil.copy(source, collection)
-    return outcome
+    cache = os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")
+    return {
+        "HF_HOME": str(Path(cache, "huggingface")),
+        **os.environ,
+        **MACHINE,
+        "LD_LIBRARY_PATH": os.pathsep.join(libraries),
+        "CUDA_PATH": str(folder),
+        "SIMULATOR_KERNELS": str(folder / "kernels"),
+        "SIMULATOR_COMPILE": shlex.join(compile_kernel),
+        "SIMULATOR_ARCHITECTURE": str(args.sm),
+        "SIMULATOR_SKIP_LARGE": str(int(args.skip_large)),
+        # What passes for PTX here must never reach a real driver.
+        "XDG_CACHE_HOME": str(folder / "cache"),
+        # A large kernel takes minutes here.
+        "BURN_SHARD_GPU_PATIENCE": "3600",
+    }
 
 
 def main() -> int:
@@ -129,14 +93,32 @@ def main() -> int:
     parser.add_argument(
         "--skip-large", action="store_true", help="count large launches, but do not run them"
     )
+    parser.add_argument(
+        "--without", action="append", choices=LIBRARIES, default=[], help="leave a library out"
+    )
+    parser.add_argument("--report", type=Path, help="write what they did there, as JSON")
     parser.add_argument("program")
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     args = parser.parse_args()
-    machine = Machine(args.sm, skip_large=args.skip_large)
-    outcome = simulate([args.program, *args.arguments], machine=machine)
-    if outcome.sources:
-        print(f"simulator: {len(outcome.sources)} kernels, {dict(outcome.counts)}")
-    return outcome.process.returncode
+
+    counts: Counter[str] = Counter()
+    sources = set()
+    with tempfile.NamedTemporaryFile("r") as log, tempfile.TemporaryDirectory() as messages:
+        files = {"SIMULATOR_LOG": log.name, "SIMULATOR_MESSAGES": messages}
+        status = subprocess.call([args.program, *args.arguments], env=environment(args) | files)
+        for record in map(json.loads, log):
+            if "kernel" in record:
+                sources.add(record["kernel"])
+            else:
+                counts.update(record)
+    if collection := os.environ.get("CUDA_SOURCES"):
+        for source in sources:
+            shutil.copy(source, collection)
+    if args.report:
+        args.report.write_text(json.dumps({"counts": counts, "sources": sorted(sources)}))
+    elif sources:
+        print(f"simulator: {len(sources)} kernels, {dict(counts)}")
+    return status
 
 
 if __name__ == "__main__":

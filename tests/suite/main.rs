@@ -8,16 +8,14 @@ mod checkpoints;
 mod collectives;
 mod compact;
 mod conformance;
-#[cfg(feature = "cuda")]
-mod cuda;
 mod editing;
 mod ema;
+mod every_op;
 mod families;
 mod freezing;
 mod fused_ops;
+mod fusion;
 mod groups;
-#[cfg(feature = "mpi")]
-mod hosts;
 mod language_models;
 mod long_rows;
 mod memory;

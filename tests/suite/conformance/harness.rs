@@ -145,7 +145,7 @@ impl Case {
         [device].into_iter().chain(autodiff)
     }
 
-    #[cfg(feature = "mpi")]
+    #[allow(dead_code, reason = "only the target `mpi` has two meshes to compare")]
     pub fn assert_same_bits(&self, meshes: [&Mesh; 2], sweep: Sweep) {
         for plain in self.devices(Device::flex()) {
             let (shapes, _) = self.run(&plain, None);

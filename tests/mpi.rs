@@ -1,10 +1,20 @@
-//! A mesh of several hosts against one process. A process can make only one, so this is one test:
+//! A mesh of three hosts against one process. `hosts/README.md` says how to run it.
 //!
-//! `python tests/hosts/network.py 3 -- mpirun -n 3 SUITE hosts::`
-//!
-//! With `ALL_CASES=1`, it also takes every op, under a sample of placements.
+//! A process can make only one such mesh, so a run takes either the short test or the ignored one.
 
-use std::env;
+#[allow(
+    dead_code,
+    unused_imports,
+    unused_macros,
+    reason = "other targets share it"
+)]
+#[path = "suite/conformance/mod.rs"]
+mod conformance;
+#[allow(dead_code, reason = "other targets share it")]
+#[path = "suite/support.rs"]
+mod support;
+
+use std::{env, slice};
 
 use burn::{
     module::ParamGroup,
@@ -17,27 +27,37 @@ use burn_shard::{
     download,
 };
 
-use crate::{conformance, support::*};
+use conformance::harness::{Sweep, sweep_on};
+use support::*;
+
+/// Returns a mesh with two members on rank 1 and one on the others, and a CPU mesh of that size.
+fn meshes() -> [Mesh; 2] {
+    let rank = env::var("OMPI_COMM_WORLD_RANK").expect("run this test under mpirun");
+    let own = if rank == "1" { 2 } else { 1 };
+    let hosts = Mesh::mpi(vec![Device::flex(); own]).unwrap();
+    assert_eq!(hosts.members().len(), 4, "it needs three ranks");
+    [hosts, Mesh::cpu(4).unwrap()]
+}
 
 #[test]
 fn a_program_cannot_tell_them_from_one_process() {
-    let is_rank_1 = env::var("OMPI_COMM_WORLD_RANK").is_ok_and(|rank| rank == "1");
-    let hosts = Mesh::mpi(vec![Device::flex(); 1 + usize::from(is_rank_1)]).unwrap();
-    let alone = Mesh::cpu(hosts.members().len()).unwrap();
-
-    let again = Mesh::mpi([Device::flex()]).unwrap_err().to_string();
-    assert!(again.contains("only one mesh"), "{again}");
-    let is_full = env::var_os("ALL_CASES").is_some();
+    let [hosts, alone] = meshes();
+    assert_says(Mesh::mpi([Device::flex()]), "only one mesh");
     edits_have_the_same_bits([&hosts, &alone]);
-    if is_full {
-        conformance::assert_same_bits([&hosts, &alone]);
-    }
+    edits_have_the_same_bits([&hosts.with_hybrid_sharding().unwrap(), &alone]);
+}
 
-    let hybrid = hosts.with_hybrid_sharding().unwrap();
-    edits_have_the_same_bits([&hybrid, &alone]);
-    if is_full {
-        // Not the bits: a gather from a mirror can round a tiny product otherwise.
-        conformance::assert_conforms(hybrid);
+#[test]
+#[ignore = "slow"]
+fn every_op_conforms_under_a_sample_of_placements() {
+    let [hosts, alone] = meshes();
+    for case in conformance::cases() {
+        case.assert_same_bits([&hosts, &alone], Sweep::Sample);
+    }
+    // Not the bits: a gather from a mirror can round a tiny product otherwise.
+    let hybrid = [hosts.with_hybrid_sharding().unwrap()];
+    for case in conformance::cases() {
+        sweep_on(slice::from_ref(case), &hybrid, None, Sweep::Sample);
     }
 }
 

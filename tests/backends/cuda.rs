@@ -59,7 +59,9 @@ fn masks_are_those_of_a_cpu_mesh_under_any_placement() {
 
 #[test]
 fn a_weight_gradient_is_never_rounded_to_bf16() {
-    let (mesh, [x, dy]) = (mesh(), [exact([50, 9], 0), exact([50, 7], 1)]);
+    let mesh = mesh();
+    let x = exact([50, 9], 0);
+    let dy = exact([50, 7], 1);
     let want = x.clone().transpose().matmul(dy.clone()).into_data();
 
     let device = mesh.device().autodiff();
@@ -78,7 +80,9 @@ fn a_weight_gradient_is_never_rounded_to_bf16() {
 
 #[test]
 fn such_a_product_is_still_bf16_to_a_program() {
-    let (mesh, [x, dy]) = (mesh(), [exact([50, 9], 0), exact([50, 7], 1)]);
+    let mesh = mesh();
+    let x = exact([50, 9], 0);
+    let dy = exact([50, 7], 1);
     let want = x.clone().transpose().matmul(dy.clone()).cast(BF16);
 
     let on_mesh = |x: Tensor<2>| Tensor::<2>::from_data(x.into_data(), &mesh.device());
