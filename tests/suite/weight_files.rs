@@ -283,3 +283,17 @@ fn no_member_holds_more_than_its_share_of_a_model_that_is_initialised_or_loaded(
         drop(model);
     }
 }
+
+#[test]
+fn a_file_that_goes_before_the_load_is_an_io_error() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("gone.safetensors");
+    write_weights(&path, &[("weight".into(), vec![1, 1], vec![0.5])]).unwrap();
+    let files = WeightFiles::open(&path).unwrap();
+    fs::remove_file(&path).unwrap();
+    let mut layer = LinearConfig::new(1, 1).with_bias(false).init(&plain());
+    let error = files.load(&mut layer).unwrap_err();
+    let source = std::error::Error::source(&error).unwrap();
+    let kind = source.downcast_ref::<std::io::Error>().unwrap().kind();
+    assert_eq!(kind, std::io::ErrorKind::NotFound);
+}

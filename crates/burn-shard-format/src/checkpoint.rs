@@ -9,7 +9,7 @@ use xxhash_rust::xxh3::Xxh3;
 use crate::{
     Error, MANIFEST_FILE, Manifest, TensorRecord,
     manifest::hexadecimal,
-    stream::{Span, TensorStream, spans},
+    stream::{CheckedRange, TensorStream},
 };
 
 /// A checkpoint's folder, with a manifest that has been checked. Every read checks its bytes.
@@ -65,7 +65,7 @@ impl Checkpoint {
         names.collect::<Vec<_>>().join(", ")
     }
 
-    /// A problem with its content, which names its folder and its part.
+    /// Makes an error about its content, which names its folder and its part.
     pub fn error(&self, problem: String) -> Error {
         match &self.part {
             Some(name) => Error::invalid(&self.folder, format!("the part `{name}` {problem}")),
@@ -73,7 +73,7 @@ impl Checkpoint {
         }
     }
 
-    /// Says that it holds no such thing, and which parts might.
+    /// Makes the error that it holds no such thing, with the parts that might.
     pub fn lacks(&self, what: &str) -> Error {
         if self.manifest.parts.is_empty() {
             return self.error(format!("holds no {what}"));
@@ -89,7 +89,7 @@ impl Checkpoint {
         self.read_with(key, |tensor| vec![0; tensor.bytes() as usize])
     }
 
-    /// The same, into room of exactly the tensor's size that `allocate` makes.
+    /// Like [`Checkpoint::read`], into room of exactly the tensor's size that `allocate` makes.
     pub fn read_with<Room: DerefMut<Target = [u8]>>(
         &self,
         key: &str,
@@ -118,15 +118,11 @@ impl Checkpoint {
         self.faults().into_iter().next().map_or(Ok(()), Err)
     }
 
-    /// The keys of the tensors that cannot be read as they were saved.
+    /// Returns the keys of the tensors that cannot be read as they were saved.
     pub fn damaged_tensors(&self) -> Vec<&str> {
-        let keys = self
-            .manifest
-            .tensors
-            .par_iter()
-            .map(|(key, _)| key.as_str());
-        keys.filter(|key| self.verify_tensors(&[key]).is_err())
-            .collect()
+        let keys = Vec::from_iter(self.manifest.tensors.keys().map(String::as_str));
+        let is_damaged = |key: &&str| self.verify_tensors(&[key]).is_err();
+        keys.into_par_iter().filter(is_damaged).collect()
     }
 
     /// Whether a tensor was saved with these bytes, in row-major order. It reads only the manifest.
@@ -135,19 +131,21 @@ impl Checkpoint {
         let Some(tensor) = tensor.filter(|own| own.bytes() == bytes.len() as u64) else {
             return false;
         };
+        if bytes.is_empty() {
+            return true;
+        }
         let outer: usize = tensor.shape.iter().take(tensor.dim).product();
-        let indices = tensor.shape.get(tensor.dim).copied().unwrap_or(1);
+        let size = bytes.len() / outer / tensor.rows();
         tensor.pieces.iter().all(|piece| {
             let mut hasher = Xxh3::new();
             for run in bytes.chunks(bytes.len() / outer) {
-                let size = run.len() / indices;
                 hasher.update(&run[piece.start * size..piece.end * size]);
             }
             hexadecimal(hasher.digest()) == piece.checksum
         })
     }
 
-    /// Makes a load pass over the weights that are in these tensors.
+    /// Makes a load skip the weights whose values have these keys.
     #[must_use]
     pub fn without_values(mut self, keys: &[String]) -> Self {
         for param in &mut self.manifest.params {
@@ -159,14 +157,15 @@ impl Checkpoint {
     /// Checks these tensors, and reads no others.
     pub fn verify_tensors(&self, keys: &[&str]) -> Result<(), Error> {
         let verify = |key: &&str| {
-            let spans = spans(&self.folder, key, self.tensor(key)?);
-            spans.into_iter().try_for_each(Span::verify)
+            let tensor = self.tensor(key)?;
+            let mut pieces = tensor.pieces.iter();
+            pieces.try_for_each(|piece| {
+                CheckedRange::of_piece(&self.folder, key, tensor, piece).verify()
+            })
         };
-        keys.par_iter()
-            .map(verify)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .collect()
+        // All results are collected first, so that the error is that of the first key.
+        let results: Vec<_> = keys.par_iter().map(verify).collect();
+        results.into_iter().collect()
     }
 
     pub(crate) fn stream(&self, key: &str) -> Result<(&TensorRecord, TensorStream), Error> {
@@ -174,19 +173,19 @@ impl Checkpoint {
         Ok((tensor, TensorStream::new(&self.folder, key, tensor)))
     }
 
-    /// A tensor whose files have their recorded lengths, so that its size can be believed.
+    /// Returns a tensor's record, once its files' lengths have shown that its size can be believed.
     pub(crate) fn tensor(&self, key: &str) -> Result<&TensorRecord, Error> {
         let missing = || Error::invalid(&self.folder, format!("has no tensor `{key}`"));
         let tensor = self.manifest.tensors.get(key).ok_or_else(missing)?;
-        tensor
-            .pieces
-            .iter()
-            .try_for_each(|piece| self.check_length(&piece.file))?;
+        for piece in &tensor.pieces {
+            self.check_length(&piece.file)?;
+        }
         Ok(tensor)
     }
 
     fn check_length(&self, name: &str) -> Result<(), Error> {
-        let (path, recorded) = (self.folder.join(name), self.manifest.files[name].bytes);
+        let path = self.folder.join(name);
+        let recorded = self.manifest.files[name].bytes;
         let problem = match path.metadata() {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => "is missing".to_owned(),
             Err(error) => return Err(Error::io(&path)(error)),
@@ -204,26 +203,10 @@ impl Checkpoint {
 
     fn verify_file(&self, name: &str) -> Result<(), Error> {
         self.check_length(name)?;
-        let (path, file) = (self.folder.join(name), &self.manifest.files[name]);
-        Span::new(
-            path,
-            "its header".into(),
-            0,
-            file.header_bytes,
-            &file.header_checksum,
-        )
-        .verify()?;
+        CheckedRange::of_header(self.folder.join(name), &self.manifest.files[name]).verify()?;
         for (key, tensor) in &self.manifest.tensors {
             for piece in tensor.pieces.iter().filter(|piece| piece.file == name) {
-                let (path, bytes) = (self.folder.join(name), tensor.piece_bytes(piece));
-                Span::new(
-                    path,
-                    format!("`{key}`"),
-                    piece.offset,
-                    bytes,
-                    &piece.checksum,
-                )
-                .verify()?;
+                CheckedRange::of_piece(&self.folder, key, tensor, piece).verify()?;
             }
         }
         Ok(())

@@ -8,7 +8,7 @@ use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
 use crate::{
-    Adapter, Checkpoint, Error, Export, ExportTensor, INDEX_FILE, ParamRecord, Storage,
+    AdapterRecord, Checkpoint, Error, ExportRecord, ExportTensor, INDEX_FILE, ParamRecord, Storage,
     WEIGHTS_FILE,
     disk::Disk,
     header::{element_bytes, header},
@@ -19,7 +19,7 @@ use crate::{
 
 /// Elements in memory at a time.
 const BLOCK: usize = if cfg!(test) { 10 } else { 1 << 18 };
-/// Those of them that one thread converts.
+/// Elements that one thread converts at a time.
 const PART: usize = if cfg!(test) { 7 } else { 1 << 15 };
 
 /// The dtype of consolidated floats. [`Consolidation`] has an example.
@@ -74,11 +74,9 @@ impl Consolidation {
     /// Writes several files and an index where the tensors exceed this size. A larger tensor gets a
     /// file to itself.
     #[must_use]
-    pub fn with_max_file_bytes(self, bytes: u64) -> Self {
-        Self {
-            max_file_bytes: Some(bytes),
-            ..self
-        }
+    pub fn with_max_file_bytes(mut self, bytes: u64) -> Self {
+        self.max_file_bytes = Some(bytes);
+        self
     }
 
     fn dtype(&self, stored: Dtype) -> Dtype {
@@ -105,10 +103,8 @@ impl Checkpoint {
         // A link or a mount point cannot be renamed onto, so a folder that is there is filled.
         let exists = folder.symlink_metadata().is_ok();
         if exists && fs::read_dir(&folder).map_or(true, |mut names| names.next().is_some()) {
-            return Err(Error::invalid(
-                &folder,
-                "already exists, and is not an empty folder",
-            ));
+            let problem = "already exists, and is not an empty folder";
+            return Err(Error::invalid(&folder, problem));
         }
         let export = self.export()?;
         let partial = format!("partial-{}", std::process::id());
@@ -131,17 +127,13 @@ impl Checkpoint {
         commit().inspect_err(|_| drop(fs::remove_dir_all(&staging)))
     }
 
-    fn export(&self) -> Result<Export, Error> {
+    fn export(&self) -> Result<ExportRecord, Error> {
         let manifest = self.manifest();
         if manifest.params.is_empty() && manifest.export.is_none() {
             return Err(self.lacks("module"));
         }
-        let omitted: Vec<_> = manifest
-            .params
-            .iter()
-            .filter(|param| param.value.is_none())
-            .collect();
-        if let [first, others @ ..] = &omitted[..] {
+        let omitted = manifest.params.iter().filter(|p| p.value.is_none());
+        if let [first, others @ ..] = &Vec::from_iter(omitted)[..] {
             let problem = format!(
                 "was saved without its frozen weights (`{}` and {} more), so it is not a whole model",
                 first.name,
@@ -149,21 +141,21 @@ impl Checkpoint {
             );
             return Err(self.error(problem));
         }
+        if let Some(export) = &manifest.export {
+            return Ok(export.clone());
+        }
         // A tied weight is written under each name, so that a strict loader finds them all.
-        let tensors = manifest.params.iter().flat_map(|param| {
-            param
-                .names()
-                .filter_map(|name| Some(ExportTensor::new(name, param.value.as_ref()?)))
-        });
-        Ok(manifest.export.clone().unwrap_or_else(|| Export {
-            tensors: tensors.collect(),
-            ..Export::default()
-        }))
+        let mut export = ExportRecord::default();
+        for param in &manifest.params {
+            let tensor = |name| Some(ExportTensor::new(name, param.value.as_ref()?));
+            export.tensors.extend(param.names().filter_map(tensor));
+        }
+        Ok(export)
     }
 
     fn write_export(
         &self,
-        export: &Export,
+        export: &ExportRecord,
         folder: &Path,
         options: Consolidation,
         disk: &Disk,
@@ -173,36 +165,34 @@ impl Checkpoint {
             if name == "config.json" {
                 content = with_dtype(content, options.precision);
             }
-            let subfolder = name.split_once('/').map(|(part, _)| folder.join(part));
-            subfolder
-                .iter()
-                .try_for_each(|path| disk.create_folder(path))?;
-            disk.write_file(&folder.join(name), &content)?;
-            subfolder
-                .iter()
-                .try_for_each(|path| disk.sync_folder(path))?;
+            match name.split_once('/') {
+                Some((subfolder, _)) => {
+                    disk.create_folder(&folder.join(subfolder))?;
+                    disk.write_file(&folder.join(name), &content)?;
+                    disk.sync_folder(&folder.join(subfolder))?;
+                }
+                None => disk.write_file(&folder.join(name), &content)?,
+            }
         }
 
-        let (mut files, mut size, mut total) = (vec![Vec::new()], 0, 0);
+        let mut files = vec![Vec::new()];
+        let mut size = 0;
+        let mut total = 0;
         for exported in &export.tensors {
             let (shape, stored) = self.described(&exported.value)?;
             let dtype = options.dtype(stored);
             let bytes = (shape.iter().product::<usize>() * element_bytes(dtype)) as u64;
-            if size > 0
-                && options
-                    .max_file_bytes
-                    .is_some_and(|most| size + bytes > most)
-            {
+            if size > 0 && size + bytes > options.max_file_bytes.unwrap_or(u64::MAX) {
                 files.push(Vec::new());
                 size = 0;
             }
-            (size, total) = (size + bytes, total + bytes);
-            files
-                .last_mut()
-                .expect("there is a file")
-                .push((exported, dtype, shape));
+            size += bytes;
+            total += bytes;
+            let file = files.last_mut().expect("there is a file");
+            file.push((exported, dtype, shape));
         }
-        let (count, mut index) = (files.len(), Map::new());
+        let count = files.len();
+        let mut index = Map::new();
         for (mut tensors, number) in files.into_iter().zip(1..) {
             let name = match count {
                 1 => WEIGHTS_FILE.to_owned(),
@@ -230,7 +220,7 @@ impl Checkpoint {
         Ok(())
     }
 
-    /// The shape and the dtype of what a tensor stands for.
+    /// Returns the shape and the dtype of the weight that a tensor stands for.
     fn described(&self, key: &str) -> Result<(&[usize], Dtype), Error> {
         let tensor = self.tensor(key)?;
         Ok(match self.manifest().quantized(key) {
@@ -251,13 +241,11 @@ impl Checkpoint {
             Some(param) => Some((param, self.read(&exported.value)?.1)),
             None => None,
         };
-        let update = exported
-            .adapter
-            .as_ref()
-            .map(|adapter| LowRank::read(self, adapter))
-            .transpose()?;
+        let adapter = exported.adapter.as_ref();
+        let update = adapter.map(|own| LowRank::read(self, own)).transpose()?;
         let elements = shape.iter().product::<usize>();
-        let (size, mut bytes) = (element_bytes(stored), Vec::new());
+        let size = element_bytes(stored);
+        let mut bytes = Vec::new();
 
         for start in (0..elements).step_by(BLOCK) {
             let end = elements.min(start + BLOCK);
@@ -270,7 +258,8 @@ impl Checkpoint {
                 }
             }
             let convert = |first: usize| {
-                let (part, mut values) = (first..end.min(first + PART), Vec::new());
+                let part = first..end.min(first + PART);
+                let mut values = Vec::new();
                 if let Some((param, packed)) = &quantized {
                     values.extend(part.map(|index| expanded(param, packed, index)));
                 } else {
@@ -302,7 +291,7 @@ impl Checkpoint {
     }
 }
 
-/// Moves last the file by which readers find the weights, and deletes the folder that it empties.
+/// Moves a folder's files and deletes it. The file by which readers find the weights goes last.
 fn move_files(from: &Path, to: &Path, disk: &Disk) -> Result<(), Error> {
     let entries = fs::read_dir(from).map_err(Error::io(from))?;
     let names: Result<Vec<_>, _> = entries.map(|entry| Ok(entry?.file_name())).collect();
@@ -349,7 +338,7 @@ fn encode(values: &[f32], dtype: Dtype) -> Result<Vec<u8>, f32> {
     Ok(bytes)
 }
 
-/// A Hugging Face config that states the dtype of the weights beside it.
+/// Makes a Hugging Face config state the dtype of the weights beside it.
 fn with_dtype(config: Vec<u8>, precision: Precision) -> Vec<u8> {
     let name = match precision {
         Precision::F32 => "float32",
@@ -374,15 +363,16 @@ struct LowRank {
 }
 
 impl LowRank {
-    fn read(checkpoint: &Checkpoint, adapter: &Adapter) -> Result<Self, Error> {
+    fn read(checkpoint: &Checkpoint, adapter: &AdapterRecord) -> Result<Self, Error> {
         let factor = |key| {
-            let ((tensor, bytes), mut values) = (checkpoint.read(key)?, Vec::new());
+            let (tensor, bytes) = checkpoint.read(key)?;
+            let mut values = Vec::new();
             decode(&bytes, tensor.dtype, &mut values);
             Ok::<_, Error>((values, tensor.shape[1]))
         };
-        let ((mut left, _), (right, columns)) = (factor(&adapter.left)?, factor(&adapter.right)?);
-        left.iter_mut()
-            .for_each(|value| *value *= adapter.scale as f32);
+        let (left, _) = factor(&adapter.left)?;
+        let (right, columns) = factor(&adapter.right)?;
+        let left = left.iter().map(|x| x * adapter.scale as f32).collect();
         Ok(Self {
             left,
             right,
@@ -392,26 +382,24 @@ impl LowRank {
 
     /// Adds the product's elements from the row-major index `start` on.
     fn add_to(&self, mut values: &mut [f32], mut start: usize) {
-        let (rank, mut update) = (self.right.len() / self.columns, Vec::new());
+        let rank = self.right.len() / self.columns;
+        let mut update = Vec::new();
         while !values.is_empty() {
             let (row, column) = (start / self.columns, start % self.columns);
             let len = values.len().min(self.columns - column);
             update.clear();
             update.resize(len, 0.0f32);
-            for (factor, right) in self.left[row * rank..][..rank]
-                .iter()
-                .zip(self.right.chunks(self.columns))
-            {
-                update
-                    .iter_mut()
-                    .zip(&right[column..])
-                    .for_each(|(sum, value)| *sum += factor * value);
+            let left = &self.left[row * rank..][..rank];
+            for (factor, right) in left.iter().zip(self.right.chunks(self.columns)) {
+                for (sum, value) in update.iter_mut().zip(&right[column..]) {
+                    *sum += factor * value;
+                }
             }
-            values
-                .iter_mut()
-                .zip(&update)
-                .for_each(|(value, update)| *value += update);
-            (values, start) = (&mut values[len..], start + len);
+            for (value, update) in values.iter_mut().zip(&update) {
+                *value += update;
+            }
+            values = &mut values[len..];
+            start += len;
         }
     }
 }

@@ -48,19 +48,14 @@ impl Disk {
     }
 
     /// Makes a folder's list of names durable. Only Unix can open a folder to do so.
-    pub fn sync_folder(&self, path: &Path) -> Result<(), Error> {
-        let path = if path == Path::new("") {
-            Path::new(".")
-        } else {
-            path
-        };
-        self.attempt(path, || {
-            if cfg!(unix) {
-                File::open(path)?.sync_all()
-            } else {
-                Ok(())
-            }
-        })
+    pub fn sync_folder(&self, mut path: &Path) -> Result<(), Error> {
+        if path.as_os_str().is_empty() {
+            path = Path::new(".");
+        }
+        if !cfg!(unix) {
+            return Ok(());
+        }
+        self.attempt(path, || File::open(path)?.sync_all())
     }
 
     pub fn link(&self, original: &Path, link: &Path) -> Result<(), Error> {

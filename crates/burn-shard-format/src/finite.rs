@@ -16,7 +16,7 @@ pub(crate) struct Finite {
 }
 
 impl Finite {
-    /// For each tensor of the module and the optimizer, by its key.
+    /// Returns the check for each tensor of the module and the optimizer, by its key.
     pub fn all_in(manifest: &Manifest) -> HashMap<String, Self> {
         let params = manifest.params.iter();
         let values = params.filter_map(|param| Some((param.value.as_ref()?, param.frozen)));
@@ -41,11 +41,8 @@ impl Finite {
                     bits & $infinity == $infinity
                         && !(self.or_minus_infinity && bits == minus_infinity)
                 };
-                let elements = bytes
-                    .as_chunks()
-                    .0
-                    .iter()
-                    .map(|own| <$bits>::from_le_bytes(*own));
+                let elements = bytes.as_chunks().0.iter();
+                let elements = elements.map(|own| <$bits>::from_le_bytes(*own));
                 // Without an early exit, the loop is vectorised.
                 !elements.fold(false, |any, bits| any | is_refused(bits))
             }};

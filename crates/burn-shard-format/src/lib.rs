@@ -25,8 +25,9 @@ pub use checkpoint::Checkpoint;
 pub use consolidate::{Consolidation, Precision};
 pub use error::Error;
 pub use manifest::{
-    Adapter, Export, ExportTensor, FileRecord, MANIFEST_FILE, Manifest, OptimizerRecord,
-    ParamRecord, PieceRecord, RandomRecord, Scalar, StateRecord, Storage, TensorRecord,
+    AdapterRecord, ExportRecord, ExportTensor, FileRecord, MANIFEST_FILE, Manifest,
+    OptimizerRecord, ParamRecord, PieceRecord, RandomRecord, ScalarRecord, StateRecord, Storage,
+    TensorRecord,
 };
 pub use order::{Delegate, FileOrder};
 pub use run::Run;

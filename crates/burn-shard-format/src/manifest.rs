@@ -28,13 +28,13 @@ pub struct Manifest {
     pub optimizer: Option<OptimizerRecord>,
     /// The numbers of a learning-rate scheduler's record, if one was saved.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub scheduler: Option<BTreeMap<String, Scalar>>,
+    pub scheduler: Option<BTreeMap<String, ScalarRecord>>,
     /// The random counter of each mesh that the module was on.
     pub random: Vec<RandomRecord>,
     /// The caller's own state.
     pub state: Value,
     /// What consolidation writes, if not simply every parameter under each of its names.
-    pub export: Option<Export>,
+    pub export: Option<ExportRecord>,
     /// Every tensor, by its key.
     pub tensors: BTreeMap<String, TensorRecord>,
     /// Every safetensors file, by its name.
@@ -45,7 +45,7 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    /// The weight whose value has this key, if that is in four bits.
+    /// Returns the weight whose value has this key, if that is in four bits.
     pub(crate) fn quantized(&self, key: &str) -> Option<&ParamRecord> {
         let mut quantized = self.params.iter().filter(|param| param.is_quantized());
         quantized.find(|param| param.value.as_deref() == Some(key))
@@ -153,14 +153,14 @@ pub struct StateRecord {
     /// Tensors, by the optimizer's name for each.
     pub tensors: BTreeMap<String, String>,
     /// Numbers, such as the count of updates.
-    pub scalars: BTreeMap<String, Scalar>,
+    pub scalars: BTreeMap<String, ScalarRecord>,
 }
 
 /// A number of an optimizer's or a scheduler's state.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[allow(missing_docs)]
-pub enum Scalar {
+pub enum ScalarRecord {
     Int(i64),
     Uint(u64),
     Float(f64),
@@ -179,7 +179,7 @@ pub struct RandomRecord {
 /// The content of a consolidated folder.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Export {
+pub struct ExportRecord {
     /// The tensors, in order.
     pub tensors: Vec<ExportTensor>,
     /// Files to put beside them: a tensor of bytes for each name.
@@ -195,7 +195,7 @@ pub struct ExportTensor {
     /// Its values.
     pub value: String,
     /// What is added to them.
-    pub adapter: Option<Adapter>,
+    pub adapter: Option<AdapterRecord>,
 }
 
 impl ExportTensor {
@@ -212,7 +212,7 @@ impl ExportTensor {
 /// The low-rank matrix `scale × left × right`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
-pub struct Adapter {
+pub struct AdapterRecord {
     pub left: String,
     pub right: String,
     pub scale: f64,

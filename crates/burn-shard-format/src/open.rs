@@ -13,15 +13,12 @@ impl Checkpoint {
             return Self::open_folder(path.parent().unwrap_or(path));
         }
         if !path.is_dir() {
-            return Err(Error::invalid(
-                path,
-                "is a file: name the checkpoint's folder",
-            ));
+            let problem = "is a file: name the checkpoint's folder";
+            return Err(Error::invalid(path, problem));
         }
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let is_step = name
-            .strip_prefix("step-")
-            .is_some_and(|step| step.parse::<u64>().is_ok());
+        let step = name.strip_prefix("step-");
+        let is_step = step.is_some_and(|step| step.parse::<u64>().is_ok());
         if is_step || path.join(MANIFEST_FILE).exists() {
             return Self::open_folder(path);
         }
@@ -30,9 +27,7 @@ impl Checkpoint {
                 return Self::open_folder(&latest);
             }
         }
-        Err(Error::invalid(
-            path,
-            "holds no checkpoint: no manifest.json, and no step-N folder",
-        ))
+        let problem = "holds no checkpoint: no manifest.json, and no step-N folder";
+        Err(Error::invalid(path, problem))
     }
 }

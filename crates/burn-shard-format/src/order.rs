@@ -5,9 +5,9 @@ use std::{ffi::OsString, io, path::Path};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Error, PieceBytes, disk::Disk, finite::Finite, sharing::Output};
+use crate::{Error, PieceBytes, disk::Disk, finite::Finite, sharing::FileWriter};
 
-/// Has another process [carry out](FileOrder::carry_out) an order, and gives what that returns.
+/// Has another process [carry out](FileOrder::carry_out) an order, and returns the result.
 pub type Delegate = Box<dyn FnOnce(&FileOrder) -> io::Result<Option<Vec<u64>>> + Send>;
 
 /// All that it takes to write a file, but for the bytes of its pieces.
@@ -35,8 +35,8 @@ impl FileOrder {
         self.pieces.iter().map(|piece| piece.key.as_str())
     }
 
-    /// Makes the file durable, and gives the checksums of its pieces. If this process does not see the
-    /// folder, it reads no piece and gives `None`.
+    /// Makes the file durable, and returns the checksums of its pieces. If this process does not see the
+    /// folder, it reads no piece and returns `None`.
     pub fn carry_out(
         &self,
         pieces: impl Iterator<Item = Result<PieceBytes, String>>,
@@ -53,7 +53,7 @@ impl FileOrder {
     ) -> Result<Vec<u64>, Error> {
         let path = Path::new(&self.path);
         let earlier = self.earlier.as_ref().map(Path::new);
-        let mut output = Output::new(path, self.bytes(), earlier, disk)?;
+        let mut output = FileWriter::new(path, self.bytes(), earlier, disk)?;
         output.write(&self.header)?;
         let mut checksums = Vec::new();
         for (PieceOrder { key, len, finite }, bytes) in self.pieces.iter().zip(pieces) {

@@ -86,8 +86,8 @@ impl Run {
     /// Opens the checkpoint of this step and, if it has no fault, moves all later ones into a new
     /// folder `abandoned-N`.
     pub fn roll_back(&self, step: u64) -> Result<Checkpoint, Error> {
-        let (disk, _lock) = (Disk::default(), self.lock()?);
-        self.tidy(&disk)?;
+        let disk = Disk::default();
+        let _lock = self.lock_and_tidy(&disk)?;
         let steps = BTreeMap::from_iter(self.steps()?);
         let Some(path) = steps.get(&step) else {
             let others = Vec::from_iter(steps.keys());
@@ -95,8 +95,7 @@ impl Run {
             return Err(Error::invalid(&self.folder, problem));
         };
         let checkpoint = open_intact(path)?;
-        let mut names = (1..u64::MAX).map(|number| self.folder.join(format!("abandoned-{number}")));
-        let aside = names.find(|path| !path.exists()).expect("a name is free");
+        let aside = first_free(|number| self.folder.join(format!("abandoned-{number}")));
         // The latest goes last, so that a resume sees all of this call or none of it.
         for (later, path) in self.later_than(step)? {
             disk.create_folder(&aside)?;
@@ -131,20 +130,16 @@ impl Run {
         mut draft: Draft,
         keep: Option<NonZero<usize>>,
     ) -> Result<PathBuf, Error> {
-        let new = self
-            .folder
-            .ancestors()
-            .take_while(|path| *path != Path::new("") && !path.exists());
-        let new: Vec<_> = new.collect();
+        let is_new = |path: &&Path| *path != Path::new("") && !path.exists();
+        let new: Vec<_> = self.folder.ancestors().take_while(is_new).collect();
         disk.create_folder(&self.folder)?;
-        new.iter()
-            .filter_map(|path| path.parent())
-            .try_for_each(|path| disk.sync_folder(path))?;
-        let _lock = self.lock()?;
-        self.tidy(disk)?;
+        for parent in new.iter().filter_map(|path| path.parent()) {
+            disk.sync_folder(parent)?;
+        }
+        let _lock = self.lock_and_tidy(disk)?;
 
         let path = self.folder.join(format!("step-{step}"));
-        let (partial, replaced) = (path.with_extension(PARTIAL), path.with_extension(REPLACED));
+        let partial = path.with_extension(PARTIAL);
         draft.manifest.step = step;
         // Other hosts need not have started in this process's folder.
         let latest = self.steps()?.pop();
@@ -153,7 +148,7 @@ impl Run {
             disk.create_folder(&partial)?;
             draft.write(&partial, latest.as_deref(), disk)?;
             if path.exists() {
-                disk.rename(&path, &replaced)?;
+                disk.rename(&path, &path.with_extension(REPLACED))?;
             }
             disk.rename(&partial, &path)?;
             disk.sync_folder(&self.folder)
@@ -172,8 +167,8 @@ impl Run {
         if !self.folder.exists() {
             return Ok(());
         }
-        let (disk, _lock) = (Disk::default(), self.lock()?);
-        self.tidy(&disk)?;
+        let disk = Disk::default();
+        let _lock = self.lock_and_tidy(&disk)?;
         self.prune(&disk, step, keep)
     }
 
@@ -183,26 +178,23 @@ impl Run {
         if !path.exists() {
             return Ok(());
         }
-        let (disk, _lock) = (Disk::default(), self.lock()?);
-        self.tidy(&disk)?;
+        let disk = Disk::default();
+        let _lock = self.lock_and_tidy(&disk)?;
         disk.rename(&path, &path.with_extension(DELETED))?;
         self.tidy(&disk)
     }
 
     fn prune(&self, disk: &Disk, step: u64, keep: Option<NonZero<usize>>) -> Result<(), Error> {
-        let earlier = self
-            .steps()?
-            .into_iter()
-            .rev()
-            .filter(|(other, _)| *other <= step);
+        let latest_first = self.steps()?.into_iter().rev();
+        let earlier = latest_first.filter(|(other, _)| *other <= step);
         for (_, old) in earlier.skip(keep.map_or(usize::MAX, NonZero::get)) {
             disk.rename(&old, &old.with_extension(DELETED))?;
         }
         self.tidy(disk)
     }
 
-    /// Waits until no other save is at work here, in any process.
-    fn lock(&self) -> Result<File, Error> {
+    /// Waits until no other save is at work here, in any process, and tidies up after the last.
+    fn lock_and_tidy(&self, disk: &Disk) -> Result<File, Error> {
         let lock = || {
             let file = match cfg!(unix) {
                 true => File::open(&self.folder)?,
@@ -214,7 +206,9 @@ impl Run {
                 _ => Ok(file),
             }
         };
-        lock().map_err(Error::io(&self.folder))
+        let lock = lock().map_err(Error::io(&self.folder))?;
+        self.tidy(disk)?;
+        Ok(lock)
     }
 
     /// Finishes or undoes whatever a save left half done.
@@ -250,9 +244,7 @@ impl Run {
             let path = entry.map_err(Error::io(&self.folder))?.path();
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             let (stem, state) = name.split_once('.').unwrap_or((&name, ""));
-            if let Some(step) = stem
-                .strip_prefix("step-")
-                .and_then(|step| step.parse().ok())
+            if let Some(Ok(step)) = stem.strip_prefix("step-").map(str::parse)
                 && stem == format!("step-{step}")
                 && path.is_dir()
             {
@@ -281,9 +273,13 @@ fn remove_own_files(folder: &Path, disk: &Disk) -> Result<(), Error> {
     if left.next().is_none() {
         return disk.remove_folder(folder);
     }
-    let mut names = (1..u64::MAX).map(|number| folder.with_extension(format!("kept-{number}")));
-    let free = names.find(|path| !path.exists()).expect("a name is free");
+    let free = first_free(|number| folder.with_extension(format!("kept-{number}")));
     disk.rename(folder, &free)
+}
+
+fn first_free(path: impl Fn(u64) -> PathBuf) -> PathBuf {
+    let free = (1..u64::MAX).map(path).find(|path| !path.exists());
+    free.expect("a name is free")
 }
 
 fn open_intact(folder: &Path) -> Result<Checkpoint, Error> {

@@ -5,6 +5,7 @@ use std::{
     fmt,
     fs::File,
     hash::{BuildHasher, RandomState},
+    io,
     ops::Range,
     path::{self, Path, PathBuf},
     thread,
@@ -36,7 +37,7 @@ pub struct Piece {
     pub read: Box<dyn FnOnce() -> Result<PieceBytes, String> + Send>,
 }
 
-struct Pending {
+struct PendingPiece {
     key: String,
     dtype: Dtype,
     shape: Vec<usize>,
@@ -48,7 +49,7 @@ struct Pending {
 pub struct Draft {
     /// Everything but the step, the tensors, the files and the parts, which a save fills in.
     pub manifest: Manifest,
-    files: BTreeMap<String, Vec<Pending>>,
+    files: BTreeMap<String, Vec<PendingPiece>>,
     /// By the name of the file.
     delegates: BTreeMap<String, Delegate>,
     /// The files that are likely to be the same as in the checkpoint before.
@@ -81,13 +82,16 @@ impl Draft {
             pieces: Vec::new(),
         };
         self.manifest.tensors.insert(key.to_owned(), record);
-        for piece in pieces.into_iter().filter(|_| !shape.contains(&0)) {
+        if shape.contains(&0) {
+            return;
+        }
+        for piece in pieces {
             let mut shape = shape.to_vec();
             if let Some(len) = shape.get_mut(dim) {
                 *len = piece.rows.len();
             }
             let file = self.files.entry(file_name(&piece.file)).or_default();
-            file.push(Pending {
+            file.push(PendingPiece {
                 key: key.to_owned(),
                 dtype,
                 shape,
@@ -139,7 +143,8 @@ impl Draft {
         disk: &Disk,
     ) -> Result<(), Error> {
         let manifest = self.write_files("", folder, earlier, disk)?;
-        let (path, text) = (folder.join(MANIFEST_FILE), manifest.to_text());
+        let path = folder.join(MANIFEST_FILE);
+        let text = manifest.to_text();
         // A checkpoint that could not be read back must fail now, not on the day that it is needed.
         Manifest::parse(text.clone().into_bytes(), &path)?;
         disk.write_file(&path, text.as_bytes())?;
@@ -180,9 +185,8 @@ impl Draft {
         // A pool of its own, because waiting for the disk must not hold up threads that compute.
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let pool = rayon::ThreadPoolBuilder::new().num_threads(files.len().clamp(1, 2 * cores));
-        let pool = pool
-            .build()
-            .map_err(|error| Error::invalid(folder, error.to_string()))?;
+        let pool = pool.build().map_err(io::Error::other);
+        let pool = pool.map_err(Error::io(folder))?;
         let write =
             |job: FileJob<'_>| Ok::<_, Error>((job.name.clone(), write_file(job, folder, disk)?));
         let written: Result<Vec<_>, _> =
@@ -191,12 +195,8 @@ impl Draft {
         for (name, (file, pieces)) in written? {
             manifest.files.insert(name, file);
             for (key, piece) in pieces {
-                manifest
-                    .tensors
-                    .get_mut(&key)
-                    .expect("a piece has its tensor")
-                    .pieces
-                    .push(piece);
+                let tensor = manifest.tensors.get_mut(&key);
+                tensor.expect("a piece has its tensor").pieces.push(piece);
             }
         }
         if let Some(witness) = witness {
@@ -228,10 +228,10 @@ fn leave_witness(folder: &Path, disk: &Disk) -> Result<PathBuf, Error> {
 
 struct FileJob<'a> {
     name: String,
-    pending: Vec<Pending>,
+    pending: Vec<PendingPiece>,
     /// By the key of the tensor.
     finite: &'a HashMap<String, Finite>,
-    /// It comes with the witness.
+    /// The process that may write it, and the witness that this process is to look for.
     delegate: Option<(Delegate, &'a Path)>,
     /// The file of that name in an earlier checkpoint.
     earlier: Option<PathBuf>,
@@ -254,7 +254,7 @@ fn write_file(
     pending.sort_by_key(|pending| std::cmp::Reverse(element_bytes(pending.dtype)));
     let described = pending.iter();
     let described = described.map(|p| (p.key.as_str(), p.dtype, &p.shape[..]));
-    let piece_order = |p: &Pending| PieceOrder {
+    let piece_order = |p: &PendingPiece| PieceOrder {
         key: p.key.clone(),
         len: p.shape.iter().product::<usize>() * element_bytes(p.dtype),
         finite: finite.get(&p.key).copied(),
@@ -278,7 +278,8 @@ fn write_file(
         header_bytes: order.header.len() as u64,
         header_checksum: hexadecimal(xxh3_64(&order.header)),
     };
-    let (mut offset, mut pieces) = (file.header_bytes, Vec::new());
+    let mut offset = file.header_bytes;
+    let mut pieces = Vec::new();
     for ((PieceOrder { key, len, .. }, rows), checksum) in
         order.pieces.into_iter().zip(rows).zip(checksums)
     {
@@ -295,7 +296,7 @@ fn write_file(
     Ok((file, pieces))
 }
 
-/// The checksums of the pieces, unless the delegate does not see the folder.
+/// Has a delegate write a file. Returns the checksums of its pieces, or `None` if it does not see the folder.
 fn hand_over(
     order: &FileOrder,
     name: &str,
@@ -313,7 +314,8 @@ fn hand_over(
     };
     // Opening the file makes a network file system ask its server.
     let seen = File::open(&path).and_then(|file| file.metadata());
-    let (seen, written) = (seen.map_err(Error::io(&path))?.len(), order.bytes());
+    let seen = seen.map_err(Error::io(&path))?.len();
+    let written = order.bytes();
     if seen != written {
         let problem = format!("another host wrote {written} bytes, but this one sees {seen}");
         return Err(Error::invalid(&path, problem));

@@ -59,21 +59,10 @@ impl Manifest {
         let mut text = String::from_utf8(bytes).map_err(|error| damaged(&error))?;
         let Preamble { format, version } = serde_json::from_str(&text).map_err(|e| damaged(&e))?;
         if format != FORMAT || text.len() as u64 > MAX_BYTES {
-            return Err(Error::invalid(
-                path,
-                "is not the manifest of a burn-shard checkpoint",
-            ));
+            let problem = "is not the manifest of a burn-shard checkpoint";
+            return Err(Error::invalid(path, problem));
         }
-        let start = text.find(CHECKSUM_KEY).map(|key| key + CHECKSUM_KEY.len());
-        let place = start.map(|start| start..start + UNSEALED.len());
-        let is_intact = place.is_some_and(|place| {
-            text.get(place.clone())
-                .map(str::to_owned)
-                .is_some_and(|recorded| {
-                    text.replace_range(place, UNSEALED);
-                    recorded == hexadecimal(xxh3_64(text.as_bytes()))
-                })
-        });
+        let is_intact = unseal(&mut text) == Some(hexadecimal(xxh3_64(text.as_bytes())));
         if version > VERSION {
             return Err(Error::Newer {
                 path: path.to_owned(),
@@ -84,9 +73,18 @@ impl Manifest {
         // What is wrong with the content says more than a checksum does, so it comes first.
         let manifest: Self = serde_json::from_str(&text).map_err(|error| damaged(&error))?;
         validate(&manifest).map_err(|problem| damaged(&problem))?;
-        match is_intact && version > 0 {
-            true => Ok(manifest),
-            false => Err(damaged(&"it does not match its checksum")),
+        if !is_intact || version == 0 {
+            return Err(damaged(&"it does not match its checksum"));
         }
+        Ok(manifest)
     }
+}
+
+/// Puts zeros in the place of the checksum, and returns it.
+fn unseal(text: &mut String) -> Option<String> {
+    let start = text.find(CHECKSUM_KEY)? + CHECKSUM_KEY.len();
+    let place = start..start + UNSEALED.len();
+    let recorded = text.get(place.clone())?.to_owned();
+    text.replace_range(place, UNSEALED);
+    Some(recorded)
 }

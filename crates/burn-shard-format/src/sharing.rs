@@ -12,25 +12,25 @@ use crate::{Error, disk::Disk};
 
 const BUFFER_BYTES: usize = if cfg!(test) { 16 } else { 1 << 20 };
 
-pub(crate) struct Output<'a> {
+pub(crate) struct FileWriter<'a> {
     path: &'a Path,
     disk: &'a Disk,
-    state: State<'a>,
+    state: WriterMode<'a>,
 }
 
-enum State<'a> {
-    Comparing(Earlier<'a>),
+enum WriterMode<'a> {
+    Comparing(EarlierFile<'a>),
     Writing(File),
 }
 
-struct Earlier<'a> {
+struct EarlierFile<'a> {
     path: &'a Path,
     file: File,
-    /// The bytes that the new file has had so far, all of which it has too.
+    /// How many bytes the new file has so far. They are all the same as this file's.
     matched: u64,
 }
 
-impl<'a> Output<'a> {
+impl<'a> FileWriter<'a> {
     /// The file will have `len` bytes.
     pub fn new(
         path: &'a Path,
@@ -38,40 +38,40 @@ impl<'a> Output<'a> {
         earlier: Option<&'a Path>,
         disk: &'a Disk,
     ) -> Result<Self, Error> {
-        let state = match earlier.and_then(|path| Earlier::open(path, len)) {
-            Some(earlier) => State::Comparing(earlier),
-            None => State::Writing(disk.create(path)?),
+        let state = match earlier.and_then(|path| EarlierFile::open(path, len)) {
+            Some(earlier) => WriterMode::Comparing(earlier),
+            None => WriterMode::Writing(disk.create(path)?),
         };
         Ok(Self { path, disk, state })
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), Error> {
         let earlier = match &mut self.state {
-            State::Writing(file) => return self.disk.write(self.path, file, bytes),
-            State::Comparing(earlier) => earlier,
+            WriterMode::Writing(file) => return self.disk.write(self.path, file, bytes),
+            WriterMode::Comparing(earlier) => earlier,
         };
         if earlier.goes_on_with(bytes) {
             return Ok(());
         }
-        self.state = State::Writing(earlier.copy_matched(self.path, self.disk)?);
+        self.state = WriterMode::Writing(earlier.copy_matched(self.path, self.disk)?);
         self.write(bytes)
     }
 
     /// Makes the file durable.
     pub fn finish(self) -> Result<(), Error> {
         let file = match self.state {
-            State::Writing(file) => file,
-            State::Comparing(earlier) if self.disk.link(earlier.path, self.path).is_ok() => {
+            WriterMode::Writing(file) => file,
+            WriterMode::Comparing(earlier) if self.disk.link(earlier.path, self.path).is_ok() => {
                 return Ok(());
             }
             // The file system has no hard links, or allows this file no more of them.
-            State::Comparing(mut earlier) => earlier.copy_matched(self.path, self.disk)?,
+            WriterMode::Comparing(mut earlier) => earlier.copy_matched(self.path, self.disk)?,
         };
         self.disk.sync(self.path, &file)
     }
 }
 
-impl<'a> Earlier<'a> {
+impl<'a> EarlierFile<'a> {
     fn open(path: &'a Path, len: u64) -> Option<Self> {
         // A link to a symbolic link would not keep the bytes.
         let metadata = path.symlink_metadata().ok()?;
@@ -98,7 +98,8 @@ impl<'a> Earlier<'a> {
     }
 
     fn copy_matched(&mut self, to: &Path, disk: &Disk) -> Result<File, Error> {
-        let (mut copy, mut buffer) = (disk.create(to)?, vec![0; BUFFER_BYTES]);
+        let mut copy = disk.create(to)?;
+        let mut buffer = vec![0; self.matched.min(BUFFER_BYTES as u64) as usize];
         self.file.rewind().map_err(Error::io(self.path))?;
         for start in (0..self.matched).step_by(BUFFER_BYTES) {
             let len = (self.matched - start).min(BUFFER_BYTES as u64);

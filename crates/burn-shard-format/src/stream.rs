@@ -8,14 +8,14 @@ use std::{
 
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::{Error, TensorRecord, manifest::hexadecimal};
+use crate::{Error, FileRecord, PieceRecord, TensorRecord, manifest::hexadecimal};
 
 /// What the buffers of one tensor's slices hold together.
 const BUFFER_BYTES: u64 = if cfg!(test) { 64 } else { 4 << 20 };
 
 /// A run of bytes in a file. The file is open only during a read, so a tensor may have more slices
 /// than a process has descriptors.
-pub(crate) struct Span {
+pub(crate) struct CheckedRange {
     path: PathBuf,
     what: String,
     offset: u64,
@@ -24,14 +24,25 @@ pub(crate) struct Span {
     hasher: Xxh3,
 }
 
-impl Span {
-    pub fn new(path: PathBuf, what: String, offset: u64, bytes: u64, checksum: &str) -> Self {
+impl CheckedRange {
+    pub fn of_header(path: PathBuf, file: &FileRecord) -> Self {
         Self {
             path,
-            what,
-            offset,
-            left: bytes,
-            checksum: checksum.to_owned(),
+            what: "its header".to_owned(),
+            offset: 0,
+            left: file.header_bytes,
+            checksum: file.header_checksum.clone(),
+            hasher: Xxh3::new(),
+        }
+    }
+
+    pub fn of_piece(folder: &Path, key: &str, tensor: &TensorRecord, piece: &PieceRecord) -> Self {
+        Self {
+            path: folder.join(&piece.file),
+            what: format!("`{key}`"),
+            offset: piece.offset,
+            left: tensor.piece_bytes(piece),
+            checksum: piece.checksum.clone(),
             hasher: Xxh3::new(),
         }
     }
@@ -64,22 +75,8 @@ impl Span {
     }
 }
 
-pub(crate) fn spans(folder: &Path, key: &str, tensor: &TensorRecord) -> Vec<Span> {
-    let span = |piece| {
-        let bytes = tensor.piece_bytes(piece);
-        Span::new(
-            folder.join(&piece.file),
-            format!("`{key}`"),
-            piece.offset,
-            bytes,
-            &piece.checksum,
-        )
-    };
-    tensor.pieces.iter().map(span).collect()
-}
-
-struct Slice {
-    span: Span,
+struct SliceReader {
+    span: CheckedRange,
     /// The bytes that it gives before the next slice's turn.
     run: u64,
     buffer: Vec<u8>,
@@ -87,7 +84,7 @@ struct Slice {
 }
 
 pub(crate) struct TensorStream {
-    slices: Vec<Slice>,
+    slices: Vec<SliceReader>,
     capacity: u64,
     current: usize,
     /// What is left of the current slice's run.
@@ -97,13 +94,14 @@ pub(crate) struct TensorStream {
 impl TensorStream {
     pub fn new(folder: &Path, key: &str, tensor: &TensorRecord) -> Self {
         let outer = tensor.shape.iter().take(tensor.dim).product::<usize>() as u64;
-        let slice = |span: Span| Slice {
+        let slice = |span: CheckedRange| SliceReader {
             run: span.left / outer,
             span,
             buffer: Vec::new(),
             taken: 0,
         };
-        let slices: Vec<_> = spans(folder, key, tensor).into_iter().map(slice).collect();
+        let span = |piece| CheckedRange::of_piece(folder, key, tensor, piece);
+        let slices: Vec<_> = tensor.pieces.iter().map(span).map(slice).collect();
         Self {
             capacity: BUFFER_BYTES.div_ceil(slices.len().max(1) as u64),
             current: 0,
@@ -125,9 +123,8 @@ impl TensorStream {
                 slice.span.read(&mut into[..len])?;
             } else {
                 if slice.taken == slice.buffer.len() {
-                    slice
-                        .buffer
-                        .resize(self.capacity.min(slice.span.left) as usize, 0);
+                    let room = self.capacity.min(slice.span.left);
+                    slice.buffer.resize(room as usize, 0);
                     slice.span.read(&mut slice.buffer)?;
                     slice.taken = 0;
                 }

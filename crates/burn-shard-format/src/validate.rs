@@ -8,7 +8,7 @@ use std::{
 use safetensors::Dtype::{self, *};
 
 use crate::{
-    Export, MANIFEST_FILE, Manifest, ParamRecord, TensorRecord, header::element_bytes, nf4,
+    ExportRecord, MANIFEST_FILE, Manifest, ParamRecord, TensorRecord, header::element_bytes, nf4,
 };
 
 const MAX_RANK: usize = 16;
@@ -39,21 +39,19 @@ pub(crate) fn validate(manifest: &Manifest) -> Result<(), String> {
     for (name, part) in &manifest.parts {
         let in_part = |problem: String| format!("in the part `{name}`, {problem}");
         if !is_part_name(name) || !part.parts.is_empty() {
-            return Err(in_part(
-                "the name is not allowed, or there are further parts".into(),
-            ));
+            let problem = "the name is not allowed, or there are further parts";
+            return Err(in_part(problem.into()));
         }
         check_contents(part).map_err(in_part)?;
         if let Some(shared) = part.files.keys().find(|file| !files.insert(file)) {
-            return Err(in_part(format!(
-                "the file `{shared}` is another part's too"
-            )));
+            let problem = format!("the file `{shared}` is another part's too");
+            return Err(in_part(problem));
         }
     }
     Ok(())
 }
 
-/// All but its parts.
+/// Checks a manifest without its parts.
 fn check_contents(manifest: &Manifest) -> Result<(), String> {
     let mut spans: BTreeMap<&str, Vec<Range<u64>>> = BTreeMap::new();
     for (name, file) in &manifest.files {
@@ -70,46 +68,37 @@ fn check_contents(manifest: &Manifest) -> Result<(), String> {
     for (key, tensor) in &manifest.tensors {
         check_slices(tensor).map_err(|problem| format!("`{key}` {problem}"))?;
         for piece in &tensor.pieces {
-            let unlisted = || {
-                format!(
-                    "`{key}` is in `{}`, which is not one of its files",
-                    piece.file
-                )
+            let file = piece.file.as_str();
+            let Some(spans) = spans.get_mut(file) else {
+                return Err(format!(
+                    "`{key}` is in `{file}`, which is not one of its files"
+                ));
             };
-            let span = piece.offset..piece.offset.saturating_add(tensor.piece_bytes(piece));
-            spans
-                .get_mut(piece.file.as_str())
-                .ok_or_else(unlisted)?
-                .push(span);
+            spans.push(piece.offset..piece.offset.saturating_add(tensor.piece_bytes(piece)));
         }
     }
     for (name, mut spans) in spans {
         spans.sort_by_key(|span| (span.start, span.end));
-        let end = spans
-            .iter()
-            .try_fold(0, |end, span| (span.start == end).then_some(span.end));
+        let follow = |end, span: &Range<u64>| (span.start == end).then_some(span.end);
+        let end = spans.iter().try_fold(0, follow);
         if end != Some(manifest.files[name].bytes) {
             return Err(format!("the slices in `{name}` overlap, or do not fill it"));
         }
     }
     check_records(manifest)?;
-    manifest
-        .export
-        .iter()
-        .try_for_each(|export| check_export(manifest, export))
+    if let Some(export) = &manifest.export {
+        check_export(manifest, export)?;
+    }
+    Ok(())
 }
 
 fn check_size(shape: &[usize], dtype: Dtype) -> Result<(), String> {
     if !DTYPES.contains(&dtype) {
         return Err(format!("has the unsupported dtype {dtype:?}"));
     }
-    let bytes = (shape.iter()).try_fold(element_bytes(dtype) as u64, |bytes, len| {
-        bytes
-            .checked_mul(*len.max(&1) as u64)
-            .filter(|bytes| *bytes <= MAX_BYTES)
-    });
-    match bytes {
-        Some(_) if shape.len() <= MAX_RANK => Ok(()),
+    let mut lens = shape.iter().map(|len| *len.max(&1) as u64);
+    match lens.try_fold(element_bytes(dtype) as u64, u64::checked_mul) {
+        Some(..=MAX_BYTES) if shape.len() <= MAX_RANK => Ok(()),
         _ => Err("has an absurd shape".to_owned()),
     }
 }
@@ -121,22 +110,16 @@ fn check_slices(tensor: &TensorRecord) -> Result<(), String> {
     }
     let mut pieces = tensor.pieces.iter();
     let end = pieces.try_fold(0, |end, p| (p.start == end && p.end > end).then_some(p.end));
-    match end
-        == Some(if tensor.bytes() == 0 {
-            0
-        } else {
-            tensor.rows()
-        }) {
-        true => Ok(()),
-        false => Err("has overlapping or missing slices".to_owned()),
+    let is_empty = tensor.bytes() == 0;
+    if end != Some(if is_empty { 0 } else { tensor.rows() }) {
+        return Err("has overlapping or missing slices".to_owned());
     }
+    Ok(())
 }
 
 fn tensor<'a>(manifest: &'a Manifest, key: &str) -> Result<&'a TensorRecord, String> {
-    manifest
-        .tensors
-        .get(key)
-        .ok_or_else(|| format!("the tensor `{key}` is missing"))
+    let found = manifest.tensors.get(key);
+    found.ok_or_else(|| format!("the tensor `{key}` is missing"))
 }
 
 fn check_records(manifest: &Manifest) -> Result<(), String> {
@@ -147,36 +130,23 @@ fn check_records(manifest: &Manifest) -> Result<(), String> {
             return problem("shares a name with another parameter");
         }
         check_size(&param.shape, param.dtype).or_else(|reason| problem(&reason))?;
-        match param
-            .value
-            .as_ref()
-            .map(|key| tensor(manifest, key))
-            .transpose()?
-        {
-            Some(value) if is_value_of(param, value) => {}
+        match &param.value {
+            Some(key) if is_value_of(param, tensor(manifest, key)?) => {}
             Some(_) => return problem("differs from its tensor in shape or dtype"),
             None if param.frozen && manifest.frozen_omitted => {}
             None => return problem("has no value"),
         }
-        let mask = param
-            .mask
-            .as_ref()
-            .map(|key| tensor(manifest, key))
-            .transpose()?;
-        let elements = |shape: &[usize]| shape.iter().product::<usize>();
-        if mask.is_some_and(|mask| {
-            mask.dtype != BOOL || elements(&mask.shape) != elements(&param.shape)
-        }) {
-            return problem("has a mask that does not fit");
+        if let Some(key) = &param.mask {
+            let mask = tensor(manifest, key)?;
+            let elements = |shape: &[usize]| shape.iter().product::<usize>();
+            if mask.dtype != BOOL || elements(&mask.shape) != elements(&param.shape) {
+                return problem("has a mask that does not fit");
+            }
         }
     }
-    let states = manifest
-        .optimizer
-        .iter()
-        .flat_map(|optimizer| optimizer.state.values());
-    states
-        .flat_map(|state| state.tensors.values())
-        .try_for_each(|key| tensor(manifest, key).map(drop))
+    let states = manifest.optimizer.iter().flat_map(|own| own.state.values());
+    let mut keys = states.flat_map(|state| state.tensors.values());
+    keys.try_for_each(|key| tensor(manifest, key).map(drop))
 }
 
 fn is_value_of(param: &ParamRecord, value: &TensorRecord) -> bool {
@@ -190,7 +160,7 @@ fn is_value_of(param: &ParamRecord, value: &TensorRecord) -> bool {
     }
 }
 
-fn check_export(manifest: &Manifest, export: &Export) -> Result<(), String> {
+fn check_export(manifest: &Manifest, export: &ExportRecord) -> Result<(), String> {
     for (name, key) in &export.files {
         if !name.splitn(2, '/').all(is_plain_name) || name.contains(".safetensors") {
             return Err(format!(
@@ -214,10 +184,8 @@ fn check_export(manifest: &Manifest, export: &Export) -> Result<(), String> {
             None => (&value.shape, value.dtype),
         };
         if let Some(adapter) = &exported.adapter {
-            let (left, right) = (
-                tensor(manifest, &adapter.left)?,
-                tensor(manifest, &adapter.right)?,
-            );
+            let left = tensor(manifest, &adapter.left)?;
+            let right = tensor(manifest, &adapter.right)?;
             let fits = match (&left.shape[..], &right.shape[..]) {
                 ([rows, rank], [inner, columns]) => {
                     rank == inner && *rank > 0 && *shape == [*rows, *columns]
@@ -225,10 +193,8 @@ fn check_export(manifest: &Manifest, export: &Export) -> Result<(), String> {
                 _ => false,
             };
             if !fits || ![dtype, left.dtype, right.dtype].into_iter().all(is_float) {
-                return Err(format!(
-                    "the adapter of `{}` does not fit it",
-                    exported.name
-                ));
+                let name = &exported.name;
+                return Err(format!("the adapter of `{name}` does not fit it"));
             }
         }
     }

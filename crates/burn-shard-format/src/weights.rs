@@ -33,12 +33,12 @@ const BLOCK_BYTES: usize = 1 << 20;
 #[derive(Debug)]
 pub struct Weights {
     folder: PathBuf,
-    tensors: BTreeMap<String, Entry>,
+    tensors: BTreeMap<String, StoredTensor>,
     note: Option<String>,
 }
 
 #[derive(Debug)]
-struct Entry {
+struct StoredTensor {
     file: PathBuf,
     dtype: Dtype,
     shape: Vec<usize>,
@@ -50,52 +50,45 @@ impl Weights {
     /// Opens one file, the files that an index in JSON lists, or a folder's [`WEIGHTS_FILE`] or else its
     /// [`INDEX_FILE`].
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
-        let mut folder = path.as_ref();
-        let is_json = folder
+        let path = path.as_ref();
+        let is_json = path
             .extension()
-            .is_some_and(|own| own.eq_ignore_ascii_case("json"));
-        let files = if folder.is_file() && is_json {
-            let files = indexed_files(folder)?;
-            folder = folder.parent().expect("a file is in a folder");
-            files
-        } else if folder.is_file() {
-            let (tensors, note) = read_header(folder)?;
-            return Ok(Self {
-                folder: folder.to_owned(),
-                tensors,
-                note,
-            });
-        } else if folder.join(WEIGHTS_FILE).exists() {
-            BTreeSet::from([WEIGHTS_FILE.to_owned()])
-        } else if folder.join(INDEX_FILE).exists() {
-            indexed_files(&folder.join(INDEX_FILE))?
-        } else {
-            let pickles = ["pytorch_model.bin", "pytorch_model.bin.index.json"];
-            let hint = if pickles.iter().any(|name| folder.join(name).exists()) {
-                "; its pickled weights cannot be read, so save them again as safetensors"
-            } else {
-                ""
-            };
-            let problem = format!("has neither {WEIGHTS_FILE} nor {INDEX_FILE}{hint}");
-            return Err(Error::invalid(folder, problem));
+            .unwrap_or_default()
+            .eq_ignore_ascii_case("json");
+        let mut weights = Self {
+            folder: path.to_owned(),
+            tensors: BTreeMap::new(),
+            note: None,
         };
-
-        let mut tensors = BTreeMap::<String, Entry>::new();
+        let files = if path.is_file() && is_json {
+            weights.folder.pop();
+            indexed_files(path)?
+        } else if path.is_file() {
+            (weights.tensors, weights.note) = read_header(path)?;
+            return Ok(weights);
+        } else if path.join(WEIGHTS_FILE).exists() {
+            BTreeSet::from([WEIGHTS_FILE.to_owned()])
+        } else if path.join(INDEX_FILE).exists() {
+            indexed_files(&path.join(INDEX_FILE))?
+        } else {
+            let mut problem = format!("has neither {WEIGHTS_FILE} nor {INDEX_FILE}");
+            let pickles = ["pytorch_model.bin", "pytorch_model.bin.index.json"];
+            if pickles.iter().any(|name| path.join(name).exists()) {
+                problem +=
+                    "; its pickled weights cannot be read, so save them again as safetensors";
+            }
+            return Err(Error::invalid(path, problem));
+        };
         for file in files {
-            for (name, entry) in read_header(&folder.join(file))?.0 {
-                if let Some(other) = tensors.get(&name) {
+            for (name, entry) in read_header(&weights.folder.join(file))?.0 {
+                if let Some(other) = weights.tensors.get(&name) {
                     let problem = format!("`{name}` is also in {}", other.file.display());
                     return Err(Error::invalid(&entry.file, problem));
                 }
-                tensors.insert(name, entry);
+                weights.tensors.insert(name, entry);
             }
         }
-        let folder = folder.to_owned();
-        Ok(Self {
-            folder,
-            tensors,
-            note: None,
-        })
+        Ok(weights)
     }
 
     /// What [`write_noted_weights`] has put in the metadata, if this was opened as one file.
@@ -135,14 +128,15 @@ impl Weights {
         Ok(values)
     }
 
-    /// The same, a block at a time.
+    /// Like [`Weights::read_f32`], a block at a time.
     pub fn stream_f32(&self, name: &str, mut take: impl FnMut(&[f32])) -> Result<(), Error> {
         let entry = self.entry(name)?;
         if !is_float(entry.dtype) {
             let problem = format!("`{name}` is {:?}, not F32, F16, BF16 or F64", entry.dtype);
             return Err(Error::invalid(&entry.file, problem));
         }
-        let (mut file, mut values) = (entry.open()?, Vec::new());
+        let mut file = entry.open()?;
+        let mut values = Vec::new();
         let mut block = vec![0; entry.bytes.min(BLOCK_BYTES)];
         for start in (0..entry.bytes).step_by(BLOCK_BYTES) {
             let block = &mut block[..BLOCK_BYTES.min(entry.bytes - start)];
@@ -154,14 +148,14 @@ impl Weights {
         Ok(())
     }
 
-    fn entry(&self, name: &str) -> Result<&Entry, Error> {
+    fn entry(&self, name: &str) -> Result<&StoredTensor, Error> {
         let missing = || Error::invalid(&self.folder, format!("has no tensor `{name}`"));
         self.tensors.get(name).ok_or_else(missing)
     }
 }
 
-impl Entry {
-    /// Its file, at its first byte.
+impl StoredTensor {
+    /// Opens its file, at its first byte.
     fn open(&self) -> Result<File, Error> {
         let failed = Error::io(&self.file);
         let mut file = File::open(&self.file).map_err(&failed)?;
@@ -173,16 +167,11 @@ impl Entry {
 /// Appends floats of any width as `f32`.
 pub(crate) fn decode(bytes: &[u8], dtype: Dtype, values: &mut Vec<f32>) {
     let halves = bytes.as_chunks().0.iter().copied();
+    let doubles = bytes.as_chunks().0.iter().copied();
     match dtype {
         Dtype::F16 => values.extend(halves.map(|bytes| f16::from_le_bytes(bytes).to_f32())),
         Dtype::BF16 => values.extend(halves.map(|bytes| bf16::from_le_bytes(bytes).to_f32())),
-        Dtype::F64 => values.extend(
-            bytes
-                .as_chunks()
-                .0
-                .iter()
-                .map(|b| f64::from_le_bytes(*b) as f32),
-        ),
+        Dtype::F64 => values.extend(doubles.map(|bytes| f64::from_le_bytes(bytes) as f32)),
         _ => values.extend(bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes)),
     }
 }
@@ -204,10 +193,8 @@ pub fn write_noted_weights(
     let mut bytes = header(path, described, note)?;
     for (name, shape, values) in tensors {
         if values.len() != shape.iter().product::<usize>() {
-            return Err(Error::invalid(
-                path,
-                format!("`{name}` does not have the shape {shape:?}"),
-            ));
+            let problem = format!("`{name}` does not have the shape {shape:?}");
+            return Err(Error::invalid(path, problem));
         }
         bytes.extend_from_slice(bytemuck::cast_slice(values));
     }
@@ -225,17 +212,16 @@ pub fn indexed_files(index: &Path) -> Result<BTreeSet<String>, Error> {
     let Index { weight_map } = serde_json::from_str(text.trim_start_matches('\u{feff}'))
         .map_err(|error| Error::invalid(index, format!("is not an index of weights: {error}")))?;
     let files: BTreeSet<_> = weight_map.into_values().collect();
-    let is_beside = |file: &&String| Path::new(file).file_name() == Some(file.as_ref());
-    match files.iter().find(|file| !is_beside(file)) {
-        Some(file) => Err(Error::invalid(
-            index,
-            format!("`{file}` is outside its folder"),
-        )),
-        None => Ok(files),
+    for file in &files {
+        if Path::new(file).file_name() != Some(file.as_ref()) {
+            let problem = format!("`{file}` is outside its folder");
+            return Err(Error::invalid(index, problem));
+        }
     }
+    Ok(files)
 }
 
-fn read_header(path: &Path) -> Result<(BTreeMap<String, Entry>, Option<String>), Error> {
+fn read_header(path: &Path) -> Result<(BTreeMap<String, StoredTensor>, Option<String>), Error> {
     let failed = Error::io(path);
     let invalid = |problem: String| Err(Error::invalid(path, problem));
     let mut file = File::open(path).map_err(&failed)?;
@@ -262,7 +248,8 @@ fn read_header(path: &Path) -> Result<(BTreeMap<String, Entry>, Option<String>),
         Ok(metadata) => metadata,
         Err(error) => return invalid(format!("has a damaged header: {error}")),
     };
-    let (data_start, data_len) = (8 + header_len, len - 8 - header_len);
+    let data_start = 8 + header_len;
+    let data_len = len - data_start;
 
     let mut entries = BTreeMap::new();
     for name in metadata.offset_keys() {
@@ -274,7 +261,7 @@ fn read_header(path: &Path) -> Result<(BTreeMap<String, Entry>, Option<String>),
                 "is truncated: {missing} bytes are missing, from `{name}` on"
             ));
         }
-        let entry = Entry {
+        let entry = StoredTensor {
             file: path.to_owned(),
             dtype: info.dtype,
             shape: info.shape.clone(),

@@ -1,9 +1,6 @@
 //! Gives a result that was computed without autodiff a backward pass of our own.
 
-use std::{
-    fmt,
-    sync::{Arc, Mutex, PoisonError},
-};
+use std::{fmt, sync::Arc};
 
 use burn::{
     backend::{
@@ -18,11 +15,12 @@ use burn_autodiff::{
     grads::Gradients,
     ops::{Backward, Ops},
 };
+use parking_lot::Mutex;
 
 use crate::tensor::AnyTensor;
 
-/// From the output's gradient, and which inputs are tracked, to the gradients of those inputs. Only
-/// a leaf may go without one.
+/// Takes the output's gradient and which inputs are tracked, and returns the gradients of those inputs.
+/// Only a leaf may go without one.
 type Derivative = Box<dyn FnOnce(AnyTensor, &[bool]) -> Vec<Option<AnyTensor>> + Send>;
 
 /// Whether [`attach`] works here. It must name the backend, and cannot name those that only another
@@ -59,13 +57,11 @@ pub(crate) fn attach(
     })
 }
 
-/// The device of the inputs, with autodiff if any of them has it.
+/// Returns the device of the inputs, with autodiff if any of them has it.
 pub(crate) fn context(inputs: &[AnyTensor]) -> Device {
-    let devices = || inputs.iter().map(AnyTensor::device);
-    devices()
-        .find(Device::is_autodiff)
-        .or_else(|| devices().next())
-        .expect("an op has an input")
+    let mut devices = inputs.iter().map(AnyTensor::device);
+    let with_autodiff = devices.find(Device::is_autodiff);
+    with_autodiff.unwrap_or_else(|| inputs[0].device())
 }
 
 fn attach_on<B: Backend>(
@@ -77,36 +73,30 @@ where
     DispatchTensor: DispatchKindConversion<B> + DispatchKindConversion<Autodiff<B>>,
 {
     let tracked: Vec<_> = inputs.iter().map(AnyTensor::is_tracked).collect();
-    let shared = Arc::new(Mutex::new(Shared {
+    let shared = Arc::new(Mutex::new(SharedDerivative {
         derivative: Some(derivative),
         tracked,
         grads: Vec::new(),
     }));
     let output = primitive::<B>(output.0);
 
-    // Burn's public nodes have a fixed number of parents, so each input gets a link in a chain.
+    // Burn's public nodes have a fixed number of parents, so each input gets a node in a chain.
     let mut chain = None;
-    for (index, input) in inputs
-        .iter()
-        .enumerate()
-        .filter(|(_, input)| input.is_tracked())
-    {
+    for (index, input) in inputs.iter().enumerate().filter(|(_, i)| i.is_tracked()) {
         // The strategy only decides about ops that can be replayed, which these cannot.
         let autodiff = DispatchAutodiffContext::Enabled(GradientCheckpointingStrategy::Disabled);
         let input = primitive::<Autodiff<B>>(DispatchTensor {
             autodiff,
             ..input.0.clone()
         });
-        let link = Link {
-            index,
-            shared: shared.clone(),
-        };
+        let shared = shared.clone();
+        let node = InputNode { index, shared };
         chain = Some(match chain.replace(input.clone()) {
-            None => Backward::<B, 1>::prepare::<NoCheckpointing>(link, [input.node()])
+            None => Backward::<B, 1>::prepare::<NoCheckpointing>(node, [input.node()])
                 .compute_bound()
                 .stateless(output.clone()),
             Some(earlier) => {
-                Backward::<B, 2>::prepare::<NoCheckpointing>(link, [earlier.node(), input.node()])
+                Backward::<B, 2>::prepare::<NoCheckpointing>(node, [earlier.node(), input.node()])
                     .compute_bound()
                     .stateless(output.clone())
             }
@@ -126,25 +116,25 @@ where
     }
 }
 
-struct Shared {
+struct SharedDerivative {
     derivative: Option<Derivative>,
     tracked: Vec<bool>,
     grads: Vec<Option<AnyTensor>>,
 }
 
-/// Its last parent is one input. Any other is the link before it.
-struct Link {
+/// A node whose last parent is one input. Its other parent, if any, is the node before it in the chain.
+struct InputNode {
     index: usize,
-    shared: Arc<Mutex<Shared>>,
+    shared: Arc<Mutex<SharedDerivative>>,
 }
 
-impl fmt::Debug for Link {
+impl fmt::Debug for InputNode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Link({})", self.index)
+        write!(f, "InputNode({})", self.index)
     }
 }
 
-impl<B: Backend, const N: usize> Backward<B, N> for Link
+impl<B: Backend, const N: usize> Backward<B, N> for InputNode
 where
     DispatchTensor: DispatchKindConversion<B>,
 {
@@ -157,7 +147,7 @@ where
         if let Some(earlier) = parents.next() {
             grads.register::<B>(earlier.id, upstream.clone());
         }
-        let mut shared = self.shared.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut shared = self.shared.lock();
         if let Some(derivative) = shared.derivative.take() {
             let upstream = DispatchTensor::from_backend(BackendTensor::Float(upstream));
             shared.grads = derivative(AnyTensor(upstream), &shared.tracked);

@@ -4,7 +4,7 @@ use burn_shard_backend::Target;
 use crate::{
     Error, NamedParams,
     error::require,
-    params::{Entry, Params, Role},
+    params::{Entry, Params},
     tensor::AnyTensor,
 };
 
@@ -78,9 +78,7 @@ impl<M: Module> Ema<M> {
         let current = Params::of(module)?;
         Params::edit(&mut self.average, |average| {
             check_alike(average, &current)?;
-            let moving =
-                (0..current.entries.len()).filter(|index| current.entries[*index].is_trainable());
-            let _room = average.find_room(&Vec::from_iter(moving), SCRATCH)?;
+            let _room = average.find_room(&current.indices(Entry::is_trainable), SCRATCH)?;
             for (own, entry) in average.entries.iter_mut().zip(&current.entries) {
                 follow(own, entry, decay).map_err(|error| entry.error(error))?;
             }
@@ -98,7 +96,7 @@ impl<M: Module> Ema<M> {
         &mut self.average
     }
 
-    /// The average, for good.
+    /// Ends the averaging, and returns the average.
     pub fn into_module(self) -> M {
         self.average
     }
@@ -131,7 +129,7 @@ fn check_alike(average: &Params, current: &Params) -> Result<(), Error> {
 fn follow(own: &mut Entry, entry: &Entry, decay: f64) -> Result<(), Error> {
     let device = own.device();
     let value = entry.value().on(&device)?;
-    if entry.role != Role::Weight || entry.frozen && value.equals(&own.value())? {
+    if !entry.is_weight() || entry.frozen && value.equals(&own.value())? {
         own.set(value, &device);
         return Ok(());
     }

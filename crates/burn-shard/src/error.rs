@@ -155,23 +155,23 @@ impl Error {
         }
     }
 
+    pub(crate) fn invalid(problem: impl Into<String>) -> Self {
+        Self::InvalidArgument(problem.into())
+    }
+
     pub(crate) fn param(name: impl Into<String>, problem: impl fmt::Display) -> Self {
         Self::Param {
             name: name.into(),
             problem: problem.to_string(),
         }
     }
-
-    pub(crate) fn into_execution(self) -> ExecutionError {
-        ExecutionError::with_context(self.to_string())
-    }
 }
 
 pub(crate) fn require(what: &str, value: f64, range: impl RangeBounds<f64>) -> Result<(), Error> {
-    match range.contains(&value) {
-        true => Ok(()),
-        false => Err(Error::InvalidArgument(format!("{what} cannot be {value}"))),
+    if !range.contains(&value) {
+        return Err(Error::invalid(format!("{what} cannot be {value}")));
     }
+    Ok(())
 }
 
 impl From<burn_shard_format::Error> for Error {

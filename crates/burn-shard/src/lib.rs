@@ -35,6 +35,7 @@ mod autodiff;
 mod batch;
 mod bridge;
 mod checkpoint;
+mod compat;
 mod ema;
 mod error;
 mod mesh;

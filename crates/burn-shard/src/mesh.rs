@@ -7,7 +7,7 @@ use burn::{
 };
 use burn_shard_backend::Target;
 
-use crate::{Error, Offload, Placement, Rejected, Report, bridge::Lease, params};
+use crate::{Error, Offload, Placement, Policy, Rejected, Report, bridge::Lease, params};
 
 /// Several devices, its members, that act as one Burn device.
 ///
@@ -137,7 +137,7 @@ impl Mesh {
     pub fn shard<M: Module>(&self, mut module: M) -> Result<M, Rejected<M>> {
         let mut vacated = module.devices();
         vacated.retain(|device| self.members().contains(device));
-        let outcome = params::shard(&mut module, &self.link.device);
+        let outcome = params::move_all(&mut module, &self.link.device, Some(Policy::Stored));
         // A plain GPU would keep the memory that the module has left, for its own later tensors.
         vacated.iter().for_each(Device::memory_cleanup);
         Rejected::unless(outcome, module)

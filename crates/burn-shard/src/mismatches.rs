@@ -36,26 +36,17 @@ impl Mismatches {
 
 impl fmt::Display for Mismatches {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let quoted = |names: &[String]| {
-            names
-                .iter()
-                .map(|name| format!("`{name}`"))
-                .collect::<Vec<_>>()
-        };
-        let misshapen = self
-            .misshapen
-            .iter()
-            .map(|(name, how)| format!("`{name}` ({how})"))
-            .collect();
-        let kinds = [
-            ("missing", quoted(&self.missing)),
-            ("unexpected", quoted(&self.unexpected)),
-            ("misshapen", misshapen),
-        ];
-        let listed = kinds.iter().filter(|(_, names)| !names.is_empty());
-        let listed: Vec<_> = listed
-            .map(|(kind, names)| format!("{kind}: {}", names.join(", ")))
-            .collect();
-        f.write_str(&listed.join("; "))
+        let mut lists = Vec::new();
+        for (kind, names) in [("missing", &self.missing), ("unexpected", &self.unexpected)] {
+            if !names.is_empty() {
+                lists.push(format!("{kind}: `{}`", names.join("`, `")));
+            }
+        }
+        if !self.misshapen.is_empty() {
+            let describe = |(name, how): &(String, String)| format!("`{name}` ({how})");
+            let described: Vec<_> = self.misshapen.iter().map(describe).collect();
+            lists.push(format!("misshapen: {}", described.join(", ")));
+        }
+        f.write_str(&lists.join("; "))
     }
 }

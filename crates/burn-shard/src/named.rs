@@ -51,23 +51,24 @@ pub trait NamedParams: Module {
 
     /// Copies a weight or a buffer, or a part of one, to the host.
     fn read_param(&self, part: impl Into<Part>) -> Result<TensorData, Error> {
-        let (part, params) = (part.into(), Params::of(self)?);
-        let entry = &params.entries[params.entry_of(&part)?];
+        let part = part.into();
+        let params = Params::of(self)?;
+        let entry = &params.entries[params.index_of(&part)?];
         part.in_value(entry)?.read(entry.wide_value())
     }
 
-    /// Replaces it, frozen or not, by finite values of the part's shape. The next forward pass, step
+    /// Replaces a part, frozen or not, by finite values of its shape. The next forward pass, step
     /// and checkpoint all see them. Its optimizer state stays.
     fn write_param(
         &mut self,
         part: impl Into<Part>,
         values: impl Into<TensorData>,
     ) -> Result<(), Error> {
-        let (part, values) = (part.into(), values.into());
+        let part = part.into();
         Params::edit(self, |params| {
-            let index = params.entry_of(&part)?;
-            let entry = &mut params.entries[index];
-            let written = part.in_value(entry)?.write(entry.wide_value(), values)?;
+            let entry = params.entry_mut(&part)?;
+            let located = part.in_value(entry)?;
+            let written = located.write(entry.wide_value(), values.into())?;
             entry.set(written, &entry.device());
             Ok(())
         })
@@ -178,7 +179,7 @@ pub trait NamedParams: Module {
     ///
     /// Call it on a copy that is to go its own way, such as an EMA, a teacher or a target network.
     fn untie(&mut self, group: ParamGroup) -> Result<(), Error> {
-        params::untie(self, &group)
+        params::untie(self, &group.into())
     }
 
     /// Moves the module to a plain device or a mesh's, one weight at a time.
@@ -207,14 +208,14 @@ pub trait NamedParams: Module {
     /// Moves the parameters in the group alone. To compute with a module that is on several devices,
     /// move its activations between them, or use [`NamedParams::on_device`].
     fn move_matching(&mut self, group: ParamGroup, device: &Device) -> Result<(), Error> {
-        Params::edit(self, |params| params.move_group(&group, device))
+        Params::edit(self, |params| params.move_group(&group.into(), device))
     }
 
     /// Sets what members keep of the weights in the group. On a plain device there is no difference.
     ///
     /// [`Policy`] has an example.
     fn set_policy(&mut self, group: ParamGroup, policy: Policy) -> Result<(), Error> {
-        Params::edit(self, |params| params.set_policy(&group, policy))
+        Params::edit(self, |params| params.set_policy(&group.into(), policy))
     }
 
     /// The module with each weight cast at each use, for mixed precision. On a mesh the cast comes
@@ -253,7 +254,7 @@ pub trait NamedParams: Module {
     /// ```
     fn try_quantize_weights(&mut self, quantizer: &mut Quantizer) -> Result<(), Error> {
         let params = Params::of_fields(self);
-        for entry in params.entries.iter().filter(|e| e.role != Role::Table) {
+        for entry in params.entries.iter().filter(|e| e.role != Role::Discrete) {
             if quantizer.group.matches(&entry.id, Some(entry.name()))
                 && site::is_mesh(&entry.device())
             {
@@ -286,14 +287,15 @@ pub trait NamedParams: Module {
 
 impl<M: Module> NamedParams for M {}
 
-/// It takes a module with a mask that no longer fits its weight, because it is the way to remove one.
+/// Unlike [`Params::edit`], this accepts a mask that does not fit its weight, since it is how one is removed.
 fn set_group_frozen<M: Module>(
     module: &mut M,
     group: &ParamGroup,
     frozen: bool,
 ) -> Result<(), Error> {
     let params = Params::with_notes(module)?.join_ties()?;
-    params.edit_in(module, |params| params.set_group_frozen(group, frozen))
+    let group = group.clone().into();
+    params.edit_in(module, |params| params.set_group_frozen(&group, frozen))
 }
 
 impl Params {
@@ -303,24 +305,21 @@ impl Params {
         rank: usize,
         edit: Box<dyn FnOnce(AnyTensor) -> AnyTensor + '_>,
     ) -> Result<(), Error> {
-        let index = self.entry_of(part)?;
-        let entry = &mut self.entries[index];
-        let (located, old) = (part.in_value(entry)?, entry.wide_value());
+        let entry = self.entry_mut(part)?;
+        let located = part.in_value(entry)?;
+        let old = entry.wide_value();
         if !old.dtype().is_float() || entry.shape.len() != rank {
-            let (dtype, shape) = (old.dtype(), &entry.shape);
-            return Err(located.error(format!(
-                "it is {dtype:?} of shape {shape:?}, not floats of rank {rank}"
-            )));
+            let actual = format!("{:?} of shape {:?}", old.dtype(), entry.shape);
+            return Err(located.error(format!("it is {actual}, not floats of rank {rank}")));
         }
-        if located.shape().contains(&0) {
+        if located.is_empty() {
             return Ok(());
         }
-        let new = edit(located.of(old.clone()))
-            .on(&old.device())
-            .map_err(|e| located.error(e))?;
+        let new = edit(located.of(old.clone())).on(&old.device());
+        let new = new.map_err(|error| located.error(error))?;
         if new.shape() != located.shape() {
-            let (new, wanted) = (new.shape(), located.shape());
-            return Err(located.error(format!("the values have the shape {new:?}, not {wanted:?}")));
+            let shapes = format!("{:?}, not {:?}", new.shape(), located.shape());
+            return Err(located.error(format!("the values have the shape {shapes}")));
         }
         let new = new.cast(old.dtype());
         // Zero times a value is zero, unless the value is not finite.
@@ -341,13 +340,13 @@ pub fn read_params<M: Module>(module: &M, names: &[String]) -> Result<Vec<Tensor
         .collect();
     let read = |name: &String| {
         let entry = by_name.get(name.as_str());
-        let entry = entry.ok_or_else(|| params.no_match(&[name]))?;
+        let entry = entry.ok_or_else(|| params.no_match(std::slice::from_ref(name)))?;
         Part::of(name).in_value(entry)?.read(entry.wide_value())
     };
     names.iter().map(read).collect()
 }
 
-/// The weights that are held in four bits.
+/// Returns the names of the weights that are held in four bits.
 pub fn quantized_names<M: Module>(module: &M) -> Result<Vec<String>, Error> {
     let params = Params::of(module)?;
     let quantized = params.entries.iter().filter(|entry| entry.is_quantized());

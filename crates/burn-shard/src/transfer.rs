@@ -30,17 +30,17 @@ pub fn upload_from<const D: usize>(
     source: Option<Source>,
     device: &Device,
 ) -> Result<Tensor<D>, Error> {
-    let (shape, dtype) = (data.shape().as_slice(), data.dtype());
-    let reason = if !dtype.is_float() {
-        format!("a weight cannot be {dtype:?}")
-    } else if shape.len() != D {
-        format!("data of shape {shape:?} is not a tensor of rank {D}")
-    } else {
-        return Ok(AnyTensor::upload_from(data, source, device)?
-            .in_context_of(device)
-            .typed());
-    };
-    Err(Error::InvalidArgument(reason))
+    if !data.dtype().is_float() {
+        let dtype = data.dtype();
+        return Err(Error::invalid(format!("a weight cannot be {dtype:?}")));
+    }
+    let shape = data.shape().as_slice();
+    if shape.len() != D {
+        let reason = format!("data of shape {shape:?} is not a tensor of rank {D}");
+        return Err(Error::invalid(reason));
+    }
+    let tensor = AnyTensor::upload_from(data, source, device)?;
+    Ok(tensor.in_context_of(device).typed())
 }
 
 /// Reads a tensor's whole value.

@@ -137,7 +137,8 @@ fn any_flipped_truncated_or_missing_file_is_named() {
         Err(error) => error.to_string(),
     };
     for name in names(&path) {
-        let (file, intact) = (path.join(&name), fs::read(path.join(&name)).unwrap());
+        let file = path.join(&name);
+        let intact = fs::read(&file).unwrap();
         let flips = (0..intact.len()).map(|at| {
             let mut bytes = intact.clone();
             bytes[at] ^= 1 << (at % 8);

@@ -50,7 +50,8 @@ fn add(
     lens: &[usize],
     seed: f32,
 ) {
-    let (inner, mut start) = (shape[dim + 1..].iter().product::<usize>(), 0);
+    let inner: usize = shape[dim + 1..].iter().product();
+    let mut start = 0;
     let piece = |(member, len): (usize, &usize)| {
         let rows = start..start + len;
         start += len;

@@ -8,7 +8,8 @@ use crate::{
 
 /// The standard normal distribution function, by Simpson's rule.
 fn probability_below(x: f64) -> f64 {
-    let (density, step) = (|t: f64| (-t * t / 2.0).exp(), x / 1000.0);
+    let density = |t: f64| (-t * t / 2.0).exp();
+    let step = x / 1000.0;
     let area =
         |start: f64| density(start) + 4.0 * density(start + step / 2.0) + density(start + step);
     let sum: f64 = (0..1000).map(|index| area(index as f64 * step)).sum();
@@ -79,11 +80,9 @@ fn a_value_that_is_not_finite_is_not_lost() {
 }
 
 fn quantized(storage: Storage, shape: [usize; 2], values: &[f32]) -> Draft {
-    let (mut draft, bytes, words) = (
-        Draft::default(),
-        quantize(values),
-        packed_shape(values.len()),
-    );
+    let mut draft = Draft::default();
+    let bytes = quantize(values);
+    let words = packed_shape(values.len());
     let piece = Piece {
         file: "frozen-0".into(),
         rows: 0..words[0],
@@ -91,7 +90,8 @@ fn quantized(storage: Storage, shape: [usize; 2], values: &[f32]) -> Draft {
     };
     draft.add_tensor("words", Dtype::U32, &words, 0, vec![piece]);
     let mut param = ParamRecord::new("weight", shape.to_vec(), Dtype::F32);
-    (param.value, param.storage) = (Some("words".into()), Some(storage));
+    param.value = Some("words".into());
+    param.storage = Some(storage);
     draft.manifest.params.push(param);
     draft
 }

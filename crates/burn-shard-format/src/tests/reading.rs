@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use super::{PARAMS, add, draft, saved, values};
 use crate::{
-    Adapter, Checkpoint, Consolidation, Draft, Dtype, Export, ExportTensor, MANIFEST_FILE,
-    Manifest, Precision, WEIGHTS_FILE, Weights,
+    AdapterRecord, Checkpoint, Consolidation, Draft, Dtype, ExportRecord, ExportTensor,
+    MANIFEST_FILE, Manifest, Precision, WEIGHTS_FILE, Weights,
 };
 
 /// Opens the checkpoint with another manifest, whose own checksum is right.
@@ -115,7 +115,8 @@ proptest! {
         lens in prop::collection::vec(1..9usize, 1..5),
         inner in 1..12usize,
     ) {
-        let (folder, mut draft) = (tempfile::tempdir().unwrap(), Draft::default());
+        let folder = tempfile::tempdir().unwrap();
+        let mut draft = Draft::default();
         let shape = [outer, lens.iter().sum(), inner];
         add(&mut draft, "x", "model", &shape, 1, &lens, 0.5);
         let bytes = saved(folder.path(), draft).read("x").unwrap().1;
@@ -209,18 +210,19 @@ fn a_value_that_f16_cannot_hold_is_an_error() {
 
 #[test]
 fn an_export_renames_and_merges() {
-    let (folder, mut draft) = (tempfile::tempdir().unwrap(), draft(1.0));
+    let folder = tempfile::tempdir().unwrap();
+    let mut draft = draft(1.0);
     add(&mut draft, "left", "model", &[7, 2], 0, &[4, 3], 0.0);
     add(&mut draft, "right", "model", &[2, 5], 1, &[1, 4], -1.0);
     let mut merged = ExportTensor::new("merged", "rows");
-    merged.adapter = Some(Adapter {
+    merged.adapter = Some(AdapterRecord {
         left: "left".into(),
         right: "right".into(),
         scale: 2.0,
     });
-    draft.manifest.export = Some(Export {
+    draft.manifest.export = Some(ExportRecord {
         tensors: vec![merged],
-        ..Export::default()
+        ..ExportRecord::default()
     });
     let out = folder.path().join("out");
     saved(folder.path(), draft)
@@ -256,4 +258,17 @@ fn a_members_file_is_plain_safetensors() {
         file.tensor("rows").unwrap().data(),
         bytemuck::cast_slice::<f32, u8>(&values(&[7, 5], 1.0)[25..])
     );
+}
+
+#[test]
+fn a_tensor_is_known_by_its_bytes_even_if_it_has_none() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut draft = draft(1.0);
+    add(&mut draft, "empty", "model", &[0, 4], 1, &[2, 2], 0.0);
+    let checkpoint = saved(folder.path(), draft);
+    assert!(checkpoint.was_saved_as("empty", &[]) && !checkpoint.was_saved_as("empty", &[0]));
+    let mut bytes = checkpoint.read("middle").unwrap().1;
+    assert!(checkpoint.was_saved_as("middle", &bytes) && !checkpoint.was_saved_as("middle", &[]));
+    bytes[100] ^= 1;
+    assert!(!checkpoint.was_saved_as("middle", &bytes));
 }

@@ -8,21 +8,21 @@ use burn_router::{RouterClient, RouterTensor};
 use burn_shard_backend::{MeshClient, Placement, Sharded, ShardedTensor};
 use burn_shard_kernels::MemberBackend;
 
-use super::mailbox::{Mailbox, Reply, Request};
+use super::mailbox::{Mailbox, MeshRequest, Reply};
 use crate::Error;
 
 type Handles<B> = HandleContainer<ShardedTensor<B>>;
 
-/// Burn sends an op to the device of one of its inputs, and does not look at the others.
+/// Takes an op's input. Burn sends an op to the device of one input, so the others may be on another mesh.
 fn take<B: MemberBackend>(
     client: &MeshClient<B>,
     handles: &mut Handles<B>,
     input: &TensorIr,
 ) -> ShardedTensor<B> {
-    match handles.has_handle(&input.id) {
-        true => handles.get_tensor_handle(input).handle,
-        false => client.register_failure(burn_shard_backend::Error::Foreign(input.shape.clone())),
+    if !handles.has_handle(&input.id) {
+        return client.register_failure(burn_shard_backend::Error::Foreign(input.shape.clone()));
     }
+    handles.get_tensor_handle(input).handle
 }
 
 pub(super) fn cast_ints<B: MemberBackend>(handles: &mut Handles<B>, op: &CustomOpIr) {
@@ -79,45 +79,44 @@ pub(super) fn answer<B: MemberBackend>(
         return;
     };
     let reply = match request {
-        Request::Upload(data, source) => {
+        MeshRequest::Upload(data, source) => {
             let (tensor, placed) = client.upload(data, source);
             handles.register_handle(op.outputs[0].id, tensor);
             placed.map(|()| Reply::Done)
         }
-        Request::Download => client.read(inputs.remove(0)).map(Reply::Data),
-        Request::Placement => client.placement(&inputs[0]).map(Reply::Placement),
-        Request::Place(target) => client.place(&inputs[0], target).map(|()| Reply::Done),
-        Request::Pieces => Ok(Reply::Pieces(
-            inputs
-                .iter()
-                .map(|input| Ok(client.pieces(input)?))
-                .collect(),
-        )),
-        Request::StartPool => return mailbox.answer(ticket, start_pool()),
-        Request::Run(ops) => {
+        MeshRequest::Download => client.read(inputs.remove(0)).map(Reply::Data),
+        MeshRequest::Placement => client.placement(&inputs[0]).map(Reply::Placement),
+        MeshRequest::Place(target) => client.place(&inputs[0], target).map(|()| Reply::Done),
+        MeshRequest::Pieces => {
+            let pieces = inputs.iter().map(|input| Ok(client.pieces(input)?));
+            Ok(Reply::Pieces(pieces.collect()))
+        }
+        MeshRequest::StartPool => return mailbox.answer(ticket, start_pool()),
+        MeshRequest::Run(ops) => {
             for op in ops {
                 forward(client, handles, op);
             }
+            // CubeCL batches its launches too, and the next ops may be long in coming.
             return client.start_queued();
         }
-        Request::Register(id, data) => {
+        MeshRequest::Register(id, data) => {
             return handles.register_handle(id, client.register_tensor_data(data));
         }
-        Request::PrepareRead(id) => {
+        MeshRequest::PrepareRead(id) => {
             return handles.register_handle(id, client.download(inputs.remove(0)));
         }
-        Request::Send(parcel) => {
-            parcel.get_or_init(|| client.read(inputs.remove(0)));
+        MeshRequest::Send(handover) => {
+            handover.get_or_init(|| client.read(inputs.remove(0)));
             return;
         }
-        Request::Receive(id, parcel) => {
-            let tensor = match parcel.wait() {
+        MeshRequest::Receive(id, handover) => {
+            let tensor = match handover.wait() {
                 Ok(data) => client.register_tensor_data(data.clone()),
                 Err(error) => client.register_failure(error.clone()),
             };
             return handles.register_handle(id, tensor);
         }
-        Request::PlaceDeferredLater(targets) => {
+        MeshRequest::PlaceDeferredLater(targets) => {
             for (tensor, target) in inputs.iter().zip(targets) {
                 if let Ok(Placement::Deferred) = client.placement(tensor) {
                     let _ = client.place(tensor, target);
@@ -125,10 +124,12 @@ pub(super) fn answer<B: MemberBackend>(
             }
             return;
         }
-        Request::Taping(taping) => return client.set_taping(taping),
-        Request::BeginUpdates(uses) => client.begin_updates(&inputs, uses).map(|()| Reply::Done),
-        Request::EndUpdates => return client.end_updates(),
-        Request::PlaceLater(target) => {
+        MeshRequest::Taping(taping) => return client.set_taping(taping),
+        MeshRequest::BeginUpdates(uses) => {
+            client.begin_updates(&inputs, uses).map(|()| Reply::Done)
+        }
+        MeshRequest::EndUpdates => return client.end_updates(),
+        MeshRequest::PlaceLater(target) => {
             // A tensor that has failed keeps its failure for whoever reads it.
             let _ = client.place(&inputs[0], target);
             return;
@@ -146,7 +147,7 @@ fn start_pool() -> Result<Reply, Error> {
         .use_current_thread()
         .build()
         .map_err(|error| Error::Members(format!("no threads for its members: {error}")))?;
-    // It lives as long as its link, which is for good.
+    // A link is never freed, so neither is its pool.
     std::mem::forget(pool);
     Ok(Reply::Done)
 }

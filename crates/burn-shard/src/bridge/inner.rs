@@ -12,7 +12,7 @@ pub(super) enum Inner {
 }
 
 impl Inner {
-    /// It tries every GPU out.
+    /// Opens each GPU, to find one that cannot be used.
     pub fn of(members: &[Device]) -> Result<Self, String> {
         let flex = |device: &Device| match device.as_dispatch() {
             DispatchDevice::Flex(device) => Some(*device),

@@ -3,7 +3,7 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
+    sync::{Arc, OnceLock},
 };
 
 use burn::{
@@ -11,46 +11,46 @@ use burn::{
     tensor::TensorData,
 };
 use burn_shard_backend::{Pieces, Placement, Source, Taping, Target, Use};
+use parking_lot::Mutex;
 use tokio::sync::{Notify, SetOnce};
 
 use crate::Error;
 
-/// The id of the custom op that carries a [`Request`]'s ticket.
+/// The id of the custom op that carries a [`MeshRequest`]'s ticket.
 pub(super) const REQUEST: &str = "Request";
 
 const MAX_BACKLOG: usize = 32;
 
 /// A tensor's value on its way from one mesh to another.
-pub(super) type Parcel = Arc<OnceLock<Result<TensorData, burn_shard_backend::Error>>>;
+pub(super) type Handover = Arc<OnceLock<Result<TensorData, burn_shard_backend::Error>>>;
 
-pub(super) enum Request {
+pub(super) enum MeshRequest {
+    // These are answered.
     Upload(TensorData, Option<Source>),
     Download,
     Placement,
     Place(Target),
-    /// Gets no reply.
-    PlaceLater(Target),
-    /// For each input, where it goes if it is deferred. Gets no reply.
-    PlaceDeferredLater(Vec<Target>),
-    /// Ops, taken out of their message. Gets no reply.
-    Run(Vec<OperationIr>),
-    /// Burn's `from_data`, taken out of its message. Gets no reply.
-    Register(TensorId, TensorData),
-    /// Does the work of one of Burn's reads, and leaves the result under this id. Gets no reply.
-    PrepareRead(TensorId),
-    /// The first half of Burn's `to_device` between two meshes. Gets no reply.
-    Send(Parcel),
-    /// The second half. Gets no reply.
-    Receive(TensorId, Parcel),
+    Pieces,
     /// Gives the thread that runs the ops a pool of its own.
     StartPool,
-    Pieces,
-    /// Gets no reply.
-    Taping(Taping),
-    /// What updates are to do with each input.
+    /// Says what updates are to do with each input.
     BeginUpdates(Vec<Use>),
-    /// Gets no reply.
+
+    // These are not.
     EndUpdates,
+    Taping(Taping),
+    PlaceLater(Target),
+    /// For each input, where it goes if it is deferred.
+    PlaceDeferredLater(Vec<Target>),
+    /// Ops, taken out of their message.
+    Run(Vec<OperationIr>),
+    /// Burn's `from_data`, taken out of its message.
+    Register(TensorId, TensorData),
+    /// Does the work of one of Burn's reads, and leaves the result under this id.
+    PrepareRead(TensorId),
+    /// The two halves of Burn's `to_device` between meshes.
+    Send(Handover),
+    Receive(TensorId, Handover),
 }
 
 pub(super) enum Reply {
@@ -71,21 +71,21 @@ pub(super) struct Mailbox {
 #[derive(Default)]
 struct Slots {
     tickets: u64,
-    requests: HashMap<u64, Request>,
+    requests: HashMap<u64, MeshRequest>,
     replies: HashMap<u64, Result<Reply, Error>>,
 }
 
 impl Mailbox {
-    pub fn post(&self, request: Request) -> u64 {
-        let mut slots = self.slots();
+    pub fn post(&self, request: MeshRequest) -> u64 {
+        let mut slots = self.slots.lock();
         slots.tickets += 1;
         let ticket = slots.tickets;
         slots.requests.insert(ticket, request);
         ticket
     }
 
-    pub fn take(&self, ticket: u64) -> Option<Request> {
-        let request = self.slots().requests.remove(&ticket);
+    pub fn take(&self, ticket: u64) -> Option<MeshRequest> {
+        let request = self.slots.lock().requests.remove(&ticket);
         self.taken.notify_one();
         request
     }
@@ -94,8 +94,16 @@ impl Mailbox {
     /// Those do not fill the socket, so nothing else would hold back a program that never reads.
     pub async fn until_there_is_room(&self) {
         let is_taken_out =
-            |request: &&Request| matches!(request, Request::Run(_) | Request::Register(..));
-        while self.slots().requests.values().filter(is_taken_out).count() >= MAX_BACKLOG {
+            |r: &&MeshRequest| matches!(r, MeshRequest::Run(_) | MeshRequest::Register(..));
+        let backlog = || {
+            self.slots
+                .lock()
+                .requests
+                .values()
+                .filter(is_taken_out)
+                .count()
+        };
+        while backlog() >= MAX_BACKLOG {
             self.taken.notified().await;
         }
     }
@@ -110,18 +118,14 @@ impl Mailbox {
     }
 
     pub fn answer(&self, ticket: u64, reply: Result<Reply, Error>) {
-        self.slots().replies.insert(ticket, reply);
+        self.slots.lock().replies.insert(ticket, reply);
     }
 
     /// Ends the ticket, whether or not it was answered.
     pub fn collect(&self, ticket: u64) -> Option<Result<Reply, Error>> {
-        let mut slots = self.slots();
+        let mut slots = self.slots.lock();
         slots.requests.remove(&ticket);
         slots.replies.remove(&ticket)
-    }
-
-    fn slots(&self) -> MutexGuard<'_, Slots> {
-        self.slots.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -134,10 +138,10 @@ mod tests {
     #[test]
     fn there_is_no_room_until_the_server_takes_some_of_a_backlog() {
         let mailbox = Mailbox::default();
-        let post = |_| mailbox.post(Request::Run(Vec::new()));
+        let post = |_| mailbox.post(MeshRequest::Run(Vec::new()));
         let tickets: Vec<_> = (0..MAX_BACKLOG).map(post).collect();
         // The relay has yet to see the op of this one.
-        mailbox.post(Request::Placement);
+        mailbox.post(MeshRequest::Placement);
 
         let mut waiting = Box::pin(mailbox.until_there_is_room());
         assert!(waiting.as_mut().now_or_never().is_none());

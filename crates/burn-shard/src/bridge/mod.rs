@@ -2,9 +2,14 @@
 //!
 //! Burn 0.22 reaches a third-party backend only as a remote device. So each mesh is served inside
 //! the process, on loopback and behind a random token, and whatever is not a tensor op travels as a
-//! custom op. Nothing outside this module knows of that.
+//! custom op. Large tensors and queries stay in a [`mailbox`], and their op carries only a ticket. A
+//! [`relay`] between Burn's client and Burn's server [rewrites](rewrite) what the server cannot take.
+//! No public type mentions any of this.
+//!
+//! Burn's server has a `/data` route for transfers between servers, which takes no token. On Linux the
+//! listeners accept no connection after the mesh's own. Elsewhere local users can reach the route, which
+//! serves only a tensor that the program is moving to another Burn server, under a random 64-bit id.
 
-mod batching;
 mod handlers;
 mod inner;
 mod lazy;
@@ -29,7 +34,7 @@ use burn_remote::CustomOpClient;
 use burn_shard_backend::{Pieces, Placement, Source, Taping, Target, Use};
 use burn_shard_kernels::Kernel;
 
-use mailbox::{Mailbox, REQUEST, Reply, Request};
+use mailbox::{Mailbox, MeshRequest, REQUEST, Reply};
 pub(crate) use pool::{Lease, find};
 pub(crate) use server::Control;
 
@@ -49,19 +54,18 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    /// The backend, once it has run every op sent so far.
+    /// Returns the backend, once it has run every op sent so far.
     pub fn control(&self) -> Result<&dyn Control, Error> {
         self.sync()?;
         Ok(&*self.control)
     }
 
     fn sync(&self) -> Result<(), Error> {
-        self.device
-            .sync()
-            .map_err(|error| match self.mailbox.breakage().get() {
-                Some(cause) => Error::Execution(cause.clone()),
-                None => error.into(),
-            })
+        let synced = self.device.sync();
+        synced.map_err(|error| match self.mailbox.breakage().get() {
+            Some(cause) => Error::Execution(cause.clone()),
+            None => error.into(),
+        })
     }
 
     pub fn set_memory_limit(&self, bytes: u64) -> Result<(), Error> {
@@ -93,19 +97,19 @@ impl Link {
     ) -> Result<DispatchTensor, Error> {
         let id = self.client().create_empty_handle();
         let output = TensorIr::uninit(id, data.shape().clone(), data.dtype());
-        let (_, mut outputs) = self.ask(Request::Upload(data, source), &[], &[output])?;
+        let (_, mut outputs) = self.ask(MeshRequest::Upload(data, source), &[], &[output])?;
         Ok(outputs.remove(0))
     }
 
     pub fn download(&self, tensor: DispatchTensor) -> Result<TensorData, Error> {
-        match self.ask(Request::Download, &[into_ir(tensor)], &[])?.0 {
+        match self.ask(MeshRequest::Download, &[into_ir(tensor)], &[])?.0 {
             Reply::Data(data) => Ok(data),
             _ => unreachable!("a download is answered with data"),
         }
     }
 
     pub fn placement(&self, tensor: DispatchTensor) -> Result<Placement, Error> {
-        match self.ask(Request::Placement, &[into_ir(tensor)], &[])?.0 {
+        match self.ask(MeshRequest::Placement, &[into_ir(tensor)], &[])?.0 {
             Reply::Placement(placement) => Ok(placement),
             _ => unreachable!("a query is answered with a placement"),
         }
@@ -113,20 +117,20 @@ impl Link {
 
     /// Moves a tensor between members. That changes no value, so autodiff need not know of it.
     pub fn place(&self, tensor: DispatchTensor, target: Target) -> Result<(), Error> {
-        self.ask(Request::Place(target), &[into_ir(tensor)], &[])?;
+        self.ask(MeshRequest::Place(target), &[into_ir(tensor)], &[])?;
         Ok(())
     }
 
     /// Like [`Link::place`], without waiting. A tensor that has failed keeps its failure.
     pub fn place_later(&self, tensor: DispatchTensor, target: Target) {
-        self.send(Request::PlaceLater(target), &[into_ir(tensor)], &[]);
+        self.send(MeshRequest::PlaceLater(target), &[into_ir(tensor)], &[]);
     }
 
     /// Like [`Link::place_later`], for those of these tensors that are deferred.
     pub fn place_deferred_later(&self, tensors: Vec<(DispatchTensor, Target)>) {
         let into_input = |(tensor, target)| (into_ir(tensor), target);
         let (inputs, targets): (Vec<_>, _) = tensors.into_iter().map(into_input).unzip();
-        self.send(Request::PlaceDeferredLater(targets), &inputs, &[]);
+        self.send(MeshRequest::PlaceDeferredLater(targets), &inputs, &[]);
     }
 
     /// Snapshots of tensors, to be read a slice at a time and on any thread.
@@ -135,7 +139,7 @@ impl Link {
         tensors: Vec<DispatchTensor>,
     ) -> Result<Vec<Result<Pieces, Error>>, Error> {
         let inputs: Vec<_> = tensors.into_iter().map(into_ir).collect();
-        match self.ask(Request::Pieces, &inputs, &[])?.0 {
+        match self.ask(MeshRequest::Pieces, &inputs, &[])?.0 {
             Reply::Pieces(pieces) => Ok(pieces),
             _ => unreachable!("a snapshot is answered with pieces"),
         }
@@ -143,14 +147,14 @@ impl Link {
 
     /// Takes effect in order with this thread's ops, without waiting for them.
     pub fn set_taping(&self, taping: Taping) {
-        self.send(Request::Taping(taping), &[], &[]);
+        self.send(MeshRequest::Taping(taping), &[], &[]);
     }
 
     /// Finds room for these updates. If there is any, no op is refused room until [`Link::end_updates`].
     pub fn begin_updates(&self, uses: Vec<(DispatchTensor, Use)>) -> Result<(), Error> {
         let into_input = |(tensor, using)| (into_ir(tensor), using);
         let (inputs, uses): (Vec<_>, _) = uses.into_iter().map(into_input).unzip();
-        let (ticket, _) = self.send(Request::BeginUpdates(uses), &inputs, &[]);
+        let (ticket, _) = self.send(MeshRequest::BeginUpdates(uses), &inputs, &[]);
         let synced = self.sync();
         match self.mailbox.collect(ticket) {
             Some(Ok(_)) => synced.inspect_err(|_| self.end_updates()),
@@ -160,7 +164,7 @@ impl Link {
     }
 
     pub fn end_updates(&self) {
-        self.send(Request::EndUpdates, &[], &[]);
+        self.send(MeshRequest::EndUpdates, &[], &[]);
     }
 
     pub fn run(&self, kernel: Kernel, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
@@ -176,7 +180,7 @@ impl Link {
 
     fn ask(
         &self,
-        request: Request,
+        request: MeshRequest,
         inputs: &[TensorIr],
         outputs: &[TensorIr],
     ) -> Result<(Reply, Vec<DispatchTensor>), Error> {
@@ -191,7 +195,7 @@ impl Link {
 
     fn send(
         &self,
-        request: Request,
+        request: MeshRequest,
         inputs: &[TensorIr],
         outputs: &[TensorIr],
     ) -> (u64, Vec<DispatchTensor>) {
@@ -223,12 +227,12 @@ impl Link {
     }
 }
 
-/// Takes a clone of a tensor without autodiff that is on a mesh.
+/// Returns the id of a mesh's tensor, which must be without autodiff.
 pub(crate) fn id_of(tensor: DispatchTensor) -> TensorId {
     into_ir(tensor).id
 }
 
-/// Takes a tensor without autodiff that is on a mesh.
+/// The tensor must be a mesh's, and without autodiff.
 fn into_ir(tensor: DispatchTensor) -> TensorIr {
     match <DispatchTensor as DispatchKindConversion<Remote>>::try_into_backend(tensor) {
         Ok(

@@ -3,30 +3,28 @@
 
 use std::{
     ops::Deref,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::Ordering::Relaxed},
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 use burn::{backend::DeviceOps, tensor::Device};
+use parking_lot::Mutex;
 
 use super::{Link, server};
 use crate::Error;
 
-struct Entry {
+struct PooledLink {
     link: Arc<Link>,
     leased: bool,
-    /// Not if it has members in other processes.
+    /// False if it has members in other processes.
     can_be_taken_over: bool,
 }
 
-fn pool() -> MutexGuard<'static, Vec<Entry>> {
-    static POOL: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
-    POOL.lock().unwrap_or_else(PoisonError::into_inner)
-}
+static POOL: Mutex<Vec<PooledLink>> = Mutex::new(Vec::new());
 
-/// The link behind a device, if the device is a mesh's.
+/// Returns the link behind a device, if the device is a mesh's.
 pub(crate) fn find(device: &Device) -> Option<Arc<Link>> {
     let device = device.clone().without_autodiff();
-    let pool = pool();
+    let pool = POOL.lock();
     let entry = pool.iter().find(|entry| entry.link.device == device)?;
     Some(entry.link.clone())
 }
@@ -61,7 +59,7 @@ impl Lease {
 
     fn of_new(link: Link, can_be_taken_over: bool) -> Self {
         let link = Arc::new(link);
-        pool().push(Entry {
+        POOL.lock().push(PooledLink {
             link: link.clone(),
             leased: true,
             can_be_taken_over,
@@ -69,14 +67,14 @@ impl Lease {
         Self(link)
     }
 
-    /// Burn lets nobody undo a `configure`.
+    /// A device that was configured cannot be reused, since Burn has no way to undo that.
     fn has_default_dtypes(&self) -> bool {
         self.device.settings() == self.device.as_dispatch().defaults()
     }
 
     fn any_free(members: &[Device]) -> Option<Self> {
-        let mut pool = pool();
-        let is_free = |entry: &&mut Entry| {
+        let mut pool = POOL.lock();
+        let is_free = |entry: &&mut PooledLink| {
             entry.can_be_taken_over && !entry.leased && entry.link.members == members
         };
         let entry = pool.iter_mut().find(is_free)?;
@@ -99,7 +97,7 @@ impl Drop for Lease {
             // Tensors that were dropped take space on the disk until the backend hears of it.
             let _ = self.device.flush();
         }
-        let mut pool = pool();
+        let mut pool = POOL.lock();
         let entry = pool.iter_mut().find(|e| Arc::ptr_eq(&e.link, &self.0));
         entry.expect("links never leave the pool").leased = false;
     }

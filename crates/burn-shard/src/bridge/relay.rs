@@ -1,5 +1,5 @@
 //! A relay between Burn's client and Burn's server, for the requests that the server cannot take
-//! or is slow at. Everything else passes unchanged.
+//! or is slow at. It ends the connection at a message that it does not know.
 
 use std::{io, net::SocketAddr};
 
@@ -13,7 +13,7 @@ use tokio::{
 };
 use tokio_tungstenite::{
     WebSocketStream,
-    tungstenite::protocol::{Role, WebSocketConfig},
+    tungstenite::protocol::{Message, Role, WebSocketConfig},
 };
 
 use super::{mailbox::Mailbox, rewrite::rewrite};
@@ -64,10 +64,15 @@ async fn requests(
     let server = tokio::io::join(tokio::io::empty(), server);
     let mut client = WebSocketStream::from_raw_socket(client, Role::Server, Some(config)).await;
     let mut server = WebSocketStream::from_raw_socket(server, Role::Client, Some(config)).await;
-    while let Some(message) = client.try_next().await.map_err(io::Error::other)? {
+    while let Some(mut message) = client.try_next().await.map_err(io::Error::other)? {
         mailbox.until_there_is_room().await;
-        let sent = server.send(rewrite(message, &mailbox)).await;
-        sent.map_err(io::Error::other)?;
+        if message.is_binary() || message.is_text() {
+            let Some(rewritten) = rewrite(&message.into_data(), &mailbox) else {
+                return Err(io::ErrorKind::InvalidData.into());
+            };
+            message = Message::binary(rewritten);
+        }
+        server.send(message).await.map_err(io::Error::other)?;
     }
     server.close(None).await.map_err(io::Error::other)
 }

@@ -23,90 +23,51 @@ use tokio::runtime::{Builder, Runtime};
 
 use super::{
     Link,
-    batching::in_large_batches,
     handlers::{answer, cast_ints, forward},
     inner::Inner,
     lazy::watched,
-    mailbox::{Mailbox, REQUEST, Request},
+    mailbox::{Mailbox, MeshRequest, REQUEST},
     relay::relay,
-    rewrite::{self, INT_CAST},
+    rewrite::MESHES,
 };
-use crate::{Error, Offload};
+use crate::{
+    Error, Offload,
+    compat::{client::in_large_batches, messages::INT_CAST},
+};
 
 /// Burn's client drops the connection at an answer of more than 1 GiB, with its few bytes of framing.
 const MAX_READ_BYTES: usize = (1 << 30) - (1 << 10);
 
-/// What can be asked of a group without a tensor, whatever its backend.
-pub(crate) trait Control: Send + Sync {
-    fn report(&self) -> Report;
-    fn is_idle(&self) -> bool;
-    fn reset(&self);
-    fn set_profiling(&self, on: bool);
-    fn set_strict(&self, strict: bool);
-    fn set_stress(&self, seed: Option<u64>);
-    fn set_offload(&self, offload: Offload) -> Result<(), Error>;
-    fn set_memory_limit(&self, bytes: u64) -> Result<(), Error>;
-    fn set_hybrid(&self) -> Result<(), Error>;
-    fn generator(&self) -> Generator;
-    fn set_generator(&self, generator: Generator);
-    /// For [`Control::check_since`].
-    fn mark(&self) -> TensorId;
-    /// Fails if any tensor has that was made since, and is still there.
-    fn check_since(&self, mark: TensorId) -> Result<(), Error>;
+/// Declares [`Control`], with methods that each pass a call on to a group's client.
+macro_rules! control {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $output:ty)?;)*) => {
+        /// What can be asked of a group without a tensor, whatever its backend.
+        pub(crate) trait Control: Send + Sync {
+            $(fn $name(&self, $($argument: $type),*) $(-> $output)?;)*
+        }
+
+        impl<B: MemberBackend> Control for Group<B> {
+            $(fn $name(&self, $($argument: $type),*) $(-> $output)? {
+                self.client().$name($($argument),*)
+            })*
+        }
+    };
 }
 
-impl<B: MemberBackend> Control for Group<B> {
-    fn report(&self) -> Report {
-        self.client().report()
-    }
-
-    fn is_idle(&self) -> bool {
-        self.client().is_idle()
-    }
-
-    fn reset(&self) {
-        self.client().reset();
-    }
-
-    fn set_profiling(&self, on: bool) {
-        self.client().set_profiling(on);
-    }
-
-    fn set_strict(&self, strict: bool) {
-        self.client().set_strict(strict);
-    }
-
-    fn set_stress(&self, seed: Option<u64>) {
-        self.client().set_stress(seed);
-    }
-
-    fn set_offload(&self, offload: Offload) -> Result<(), Error> {
-        Ok(self.client().set_offload(offload)?)
-    }
-
-    fn set_memory_limit(&self, bytes: u64) -> Result<(), Error> {
-        Ok(self.client().set_memory_limit(bytes)?)
-    }
-
-    fn set_hybrid(&self) -> Result<(), Error> {
-        Ok(self.client().set_hybrid()?)
-    }
-
-    fn generator(&self) -> Generator {
-        self.client().generator()
-    }
-
-    fn set_generator(&self, generator: Generator) {
-        self.client().set_generator(generator);
-    }
-
-    fn mark(&self) -> TensorId {
-        self.client().create_empty_handle()
-    }
-
-    fn check_since(&self, mark: TensorId) -> Result<(), Error> {
-        Ok(self.client().check_since(mark)?)
-    }
+control! {
+    fn report() -> Report;
+    fn is_idle() -> bool;
+    fn reset();
+    fn set_profiling(on: bool);
+    fn set_strict(strict: bool);
+    fn set_stress(seed: Option<u64>);
+    fn set_offload(offload: Offload) -> Result<(), burn_shard_backend::Error>;
+    fn set_memory_limit(bytes: u64) -> Result<(), burn_shard_backend::Error>;
+    fn set_hybrid() -> Result<(), burn_shard_backend::Error>;
+    fn generator() -> Generator;
+    fn set_generator(generator: Generator);
+    fn create_empty_handle() -> TensorId;
+    fn check_since(mark: TensorId) -> Result<(), burn_shard_backend::Error>;
 }
 
 pub(super) fn connect(members: Vec<Device>) -> Result<Link, Error> {
@@ -135,7 +96,6 @@ pub(super) fn serve<B: MemberBackend>(
         tokio::net::TcpListener::from_std(relay_listener).map_err(no_connection)?
     };
     let token = format!("{:032x}", rand::random::<u128>());
-
     let entrance = listener.try_clone().map_err(no_connection)?;
 
     group.client().set_read_limit(MAX_READ_BYTES);
@@ -148,7 +108,8 @@ pub(super) fn serve<B: MemberBackend>(
             forward(&client, handles, OperationIr::Custom(op.clone()));
         });
     }
-    let (client, requests) = (group.client().clone(), mailbox.clone());
+    let client = group.client().clone();
+    let requests = mailbox.clone();
     server = server.with_custom_op(REQUEST, move |handles, op, _| {
         answer(&client, &requests, handles, op);
     });
@@ -166,7 +127,7 @@ pub(super) fn serve<B: MemberBackend>(
         no_connection(error)
     })?;
     close(&entrance);
-    rewrite::add_mesh(address);
+    MESHES.lock().push(address);
     let DispatchDevice::Remote(remote) = device.as_dispatch().clone() else {
         unreachable!("a remote host has remote devices");
     };
@@ -180,7 +141,7 @@ pub(super) fn serve<B: MemberBackend>(
         offloads: false.into(),
         is_limited: false.into(),
     };
-    link.ask(Request::StartPool, &[], &[])?;
+    link.ask(MeshRequest::StartPool, &[], &[])?;
     Ok(link)
 }
 
@@ -218,7 +179,7 @@ fn close(listener: &TcpListener) {
 #[cfg(not(target_os = "linux"))]
 fn close(_listener: &TcpListener) {}
 
-/// Burn's client panics if it cannot get those for its runtime, and a runtime is tried only once.
+/// Burn's client panics if it gets no descriptors for its runtime, and it tries to make one only once.
 fn check_spare_descriptors() -> io::Result<()> {
     /// Two runtimes, two listeners and two connections, with some to spare.
     const NEEDED: usize = 24;

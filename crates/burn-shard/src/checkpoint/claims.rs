@@ -1,4 +1,5 @@
-//! The pieces of a snapshot that other hosts hold, and write themselves if they see the folder.
+//! The pieces of a snapshot that other hosts hold. A host writes its own if it shares the folder, which it
+//! finds out by looking for a file with a random name that rank 0 has put there.
 
 use std::{collections::HashMap, sync::Arc};
 

@@ -2,7 +2,7 @@
 
 use burn::tensor::{BoolStore, Bytes, DType, TensorData};
 use burn_pack::Scalar;
-use burn_shard_format::{Dtype, Scalar as Saved};
+use burn_shard_format::{Dtype, ScalarRecord as Saved};
 
 const DTYPES: [(DType, Dtype); 13] = [
     (DType::F64, Dtype::F64),
@@ -20,15 +20,12 @@ const DTYPES: [(DType, Dtype); 13] = [
     (DType::Bool(BoolStore::Native), Dtype::BOOL),
 ];
 
-/// `None` for a quantized tensor.
+/// Returns `None` for a quantized tensor.
 pub(super) fn saved_dtype(dtype: DType) -> Option<Dtype> {
     match dtype {
         DType::Bool(_) => Some(Dtype::BOOL),
         DType::Flex32 => Some(Dtype::F32),
-        _ => DTYPES
-            .iter()
-            .find(|(own, _)| *own == dtype)
-            .map(|(_, saved)| *saved),
+        _ => Some(DTYPES.iter().find(|(own, _)| *own == dtype)?.1),
     }
 }
 

@@ -23,41 +23,39 @@ use burn::tensor::TensorData;
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Export {
-    pub(super) tensors: Vec<(String, Source)>,
+    pub(super) tensors: Vec<(String, ExportSource)>,
     pub(super) files: Vec<(String, Vec<u8>)>,
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Source {
+pub(super) enum ExportSource {
     /// With the scale of its LoRA factors, if they are to be merged.
     Param(String, Option<f64>),
     Constant(TensorData),
 }
 
 impl Export {
-    /// Nothing yet. Every parameter must be added, under at least one name.
+    /// Makes an empty export. Every parameter must be added, under at least one name.
     pub fn new() -> Self {
         Self::default()
     }
 
     /// Writes a parameter under this name.
     pub fn add_param(&mut self, name: &str, param: &str) {
-        self.tensors
-            .push((name.to_owned(), Source::Param(param.to_owned(), None)));
+        let source = ExportSource::Param(param.to_owned(), None);
+        self.tensors.push((name.to_owned(), source));
     }
 
     /// Writes a weight that has one of Burn's LoRA adapters, with `scale × a × b` added.
     pub fn add_merged(&mut self, name: &str, param: &str, scale: f64) {
-        self.tensors.push((
-            name.to_owned(),
-            Source::Param(param.to_owned(), Some(scale)),
-        ));
+        let source = ExportSource::Param(param.to_owned(), Some(scale));
+        self.tensors.push((name.to_owned(), source));
     }
 
     /// Writes a tensor that the module does not have.
     pub fn add_constant(&mut self, name: &str, values: TensorData) {
-        self.tensors
-            .push((name.to_owned(), Source::Constant(values)));
+        let source = ExportSource::Constant(values);
+        self.tensors.push((name.to_owned(), source));
     }
 
     /// Puts a file beside the tensors, or as `FOLDER/NAME` one level below. In a `config.json`, any

@@ -6,7 +6,7 @@ use burn_shard_format::{Manifest, ParamRecord};
 
 use crate::{
     Error,
-    params::{Params, Role, layers},
+    params::{Params, enclosing_paths},
 };
 
 pub(super) fn check_flags(params: &Params, manifest: &Manifest) -> Result<(), Error> {
@@ -15,21 +15,19 @@ pub(super) fn check_flags(params: &Params, manifest: &Manifest) -> Result<(), Er
         if let Some(saved) = manifest.flags.get(&flag.name)
             && *saved != flag.is_on()
         {
-            return Err(Error::param(
-                &flag.name,
-                format!(
-                    "this flag is {} in the module, and {} in the checkpoint, as freezing a layer \
-                     turns it off: say which it is to be with `Checkpoint::with_frozen_set`",
-                    state(flag.is_on()),
-                    state(*saved),
-                ),
-            ));
+            let problem = format!(
+                "this flag is {} in the module, and {} in the checkpoint, as freezing a layer turns it \
+                 off: say which it is to be with `Checkpoint::with_frozen_set`",
+                state(flag.is_on()),
+                state(*saved),
+            );
+            return Err(Error::param(&flag.name, problem));
         }
     }
     Ok(())
 }
 
-/// Takes entries that are not loaded yet, with their records.
+/// Sets the flags as they were saved. The entries in `pairs` must not have been loaded yet.
 ///
 /// Formats 1 to 3 hold no flags. There a flag follows the weights of its layer, if the load freezes or
 /// unfreezes all of them, as it did in `freeze_matching`.
@@ -38,18 +36,24 @@ pub(super) fn adopt_flags(
     pairs: &[(usize, &ParamRecord)],
     manifest: &Manifest,
 ) {
+    // By layer: the value that its flags are to get, if all its weights agree on one.
     let mut implied = HashMap::new();
-    for (index, record) in pairs.iter().filter(|_| manifest.flags.is_empty()) {
+    for (index, record) in pairs {
         let entry = &params.entries[*index];
-        let own = (entry.frozen != record.frozen).then_some(!record.frozen);
-        for name in entry.names().filter(|_| entry.role == Role::Weight) {
-            let of_layer = implied.entry(layers(name).next()).or_insert(own);
-            *of_layer = own.filter(|_| *of_layer == own);
+        if !manifest.flags.is_empty() || !entry.is_weight() {
+            continue;
+        }
+        let wanted = (entry.frozen != record.frozen).then_some(!record.frozen);
+        for layer in entry.names().map(|name| enclosing_paths(name).next()) {
+            if *implied.entry(layer).or_insert(wanted) != wanted {
+                implied.insert(layer, None);
+            }
         }
     }
     for flag in &mut params.flags {
+        let of_layer = implied.get(&enclosing_paths(&flag.name).next());
         let saved = manifest.flags.get(&flag.name).copied();
-        if let Some(on) = saved.or_else(|| *implied.get(&layers(&flag.name).next())?) {
+        if let Some(on) = saved.or(of_layer.copied().flatten()) {
             flag.turn(on);
         }
     }

@@ -5,7 +5,9 @@ use burn::{
     tensor::{DType, TensorData},
 };
 use burn_shard_backend::{Generator, Source, zeroed};
-use burn_shard_format::{Consolidation, Manifest, ParamRecord, Storage, TensorRecord};
+use burn_shard_format::{
+    Consolidation, Manifest, ParamRecord, RandomRecord, Storage, TensorRecord,
+};
 use serde::de::DeserializeOwned;
 
 use super::{
@@ -67,22 +69,22 @@ pub enum FrozenSet {
     /// Those that are frozen in the module now.
     AsInModule,
 }
+/// Wraps a checkpoint whose bytes the caller has checked.
+pub fn verified(files: burn_shard_format::Checkpoint) -> Checkpoint {
+    Checkpoint {
+        files,
+        frozen: None,
+        is_verified: true,
+    }
+}
 
 impl Checkpoint {
     /// Opens a `step-N` folder, or the latest in a folder of them. It reads only the manifest.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         Ok(Self {
             is_verified: false,
-            ..Self::verified(burn_shard_format::Checkpoint::open(path)?)
+            ..verified(burn_shard_format::Checkpoint::open(path)?)
         })
-    }
-
-    pub(super) fn verified(files: burn_shard_format::Checkpoint) -> Self {
-        Self {
-            files,
-            frozen: None,
-            is_verified: true,
-        }
     }
 
     /// The number that it was saved under.
@@ -124,11 +126,9 @@ impl Checkpoint {
     /// Says what is to be frozen after a load. Without this, a load that resumes an optimizer fails
     /// if the checkpoint and the module differ in that, and any other leaves the module's as it is.
     #[must_use]
-    pub fn with_frozen_set(self, frozen: FrozenSet) -> Self {
-        Self {
-            frozen: Some(frozen),
-            ..self
-        }
+    pub fn with_frozen_set(mut self, frozen: FrozenSet) -> Self {
+        self.frozen = Some(frozen);
+        self
     }
 
     /// Resumes: loads every weight and buffer, the optimizer's state and the random counters. The
@@ -142,7 +142,7 @@ impl Checkpoint {
         self.load_module(module, None, false).map(drop)
     }
 
-    /// Loads what fits, as one of those two would, and returns what did not.
+    /// Loads what fits, and returns what did not. It resumes if it is given an optimizer.
     pub fn load_partial<M: Module>(
         &self,
         module: &mut M,
@@ -199,9 +199,8 @@ impl Checkpoint {
         if !mismatches.is_empty() && (!partial || pairs.is_empty()) {
             return Err(Error::Mismatch(mismatches));
         }
-        let frozen = self
-            .frozen
-            .or(optimizer.is_none().then_some(FrozenSet::AsInModule));
+        let default = optimizer.is_none().then_some(FrozenSet::AsInModule);
+        let frozen = self.frozen.or(default);
         for (index, record) in &pairs {
             check_scale(&params.entries[*index], record, scales)?;
             self.check(&params.entries[*index], record, frozen)?;
@@ -210,11 +209,10 @@ impl Checkpoint {
             check_flags(params, self.manifest())?;
         }
         if !self.is_verified {
-            let keys = pairs
-                .iter()
-                .flat_map(|(_, record)| record.value.iter().chain(&record.mask));
-            self.files
-                .verify_tensors(&keys.map(String::as_str).collect::<Vec<_>>())?;
+            let records = pairs.iter().map(|(_, record)| record);
+            let keys = records.flat_map(|record| record.value.iter().chain(&record.mask));
+            let keys: Vec<_> = keys.map(String::as_str).collect();
+            self.files.verify_tensors(&keys)?;
         }
         let adopts = frozen == Some(FrozenSet::AsSaved);
         let resumed = pairs.iter().map(|(index, record)| Resumed {
@@ -239,10 +237,8 @@ impl Checkpoint {
         if let Some((optimizer, states)) = optimizer.zip(states) {
             install(states, optimizer, params);
             for (generator, saved) in generators(params).iter().zip(&self.manifest().random) {
-                generator.set(Generator {
-                    seed: saved.seed,
-                    drawn: saved.drawn,
-                })?;
+                let &RandomRecord { seed, drawn } = saved;
+                generator.set(Generator { seed, drawn })?;
             }
         }
         Ok(mismatches)
@@ -254,34 +250,24 @@ impl Checkpoint {
         record: &ParamRecord,
         frozen: Option<FrozenSet>,
     ) -> Result<(), Error> {
-        if entry.role == Role::Table && record.value.is_some() {
+        if entry.role == Role::Discrete && record.value.is_some() {
             self.read_value(entry, record)?;
         }
         AnyTensor::check_dtype(self.dtype_for(entry, record), &entry.device())
             .map_err(|e| entry.error(e))?;
-        let mask = record
-            .mask
-            .as_ref()
-            .filter(|_| frozen != Some(FrozenSet::AsInModule));
-        let mask = mask.map(|key| self.read(key)).transpose()?;
-        if mask
-            .as_ref()
-            .is_some_and(|mask| mask.shape().as_slice() != entry.shape)
-        {
+        let mask = match &record.mask {
+            Some(key) if frozen != Some(FrozenSet::AsInModule) => Some(self.read(key)?),
+            _ => None,
+        };
+        if mask.iter().any(|m| m.shape().as_slice() != entry.shape) {
             return Err(entry.error("its mask in the checkpoint has another shape"));
         }
-        let own = || {
-            entry
-                .mask()
-                .filter(|_| !entry.frozen)
-                .map(AnyTensor::download)
-                .transpose()
-        };
-        let elements =
-            |mask: Option<TensorData>| mask.map(|mask| mask.iter::<bool>().collect::<Vec<_>>());
+        let own_mask = entry.mask().filter(|_| frozen.is_none() && !entry.frozen);
+        let own_mask = own_mask.map(AnyTensor::download).transpose()?;
+        let elements = |mask: Option<TensorData>| Some(Vec::from_iter(mask?.iter::<bool>()));
         match frozen {
             Some(FrozenSet::AsSaved) if mask.is_some() => entry.check_maskable(),
-            None if entry.frozen != record.frozen || elements(own()?) != elements(mask) => Err(entry.error(format!(
+            None if entry.frozen != record.frozen || elements(own_mask) != elements(mask) => Err(entry.error(format!(
                 "{} of its elements are frozen in the module, and {} in the checkpoint, or not the same \
                  ones: say which are to be with `Checkpoint::with_frozen_set`",
                 entry.frozen_elements(),
@@ -294,14 +280,11 @@ impl Checkpoint {
     pub(super) fn read(&self, key: &str) -> Result<TensorData, Error> {
         let allocate = |tensor: &TensorRecord| zeroed(&tensor.shape, loaded_dtype(tensor.dtype));
         let (tensor, bytes) = self.files.read_with(key, allocate)?;
-        Ok(loaded_data(
-            bytes,
-            &tensor.shape,
-            loaded_dtype(tensor.dtype),
-        ))
+        let dtype = loaded_dtype(tensor.dtype);
+        Ok(loaded_data(bytes, &tensor.shape, dtype))
     }
 
-    /// Where a tensor of floats lies, for the other hosts.
+    /// Returns where a tensor of floats lies in the files, so that other hosts can read their slices.
     pub(super) fn source(&self, key: &str) -> Option<Source> {
         let tensor = self.manifest().tensors.get(key)?;
         let dtype = Some(loaded_dtype(tensor.dtype)).filter(DType::is_float)?;
@@ -313,13 +296,13 @@ impl Checkpoint {
         Some(source)
     }
 
+    /// Returns the dtype that the entry is to have after the load.
     fn dtype_for(&self, entry: &Entry, record: &ParamRecord) -> DType {
-        let is_half = |storage| storage == Some(Storage::Half);
-        match entry.is_initialized() {
-            _ if is_half(record.storage) && is_half(entry.storage()) => loaded_dtype(record.dtype),
-            false if record.storage.is_none() => loaded_dtype(record.dtype),
-            false => DType::F32,
-            true => entry.wide_dtype(),
+        match record.storage {
+            Some(Storage::Half) if entry.storage() == record.storage => loaded_dtype(record.dtype),
+            _ if entry.is_initialized() => entry.wide_dtype(),
+            Some(_) => DType::F32,
+            None => loaded_dtype(record.dtype),
         }
     }
 
@@ -344,7 +327,7 @@ impl Checkpoint {
         record: &ParamRecord,
         adopts: bool,
     ) -> Result<(), Error> {
-        if adopts && entry.role == Role::Weight {
+        if adopts && entry.is_weight() {
             let mask = record.mask.as_ref().map(|key| self.read(key));
             entry.set_mask(mask.transpose()?)?;
             entry.set_frozen(record.frozen);

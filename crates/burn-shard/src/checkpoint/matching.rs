@@ -11,46 +11,45 @@ use crate::{
     params::{Entry, Params, Role},
 };
 
-/// The entries that have a record which fits, although it may lack its value, and what is left over.
+/// Pairs each entry with its record, if that fits, and lists what is left over. A record may lack its value.
 pub(super) fn match_up<'a>(
     params: &Params,
     manifest: &'a Manifest,
 ) -> (Vec<(usize, &'a ParamRecord)>, Mismatches) {
-    let by_name = manifest
-        .params
-        .iter()
-        .flat_map(|record| record.names().map(move |name| (name.as_str(), record)));
-    let by_name: HashMap<_, _> = by_name.collect();
+    let by_name = records_by_name(manifest);
     let known: HashSet<_> = params.entries.iter().flat_map(Entry::names).collect();
-    let (mut pairs, mut mismatches) = (Vec::new(), Mismatches::default());
+    let mut pairs = Vec::new();
+    let mut mismatches = Mismatches::default();
     for (index, entry) in params.entries.iter().enumerate() {
-        let records: Vec<_> = entry
-            .names()
-            .filter_map(|name| by_name.get(name).copied())
-            .collect();
-        match records
-            .first()
-            .map(|record| (record, misfit(entry, &records, &known)))
-        {
-            None => mismatches.missing.push(entry.name().to_owned()),
-            Some((_, Some(how))) => mismatches.misshapen.push((entry.name().to_owned(), how)),
-            Some((record, None)) => {
-                mismatches
-                    .missing
-                    .extend(record.value.is_none().then(|| entry.name().to_owned()));
-                pairs.push((index, *record));
+        let records = entry.names().filter_map(|name| by_name.get(name).copied());
+        let records: Vec<_> = records.collect();
+        let name = entry.name().to_owned();
+        if records.is_empty() {
+            mismatches.missing.push(name);
+        } else if let Some(how) = misfit(entry, &records, &known) {
+            mismatches.misshapen.push((name, how));
+        } else {
+            if records[0].value.is_none() {
+                mismatches.missing.push(name);
             }
+            pairs.push((index, records[0]));
         }
     }
-    let unexpected = manifest
-        .params
-        .iter()
-        .filter(|record| !record.names().any(|name| known.contains(name.as_str())));
-    mismatches.unexpected = unexpected.map(|record| record.name.clone()).collect();
+    for record in &manifest.params {
+        if !record.names().any(|name| known.contains(name.as_str())) {
+            mismatches.unexpected.push(record.name.clone());
+        }
+    }
     (pairs, mismatches)
 }
 
-/// The same factors give another function at another scale.
+pub(super) fn records_by_name(manifest: &Manifest) -> HashMap<&str, &ParamRecord> {
+    let records = manifest.params.iter();
+    let named = records.flat_map(|record| record.names().map(move |name| (name.as_str(), record)));
+    named.collect()
+}
+
+/// Refuses an adapter that was saved with another scale, at which its factors would give another function.
 pub(super) fn check_scale(
     entry: &Entry,
     record: &ParamRecord,
@@ -66,9 +65,10 @@ pub(super) fn check_scale(
     }
 }
 
-/// `known` has all the module's names.
+/// Says how the records under an entry's names fail to fit it. `known` has all the module's names.
 fn misfit(entry: &Entry, records: &[&ParamRecord], known: &HashSet<&str>) -> Option<String> {
-    let (record, own) = (records[0], entry.wide_dtype());
+    let record = records[0];
+    let own = entry.wide_dtype();
     if let Some(other) = records.iter().find(|other| other.name != record.name) {
         return Some(format!(
             "tied to `{}` in the module, but not in the checkpoint: see `untie`",
@@ -95,7 +95,7 @@ fn misfit(entry: &Entry, records: &[&ParamRecord], known: &HashSet<&str>) -> Opt
     }
     let saved = loaded_dtype(record.dtype);
     let fits = match entry.role {
-        Role::Table => {
+        Role::Discrete => {
             !saved.is_float() && (saved.is_bool() == own.is_bool() || !entry.is_initialized())
         }
         // A lazy weight takes the checkpoint's dtype. Any other must be able to hold its values.

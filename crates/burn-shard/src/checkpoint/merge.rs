@@ -9,7 +9,7 @@ use burn::tensor::{DType, Tensor};
 use burn_shard_format::{Draft, Dtype, Piece, PieceBytes};
 
 use crate::{
-    params::{AnyParam, Params, Slot},
+    params::{AnyParam, ParamSlot, Params},
     tensor::AnyTensor,
 };
 
@@ -19,13 +19,13 @@ pub(super) struct Merge {
 }
 
 impl Merge {
-    /// By the name of the weight.
+    /// Returns the merges that a module needs, by the name of the weight.
     pub fn all_in(params: &Params) -> HashMap<String, Self> {
         let fields: Vec<_> = params.fields().map(|(_, field)| field).collect();
         let mut merges = HashMap::new();
         // A visit meets the factors straight after their weight.
         for [weight, a, b] in fields.array_windows() {
-            if weight.slot == Slot::Lora && weight.param.has_save_mapper() {
+            if weight.slot == ParamSlot::Lora && weight.param.has_save_mapper() {
                 let merge = Self {
                     weight: weight.param.boxed_clone(),
                     factors: [a, b].map(|factor| factor.param.value().plain().typed()),

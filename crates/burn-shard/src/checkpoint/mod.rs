@@ -22,7 +22,7 @@ use burn::module::Module;
 use burn_shard_format::Run;
 
 pub use export::Export;
-pub use load::{Checkpoint, FrozenSet};
+pub use load::{Checkpoint, FrozenSet, verified};
 pub use snapshot::Snapshot;
 
 use crate::{Error, Optimizer};
@@ -61,7 +61,7 @@ pub struct Checkpoints {
 }
 
 impl Checkpoints {
-    /// The folder is made by the first save.
+    /// Uses this folder, which the first save makes.
     pub fn new(folder: impl Into<PathBuf>) -> Self {
         Self {
             run: Run::new(folder),
@@ -71,11 +71,9 @@ impl Checkpoints {
 
     /// Once a checkpoint is durable, deletes earlier ones until this many are left.
     #[must_use]
-    pub fn with_keep(self, keep: usize) -> Self {
-        Self {
-            keep: Some(keep),
-            ..self
-        }
+    pub fn with_keep(mut self, keep: usize) -> Self {
+        self.keep = Some(keep);
+        self
     }
 
     /// Saves every weight and buffer, frozen or not, and the optimizer's state, in place of any
@@ -135,17 +133,13 @@ impl Checkpoints {
     ///
     /// If that checkpoint is missing or damaged. Nothing has moved then.
     pub fn roll_back(&self, step: u64) -> Result<Checkpoint, Error> {
-        Ok(Checkpoint::verified(self.run.roll_back(step)?))
+        Ok(verified(self.run.roll_back(step)?))
     }
 
     /// The steps that have a complete checkpoint, in order.
     pub fn steps(&self) -> Result<Vec<u64>, Error> {
-        Ok(self
-            .run
-            .steps()?
-            .into_iter()
-            .map(|(step, _)| step)
-            .collect())
+        let steps = self.run.steps()?.into_iter();
+        Ok(steps.map(|(step, _)| step).collect())
     }
 
     /// The latest checkpoint of which every byte is right, or `None` if there are none yet.
@@ -160,24 +154,16 @@ impl Checkpoints {
     ) -> Result<Option<Checkpoint>, Error> {
         let (checkpoint, faults) = self.run.latest_intact()?;
         faults.into_iter().map(Error::from).for_each(on_damaged);
-        Ok(checkpoint.map(Checkpoint::verified))
+        Ok(checkpoint.map(verified))
     }
 
     fn write_unchecked(&self, step: u64, snapshot: Snapshot) -> Result<PathBuf, Error> {
-        let keep = self.keep()?;
+        if self.keep == Some(0) {
+            return Err(Error::invalid("at least one checkpoint must be kept"));
+        }
+        let keep = self.keep.and_then(NonZero::new);
         Ok(self.run.save(step, snapshot.into_draft(), keep)?)
     }
-
-    fn keep(&self) -> Result<Option<NonZero<usize>>, Error> {
-        let none = || Error::InvalidArgument("at least one checkpoint must be kept".to_owned());
-        let keep = self.keep.map(|keep| NonZero::new(keep).ok_or_else(none));
-        keep.transpose()
-    }
-}
-
-/// A checkpoint whose bytes the caller has checked.
-pub fn verified(files: burn_shard_format::Checkpoint) -> Checkpoint {
-    Checkpoint::verified(files)
 }
 
 /// A save that is under way. Dropping it waits too, and prints any error to standard error.
@@ -213,22 +199,16 @@ impl Saving {
     }
 
     fn join(&mut self) -> Option<Result<PathBuf, Error>> {
-        let panicked = |_| {
-            Err(Error::Checkpoint(
-                "the thread that saves panicked".to_owned(),
-            ))
-        };
-        Some(self.0.take()?.join().unwrap_or_else(panicked))
+        let panicked = Error::Checkpoint("the thread that saves panicked".to_owned());
+        Some(self.0.take()?.join().unwrap_or(Err(panicked)))
     }
 }
 
 impl Drop for Saving {
     fn drop(&mut self) {
         if let Some(Err(error)) = self.join() {
-            let _ = writeln!(
-                io::stderr(),
-                "burn-shard: a checkpoint was not saved: {error}"
-            );
+            let line = format!("burn-shard: a checkpoint was not saved: {error}\n");
+            let _ = io::stderr().write_all(line.as_bytes());
         }
     }
 }

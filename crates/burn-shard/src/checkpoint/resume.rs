@@ -9,13 +9,13 @@ use burn_shard_format::{OptimizerRecord, StateRecord};
 use super::{Checkpoint, convert::loaded_scalar};
 use crate::{
     Error, Mismatches, Optimizer,
-    optim::{Named, Rule, State},
+    optim::{NamedState, UpdateRule, WeightState},
     params::Params,
     tensor::{AnyTensor, site},
 };
 
 /// By the first name of each weight.
-type States = BTreeMap<String, State>;
+type States = BTreeMap<String, WeightState>;
 
 /// A weight of the module, as the checkpoint knows it.
 pub(super) struct Resumed<'a> {
@@ -50,7 +50,8 @@ impl Checkpoint {
         optimizer: &mut Optimizer,
     ) -> Result<(), Error> {
         Params::edit(module, |params| {
-            let (mut weights, mut mismatches) = (Vec::new(), Mismatches::default());
+            let mut weights = Vec::new();
+            let mut mismatches = Mismatches::default();
             for saved_name in self.optimizer(optimizer)?.state.keys() {
                 match params.find(saved_name) {
                     Ok(entry) => weights.push(Resumed {
@@ -83,7 +84,8 @@ impl Checkpoint {
             let Some(state) = saved.state.get(weight.saved_name) else {
                 continue;
             };
-            let (entry, rule) = (&params.entries[weight.entry], &settings[weight.entry].rule);
+            let entry = &params.entries[weight.entry];
+            let rule = &settings[weight.entry].rule;
             let kind = state.kind.as_ref().unwrap_or(&saved.kind);
             if kind != rule.kind() {
                 return Err(entry.error(format!(
@@ -94,9 +96,9 @@ impl Checkpoint {
             }
             let device = match rule {
                 // Burn's optimizers take their state from the host.
-                Rule::Burn { .. } => Device::flex(),
-                Rule::Fused(_) if weight.is_frozen => site::waiting_room(&entry.device()),
-                Rule::Fused(_) => entry.device(),
+                UpdateRule::Burn { .. } => Device::flex(),
+                UpdateRule::Fused(_) if weight.is_frozen => site::waiting_room(&entry.device()),
+                UpdateRule::Fused(_) => entry.device(),
             };
             let state = rule.state_from(self.read_named(state, &device)?, &entry.shape);
             states.insert(entry.name().to_owned(), state.map_err(|e| entry.error(e))?);
@@ -104,20 +106,15 @@ impl Checkpoint {
 
         // The optimizer may also serve weights of another module, which were not saved with it.
         let is_foreign = |name: &String| {
-            self.manifest()
-                .params
-                .iter()
-                .all(|param| param.name != *name)
+            self.manifest().params.iter().all(|p| p.name != *name)
                 && weights.iter().all(|weight| weight.saved_name != name)
         };
         for (name, state) in saved.state.iter().filter(|(name, _)| is_foreign(name)) {
             let kind = state.kind.as_ref().unwrap_or(&saved.kind);
-            let rule = optimizer.rule_of_kind(kind).ok_or_else(|| {
-                Error::param(
-                    name,
-                    format!("it has the state of {kind}, which no group has"),
-                )
-            })?;
+            let Some(rule) = optimizer.rule_of_kind(kind) else {
+                let problem = format!("it has the state of {kind}, which no group has");
+                return Err(Error::param(name, problem));
+            };
             let named = self.read_named(state, &Device::flex())?;
             if let Some(shape) = named.tensors.values().map(AnyTensor::shape).max() {
                 let state = rule.state_from(named, &shape);
@@ -127,7 +124,7 @@ impl Checkpoint {
         Ok(states)
     }
 
-    /// The saved optimizer, if it is of this one's kind.
+    /// Returns the saved optimizer, if it is of this one's kind.
     fn optimizer(&self, optimizer: &Optimizer) -> Result<&OptimizerRecord, Error> {
         let own = optimizer.rule.kind();
         match &self.manifest().optimizer {
@@ -140,8 +137,8 @@ impl Checkpoint {
         }
     }
 
-    fn read_named(&self, state: &StateRecord, device: &Device) -> Result<Named, Error> {
-        let mut named = Named::default();
+    fn read_named(&self, state: &StateRecord, device: &Device) -> Result<NamedState, Error> {
+        let mut named = NamedState::default();
         for (name, key) in &state.tensors {
             let tensor = AnyTensor::upload_from(self.read(key)?, self.source(key), device)?;
             tensor.place(Target::OptimizerState);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use burn::lr_scheduler::{LrSchedulerRecord, module_lr_scheduler::ModuleLrScheduler};
 use burn_pack::Reader;
-use burn_shard_format::Scalar;
+use burn_shard_format::ScalarRecord;
 
 use super::{
     Checkpoint, Snapshot,
@@ -18,7 +18,7 @@ impl Snapshot {
     pub fn with_scheduler(mut self, scheduler: &ModuleLrScheduler) -> Result<Self, Error> {
         if self.draft.manifest.scheduler.is_some() {
             let reason = "a snapshot holds one scheduler: put each further one into a part";
-            return Err(Error::InvalidArgument(reason.to_owned()));
+            return Err(Error::invalid(reason));
         }
         self.draft.manifest.scheduler = Some(numbers(scheduler)?);
         Ok(self)
@@ -51,14 +51,12 @@ impl Checkpoint {
     }
 }
 
-/// A record shows its numbers only as a burnpack.
-fn numbers(scheduler: &ModuleLrScheduler) -> Result<BTreeMap<String, Scalar>, Error> {
-    let invalid = |problem| Error::InvalidArgument(format!("the scheduler's record: {problem}"));
+/// Returns the numbers of a scheduler's record, which shows them only as a burnpack.
+fn numbers(scheduler: &ModuleLrScheduler) -> Result<BTreeMap<String, ScalarRecord>, Error> {
+    let invalid = |problem| Error::invalid(format!("the scheduler's record: {problem}"));
     let bytes = scheduler.to_record().into_bytes();
     let bytes = bytes.map_err(|error| invalid(error.to_string()))?;
     let pack = Reader::from_bytes(bytes).map_err(|error| invalid(error.to_string()))?;
-    let numbers = pack.scalars().iter();
-    Ok(numbers
-        .map(|(key, value)| (key.clone(), saved_scalar(*value)))
-        .collect())
+    let saved = |(key, value): (&String, &_)| (key.clone(), saved_scalar(*value));
+    Ok(pack.scalars().iter().map(saved).collect())
 }

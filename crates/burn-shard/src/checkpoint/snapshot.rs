@@ -5,24 +5,25 @@ use std::{
 
 use burn::{
     module::Module,
-    tensor::{Device, TensorData},
+    tensor::{Device, ExecutionError, TensorData},
 };
-use burn_shard_backend::{Piece as Held, Pieces};
+use burn_shard_backend::{Generator, Piece as Held, Pieces};
 use burn_shard_format::{
-    Adapter, Draft, Dtype, ExportTensor, OptimizerRecord, ParamRecord, Piece, PieceBytes,
-    RandomRecord, StateRecord, is_part_name,
+    AdapterRecord, Draft, Dtype, ExportRecord, ExportTensor, OptimizerRecord, ParamRecord, Piece,
+    PieceBytes, RandomRecord, StateRecord, is_part_name,
 };
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
     claims::Claims,
     convert::{loaded_dtype, saved_dtype, saved_scalar},
-    export::{Export, Source},
+    export::{Export, ExportSource},
+    matching::records_by_name,
     merge::Merge,
 };
 use crate::{
     Error, Optimizer, Placement,
-    params::{Params, Role, lora_scales},
+    params::{Params, lora_scales},
     tensor::{
         AnyTensor,
         site::{self, MeshGenerator},
@@ -74,7 +75,7 @@ pub struct Snapshot {
     claims: Claims,
 }
 
-/// Those of the meshes that a module is on, in the order of its parameters.
+/// Returns the generators of the meshes that a module is on, in the order of its parameters.
 pub(super) fn generators(params: &Params) -> Vec<MeshGenerator> {
     let mut generators = Vec::new();
     for entry in &params.entries {
@@ -92,7 +93,7 @@ fn value_key(name: &str) -> String {
 }
 
 impl Snapshot {
-    /// Nothing yet, for a checkpoint whose modules are all in parts.
+    /// Makes an empty snapshot, for a checkpoint whose modules are all in parts.
     pub fn new() -> Self {
         Self::default()
     }
@@ -109,61 +110,54 @@ impl Snapshot {
             merges: Merge::all_in(params),
             ..Self::default()
         };
-        let (mut changing, mut frozen) = (Vec::new(), Vec::new());
+        let mut changing = Vec::new();
+        let mut frozen = Vec::new();
         for entry in &params.entries {
             let param = &entry.fields[0].param;
             let dtype =
                 saved_dtype(param.value().dtype()).ok_or_else(|| entry.error("it is quantized"))?;
-            let value = param
-                .to_saved(entry.value().in_context_of(&entry.device()))
-                .plain();
+            let value = entry.value().in_context_of(&entry.device());
+            let value = param.to_saved(value).plain();
             let mut record = ParamRecord::new(entry.name(), value.shape(), dtype);
             if entry.is_quantized() {
-                (record.shape, record.storage) = (entry.shape.clone(), entry.storage());
-            } else if dtype != Dtype::F32 {
+                record.shape = entry.shape.clone();
+            }
+            if entry.is_quantized() || dtype != Dtype::F32 {
                 record.storage = entry.storage();
             }
             record.aliases = entry.names().skip(1).map(str::to_owned).collect();
-            (record.buffer, record.frozen) = (entry.role != Role::Weight, entry.frozen);
+            record.buffer = !entry.is_weight();
+            record.frozen = entry.frozen;
             record.frozen_elements = entry.frozen_elements() as u64;
             record.lora_scale = entry.names().find_map(|name| scales.get(name).copied());
             record.value = Some(value_key(entry.name()));
-            let tensors = if entry.frozen {
-                &mut frozen
+            if entry.frozen {
+                frozen.push((value_key(entry.name()), value));
             } else {
-                &mut changing
-            };
-            tensors.push((value_key(entry.name()), value));
-            if let Some(mask) = entry.mask().filter(|_| !entry.frozen) {
-                let key = record.mask.insert(format!("mask/{}", entry.name()));
-                tensors.push((key.clone(), mask.clone()));
+                changing.push((value_key(entry.name()), value));
+                if let Some(mask) = entry.mask() {
+                    let key = record.mask.insert(format!("mask/{}", entry.name()));
+                    changing.push((key.clone(), mask.clone()));
+                }
             }
             snapshot.draft.manifest.params.push(record);
         }
-        let flags = params
-            .flags
-            .iter()
-            .map(|flag| (flag.name.clone(), flag.is_on()));
+        let flags = params.flags.iter().map(|f| (f.name.clone(), f.is_on()));
         snapshot.draft.manifest.flags = flags.collect();
         let mut placements = snapshot.add("model", changing, false)?;
         placements.extend(snapshot.add("frozen", frozen, true)?);
-        let mut quantized = Vec::new();
         for record in &mut snapshot.draft.manifest.params {
-            let key = value_key(&record.name);
-            record.placement = placements
-                .get(&key)
-                .map_or("plain".to_owned(), Placement::to_string);
-            quantized.extend(record.is_quantized().then_some(key));
+            let placement = placements.get(&value_key(&record.name));
+            record.placement = placement.map_or("plain".to_owned(), Placement::to_string);
         }
-        for key in quantized {
+        for entry in params.entries.iter().filter(|entry| entry.is_quantized()) {
+            let key = value_key(entry.name());
             snapshot.draft.reinterpret(&key, Dtype::U32);
         }
         for generator in generators(params) {
-            let generator = generator.get()?;
-            snapshot.draft.manifest.random.push(RandomRecord {
-                seed: generator.seed,
-                drawn: generator.drawn,
-            });
+            let Generator { seed, drawn } = generator.get()?;
+            let record = RandomRecord { seed, drawn };
+            snapshot.draft.manifest.random.push(record);
         }
         Ok(snapshot)
     }
@@ -171,23 +165,19 @@ impl Snapshot {
     /// Adds the optimizer's state, also that of weights which are frozen for now.
     pub fn with_optimizer(mut self, optimizer: &Optimizer) -> Result<Self, Error> {
         if self.draft.manifest.optimizer.is_some() {
-            return Err(Error::InvalidArgument(
-                "a snapshot holds one optimizer".to_owned(),
-            ));
+            return Err(Error::invalid("a snapshot holds one optimizer"));
         }
-        let (mut saved, mut tensors) = (OptimizerRecord::default(), Vec::new());
+        let mut tensors = Vec::new();
+        let mut saved = OptimizerRecord::default();
         saved.kind = optimizer.rule.kind().to_owned();
         for (name, state) in &optimizer.state {
             let named = state.to_named().map_err(|e| Error::param(name, e))?;
             let record: &mut StateRecord = saved.state.entry(name.clone()).or_default();
             let kind = state.rule.kind();
             record.kind = (kind != saved.kind).then(|| kind.to_owned());
-            record.scalars.extend(
-                named
-                    .scalars
-                    .into_iter()
-                    .map(|(key, value)| (key, saved_scalar(value))),
-            );
+            for (key, value) in named.scalars {
+                record.scalars.insert(key, saved_scalar(value));
+            }
             for (own_key, tensor) in named.tensors {
                 let key = format!("optimizer/{name}/{own_key}");
                 record.tensors.insert(own_key, key.clone());
@@ -201,8 +191,7 @@ impl Snapshot {
 
     /// Adds the caller's own state, such as the position in the data, which must survive JSON.
     pub fn with_state<T: Serialize + DeserializeOwned>(mut self, state: &T) -> Result<Self, Error> {
-        let invalid =
-            |error| Error::InvalidArgument(format!("the state does not survive JSON: {error}"));
+        let invalid = |error| Error::invalid(format!("the state does not survive JSON: {error}"));
         self.draft.manifest.state = serde_json::to_value(state).map_err(invalid)?;
         T::deserialize(&self.draft.manifest.state).map_err(invalid)?;
         Ok(self)
@@ -223,9 +212,7 @@ impl Snapshot {
             self.parts.insert(name.to_owned(), part);
             return Ok(self);
         };
-        Err(Error::InvalidArgument(format!(
-            "the part {name:?} {problem}"
-        )))
+        Err(Error::invalid(format!("the part {name:?} {problem}")))
     }
 
     /// Leaves the values of wholly frozen weights out, also in the parts so far, and records that. Such
@@ -244,16 +231,9 @@ impl Snapshot {
         for part in self.parts.values_mut() {
             *part = mem::take(part).without_frozen();
         }
-        let frozen = self
-            .draft
-            .manifest
-            .params
-            .iter_mut()
-            .filter(|param| param.frozen);
-        for key in frozen
-            .filter_map(|param| param.value.take())
-            .collect::<Vec<_>>()
-        {
+        let frozen = self.draft.manifest.params.iter_mut().filter(|p| p.frozen);
+        let keys: Vec<_> = frozen.filter_map(|param| param.value.take()).collect();
+        for key in keys {
             self.draft.remove_tensor(&key);
             self.claims.remove(&key);
         }
@@ -266,15 +246,10 @@ impl Snapshot {
     /// [`Export`] has an example.
     pub fn with_export(mut self, export: Export) -> Result<Self, Error> {
         if self.draft.manifest.export.is_some() {
-            return Err(Error::InvalidArgument(
-                "a snapshot holds one export".to_owned(),
-            ));
+            return Err(Error::invalid("a snapshot holds one export"));
         }
-        let (params, mut used) = (&self.draft.manifest.params, HashSet::new());
-        let by_name: HashMap<_, _> = params
-            .iter()
-            .flat_map(|param| param.names().map(move |name| (name.as_str(), param)))
-            .collect();
+        let by_name = records_by_name(&self.draft.manifest);
+        let mut used = HashSet::new();
         let mut key_of = |name: &str| {
             let param = by_name.get(name).copied().ok_or_else(|| {
                 Error::param(name, "the export names it, but the module has none")
@@ -282,31 +257,32 @@ impl Snapshot {
             used.insert(&param.name);
             Ok::<_, Error>(value_key(&param.name))
         };
-        let (mut saved, mut constants) = (burn_shard_format::Export::default(), Vec::new());
+        let on_host = |data| AnyTensor::upload(data, &Device::flex());
+        let mut saved = ExportRecord::default();
+        let mut constants = Vec::new();
         let mut merged = Vec::new();
         for (name, source) in export.tensors {
             let mut tensor = ExportTensor::new(&name, format!("constant/{name}"));
             match source {
-                Source::Constant(data) => constants.push((tensor.value.clone(), data)),
-                Source::Param(param, scale) => {
+                ExportSource::Constant(data) => {
+                    constants.push((tensor.value.clone(), on_host(data)?))
+                }
+                ExportSource::Param(param, None) => tensor.value = key_of(&param)?,
+                ExportSource::Param(param, Some(scale)) => {
                     tensor.value = key_of(&param)?;
-                    if let Some(scale) = scale {
-                        let (left, right) = (
-                            key_of(&format!("{param}.lora.a"))?,
-                            key_of(&format!("{param}.lora.b"))?,
-                        );
-                        match self.merges.get(&param) {
-                            Some(merge) => {
-                                tensor.value = format!("merged/{name}");
-                                merged.push((tensor.value.clone(), merge.clone(), scale));
-                            }
-                            None => tensor.adapter = Some(Adapter { left, right, scale }),
-                        }
+                    let left = key_of(&format!("{param}.lora.a"))?;
+                    let right = key_of(&format!("{param}.lora.b"))?;
+                    if let Some(merge) = self.merges.get(&param) {
+                        tensor.value = format!("merged/{name}");
+                        merged.push((tensor.value.clone(), merge.clone(), scale));
+                    } else {
+                        tensor.adapter = Some(AdapterRecord { left, right, scale });
                     }
                 }
             }
             saved.tensors.push(tensor);
         }
+        let params = &self.draft.manifest.params;
         if let Some(param) = params.iter().find(|param| !used.contains(&param.name)) {
             return Err(Error::param(&param.name, "the export would leave it out"));
         }
@@ -314,15 +290,11 @@ impl Snapshot {
             merge.add_to(&mut self.draft, &key, scale);
         }
         for (name, content) in export.files {
-            let (key, len) = (format!("file/{name}"), content.len());
-            constants.push((key.clone(), TensorData::new(content, [len])));
+            let key = format!("file/{name}");
+            let shape = [content.len()];
+            constants.push((key.clone(), on_host(TensorData::new(content, shape))?));
             saved.files.insert(name, key);
         }
-        let on_host = |(key, data)| Ok((key, AnyTensor::upload(data, &Device::flex())?));
-        let constants = constants
-            .into_iter()
-            .map(on_host)
-            .collect::<Result<_, Error>>()?;
         // Damage to a shared file spoils every checkpoint that has it. Without frozen weights, the
         // little room that sharing would save is not worth that.
         let has_frozen = self.draft.manifest.params.iter().any(|param| param.frozen);
@@ -347,7 +319,8 @@ impl Snapshot {
         tensors: Vec<(String, AnyTensor)>,
         shares: bool,
     ) -> Result<HashMap<String, Placement>, Error> {
-        let (mut placements, mut file_sizes) = (HashMap::new(), Vec::new());
+        let mut placements = HashMap::new();
+        let mut file_sizes = Vec::new();
         for run in tensors.chunk_by(|(_, a), (_, b)| a.device() == b.device()) {
             let device = run[0].1.device();
             let members = site::members(&device);
@@ -378,32 +351,25 @@ impl Snapshot {
         on_mesh: Option<Pieces>,
         file_sizes: &mut [usize],
     ) -> Result<(), Error> {
-        let (shape, whole) = (tensor.shape(), tensor.clone());
+        let shape = tensor.shape();
         let dtype =
             saved_dtype(tensor.dtype()).ok_or_else(|| Error::param(key, "it is quantized"))?;
         let (placement, held) = on_mesh.unwrap_or_else(|| {
-            let read = move || whole.view().map_err(Error::into_execution);
+            let whole = tensor.clone();
+            let failed = |error: Error| ExecutionError::with_context(error.to_string());
+            let read = move || whole.view().map_err(failed);
             (Placement::Replicated, vec![Held::Here(Box::new(read))])
         });
-        let (dim, owners): (_, Vec<_>) = match placement.partition() {
-            Some(slices) => (
-                slices.dim(),
-                slices
-                    .ranges()
-                    .enumerate()
-                    .filter(|(_, rows)| !rows.is_empty())
-                    .collect(),
-            ),
+        let dim = placement.partition().map_or(0, |slices| slices.dim());
+        let mut owners = Vec::new();
+        if let Some(slices) = placement.partition() {
+            owners.extend(slices.ranges().enumerate().filter(|(_, r)| !r.is_empty()));
+        } else {
             // Every member has it, so the one of this process with the least to write takes it.
-            None => {
-                let own = 0..site::own_members(&tensor.device());
-                let member = own.min_by_key(|member| file_sizes[*member]);
-                (
-                    0,
-                    vec![(member.unwrap_or(0), 0..shape.first().copied().unwrap_or(1))],
-                )
-            }
-        };
+            let own = 0..site::own_members(&tensor.device());
+            let member = own.min_by_key(|member| file_sizes[*member]).unwrap_or(0);
+            owners.push((member, 0..shape.first().copied().unwrap_or(1)));
+        }
         let mut pieces = Vec::new();
         for ((member, rows), held) in owners.iter().cloned().zip(held) {
             let file = format!("{group}-{member}");
@@ -411,11 +377,9 @@ impl Snapshot {
                 self.claims.add(&file, key, claim.clone());
             }
             file_sizes[member] += shape.iter().product::<usize>() / owners.len();
-            let read = Box::new(move || match held.read() {
-                Ok(data) => Ok(
-                    Box::new(data.convert_dtype(loaded_dtype(dtype)).into_bytes()) as PieceBytes,
-                ),
-                Err(error) => Err(error.reason().to_owned()),
+            let read = Box::new(move || {
+                let data = held.read().map_err(|error| error.reason().to_owned())?;
+                Ok(Box::new(data.convert_dtype(loaded_dtype(dtype)).into_bytes()) as PieceBytes)
             });
             pieces.push(Piece { file, rows, read });
         }

@@ -1,12 +1,13 @@
-//! The one thread that calls MPI. It carries messages while the members compute, notices a rank that
-//! has fallen silent, and ends MPI with the program.
+//! The one thread that calls MPI. It carries messages while the members compute, sends a heartbeat every
+//! second, notices a rank that has fallen silent, and ends MPI with the program. The backend sees only its
+//! [`Network`] trait, and does not depend on MPI.
 
 use std::{
     fmt,
     io::{self, Write},
     process,
     sync::{
-        Arc, Mutex, OnceLock, PoisonError,
+        Arc, OnceLock,
         mpsc::{self, Receiver, RecvTimeoutError, Sender},
     },
     thread,
@@ -15,8 +16,9 @@ use std::{
 
 use burn_shard_backend::{Lane, Message, Network};
 use mpi::{Threading, topology::SimpleCommunicator, traits::Communicator};
+use parking_lot::Mutex;
 
-use super::wire::{Received, Wire};
+use super::wire::{Wire, WireEvent};
 
 /// Ranks may come this much later than one another.
 const START: Duration = Duration::from_secs(300);
@@ -41,7 +43,7 @@ enum Errand {
 }
 
 /// Where this process is in the job.
-pub(super) struct Place {
+pub(super) struct RankInfo {
     pub rank: usize,
     pub ranks: usize,
     pub name: String,
@@ -59,7 +61,7 @@ pub(super) struct Post {
 
 impl Post {
     /// Starts MPI, which waits for all ranks.
-    pub fn open(patience: u32) -> Result<(Self, Place), String> {
+    pub fn open(patience: u32) -> Result<(Self, RankInfo), String> {
         let (opened, is_open) = mpsc::channel();
         let run = move || {
             let Some((universe, _)) = mpi::initialize_with_threading(Threading::Funneled) else {
@@ -108,7 +110,6 @@ impl Network for Post {
 
     fn receive(&self, from: usize, lane: Lane, is_due: bool) -> Vec<u8> {
         let inbox = self.inboxes[from][lane as usize].lock();
-        let inbox = inbox.unwrap_or_else(PoisonError::into_inner);
         let mut beats = 0;
         loop {
             match inbox.recv_timeout(BEAT) {
@@ -168,13 +169,14 @@ struct Courier {
 }
 
 impl Courier {
-    fn new(world: &SimpleCommunicator, patience: u32) -> (Post, Place, Self) {
-        let place = Place {
+    fn new(world: &SimpleCommunicator, patience: u32) -> (Post, RankInfo, Self) {
+        let place = RankInfo {
             rank: world.rank() as usize,
             ranks: world.size() as usize,
             name: mpi::environment::processor_name().unwrap_or_default(),
         };
-        let (mut peers, mut inboxes) = (Vec::new(), Vec::new());
+        let mut peers = Vec::new();
+        let mut inboxes = Vec::new();
         for rank in 0..place.ranks {
             let channels = Lane::ALL.map(|_| mpsc::channel());
             let senders = channels.each_ref().map(|(sender, _)| sender.clone());
@@ -208,9 +210,10 @@ impl Courier {
         (post, place, courier)
     }
 
-    /// Returns when all ranks have left. On rank 0, it gives what the program waits for.
+    /// Runs until all ranks have left. On rank 0, it returns the sender that the program waits on.
     fn run(mut self) -> Option<Sender<()>> {
-        let (mut nap, mut program) = (SHORTEST_NAP, None);
+        let mut nap = SHORTEST_NAP;
+        let mut program = None;
         loop {
             self.beat();
             let has_news = self.receive();
@@ -247,21 +250,22 @@ impl Courier {
         }
     }
 
-    /// Says whether anything has come.
+    /// Returns whether anything has come.
     fn receive(&mut self) -> bool {
         let mut has_news = false;
         for peer in &mut self.peers {
             loop {
                 match peer.wire.receive() {
-                    Received::Nothing => break,
-                    Received::Chunk => {}
-                    Received::Message { kind, bytes } => match kind {
+                    WireEvent::Nothing => break,
+                    WireEvent::Chunk => {}
+                    WireEvent::Message { kind, bytes } => match kind {
                         BEAT_KIND => peer.name = String::from_utf8_lossy(&bytes).into_owned(),
                         FAREWELL_KIND => peer.has_left = true,
                         lane => drop(peer.inboxes[lane].send(bytes)),
                     },
                 }
-                (has_news, peer.silent_beats) = (true, 0);
+                has_news = true;
+                peer.silent_beats = 0;
             }
         }
         if self.peers.iter().any(|peer| peer.has_left) {
@@ -292,7 +296,8 @@ impl Courier {
     }
 
     fn abort(&self, reason: &str) -> ! {
-        let (name, rank) = (String::from_utf8_lossy(&self.name), self.rank);
+        let name = String::from_utf8_lossy(&self.name);
+        let rank = self.rank;
         // Not through `log`: the process ends here, and may have no logger.
         let line = format!("error: {name} (rank {rank}) {reason}, and ends the job\n");
         let _ = io::stderr().write_all(line.as_bytes());

@@ -6,7 +6,7 @@ mod wire;
 use std::{
     env,
     fs::File,
-    io::{self, Read},
+    io,
     sync::atomic::{AtomicBool, Ordering::SeqCst},
 };
 
@@ -30,7 +30,7 @@ pub(crate) fn join<B: MemberBackend>(
     if HAS_JOINED.swap(true, SeqCst) {
         return refusal("a process can make only one mesh over MPI".to_owned());
     }
-    let build = match build() {
+    let build = match executable_hash() {
         Ok(build) => build,
         Err(error) => return refusal(format!("this program's file cannot be read: {error}")),
     };
@@ -55,16 +55,10 @@ pub fn refuse(reason: String) -> Error {
     refusal.expect("a rank without members is refused")
 }
 
-/// A hash of this program's file.
-fn build() -> io::Result<u64> {
-    let (mut file, mut hash) = (File::open(env::current_exe()?)?, Xxh3::new());
-    let mut chunk = vec![0; 1 << 20];
-    loop {
-        match file.read(&mut chunk)? {
-            0 => return Ok(hash.digest()),
-            len => hash.update(&chunk[..len]),
-        }
-    }
+fn executable_hash() -> io::Result<u64> {
+    let mut hash = Xxh3::new();
+    io::copy(&mut File::open(env::current_exe()?)?, &mut hash)?;
+    Ok(hash.digest())
 }
 
 /// Launchers signal every rank. Rank 0 may want to save first, for which it needs the others, and

@@ -1,4 +1,4 @@
-//! Messages of any length over MPI, of which no call waits.
+//! Messages of any length over MPI, with calls that never wait.
 //!
 //! The `mpi` crate's requests borrow their buffers for a scope, where these own theirs until MPI is done.
 
@@ -21,18 +21,18 @@ pub(super) struct Wire {
     peer: i32,
     leaving: VecDeque<(MPI_Request, Message)>,
     /// The chunk that is being written behind the end of `message`.
-    arriving: Option<Chunk>,
+    arriving: Option<ArrivingChunk>,
     message: Vec<u8>,
 }
 
-struct Chunk {
+struct ArrivingChunk {
     request: MPI_Request,
     len: usize,
     /// Twice its message's kind, and 1 more for the last chunk.
     tag: i32,
 }
 
-pub(super) enum Received {
+pub(super) enum WireEvent {
     Nothing,
     Chunk,
     Message { kind: usize, bytes: Vec<u8> },
@@ -81,28 +81,29 @@ impl Wire {
         self.arriving.is_some()
     }
 
-    pub fn receive(&mut self) -> Received {
+    pub fn receive(&mut self) -> WireEvent {
         if self.arriving.is_none() {
             self.arriving = self.begin_chunk();
         }
         let Some(chunk) = self.arriving.take_if(|chunk| is_done(&mut chunk.request)) else {
-            return Received::Nothing;
+            return WireEvent::Nothing;
         };
         // SAFETY: MPI has filled these bytes, which were reserved.
         unsafe { self.message.set_len(self.message.len() + chunk.len) };
         if chunk.tag % 2 == 0 {
-            return Received::Chunk;
+            return WireEvent::Chunk;
         }
-        Received::Message {
+        WireEvent::Message {
             kind: chunk.tag as usize / 2,
             bytes: mem::take(&mut self.message),
         }
     }
 
-    fn begin_chunk(&mut self) -> Option<Chunk> {
+    fn begin_chunk(&mut self) -> Option<ArrivingChunk> {
         let world = SimpleCommunicator::world();
         let status = world.process_at_rank(self.peer).immediate_probe()?;
-        let (len, tag) = (status.count(u8::equivalent_datatype()), status.tag());
+        let len = status.count(u8::equivalent_datatype());
+        let tag = status.tag();
         self.message.reserve(len as usize);
         // SAFETY: the room is reserved, and `message` is left alone until the request is done. Only this
         // thread receives, so the chunk is the one that was probed.
@@ -119,7 +120,7 @@ impl Wire {
             );
             request
         };
-        Some(Chunk {
+        Some(ArrivingChunk {
             request,
             len: len as usize,
             tag,

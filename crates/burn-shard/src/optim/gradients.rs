@@ -9,7 +9,7 @@ use burn_shard_kernels::reference::accumulator;
 
 use crate::{
     Error, Part,
-    params::{Earlier, Entry, Params},
+    params::{Entry, Params, PriorStatistics},
     tensor::AnyTensor,
 };
 
@@ -48,11 +48,11 @@ pub struct Gradients {
     /// The terms of the loss, one number each.
     pub(super) loss: Vec<Tensor<1>>,
     /// The running statistics from before the first pass.
-    pub(super) statistics: Option<Earlier>,
+    pub(super) statistics: Option<PriorStatistics>,
 }
 
 impl Gradients {
-    /// No gradients yet.
+    /// Makes an empty set of gradients.
     pub fn new() -> Self {
         Self::default()
     }
@@ -67,7 +67,7 @@ impl Gradients {
     /// Takes over Burn's gradients of the module, as `TrainStep::optimize` gets them.
     pub fn from_params<M: Module>(module: &M, mut params: GradientsParams) -> Result<Self, Error> {
         let mut grads = Self {
-            statistics: Some(Earlier::of(module)),
+            statistics: Some(PriorStatistics::of(module)),
             ..Self::new()
         };
         for entry in Params::of(module)?.weights() {
@@ -75,7 +75,8 @@ impl Gradients {
                 grads.add_one(entry.id, grad);
             }
         }
-        check_none_foreign(params.len()).map(|()| grads)
+        check_none_foreign(params.len())?;
+        Ok(grads)
     }
 
     /// These gradients as Burn's optimizers and `TrainOutput` take them.
@@ -83,29 +84,27 @@ impl Gradients {
         let mut params = GradientsParams::new();
         for entry in Params::of(module)?.weights() {
             if let Some(grad) = self.sums.remove(&entry.id) {
-                entry.fields[0]
-                    .param
-                    .register_gradient(&mut params, grad.cast(entry.dtype()));
+                let param = &entry.fields[0].param;
+                param.register_gradient(&mut params, grad.cast(entry.dtype()));
             }
         }
-        check_none_foreign(self.sums.len()).map(|()| params)
+        check_none_foreign(self.sums.len())?;
+        Ok(params)
     }
 
     /// Adds the module's gradients from another backward pass. Sums are kept in at least `f32`.
     pub fn accumulate<M: Module>(&mut self, module: &M, backward: tensor::Gradients) {
-        self.statistics.get_or_insert_with(|| Earlier::of(module));
-        module.visit(&mut Accumulator {
-            grads: self,
-            backward,
-        });
+        self.statistics
+            .get_or_insert_with(|| PriorStatistics::of(module));
+        let grads = self;
+        module.visit(&mut Accumulator { grads, backward });
     }
 
     /// Adds other gradients of the same module.
     pub fn merge(&mut self, other: Self) {
-        other
-            .sums
-            .into_iter()
-            .for_each(|(id, grad)| self.add_one(id, grad));
+        for (id, grad) in other.sums {
+            self.add_one(id, grad);
+        }
         self.stranded.extend(other.stranded);
         self.loss.extend(other.loss);
         self.statistics = self.statistics.take().or(other.statistics);
@@ -121,18 +120,17 @@ impl Gradients {
 
     /// The gradient of the parameter with this id, if it has one and its rank is `D`.
     pub fn get<const D: usize>(&self, id: ParamId) -> Option<Tensor<D>> {
-        self.sums
-            .get(&id)
-            .filter(|grad| grad.shape().len() == D)
-            .map(|grad| grad.clone().typed())
+        let grad = self.sums.get(&id).filter(|grad| grad.shape().len() == D)?;
+        Some(grad.clone().typed())
     }
 
     /// Copies a weight's gradient, or a part of it, to the host. It is summed over all members.
     pub fn read<M: Module>(&self, module: &M, part: impl Into<Part>) -> Result<TensorData, Error> {
-        let (part, params) = (part.into(), Params::of(module)?);
-        let entry = &params.entries[params.entry_of(&part)?];
-        part.in_companion(entry, &entry.shape)?
-            .read(self.required(entry)?)
+        let part = part.into();
+        let params = Params::of(module)?;
+        let entry = &params.entries[params.index_of(&part)?];
+        let located = part.in_state(entry, &entry.shape)?;
+        located.read(self.required(entry)?)
     }
 
     /// Replaces a trainable weight's gradient, or a part of it. A missing one starts as zeros.
@@ -142,15 +140,16 @@ impl Gradients {
         part: impl Into<Part>,
         values: impl Into<TensorData>,
     ) -> Result<(), Error> {
-        let (part, params) = (part.into(), Params::of(module)?);
-        let entry = &params.entries[params.entry_of(&part)?];
-        let old = match entry.is_trainable() && !self.sums.contains_key(&entry.id) {
-            true => AnyTensor::zeros(&entry.shape, entry.dtype(), &entry.device()),
-            false => self.required(entry)?,
+        let part = part.into();
+        let params = Params::of(module)?;
+        let entry = &params.entries[params.index_of(&part)?];
+        let old = if entry.is_trainable() && !self.contains(entry) {
+            AnyTensor::zeros(&entry.shape, entry.dtype(), &entry.device())
+        } else {
+            self.required(entry)?
         };
-        let new = part
-            .in_companion(entry, &entry.shape)?
-            .write(old, values.into())?;
+        let located = part.in_state(entry, &entry.shape)?;
+        let new = located.write(old, values.into())?;
         self.sums.insert(entry.id, new);
         Ok(())
     }
@@ -159,7 +158,7 @@ impl Gradients {
         self.sums.contains_key(&entry.id)
     }
 
-    /// A trainable weight's gradient, on the weight's device and zero where the weight is frozen.
+    /// Returns a trainable weight's gradient, on the weight's device and zero where the weight is frozen.
     pub(crate) fn required(&self, entry: &Entry) -> Result<AnyTensor, Error> {
         let grad = match self.sums.get(&entry.id) {
             _ if entry.frozen => Err("it is frozen, so it has no gradient"),
@@ -185,29 +184,24 @@ impl Gradients {
     }
 }
 
-pub(super) fn fitted(grad: AnyTensor, entry: &Entry) -> Result<AnyTensor, Error> {
+/// Returns the gradient on its weight's device, and zero where the weight is frozen.
+pub(super) fn fitted(mut grad: AnyTensor, entry: &Entry) -> Result<AnyTensor, Error> {
     if grad.shape() != entry.shape {
-        let (own, other) = (&entry.shape, grad.shape());
-        return Err(entry.error(format!(
-            "its shape is {own:?}, but its gradient has {other:?}"
-        )));
+        let shapes = format!("{:?}, but its gradient has {:?}", entry.shape, grad.shape());
+        return Err(entry.error(format!("its shape is {shapes}")));
     }
-    let device = entry.device();
-    let grad = if grad.device() == device {
-        grad
-    } else {
-        grad.on(&device)?
-    };
+    if grad.device() != entry.device() {
+        grad = grad.on(&entry.device())?;
+    }
     Ok(grad.zero_where(entry.mask()))
 }
 
 pub(super) fn check_none_foreign(count: usize) -> Result<(), Error> {
-    match count {
-        0 => Ok(()),
-        _ => Err(Error::InvalidArgument(format!(
-            "{count} of the gradients belong to no parameter of this module"
-        ))),
+    if count == 0 {
+        return Ok(());
     }
+    let reason = format!("{count} of the gradients belong to no parameter of this module");
+    Err(Error::invalid(reason))
 }
 
 struct Accumulator<'a> {

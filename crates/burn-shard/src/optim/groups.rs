@@ -2,8 +2,8 @@
 
 use burn::module::ParamGroup;
 
-use super::{Optimizer, Rule};
-use crate::{Error, error::require, params::Params};
+use super::{Optimizer, UpdateRule};
+use crate::{Error, compat::groups::Selector, error::require, params::Params};
 
 /// How one group of weights is trained differently from the rest: see [`Optimizer::with_group`].
 ///
@@ -37,7 +37,7 @@ impl Default for GroupConfig {
 }
 
 impl GroupConfig {
-    /// No difference yet.
+    /// Settings that are the same as those of the other weights.
     pub fn new() -> Self {
         Self {
             lr_scale: 1.0,
@@ -56,39 +56,36 @@ impl GroupConfig {
     /// [`AdamWConfig::with_weight_decay`](crate::AdamWConfig::with_weight_decay), it also applies to
     /// biases and other vectors. One of Burn's optimizers takes its decay from its own config instead.
     #[must_use]
-    pub fn with_weight_decay(self, weight_decay: f64) -> Self {
-        Self {
-            weight_decay: Some(weight_decay),
-            ..self
-        }
+    pub fn with_weight_decay(mut self, weight_decay: f64) -> Self {
+        self.weight_decay = Some(weight_decay);
+        self
     }
 
     /// Updates the group by another optimizer's rule. That optimizer must be new, and have no clip and
     /// no groups: the one that holds the group clips all gradients together, and keeps all the state.
     #[must_use]
-    pub fn with_optimizer(self, optimizer: Optimizer) -> Self {
-        Self {
-            optimizer: Some(optimizer),
-            ..self
-        }
+    pub fn with_optimizer(mut self, optimizer: Optimizer) -> Self {
+        self.optimizer = Some(optimizer);
+        self
     }
 
-    /// The group's update, in an optimizer whose other weights follow `base`.
-    pub(super) fn rule(&self, base: &Rule) -> Result<Rule, Error> {
+    /// Returns the group's rule, in an optimizer whose other weights follow `base`.
+    pub(super) fn rule(&self, base: &UpdateRule) -> Result<UpdateRule, Error> {
         let rule = match &self.optimizer {
             None => base,
             Some(own) if own.is_rule_alone() => &own.rule,
             Some(_) => {
-                return Err(Error::InvalidArgument(
-                    "a group's optimizer cannot have a clip, groups or state of its own".to_owned(),
-                ));
+                let reason = "a group's optimizer cannot have a clip, groups or state of its own";
+                return Err(Error::invalid(reason));
             }
         };
         rule.validate()?;
         match (rule, self.weight_decay) {
             (_, None) => Ok(rule.clone()),
-            (Rule::Fused(config), Some(decay)) => Ok(Rule::Fused(config.decaying_all(decay))),
-            (Rule::Burn { kind, .. }, Some(_)) => Err(Error::InvalidArgument(format!(
+            (UpdateRule::Fused(config), Some(decay)) => {
+                Ok(UpdateRule::Fused(config.decaying_all(decay)))
+            }
+            (UpdateRule::Burn { kind, .. }, Some(_)) => Err(Error::invalid(format!(
                 "a group cannot set the weight decay of Burn's {kind}: give the group an optimizer \
                  whose own config has that decay"
             ))),
@@ -97,26 +94,23 @@ impl GroupConfig {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Groups(Vec<(ParamGroup, GroupConfig)>);
+pub(crate) struct Groups(Vec<(Selector, GroupConfig)>);
 
 impl Groups {
     pub fn push(&mut self, group: ParamGroup, config: GroupConfig) {
-        self.0.push((group, config));
+        self.0.push((group.into(), config));
     }
 
     pub fn configs(&self) -> impl Iterator<Item = &GroupConfig> {
         self.0.iter().map(|(_, config)| config)
     }
 
-    /// For each entry, the config of the one group that has it.
+    /// Returns, for each entry, the config of the one group that has it.
     pub fn assign(&self, params: &Params) -> Result<Vec<Option<&GroupConfig>>, Error> {
         let mut claims: Vec<Option<usize>> = vec![None; params.entries.len()];
         for (number, (group, config)) in self.0.iter().enumerate() {
-            require(
-                "a group's learning-rate scale",
-                config.lr_scale,
-                0.0..f64::INFINITY,
-            )?;
+            let scale = config.lr_scale;
+            require("a group's learning-rate scale", scale, 0.0..f64::INFINITY)?;
             if let Some(decay) = config.weight_decay {
                 require("a group's weight decay", decay, 0.0..f64::INFINITY)?;
             }

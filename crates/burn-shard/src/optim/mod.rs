@@ -19,8 +19,8 @@ pub use adamw::AdamWConfig;
 pub use gradients::Gradients;
 pub use groups::GroupConfig;
 pub(crate) use groups::Groups;
-pub(crate) use rule::Rule;
-pub(crate) use state::{Named, State};
+pub(crate) use rule::UpdateRule;
+pub(crate) use state::{NamedState, WeightState};
 
 use crate::{
     Error, Part, Rejected,
@@ -63,11 +63,11 @@ use crate::{
 /// ```
 #[derive(Clone, Debug)]
 pub struct Optimizer {
-    /// That of the weights in no group.
-    pub(crate) rule: Rule,
+    /// The rule of the weights that are in no group.
+    pub(crate) rule: UpdateRule,
     groups: Groups,
     /// By the first name of each weight.
-    pub(crate) state: BTreeMap<String, State>,
+    pub(crate) state: BTreeMap<String, WeightState>,
     clip: Option<f64>,
     grad_norm: Option<f64>,
     loss: Option<f64>,
@@ -76,7 +76,7 @@ pub struct Optimizer {
 impl AdamWConfig {
     /// An optimizer with no state yet and no clip.
     pub fn init(&self) -> Optimizer {
-        Optimizer::with_rule(Rule::Fused(*self))
+        Optimizer::with_rule(UpdateRule::Fused(*self))
     }
 }
 
@@ -109,14 +109,14 @@ impl Optimizer {
     ) -> Self {
         let path = type_name::<O>().split('<').next().unwrap_or_default();
         let kind = path.rsplit("::").next().unwrap_or(path);
-        Self::with_rule(Rule::Burn {
+        Self::with_rule(UpdateRule::Burn {
             optimizer: Arc::new(optimizer),
             kind,
             clipping,
         })
     }
 
-    fn with_rule(rule: Rule) -> Self {
+    fn with_rule(rule: UpdateRule) -> Self {
         Self {
             rule,
             groups: Groups::default(),
@@ -207,22 +207,23 @@ impl Optimizer {
         Ok(named.tensors.into_keys().collect())
     }
 
-    /// Copies one of those tensors, or a part of it, to the host.
+    /// Copies one of the [state tensors](Optimizer::state_keys), or a part of it, to the host.
     pub fn read_state<M: Module>(
         &self,
         module: &M,
         part: impl Into<Part>,
         key: &str,
     ) -> Result<TensorData, Error> {
-        let (part, params) = (part.into(), Params::of(module)?);
-        let index = params.entry_of(&part)?;
+        let part = part.into();
+        let params = Params::of(module)?;
+        let index = params.index_of(&part)?;
         let entry = &params.entries[index];
         let (_, named) = self.named_state(&params, index)?;
         let tensor = state_tensor(&named, entry, key)?;
-        part.in_companion(entry, &tensor.shape())?.read(tensor)
+        part.in_state(entry, &tensor.shape())?.read(tensor)
     }
 
-    /// Replaces one of those tensors, or a part of it.
+    /// Replaces one of the [state tensors](Optimizer::state_keys), or a part of it.
     pub fn write_state<M: Module>(
         &mut self,
         module: &M,
@@ -230,8 +231,10 @@ impl Optimizer {
         key: &str,
         values: impl Into<TensorData>,
     ) -> Result<(), Error> {
-        let (part, params, values) = (part.into(), Params::of(module)?, values.into());
-        let index = params.entry_of(&part)?;
+        let part = part.into();
+        let values = values.into();
+        let params = Params::of(module)?;
+        let index = params.index_of(&part)?;
         let entry = &params.entries[index];
         let (state, mut named) = self.named_state(&params, index)?;
         let old = state_tensor(&named, entry, key)?;
@@ -239,7 +242,7 @@ impl Optimizer {
         if key.ends_with("moment_2") && values.iter::<f64>().any(|value| value < 0.0) {
             return Err(entry.error("a second moment cannot be negative"));
         }
-        let new = part.in_companion(entry, &old.shape())?.write(old, values)?;
+        let new = part.in_state(entry, &old.shape())?.write(old, values)?;
         named.tensors.insert(key.to_owned(), new);
         let state = state.expect("it has that tensor");
         let state = state.replaced_by(named, &entry.shape);
@@ -259,8 +262,12 @@ impl Optimizer {
         Ok(())
     }
 
-    /// A weight's state, and the same by name. Before its first step, that is the state to start from.
-    fn named_state(&self, params: &Params, index: usize) -> Result<(Option<State>, Named), Error> {
+    /// Returns a weight's state, and its tensors by name. Before its first step, that is the initial state.
+    fn named_state(
+        &self,
+        params: &Params,
+        index: usize,
+    ) -> Result<(Option<WeightState>, NamedState), Error> {
         let entry = &params.entries[index];
         let state = match self.state.get(entry.name()) {
             Some(state) => Some(state.clone()),
@@ -269,38 +276,30 @@ impl Optimizer {
             }
             None => None,
         };
-        let named = state.as_ref().map(State::to_named).transpose();
+        let named = state.as_ref().map(WeightState::to_named).transpose();
         let named = named.map_err(|error| entry.error(error))?;
         Ok((state, named.unwrap_or_default()))
     }
 
-    /// Checks the settings, and gives those of each entry.
+    /// Checks the settings, and returns those of each entry.
     pub(crate) fn settings(&self, params: &Params) -> Result<Vec<Setting>, Error> {
         if let Some(clip) = self.clip {
             require("the clip", clip, f64::MIN_POSITIVE..=f64::INFINITY)?;
         }
         self.rule.validate()?;
-        let setting = |config: Option<&GroupConfig>| {
-            Ok(match config {
-                Some(config) => Setting {
-                    rule: config.rule(&self.rule)?,
-                    lr_scale: config.lr_scale,
-                },
-                None => Setting {
-                    rule: self.rule.clone(),
-                    lr_scale: 1.0,
-                },
-            })
-        };
-        self.groups
-            .assign(params)?
-            .into_iter()
-            .map(setting)
-            .collect()
+        let ungrouped = GroupConfig::new();
+        let mut settings = Vec::new();
+        for config in self.groups.assign(params)? {
+            let config = config.unwrap_or(&ungrouped);
+            let rule = config.rule(&self.rule)?;
+            let lr_scale = config.lr_scale;
+            settings.push(Setting { rule, lr_scale });
+        }
+        Ok(settings)
     }
 
-    /// The rule, its own or a group's, whose state is saved under this name.
-    pub(crate) fn rule_of_kind(&self, kind: &str) -> Option<&Rule> {
+    /// Returns the rule, its own or a group's, whose state is saved under this name.
+    pub(crate) fn rule_of_kind(&self, kind: &str) -> Option<&UpdateRule> {
         let others = self.groups.configs().flat_map(|config| &config.optimizer);
         let mut rules = [self].into_iter().chain(others).map(|own| &own.rule);
         rules.find(|rule| rule.kind() == kind)
@@ -313,17 +312,15 @@ impl Optimizer {
 
 /// How one weight is updated.
 pub(crate) struct Setting {
-    pub rule: Rule,
+    pub rule: UpdateRule,
     lr_scale: f64,
 }
 
-fn state_tensor(named: &Named, entry: &Entry, key: &str) -> Result<AnyTensor, Error> {
-    named
-        .tensors
-        .get(key)
-        .cloned()
-        .ok_or_else(|| match Vec::from_iter(named.tensors.keys()) {
-            keys if keys.is_empty() => entry.error("the optimizer has no state for it"),
-            keys => entry.error(format!("its optimizer state has no `{key}`, but {keys:?}")),
-        })
+fn state_tensor(named: &NamedState, entry: &Entry, key: &str) -> Result<AnyTensor, Error> {
+    let keys = Vec::from_iter(named.tensors.keys());
+    match named.tensors.get(key) {
+        Some(tensor) => Ok(tensor.clone()),
+        None if keys.is_empty() => Err(entry.error("the optimizer has no state for it")),
+        None => Err(entry.error(format!("its optimizer state has no `{key}`, but {keys:?}"))),
+    }
 }

@@ -13,7 +13,7 @@ use burn_shard_kernels::{Kernel, reference::accumulator};
 
 use super::{
     AdamWConfig,
-    state::{MASTER, MOMENTS, Named, State, TIME, Values},
+    state::{MASTER, MOMENTS, NamedState, StateValues, TIME, WeightState},
 };
 use crate::{
     Error,
@@ -21,17 +21,17 @@ use crate::{
 };
 
 #[derive(Clone)]
-pub(crate) enum Rule {
+pub(crate) enum UpdateRule {
     Fused(AdamWConfig),
     Burn {
         optimizer: Arc<dyn DynOptimizer>,
         kind: &'static str,
-        /// That of its config, which takes each gradient by itself.
+        /// The clipping of its config, which takes each gradient by itself.
         clipping: Option<GradientClipping>,
     },
 }
 
-impl fmt::Debug for Rule {
+impl fmt::Debug for UpdateRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Fused(config) => config.fmt(f),
@@ -40,8 +40,8 @@ impl fmt::Debug for Rule {
     }
 }
 
-impl Rule {
-    /// The name under which its state is saved.
+impl UpdateRule {
+    /// Returns the name under which its state is saved.
     pub fn kind(&self) -> &'static str {
         match self {
             Self::Fused(_) => "FusedAdamW",
@@ -56,16 +56,19 @@ impl Rule {
         }
     }
 
-    /// The state before the first step, where that is known.
-    pub fn initial(&self, weight: &AnyTensor) -> Option<State> {
+    /// Returns the state before the first step. Burn's optimizers make their own in that step.
+    pub fn initial(&self, weight: &AnyTensor) -> Option<WeightState> {
         let Self::Fused(_) = self else { return None };
-        let (shape, device) = (weight.shape(), weight.device());
-        let zeros = || AnyTensor::zeros(&shape, accumulator(weight.dtype()).into(), &device);
-        let values = Values::Moments {
-            tensors: [zeros(), zeros()],
-            time: 0,
-        };
-        Some(State::new(self, shape, device, values))
+        let dtype = accumulator(weight.dtype()).into();
+        let zeros = || AnyTensor::zeros(&weight.shape(), dtype, &weight.device());
+        let tensors = [zeros(), zeros()];
+        let values = StateValues::Moments { tensors, time: 0 };
+        Some(WeightState::new(
+            self,
+            weight.shape(),
+            weight.device(),
+            values,
+        ))
     }
 
     /// Takes tensors of one device without autodiff, and returns the new weight and state.
@@ -78,13 +81,15 @@ impl Rule {
         grad_scale: f64,
         weight: AnyTensor,
         grad: AnyTensor,
-        mut state: Option<State>,
-    ) -> (AnyTensor, Option<State>) {
+        mut state: Option<WeightState>,
+    ) -> (AnyTensor, Option<WeightState>) {
         let master = state.as_mut().and_then(|state| state.master.take());
         if !weight.is_half() {
             return self.update_wide(lr, grad_scale, weight, grad, state);
         }
-        let (shape, dtype, device) = (weight.shape(), weight.dtype(), weight.device());
+        let shape = weight.shape();
+        let dtype = weight.dtype();
+        let device = weight.device();
         let master = match master {
             Some(master) => {
                 let is_edited = master.clone().cast(dtype).differs_from(weight.clone());
@@ -94,7 +99,8 @@ impl Rule {
         };
         master.place(Target::OptimizerState);
         let (master, state) = self.update_wide(lr, grad_scale, master, grad, state);
-        let mut state = state.unwrap_or_else(|| State::new(self, shape, device, Values::None));
+        let mut state =
+            state.unwrap_or_else(|| WeightState::new(self, shape, device, StateValues::None));
         state.master = Some(master.clone());
         (master.cast(dtype), Some(state))
     }
@@ -105,31 +111,30 @@ impl Rule {
         grad_scale: f64,
         weight: AnyTensor,
         grad: AnyTensor,
-        state: Option<State>,
-    ) -> (AnyTensor, Option<State>) {
-        let (shape, device) = (weight.shape(), weight.device());
+        state: Option<WeightState>,
+    ) -> (AnyTensor, Option<WeightState>) {
+        let shape = weight.shape();
+        let device = weight.device();
         let grad = grad.cast(weight.dtype());
-        let (weight, values) = match (self, state.map(State::into_values)) {
-            (Self::Fused(config), Some(Values::Moments { tensors, time })) => {
-                let step = config.step(lr, grad_scale, shape.len(), time + 1);
-                let outputs = run(
-                    Kernel::AdamW(step),
-                    [weight, grad].into_iter().chain(tensors),
-                );
+        let values = state.map(|state| state.values);
+        let (weight, values) = match self {
+            Self::Fused(config) => {
+                let Some(StateValues::Moments { tensors, time }) = values else {
+                    unreachable!("a state is made by its rule");
+                };
+                let time = time + 1;
+                let kernel = Kernel::AdamW(config.step(lr, grad_scale, shape.len(), time));
+                let outputs = run(kernel, [weight, grad].into_iter().chain(tensors));
                 let [weight, tensors @ ..]: [_; 3] =
                     outputs.try_into().expect("AdamW has three outputs");
-                let time = step.time;
-                (weight, Some(Values::Moments { tensors, time }))
+                (weight, Some(StateValues::Moments { tensors, time }))
             }
-            (
-                Self::Burn {
-                    optimizer,
-                    clipping,
-                    ..
-                },
-                values,
-            ) => {
-                let state = values.and_then(Values::into_burn);
+            Self::Burn {
+                optimizer,
+                clipping,
+                ..
+            } => {
+                let state = values.and_then(StateValues::into_burn);
                 let mut grad = grad.float();
                 if grad_scale != 1.0 {
                     grad = grad * grad_scale;
@@ -140,69 +145,55 @@ impl Rule {
                         AnyTensor::from(clipping.clip_gradient::<RANK>(whole.typed())).float()
                     });
                 }
-                let (weight, grad) = (weight.float().into_bridge(), grad.into_bridge());
+                let weight = weight.float().into_bridge();
+                let grad = grad.into_bridge();
                 let (weight, state) = optimizer.step_dyn(shape.len(), lr, weight, grad, state);
-                (
-                    Tensor::<1>::from_bridge(weight).into(),
-                    state.map(Values::Burn),
-                )
+                let weight = Tensor::<1>::from_bridge(weight).into();
+                (weight, state.map(StateValues::Burn))
             }
-            _ => unreachable!("a state is made by its rule"),
         };
-        let state = values.map(|values| State::new(self, shape, device, values));
+        let state = values.map(|values| WeightState::new(self, shape, device, values));
         (weight, state)
     }
 
     /// Makes the state of a weight of this shape, on the device of the tensors.
-    pub fn state_from(&self, mut named: Named, shape: &[usize]) -> Result<State, Error> {
-        let misfit = || Error::InvalidArgument(format!("its state is not one of {}", self.kind()));
+    pub fn state_from(&self, mut named: NamedState, shape: &[usize]) -> Result<WeightState, Error> {
+        let misfit = || Error::invalid(format!("its state is not one of {}", self.kind()));
         let master = named.tensors.remove(MASTER);
-        if master
-            .as_ref()
-            .is_some_and(|master| master.shape() != shape)
-        {
+        if master.as_ref().is_some_and(|own| own.shape() != shape) {
             return Err(misfit());
         }
-        let (values, device) = match self {
+        let mut device = Device::flex();
+        let values = match self {
             Self::Fused(_) => {
-                let moment = |key| {
-                    named
-                        .tensors
-                        .remove(key)
-                        .filter(|moment| moment.shape() == shape)
-                };
-                let ([Some(first), Some(second)], Some(Scalar::UInt(time))) =
+                let moment = |key| named.tensors.remove(key).filter(|m| m.shape() == shape);
+                let ([Some(first), Some(second)], Some(&Scalar::UInt(time))) =
                     (MOMENTS.map(moment), named.scalars.get(TIME))
                 else {
                     return Err(misfit());
                 };
-                let device = first.device();
-                (
-                    Values::Moments {
-                        tensors: [first, second],
-                        time: *time,
-                    },
-                    device,
-                )
+                device = first.device();
+                let tensors = [first, second];
+                StateValues::Moments { tensors, time }
             }
             Self::Burn { optimizer, .. } => {
                 let is_empty = named.tensors.is_empty() && named.scalars.is_empty();
-                let (mut source, host) = (StateSource::new(named.scalars), Device::flex());
-                for (key, tensor) in named.tensors {
-                    let tensor = if tensor.is_half() {
-                        tensor.widened()
-                    } else {
-                        tensor
-                    };
+                let mut source = StateSource::new(named.scalars);
+                for (key, mut tensor) in named.tensors {
+                    if tensor.is_half() {
+                        tensor = tensor.widened();
+                    }
                     source.insert_tensor(key, tensor.download()?);
                 }
-                let state = optimizer.state_unflatten(shape.len(), "", &mut source, &host);
-                let values = state.map(Values::Burn).or(is_empty.then_some(Values::None));
-                (values.ok_or_else(misfit)?, host)
+                match optimizer.state_unflatten(shape.len(), "", &mut source, &device) {
+                    Some(state) => StateValues::Burn(state),
+                    None if is_empty => StateValues::None,
+                    None => return Err(misfit()),
+                }
             }
         };
         let master = master.map(|master| master.on(&device)).transpose()?;
-        let mut state = State::new(self, shape.to_vec(), device, values);
+        let mut state = WeightState::new(self, shape.to_vec(), device, values);
         state.master = master;
         Ok(state)
     }

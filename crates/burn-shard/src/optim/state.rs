@@ -10,7 +10,7 @@ use burn::{
 use burn_pack::Scalar;
 use burn_shard_backend::Target;
 
-use super::Rule;
+use super::UpdateRule;
 use crate::{
     Error,
     tensor::{AnyTensor, site},
@@ -21,22 +21,22 @@ pub(super) const MASTER: &str = "master";
 pub(super) const TIME: &str = "time";
 
 #[derive(Clone)]
-pub(crate) struct State {
+pub(crate) struct WeightState {
     /// The rule that made it.
-    pub rule: Rule,
-    /// The weight's.
+    pub rule: UpdateRule,
+    /// The weight's shape.
     pub shape: Vec<usize>,
     /// The weight's lasting id. Without one, it serves any weight of its name.
     pub owner: Option<ParamId>,
-    /// A weight that is in half precision, in `f32`.
+    /// The copy in `f32` of a weight that is in half precision.
     pub(super) master: Option<AnyTensor>,
     device: Device,
-    values: Values,
+    pub(super) values: StateValues,
 }
 
 #[derive(Clone)]
 #[allow(clippy::large_enum_variant, reason = "the large one is the usual one")]
-pub(super) enum Values {
+pub(super) enum StateValues {
     Moments {
         tensors: [AnyTensor; 2],
         time: u64,
@@ -46,21 +46,26 @@ pub(super) enum Values {
     None,
 }
 
-/// A state by name.
+/// A state's tensors and numbers by name, as checkpoints and users see them.
 #[derive(Default)]
-pub(crate) struct Named {
+pub(crate) struct NamedState {
     pub tensors: BTreeMap<String, AnyTensor>,
     pub scalars: BTreeMap<String, Scalar>,
 }
 
-impl fmt::Debug for State {
+impl fmt::Debug for WeightState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "State({:?} on {:?})", self.shape, self.device)
+        write!(f, "WeightState({:?} on {:?})", self.shape, self.device)
     }
 }
 
-impl State {
-    pub(super) fn new(rule: &Rule, shape: Vec<usize>, device: Device, values: Values) -> Self {
+impl WeightState {
+    pub(super) fn new(
+        rule: &UpdateRule,
+        shape: Vec<usize>,
+        device: Device,
+        values: StateValues,
+    ) -> Self {
         Self {
             rule: rule.clone(),
             shape,
@@ -71,15 +76,11 @@ impl State {
         }
     }
 
-    pub(super) fn into_values(self) -> Values {
-        self.values
-    }
-
-    /// Those of the fused AdamW.
+    /// Returns the moments of the fused AdamW, and none for another rule.
     pub(super) fn moments(&self) -> &[AnyTensor] {
         match &self.values {
-            Values::Moments { tensors, .. } => tensors,
-            Values::Burn(_) | Values::None => &[],
+            StateValues::Moments { tensors, .. } => tensors,
+            StateValues::Burn(_) | StateValues::None => &[],
         }
     }
 
@@ -88,83 +89,68 @@ impl State {
         if self.device == device {
             return Ok(());
         }
-        let master = self
-            .master
-            .as_ref()
-            .map(|own| own.on(&device))
-            .transpose()?;
+        let master = self.master.as_ref().map(|own| own.on(&device));
+        let master = master.transpose()?;
         self.values = match (&self.rule, &self.values) {
-            (_, Values::None) => Values::None,
-            (_, Values::Moments { tensors, time }) => Values::Moments {
+            (_, StateValues::None) => StateValues::None,
+            (_, StateValues::Moments { tensors, time }) => StateValues::Moments {
                 tensors: [tensors[0].on(&device)?, tensors[1].on(&device)?],
                 time: *time,
             },
-            (Rule::Burn { optimizer, .. }, Values::Burn(inner)) => {
+            (UpdateRule::Burn { optimizer, .. }, StateValues::Burn(inner)) => {
                 self.check_size()?;
-                Values::Burn(optimizer.to_device_dyn(inner.clone(), &device))
+                StateValues::Burn(optimizer.to_device_dyn(inner.clone(), &device))
             }
             _ => unreachable!("a state is made by its rule"),
         };
-        (self.device, self.master) = (device, master);
+        self.device = device;
+        self.master = master;
         Ok(())
     }
 
-    /// The state of one of Burn's optimizers comes as a copy.
-    pub fn to_named(&self) -> Result<Named, Error> {
-        let mut named = self.values_by_name()?;
-        named.tensors.extend(
-            self.master
-                .clone()
-                .map(|master| (MASTER.to_owned(), master)),
-        );
-        Ok(named)
-    }
-
-    fn values_by_name(&self) -> Result<Named, Error> {
+    /// The state of one of Burn's optimizers is returned as a copy.
+    pub fn to_named(&self) -> Result<NamedState, Error> {
+        let mut named = NamedState::default();
         match (&self.rule, &self.values) {
-            (_, Values::None) => Ok(Named::default()),
-            (_, Values::Moments { tensors, time }) => Ok(Named {
-                tensors: MOMENTS
-                    .map(str::to_owned)
-                    .into_iter()
-                    .zip(tensors.clone())
-                    .collect(),
-                scalars: [(TIME.to_owned(), Scalar::UInt(*time))].into(),
-            }),
-            (Rule::Burn { optimizer, .. }, Values::Burn(inner)) => {
+            (_, StateValues::None) => {}
+            (_, StateValues::Moments { tensors, time }) => {
+                let keys = MOMENTS.map(str::to_owned);
+                named.tensors.extend(keys.into_iter().zip(tensors.clone()));
+                named.scalars.insert(TIME.to_owned(), Scalar::UInt(*time));
+            }
+            (UpdateRule::Burn { optimizer, .. }, StateValues::Burn(inner)) => {
                 self.check_size()?;
                 let mut sink = StateSink::default();
                 optimizer.state_flatten("", inner, &mut sink);
                 let device = site::waiting_room(&self.device);
-                let tensor = |(key, data)| Ok((key, AnyTensor::upload(data, &device)?));
-                Ok(Named {
-                    tensors: sink
-                        .tensors
-                        .into_iter()
-                        .map(tensor)
-                        .collect::<Result<_, Error>>()?,
-                    scalars: sink.scalars.into_iter().collect(),
-                })
+                for (key, data) in sink.tensors {
+                    named.tensors.insert(key, AnyTensor::upload(data, &device)?);
+                }
+                named.scalars.extend(sink.scalars);
             }
             _ => unreachable!("a state is made by its rule"),
         }
+        if let Some(master) = &self.master {
+            named.tensors.insert(MASTER.to_owned(), master.clone());
+        }
+        Ok(named)
     }
 
-    /// Another state of the same rule for the same weight, which has this shape.
-    pub fn replaced_by(&self, named: Named, shape: &[usize]) -> Result<Self, Error> {
+    /// Makes another state of the same rule for the same weight, which has this shape.
+    pub fn replaced_by(&self, named: NamedState, shape: &[usize]) -> Result<Self, Error> {
         Ok(Self {
             owner: self.owner,
             ..self.rule.state_from(named, shape)?
         })
     }
 
-    /// Cut or padded with zeros, for a weight that now has this shape.
+    /// Returns the state cut, or padded with zeros, for a weight that has been given this shape.
     pub fn resized(&self, shape: &[usize]) -> Result<Self, Error> {
         let mut named = self.to_named()?;
         for (key, tensor) in &mut named.tensors {
             let own = tensor.shape();
             if own.len() != shape.len() || own.len() != self.shape.len() {
-                return Err(Error::InvalidArgument(format!(
+                return Err(Error::invalid(format!(
                     "its optimizer state `{key}` has the shape {own:?}, which cannot be resized to \
                      go with {shape:?}"
                 )));
@@ -184,13 +170,13 @@ impl State {
         if self.shape.iter().product::<usize>() > MAX_ELEMENTS && site::is_mesh(&self.device) {
             let reason = "one of Burn's optimizers cannot take 1 GiB of state off a mesh; the fused \
                           AdamW can";
-            return Err(Error::InvalidArgument(reason.to_owned()));
+            return Err(Error::invalid(reason));
         }
         Ok(())
     }
 }
 
-impl Values {
+impl StateValues {
     pub(super) fn into_burn(self) -> Option<DynState> {
         match self {
             Self::Burn(state) => Some(state),

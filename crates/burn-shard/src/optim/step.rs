@@ -1,7 +1,9 @@
 //! A step, in two halves: one that checks everything and changes no weight, and one that cannot fail.
 //!
-//! The fused AdamW writes over a weight, so the first half finds room for it. Nothing tells what another
-//! rule needs or refuses, so the first half computes its results beside the old values.
+//! The fused AdamW writes over a weight, so in the first half each host works out the most that the updates
+//! will add to each member, and makes that room or refuses. No op is then refused room until the last
+//! update, so an estimate that falls short exceeds the limit but loses no weight. Nothing tells what
+//! another rule needs or refuses, so the first half computes its results beside the old values.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -9,12 +11,12 @@ use burn::tensor::{DType, Device, Tensor};
 use burn_shard_backend::{Cause, Target, Use};
 
 use super::{
-    Gradients, Optimizer, Rule, Setting, State,
+    Gradients, Optimizer, Setting, UpdateRule, WeightState,
     gradients::{check_none_foreign, fitted},
 };
 use crate::{
     Error, Placement,
-    params::{Entry, Params, Role},
+    params::{Entry, Params},
     tensor::{
         AnyTensor, read_numbers,
         site::{self, Room, Watch},
@@ -30,10 +32,10 @@ struct Update {
     entry: usize,
     grad: AnyTensor,
     setting: Setting,
-    /// Where the weight must return to. The fused kernel's rule sees to that without being told.
+    /// The placement that the weight must return to. `None` if the fused kernel keeps it there.
     home: Option<Placement>,
     /// The state to start from, if the optimizer has none yet.
-    initial: Option<State>,
+    initial: Option<WeightState>,
 }
 
 /// What is common to the updates of a step.
@@ -44,7 +46,7 @@ struct Scales {
 }
 
 /// A new weight and its state.
-type Updated = (AnyTensor, Option<State>);
+type Updated = (AnyTensor, Option<WeightState>);
 
 impl Optimizer {
     pub(super) fn step_params(
@@ -63,7 +65,7 @@ impl Optimizer {
             lr,
             grad: self.clip.map_or(1.0, clipped),
         };
-        let is_fused = |update: &Update| matches!(update.setting.rule, Rule::Fused(_));
+        let is_fused = |update: &Update| matches!(update.setting.rule, UpdateRule::Fused(_));
         let (in_place, others): (Vec<_>, _) = updates.into_iter().partition(is_fused);
         let computed = self.compute_beside(scales, params, others)?;
         place_initial_states(params, &in_place)?;
@@ -74,7 +76,8 @@ impl Optimizer {
             self.install(entry, &entry.device(), updated);
         }
         self.update_in_place(scales, params, in_place);
-        (self.grad_norm, self.loss) = (Some(norm), loss);
+        self.grad_norm = Some(norm);
+        self.loss = loss;
         params.settle_statistics(|_| true);
         for entry in params.entries.iter_mut().filter(|entry| entry.frozen) {
             if entry.fields.len() > 1 {
@@ -82,7 +85,7 @@ impl Optimizer {
                 entry.set_frozen(true);
             }
             if let Some(state) = self.state.get_mut(entry.name()) {
-                // It waits there for the weight to be unfrozen, or else where it is.
+                // If the move fails, the state waits where it is.
                 let _ = state.move_to(&site::waiting_room(&entry.device()));
             }
         }
@@ -93,7 +96,7 @@ impl Optimizer {
         let mut updates = Vec::new();
         let entries = params.entries.iter().zip(self.settings(params)?);
         for (index, (entry, setting)) in entries.enumerate() {
-            if entry.role != Role::Weight {
+            if !entry.is_weight() {
                 continue;
             }
             let grad = grads.sums.remove(&entry.id);
@@ -114,31 +117,10 @@ impl Optimizer {
             }
             let grad = fitted(grad, entry)?;
             if let Some(state) = self.state.get_mut(entry.name()) {
-                if state.owner.is_some_and(|owner| owner != entry.lasting_id()) {
-                    return Err(entry.error(
-                        "the optimizer holds state of this name for another module's weight: give \
-                         each module its own optimizer, or call `Optimizer::hand_over` if this module \
-                         replaces that one",
-                    ));
-                }
-                if state.shape != entry.shape {
-                    let (own, other) = (&entry.shape, &state.shape);
-                    return Err(entry.error(format!(
-                        "its shape is {own:?}, but its optimizer state has {other:?}: after \
-                         `resize_param`, call `Optimizer::resize_state`"
-                    )));
-                }
-                let (was, now) = (state.rule.kind(), setting.rule.kind());
-                if was != now {
-                    return Err(entry.error(format!(
-                        "it has the state of {was}, but is now to be updated by {now}"
-                    )));
-                }
-                state
-                    .move_to(&entry.device())
-                    .map_err(|error| entry.error(error))?;
+                check_state_fits(state, entry, &setting.rule)?;
+                state.move_to(&entry.device()).map_err(|e| entry.error(e))?;
             }
-            let is_placed_by_rule = matches!(setting.rule, Rule::Fused(_))
+            let is_placed_by_rule = matches!(setting.rule, UpdateRule::Fused(_))
                 && entry.mask().is_none()
                 && !entry.value().is_half();
             let home = if is_placed_by_rule {
@@ -146,10 +128,10 @@ impl Optimizer {
             } else {
                 entry.value().placement()?
             };
-            let is_new = !self.state.contains_key(entry.name());
-            let initial = is_new
-                .then(|| setting.rule.initial(&entry.value()))
-                .flatten();
+            let mut initial = None;
+            if !self.state.contains_key(entry.name()) {
+                initial = setting.rule.initial(&entry.value());
+            }
             updates.push(Update {
                 entry: index,
                 grad,
@@ -161,7 +143,7 @@ impl Optimizer {
         check_none_foreign(grads.sums.len())?;
         if updates.is_empty() {
             let reason = "no trainable parameter has a gradient: is the module frozen, or on a device without autodiff?";
-            return Err(Error::InvalidArgument(reason.to_owned()));
+            return Err(Error::invalid(reason));
         }
         Ok(updates)
     }
@@ -176,7 +158,8 @@ impl Optimizer {
         let watch = Watch::from_now(updates.iter().map(|update| update.grad.device()))?;
         let mut computed = Vec::new();
         for update in updates {
-            let (index, kind) = (update.entry, update.setting.rule.kind());
+            let index = update.entry;
+            let kind = update.setting.rule.kind();
             let entry = &params.entries[index];
             let state = self.state.get(entry.name()).cloned();
             let compute = || update.compute(scales, entry.value(), entry.mask(), state);
@@ -202,22 +185,15 @@ impl Optimizer {
         let uses_of = |update: &Update| {
             let entry = &mut params.entries[update.entry];
             let state = update.initial.as_ref().or(self.state.get(entry.name()));
-            let moments = state.into_iter().flat_map(State::moments);
+            let moments = state.into_iter().flat_map(WeightState::moments);
             let mut uses: Vec<_> = moments.map(AnyTensor::overwritten).collect();
             if let (grad, Use::Overwritten) = update.grad.overwritten() {
                 uses.push((grad, Use::Consumed));
             }
-            let is_half = entry.value().is_half();
-            let mask = if entry.mask().is_some() {
-                SCRATCH_FOR_MASK
-            } else {
-                0
-            };
-            let scratch = if is_half {
-                SCRATCH_FOR_HALF + 2 * mask
-            } else {
-                mask
-            };
+            let mut scratch = entry.mask().map_or(0, |_| SCRATCH_FOR_MASK);
+            if entry.value().is_half() {
+                scratch = SCRATCH_FOR_HALF + 2 * scratch;
+            }
             uses.extend(entry.uses_in_update(scratch));
             uses
         };
@@ -260,7 +236,7 @@ impl Update {
         scales: Scales,
         weight: AnyTensor,
         mask: Option<&AnyTensor>,
-        state: Option<State>,
+        state: Option<WeightState>,
     ) -> Updated {
         if self.home.is_some() {
             // The state of Burn's optimizers takes the placement of the gradient.
@@ -280,7 +256,29 @@ impl Update {
     }
 }
 
-/// The gradients' norm and the loss, in one read, if they and the running statistics are finite.
+fn check_state_fits(state: &WeightState, entry: &Entry, rule: &UpdateRule) -> Result<(), Error> {
+    if state.owner.is_some_and(|owner| owner != entry.lasting_id()) {
+        return Err(entry.error(
+            "the optimizer holds state of this name for another module's weight: give each module its \
+             own optimizer, or call `Optimizer::hand_over` if this module replaces that one",
+        ));
+    }
+    if state.shape != entry.shape {
+        return Err(entry.error(format!(
+            "its shape is {:?}, but its optimizer state has {:?}: after `resize_param`, call \
+             `Optimizer::resize_state`",
+            entry.shape, state.shape
+        )));
+    }
+    let [was, now] = [&state.rule, rule].map(UpdateRule::kind);
+    if was != now {
+        let problem = format!("it has the state of {was}, but is now to be updated by {now}");
+        return Err(entry.error(problem));
+    }
+    Ok(())
+}
+
+/// Reads the gradients' norm and the loss at once. They and the running statistics must be finite.
 fn measure(
     params: &Params,
     updates: &[Update],
@@ -308,12 +306,12 @@ fn measure(
     Ok((squares.iter().sum::<f64>().sqrt(), loss))
 }
 
-/// Gives new states their memory now, since a device may have none. Where they are offloaded, their zeros
-/// would only be written out.
+/// Gives new states their memory before any weight changes, since a device may have none. A mesh that
+/// offloads is passed over, because it would only write their zeros out.
 fn place_initial_states(params: &Params, updates: &[Update]) -> Result<(), Error> {
     for update in updates {
         let entry = &params.entries[update.entry];
-        let moments = update.initial.iter().flat_map(State::moments);
+        let moments = update.initial.iter().flat_map(WeightState::moments);
         for moment in moments.filter(|moment| !site::offloads(&moment.device())) {
             moment.place_now(Target::OptimizerState).map_err(|e| {
                 entry.error(format!("there is no room for its optimizer state: {e}"))

@@ -9,24 +9,23 @@ use super::{Field, Params};
 use crate::Error;
 
 impl Params {
-    /// Takes entries whose ties are joined.
+    /// The ties must have been joined.
     pub(super) fn check_clones_are_declared(&self) -> Result<(), Error> {
         if self.order.len() == self.entries.len() {
             return Ok(());
         }
-        let fields = self.fields().filter(|(_, field)| !field.is_attached);
-        let mut layers = Layers {
-            fields: fields
-                .map(|(entry, field)| (field.name.as_str(), entry.id, Some(field)))
-                .collect(),
-        };
-        let flags = self.flags.iter();
-        layers
-            .fields
-            .extend(flags.map(|flag| (flag.name.as_str(), flag.param.id, None)));
-        layers.fields.sort_by_key(|(name, ..)| *name);
+        let mut all = Vec::new();
+        for (entry, field) in self.fields().filter(|(_, field)| !field.is_attached) {
+            all.push((field.name.as_str(), entry.id, Some(field)));
+        }
+        for flag in &self.flags {
+            all.push((flag.name.as_str(), flag.param.id, None));
+        }
+        all.sort_by_key(|(name, ..)| *name);
+        let layers = Layers { fields: all };
 
-        let (mut declared, mut unlike) = (HashSet::new(), HashSet::new());
+        let mut declared = HashSet::new();
+        let mut unlike = HashSet::new();
         for entry in &self.entries {
             for other in &entry.fields[1..] {
                 for pair in holders(entry.name(), &other.name) {
@@ -50,8 +49,8 @@ impl Params {
     }
 }
 
-/// The paths, each with its last dot, of two submodules in which two fields have the same name. The
-/// outermost come first.
+/// Returns the pairs of submodules inside which two fields have the same name, from the outermost on.
+/// Each path ends with a dot.
 fn holders<'a>(first: &'a str, second: &'a str) -> impl Iterator<Item = [&'a str; 2]> {
     first.match_indices('.').filter_map(move |(dot, _)| {
         let end = second.strip_suffix(&first[dot..])?.len();
@@ -60,15 +59,15 @@ fn holders<'a>(first: &'a str, second: &'a str) -> impl Iterator<Item = [&'a str
 }
 
 /// A name and an id, with the field unless it is a flag.
-type Named<'a> = (&'a str, ParamId, Option<&'a Field>);
+type NamedField<'a> = (&'a str, ParamId, Option<&'a Field>);
 
 struct Layers<'a> {
     /// By name, so that those of a submodule follow each other.
-    fields: Vec<Named<'a>>,
+    fields: Vec<NamedField<'a>>,
 }
 
 impl<'a> Layers<'a> {
-    fn fields_in(&self, path: &str) -> &[Named<'a>] {
+    fn fields_in(&self, path: &str) -> &[NamedField<'a>] {
         let rest = &self.fields[self.fields.partition_point(|(name, ..)| *name < path)..];
         &rest[..rest.partition_point(|(name, ..)| name.starts_with(path))]
     }

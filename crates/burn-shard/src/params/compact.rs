@@ -4,17 +4,15 @@
 //! `burn-shard-llm`, which does neither.
 
 use burn::{
-    module::{Module, ModuleVisitor, Param},
+    module::{Module, Param},
     tensor::{DType, Tensor},
 };
 use burn_shard_format::Storage;
 
-use super::{
-    Entry, Params, PerUse, notes,
-    overlay::{self, Overlay},
-    pins::{MASK_NAME, REPARAMETERIZATION},
+use super::{Entry, Params, PerUse, notes, overlay::Overlay};
+use crate::{
+    Error, compat::modules::visited_names, ops::compact::CompactWeight, tensor::AnyTensor,
 };
-use crate::{Error, ops::compact::CompactWeight, tensor::AnyTensor};
 
 /// Burn's own calls can unfreeze such a weight without widening it, and small updates would round away.
 const NOT_WIDENED: &str = "was loaded frozen, in half precision, and Burn's own calls do not widen it \
@@ -24,20 +22,21 @@ const NOT_WIDENED: &str = "was loaded frozen, in half precision, and Burn's own 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Compact {
     pub storage: Storage,
-    /// That of the weight, which packed words do not show.
+    /// The weight's shape, which packed words do not show.
     pub shape: [usize; 2],
 }
 
-/// Says how frozen, lazy matrices will be held. `storage` gets the first name of each.
+/// Sets how each frozen, lazy matrix will be held. `storage` is asked with its first name.
 pub fn hold_compact<M: Module>(
     module: &mut M,
     storage: &dyn Fn(&str) -> Option<Storage>,
 ) -> Result<(), Error> {
     Params::edit(module, |params| {
         for entry in params.entries.iter_mut().filter(|entry| entry.frozen) {
-            if let (Some(storage), &[rows, columns]) = (storage(entry.name()), &entry.shape[..]) {
-                let shape = [rows, columns];
-                entry.note_compact(Some(Compact { storage, shape }));
+            if let Some(storage) = storage(entry.name())
+                && let Ok(shape) = entry.shape[..].try_into()
+            {
+                entry.update_notes(|notes| notes.compact = Some(Compact { storage, shape }));
             }
         }
         Ok(())
@@ -46,14 +45,14 @@ pub fn hold_compact<M: Module>(
 
 impl Entry {
     pub(crate) fn storage(&self) -> Option<Storage> {
-        Some(self.fields[0].notes.compact?.storage)
+        Some(self.notes().compact?.storage)
     }
 
     pub(crate) fn is_quantized(&self) -> bool {
         self.storage().is_some_and(Storage::is_quantized)
     }
 
-    /// The dtype that it stands for.
+    /// Returns `F32` for a compact weight, and any other's own dtype.
     pub(crate) fn wide_dtype(&self) -> DType {
         match self.storage() {
             Some(_) => DType::F32,
@@ -61,7 +60,7 @@ impl Entry {
         }
     }
 
-    /// Its value in that dtype.
+    /// Returns its value in its [wide dtype](Entry::wide_dtype).
     pub(crate) fn wide_value(&self) -> AnyTensor {
         assert!(!self.is_quantized(), "`{}` is in four bits", self.name());
         match self.storage() {
@@ -78,7 +77,7 @@ impl Entry {
         if self.is_initialized() {
             self.set(self.wide_value(), &self.device());
         }
-        self.note_compact(None);
+        self.update_notes(|notes| notes.compact = None);
     }
 
     pub(super) fn check_compact_is_frozen(&self) -> Result<(), Error> {
@@ -87,35 +86,29 @@ impl Entry {
         }
         Err(self.error(format!("it {NOT_WIDENED}")))
     }
-
-    fn note_compact(&mut self, compact: Option<Compact>) {
-        for field in &mut self.fields {
-            field.update_notes(|notes| notes.compact = compact);
-        }
-    }
 }
 
 impl CompactWeight {
-    /// That of a parameter which has one, without any LoRA adapter.
+    /// Returns the compact base weight, without any LoRA adapter, or `None` if the parameter is stored
+    /// normally. Every linear layer calls it in every pass.
     pub fn of(param: &Param<Tensor<2>>) -> Option<Self> {
         let mut held = param.base();
-        let compact = notes::read(param, &held.dims()).0.compact?;
-        assert!(
-            !held.is_tracked() || held.dtype() == DType::F32,
-            "a weight {NOT_WIDENED}"
-        );
-        let mut finder = OverlayFinder::default();
-        if param.adapter().is_none() {
-            param.visit(&mut finder);
-        }
-        if finder.has_other || held.is_tracked() {
+        if held.is_tracked() && held.dtype() == DType::F32 {
             return None;
         }
+        let compact = notes::read(param, &held.dims()).0.compact?;
+        assert!(!held.is_tracked(), "a weight {NOT_WIDENED}");
+        let steps = match param.reparameterization::<Overlay>() {
+            Some(overlay) => &overlay.per_use[..],
+            None if param.adapter().is_some() || visited_names(param).is_empty() => &[],
+            // Only `val` applies a reparameterization of another type.
+            None => return None,
+        };
         let mut dtype = DType::F32;
-        for step in finder.overlay.per_use {
+        for step in steps {
             match step {
-                PerUse::Cast(own) => dtype = own.into(),
-                PerUse::Move(device) => held = held.to_device(&device),
+                PerUse::Cast(own) => dtype = (*own).into(),
+                PerUse::Move(device) => held = held.to_device(device),
                 PerUse::AddNoise(_) => return None,
             }
         }
@@ -124,27 +117,5 @@ impl CompactWeight {
             compact,
             dtype,
         })
-    }
-}
-
-#[derive(Default)]
-struct OverlayFinder {
-    overlay: Overlay,
-    /// Whether the parameter has some other reparameterization.
-    has_other: bool,
-}
-
-impl ModuleVisitor for OverlayFinder {
-    fn enter_module(&mut self, name: &str, container: &str) {
-        match (name, container) {
-            (MASK_NAME, REPARAMETERIZATION) => overlay::want(),
-            _ => self.has_other = true,
-        }
-    }
-
-    fn exit_module(&mut self, name: &str, container: &str) {
-        if (name, container) == (MASK_NAME, REPARAMETERIZATION) {
-            self.overlay = overlay::found();
-        }
     }
 }

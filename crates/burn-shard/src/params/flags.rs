@@ -8,7 +8,7 @@ pub(crate) struct Flag {
 }
 
 impl Flag {
-    /// In training. After `valid`, every flag is off for the time being.
+    /// Whether it is on in training. After `valid`, every flag is off for the time being.
     pub fn is_on(&self) -> bool {
         self.param.clone().train().val().is_enabled()
     }

@@ -4,19 +4,15 @@
 use std::sync::Arc;
 
 use burn::{
-    module::{ParamGroup, ParamId},
+    module::ParamId,
     tensor::{Device, TensorData},
 };
 
-use super::{Entry, Field, Params, Part, Role, Slot, checked_data, pins::Family};
-use crate::{Error, tensor::AnyTensor};
+use super::{Entry, Field, ParamSlot, Params, Part, checked_data, pins::SharedPins};
+use crate::{Error, compat::groups::Selector, tensor::AnyTensor};
 
 impl Params {
-    pub(crate) fn set_group_frozen(
-        &mut self,
-        group: &ParamGroup,
-        frozen: bool,
-    ) -> Result<(), Error> {
+    pub(crate) fn set_group_frozen(&mut self, group: &Selector, frozen: bool) -> Result<(), Error> {
         let selected = self.select_weights(group)?;
         if frozen {
             self.check_leaves_work(&selected)?;
@@ -29,26 +25,25 @@ impl Params {
     }
 
     pub(crate) fn set_part_frozen(&mut self, part: &Part, frozen: bool) -> Result<(), Error> {
-        let index = self.entry_of(part)?;
+        let index = self.index_of(part)?;
         let located = part.in_value(&self.entries[index])?;
-        let (shape, host) = (located.shape(), Device::flex());
-        let value = TensorData::new(vec![frozen; shape.iter().product()], shape.clone());
-        let mut set = AnyTensor::upload(self.entries[index].frozen_set()?, &host)?;
-        if !shape.contains(&0) {
-            set = located.replace(set, AnyTensor::upload(value, &host)?);
+        let mut set = AnyTensor::upload(self.entries[index].frozen_set()?, &Device::flex())?;
+        if !located.is_empty() {
+            let shape = located.shape();
+            let value = TensorData::new(vec![frozen; shape.iter().product()], shape);
+            set = located.replace(set, AnyTensor::upload(value, &Device::flex())?);
         }
         self.set_frozen_set(index, set.download()?)
     }
 
     pub(crate) fn freeze_where(&mut self, name: &str, mask: TensorData) -> Result<(), Error> {
         let index = self.find(name)?;
-        let (entry, old) = (&self.entries[index], self.entries[index].frozen_set()?);
-        let mask =
-            checked_data(mask, &entry.shape, old.dtype()).map_err(|e| Error::param(name, e))?;
-        let set = old
-            .iter::<bool>()
-            .zip(mask.iter::<bool>())
-            .map(|(old, new)| old || new);
+        let entry = &self.entries[index];
+        let old = entry.frozen_set()?;
+        let new = checked_data(mask, &entry.shape, old.dtype());
+        let new = new.map_err(|problem| Error::param(name, problem))?;
+        let pairs = old.iter::<bool>().zip(new.iter::<bool>());
+        let set = pairs.map(|(old, new)| old || new);
         self.set_frozen_set(index, TensorData::new(set.collect(), entry.shape.clone()))
     }
 
@@ -69,15 +64,18 @@ impl Params {
 
     /// Burn's `apply_lora` freezes a matrix that has a mask, and drops the adapter that it made for it.
     pub fn check_none_lost_its_adapter(&self) -> Result<(), Error> {
-        if !self.fields().any(|(_, field)| field.slot == Slot::Lora) {
+        if !self
+            .fields()
+            .any(|(_, field)| field.slot == ParamSlot::Lora)
+        {
             return Ok(());
         }
         let was_passed_over = |entry: &&Entry| {
             entry.frozen
                 && entry.shape.len() == 2
                 && entry.mask().is_some()
-                && entry.fields[0].slot == Slot::Overlay
-                && !entry.name().contains(".lora.")
+                && entry.fields[0].slot == ParamSlot::Overlay
+                && !entry.fields[0].is_attached
         };
         match self.weights().find(was_passed_over) {
             Some(entry) => Err(entry.error(
@@ -89,9 +87,8 @@ impl Params {
     }
 
     pub(super) fn check_leaves_work(&self, to_freeze: &[usize]) -> Result<(), Error> {
-        let mut trainable =
-            (0..self.entries.len()).filter(|index| self.entries[*index].is_trainable());
-        if trainable.any(|index| !to_freeze.contains(&index)) {
+        let trainable = self.indices(Entry::is_trainable);
+        if trainable.iter().any(|index| !to_freeze.contains(index)) {
             return Ok(());
         }
         let others = match to_freeze.len() - 1 {
@@ -124,19 +121,17 @@ impl Entry {
 
     /// Writes back what Burn's own optimizers have moved.
     pub(super) fn restore_frozen_values(&mut self) {
-        let pin = self.fields[0]
-            .overlay
-            .pin
-            .as_ref()
-            .filter(|_| self.is_initialized());
-        if let Some(restored) = pin.and_then(|pin| pin.restored(&self.value())) {
+        if self.is_initialized()
+            && let Some(pin) = &self.fields[0].overlay.pin
+            && let Some(restored) = pin.restored(&self.value())
+        {
             let stranded = self.stranded;
             self.set(restored, &self.device());
             self.stranded = stranded;
         }
     }
 
-    /// Parts with the pins that it shared with its clones, if its notes have been read.
+    /// Gives it pins of its own, in place of those that it shared with its clones. It needs the notes.
     pub(super) fn pin_anew(&mut self) {
         let has_had_mask =
             |field: &&mut Field| field.notes.mask.is_some() || field.notes.pins.is_some();
@@ -144,9 +139,10 @@ impl Entry {
             if field.notes.pins.is_none() {
                 field.param.note_loads();
             }
-            let (family, mask) = (Family::default(), field.overlay.mask.clone());
-            field.overlay.pin = mask.map(|(_, mask)| family.first_pin(self.id, mask));
-            field.update_notes(|notes| notes.pins = Some(family));
+            let pins = SharedPins::default();
+            let mask = field.overlay.mask.clone();
+            field.overlay.pin = mask.map(|(_, mask)| pins.first_pin(self.id, mask));
+            field.update_notes(|notes| notes.pins = Some(pins));
         }
     }
 
@@ -176,7 +172,7 @@ impl Entry {
     }
 
     pub(super) fn check_mask_fits(&self) -> Result<(), Error> {
-        match &self.fields[0].notes.mask {
+        match &self.notes().mask {
             Some((_, mask)) if mask.shape().as_slice() != self.shape => Err(self.error(format!(
                 "it was frozen in part with the shape {:?}, and now has {:?}: call `unfreeze_matching` \
                  on it, and freeze it anew",
@@ -190,9 +186,9 @@ impl Entry {
     pub fn check_maskable(&self) -> Result<(), Error> {
         for field in &self.fields {
             let other = match &field.slot {
-                Slot::Free | Slot::Overlay => continue,
-                Slot::Lora => "lora",
-                Slot::Other(name) => name,
+                ParamSlot::Free | ParamSlot::Overlay => continue,
+                ParamSlot::Lora => "lora",
+                ParamSlot::Other(name) => name,
             };
             return Err(self.error(format!(
                 "it cannot be frozen in part, because it has the reparameterization `{other}`"
@@ -202,7 +198,7 @@ impl Entry {
     }
 
     pub fn frozen_elements(&self) -> usize {
-        match &self.fields[0].notes.mask {
+        match &self.notes().mask {
             _ if self.frozen => self.elements(),
             Some((_, mask)) => mask.iter::<bool>().filter(|frozen| *frozen).count(),
             None => 0,
@@ -210,13 +206,13 @@ impl Entry {
     }
 
     fn frozen_set(&self) -> Result<TensorData, Error> {
-        match &self.fields[0].notes.mask {
-            _ if self.role != Role::Weight => Err(self.error("it is a buffer, not a weight")),
+        match &self.notes().mask {
+            _ if !self.is_weight() => Err(self.error("it is a buffer, not a weight")),
             Some((_, mask)) if !self.frozen => Ok(TensorData::clone(mask)),
-            _ => Ok(TensorData::new(
-                vec![self.frozen; self.elements()],
-                self.shape.clone(),
-            )),
+            _ => {
+                let set = vec![self.frozen; self.elements()];
+                Ok(TensorData::new(set, self.shape.clone()))
+            }
         }
     }
 }

@@ -1,9 +1,11 @@
-//! A module's parameters by name. Whatever reads or changes a module takes it apart into [`Params`],
-//! in which a tied weight is one [`Entry`], and puts it together again.
+//! A module's parameters by name.
+//!
+//! Every call that reads or changes a module takes it apart into [`Params`], and puts it together again.
+//! That is where ties are checked and restored, running statistics are synced, and buffers are told from
+//! frozen weights. An [`Entry`] has one type for every rank and kind, and a tied weight is a single entry.
 
 mod clones;
 mod compact;
-mod constants;
 mod field;
 mod flags;
 mod freeze;
@@ -33,14 +35,14 @@ pub(crate) use compact::Compact;
 pub use compact::hold_compact;
 pub(crate) use field::{AnyParam, Field};
 pub(crate) use flags::Flag;
-pub(crate) use moves::{move_all, shard};
-pub(crate) use overlay::{PerUse, Slot};
+pub(crate) use moves::move_all;
+pub(crate) use overlay::{ParamSlot, PerUse};
 pub use part::Part;
 pub(crate) use part::checked_data;
 pub(crate) use pins::MASK_NAME;
 pub use policy::Policy;
 pub use resize::Fill;
-pub(crate) use running::{Earlier, RunningStates, layers};
+pub(crate) use running::{PriorStatistics, RunningStates, enclosing_paths};
 pub(crate) use slots::lora_scales;
 pub use table::{ParamInfo, ParamTable};
 pub(crate) use ties::untie;
@@ -48,9 +50,10 @@ pub(crate) use view::Constants;
 pub use view::View;
 
 use crate::{
-    Error,
+    Error, Placement,
     tensor::{AnyTensor, site::Room},
 };
+use notes::Notes;
 
 #[derive(Default)]
 pub(crate) struct Params {
@@ -68,7 +71,7 @@ pub(crate) enum Role {
     /// A `RunningState`, which all clones of the module share.
     Running,
     /// Integers or booleans.
-    Table,
+    Discrete,
 }
 
 /// A weight or a buffer, with every field that holds it.
@@ -77,7 +80,7 @@ pub(crate) struct Entry {
     pub role: Role,
     pub shape: Vec<usize>,
     pub frozen: bool,
-    /// Whether it is the result of an op, and so cut off from its gradient.
+    /// Whether it is the result of an op, such as `to_device`, and so gets no gradient.
     pub stranded: bool,
     pub fields: Vec<Field>,
     /// Whether it has been given a value since it was taken out.
@@ -85,7 +88,7 @@ pub(crate) struct Entry {
 }
 
 impl Params {
-    /// Initialises nothing.
+    /// Takes a module apart, with its notes read and its ties joined. It initialises nothing.
     pub fn of<M: Module>(module: &M) -> Result<Self, Error> {
         let params = Self::with_notes(module)?.join_ties()?;
         for entry in &params.entries {
@@ -95,21 +98,19 @@ impl Params {
         Ok(params)
     }
 
-    /// With an entry for each field, tied or not, and without notes. That is enough for what only
-    /// passes the module's own tensors on.
+    /// Makes an entry of each field, tied or not, and reads no notes. That is enough for a caller that
+    /// only passes the module's own tensors on.
     pub fn of_fields<M: Module>(module: &M) -> Self {
         walk::collect(module)
     }
 
-    /// With an entry for each field, tied or not.
+    /// Makes an entry of each field, tied or not, with its notes.
     pub fn with_notes<M: Module>(module: &M) -> Result<Self, Error> {
         let mut params = Self::of_fields(module);
         for entry in &mut params.entries {
             entry.fields[0].notes = entry.fields[0].param.read_notes();
-            if let Some(compact) = entry.fields[0]
-                .notes
-                .compact
-                .filter(|_| entry.is_quantized())
+            if let Some(compact) = entry.notes().compact
+                && compact.storage.is_quantized()
             {
                 entry.shape = compact.shape.to_vec();
             }
@@ -132,39 +133,43 @@ impl Params {
         })
     }
 
-    /// Like [`Params::edit`], with the module that these came from.
+    /// Like [`Params::edit`], given the module that these came from.
     pub fn edit_in<M: Module, R>(
         mut self,
         module: &mut M,
         change: impl FnOnce(&mut Self) -> Result<R, Error>,
     ) -> Result<R, Error> {
-        /// Also on an error or a panic.
+        /// Puts the fields back, also after an error or a panic.
         struct PutBack<'a, M: Module>(&'a mut M, Params);
         impl<M: Module> Drop for PutBack<'_, M> {
             fn drop(&mut self) {
-                self.1.entries.iter_mut().for_each(Entry::pin_anew);
-                *self.0 = walk::put(&mut self.1, self.0.clone());
+                let Self(module, params) = self;
+                params.entries.iter_mut().for_each(Entry::pin_anew);
+                **module = walk::put(params, module.clone());
             }
         }
         // A pin may hold the weight too.
         self.entries.iter_mut().for_each(Entry::pin_anew);
-        *module = walk::hollow(module.clone(), &self.ids(Role::Running));
-        let mut taken = PutBack(module, self);
-        change(&mut taken.1)
+        *module = walk::hollow(module.clone(), &self.running_ids());
+        change(&mut PutBack(module, self).1)
     }
 
-    /// A clone of the module that these came from, with their changes.
+    /// Returns a clone of the module that these came from, with their changes.
     pub fn into_clone_of<M: Module>(mut self, module: &M) -> M {
         walk::put(&mut self, module.clone())
     }
 
     pub fn weights(&self) -> impl Iterator<Item = &Entry> {
-        self.entries
-            .iter()
-            .filter(|entry| entry.role == Role::Weight)
+        self.entries.iter().filter(|entry| entry.is_weight())
     }
 
-    /// In the order of a visit.
+    /// Returns the indices of the entries for which `is_wanted` holds.
+    pub fn indices(&self, is_wanted: impl Fn(&Entry) -> bool) -> Vec<usize> {
+        let all = 0..self.entries.len();
+        all.filter(|i| is_wanted(&self.entries[*i])).collect()
+    }
+
+    /// Returns every field with its entry, in the order of a visit.
     pub fn fields(&self) -> impl Iterator<Item = (&Entry, &Field)> {
         self.order.iter().map(|(entry, alias)| {
             let entry = &self.entries[*entry];
@@ -172,12 +177,9 @@ impl Params {
         })
     }
 
-    /// Room to update these entries in place, each with `scratch` more tensors of its size.
+    /// Finds room to update these entries in place, each with `scratch` more tensors of its size.
     pub fn find_room(&mut self, indices: &[usize], scratch: u64) -> Result<Room, Error> {
-        let devices: Vec<_> = indices
-            .iter()
-            .map(|index| self.entries[*index].device())
-            .collect();
+        let devices: Vec<_> = indices.iter().map(|i| self.entries[*i].device()).collect();
         let uses = |index: &usize| self.entries[*index].uses_in_update(scratch);
         Room::find(devices.into_iter(), || {
             indices.iter().flat_map(uses).collect()
@@ -190,12 +192,8 @@ impl Params {
         self.entries.push(entry);
     }
 
-    fn ids(&self, role: Role) -> Vec<ParamId> {
-        self.entries
-            .iter()
-            .filter(|entry| entry.role == role)
-            .map(|entry| entry.id)
-            .collect()
+    fn running_ids(&self) -> Vec<ParamId> {
+        self.statistics().map(|entry| entry.id).collect()
     }
 }
 
@@ -212,11 +210,29 @@ impl Entry {
         Error::param(self.name(), problem)
     }
 
-    pub fn is_trainable(&self) -> bool {
-        self.role == Role::Weight && !self.frozen
+    fn notes(&self) -> &Notes {
+        &self.fields[0].notes
     }
 
-    /// Not after `valid`, although it stays trainable.
+    fn update_notes(&mut self, update: impl Fn(&mut Notes)) {
+        for field in &mut self.fields {
+            field.update_notes(&update);
+        }
+    }
+
+    pub fn is_weight(&self) -> bool {
+        self.role == Role::Weight
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.role == Role::Running
+    }
+
+    pub fn is_trainable(&self) -> bool {
+        self.is_weight() && !self.frozen
+    }
+
+    /// False after `valid`, although the weight stays trainable.
     pub fn takes_gradients(&self) -> bool {
         self.is_trainable() && self.device().is_autodiff()
     }
@@ -225,7 +241,7 @@ impl Entry {
         self.fields[0].param.is_initialized()
     }
 
-    /// With its autodiff settings.
+    /// Returns its device, with its autodiff settings.
     pub fn device(&self) -> Device {
         self.fields[0].param.device()
     }
@@ -234,7 +250,7 @@ impl Entry {
     pub fn dtype(&self) -> DType {
         match (self.is_initialized(), self.role) {
             (true, _) => self.fields[0].param.value().dtype(),
-            (false, Role::Table) => self.device().settings().int_dtype.into(),
+            (false, Role::Discrete) => self.device().settings().int_dtype.into(),
             (false, _) => self.device().settings().float_dtype.into(),
         }
     }
@@ -243,17 +259,25 @@ impl Entry {
         self.shape.iter().product()
     }
 
-    /// Without autodiff. It is initialised if need be.
+    /// Returns its value without autodiff, and initialises it if need be.
     pub fn value(&self) -> AnyTensor {
         self.fields[0].param.value().plain()
     }
 
-    /// Takes the value out until the next [`Entry::set`], with the device and its settings.
+    /// Returns where its value is, if it has one on a mesh.
+    pub fn placement(&self) -> Result<Option<Placement>, Error> {
+        if !self.is_initialized() {
+            return Ok(None);
+        }
+        self.value().placement()
+    }
+
+    /// Takes the value out until the next [`Entry::set`], and returns it with the device to set it on.
     pub fn take(&mut self) -> (AnyTensor, Device) {
         let taken = (self.value(), self.device());
-        self.fields
-            .iter_mut()
-            .for_each(|field| field.param.release());
+        for field in &mut self.fields {
+            field.param.release();
+        }
         taken
     }
 
@@ -272,7 +296,7 @@ impl Entry {
         self.is_changed = true;
     }
 
-    /// What an update of it in place does, which makes `scratch` more tensors of its size on the way.
+    /// Returns the tensors that an update in place uses, if it makes `scratch` more of this size.
     pub fn uses_in_update(&mut self, scratch: u64) -> [(AnyTensor, Use); 2] {
         let (value, context) = self.take();
         let uses = [
@@ -283,7 +307,7 @@ impl Entry {
         uses
     }
 
-    /// Sets a value in the place of the present one.
+    /// Sets a value, in the placement of the present one.
     pub fn replace(&mut self, value: AnyTensor) -> Result<(), Error> {
         value.place_as(self.value().placement()?);
         // A lack of memory is reported here, while the old value is still in the module.
@@ -301,16 +325,16 @@ impl Entry {
         if self.is_initialized() {
             self.set(self.value(), &self.device());
         } else {
-            self.fields
-                .iter_mut()
-                .for_each(|field| field.param.set_trainable(!frozen));
+            for field in &mut self.fields {
+                field.param.set_trainable(!frozen);
+            }
         }
     }
 
-    /// What tells this weight from another module's of the same name, also after `load_file` has
-    /// replaced its id.
+    /// Returns the id that tells this weight from another module's of the same name, even after
+    /// `load_file` has replaced its `ParamId`.
     pub fn lasting_id(&self) -> ParamId {
-        self.fields[0].notes.first_id.unwrap_or(self.id)
+        self.notes().first_id.unwrap_or(self.id)
     }
 
     pub fn keep_lasting_id(&mut self) {

@@ -1,25 +1,27 @@
 //! Moves between devices, and between placements on a mesh.
 
 use burn::{
-    module::{Module, ParamGroup},
+    module::Module,
     tensor::{DType, Device},
 };
 use burn_shard_backend::Target;
 
-use super::{Entry, Params, Policy, Role, walk};
+use super::{Entry, Params, Policy, walk};
 use crate::{
     Error, Placement,
+    compat::groups::Selector,
     tensor::{AnyTensor, site},
 };
 
 impl Entry {
-    /// Whether it is on a mesh as a whole matrix. A vector is replicated under either policy.
+    /// Returns `Whole` for a matrix that is replicated on a mesh. A vector is so under either policy.
     pub(crate) fn policy(&self) -> Result<Policy, Error> {
-        let is_matrix = self.shape.iter().filter(|len| **len > 1).count() >= 2;
-        let placement = (is_matrix && self.is_initialized()).then(|| self.value().placement());
-        Ok(match placement.transpose()?.flatten() {
+        if self.shape.iter().filter(|len| **len > 1).count() < 2 {
+            return Ok(Policy::Stored);
+        }
+        Ok(match self.placement()? {
             Some(Placement::Replicated) => Policy::Whole,
-            Some(Placement::Deferred) => self.fields[0].notes.policy,
+            Some(Placement::Deferred) => self.notes().policy,
             _ => Policy::Stored,
         })
     }
@@ -73,37 +75,34 @@ impl Params {
         for entry in indices.iter().map(|index| &self.entries[*index]) {
             entry.check_frozen_together()?;
             if !matches!(entry.dtype(), DType::QFloat(_)) || site::is_mesh(device) {
-                AnyTensor::check_dtype(entry.dtype(), device)
-                    .map_err(|error| entry.error(error))?;
+                AnyTensor::check_dtype(entry.dtype(), device).map_err(|e| entry.error(e))?;
             }
         }
-        indices.iter().try_for_each(|index| {
+        for index in indices {
             let entry = &mut self.entries[*index];
-            entry
-                .move_to(device, policy)
-                .map_err(|error| entry.error(error))
-        })
+            entry.move_to(device, policy).map_err(|e| entry.error(e))?;
+        }
+        Ok(())
     }
 
-    pub(crate) fn move_group(&mut self, group: &ParamGroup, device: &Device) -> Result<(), Error> {
+    pub(crate) fn move_group(&mut self, group: &Selector, device: &Device) -> Result<(), Error> {
         self.move_entries(&self.select(group)?, device, None)
     }
 
-    pub(crate) fn set_policy(&mut self, group: &ParamGroup, policy: Policy) -> Result<(), Error> {
-        let selected = self.select_weights(group)?;
-        selected
-            .into_iter()
-            .for_each(|index| self.entries[index].set_policy(policy));
+    pub(crate) fn set_policy(&mut self, group: &Selector, policy: Policy) -> Result<(), Error> {
+        for index in self.select_weights(group)? {
+            self.entries[index].set_policy(policy);
+        }
         Ok(())
     }
 
     /// Stores what Burn's own calls, such as `load_file`, have left on a mesh as host data or as a
-    /// recipe. An update would see only to the weights that it changes.
+    /// recipe. An update alone would store only the weights that it changes.
     pub fn store_deferred(&self) {
-        let is_at_rest = |entry: &&Entry| entry.role != Role::Running && entry.is_initialized();
+        let is_at_rest = |entry: &&Entry| !entry.is_running() && entry.is_initialized();
         let entries: Vec<_> = self.entries.iter().filter(is_at_rest).collect();
         for run in entries.chunk_by(|a, b| a.device() == b.device()) {
-            let home = |entry: &&Entry| (entry.value(), entry.fields[0].notes.policy.target());
+            let home = |entry: &&Entry| (entry.value(), entry.notes().policy.target());
             site::place_deferred(&run[0].device(), run.iter().map(home));
         }
     }
@@ -121,11 +120,7 @@ pub(crate) fn move_all<M: Module>(
     let mut params = Params::of_fields(module);
     // Only `to_device` reaches the plain `Tensor` fields of a module, which no visitor sees. It
     // would cut weights off from their gradients, so they are out of the module meanwhile.
-    let moved = walk::hollow(module.clone(), &params.ids(Role::Running)).to_device(device);
+    let moved = walk::hollow(module.clone(), &params.running_ids()).to_device(device);
     *module = walk::put(&mut params, moved);
     Ok(())
-}
-
-pub(crate) fn shard<M: Module>(module: &mut M, mesh: &Device) -> Result<(), Error> {
-    move_all(module, mesh, Some(Policy::Stored))
 }

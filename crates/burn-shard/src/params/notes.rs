@@ -4,22 +4,22 @@
 //! and `load_file` replaces its id. Only its mappers always survive, and each clone has its own. So
 //! the notes live in a save mapper, which otherwise does what the parameter's own one did.
 
-use std::{any::Any, cell::Cell, convert::identity, sync::Arc};
+use std::{any::Any, cell::Cell, sync::Arc};
 
 use burn::{
     module::{Param, ParamId, ParamMapper, Parameter},
     tensor::{Device, Tensor, TensorData, kind::Basic},
 };
 
-use super::{Compact, Policy, pins::Family, running::Settled};
-use crate::tensor::AnyTensor;
+use super::{Compact, Policy, pins::SharedPins, running::Settled};
+use crate::{compat::params as compat, tensor::AnyTensor};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Notes {
     /// True where a partly frozen weight is frozen. The id is that of the copy on the device.
     pub mask: Option<(ParamId, Arc<TensorData>)>,
-    /// From the weight's first mask on.
-    pub(super) pins: Option<Family>,
+    /// Set from the weight's first mask on.
+    pub(super) pins: Option<SharedPins>,
     pub policy: Policy,
     pub compact: Option<Compact>,
     /// Each field of a declared tie has a mark of its own. A clone of a field repeats its mark.
@@ -30,15 +30,15 @@ pub(crate) struct Notes {
     pub(super) settled: Option<Settled>,
 }
 
-/// A parameter's notes, and its mappers without them if one of those is for saving.
-pub(super) type Noted<T> = (Notes, Option<ParamMapper<T>>);
+/// A parameter's notes, and the mappers that it had before it got any.
+pub(super) type Noted<T> = Arc<(Notes, ParamMapper<T>)>;
 
 #[derive(Default)]
 enum Inquiry {
     #[default]
     None,
     Asked,
-    Answered(Box<dyn Any>),
+    Answered(Arc<dyn Any + Send + Sync>),
 }
 
 thread_local! {
@@ -46,7 +46,7 @@ thread_local! {
     static INQUIRY: Cell<Inquiry> = const { Cell::new(Inquiry::None) };
 }
 
-/// Initialises nothing. `shape` is that of the parameter's value.
+/// Returns a parameter's notes, and initialises nothing. `shape` is that of the parameter's value.
 pub(super) fn read<const D: usize, K: Basic + 'static>(
     param: &Param<Tensor<D, K>>,
     shape: &[usize],
@@ -54,25 +54,22 @@ pub(super) fn read<const D: usize, K: Basic + 'static>(
 where
     Tensor<D, K>: Parameter,
 {
-    // Only `Debug` tells whether there is a mapper.
-    if !format!("{param:?}").contains("save: true") {
-        return (Notes::default(), None);
-    }
     let (value, mapper) = if param.is_initialized() {
         let (_, value, mapper) = param.clone().consume();
         (value, mapper)
-    } else {
+    } else if compat::has_save_mapper(param) {
         let stand_in = Tensor::<D, K>::empty([1; D], &Device::flex());
-        let holding = param.clone().load_mapper(identity);
-        let holding = holding.transform_for_load(stand_in.clone(), param.id);
+        let (_, _, mapper) = compat::holding(param, stand_in.clone()).consume();
         let dims: [usize; D] = std::array::from_fn(|dim| shape[dim]);
-        (stand_in.expand(dims), holding.consume().2)
+        (stand_in.expand(dims), mapper)
+    } else {
+        return Noted::default();
     };
     INQUIRY.set(Inquiry::Asked);
     mapper.on_save(value);
     match INQUIRY.take() {
-        Inquiry::Answered(noted) => *noted.downcast().expect("the mapper is this parameter's"),
-        _ => (Notes::default(), Some(mapper)),
+        Inquiry::Answered(noted) => noted.downcast().expect("the mapper is this parameter's"),
+        _ => Arc::new((Notes::default(), mapper)),
     }
 }
 
@@ -85,16 +82,13 @@ where
 {
     param.save_mapper(move |mut value| {
         if let Inquiry::Asked = INQUIRY.take() {
-            INQUIRY.set(Inquiry::Answered(Box::new(noted.clone())));
+            INQUIRY.set(Inquiry::Answered(noted.clone()));
             return value;
         }
-        let (notes, own) = &noted;
+        let (notes, own) = &*noted;
         if let Some(pins) = &notes.pins {
             value = pins.restore(AnyTensor::from(value)).typed();
         }
-        match own {
-            Some(own) => own.on_save(value),
-            None => value,
-        }
+        own.on_save(value)
     })
 }

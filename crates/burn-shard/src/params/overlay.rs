@@ -1,5 +1,7 @@
 //! The reparameterization that masks a weight's gradient and, in a view, converts the weight at each
-//! use. A `Param` has room for only one, so it does both.
+//! use: for mixed precision, MeZO's noise, or another device. A `Param` has room for only one, so it does
+//! both. The mask is a `Param<Bool>` to Burn, whose own moves therefore carry it with the weight.
+//! Conversions are added only to a borrowed clone, so the module's own slot stays free for LoRA.
 
 use std::{
     cell::Cell,
@@ -24,7 +26,7 @@ use crate::{
 
 /// What a `Param` has as its one reparameterization.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Slot {
+pub(crate) enum ParamSlot {
     Free,
     Overlay,
     Lora,
@@ -35,7 +37,7 @@ pub(crate) enum Slot {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Overlay {
     pub mask: Option<(ParamId, AnyTensor)>,
-    /// It comes with a mask.
+    /// Set whenever there is a mask.
     pub pin: Option<Arc<Pin>>,
     pub per_use: Vec<PerUse>,
 }
@@ -43,7 +45,7 @@ pub(super) struct Overlay {
 /// A step from a weight to what a forward pass reads.
 #[derive(Clone, Debug)]
 pub(crate) enum PerUse {
-    /// Only without autodiff.
+    /// Only for a weight without autodiff.
     AddNoise(Noise),
     Move(Device),
     Cast(FloatDType),
@@ -158,8 +160,8 @@ enum Exchange {
 }
 
 thread_local! {
-    /// Burn neither shows what is in a slot nor replaces it. It does visit and map an overlay straight
-    /// after its weight, so the two meet here.
+    /// Burn neither shows a visitor what is in a slot nor lets a mapper replace it. It does visit and map
+    /// an overlay straight after its weight, so the two meet here.
     static EXCHANGE: Cell<Exchange> = const { Cell::new(Exchange::None) };
 }
 
@@ -176,7 +178,10 @@ pub(super) fn found() -> Overlay {
 }
 
 /// Gives each float field, in the order of a visit, its overlay.
-pub(super) fn install<M: Module>(module: M, overlays: impl Iterator<Item = (Slot, Overlay)>) -> M {
+pub(super) fn install<M: Module>(
+    module: M,
+    overlays: impl Iterator<Item = (ParamSlot, Overlay)>,
+) -> M {
     let module = module.apply_reparameterization(Installer(overlays));
     EXCHANGE.take();
     module
@@ -184,12 +189,15 @@ pub(super) fn install<M: Module>(module: M, overlays: impl Iterator<Item = (Slot
 
 /// Leaves every overlay in its slot, with nothing to do.
 pub(super) fn clear<M: Module>(module: M) -> M {
-    install(module, iter::repeat((Slot::Overlay, Overlay::default())))
+    install(
+        module,
+        iter::repeat((ParamSlot::Overlay, Overlay::default())),
+    )
 }
 
 struct Installer<I>(I);
 
-impl<I: Iterator<Item = (Slot, Overlay)>> Reparameterizer for Installer<I> {
+impl<I: Iterator<Item = (ParamSlot, Overlay)>> Reparameterizer for Installer<I> {
     type Reparam = Overlay;
 
     fn reparameterize<const D: usize>(
@@ -198,16 +206,18 @@ impl<I: Iterator<Item = (Slot, Overlay)>> Reparameterizer for Installer<I> {
         param: Param<Tensor<D>>,
     ) -> (Param<Tensor<D>>, Option<Overlay>) {
         match self.0.next() {
-            Some((Slot::Free, overlay)) if !overlay.is_empty() => return (param, Some(overlay)),
-            Some((Slot::Overlay, overlay)) => EXCHANGE.set(Exchange::Replacement(overlay)),
+            Some((ParamSlot::Free, overlay)) if !overlay.is_empty() => {
+                return (param, Some(overlay));
+            }
+            Some((ParamSlot::Overlay, overlay)) => EXCHANGE.set(Exchange::Replacement(overlay)),
             _ => {}
         }
         (param, None)
     }
 }
 
-/// The weight, with a gradient that is zero where the mask is true. The backward pass leaves its value
-/// in `trained_from`.
+/// Returns the weight, with a gradient that is zero where the mask is true. The backward pass leaves its
+/// value in `trained_from`.
 fn mask_gradient(
     weight: AnyTensor,
     mask: &AnyTensor,
@@ -216,7 +226,8 @@ fn mask_gradient(
     if !weight.is_tracked() {
         return weight;
     }
-    let (value, mask) = (weight.clone().plain(), mask.clone());
+    let value = weight.clone().plain();
+    let mask = mask.clone();
     let seen = value.clone().in_context_of(&weight.device());
     if !can_attach(&weight.device()) {
         trained_from.get_or_init(|| seen);

@@ -37,22 +37,17 @@ impl Part {
     /// Keeps these indices of a dimension. They count in the whole tensor, wherever it is stored.
     #[must_use]
     pub fn slice(mut self, dim: usize, range: impl RangeBounds<usize>) -> Self {
-        self.slices.push((
-            dim,
-            range.start_bound().cloned(),
-            range.end_bound().cloned(),
-        ));
+        let start = range.start_bound().cloned();
+        self.slices.push((dim, start, range.end_bound().cloned()));
         self
     }
 
     /// Keeps what one member holds. That may be nothing, and of a replicated tensor it is all. A
     /// plain device counts as member 0.
     #[must_use]
-    pub fn shard(self, member: usize) -> Self {
-        Self {
-            member: Some(member),
-            ..self
-        }
+    pub fn shard(mut self, member: usize) -> Self {
+        self.member = Some(member);
+        self
     }
 }
 
@@ -76,38 +71,39 @@ pub(crate) struct Located {
 }
 
 impl Params {
-    pub fn entry_of(&self, part: &Part) -> Result<usize, Error> {
+    pub fn index_of(&self, part: &Part) -> Result<usize, Error> {
         self.find(&part.name)
+    }
+
+    pub fn entry_mut(&mut self, part: &Part) -> Result<&mut Entry, Error> {
+        let index = self.index_of(part)?;
+        Ok(&mut self.entries[index])
     }
 }
 
 impl Part {
-    /// In the parameter itself.
+    /// Locates the part in the parameter itself.
     pub(crate) fn in_value(&self, entry: &Entry) -> Result<Located, Error> {
-        let placement = self
-            .member
-            .map(|_| entry.value().placement())
-            .transpose()?
-            .flatten();
-        self.locate(
-            entry,
-            &entry.shape,
-            placement.as_ref().and_then(Placement::partition),
-        )
+        let placement = self.placement_of(entry)?;
+        let slices = placement.as_ref().and_then(Placement::partition);
+        self.locate(entry, &entry.shape, slices)
     }
 
-    /// In its gradient or state, which are in slices even where the weight is whole.
-    pub(crate) fn in_companion(&self, entry: &Entry, shape: &[usize]) -> Result<Located, Error> {
-        let placement = self
-            .member
-            .map(|_| entry.value().placement())
-            .transpose()?
-            .flatten();
-        let placement = match placement {
+    /// Locates the part in a gradient or in optimizer state, which are sliced even if the weight is not.
+    pub(crate) fn in_state(&self, entry: &Entry, shape: &[usize]) -> Result<Located, Error> {
+        let placement = match self.placement_of(entry)? {
             Some(placement) if placement.partition().is_some() && shape == entry.shape => placement,
-            _ => weight_placement(shape, members(entry)),
+            _ => weight_placement(shape, site::members(&entry.device())),
         };
         self.locate(entry, shape, placement.partition())
+    }
+
+    /// Asking waits for the device, so only a member's shard does.
+    fn placement_of(&self, entry: &Entry) -> Result<Option<Placement>, Error> {
+        match self.member {
+            Some(_) => entry.value().placement(),
+            None => Ok(None),
+        }
     }
 
     fn locate(
@@ -149,10 +145,10 @@ impl Part {
             }
         }
         if let Some(member) = self.member {
-            if member >= members(entry) {
+            let members = site::members(&entry.device());
+            if member >= members {
                 return fail(format!(
-                    "its device has {} members, so no member {member}",
-                    members(entry)
+                    "its device has {members} members, so no member {member}"
                 ));
             }
             if let Some(slices) = slices {
@@ -161,13 +157,8 @@ impl Part {
                         "it is cut {slices}, so a member holds no one block"
                     ));
                 }
-                narrow(
-                    slices.dim(),
-                    slices
-                        .ranges()
-                        .nth(member)
-                        .expect("each member has a slice"),
-                );
+                let held = slices.ranges().nth(member);
+                narrow(slices.dim(), held.expect("each member has a slice"));
             }
         }
         Ok(Located {
@@ -176,10 +167,6 @@ impl Part {
             ranges,
         })
     }
-}
-
-fn members(entry: &Entry) -> usize {
-    site::members(&entry.device())
 }
 
 impl Located {
@@ -191,43 +178,41 @@ impl Located {
         Error::param(&self.name, problem)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.ranges.iter().any(Range::is_empty)
+    }
+
+    /// Returns this part of a tensor.
     pub fn of(&self, tensor: AnyTensor) -> AnyTensor {
         if self.shape() == self.whole {
-            tensor
-        } else {
-            tensor.slice(&self.ranges)
+            return tensor;
         }
+        tensor.slice(&self.ranges)
     }
 
     pub fn read(&self, tensor: AnyTensor) -> Result<TensorData, Error> {
-        if let DType::QFloat(_) = tensor.dtype() {
+        let dtype = tensor.dtype();
+        if let DType::QFloat(_) = dtype {
             return Err(self.error("it is quantized"));
         }
-        if self.shape().contains(&0) {
-            return Ok(TensorData::from_bytes_vec(
-                Vec::new(),
-                self.shape(),
-                tensor.dtype(),
-            ));
+        if self.is_empty() {
+            return Ok(TensorData::from_bytes_vec(Vec::new(), self.shape(), dtype));
         }
-        self.of(tensor)
-            .download()
-            .map_err(|error| self.error(error))
+        self.of(tensor).download().map_err(|e| self.error(e))
     }
 
-    /// The tensor with this part replaced by `value`, which is on its device.
+    /// Returns the tensor with this part replaced by `value`, which is on its device.
     pub fn replace(&self, tensor: AnyTensor, value: AnyTensor) -> AnyTensor {
         if self.shape() == self.whole {
-            value
-        } else {
-            tensor.slice_assign(&self.ranges, value)
+            return value;
         }
+        tensor.slice_assign(&self.ranges, value)
     }
 
-    /// The tensor with this part replaced by host data, in the placement that it had.
+    /// Returns the tensor with this part replaced by host data, in the placement that it had.
     pub fn write(&self, tensor: AnyTensor, data: TensorData) -> Result<AnyTensor, Error> {
         let data = checked_data(data, &self.shape(), tensor.dtype()).map_err(|e| self.error(e))?;
-        if self.shape().contains(&0) {
+        if self.is_empty() {
             return Ok(tensor);
         }
         let placement = tensor.placement()?;
@@ -240,17 +225,17 @@ impl Located {
     }
 }
 
-/// The data in `dtype`, if it has this shape and every value is finite and fits.
+/// Converts data to `dtype`, if it has this shape and every value is finite and fits.
 pub(crate) fn checked_data(
     data: TensorData,
     shape: &[usize],
     dtype: DType,
 ) -> Result<TensorData, String> {
     let from = data.dtype();
-    if data.shape().as_slice() != shape {
+    let given = data.shape().as_slice();
+    if given != shape {
         return Err(format!(
-            "the values have the shape {:?}, not {shape:?}",
-            data.shape().as_slice()
+            "the values have the shape {given:?}, not {shape:?}"
         ));
     }
     let is_quantized = |dtype| matches!(dtype, DType::QFloat(_));

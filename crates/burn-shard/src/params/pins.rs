@@ -7,18 +7,20 @@
 
 use std::{
     cell::Cell,
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak},
+    sync::{Arc, OnceLock, Weak},
 };
 
 use burn::{
     module::{ModuleMapper, Param, ParamId},
-    tensor::{Device, Tensor},
+    tensor::Tensor,
+};
+use parking_lot::Mutex;
+
+use crate::{
+    compat::modules::{REPARAMETERIZATION, is_optimizer},
+    tensor::{AnyTensor, by_rank},
 };
 
-use crate::tensor::{AnyTensor, by_rank};
-
-/// The container type under which Burn visits a reparameterization.
-pub(super) const REPARAMETERIZATION: &str = "Reparameterization";
 /// The last part of a mask's path.
 pub(crate) const MASK_NAME: &str = "frozen_elements";
 
@@ -48,15 +50,15 @@ pub(super) struct Pin {
     pub trained_from: Arc<OnceLock<AnyTensor>>,
     /// Pins of one edition are for the same frozen values.
     edition: ParamId,
-    family: Family,
+    siblings: SharedPins,
 }
 
 /// The pins of all clones of a weight. Its save mapper sees no overlay, so it asks here.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Family(Arc<Mutex<Vec<Weak<Pin>>>>);
+pub(super) struct SharedPins(Arc<Mutex<Vec<Weak<Pin>>>>);
 
-impl Family {
-    /// The first pin of a weight whose frozen values are right.
+impl SharedPins {
+    /// Makes the first pin of a weight whose frozen values are right.
     pub fn first_pin(&self, id: ParamId, mask: AnyTensor) -> Arc<Pin> {
         self.add(Pin {
             id,
@@ -64,73 +66,65 @@ impl Family {
             values: None,
             trained_from: Arc::default(),
             edition: ParamId::new(),
-            family: self.clone(),
+            siblings: self.clone(),
         })
     }
 
-    /// The weight with its frozen values, unless its clones differ in those.
+    /// Returns the weight with its frozen values, or as it is if its clones disagree on those.
     pub fn restore(&self, weight: AnyTensor) -> AnyTensor {
-        let pins: Vec<_> = self.pins().iter().filter_map(Weak::upgrade).collect();
-        let agree = pins.iter().all(|pin| pin.edition == pins[0].edition);
-        let pinned = pins
-            .iter()
-            .filter(|_| agree)
-            .find_map(|pin| pin.restored(&weight));
-        pinned.unwrap_or(weight)
+        let pins: Vec<_> = self.0.lock().iter().filter_map(Weak::upgrade).collect();
+        if pins.iter().any(|pin| pin.edition != pins[0].edition) {
+            return weight;
+        }
+        let restored = pins.iter().find_map(|pin| pin.restored(&weight));
+        restored.unwrap_or(weight)
     }
 
     fn add(&self, pin: Pin) -> Arc<Pin> {
-        let (pin, mut pins) = (Arc::new(pin), self.pins());
+        let pin = Arc::new(pin);
+        let mut pins = self.0.lock();
         pins.retain(|pin| pin.strong_count() > 0);
         pins.push(Arc::downgrade(&pin));
         pin
     }
-
-    fn pins(&self) -> MutexGuard<'_, Vec<Weak<Pin>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 impl Pin {
-    /// The weight with its frozen values, if they may have moved.
+    /// Returns the weight with its frozen values, if they may have moved.
     pub fn restored(&self, weight: &AnyTensor) -> Option<AnyTensor> {
-        let values = self
-            .values
-            .as_ref()
-            .filter(|own| own.shape() == weight.shape())?;
+        let values = self.values.as_ref()?;
+        if values.shape() != weight.shape() {
+            return None;
+        }
         // A copy that has failed leaves the weight as it is, on a device that has failed too.
-        let [mask, values] = [&self.mask, values].map(|own| own.on(&weight.device()).ok());
-        Some(
-            weight
-                .clone()
-                .replace_where(&mask?, values?.cast(weight.dtype())),
-        )
+        let mask = self.mask.on(&weight.device()).ok()?;
+        let values = values.on(&weight.device()).ok()?.cast(weight.dtype());
+        Some(weight.clone().replace_where(&mask, values))
     }
 
-    /// The pin for the weight that `mapper` has just made, or has loaded.
+    /// Makes the pin for the weight that `mapper` has just made, or has loaded.
     pub fn after(&self, mapper: &mut impl ModuleMapper, was_loaded: bool) -> Arc<Self> {
-        let (values, edition) = match (self.trained_from.get(), &self.values) {
-            _ if was_loaded => (None, ParamId::new()),
-            (Some(weight), _) if is_optimizer(mapper, weight) => {
-                (Some(weight.clone()), self.edition)
+        let (values, is_same) = match (self.trained_from.get(), &self.values) {
+            _ if was_loaded => (None, false),
+            (Some(weight), _) if is_optimizer(mapper, weight.dtype(), &weight.device()) => {
+                (Some(weight.clone()), true)
             }
             // Any other mapper may edit the frozen elements too.
             (_, Some(values)) => {
                 let mapped = self.mapped_as_weight(mapper, values);
                 let is_same = mapped.as_ref().is_some_and(|own| own.is_clone_of(values));
-                let edition = if is_same {
-                    self.edition
-                } else {
-                    ParamId::new()
-                };
-                (mapped, edition)
+                (mapped, is_same)
             }
-            _ => (None, ParamId::new()),
+            _ => (None, false),
         };
-        self.family.add(Self {
+        self.siblings.add(Self {
             values,
             trained_from: Arc::default(),
-            edition,
+            edition: if is_same {
+                self.edition
+            } else {
+                ParamId::new()
+            },
             ..self.clone()
         })
     }
@@ -140,46 +134,28 @@ impl Pin {
             let moved = values.on(&mask.device()).expect("the mask has moved");
             moved.in_context_of(&values.device())
         };
-        self.family.add(Self {
+        self.siblings.add(Self {
             values: self.values.as_ref().map(on_device),
             mask,
             ..self.clone()
         })
     }
 
-    /// `None` if they are no longer plain floats.
+    /// Maps the values as if they were the weight. Returns `None` if the result is not plain floats.
     fn mapped_as_weight(
         &self,
         mapper: &mut impl ModuleMapper,
         values: &AnyTensor,
     ) -> Option<AnyTensor> {
+        let is_trained = values.device().is_autodiff();
         mapper.exit_module(MASK_NAME, REPARAMETERIZATION);
         let mapped: AnyTensor = by_rank!(values.shape().len(), |RANK| {
-            let param = Param::initialized(self.id, as_leaf(values).typed::<RANK, _>());
+            let leaf: Tensor<RANK> = values.clone().typed();
+            let param = Param::initialized(self.id, leaf.set_require_grad(is_trained));
             mapper.map_float(param).base().into()
         });
         mapper.enter_module(MASK_NAME, REPARAMETERIZATION);
-        mapped
-            .dtype()
-            .is_float()
-            .then(|| mapped.plain().in_context_of(&values.device()))
+        let is_float = mapped.dtype().is_float();
+        is_float.then(|| mapped.plain().in_context_of(&values.device()))
     }
-}
-
-/// Burn hides a mapper's type from a reparameterization, so it is told by what it does. An optimizer takes
-/// every parameter apart, which initialises a lazy one, and leaves one that has no gradient as it is.
-/// This one has no elements, so that it shifts no offset that another mapper keeps.
-fn is_optimizer(mapper: &mut impl ModuleMapper, like: &AnyTensor) -> bool {
-    let empty = AnyTensor::zeros(&[0], like.dtype(), &like.device());
-    let value = as_leaf(&empty.clone().in_context_of(&like.device())).float();
-    let init = move |_: &Device, _| value.clone();
-    let probe =
-        Param::<Tensor<1>>::uninitialized(ParamId::new(), init, like.device(), false, [0].into());
-    let mapped = mapper.map_float(probe);
-    mapped.is_initialized() && empty.is_shared()
-}
-
-fn as_leaf(values: &AnyTensor) -> AnyTensor {
-    let is_trained = values.device().is_autodiff();
-    values.clone().float().set_require_grad(is_trained).into()
 }

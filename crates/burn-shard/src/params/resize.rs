@@ -2,7 +2,7 @@
 
 use burn::tensor::{DType, Device, TensorData};
 
-use super::{Entry, Params, Slot};
+use super::{Entry, ParamSlot, Params};
 use crate::{Error, tensor::AnyTensor};
 
 /// Far above any real parameter, and low enough that its bytes can be counted.
@@ -37,7 +37,8 @@ impl Params {
             self.check_leaves_work(&[index])?;
         }
 
-        let (old, policy) = (entry.wide_value(), entry.policy()?);
+        let old = entry.wide_value();
+        let policy = entry.policy()?;
         let added = len.saturating_sub(entry.shape[dim]);
         let new = match fill {
             Fill::Mean if added > 0 => old.clone().followed_by(old.repeated_mean(dim, added), dim),
@@ -58,7 +59,7 @@ impl Params {
 }
 
 impl Entry {
-    /// Checks all that could refuse the change.
+    /// Returns the new shape, after every check that could refuse the change.
     fn resized_shape(&self, dim: usize, len: usize, fill: Fill) -> Result<Vec<usize>, Error> {
         let mut shape = self.shape.clone();
         let Some(own_len) = shape.get_mut(dim) else {
@@ -67,16 +68,14 @@ impl Entry {
             )));
         };
         *own_len = len;
-        let elements = shape
-            .iter()
-            .try_fold(1, |count: usize, len| count.checked_mul(*len));
+        let elements = shape.iter().copied().try_fold(1, usize::checked_mul);
         if !elements.is_some_and(|count| (1..=MAX_ELEMENTS).contains(&count)) {
             return Err(self.error(format!(
                 "it cannot get the shape {shape:?}: a parameter has 1 to 2^40 elements"
             )));
         }
         for field in &self.fields {
-            if matches!(field.slot, Slot::Lora | Slot::Other(_)) {
+            if matches!(field.slot, ParamSlot::Lora | ParamSlot::Other(_)) {
                 return Err(self.error(
                     "it has an adapter or another reparameterization, which would no longer fit: \
                      resize it before adding that",
@@ -95,9 +94,9 @@ impl Entry {
         }
     }
 
-    /// What is frozen of a partly frozen weight. New elements are not.
+    /// Returns the new mask of a partly frozen weight. New elements are not frozen.
     fn resized_mask(&self, dim: usize, len: usize) -> Result<Option<TensorData>, Error> {
-        match &self.fields[0].notes.mask {
+        match &self.notes().mask {
             Some((_, mask)) if !self.frozen => {
                 let mask = AnyTensor::upload(TensorData::clone(mask), &Device::flex())?;
                 mask.resized(dim, len)?.download().map(Some)

@@ -7,8 +7,8 @@ use burn::{
     tensor::Tensor,
 };
 
-use super::{Entry, Params, Role, walk};
-use crate::tensor::AnyTensor;
+use super::{Entry, Params};
+use crate::{compat::modules::running_states, tensor::AnyTensor};
 
 /// The values of a module's running statistics. Its clones share them, so an extra pass over any
 /// clone changes them.
@@ -29,11 +29,7 @@ impl RunningStates {
             return;
         }
         let _ = Params::of_fields(module).edit_in(module, |params| {
-            let running = params
-                .entries
-                .iter_mut()
-                .filter(|entry| entry.role == Role::Running);
-            for (entry, value) in running.zip(&self.0) {
+            for (entry, value) in params.statistics_mut().zip(&self.0) {
                 entry.set(value.clone(), &entry.device());
             }
             Ok(())
@@ -52,7 +48,7 @@ pub(super) struct Settled {
 }
 
 impl Params {
-    /// Notes the statistics of each layer that has one for which `is_new` holds.
+    /// Notes the statistics of each layer in which `is_new` holds for one of them.
     pub(crate) fn settle_statistics(&mut self, is_new: impl Fn(&Entry) -> bool) {
         if !self.statistics().any(&is_new) {
             return;
@@ -66,56 +62,51 @@ impl Params {
                 weight: self.entries[keeper].value(),
                 statistics: kept.map(|entry| (entry.id, entry.value())).collect(),
             };
-            for field in &mut self.entries[keeper].fields {
-                field.update_notes(|notes| notes.settled = Some(settled.clone()));
-            }
+            self.entries[keeper].update_notes(|notes| notes.settled = Some(settled.clone()));
         }
     }
 
     pub(crate) fn statistics(&self) -> impl Iterator<Item = &Entry> {
-        self.entries
-            .iter()
-            .filter(|entry| entry.role == Role::Running)
+        self.entries.iter().filter(|entry| entry.is_running())
     }
 
-    /// The indices of the statistics, by that of the smallest weight in the nearest layer that has any.
+    pub(super) fn statistics_mut(&mut self) -> impl Iterator<Item = &mut Entry> {
+        self.entries.iter_mut().filter(|entry| entry.is_running())
+    }
+
+    /// Returns the indices of the statistics by the index of their *keeper*: the smallest weight of the
+    /// nearest module around them that has a weight.
     pub(super) fn keepers(&self) -> BTreeMap<usize, Vec<usize>> {
         let mut smallest = HashMap::new();
-        let of_role = |role| {
-            self.entries
-                .iter()
-                .enumerate()
-                .filter(move |(_, entry)| entry.role == role)
-        };
-        for (index, entry) in of_role(Role::Weight) {
+        for index in self.indices(Entry::is_weight) {
+            let entry = &self.entries[index];
             let own = (entry.elements(), index);
-            for layer in entry.names().flat_map(layers) {
-                let least = smallest.entry(layer).or_insert(own);
+            for path in entry.names().flat_map(enclosing_paths) {
+                let least = smallest.entry(path).or_insert(own);
                 *least = own.min(*least);
             }
         }
         let mut keepers = BTreeMap::<_, Vec<_>>::new();
-        for (index, entry) in of_role(Role::Running) {
-            if let Some((_, keeper)) = layers(entry.name()).find_map(|layer| smallest.get(layer)) {
+        for index in self.indices(Entry::is_running) {
+            let mut paths = enclosing_paths(self.entries[index].name());
+            if let Some((_, keeper)) = paths.find_map(|path| smallest.get(path)) {
                 keepers.entry(*keeper).or_default().push(index);
             }
         }
         keepers
     }
 
-    fn roll_back_statistics(&mut self, earlier: &Earlier) {
+    fn roll_back_statistics(&mut self, earlier: &PriorStatistics) {
         let mut settled = HashMap::new();
         for (keeper, kept) in self.keepers() {
-            let own = self.entries[keeper].settled_statistics();
-            let value = |index: &usize| own.iter().find(|(id, _)| *id == self.entries[*index].id);
-            settled.extend(
-                kept.iter()
-                    .filter_map(|index| Some((*index, value(index)?.1.clone()))),
-            );
+            let noted = self.entries[keeper].settled_statistics();
+            for index in kept {
+                let found = noted.iter().find(|(id, _)| *id == self.entries[index].id);
+                settled.extend(found.map(|(_, value)| (index, value.clone())));
+            }
         }
-        let entries = self.entries.iter_mut().enumerate();
-        let running = entries.filter(|(_, entry)| entry.role == Role::Running);
-        for (number, (index, entry)) in running.enumerate() {
+        for (number, index) in self.indices(Entry::is_running).into_iter().enumerate() {
+            let entry = &mut self.entries[index];
             let seen = earlier.0.get(number).filter(|(id, _)| *id == entry.id);
             let value = settled.get(&index).or(seen.map(|(_, value)| value));
             let fitting = value.filter(|value| value.shape() == entry.shape);
@@ -127,45 +118,49 @@ impl Params {
 }
 
 impl Entry {
-    /// None, if those that it keeps are out of date.
+    /// Returns the statistics that this weight keeps, or none if they are out of date.
     fn settled_statistics(&self) -> &[(ParamId, AnyTensor)] {
         let is_current = |settled: &&Settled| {
             let weight = settled.weight.on(&self.device());
             settled.weight.shape() == self.shape
                 && weight.and_then(|weight| weight.equals(&self.value())) == Ok(true)
         };
-        let settled = self.fields[0].notes.settled.as_ref().filter(is_current);
+        let settled = self.notes().settled.as_ref().filter(is_current);
         settled.map_or(&[], |settled| &settled.statistics)
     }
 }
 
-/// The paths of the modules that hold a field, from the innermost on.
-pub(crate) fn layers(name: &str) -> impl Iterator<Item = &str> {
-    name.rmatch_indices('.')
-        .map(|(end, _)| &name[..end])
-        .chain([""])
+/// Returns the paths of the modules around a field, from the innermost on.
+pub(crate) fn enclosing_paths(name: &str) -> impl Iterator<Item = &str> {
+    let paths = name.rmatch_indices('.').map(|(end, _)| &name[..end]);
+    paths.chain([""])
 }
 
 /// A module's running statistics from before its latest forward pass, whose update Burn holds back until
 /// they are next needed. They serve where none are [`Settled`].
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Earlier(Vec<(ParamId, AnyTensor)>);
+pub(crate) struct PriorStatistics(Vec<(ParamId, AnyTensor)>);
 
-impl Earlier {
+impl PriorStatistics {
     pub fn of<M: Module>(module: &M) -> Self {
-        struct Reader(Vec<ParamId>, Earlier);
-        impl ModuleVisitor for Reader {
+        struct Statistics {
+            ids: Vec<ParamId>,
+            found: Vec<(ParamId, AnyTensor)>,
+        }
+        impl ModuleVisitor for Statistics {
             fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-                if self.0.contains(&param.id) {
-                    self.1.0.push((param.id, param.val().into()));
+                if self.ids.contains(&param.id) {
+                    self.found.push((param.id, param.val().into()));
                 }
             }
         }
-        let mut reader = Reader(walk::running_states(module), Self::default());
-        if !reader.0.is_empty() {
-            module.visit(&mut reader);
+        let ids = running_states(module);
+        let found = Vec::new();
+        let mut values = Statistics { ids, found };
+        if !values.ids.is_empty() {
+            module.visit(&mut values);
         }
-        reader.1
+        Self(values.found)
     }
 
     /// Undoes what the passes of a rejected step did to the module's statistics.

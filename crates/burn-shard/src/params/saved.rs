@@ -7,14 +7,16 @@ use super::{Entry, Role};
 use crate::{Error, tensor::AnyTensor};
 
 impl Entry {
-    /// Initialises nothing.
+    /// Returns its shape in files. It initialises nothing.
     pub(crate) fn saved_shape(&self) -> Vec<usize> {
-        let value = match self.is_initialized() {
-            _ if self.is_quantized() => return self.shape.clone(),
-            true if matches!(self.dtype(), DType::QFloat(_)) => return self.shape.clone(),
-            true => self.value(),
-            false if self.role == Role::Table => return self.shape.clone(),
-            false => AnyTensor::zeros(&self.shape, self.dtype(), &self.device()),
+        let is_quantized = self.is_quantized() || matches!(self.dtype(), DType::QFloat(_));
+        if is_quantized || self.role == Role::Discrete && !self.is_initialized() {
+            return self.shape.clone();
+        }
+        let value = if self.is_initialized() {
+            self.value()
+        } else {
+            AnyTensor::zeros(&self.shape, self.dtype(), &self.device())
         };
         let param = &self.fields[0].param;
         param.to_saved(value.in_context_of(&self.device())).shape()
@@ -27,7 +29,8 @@ impl Entry {
         data: TensorData,
         source: Option<Source>,
     ) -> Result<(), Error> {
-        let (device, policy) = (self.device(), self.policy()?);
+        let device = self.device();
+        let policy = self.policy()?;
         let saved = AnyTensor::upload_from(data, source, &device)?.in_context_of(&device);
         for field in &mut self.fields {
             field.param.load_saved(saved.clone());

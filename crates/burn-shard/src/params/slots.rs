@@ -11,15 +11,16 @@ use burn::{
     tensor::{DType, Device, Tensor},
 };
 
-use super::{Entry, Params, Role, Slot, overlay, pins::REPARAMETERIZATION};
+use super::{Entry, ParamSlot, Params, overlay};
+use crate::compat::modules::REPARAMETERIZATION;
 
 /// Whether the module has no reparameterization that we could not put back.
 pub(super) fn can_vacate(params: &Params) -> bool {
-    let mut fields = params.entries.iter().flat_map(|entry| &entry.fields);
-    !fields.any(|field| matches!(field.slot, Slot::Other(_)))
+    let mut fields = params.fields();
+    !fields.any(|(_, field)| matches!(field.slot, ParamSlot::Other(_)))
 }
 
-/// The module without overlays, and with stand-ins for the weights that `params` is to put back.
+/// Returns the module without overlays, and with stand-ins for the weights that `params` is to put back.
 /// `adapt` makes each adapter's replacement.
 pub(super) fn vacate<M: Module, R: Reparameterization>(
     module: M,
@@ -28,21 +29,19 @@ pub(super) fn vacate<M: Module, R: Reparameterization>(
 ) -> M {
     let mut adapted = HashSet::new();
     for field in params.entries.iter_mut().flat_map(|e| &mut e.fields) {
-        if field.slot == Slot::Lora {
+        if field.slot == ParamSlot::Lora {
             adapted.insert(field.name.clone());
         } else {
-            field.slot = Slot::Free;
+            field.slot = ParamSlot::Free;
         }
     }
     let module = with_stand_ins(module, params).materialize();
     module.apply_reparameterization(Readapt { adapted, adapt })
 }
 
-/// The scale of each LoRA adapter of the module that `params` came from, by the name of its weight.
+/// Returns the scale of each LoRA adapter, by the name of its weight. `params` came from `module`.
 pub(crate) fn lora_scales<M: Module>(module: &M, params: &Params) -> HashMap<String, f64> {
-    let adapted = params
-        .fields()
-        .filter(|(_, field)| field.slot == Slot::Lora);
+    let adapted = params.fields().filter(|(_, f)| f.slot == ParamSlot::Lora);
     let adapted: HashSet<_> = adapted.map(|(_, field)| field.name.as_str()).collect();
     if adapted.is_empty() || !can_vacate(params) {
         return HashMap::new();
@@ -55,7 +54,7 @@ pub(crate) fn lora_scales<M: Module>(module: &M, params: &Params) -> HashMap<Str
 
 fn with_stand_ins<M: Module>(module: M, params: &Params) -> M {
     overlay::clear(module).map(&mut StandIns {
-        running: params.ids(Role::Running),
+        running: params.running_ids(),
         depth: 0,
     })
 }
@@ -65,7 +64,7 @@ fn stand_in<const D: usize>(value: f64) -> Param<Tensor<D>> {
     Param::initialized(ParamId::new(), value)
 }
 
-/// No visitor sees an adapter's scale. But with a weight of 0 and factors of 1, it is the merged weight.
+/// Sets weights to 0 and factors to 1. The merged weight is then the adapter's scale, which no visitor sees.
 struct StandIns {
     running: Vec<ParamId>,
     /// How many reparameterizations the mapper is in.

@@ -5,7 +5,7 @@ use burn::{
     tensor::{DType, Device},
 };
 
-use super::{Entry, Params, Role};
+use super::{Entry, Params};
 use crate::{Error, Placement, tensor::site};
 
 /// A module's weights and buffers, in its order. It prints as a table, and dereferences to a slice.
@@ -69,27 +69,20 @@ pub struct ParamInfo {
 
 impl ParamInfo {
     fn of(entry: &Entry) -> Result<Self, Error> {
-        let (is_initialized, dtype) = (entry.is_initialized(), entry.dtype());
-        let placement = is_initialized
-            .then(|| entry.value().placement())
-            .transpose()?
-            .flatten();
-        let held_shape = match is_initialized && entry.is_quantized() {
-            true => entry.value().shape(),
-            false => entry.shape.clone(),
+        let is_initialized = entry.is_initialized();
+        let dtype = entry.dtype();
+        let placement = entry.placement()?;
+        let held_shape = if is_initialized && entry.is_quantized() {
+            entry.value().shape()
+        } else {
+            entry.shape.clone()
         };
-        let bytes = (held_shape.iter().product::<usize>() * dtype.size()) as u64;
+        let bytes = |elements: usize| (elements * dtype.size()) as u64;
         let members = site::members(&entry.device());
-        let member_bytes = match placement
-            .as_ref()
-            .map(|placement| (placement, placement.partition()))
-        {
-            Some((_, Some(slices))) => {
-                let elements = slices.elements(&held_shape);
-                elements.map(|held| (held * dtype.size()) as u64).collect()
-            }
-            Some((Placement::Deferred, _)) => vec![0; members],
-            _ => vec![bytes * u64::from(is_initialized); members],
+        let member_bytes = match placement.as_ref().and_then(Placement::partition) {
+            Some(slices) => slices.elements(&held_shape).map(bytes).collect(),
+            None if !is_initialized || placement == Some(Placement::Deferred) => vec![0; members],
+            None => vec![bytes(held_shape.iter().product()); members],
         };
         Ok(Self {
             name: entry.name().to_owned(),
@@ -102,7 +95,7 @@ impl ParamInfo {
             placement,
             member_bytes,
             frozen_elements: entry.frozen_elements(),
-            is_buffer: entry.role != Role::Weight,
+            is_buffer: !entry.is_weight(),
         })
     }
 
@@ -146,7 +139,8 @@ impl ParamInfo {
 
 impl ParamTable {
     pub(crate) fn of(params: &Params) -> Result<Self, Error> {
-        let (mut rows, mut by_name) = (Vec::new(), HashMap::new());
+        let mut rows = Vec::new();
+        let mut by_name = HashMap::new();
         for (index, entry) in params.entries.iter().enumerate() {
             rows.push(ParamInfo::of(entry)?);
             by_name.extend(entry.names().map(|name| (name.to_owned(), index)));
@@ -179,23 +173,16 @@ impl fmt::Display for ParamTable {
             "frozen",
             "tied to",
         ];
-        let rows = [titles.map(str::to_owned)]
-            .into_iter()
-            .chain(self.iter().map(ParamInfo::cells));
-        let rows: Vec<_> = rows.collect();
-        let width = |column: usize| {
-            rows.iter()
-                .map(|row| row[column].chars().count())
-                .max()
-                .unwrap_or(0)
-        };
-        let widths: Vec<_> = (0..titles.len()).map(width).collect();
+        let mut rows = vec![titles.map(str::to_owned)];
+        rows.extend(self.iter().map(ParamInfo::cells));
+        let mut widths = [0; 7];
+        for (column, cell) in rows.iter().flat_map(|row| row.iter().enumerate()) {
+            widths[column] = cell.chars().count().max(widths[column]);
+        }
         for row in &rows {
-            let cells = row
-                .iter()
-                .zip(&widths)
-                .map(|(cell, width)| format!("{cell:width$}  "));
-            writeln!(f, "{}", cells.collect::<String>().trim_end())?;
+            let pad = |(cell, width): (&String, usize)| format!("{cell:width$}  ");
+            let line: String = row.iter().zip(widths).map(pad).collect();
+            writeln!(f, "{}", line.trim_end())?;
         }
         let weights = || self.iter().filter(|row| !row.is_buffer);
         let total: usize = weights().map(ParamInfo::elements).sum();

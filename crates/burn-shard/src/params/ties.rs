@@ -4,18 +4,18 @@
 //! equal id proves nothing. Fields are one weight if they share an id and agree in everything else.
 //! Where they disagree, only the user knows which was meant.
 
-use std::collections::{BTreeMap, HashMap, HashSet, hash_map};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use burn::{
-    module::{Module, ParamGroup, ParamId},
+    module::{Module, ParamId},
     tensor::TensorData,
 };
 
-use super::{Entry, Field, Params, Role, walk};
-use crate::Error;
+use super::{Entry, Field, Params, walk};
+use crate::{Error, compat::groups::Selector};
 
 impl Params {
-    /// Makes one entry of the fields of each tie. Before, each field is an entry.
+    /// Turns an entry for each field into one for each tie.
     pub fn join_ties(self) -> Result<Self, Error> {
         let mut joined = Self {
             flags: self.flags,
@@ -23,18 +23,15 @@ impl Params {
         };
         let mut indices = HashMap::new();
         for entry in self.entries {
-            // Burn itself shares running statistics between clones, or does not.
-            let tied_to = match indices.entry(entry.id) {
-                _ if entry.role == Role::Running => None,
-                hash_map::Entry::Occupied(index) => Some(*index.get()),
-                hash_map::Entry::Vacant(index) => {
-                    index.insert(joined.entries.len());
-                    None
-                }
+            let next = joined.entries.len();
+            // Burn itself decides whether clones share their running statistics.
+            let index = if entry.is_running() {
+                next
+            } else {
+                *indices.entry(entry.id).or_insert(next)
             };
-            match tied_to {
-                Some(index) => {
-                    let first: &mut Entry = &mut joined.entries[index];
+            match joined.entries.get_mut(index) {
+                Some(first) => {
                     joined.order.push((index, first.fields.len()));
                     first.join(entry)?;
                 }
@@ -45,18 +42,16 @@ impl Params {
         Ok(joined)
     }
 
-    /// Takes each field as an entry.
+    /// The ties must not have been joined.
     pub(crate) fn tie(&mut self, source: &str, other: &str) -> Result<(), Error> {
         let mut pairs = self.counterparts(source, other)?;
         for [source, other] in &pairs {
             self.entries[*other].check_can_be_tied_to(&self.entries[*source])?;
         }
-        pairs.retain(|[source, _]| self.entries[*source].role != Role::Running);
+        pairs.retain(|[source, _]| !self.entries[*source].is_running());
         for pair in pairs {
-            let entries = self.entries.get_disjoint_mut(pair);
-            let [from, to] = entries
-                .expect("they are two")
-                .map(|entry| &mut entry.fields[0]);
+            let entries = self.entries.get_disjoint_mut(pair).expect("they are two");
+            let [from, to] = entries.map(|entry| &mut entry.fields[0]);
             to.param.become_clone_of(&*from.param);
             to.overlay.mask = from.overlay.mask.clone();
             to.notes = from.notes.clone();
@@ -66,53 +61,40 @@ impl Params {
         Ok(())
     }
 
-    /// The indices of two fields, or of those of two submodules, in pairs.
+    /// Pairs the indices of two fields, or of the fields of two submodules.
     fn counterparts(&self, source: &str, other: &str) -> Result<Vec<[usize; 2]>, Error> {
         let unknown = match self.find(source) {
             Ok(index) => return Ok(vec![[index, self.find(other)?]]),
             Err(unknown) => unknown,
         };
         let [sources, others] = [source, other].map(|path| {
-            let within = |(index, entry): (usize, &Entry)| {
-                Some((
-                    entry
-                        .name()
-                        .strip_prefix(path)?
-                        .strip_prefix('.')?
-                        .to_owned(),
-                    index,
-                ))
-            };
-            BTreeMap::from_iter(self.entries.iter().enumerate().filter_map(within))
+            let prefix = format!("{path}.");
+            let names = self.entries.iter().map(Entry::name).enumerate();
+            let inside = names.filter_map(|(i, name)| Some((name.strip_prefix(&prefix)?, i)));
+            BTreeMap::from_iter(inside)
         });
         if sources.is_empty() {
             return Err(unknown);
         }
         if !sources.keys().eq(others.keys()) {
-            return Err(Error::InvalidArgument(format!(
+            return Err(Error::invalid(format!(
                 "`{other}` cannot be tied to `{source}`, since it does not have the same parameters"
             )));
         }
-        Ok(sources
-            .into_values()
-            .zip(others.into_values())
-            .map(Into::into)
-            .collect())
+        let pairs = sources.into_values().zip(others.into_values());
+        Ok(pairs.map(Into::into).collect())
     }
 
     /// Running statistics get storage of their own only all at once, so none may have to stay shared.
     fn check_no_statistics_stay_tied(&self, selected: &[usize]) -> Result<(), Error> {
         let mut marks = HashMap::new();
         for (keeper, kept) in self.keepers() {
-            let (weight, statistic) = (&self.entries[keeper], &self.entries[kept[0]]);
-            let Some(mark) = weight.fields[0].notes.tie_mark else {
+            let weight = &self.entries[keeper];
+            let statistic = &self.entries[kept[0]];
+            let Some(mark) = weight.notes().tie_mark else {
                 continue;
             };
-            let side = (
-                weight.id,
-                statistic.id,
-                selected.binary_search(&keeper).is_ok(),
-            );
+            let side = (weight.id, statistic.id, selected.contains(&keeper));
             if weight.takes_gradients() && *marks.entry(side).or_insert(mark) != mark {
                 return Err(statistic.error(
                     "its layer is tied to another, with which `untie` would stop sharing it: call \
@@ -126,7 +108,7 @@ impl Params {
     fn untie(&mut self, selected: &[usize]) {
         let (statistics, selected): (Vec<usize>, Vec<usize>) = selected
             .iter()
-            .partition(|index| self.entries[**index].role == Role::Running);
+            .partition(|index| self.entries[**index].is_running());
         let mut new_ids = HashMap::new();
         for entry in selected.iter().map(|index| &self.entries[*index]) {
             new_ids.entry(entry.id).or_insert_with(ParamId::new);
@@ -143,11 +125,7 @@ impl Params {
         }
         if !statistics.is_empty() {
             // Their new storage has lost their autodiff settings.
-            for entry in self
-                .entries
-                .iter_mut()
-                .filter(|entry| entry.role == Role::Running)
-            {
+            for entry in self.statistics_mut() {
                 entry.set(entry.value(), &entry.device());
             }
         }
@@ -155,35 +133,30 @@ impl Params {
 
     /// The clones of a lazy weight share its initialisation, so freezing one of them froze them all.
     fn unfreeze_lazy_twins(&mut self, id: ParamId) {
-        let is_twin = |entry: &&mut Entry| entry.id == id && entry.role == Role::Weight;
+        let is_twin = |entry: &&mut Entry| entry.id == id && entry.is_weight();
         let twins: Vec<_> = self.entries.iter_mut().filter(is_twin).collect();
         if twins.len() < 2 || twins.iter().any(|twin| !twin.frozen) {
             return;
         }
-        let wishes: Vec<_> = (twins.iter())
-            .map(|twin| twin.fields[0].param.was_left_trainable())
-            .collect();
-        if wishes.contains(&false) {
-            for (twin, trainable) in twins.into_iter().zip(wishes) {
-                twin.set_frozen(!trainable);
+        let wish = |twin: &Entry| twin.fields[0].param.was_left_trainable();
+        if twins.iter().any(|twin| !wish(twin)) {
+            for twin in twins {
+                twin.set_frozen(!wish(twin));
             }
         }
     }
 }
 
-pub(crate) fn untie<M: Module>(module: &mut M, group: &ParamGroup) -> Result<(), Error> {
+pub(crate) fn untie<M: Module>(module: &mut M, group: &Selector) -> Result<(), Error> {
     let mut params = Params::with_notes(module)?;
     let selected = params.select(group)?;
     let mut shell = module.clone();
-    let is_running = |index: &usize| params.entries[*index].role == Role::Running;
+    let is_running = |index: &usize| params.entries[*index].is_running();
     if selected.iter().any(is_running) {
         params.check_no_statistics_stay_tied(&selected)?;
         // A clone shares the storage of its running statistics. Only these two calls make new storage.
-        shell = walk::hollow(shell, &params.ids(Role::Running));
-        let trains = params
-            .entries
-            .iter()
-            .any(|entry| entry.device().is_autodiff());
+        shell = walk::hollow(shell, &params.running_ids());
+        let trains = params.entries.iter().any(|e| e.device().is_autodiff());
         shell = if trains { shell.train() } else { shell.valid() };
     }
     params.untie(&selected);
@@ -196,7 +169,7 @@ impl Entry {
         if self.name() == source.name() {
             return Err(self.error("it cannot be tied to itself"));
         }
-        if [self.role, source.role].contains(&Role::Running) && self.id != source.id {
+        if (self.is_running() || source.is_running()) && self.id != source.id {
             return Err(self.error("running statistics cannot be tied: clone their layer first"));
         }
         let mut trial = self.fields[0].param.boxed_clone();
@@ -214,7 +187,8 @@ impl Entry {
     }
 
     fn join(&mut self, mut other: Self) -> Result<(), Error> {
-        let (own, field) = (&self.fields[0], &other.fields[0]);
+        let own = &self.fields[0];
+        let field = &other.fields[0];
         let differs_in = |what| Err(shared_id(own, field, what));
         if self.shape != other.shape || self.role != other.role {
             return differs_in("shape or kind");

@@ -6,12 +6,13 @@ use burn::{
 };
 
 use super::{
-    Entry, Params, PerUse, Role, Slot, constants,
+    Entry, ParamSlot, Params, PerUse, Role,
     slots::{self, FetchingAdapter},
     walk,
 };
 use crate::{
     Error,
+    compat::modules::{EMBEDDING, first_float_constant},
     tensor::{AnyTensor, site},
 };
 
@@ -48,7 +49,7 @@ impl<M> Deref for View<'_, M> {
     }
 }
 
-/// What a view in another precision does about float fields that are no parameters.
+/// What a view in another precision does about float fields that are not parameters.
 #[derive(PartialEq)]
 pub(crate) enum Constants {
     Refuse,
@@ -57,10 +58,8 @@ pub(crate) enum Constants {
 
 impl<'a, M: Module> View<'a, M> {
     fn new(module: M) -> Self {
-        Self {
-            module,
-            source: PhantomData,
-        }
+        let source = PhantomData;
+        Self { module, source }
     }
 
     pub(crate) fn in_precision(
@@ -71,19 +70,19 @@ impl<'a, M: Module> View<'a, M> {
         let mut params = Params::of_fields(module);
         let mut casts = false;
         for entry in &mut params.entries {
-            if entry.role == Role::Table {
+            if entry.role == Role::Discrete {
                 continue;
             }
             if entry.dtype() == DType::from(dtype) {
                 // Without a cast, a compact weight is used in `f32`.
                 let field = &entry.fields[0];
-                let is_half = entry.dtype().size() == 2 && field.slot != Slot::Lora;
+                let is_half = entry.dtype().size() == 2 && field.slot != ParamSlot::Lora;
                 if is_half && field.param.read_notes().compact.is_some() {
                     entry.at_each_use(PerUse::Cast(dtype));
                 }
                 continue;
             }
-            if entry.role == Role::Running {
+            if entry.is_running() {
                 return Err(entry.error("running statistics are not cast, so their layer would mix dtypes: take the view of the other submodules"));
             }
             AnyTensor::check_dtype(dtype.into(), &entry.device()).map_err(|e| entry.error(e))?;
@@ -96,15 +95,15 @@ impl<'a, M: Module> View<'a, M> {
             check_sums_are_wide(entry, dtype)?;
             casts = true;
             // Burn's adapter casts its weight to the dtype of its factors, at each use.
-            if entry.fields[0].slot != Slot::Lora {
+            if entry.fields[0].slot != ParamSlot::Lora {
                 entry.at_each_use(PerUse::Cast(dtype));
             }
         }
         if casts
             && constants == Constants::Refuse
-            && let Some(name) = constants::first_float(module)
+            && let Some(name) = first_float_constant(module)
         {
-            return Err(Error::InvalidArgument(format!(
+            return Err(Error::invalid(format!(
                 "the field `{name}` is a plain `Tensor`, which no view can cast: take the view of the \
                  other submodules, or cast it in the forward pass and use `weights_in_precision`"
             )));
@@ -114,7 +113,7 @@ impl<'a, M: Module> View<'a, M> {
 
     pub(crate) fn on_device(module: &'a M, device: &Device) -> Result<Self, Error> {
         let mut params = Params::of_fields(module);
-        let mut view = walk::hollow(module.clone(), &params.ids(Role::Running));
+        let mut view = walk::hollow(module.clone(), &params.running_ids());
         let can_vacate = slots::can_vacate(&params);
         let mut fetches_adapted = false;
         for entry in &mut params.entries {
@@ -122,11 +121,11 @@ impl<'a, M: Module> View<'a, M> {
                 continue;
             }
             match entry.role {
-                Role::Weight if entry.fields[0].slot == Slot::Lora && can_vacate => {
+                Role::Weight if entry.fields[0].slot == ParamSlot::Lora && can_vacate => {
                     fetches_adapted = true;
                 }
                 Role::Weight => entry.at_each_use(PerUse::Move(device.clone())),
-                Role::Table => entry.set(entry.value().on(device)?, &entry.device()),
+                Role::Discrete => entry.set(entry.value().on(device)?, &entry.device()),
                 // It is shared with the module, and Burn's norms fetch it themselves. This undoes
                 // the move below.
                 Role::Running => entry.set(entry.value(), &entry.device()),
@@ -141,9 +140,9 @@ impl<'a, M: Module> View<'a, M> {
     }
 }
 
-/// A plain device adds up an embedding's gradient in the embedding's dtype, and we are not asked.
+/// A plain device adds up an embedding's gradient in the embedding's dtype, which no view can change.
 fn check_sums_are_wide(entry: &Entry, dtype: FloatDType) -> Result<(), Error> {
-    if entry.fields[0].is_embedding()
+    if entry.fields[0].container == EMBEDDING
         && entry.takes_gradients()
         && DType::from(dtype).size() < 4
         && !site::is_mesh(&entry.device())
@@ -157,12 +156,12 @@ fn check_sums_are_wide(entry: &Entry, dtype: FloatDType) -> Result<(), Error> {
 }
 
 impl Entry {
-    /// A field that has another reparameterization is converted at once instead.
+    /// Adds a step to each field's overlay. A field with another reparameterization takes the step at once.
     pub(crate) fn at_each_use(&mut self, step: PerUse) {
         for field in &mut self.fields {
             match field.slot {
-                Slot::Free | Slot::Overlay => field.overlay.per_use.push(step.clone()),
-                Slot::Lora | Slot::Other(_) => {
+                ParamSlot::Free | ParamSlot::Overlay => field.overlay.per_use.push(step.clone()),
+                ParamSlot::Lora | ParamSlot::Other(_) => {
                     let converted = step.apply(field.param.value(), None);
                     field.param.set(converted);
                 }

@@ -6,11 +6,11 @@ use burn::{
 };
 
 use super::{
-    Entry, Field, Flag, Params, Role, Slot,
-    field::{Typed, is_trainable, true_shape},
-    overlay,
-    pins::{MASK_NAME, REPARAMETERIZATION},
-    slots,
+    Entry, Field, Flag, MASK_NAME, ParamSlot, Params, Role, field::TypedParam, overlay, slots,
+};
+use crate::compat::{
+    modules::{LORA_ADAPTER, REPARAMETERIZATION, running_states},
+    params::{is_trainable, true_shape},
 };
 
 /// Makes an entry of each field.
@@ -27,25 +27,6 @@ pub(super) fn collect<M: Module>(module: &M) -> Params {
     };
     module.visit(&mut collector);
     collector.params
-}
-
-/// A visitor sees a `RunningState` as a frozen `Param`. But only it keeps its id through a mapper.
-pub(super) fn running_states<M: Module>(module: &M) -> Vec<ParamId> {
-    struct Probe(ParamId, Vec<ParamId>);
-    impl ModuleMapper for Probe {
-        fn map_float<const D: usize>(&mut self, mut param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-            param.id = self.0;
-            param
-        }
-    }
-    impl ModuleVisitor for Probe {
-        fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-            self.1.extend((param.id != self.0).then_some(param.id));
-        }
-    }
-    let mut probe = Probe(ParamId::new(), Vec::new());
-    module.clone().map(&mut probe).visit(&mut probe);
-    probe.1
 }
 
 /// Empties the overlays, and replaces every weight by one that holds no memory.
@@ -65,8 +46,8 @@ pub(super) fn hollow<M: Module>(module: M, running: &[ParamId]) -> M {
 
 /// Puts the fields back into the module that they came from, or into a hollow one.
 pub(super) fn put<M: Module>(params: &mut Params, mut module: M) -> M {
-    // Burn would attach no adapter where an overlay is left, even one with nothing to do.
-    let is_idle = |field: &Field| field.slot == Slot::Overlay && field.overlay.is_empty();
+    // Burn attaches no adapter to a weight that has an overlay, even an empty one.
+    let is_idle = |field: &Field| field.slot == ParamSlot::Overlay && field.overlay.is_empty();
     if params.fields().any(|(_, field)| is_idle(field)) && slots::can_vacate(params) {
         module = slots::vacate(module, params, |adapter: LoraAdapter| adapter);
     }
@@ -78,9 +59,7 @@ pub(super) fn put<M: Module>(params: &mut Params, mut module: M) -> M {
     if params.fields().all(|(_, field)| field.overlay.is_empty()) {
         return module;
     }
-    let floats = params
-        .fields()
-        .filter(|(entry, _)| entry.role != Role::Table);
+    let floats = params.fields().filter(|(e, _)| e.role != Role::Discrete);
     let overlays = floats.map(|(_, field)| (field.slot.clone(), field.overlay.clone()));
     overlay::install(module, overlays)
 }
@@ -105,8 +84,8 @@ impl Collector {
         let mut containers = self.path.iter().rev().map(|(_, container)| container);
         let field = Field {
             name: self.name(),
-            slot: Slot::Free,
-            param: Box::new(Typed::new(param, shape)),
+            slot: ParamSlot::Free,
+            param: Box::new(TypedParam::new(param, shape)),
             overlay: Default::default(),
             notes: Default::default(),
             container: containers.next().cloned().unwrap_or_default(),
@@ -142,13 +121,12 @@ impl Collector {
 impl ModuleVisitor for Collector {
     fn enter_module(&mut self, name: &str, container: &str) {
         if container == REPARAMETERIZATION && name == MASK_NAME {
-            self.latest().fields[0].slot = Slot::Overlay;
+            self.latest().fields[0].slot = ParamSlot::Overlay;
             overlay::want();
         } else if container == REPARAMETERIZATION {
-            self.latest().fields[0].slot = Slot::Other(name.to_owned());
-        } else if (name, container) == ("a", "Struct:LoraAdapter") && self.is_in(REPARAMETERIZATION)
-        {
-            self.latest().fields[0].slot = Slot::Lora;
+            self.latest().fields[0].slot = ParamSlot::Other(name.to_owned());
+        } else if (name, container) == ("a", LORA_ADAPTER) && self.is_in(REPARAMETERIZATION) {
+            self.latest().fields[0].slot = ParamSlot::Lora;
         }
         self.path.push((name.to_owned(), container.to_owned()));
     }
@@ -172,16 +150,17 @@ impl ModuleVisitor for Collector {
     }
 
     fn visit_flag(&mut self, param: &Param<module::Flag>) {
-        let (name, param) = (self.name(), param.clone());
+        let name = self.name();
+        let param = param.clone();
         self.params.flags.push(Flag { name, param });
     }
 
     fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
-        self.add(param, &param.lazy_shape(), Role::Table);
+        self.add(param, &param.lazy_shape(), Role::Discrete);
     }
 
     fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
-        self.add(param, &param.lazy_shape(), Role::Table);
+        self.add(param, &param.lazy_shape(), Role::Discrete);
     }
 }
 
@@ -197,7 +176,7 @@ impl Putter<'_> {
         let entry = &mut self.params.entries[entry];
         self.next += 1;
         // Two fields may share their running statistics, and one must not undo a write to the other.
-        if entry.role == Role::Running && !entry.is_changed {
+        if entry.is_running() && !entry.is_changed {
             return old;
         }
         match entry.fields[alias].param.take_param() {

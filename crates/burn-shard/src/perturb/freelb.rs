@@ -4,7 +4,9 @@ use burn::{
 };
 use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus};
 
-use crate::{Error, Gradients, download, error::require, params::RunningStates, upload};
+use crate::{
+    Error, Gradients, download, error::require, params::RunningStates, tensor::AnyTensor, upload,
+};
 
 /// FreeLB (Zhu et al., 2020): several passes with a growing offset on the embedded inputs, whose
 /// gradients are averaged. No weight moves.
@@ -77,11 +79,8 @@ impl FreeLb {
 
     /// Checks the settings, as [`FreeLb::gradients`] does first.
     pub fn check(&self) -> Result<(), Error> {
-        require(
-            "the perturbation's number of steps",
-            self.steps as f64,
-            1.0..,
-        )?;
+        let steps = self.steps as f64;
+        require("the perturbation's number of steps", steps, 1.0..)?;
         require("the perturbation's alpha", self.alpha, 0.0..f64::INFINITY)?;
         require("the perturbation's start", self.init, 0.0..f64::INFINITY)?;
         require("the perturbation's eps", self.eps, 0.0..f64::INFINITY)
@@ -104,18 +103,17 @@ impl FreeLb {
         self.check()?;
         let device = tokens.device();
         let mut offset: Tensor<3> = upload(self.start(&download(&tokens)?, width, seed), &device)?;
-        let (mut grads, mut running) = (Gradients::new(), None);
+        let mut grads = Gradients::new();
+        let mut running = None;
         for _ in 0..self.steps {
             device.seed(seed);
             let leaf = offset.clone().autodiff().require_grad();
             let mut backward = (loss(leaf.clone()) / self.steps as f64).backward();
-            running
-                .get_or_insert_with(|| RunningStates::of(module))
-                .restore(&mut module.clone());
+            let after_first = running.get_or_insert_with(|| RunningStates::of(module));
+            after_first.restore(&mut module.clone());
             let Some(slope) = leaf.grad_remove(&mut backward) else {
-                return Err(Error::InvalidArgument(
-                    "the loss does not depend on FreeLB's offset".into(),
-                ));
+                let reason = "the loss does not depend on FreeLB's offset";
+                return Err(Error::invalid(reason));
             };
             grads.accumulate(module, backward);
 
@@ -126,16 +124,15 @@ impl FreeLb {
             if self.eps > 0.0 {
                 next = next.clone() / (length(&next) / self.eps).clamp_min(1.0);
             }
-            offset = crate::tensor::AnyTensor::from(next)
-                .in_context_of(&device)
-                .typed();
+            offset = AnyTensor::from(next).in_context_of(&device).typed();
         }
         Ok(grads)
     }
 
     fn start(&self, tokens: &TensorData, width: usize, seed: u64) -> TensorData {
         let [rows, len] = tokens.shape().dims();
-        let (tokens, mut values) = (tokens.iter::<bool>().collect::<Vec<_>>(), Vec::new());
+        let tokens: Vec<bool> = tokens.iter().collect();
+        let mut values = Vec::new();
         for (row, index) in tokens.chunks(len.max(1)).zip(0..) {
             let mut draws = Xoshiro256PlusPlus::seed_from_u64(seed.wrapping_add(index));
             let count = row.iter().filter(|is_token| **is_token).count() * width;

@@ -6,6 +6,7 @@ use burn_shard_kernels::Kernel;
 use super::{Perturbed, trainable};
 use crate::{
     Error, Gradients,
+    compat::groups::Selector,
     error::require,
     params::{Entry, Params},
     tensor::{AnyTensor, read_numbers, run},
@@ -57,15 +58,15 @@ const FLOOR: f64 = 0.01;
 /// ```
 #[derive(Clone, Debug)]
 pub struct Perturbation {
-    method: Method,
-    params: Option<ParamGroup>,
+    method: MethodKind,
+    params: Option<Selector>,
     eps: f64,
     alpha: f64,
     steps: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Method {
+enum MethodKind {
     Fgm,
     Pgd,
     Awp,
@@ -77,10 +78,10 @@ enum Method {
 type Offsets = HashMap<usize, AnyTensor>;
 
 impl Perturbation {
-    fn new(method: Method, params: Option<ParamGroup>, eps: f64) -> Self {
+    fn new(method: MethodKind, params: Option<ParamGroup>, eps: f64) -> Self {
         Self {
             method,
-            params,
+            params: params.map(Selector::from),
             eps,
             alpha: 0.3,
             steps: 3,
@@ -89,37 +90,35 @@ impl Perturbation {
 
     /// The fast gradient method (Miyato et al., 2017) on weights, usually the embedding.
     pub fn fgm(params: ParamGroup) -> Self {
-        Self::new(Method::Fgm, Some(params), 1.0)
+        Self::new(MethodKind::Fgm, Some(params), 1.0)
     }
 
     /// Projected gradient ascent (Madry et al., 2018) on weights, in three steps of 0.3.
     pub fn pgd(params: ParamGroup) -> Self {
-        Self::new(Method::Pgd, Some(params), 1.0)
+        Self::new(MethodKind::Pgd, Some(params), 1.0)
     }
 
     /// Adversarial weight perturbation (Wu et al., 2020).
     pub fn awp() -> Self {
-        Self::new(Method::Awp, None, 0.01)
+        Self::new(MethodKind::Awp, None, 0.01)
     }
 
     /// Sharpness-aware minimisation (Foret et al., 2021), with one move for the whole batch.
     pub fn sam() -> Self {
-        Self::new(Method::Sam, None, 0.05)
+        Self::new(MethodKind::Sam, None, 0.05)
     }
 
     /// Adaptive SAM (Kwon et al., 2021).
     pub fn asam() -> Self {
-        Self::new(Method::Asam, None, 0.5)
+        Self::new(MethodKind::Asam, None, 0.5)
     }
 
     /// Moves the trainable weights in this group, each of which must then have a gradient. By
     /// default, AWP, SAM and ASAM move every weight that has one.
     #[must_use]
-    pub fn with_params(self, params: ParamGroup) -> Self {
-        Self {
-            params: Some(params),
-            ..self
-        }
+    pub fn with_params(mut self, params: ParamGroup) -> Self {
+        self.params = Some(params.into());
+        self
     }
 
     /// Sets the size of the move.
@@ -154,23 +153,18 @@ impl Perturbation {
     ) -> Result<Gradients, Error> {
         self.check(module)?;
         let mut grads = pass(module);
-        let adds = matches!(self.method, Method::Fgm | Method::Pgd);
-        let mut clean = if adds {
-            grads.clone()
-        } else {
-            Gradients::new()
+        let mut clean = match self.method {
+            MethodKind::Fgm | MethodKind::Pgd => grads.clone(),
+            _ => Gradients::new(),
         };
         let mut offsets = Offsets::new();
         let moves = match self.method {
-            Method::Pgd => self.steps,
+            MethodKind::Pgd => self.steps,
             _ => 1,
         };
         for _ in 0..moves {
-            let params = self.moved(
-                Params::of(module)?,
-                &std::mem::take(&mut grads),
-                &mut offsets,
-            )?;
+            let params = self.moved(Params::of(module)?, &grads, &mut offsets)?;
+            drop(grads);
             grads = pass(&Perturbed::new(module, params));
         }
         clean.merge(grads);
@@ -190,19 +184,11 @@ impl Perturbation {
     fn chosen(&self, params: &Params) -> Result<Vec<usize>, Error> {
         require("the perturbation's eps", self.eps, 0.0..f64::INFINITY)?;
         require("the perturbation's alpha", self.alpha, 0.0..f64::INFINITY)?;
-        require(
-            "the perturbation's number of steps",
-            self.steps as f64,
-            1.0..,
-        )?;
-        let mut chosen = trainable(params, self.params.as_ref())?;
-        let first = &params.entries[chosen[0]];
-        chosen
-            .retain(|index| self.method != Method::Awp || params.entries[*index].shape.len() >= 2);
-        match chosen.is_empty() {
-            true => Err(first.error("AWP moves only weights with two or more dimensions")),
-            false => Ok(chosen),
-        }
+        let steps = self.steps as f64;
+        require("the perturbation's number of steps", steps, 1.0..)?;
+        let can_move = |entry: &Entry| self.method != MethodKind::Awp || entry.shape.len() >= 2;
+        let problem = "AWP moves only weights with two or more dimensions";
+        params.narrow(trainable(params, self.params.as_ref())?, can_move, problem)
     }
 
     fn moved(
@@ -217,45 +203,27 @@ impl Perturbation {
             chosen.retain(has_gradient);
         }
         let entries: Vec<_> = chosen.iter().map(|index| &params.entries[*index]).collect();
-        let mut directions: Vec<_> = entries
-            .iter()
-            .map(|e| grads.required(e))
-            .collect::<Result<_, _>>()?;
+        let directions = entries.iter().map(|entry| grads.required(entry));
+        let mut directions = directions.collect::<Result<Vec<_>, _>>()?;
 
-        let measured =
-            entries
-                .iter()
-                .zip(&directions)
-                .map(|(entry, grad)| match self.floor(entry) {
-                    Some(floor) => {
-                        AnyTensor::from(entry.value().float().abs() + floor).times(grad.clone())
-                    }
-                    None => grad.clone(),
-                });
-        let lengths = norms(measured)?;
+        let measured = |(entry, grad): (&&Entry, &AnyTensor)| match self.floor(entry) {
+            Some(floor) => AnyTensor::from(entry.value().float().abs() + floor).times(grad.clone()),
+            None => grad.clone(),
+        };
+        let lengths = norms(entries.iter().zip(&directions).map(measured))?;
         let each = |size: f64| lengths.iter().map(move |length| ratio(size, *length));
         let scales: Vec<f64> = match self.method {
-            Method::Fgm => each(self.eps).collect(),
-            Method::Awp => {
-                let sizes = norms(
-                    entries
-                        .iter()
-                        .map(|entry| entry.value().zero_where(entry.mask())),
-                )?;
-                each(self.eps)
-                    .zip(sizes)
-                    .map(|(scale, size)| scale * size)
-                    .collect()
+            MethodKind::Fgm => each(self.eps).collect(),
+            MethodKind::Awp => {
+                let unfrozen = entries.iter().map(|e| e.value().zero_where(e.mask()));
+                let pairs = each(self.eps).zip(norms(unfrozen)?);
+                pairs.map(|(scale, size)| scale * size).collect()
             }
-            Method::Sam | Method::Asam => {
-                let length = lengths
-                    .iter()
-                    .map(|length| length * length)
-                    .sum::<f64>()
-                    .sqrt();
-                vec![ratio(self.eps, length); chosen.len()]
+            MethodKind::Sam | MethodKind::Asam => {
+                let square: f64 = lengths.iter().map(|length| length * length).sum();
+                vec![ratio(self.eps, square.sqrt()); chosen.len()]
             }
-            Method::Pgd => {
+            MethodKind::Pgd => {
                 for ((index, direction), scale) in
                     chosen.iter().zip(&mut directions).zip(each(self.alpha))
                 {
@@ -284,7 +252,7 @@ impl Perturbation {
     }
 
     fn floor(&self, entry: &Entry) -> Option<f64> {
-        (self.method == Method::Asam && entry.shape.len() >= 2).then_some(FLOOR)
+        (self.method == MethodKind::Asam && entry.shape.len() >= 2).then_some(FLOOR)
     }
 }
 
@@ -304,8 +272,7 @@ fn ratio(size: f64, length: f64) -> f64 {
 fn along(base: AnyTensor, direction: AnyTensor, scale: f64, floor: Option<f64>) -> AnyTensor {
     // Zero times a direction that is not finite would not be zero.
     if scale == 0.0 {
-        base
-    } else {
-        run(Kernel::Perturb { scale, floor }, [base, direction]).remove(0)
+        return base;
     }
+    run(Kernel::Perturb { scale, floor }, [base, direction]).remove(0)
 }

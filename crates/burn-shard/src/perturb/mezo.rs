@@ -7,7 +7,9 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::trainable;
 use crate::{
-    Error, GroupConfig, download,
+    Error, GroupConfig,
+    compat::groups::Selector,
+    download,
     error::require,
     optim::Groups,
     params::{Entry, Params, PerUse},
@@ -50,7 +52,7 @@ pub struct Mezo {
     seed: u64,
     eps: f64,
     weight_decay: f64,
-    params: Option<ParamGroup>,
+    params: Option<Selector>,
     groups: Groups,
 }
 
@@ -84,20 +86,16 @@ impl Mezo {
 
     /// Sets the decay of weights with two or more dimensions.
     #[must_use]
-    pub fn with_weight_decay(self, weight_decay: f64) -> Self {
-        Self {
-            weight_decay,
-            ..self
-        }
+    pub fn with_weight_decay(mut self, weight_decay: f64) -> Self {
+        self.weight_decay = weight_decay;
+        self
     }
 
     /// Trains only the trainable weights in this group.
     #[must_use]
-    pub fn with_params(self, params: ParamGroup) -> Self {
-        Self {
-            params: Some(params),
-            ..self
-        }
+    pub fn with_params(mut self, params: ParamGroup) -> Self {
+        self.params = Some(params.into());
+        self
     }
 
     /// Gives a group of weights its own learning rate or decay, as
@@ -124,17 +122,16 @@ impl Mezo {
     ) -> Result<MezoStep, Error> {
         require("the learning rate", lr, 0.0..f64::INFINITY)?;
         let chosen = self.chosen(&Params::of(module)?)?;
-        let mut losses = [self.eps, -self.eps];
-        for value in &mut losses {
+        let mut losses = [0.0; 2];
+        for (value, scale) in losses.iter_mut().zip([self.eps, -self.eps]) {
             let inference = module.valid();
             let mut params = Params::of(&inference)?;
             for index in &chosen {
-                let noise = self.noise(step, &params.entries[*index], *value, 1.0);
+                let noise = self.noise(step, &params.entries[*index], scale, 1.0);
                 params.entries[*index].at_each_use(noise);
             }
-            *value = download(&loss(&params.into_clone_of(&inference)))?
-                .iter::<f64>()
-                .sum();
+            let measured = download(&loss(&params.into_clone_of(&inference)))?;
+            *value = measured.iter::<f64>().sum();
             require("a perturbed loss", *value, f64::MIN..=f64::MAX)?;
         }
         let slope = (losses[0] - losses[1]) / (2.0 * self.eps);
@@ -143,7 +140,8 @@ impl Mezo {
             let configs = self.groups.assign(params)?;
             let _room = params.find_room(&chosen, SCRATCH)?;
             for index in chosen {
-                let (entry, config) = (&mut params.entries[index], configs[index]);
+                let entry = &mut params.entries[index];
+                let config = configs[index];
                 let lr = lr * config.map_or(1.0, |config| config.lr_scale);
                 let decay = match config.and_then(|config| config.weight_decay) {
                     Some(decay) => decay,
@@ -151,14 +149,14 @@ impl Mezo {
                     None => 0.0,
                 };
                 if lr * slope != 0.0 || lr * decay != 0.0 {
-                    let home = entry
-                        .mask()
-                        .map(|_| entry.value().placement())
-                        .transpose()?;
+                    let home = entry.mask().map(|_| entry.value().placement());
+                    let home = home.transpose()?;
                     let (weight, context) = entry.take();
                     let update = self.noise(step, entry, -lr * slope, 1.0 - lr * decay);
                     let weight = update.apply(weight, entry.mask());
-                    home.into_iter().for_each(|home| weight.place_as(home));
+                    if let Some(home) = home {
+                        weight.place_as(home);
+                    }
                     entry.set(weight, &context);
                 }
             }
@@ -166,7 +164,7 @@ impl Mezo {
         })
     }
 
-    /// The `z` of one weight at one step. It is zero where the weight is frozen.
+    /// Returns the `z` of one weight at one step. It is zero where the weight is frozen.
     pub fn direction<M: Module>(
         &self,
         step: u64,
@@ -181,21 +179,17 @@ impl Mezo {
         }
         let zeros = AnyTensor::zeros(&entry.shape, entry.dtype(), &entry.device());
         zeros.place_as(entry.value().placement()?);
-        self.noise(step, entry, 1.0, 1.0)
-            .apply(zeros, entry.mask())
-            .download()
+        let noise = self.noise(step, entry, 1.0, 1.0);
+        noise.apply(zeros, entry.mask()).download()
     }
 
     fn chosen(&self, params: &Params) -> Result<Vec<usize>, Error> {
-        require(
-            "the perturbation's eps",
-            self.eps,
-            f64::MIN_POSITIVE..f64::INFINITY,
-        )?;
+        let positive = f64::MIN_POSITIVE..f64::INFINITY;
+        require("the perturbation's eps", self.eps, positive)?;
         require("the weight decay", self.weight_decay, 0.0..f64::INFINITY)?;
         if self.groups.configs().any(|own| own.optimizer.is_some()) {
             let reason = "MeZO has no gradients to give to a group's optimizer";
-            return Err(Error::InvalidArgument(reason.to_owned()));
+            return Err(Error::invalid(reason));
         }
         self.groups.assign(params)?;
         let chosen = trainable(params, self.params.as_ref())?;
@@ -209,12 +203,8 @@ impl Mezo {
     }
 
     fn noise(&self, step: u64, entry: &Entry, scale: f64, shrink: f64) -> PerUse {
-        let key = [
-            &self.seed.to_le_bytes(),
-            &step.to_le_bytes(),
-            entry.name().as_bytes(),
-        ]
-        .concat();
+        let mut key = [self.seed.to_le_bytes(), step.to_le_bytes()].concat();
+        key.extend(entry.name().as_bytes());
         PerUse::AddNoise(Noise::new(xxh3_64(&key), scale, shrink))
     }
 }

@@ -4,7 +4,7 @@ mod freelb;
 mod methods;
 mod mezo;
 
-use std::ops::Deref;
+use std::{ops::Deref, sync::LazyLock};
 
 use burn::{
     module::{Module, ParamGroup},
@@ -17,7 +17,8 @@ pub use mezo::{Mezo, MezoStep};
 
 use crate::{
     Error, Part,
-    params::{Params, RunningStates, checked_data},
+    compat::groups::Selector,
+    params::{Entry, Params, RunningStates, checked_data},
     tensor::AnyTensor,
 };
 
@@ -65,24 +66,21 @@ impl<'a, M: Module> Perturbed<'a, M> {
         deltas: Vec<(Part, TensorData)>,
     ) -> Result<Self, Error> {
         if deltas.is_empty() {
-            return Err(Error::InvalidArgument(
-                "there is no delta to add".to_owned(),
-            ));
+            return Err(Error::invalid("there is no delta to add"));
         }
         let mut params = Params::of(clean)?;
         for (part, delta) in deltas {
-            let index = params.entry_of(&part)?;
-            let entry = &mut params.entries[index];
-            let (located, old) = (part.in_value(entry)?, entry.value());
+            let entry = params.entry_mut(&part)?;
+            let located = part.in_value(entry)?;
+            let old = entry.value();
             if !entry.is_trainable() {
                 return Err(located.error("it is frozen or a buffer, so it cannot be perturbed"));
             }
             let delta =
                 checked_data(delta, &located.shape(), old.dtype()).map_err(|e| located.error(e))?;
-            if !located.shape().contains(&0) {
-                let moved = located
-                    .of(old.clone())
-                    .plus(AnyTensor::upload(delta, &old.device())?);
+            if !located.is_empty() {
+                let part = located.of(old.clone());
+                let moved = part.plus(AnyTensor::upload(delta, &old.device())?);
                 let mut new = located.replace(old.clone(), moved);
                 if let Some(mask) = entry.mask() {
                     new = new.replace_where(mask, old);
@@ -108,13 +106,10 @@ impl<M: Module> Drop for Perturbed<'_, M> {
     }
 }
 
-/// The trainable weights in the group, or in the module.
-fn trainable(params: &Params, group: Option<&ParamGroup>) -> Result<Vec<usize>, Error> {
-    let mut chosen = params.select_weights(group.unwrap_or(&ParamGroup::all()))?;
-    let first = &params.entries[chosen[0]];
-    chosen.retain(|index| params.entries[*index].is_trainable());
-    match chosen.is_empty() {
-        true => Err(first.error("it is frozen, like every weight that is to be perturbed")),
-        false => Ok(chosen),
-    }
+/// Returns the trainable weights in the group, or in the module.
+fn trainable(params: &Params, group: Option<&Selector>) -> Result<Vec<usize>, Error> {
+    static ALL: LazyLock<Selector> = LazyLock::new(|| ParamGroup::all().into());
+    let weights = params.select_weights(group.unwrap_or(&ALL))?;
+    let problem = "it is frozen, like every weight that is to be perturbed";
+    params.narrow(weights, Entry::is_trainable, problem)
 }

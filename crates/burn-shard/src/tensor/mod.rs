@@ -66,8 +66,9 @@ impl<const D: usize, K: Basic> From<Tensor<D, K>> for AnyTensor {
 impl AnyTensor {
     pub fn zeros(shape: &[usize], dtype: DType, device: &Device) -> Self {
         let device = device.clone().without_autodiff();
+        let shape = shape.to_vec().into();
         Self(Dispatch::float_zeros(
-            shape.to_vec().into(),
+            shape,
             device.as_dispatch(),
             dtype.into(),
         ))
@@ -98,56 +99,50 @@ impl AnyTensor {
         self.dtype().is_float() && self.clone().float().is_tracked()
     }
 
-    /// What an update does that writes over it: it must copy a tensor that has other holders.
+    /// Returns it with what an update in place does to it, which must copy a tensor that has a clone.
     pub fn overwritten(&self) -> (Self, Use) {
-        let using = if self.is_shared() {
-            Use::Copied
-        } else {
+        let using = if self.0.can_mut() {
             Use::Overwritten
+        } else {
+            Use::Copied
         };
         (self.clone(), using)
     }
 
-    /// Whether it has a clone.
-    pub fn is_shared(&self) -> bool {
-        !self.0.can_mut()
-    }
-
-    /// A float tensor in at least `f32`.
+    /// Casts a float tensor to at least `f32`.
     pub fn widened(self) -> Self {
         let wide = accumulator(self.dtype());
         self.cast(wide.into())
     }
 
-    /// A float tensor in another dtype, or in its own.
+    /// Casts a float tensor, unless it has this dtype.
     pub fn cast(self, dtype: DType) -> Self {
         if self.dtype() == dtype {
-            self
-        } else {
-            self.float().cast(dtype).into()
+            return self;
         }
+        self.float().cast(dtype).into()
     }
 
     pub fn is_half(&self) -> bool {
         matches!(self.dtype(), DType::F16 | DType::BF16)
     }
 
-    /// The value, without autodiff.
+    /// Returns the value without autodiff.
     pub fn plain(self) -> Self {
         by_kind!(self, |tensor| tensor.without_autodiff().into())
     }
 
     /// Gives a tensor without autodiff the autodiff settings of `device`.
     pub fn in_context_of(self, device: &Device) -> Self {
-        match device.gradient_checkpointing_strategy() {
-            Some(strategy) => by_kind!(self, |tensor| {
-                tensor
-                    .autodiff()
-                    .with_gradient_checkpointing_strategy(strategy)
-                    .into()
-            }),
-            None => self,
-        }
+        let Some(strategy) = device.gradient_checkpointing_strategy() else {
+            return self;
+        };
+        by_kind!(self, |tensor| {
+            let tracked = tensor.autodiff();
+            tracked
+                .with_gradient_checkpointing_strategy(strategy)
+                .into()
+        })
     }
 
     /// Whether two tensors of one shape and device, without autodiff, have the same elements.
@@ -189,7 +184,7 @@ impl AnyTensor {
         Self(assign(self.0, &slices(ranges), value.0))
     }
 
-    /// The first `len` indices of a dimension, with zeros after those that it has.
+    /// Keeps the first `len` indices of a dimension, with zeros after those that it has.
     pub fn resized(self, dim: usize, len: usize) -> Result<Self, Error> {
         let mut shape = self.shape();
         if len <= shape[dim] {
@@ -213,9 +208,10 @@ impl AnyTensor {
         Self(cat(vec![self.0, other.0], dim))
     }
 
-    /// The mean of floats along a dimension, taken in at least `f32` and repeated `count` times there.
+    /// Takes the mean of floats along a dimension in at least `f32`, and repeats it `count` times there.
     pub fn repeated_mean(self, dim: usize, count: usize) -> Self {
-        let (mut shape, dtype) = (self.shape(), self.dtype());
+        let dtype = self.dtype();
+        let mut shape = self.shape();
         shape[dim] = count;
         let mean = Self(Dispatch::float_mean_dim(self.widened().0, dim)).cast(dtype);
         Self(Dispatch::float_expand(mean.0, shape.into()))
@@ -223,14 +219,9 @@ impl AnyTensor {
 
     /// Sets a float tensor to zero where there is a mask, and it is true.
     pub fn zero_where(self, mask: Option<&Self>) -> Self {
-        match mask {
-            Some(mask) => Self(Dispatch::float_mask_fill(
-                self.0,
-                mask.0.clone(),
-                Scalar::Float(0.0),
-            )),
-            None => self,
-        }
+        let Some(mask) = mask else { return self };
+        let zero = Scalar::Float(0.0);
+        Self(Dispatch::float_mask_fill(self.0, mask.0.clone(), zero))
     }
 
     /// Takes `other`'s elements where the mask is true.
@@ -254,10 +245,8 @@ impl AnyTensor {
 
     /// The sum of the squared elements, as `f32`.
     pub fn sum_squares(&self) -> Tensor<1> {
-        run(Kernel::SumSquares, [self.clone()])
-            .remove(0)
-            .float()
-            .cast(DType::F32)
+        let sum = run(Kernel::SumSquares, [self.clone()]).remove(0);
+        sum.float().cast(DType::F32)
     }
 }
 
@@ -269,11 +258,8 @@ fn slices(ranges: &[Range<usize>]) -> Vec<Slice> {
 pub(crate) fn read_numbers(numbers: Vec<Tensor<1>>) -> Result<Vec<f64>, Error> {
     let mut values = Vec::new();
     for run in numbers.chunk_by(|a, b| a.device() == b.device() && a.dtype() == b.dtype()) {
-        values.extend(
-            AnyTensor::from(Tensor::cat(run.to_vec(), 0))
-                .download()?
-                .iter::<f64>(),
-        );
+        let joined = AnyTensor::from(Tensor::cat(run.to_vec(), 0));
+        values.extend(joined.download()?.iter::<f64>());
     }
     Ok(values)
 }

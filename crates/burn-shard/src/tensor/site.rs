@@ -30,26 +30,25 @@ pub(crate) fn offloads(device: &Device) -> bool {
     bridge::find(device).is_some_and(|link| link.offloads())
 }
 
-/// Where optimizer state waits that is not in use: on the host, unless its mesh offloads it.
+/// Returns the device on which unused optimizer state waits: the host, unless its mesh offloads it.
 pub(crate) fn waiting_room(device: &Device) -> Device {
     if offloads(device) {
-        device.clone().without_autodiff()
-    } else {
-        Device::flex()
+        return device.clone().without_autodiff();
     }
+    Device::flex()
 }
 
-/// A plain device is one member.
+/// Counts the members. A plain device is one.
 pub(crate) fn members(device: &Device) -> usize {
     bridge::find(device).map_or(1, |link| link.members.len())
 }
 
-/// How many of those are in this process.
+/// Counts the members that are in this process.
 pub(crate) fn own_members(device: &Device) -> usize {
     bridge::find(device).map_or(1, |link| link.own_members)
 }
 
-/// A mesh would answer as its first member does, but only after all the ops that it has been sent.
+/// Asks a mesh's first member, since the mesh itself would answer only after all the ops sent so far.
 fn supports_dtype(device: &Device, dtype: DType) -> bool {
     match bridge::find(device) {
         Some(link) => link.members[0].supports_dtype(dtype),
@@ -70,7 +69,7 @@ impl AnyTensor {
         Self::upload_from(data, None, device)
     }
 
-    /// The same for data that was read from files, in which other hosts may find their own slices.
+    /// Like [`Self::upload`], for data that was read from files in which other hosts may find their slices.
     pub fn upload_from(
         mut data: TensorData,
         source: Option<Source>,
@@ -79,8 +78,7 @@ impl AnyTensor {
         let device = device.clone().without_autodiff();
         Self::check_dtype(data.dtype(), &device)?;
         // Burn's records read their files late.
-        let unreadable =
-            |error| Error::InvalidArgument(format!("its values cannot be read: {error}"));
+        let unreadable = |error| Error::invalid(format!("its values cannot be read: {error}"));
         data.bytes().read(Default::default()).map_err(unreadable)?;
         if data.dtype().is_bool() {
             // Devices store booleans in different ways.
@@ -96,7 +94,7 @@ impl AnyTensor {
         }))
     }
 
-    /// Some devices compute wrong values, without an error, in a dtype that they lack.
+    /// Refuses a dtype that the device lacks, in which some devices compute wrong values without an error.
     pub fn check_dtype(dtype: DType, device: &Device) -> Result<(), Error> {
         let reason = match dtype {
             DType::QFloat(_) if is_mesh(device) => "a mesh holds no quantized tensors".into(),
@@ -128,9 +126,10 @@ impl AnyTensor {
         }
     }
 
-    /// The value on a device, without autodiff. To or from a mesh it takes the side channel.
+    /// Returns the value on a device, without autodiff. To or from a mesh it goes through the mailbox.
     pub fn on(&self, device: &Device) -> Result<Self, Error> {
-        let (tensor, device) = (self.clone().plain(), device.clone().without_autodiff());
+        let tensor = self.clone().plain();
+        let device = device.clone().without_autodiff();
         if tensor.device() == device {
             Ok(tensor)
         } else if is_mesh(&device) || is_mesh(&tensor.device()) {
@@ -140,17 +139,14 @@ impl AnyTensor {
         }
     }
 
-    /// It reads no element, and may miss a clone.
+    /// Whether both are the same tensor. It reads no element, and may miss a clone.
     pub fn is_clone_of(&self, other: &Self) -> bool {
         if is_mesh(&self.device()) {
             let id = |tensor: &Self| bridge::id_of(tensor.clone().plain().0);
             return id(self) == id(other);
         }
-        match (
-            self.clone().plain().float_on_flex(),
-            other.clone().plain().float_on_flex(),
-        ) {
-            (Some(own), Some(other)) => {
+        match [self, other].map(|tensor| tensor.clone().plain().float_on_flex()) {
+            [Some(own), Some(other)] => {
                 std::ptr::eq(own.bytes(), other.bytes()) && own.layout() == other.layout()
             }
             _ => false,
@@ -221,18 +217,20 @@ pub(crate) struct Watch(Vec<(Arc<Link>, TensorId)>);
 
 impl Watch {
     pub fn from_now(devices: impl Iterator<Item = Device>) -> Result<Self, Error> {
-        let marked = |link: Arc<Link>| Ok((link.clone(), link.control()?.mark()));
-        links(devices)
-            .into_iter()
-            .map(marked)
-            .collect::<Result<_, _>>()
-            .map(Self)
+        let mut marks = Vec::new();
+        for link in links(devices) {
+            let mark = link.control()?.create_empty_handle();
+            marks.push((link, mark));
+        }
+        Ok(Self(marks))
     }
 
-    /// Fails if any tensor has that was made since, and is still there.
+    /// Fails if a tensor that was made since then, and is still there, has failed.
     pub fn check(self) -> Result<(), Error> {
-        let mut marks = self.0.iter();
-        marks.try_for_each(|(link, mark)| link.control()?.check_since(*mark))
+        for (link, mark) in self.0 {
+            link.control()?.check_since(mark)?;
+        }
+        Ok(())
     }
 }
 
@@ -245,17 +243,14 @@ impl Room {
         devices: impl Iterator<Item = Device>,
         uses: impl FnOnce() -> Vec<(AnyTensor, Use)>,
     ) -> Result<Self, Error> {
-        let (mut links, mut room) = (links(devices), Self(Vec::new()));
+        let mut links = links(devices);
         links.retain(|link| link.may_refuse_room());
         let uses = if links.is_empty() { Vec::new() } else { uses() };
+        let mut room = Self(Vec::new());
         for link in links {
-            let own = uses
-                .iter()
-                .filter(|(tensor, _)| tensor.device() == link.device);
-            link.begin_updates(
-                own.map(|(tensor, using)| (tensor.0.clone(), *using))
-                    .collect(),
-            )?;
+            let own = uses.iter().filter(|(t, _)| t.device() == link.device);
+            let own = own.map(|(tensor, using)| (tensor.0.clone(), *using));
+            link.begin_updates(own.collect())?;
             room.0.push(link);
         }
         Ok(room)
@@ -287,7 +282,7 @@ impl MeshGenerator {
 
     /// Records or replays what this thread draws in `run`.
     pub fn taped<R>(&self, taping: Taping, run: impl FnOnce() -> R) -> R {
-        /// Also on a panic.
+        /// Ends the taping, also after a panic.
         struct End<'a>(&'a Link);
         impl Drop for End<'_> {
             fn drop(&mut self) {

@@ -6,10 +6,14 @@ use burn::store::bridge;
 use burn_pack::{Reader, Tensor as Stored};
 use burn_shard_backend::zeroed;
 use burn_shard_format::Weights;
+use parking_lot::Mutex;
 
 use crate::{Error, checkpoint::convert};
 
-pub(super) fn open(path: &Path) -> Result<Vec<Stored>, Error> {
+/// The error of the latest read that failed. On its way through Burn's adapters, only its text survives.
+pub(super) type ReadFailure = Arc<Mutex<Option<Error>>>;
+
+pub(super) fn open(path: &Path, failure: &ReadFailure) -> Result<Vec<Stored>, Error> {
     let in_file = |problem: String| Error::Checkpoint(format!("{}: {problem}", path.display()));
     // Burn's `save_file` adds the extension to a path that has none.
     let with_extension = path.with_extension(burn_pack::EXTENSION);
@@ -25,25 +29,23 @@ pub(super) fn open(path: &Path) -> Result<Vec<Stored>, Error> {
     for (name, shape) in weights.shapes() {
         let stored = weights.dtype(name).expect("it is listed");
         let Some(dtype) = convert::known_dtype(stored) else {
-            return Err(in_file(format!(
-                "`{name}` is {stored:?}, which Burn has no dtype for"
-            )));
+            let problem = format!("`{name}` is {stored:?}, which Burn has no dtype for");
+            return Err(in_file(problem));
         };
-        let (weights, key, own_shape) = (weights.clone(), name.to_owned(), shape.to_vec());
+        let weights = weights.clone();
+        let failure = failure.clone();
+        let key = name.to_owned();
+        let dims = shape.to_vec();
         let read = move || {
-            let mut bytes = zeroed(&own_shape, dtype);
-            match weights.read_into(&key, &mut bytes) {
-                Ok(()) => Ok(convert::loaded_data(bytes, &own_shape, dtype)),
-                Err(error) => Err(burn_pack::Error::IoError(error.to_string())),
+            let mut bytes = zeroed(&dims, dtype);
+            if let Err(error) = weights.read_into(&key, &mut bytes) {
+                let text = failure.lock().insert(error.into()).to_string();
+                return Err(burn_pack::Error::IoError(text));
             }
+            Ok(convert::loaded_data(bytes, &dims, dtype))
         };
-        tensors.push(bridge::deferred(
-            name.to_owned(),
-            dtype,
-            shape.into(),
-            None,
-            read,
-        ));
+        let tensor = bridge::deferred(name.to_owned(), dtype, shape.into(), None, read);
+        tensors.push(tensor);
     }
     Ok(tensors)
 }

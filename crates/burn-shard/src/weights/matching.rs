@@ -1,6 +1,9 @@
 //! Which tensor of the files is which parameter of a module, and whether it fits.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    fmt::Debug,
+};
 
 use burn::{
     module::{Module, ModuleVisitor},
@@ -12,6 +15,7 @@ use burn_pack::Tensor as Stored;
 use super::WeightFiles;
 use crate::{
     Error, Mismatches,
+    compat::modules::is_enum,
     params::{Entry, MASK_NAME, Params, checked_data},
     tensor::AnyTensor,
 };
@@ -23,19 +27,19 @@ pub(super) struct FieldPath {
     containers: Vec<String>,
 }
 
-/// By the field's name. Adapters go by the types, which a parameter's name does not show.
+/// Returns the path of each field by its name. Adapters go by the types, which a name does not show.
 pub(super) fn paths<M: Module>(module: &M) -> HashMap<String, FieldPath> {
     #[derive(Default)]
-    struct Collector {
+    struct PathCollector {
         here: FieldPath,
         all: HashMap<String, FieldPath>,
     }
-    impl ModuleVisitor for Collector {
+    impl ModuleVisitor for PathCollector {
         fn enter_module(&mut self, name: &str, container: &str) {
             self.here.names.push(name.to_owned());
             self.here.containers.push(container.to_owned());
-            self.all
-                .insert(self.here.names.join("."), self.here.clone());
+            let name = self.here.names.join(".");
+            self.all.insert(name, self.here.clone());
         }
 
         fn exit_module(&mut self, _name: &str, _container: &str) {
@@ -43,7 +47,7 @@ pub(super) fn paths<M: Module>(module: &M) -> HashMap<String, FieldPath> {
             self.here.containers.pop();
         }
     }
-    let mut collector = Collector::default();
+    let mut collector = PathCollector::default();
     // The module may itself be a parameter.
     collector.all.insert(String::new(), FieldPath::default());
     module.visit(&mut collector);
@@ -51,14 +55,15 @@ pub(super) fn paths<M: Module>(module: &M) -> HashMap<String, FieldPath> {
 }
 
 impl WeightFiles {
-    /// The entries that have a tensor which fits, and what is left over.
+    /// Pairs each entry with its tensor, if that fits, and lists what is left over.
     pub(super) fn match_up(
         &self,
         params: &Params,
         paths: &HashMap<String, FieldPath>,
     ) -> Result<(Vec<(usize, Stored)>, Mismatches), Error> {
         let tensors = self.remapped()?;
-        let (mut pairs, mut mismatches) = (Vec::new(), Mismatches::default());
+        let mut pairs = Vec::new();
+        let mut mismatches = Mismatches::default();
         let mut used = HashSet::new();
         for (index, entry) in params.entries.iter().enumerate() {
             let mut found = Vec::new();
@@ -89,33 +94,29 @@ impl WeightFiles {
         let mut sources = HashMap::new();
         for (new, old) in &renamings {
             if let Some(other) = sources.insert(new, old) {
-                return Err(self.error(format!(
-                    "`{other}` and `{old}` are both remapped to `{new}`"
-                )));
+                let problem = format!("`{other}` and `{old}` are both remapped to `{new}`");
+                return Err(self.error(problem));
             }
         }
         let by_name = tensors.into_iter().map(|own| (own.name.clone(), own));
         Ok(by_name.collect())
     }
 
-    /// A field's name in the files, and its tensor as the adapter converts it.
+    /// Returns a field's name in the files, and its tensor as the adapter converts it.
     fn find(
         &self,
         tensors: &BTreeMap<String, Stored>,
         path: &FieldPath,
     ) -> Option<(String, Stored)> {
-        let is_kept =
-            |container: &str| !self.skips_enum_variants || !container.starts_with("Enum:");
         let steps = path.names.iter().zip(&path.containers);
-        let steps = steps.filter(|(_, container)| is_kept(container));
+        let steps = steps.filter(|(_, kind)| !(self.skips_enum_variants && is_enum(kind)));
         let mut names: Vec<_> = steps.map(|(name, _)| name.clone()).collect();
         let name = names.join(".");
         let context = ModuleContext::new(&path.containers);
         if !tensors.contains_key(&name) {
             let last = names.last_mut()?;
-            *last = self
-                .adapter
-                .get_alternative_param_name(last, context.module_type()?)?;
+            let module = context.module_type()?;
+            *last = self.adapter.get_alternative_param_name(last, module)?;
         }
         let key = names.join(".");
         let mut tensor = tensors.get(&key)?.clone();
@@ -123,22 +124,22 @@ impl WeightFiles {
         Some((key, self.adapter.adapt(tensor, context)))
     }
 
-    /// Why the tensors under an entry's names do not fit it. It reads only those that it must.
+    /// Says how the tensors under an entry's names fail to fit it. It reads only those that it must.
     fn misfit(&self, entry: &Entry, found: &[Stored]) -> Result<Option<String>, Error> {
-        let (shape, own) = (entry.saved_shape(), entry.wide_dtype());
+        let shape = entry.saved_shape();
+        let own = entry.wide_dtype();
         AnyTensor::check_dtype(own, &entry.device()).map_err(|error| entry.error(error))?;
+        let differs = |stored: &dyn Debug, own: &dyn Debug| {
+            Ok(Some(format!(
+                "{stored:?} in the files, {own:?} in the module"
+            )))
+        };
         for tensor in found {
             if tensor.shape.as_slice() != shape {
-                let stored = tensor.shape.as_slice();
-                return Ok(Some(format!(
-                    "{stored:?} in the files, {shape:?} in the module"
-                )));
+                return differs(&tensor.shape.as_slice(), &shape);
             }
             if !is_same_kind(tensor.dtype, own) {
-                return Ok(Some(format!(
-                    "{:?} in the files, {own:?} in the module",
-                    tensor.dtype
-                )));
+                return differs(&tensor.dtype, &own);
             }
         }
         if found.len() == 1 && is_widening(found[0].dtype, own) {
@@ -156,10 +157,12 @@ impl WeightFiles {
         Ok(None)
     }
 
-    /// A tensor's values in the entry's dtype.
+    /// Reads a tensor's values in the entry's dtype.
     pub(super) fn read(&self, tensor: &Stored, entry: &Entry) -> Result<TensorData, Error> {
-        let failed = |error| self.error(format!("`{}`: {error}", tensor.name));
-        let data = bridge::to_data(tensor).map_err(failed)?;
+        let data = bridge::to_data(tensor).map_err(|error| {
+            let failure = self.failure.lock().take();
+            failure.unwrap_or_else(|| self.error(format!("`{}`: {error}", tensor.name)))
+        })?;
         match entry.wide_dtype() {
             own if is_widening(tensor.dtype, own) || own.is_bool() => Ok(data.convert_dtype(own)),
             own => checked_data(data, &tensor.shape, own).map_err(|problem| entry.error(problem)),

@@ -48,6 +48,7 @@ pub struct WeightFiles {
     path: PathBuf,
     /// Each is read only when its data is asked for.
     tensors: Vec<Stored>,
+    failure: files::ReadFailure,
     remapper: KeyRemapper,
     adapter: Box<dyn ModuleAdapter>,
     skips_enum_variants: bool,
@@ -58,10 +59,11 @@ impl WeightFiles {
     /// `model.safetensors.index.json`, or a burnpack file such as Burn's `save_file` writes. It reads
     /// only their headers.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
-        let path = path.as_ref();
+        let failure = files::ReadFailure::default();
         Ok(Self {
-            path: path.to_owned(),
-            tensors: files::open(path)?,
+            path: path.as_ref().to_owned(),
+            tensors: files::open(path.as_ref(), &failure)?,
+            failure,
             remapper: KeyRemapper::new(),
             adapter: Box::new(IdentityAdapter),
             skips_enum_variants: false,
@@ -71,7 +73,7 @@ impl WeightFiles {
     /// Replaces each match of a regular expression in the tensors' names, after any earlier
     /// remapping. `to` may refer to the pattern's groups as `$1`.
     pub fn with_key_remapping(mut self, pattern: &str, to: &str) -> Result<Self, Error> {
-        let invalid = |error| Error::InvalidArgument(format!("cannot remap `{pattern}`: {error}"));
+        let invalid = |error| Error::invalid(format!("cannot remap `{pattern}`: {error}"));
         self.remapper = self.remapper.add_pattern(pattern, to).map_err(invalid)?;
         Ok(self)
     }
@@ -79,20 +81,16 @@ impl WeightFiles {
     /// Converts each tensor on its way into its layer. `PyTorchToBurnAdapter` transposes the weights of
     /// linear layers, and finds a norm's `gamma` and `beta` under `weight` and `bias`.
     #[must_use]
-    pub fn with_from_adapter(self, adapter: impl ModuleAdapter + 'static) -> Self {
-        Self {
-            adapter: Box::new(adapter),
-            ..self
-        }
+    pub fn with_from_adapter(mut self, adapter: impl ModuleAdapter + 'static) -> Self {
+        self.adapter = Box::new(adapter);
+        self
     }
 
     /// Says whether the files' names lack the variants of the module's enums, as PyTorch's do.
     #[must_use]
-    pub fn skip_enum_variants(self, skip: bool) -> Self {
-        Self {
-            skips_enum_variants: skip,
-            ..self
-        }
+    pub fn skip_enum_variants(mut self, skip: bool) -> Self {
+        self.skips_enum_variants = skip;
+        self
     }
 
     /// Loads every weight and buffer, in the dtype that the module has or would initialise it with. The
