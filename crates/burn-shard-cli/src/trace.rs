@@ -51,7 +51,7 @@ impl Trace {
         let opened = File::options().append(true).create(true).open(path);
         opened.map_err(|error| format!("{}: {error}", path.display()))?;
         let (sender, chunks) = mpsc::channel();
-        let builder = ChromeLayerBuilder::new().writer(InMemory(sender));
+        let builder = ChromeLayerBuilder::new().writer(ChunkSender(sender));
         let (chrome, guard) = builder
             .name_fn(Box::new(name))
             .include_locations(false)
@@ -120,9 +120,9 @@ where
 }
 
 /// The layer panics if a write fails, as on a full disk, so the file is written afterwards.
-struct InMemory(Sender<Vec<u8>>);
+struct ChunkSender(Sender<Vec<u8>>);
 
-impl Write for InMemory {
+impl Write for ChunkSender {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let _ = self.0.send(bytes.to_vec());
         Ok(bytes.len())

@@ -124,12 +124,15 @@ impl Error {
 
     /// `problem` should include the cause's own words.
     pub(crate) fn caused(path: &Path, problem: impl Display, cause: impl Into<Cause>) -> Self {
-        Self::File {
-            path: path.to_owned(),
-            line: None,
-            problem: problem.to_string(),
-            source: Some(cause.into()),
+        Self::file(path, problem).with_source(cause)
+    }
+
+    /// Gives a file's or a setting's error the error that it reports.
+    pub(crate) fn with_source(mut self, cause: impl Into<Cause>) -> Self {
+        if let Self::File { source, .. } | Self::Setting { source, .. } = &mut self {
+            *source = Some(cause.into());
         }
+        self
     }
 
     pub(crate) fn parse(text: &str, problem: &'static str) -> Self {

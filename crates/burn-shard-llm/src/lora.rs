@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::{
     CausalLm, Error, Pretrained, Setting,
-    family::Layout,
+    family::WeightLayout,
     hf::{AdaptedLayer, AdapterFiles},
 };
 
@@ -64,7 +64,7 @@ impl Lora {
         let layouts = model.linear_weights();
         for weight in self.adapted(&model)? {
             let [rows, columns] = [weight.shape[0], weight.shape[1]];
-            let is_a_first = layouts[&weight.name] == Layout::InOut;
+            let is_a_first = layouts[&weight.name] == WeightLayout::InOut;
             let bound = (if is_a_first { rows } else { columns } as f64)
                 .sqrt()
                 .recip();
@@ -114,7 +114,7 @@ impl Lora {
                 let layout = layouts.get(&format!("{module}.weight")).copied();
                 targets.push(AdaptedLayer {
                     module: module.to_owned(),
-                    layout: layout.or(Some(Layout::OutIn)),
+                    layout: layout.or(Some(WeightLayout::OutIn)),
                 });
                 has_other_rank |= row.shape[1] != self.rank;
             }

@@ -216,6 +216,11 @@ fn a_broken_file_names_its_line_and_its_cause() {
             "line 1: is not UTF-8",
         ),
         (
+            "a.jsonl",
+            format!(r#"{{"text": "]\"]", "a": {}"#, "[".repeat(127)).into(),
+            "line 1: a row may be nested at most 127 deep",
+        ),
+        (
             "a.json",
             b"[\n{\"text\": \"ab\"},\n".to_vec(),
             "line 3: the file ends inside its array",

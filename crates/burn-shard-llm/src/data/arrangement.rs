@@ -60,12 +60,13 @@ impl<'a> Arrangement<'a> {
     /// The model's inputs and its targets. `offset` is for each row padded by itself, and is added to
     /// the embedded tokens.
     pub fn tensors(&self, device: &Device, offset: Option<Tensor<3>>) -> (Inputs, Tensor<2, Int>) {
-        let by_token = |value: &dyn Fn(Slot) -> i32| {
+        let by_token = |value: &dyn Fn(TokenPlace) -> i32| {
             let values = self.places().map(value).collect();
             TensorData::new(values, [self.sequences.len(), self.len])
         };
-        let ints =
-            |value: &dyn Fn(Slot) -> i32| self.split(Tensor::from_data(by_token(value), device));
+        let ints = |value: &dyn Fn(TokenPlace) -> i32| {
+            self.split(Tensor::from_data(by_token(value), device))
+        };
         let mut inputs = Inputs {
             ids: ints(&|at| at.row.map_or(0, |row| self.rows[row].inputs[at.position])),
             offset,
@@ -84,7 +85,7 @@ impl<'a> Arrangement<'a> {
                 embedding(offset.flatten(0, 1), padded)
             });
         }
-        let target = |at: Slot| {
+        let target = |at: TokenPlace| {
             at.row
                 .map_or(IGNORED, |row| self.rows[row].targets[at.position])
         };
@@ -136,7 +137,7 @@ impl<'a> Arrangement<'a> {
     }
 
     /// Every token's, in order. Padding is made of rows too, none longer than a real one.
-    fn places(&self) -> impl Iterator<Item = Slot> {
+    fn places(&self) -> impl Iterator<Item = TokenPlace> {
         let longest = self.longest_row();
         self.sequences.iter().flat_map(move |rows| {
             let rows = rows
@@ -147,7 +148,7 @@ impl<'a> Arrangement<'a> {
                 .flat_map(|(row, len)| (0..len).map(move |position| (row, position)));
             tokens
                 .zip(0..self.len)
-                .map(|((row, position), index)| Slot {
+                .map(|((row, position), index)| TokenPlace {
                     row,
                     position,
                     start: index - position,
@@ -164,7 +165,7 @@ impl<'a> Arrangement<'a> {
 }
 
 #[derive(Clone, Copy)]
-struct Slot {
+struct TokenPlace {
     /// Padding has none.
     row: Option<usize>,
     /// In the row.

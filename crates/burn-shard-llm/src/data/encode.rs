@@ -16,7 +16,7 @@ use crate::{
 
 /// With unshifted labels.
 #[derive(Debug, Default)]
-pub(super) struct Tokens {
+pub(super) struct LabelledRow {
     pub ids: Vec<i32>,
     pub labels: Vec<i32>,
     /// How many of the first ids the tokenizer puts before every text.
@@ -24,7 +24,7 @@ pub(super) struct Tokens {
     pub is_cut: bool,
 }
 
-impl Tokens {
+impl LabelledRow {
     pub fn new(ids: Vec<i32>, labels: Vec<i32>) -> Self {
         Self {
             ids,
@@ -73,9 +73,9 @@ impl<'a> Encoder<'a> {
         sample: Sample,
         count: usize,
         remarks: &mut Remarks,
-    ) -> Result<Vec<Tokens>, String> {
+    ) -> Result<Vec<LabelledRow>, String> {
         match sample {
-            Sample::Unwanted => Ok(vec![Tokens::default()]),
+            Sample::Unwanted => Ok(vec![LabelledRow::default()]),
             Sample::Tokens {
                 ids,
                 labels,
@@ -83,7 +83,7 @@ impl<'a> Encoder<'a> {
             } => self.sequences(&ids, &labels, &starts),
             Sample::Text(text) => Ok(vec![self.document(&text, 0, count, remarks)?]),
             Sample::Chat(chat) if chat.conversation.messages.is_empty() => {
-                Ok(vec![Tokens::default()])
+                Ok(vec![LabelledRow::default()])
             }
             Sample::Chat(chat) => match (self.template()?, &chat.plain) {
                 (Some(template), _) => self.chat(template, chat, count, remarks),
@@ -133,7 +133,7 @@ impl<'a> Encoder<'a> {
         ids: &[i64],
         labels: &[i64],
         starts: &[usize],
-    ) -> Result<Vec<Tokens>, String> {
+    ) -> Result<Vec<LabelledRow>, String> {
         let id = |id: &i64| self.token("token id", *id);
         let label = |label: &i64| match *label == i64::from(IGNORED) {
             true => Ok(IGNORED),
@@ -142,7 +142,7 @@ impl<'a> Encoder<'a> {
         let ends = starts.iter().copied().skip(1).chain([ids.len()]);
         let mut rows = Vec::new();
         for (start, end) in starts.iter().copied().zip(ends) {
-            rows.push(Tokens::new(
+            rows.push(LabelledRow::new(
                 ids[start..end].iter().map(id).collect::<Result<_, _>>()?,
                 labels[start..end]
                     .iter()
@@ -159,7 +159,7 @@ impl<'a> Encoder<'a> {
         chat: Chat,
         count: usize,
         remarks: &mut Remarks,
-    ) -> Result<Vec<Tokens>, String> {
+    ) -> Result<Vec<LabelledRow>, String> {
         let mut learnt = Vec::new();
         for (index, message) in chat.conversation.messages.iter().enumerate() {
             let wish = message::asks_to_be_learnt(message)?;
@@ -249,7 +249,7 @@ impl<'a> Encoder<'a> {
     }
 
     /// A template may end earlier replies with another token than the last, which is learnt all the same.
-    fn label_replies(&self, template: &Template, passage: Passage) -> Result<Tokens, String> {
+    fn label_replies(&self, template: &Template, passage: Passage) -> Result<LabelledRow, String> {
         let Passage {
             text,
             tokens,
@@ -291,9 +291,9 @@ impl<'a> Encoder<'a> {
         start: usize,
         count: usize,
         remarks: &mut Remarks,
-    ) -> Result<Tokens, String> {
+    ) -> Result<LabelledRow, String> {
         if start == whole.len() {
-            return Ok(Tokens::default());
+            return Ok(LabelledRow::default());
         }
         let tokenizer = self.tokenizer()?;
         let text = tokenizer.without_bos(whole);
@@ -331,9 +331,9 @@ impl<'a> Encoder<'a> {
         &self,
         all: impl Iterator<Item = Token>,
         mut learnt: Vec<Range<usize>>,
-    ) -> Result<Tokens, String> {
+    ) -> Result<LabelledRow, String> {
         learnt.sort_unstable_by_key(|run| run.end);
-        let mut tokens = Tokens::default();
+        let mut tokens = LabelledRow::default();
         for Token { id, end } in all {
             let id = self.token("the tokenizer's id", id.into())?;
             let run = learnt.get(learnt.partition_point(|run| run.end < end));

@@ -19,6 +19,9 @@ use super::{
 };
 use crate::error::InFile;
 
+/// serde_json's limit.
+const MAX_DEPTH: isize = 127;
+
 /// The fields that are text even where they hold a number, in a row and in a message.
 const ROW_TEXTS: [&str; 7] = [
     "text",
@@ -84,33 +87,50 @@ pub(super) fn objects(text: Bytes, columns: &Columns, path: PathBuf) -> Records 
                     let fields =
                         Map::deserialize(&mut serde_json::Deserializer::from_reader(&mut row));
                     let is_too_long = row.limit() == 0 || text.values > MAX_ROW_VALUES;
-                    return fields
-                        .map(|mut fields| {
-                            keep_spelling(&mut fields, &text.row, &texts);
-                            Some(Record { place, fields })
-                        })
-                        .map_err(|error| {
-                            // The parser counts from the start of the row, so its own line would mislead.
-                            let message = error.to_string();
-                            place.error(
-                                &path,
-                                match message.split(" at line ").next().unwrap_or_default() {
-                                    _ if is_too_long => TOO_LONG.to_owned(),
-                                    "invalid unicode code point" => NOT_UTF8.to_owned(),
-                                    "recursion limit exceeded" => {
-                                        "a row may be nested at most 127 deep".to_owned()
-                                    }
-                                    cause => format!(
-                                        "the row that starts here is not a JSON object: {cause}"
-                                    ),
-                                },
-                            )
-                        });
+                    let mut fields = fields.map_err(|error| {
+                        let problem = match is_too_long {
+                            true => TOO_LONG.to_owned(),
+                            false => fault_in(&text.row, &error),
+                        };
+                        place.error(&path, problem).with_source(error)
+                    })?;
+                    keep_spelling(&mut fields, &text.row, &texts);
+                    return Ok(Some(Record { place, fields }));
                 }
             }
             text.read_exact(&mut [0]).in_file(&path)?;
         }
     })
+}
+
+/// Says why the parser refused a row, of which it has read these bytes.
+fn fault_in(row: &[u8], error: &serde_json::Error) -> String {
+    if str::from_utf8(row).is_err_and(|invalid| invalid.error_len().is_some()) {
+        return NOT_UTF8.to_owned();
+    } else if open_brackets(row) > MAX_DEPTH {
+        return format!("a row may be nested at most {MAX_DEPTH} deep");
+    }
+    // The parser counts from the start of the row, so its own line would mislead.
+    let position = format!(" at line {} column {}", error.line(), error.column());
+    let cause = error.to_string().replace(&position, "");
+    format!("the row that starts here is not a JSON object: {cause}")
+}
+
+/// Returns how many arrays and objects are open at the end of this start of a row.
+fn open_brackets(row: &[u8]) -> isize {
+    let mut depth = 0;
+    let mut in_string = false;
+    let mut bytes = row.iter();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => in_string = !in_string,
+            b'\\' => _ = bytes.next(),
+            b'[' | b'{' if !in_string => depth += 1,
+            b']' | b'}' if !in_string => depth -= 1,
+            _ => {}
+        }
+    }
+    depth
 }
 
 /// Turns the numbers in text fields into their own spelling, which a float would not keep: `1.50`, or an

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantNames};
 
 use super::{
-    encode::Tokens,
+    encode::LabelledRow,
     remarks::{Remark, Remarks},
     sample::IGNORED,
 };
@@ -65,7 +65,11 @@ impl Limit {
     }
 
     /// The rows that a row becomes.
-    pub fn apply(self, mut row: Tokens, remarks: &mut Remarks) -> Result<Vec<Tokens>, String> {
+    pub fn apply(
+        self,
+        mut row: LabelledRow,
+        remarks: &mut Remarks,
+    ) -> Result<Vec<LabelledRow>, String> {
         if row.ids.len() <= self.tokens {
             return Ok(vec![row]);
         }
@@ -90,9 +94,9 @@ impl Limit {
 
 /// Each later piece begins with the row's BOS token, and with the last token of the piece before, from
 /// which its first target is predicted.
-fn split(row: &Tokens, max_tokens: usize) -> Vec<Tokens> {
+fn split(row: &LabelledRow, max_tokens: usize) -> Vec<LabelledRow> {
     let bos = &row.ids[..row.bos.min(max_tokens - 2)];
-    let mut pieces = vec![Tokens::new(
+    let mut pieces = vec![LabelledRow::new(
         row.ids[..max_tokens].to_vec(),
         row.labels[..max_tokens].to_vec(),
     )];
@@ -100,11 +104,11 @@ fn split(row: &Tokens, max_tokens: usize) -> Vec<Tokens> {
     for start in (max_tokens..row.ids.len()).step_by(room) {
         let end = row.ids.len().min(start + room);
         let context = vec![IGNORED; bos.len() + 1];
-        pieces.push(Tokens::new(
+        pieces.push(LabelledRow::new(
             [bos, &row.ids[start - 1..end]].concat(),
             [&context, &row.labels[start..end]].concat(),
         ));
     }
-    pieces.retain(Tokens::has_target);
+    pieces.retain(LabelledRow::has_target);
     pieces
 }

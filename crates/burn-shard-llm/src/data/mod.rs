@@ -33,7 +33,7 @@ pub use columns::Column;
 pub(crate) use columns::Columns;
 use dataset::Spool;
 pub(crate) use dataset::{Dataset, HoldOut};
-use encode::{Encoder, Tokens};
+use encode::{Encoder, LabelledRow};
 use fields::{Fields, field_name};
 use length::Limit;
 pub use length::LongRows;
@@ -58,7 +58,7 @@ pub(crate) struct Row {
 }
 
 impl Row {
-    fn new(tokens: &Tokens) -> Self {
+    fn new(tokens: &LabelledRow) -> Self {
         let labels = &tokens.labels;
         let last = labels
             .iter()
@@ -115,7 +115,7 @@ struct Read {
     /// Several if it was split, and none if it was dropped.
     examples: Vec<Encoded>,
     /// Those of all their rows.
-    tokens: Vec<Tokens>,
+    tokens: Vec<LabelledRow>,
     remarks: Remarks,
 }
 
@@ -214,7 +214,7 @@ impl RowReader<'_> {
                 .map_err(|problem| format!("{lacking}{problem}"))?;
             pieces.push(self.rows_of(sample, encoder, max_tokens, &mut remarks)?);
         }
-        let example = |tokens: &[Tokens]| Encoded {
+        let example = |tokens: &[LabelledRow]| Encoded {
             rows: tokens.iter().map(Row::new).collect(),
             data: data.clone(),
         };
@@ -252,7 +252,7 @@ impl RowReader<'_> {
         encoder: &Encoder<'_>,
         tokens: usize,
         remarks: &mut Remarks,
-    ) -> Result<Vec<Tokens>, String> {
+    ) -> Result<Vec<LabelledRow>, String> {
         let long_rows = self.long_rows.unwrap_or(match (&sample, self.seq_len) {
             (Sample::Text(_), _) => LongRows::Split,
             (_, Some(_)) => LongRows::Truncate,
@@ -264,10 +264,10 @@ impl RowReader<'_> {
             rows.extend(limit.apply(whole, remarks)?);
         }
         // A row without a target keeps its place, but a piece of one has none.
-        if rows.iter().any(Tokens::has_target) {
-            rows.retain(Tokens::has_target);
+        if rows.iter().any(LabelledRow::has_target) {
+            rows.retain(LabelledRow::has_target);
         } else if !remarks.has(Remark::Long(LongRows::Drop)) {
-            rows.resize_with(1, Tokens::default);
+            rows.resize_with(1, LabelledRow::default);
         }
         Ok(rows)
     }

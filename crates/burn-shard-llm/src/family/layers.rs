@@ -61,13 +61,13 @@ impl Linear {
 
     /// From `[tokens, inputs]` to `[tokens, outputs]`.
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        Layout::OutIn.forward(&self.weight, self.bias.as_ref(), Input::Plain(x))
+        WeightLayout::OutIn.forward(&self.weight, self.bias.as_ref(), Input::Plain(x))
     }
 
     /// `forward(silu(gate) × up)`, in less memory: a layer with an adapter computes that product
     /// again in the backward pass, in place of keeping it.
     pub fn forward_gated(&self, gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
-        Layout::OutIn.forward(&self.weight, self.bias.as_ref(), Input::Gated([gate, up]))
+        WeightLayout::OutIn.forward(&self.weight, self.bias.as_ref(), Input::Gated([gate, up]))
     }
 }
 
@@ -97,18 +97,18 @@ impl Conv1D {
 
     /// From `[tokens, inputs]` to `[tokens, outputs]`.
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        Layout::InOut.forward(&self.weight, Some(&self.bias), Input::Plain(x))
+        WeightLayout::InOut.forward(&self.weight, Some(&self.bias), Input::Plain(x))
     }
 }
 
 /// How a linear layer keeps its weight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Layout {
+pub(crate) enum WeightLayout {
     OutIn,
     InOut,
 }
 
-impl Layout {
+impl WeightLayout {
     /// That of the layer which a visitor knows by this name, if it is a linear one.
     pub fn of_container(container: &str) -> Option<Self> {
         match container {

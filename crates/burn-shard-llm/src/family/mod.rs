@@ -118,7 +118,7 @@ use serde_json::{Map, Value};
 
 pub use config::{ConfigError, ConfigJson};
 pub(crate) use inputs::{Inputs, Packing};
-pub(crate) use layers::Layout;
+pub(crate) use layers::WeightLayout;
 pub use layers::{Activation, Conv1D, Linear, Norm, Table};
 pub use pass::{BlockPass, Pass};
 pub(crate) use pass::{Cache, Mode};

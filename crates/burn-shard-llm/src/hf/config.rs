@@ -25,8 +25,10 @@ pub(crate) struct Config {
 impl Config {
     pub fn read(path: &Path) -> Result<Self, Error> {
         let text = fs::read_to_string(path).in_file(path)?;
-        let source = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-            .map_err(|error| Error::file(path, format!("is not a JSON object: {error}")))?;
+        let source =
+            serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
+                Error::caused(path, format!("is not a JSON object: {error}"), error)
+            })?;
         Self::parse(source).in_file(path)
     }
 

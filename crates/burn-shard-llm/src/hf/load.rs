@@ -13,7 +13,7 @@ use burn_shard_backend::{Source, zeroed};
 use burn_shard_format::{Dtype, Storage, Weights, nf4};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Pretrained, Storages, tensors::Weight};
+use super::{Pretrained, Storages, tensors::MappedWeight};
 use crate::{CausalLm, Error, Quantization};
 
 impl Pretrained {
@@ -87,7 +87,7 @@ impl Pretrained {
     }
 
     /// That of a weight in its file, if it is one of the usual three.
-    pub(super) fn file_dtype(&self, weight: &Weight) -> Option<DType> {
+    pub(super) fn file_dtype(&self, weight: &MappedWeight) -> Option<DType> {
         match self.files(weight).dtype(&weight.tensors[0])? {
             Dtype::F32 => Some(DType::F32),
             Dtype::F16 => Some(DType::F16),
@@ -97,7 +97,7 @@ impl Pretrained {
     }
 
     /// Whether it gets rows for added tokens.
-    pub(super) fn grows(&self, weight: &Weight) -> bool {
+    pub(super) fn grows(&self, weight: &MappedWeight) -> bool {
         !self.added_rows().is_empty() && self.architecture().tables().contains(&weight.param)
     }
 
@@ -126,8 +126,9 @@ impl Pretrained {
         name: &str,
         storage: Option<Storage>,
     ) -> Result<Option<TensorData>, Error> {
-        let read =
-            |weight: &Weight| self.read(weight, Shape::from(&weight.stored[0].shape), storage);
+        let read = |weight: &MappedWeight| {
+            self.read(weight, Shape::from(&weight.stored[0].shape), storage)
+        };
         Ok(self
             .weight(name)
             .map(read)
@@ -135,11 +136,11 @@ impl Pretrained {
             .map(|(data, _)| data))
     }
 
-    fn weight(&self, name: &str) -> Option<&Weight> {
+    fn weight(&self, name: &str) -> Option<&MappedWeight> {
         self.tensors.weights.iter().find(|own| own.param == name)
     }
 
-    fn files(&self, weight: &Weight) -> &Weights {
+    fn files(&self, weight: &MappedWeight) -> &Weights {
         match &self.adapter {
             Some(adapter) if weight.is_in_adapter => &adapter.weights,
             _ => &self.weights,
@@ -147,7 +148,7 @@ impl Pretrained {
     }
 
     /// Adds a tensor's values to the hasher, and says whether all are finite.
-    fn hash(&self, weight: &Weight, tensor: &str, hasher: &mut Xxh3) -> Result<bool, Error> {
+    fn hash(&self, weight: &MappedWeight, tensor: &str, hasher: &mut Xxh3) -> Result<bool, Error> {
         let mut is_finite = true;
         self.files(weight).stream_f32(tensor, |block| {
             hasher.update(bytemuck::cast_slice(block));
@@ -156,7 +157,7 @@ impl Pretrained {
         Ok(is_finite)
     }
 
-    fn check_copies(&self, weight: &Weight) -> Result<(), Error> {
+    fn check_copies(&self, weight: &MappedWeight) -> Result<(), Error> {
         let digest = |tensor| {
             let mut hasher = Xxh3::new();
             self.hash(weight, tensor, &mut hasher)
@@ -175,7 +176,7 @@ impl Pretrained {
     }
 
     /// Where a weight lies, for the other hosts.
-    fn source_of(&self, weight: &Weight, shape: &Shape) -> Option<Source> {
+    fn source_of(&self, weight: &MappedWeight, shape: &Shape) -> Option<Source> {
         let (path, offset) = self.files(weight).location(&weight.tensors[0])?;
         let source = Source::new(self.file_dtype(weight)?, 0);
         Some(source.with_slice(0..shape[0], path, offset))
@@ -184,7 +185,7 @@ impl Pretrained {
     /// A weight as it is to be held, and whether all its values are finite.
     fn read(
         &self,
-        weight: &Weight,
+        weight: &MappedWeight,
         shape: Shape,
         storage: Option<Storage>,
     ) -> Result<(TensorData, bool), Error> {
@@ -228,7 +229,7 @@ struct Loader<'a> {
     source: &'a Pretrained,
     storages: &'a Storages,
     warn: &'a mut dyn FnMut(&str),
-    pending: slice::Iter<'a, Weight>,
+    pending: slice::Iter<'a, MappedWeight>,
     /// For the second field of a tied weight.
     loaded: HashMap<ParamId, DispatchTensor>,
     error: Option<Error>,

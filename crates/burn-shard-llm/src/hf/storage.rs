@@ -16,7 +16,7 @@ use burn_shard::{__private::hold_compact, NamedParams, ParamInfo};
 use burn_shard_format::{Storage, nf4};
 
 use super::Pretrained;
-use crate::{CausalLm, Error, Quantization, family::Layout};
+use crate::{CausalLm, Error, Quantization, family::WeightLayout};
 
 /// By the first name of the weight.
 #[derive(Debug, Default)]
@@ -45,8 +45,8 @@ impl Storages {
             let storage = match (quantization, layout) {
                 // An adapter's own copy of a layer may be trained again later.
                 (Some(Quantization::Nf4), Some(layout)) if !weight.is_in_adapter => match layout {
-                    Layout::OutIn => Storage::Nf4,
-                    Layout::InOut => Storage::Nf4Transposed,
+                    WeightLayout::OutIn => Storage::Nf4,
+                    WeightLayout::InOut => Storage::Nf4Transposed,
                 },
                 _ if source.file_dtype(weight).is_some_and(stays_half) => Storage::Half,
                 _ => continue,

@@ -14,14 +14,14 @@ const WRAPPERS: [&str; 3] = ["module.", "_forward_module.", "_orig_mod."];
 #[derive(Debug)]
 pub(super) struct TensorMap {
     /// In the order in which a visit first meets them.
-    pub weights: Vec<Weight>,
+    pub weights: Vec<MappedWeight>,
     /// Stale tables that some files have. They are not used, but an export keeps them.
     pub extras: Vec<FileTensor>,
 }
 
 /// One weight of the model.
 #[derive(Debug)]
-pub(super) struct Weight {
+pub(super) struct MappedWeight {
     /// Its tensors in an export, as in the folder: one, or for a tied weight possibly two.
     pub stored: Vec<FileTensor>,
     /// The tensors that it is read from, which must be equal.
@@ -106,7 +106,7 @@ impl TensorMap {
             if stored.is_empty() {
                 missing.push(names[0].clone());
             }
-            found.push(Weight {
+            found.push(MappedWeight {
                 tensors: stored.iter().map(|own| own.name.clone()).collect(),
                 is_in_adapter: false,
                 stored,
@@ -131,7 +131,7 @@ impl TensorMap {
     }
 
     pub fn parameters(&self) -> usize {
-        let elements = |weight: &Weight| weight.stored[0].shape.iter().product::<usize>();
+        let elements = |weight: &MappedWeight| weight.stored[0].shape.iter().product::<usize>();
         self.weights.iter().map(elements).sum()
     }
 
@@ -146,7 +146,7 @@ impl TensorMap {
             let shape = shape.clone();
             tied.stored.push(FileTensor { name, shape });
         }
-        let weight = Weight {
+        let weight = MappedWeight {
             stored: vec![FileTensor {
                 name: head.clone(),
                 shape,

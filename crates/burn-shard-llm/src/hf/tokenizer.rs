@@ -247,7 +247,8 @@ impl Pretrained {
 
     pub(crate) fn tokenizer(&self) -> Result<Tokenizer, Error> {
         let path = self.tokenizer_folder.join(TOKENIZER_FILE);
-        let failed = |error| Error::file(&path, format!("text needs this tokenizer: {error}"));
+        let failed =
+            |error| Error::caused(&path, format!("text needs this tokenizer: {error}"), error);
         let mut inner = tokenizers::Tokenizer::from_file(&path).map_err(failed)?;
         // A saved tokenizer may pad and truncate, which would change rows without a word.
         inner.with_padding(None);

@@ -32,16 +32,16 @@ pub(super) trait AnyBackbone: Debug + Send + Sync {
 }
 
 pub(super) fn erased<F: Family>(config: F, module: F::Backbone) -> Backbone {
-    Box::new(Typed { config, module })
+    Box::new(FamilyBackbone { config, module })
 }
 
 #[derive(Debug)]
-struct Typed<F: Family> {
+struct FamilyBackbone<F: Family> {
     config: F,
     module: F::Backbone,
 }
 
-impl<F: Family> AnyBackbone for Typed<F> {
+impl<F: Family> AnyBackbone for FamilyBackbone<F> {
     fn forward(&self, pass: Pass<'_>) -> Tensor<2> {
         self.config.forward(&self.module, pass)
     }

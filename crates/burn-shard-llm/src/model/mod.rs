@@ -14,7 +14,7 @@ use std::collections::HashMap;
 use burn::{module::ModuleVisitor, prelude::*};
 use burn_shard::NamedParams;
 
-use crate::family::{Architecture, Cache, Inputs, Layout, Mode, Pass, Table, TableWeight};
+use crate::family::{Architecture, Cache, Inputs, Mode, Pass, Table, TableWeight, WeightLayout};
 use backbone::Backbone;
 pub(crate) use config::ModelConfig;
 
@@ -131,16 +131,16 @@ impl CausalLm {
     }
 
     /// The layout of each linear layer's weight, by its name.
-    pub(crate) fn linear_weights(&self) -> HashMap<String, Layout> {
+    pub(crate) fn linear_weights(&self) -> HashMap<String, WeightLayout> {
         #[derive(Default)]
         struct Finder {
             path: Vec<String>,
-            found: HashMap<String, Layout>,
+            found: HashMap<String, WeightLayout>,
         }
         impl ModuleVisitor for Finder {
             fn enter_module(&mut self, name: &str, container: &str) {
                 self.path.push(name.to_owned());
-                if let ("weight", Some(layout)) = (name, Layout::of_container(container)) {
+                if let ("weight", Some(layout)) = (name, WeightLayout::of_container(container)) {
                     self.found.insert(self.path.join("."), layout);
                 }
             }

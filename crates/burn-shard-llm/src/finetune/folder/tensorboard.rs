@@ -8,7 +8,7 @@ use prost::Message;
 use crate::StepMetrics;
 
 #[derive(Message)]
-struct Event {
+struct EventProto {
     #[prost(double, tag = "1")]
     wall_time: f64,
     #[prost(int64, tag = "2")]
@@ -16,17 +16,17 @@ struct Event {
     #[prost(string, optional, tag = "3")]
     file_version: Option<String>,
     #[prost(message, optional, tag = "5")]
-    summary: Option<Summary>,
+    summary: Option<SummaryProto>,
 }
 
 #[derive(Message)]
-struct Summary {
+struct SummaryProto {
     #[prost(message, repeated, tag = "1")]
-    values: Vec<Scalar>,
+    values: Vec<ScalarProto>,
 }
 
 #[derive(Message)]
-struct Scalar {
+struct ScalarProto {
     #[prost(string, tag = "1")]
     tag: String,
     /// Optional, so that a zero is written too.
@@ -50,10 +50,10 @@ pub(super) fn file_name() -> String {
 /// The start of a file, with steps that are taken to have ended just now.
 pub(super) fn file(steps: &[StepMetrics]) -> Vec<u8> {
     let mut wall_time = now() - steps.iter().map(|step| step.seconds).sum::<f64>();
-    let mut bytes = framed(&Event {
+    let mut bytes = framed(&EventProto {
         wall_time,
         file_version: Some("brain.Event:2".to_owned()),
-        ..Event::default()
+        ..EventProto::default()
     });
     for step in steps {
         wall_time += step.seconds;
@@ -78,23 +78,23 @@ pub(super) fn record(metrics: &StepMetrics, wall_time: f64) -> Vec<u8> {
         .into_iter()
         .filter(|(tag, _)| metrics.step > 0 || *tag == "eval/loss");
     let values = measured.filter_map(|(tag, value)| {
-        Some(Scalar {
+        Some(ScalarProto {
             tag: tag.to_owned(),
             value: Some(value? as f32),
         })
     });
-    framed(&Event {
+    framed(&EventProto {
         wall_time,
         step: metrics.step as i64,
         file_version: None,
-        summary: Some(Summary {
+        summary: Some(SummaryProto {
             values: values.collect(),
         }),
     })
 }
 
 /// A TFRecord: a length and a message, each followed by its masked checksum.
-fn framed(event: &Event) -> Vec<u8> {
+fn framed(event: &EventProto) -> Vec<u8> {
     let checksum = |bytes: &[u8]| {
         crc32c::crc32c(bytes)
             .rotate_right(15)

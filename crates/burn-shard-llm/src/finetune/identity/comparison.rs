@@ -15,7 +15,7 @@ enum Subject {
 }
 
 /// A value as a message shows it, or `None` if it is unknown, and so is not compared.
-type Entry = (Subject, Option<String>);
+type Compared = (Subject, Option<String>);
 
 const MODEL_CONFIG: &str = "the model's config";
 const NONE: &str = "none";
@@ -58,14 +58,14 @@ impl Identity {
         in_use.collect()
     }
 
-    fn changes(&self, earlier: Vec<Entry>) -> Vec<Warning> {
+    fn changes(&self, earlier: Vec<Compared>) -> Vec<Warning> {
         let entries = [
             self.fixed_entries(),
             self.read_entries(),
             self.tunable_entries(),
         ]
         .concat();
-        let change = |(subject, was): Entry| {
+        let change = |(subject, was): Compared| {
             let was = was?;
             let mut alike = entries.iter().filter(|(other, _)| *other == subject);
             let now = alike.find_map(|(_, now)| now.clone())?;
@@ -77,7 +77,7 @@ impl Identity {
         earlier.into_iter().filter_map(change).collect()
     }
 
-    fn fixed_entries(&self) -> Vec<Entry> {
+    fn fixed_entries(&self) -> Vec<Compared> {
         use Setting::*;
         let fixed = &self.fixed;
         let lora = fixed.lora.as_ref();
@@ -104,7 +104,7 @@ impl Identity {
         ]
     }
 
-    fn read_entries(&self) -> Vec<Entry> {
+    fn read_entries(&self) -> Vec<Compared> {
         vec![
             input("the data's tokens", Some(self.read.data.clone())),
             input("the evaluation data's tokens", self.read.eval_data.clone()),
@@ -112,7 +112,7 @@ impl Identity {
         ]
     }
 
-    fn tunable_entries(&self) -> Vec<Entry> {
+    fn tunable_entries(&self) -> Vec<Compared> {
         let tunable = &self.tunable;
         let Rates {
             peak,
@@ -146,11 +146,11 @@ impl Identity {
     }
 }
 
-fn setting(setting: Setting, value: impl ToString) -> Entry {
+fn setting(setting: Setting, value: impl ToString) -> Compared {
     (Subject::Setting(setting), Some(value.to_string()))
 }
 
-fn input(name: &'static str, value: Option<String>) -> Entry {
+fn input(name: &'static str, value: Option<String>) -> Compared {
     (Subject::Input(name), value)
 }
 

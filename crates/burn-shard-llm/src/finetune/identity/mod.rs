@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 pub(crate) use choices::{Choices, Passes};
 
-use super::settings::{Method, Perturb, Recipe, Schedule};
+use super::settings::{Method, Perturb, RunRecipe, Schedule};
 use crate::{
     Error, Lora, Objective, Precision, Pretrained, Quantization, data::Dataset, hf::Adapter,
 };
@@ -108,7 +108,7 @@ pub(crate) struct Sources<'a> {
 impl Identity {
     /// Makes the identity of a run, for which it hashes all of the model's weights.
     pub fn new(
-        recipe: &Recipe,
+        recipe: &RunRecipe,
         sources: &Sources<'_>,
         origin: Provenance,
         choices: Choices,

@@ -11,7 +11,7 @@ use crate::{
         folder::{Best, Reservation, Saved},
         identity::Identity,
         report::Notify,
-        settings::Recipe,
+        settings::RunRecipe,
     },
 };
 
@@ -29,7 +29,7 @@ pub(crate) struct EarlierRun {
 impl EarlierRun {
     /// Finds the checkpoints to go on from, and writes nothing.
     pub fn read(
-        recipe: &Recipe,
+        recipe: &RunRecipe,
         reservation: Reservation,
         base: &Pretrained,
         notify: Notify<'_>,
@@ -82,7 +82,7 @@ impl EarlierRun {
     /// or only in the export.
     fn find_best(
         &mut self,
-        recipe: &Recipe,
+        recipe: &RunRecipe,
         in_best: Option<Saved>,
         base: &Pretrained,
     ) -> Result<(), Error> {
@@ -175,7 +175,7 @@ impl EarlierRun {
 
     /// Refuses to replace a finished model by one of fewer steps, as a resume would if later checkpoints
     /// were damaged or deleted.
-    pub fn check_keeps_model(&self, recipe: &Recipe, steps: usize) -> Result<(), Error> {
+    pub fn check_keeps_model(&self, recipe: &RunRecipe, steps: usize) -> Result<(), Error> {
         match self.reservation.summary().map(|summary| summary.steps) {
             Some(finished) if finished > steps && self.reservation.has_model() => Err(Error::file(
                 &recipe.out,

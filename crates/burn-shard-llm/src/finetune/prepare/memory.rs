@@ -11,7 +11,7 @@ use crate::{
     family::Architecture,
     finetune::{
         report::rounded_up,
-        settings::{Batching, Perturb, Recipe},
+        settings::{Batching, Perturb, RunRecipe},
     },
     hf::Storages,
 };
@@ -36,7 +36,7 @@ pub(crate) struct Workload<'a> {
 
 /// The sizes are in bytes, and for the member that has the most.
 pub(crate) struct Needs<'a> {
-    recipe: &'a Recipe,
+    recipe: &'a RunRecipe,
     batching: Batching,
     /// Those on this host, which share its memory and its limit.
     members: u64,
@@ -58,7 +58,7 @@ pub(crate) struct Needs<'a> {
 
 impl<'a> Needs<'a> {
     /// Estimates a run of the recipe with this batching in place of its own.
-    pub fn new(recipe: &'a Recipe, batching: Batching, work: &Workload<'_>) -> Self {
+    pub fn new(recipe: &'a RunRecipe, batching: Batching, work: &Workload<'_>) -> Self {
         let Workload {
             table,
             architecture: config,

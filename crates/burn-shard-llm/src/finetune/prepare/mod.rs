@@ -19,7 +19,7 @@ use super::{
     folder::Reservation,
     identity::{Choices, Identity, Provenance, Sources},
     report::Notify,
-    settings::{EvalRows, Recipe, Tuning},
+    settings::{EvalRows, RunRecipe, Tuning},
 };
 use crate::{
     CausalLm, Error, Event, Objective, Plan, Pretrained, Warning,
@@ -28,9 +28,9 @@ use crate::{
     hf::{self, Storages},
 };
 
-pub(crate) struct Prepared {
+pub(crate) struct PreparedRun {
     /// With the micro-batch and the recomputation that are in effect.
-    pub recipe: Recipe,
+    pub recipe: RunRecipe,
     pub hardware: Hardware,
     pub pretrained: Pretrained,
     pub storages: Storages,
@@ -47,10 +47,10 @@ pub(crate) struct Start {
 }
 
 pub(crate) fn prepare(
-    mut recipe: Recipe,
+    mut recipe: RunRecipe,
     objective: &dyn Objective,
     notify: Notify<'_>,
-) -> Result<(Prepared, Start), Error> {
+) -> Result<(PreparedRun, Start), Error> {
     let compute = &recipe.compute;
     // Before the folder is reserved, which is for rank 0 alone.
     let hardware = Hardware::new(&compute.devices, compute.ranks, compute.precision)?;
@@ -135,7 +135,7 @@ pub(crate) fn prepare(
     let plan = plan(&recipe, &work, order.steps());
     room::check_room(&recipe, &pretrained, &work, &earlier, &plan)?;
 
-    let prepared = Prepared {
+    let prepared = PreparedRun {
         recipe,
         plan,
         hardware,
@@ -152,7 +152,7 @@ pub(crate) fn prepare(
     Ok((prepared, start))
 }
 
-fn plan(recipe: &Recipe, work: &Workload<'_>, steps: usize) -> Plan {
+fn plan(recipe: &RunRecipe, work: &Workload<'_>, steps: usize) -> Plan {
     let needs = Needs::new(recipe, recipe.batching, work);
     let names = |keep: fn(&ParamInfo) -> bool| {
         let kept = work.table.iter().filter(|row| keep(row));
@@ -174,7 +174,11 @@ fn plan(recipe: &Recipe, work: &Workload<'_>, steps: usize) -> Plan {
 }
 
 /// Returns the lazy model, once the settings that name its weights have been checked against it.
-fn checked_model(recipe: &Recipe, base: &Pretrained, choices: &Choices) -> Result<CausalLm, Error> {
+fn checked_model(
+    recipe: &RunRecipe,
+    base: &Pretrained,
+    choices: &Choices,
+) -> Result<CausalLm, Error> {
     let lazy = recipe.set_up(base, choices, &Device::flex().autodiff())?;
     recipe.update.check_lr_scales(&lazy)?;
     recipe
@@ -199,7 +203,7 @@ fn note_dropout(model: &Pretrained, notify: Notify<'_>) {
 
 /// Returns the stop tokens that adapters alone could not teach the model to write.
 fn stop_rows(
-    recipe: &Recipe,
+    recipe: &RunRecipe,
     base: &Pretrained,
     model: &CausalLm,
     data: &Dataset,
@@ -223,7 +227,7 @@ fn stop_rows(
 
 /// Returns the rows to train on, and any to evaluate.
 fn read_data(
-    recipe: &Recipe,
+    recipe: &RunRecipe,
     choices: &Choices,
     reader: &RowReader<'_>,
     warn: &mut dyn FnMut(&str),
@@ -241,7 +245,7 @@ fn read_data(
 
 /// Opens the model. A resume keeps the commit and the date with which its run began.
 fn open_model(
-    recipe: &Recipe,
+    recipe: &RunRecipe,
     earlier: Option<Identity>,
 ) -> Result<(Pretrained, Provenance), Error> {
     let model = recipe.model.to_string_lossy().into_owned();

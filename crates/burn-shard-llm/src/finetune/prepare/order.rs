@@ -2,7 +2,7 @@ use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus};
 
 use crate::{
     Error, Setting,
-    finetune::settings::{Length, Recipe},
+    finetune::settings::{Length, RunRecipe},
 };
 
 /// The rows of each step: consecutive runs of one pass over the data after another.
@@ -19,7 +19,7 @@ pub(crate) struct Order {
 
 impl Order {
     /// Returns the order that follows `done` steps, which took `taken` rows.
-    pub fn new(recipe: &Recipe, rows: usize, done: usize, taken: usize) -> Result<Self, Error> {
+    pub fn new(recipe: &RunRecipe, rows: usize, done: usize, taken: usize) -> Result<Self, Error> {
         let batch_size = recipe.batching.batch_size;
         let (setting, left) = match recipe.length {
             Length::Steps(steps) => (

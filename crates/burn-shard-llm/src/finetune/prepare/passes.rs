@@ -9,7 +9,7 @@ use crate::{
     finetune::{
         identity::{Choices, Passes},
         report::Notify,
-        settings::{Batching, Recipe},
+        settings::{Batching, RunRecipe},
     },
 };
 
@@ -18,7 +18,7 @@ const OVERHEAD: u64 = 768 * MIB;
 
 /// Sets the micro-batch and the recomputation, if the settings leave them open and the batch is too large.
 pub(crate) fn fit(
-    recipe: &mut Recipe,
+    recipe: &mut RunRecipe,
     choices: &mut Choices,
     work: &Workload<'_>,
     notify: Notify<'_>,

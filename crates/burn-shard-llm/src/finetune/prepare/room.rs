@@ -10,7 +10,7 @@ use crate::{
     Error, ExportDtype, Method, Plan, Pretrained, Setting,
     finetune::{
         folder::{check_writable, nearest_folder},
-        settings::Recipe,
+        settings::RunRecipe,
     },
 };
 
@@ -23,7 +23,7 @@ const COUNTED_STEPS: usize = 1 << 20;
 const RECORDS: u64 = 256 << 10;
 
 pub(crate) fn check_room(
-    recipe: &Recipe,
+    recipe: &RunRecipe,
     pretrained: &Pretrained,
     work: &Workload<'_>,
     earlier: &EarlierRun,
@@ -89,7 +89,7 @@ fn are_on_one_disk(_: &Path, _: &Path) -> bool {
 
 /// Returns the most by which the run's folder will have grown at any time.
 fn needed_bytes(
-    recipe: &Recipe,
+    recipe: &RunRecipe,
     pretrained: &Pretrained,
     work: &Workload<'_>,
     earlier: &EarlierRun,

@@ -16,7 +16,7 @@ use crate::{
     family::Architecture,
     finetune::{
         identity::Choices,
-        settings::{Perturb, Recipe, Update},
+        settings::{Perturb, RunRecipe, UpdateRule},
     },
 };
 
@@ -57,7 +57,7 @@ fn with<B, T>(builder: B, value: Option<T>, set: fn(B, T) -> B) -> B {
     }
 }
 
-impl Recipe {
+impl RunRecipe {
     /// Returns the lazy model, with its adapters and with what is frozen.
     pub(crate) fn set_up(
         &self,
@@ -161,7 +161,7 @@ impl Recipe {
     }
 }
 
-impl Update {
+impl UpdateRule {
     pub(crate) fn optimizer(&self) -> Result<Optimizer, Error> {
         let mut optimizer = AdamWConfig::new()
             .with_weight_decay(self.weight_decay)
@@ -192,10 +192,10 @@ impl Update {
     pub(crate) fn check_lr_scales(&self, model: &CausalLm) -> Result<(), Error> {
         let setting = Setting::LrScales;
         let checked = self.optimizer()?.check(model);
-        checked.map_err(|error| Error::Setting {
-            setting,
-            problem: format!("{setting}: {error}"),
-            source: Some(error.into()),
+        checked.map_err(|error| {
+            setting
+                .refuse(format!("{setting}: {error}"))
+                .with_source(error)
         })?;
         let table = model.param_table()?;
         for scale in &self.lr_scales {

@@ -1,8 +1,8 @@
-//! From the caller's settings to a [`Recipe`], or to the reason why they make no sense.
+//! From the caller's settings to a [`RunRecipe`], or to the reason why they make no sense.
 
 use super::{
     Finetune, Method,
-    perturb::{Ascent, Move, Perturb},
+    perturb::{Ascent, Perturb, WeightMove},
     recipe::*,
 };
 use crate::{Devices, Error, Quantization, Setting, devices::Ranks};
@@ -10,13 +10,13 @@ use crate::{Devices, Error, Quantization, Setting, devices::Ranks};
 const MAX_BATCH_SIZE: usize = 1 << 24;
 
 impl Finetune {
-    pub(crate) fn check(&self) -> Result<Recipe, Error> {
+    pub(crate) fn check(&self) -> Result<RunRecipe, Error> {
         self.check_ranges()?;
         if self.profile && self.devices == Devices::Plain {
             let needs = format!("a mesh, such as {} cpu:1", Setting::Devices);
             return Err(unused(Setting::Profile, needs));
         }
-        Ok(Recipe {
+        Ok(RunRecipe {
             model: self.model.clone(),
             revision: self.revision.clone(),
             chat_template: self.chat_template.clone(),
@@ -50,7 +50,7 @@ impl Finetune {
             tuning: self.tuning()?,
             freeze: self.freeze.clone(),
             freeze_slices: self.freeze_slices.clone(),
-            update: Update {
+            update: UpdateRule {
                 lr: self.lr,
                 lr_scales: self.lr_scales.clone(),
                 schedule: self.schedule,
@@ -141,7 +141,7 @@ impl Finetune {
         let eps = self.perturb_eps;
         let init = self.perturb_init;
         let params = self.perturb_params.clone();
-        let weights = Move { params, eps };
+        let weights = WeightMove { params, eps };
         let ascent = Ascent {
             alpha: self.perturb_alpha,
             steps: self.perturb_steps,

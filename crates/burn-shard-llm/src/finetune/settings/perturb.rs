@@ -31,25 +31,25 @@ pub enum Method {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "method", rename_all = "lowercase")]
 pub(crate) enum Perturb {
-    Fgm(Move),
+    Fgm(WeightMove),
     Pgd {
-        weights: Move,
+        weights: WeightMove,
         ascent: Ascent,
     },
-    Awp(Move),
-    Sam(Move),
-    Asam(Move),
+    Awp(WeightMove),
+    Sam(WeightMove),
+    Asam(WeightMove),
     FreeLb {
         eps: Option<f64>,
         init: Option<f64>,
         ascent: Ascent,
     },
-    Mezo(Move),
+    Mezo(WeightMove),
 }
 
 /// Which weights move, and how far.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Move {
+pub(crate) struct WeightMove {
     /// A regular expression.
     pub params: Option<String>,
     pub eps: Option<f64>,
@@ -76,7 +76,7 @@ impl Perturb {
     }
 
     /// Returns how the weights move, or `None` for a method that moves the input.
-    fn weights(&self) -> Option<&Move> {
+    fn weights(&self) -> Option<&WeightMove> {
         match self {
             Self::Fgm(weights) | Self::Pgd { weights, .. } | Self::Awp(weights) => Some(weights),
             Self::Sam(weights) | Self::Asam(weights) | Self::Mezo(weights) => Some(weights),

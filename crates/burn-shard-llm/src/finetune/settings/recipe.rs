@@ -10,7 +10,7 @@ use crate::{
     devices::Ranks,
 };
 
-pub(crate) struct Recipe {
+pub(crate) struct RunRecipe {
     pub model: PathBuf,
     pub revision: Option<String>,
     pub chat_template: Option<PathBuf>,
@@ -23,7 +23,7 @@ pub(crate) struct Recipe {
     pub tuning: Tuning,
     pub freeze: Vec<String>,
     pub freeze_slices: Vec<FrozenSlice>,
-    pub update: Update,
+    pub update: UpdateRule,
     pub validation: Option<Validation>,
     pub saving: SavePolicy,
 }
@@ -79,7 +79,7 @@ pub(crate) enum Tuning {
 }
 
 /// How a step changes the weights.
-pub(crate) struct Update {
+pub(crate) struct UpdateRule {
     pub lr: Option<f64>,
     pub lr_scales: Vec<LrScale>,
     pub schedule: Schedule,
@@ -117,7 +117,7 @@ pub(crate) enum Resume {
     WithAnyData,
 }
 
-impl Recipe {
+impl RunRecipe {
     pub fn has_adapters(&self) -> bool {
         !matches!(self.tuning, Tuning::Full { .. })
     }

@@ -4,7 +4,7 @@ use std::{fs, path::Path};
 
 use crate::{
     Error, Objective, Setting,
-    finetune::{identity::Identity, prepare::Prepared},
+    finetune::{identity::Identity, prepare::PreparedRun},
     hf::{CARD_FILE, write_synced},
 };
 
@@ -18,7 +18,7 @@ pub(crate) struct Card {
 }
 
 impl Card {
-    pub fn new(objective: &dyn Objective, prepared: &Prepared, identity: &Identity) -> Self {
+    pub fn new(objective: &dyn Objective, prepared: &PreparedRun, identity: &Identity) -> Self {
         let recipe = &prepared.recipe;
         let base = &prepared.pretrained;
         let plan = &prepared.plan;

@@ -20,9 +20,9 @@ use trainer::Trainer;
 
 use super::{
     folder::patiently,
-    prepare::{Order, Prepared, Start},
+    prepare::{Order, PreparedRun, Start},
     report::Notify,
-    settings::Recipe,
+    settings::RunRecipe,
 };
 use crate::{
     Error, Evaluation, Event, ExportDtype, Objective, Outcome, StepMetrics, Warning,
@@ -30,8 +30,8 @@ use crate::{
 };
 
 pub(crate) struct Session<'a> {
-    recipe: &'a Recipe,
-    prepared: &'a Prepared,
+    recipe: &'a RunRecipe,
+    prepared: &'a PreparedRun,
     notify: Notify<'a>,
     state: RunState<'a>,
     order: Order,
@@ -45,7 +45,7 @@ pub(crate) struct Session<'a> {
 impl<'a> Session<'a> {
     pub fn start(
         objective: &'a dyn Objective,
-        prepared: &'a Prepared,
+        prepared: &'a PreparedRun,
         start: Start,
         notify: Notify<'a>,
     ) -> Result<Self, Error> {

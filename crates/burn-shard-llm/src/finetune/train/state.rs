@@ -16,12 +16,12 @@ use crate::{
     finetune::{
         folder::{Best, Bookmark, RunFolder},
         identity::Identity,
-        prepare::Prepared,
+        prepare::PreparedRun,
     },
 };
 
 pub(crate) struct RunState<'a> {
-    pub prepared: &'a Prepared,
+    pub prepared: &'a PreparedRun,
     pub output: RunFolder,
     pub identity: Identity,
     pub card: Card,

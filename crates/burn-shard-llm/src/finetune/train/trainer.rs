@@ -13,7 +13,7 @@ use crate::{
     CausalLm, Error, MemberSummary, Objective, Shard, StepMetrics, Summary,
     data::Encoded,
     devices::Hardware,
-    finetune::{folder::Saved, identity::Choices, prepare::Training, settings::Recipe},
+    finetune::{folder::Saved, identity::Choices, prepare::Training, settings::RunRecipe},
 };
 
 /// The most times that the default size of FGM or PGD is halved.
@@ -24,7 +24,7 @@ const LEAST_LOSS: f64 = 1e-3;
 const PGD_STEP: f64 = 0.3;
 
 pub(crate) struct Trainer<'a> {
-    recipe: &'a Recipe,
+    recipe: &'a RunRecipe,
     pub objective: &'a dyn Objective,
     hardware: &'a Hardware,
     training: Training,
@@ -44,7 +44,7 @@ pub(crate) struct Trainer<'a> {
 
 impl<'a> Trainer<'a> {
     pub fn new(
-        recipe: &'a Recipe,
+        recipe: &'a RunRecipe,
         choices: &Choices,
         objective: &'a dyn Objective,
         hardware: &'a Hardware,

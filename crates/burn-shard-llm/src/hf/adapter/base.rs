@@ -9,7 +9,7 @@ use burn_shard_format::{Weights, nf4};
 use serde::{Deserialize, Serialize};
 
 use super::factors::AdaptedLayer;
-use crate::{CausalLm, Error, Pretrained, family::Layout, hf::optional_json};
+use crate::{CausalLm, Error, Pretrained, family::WeightLayout, hf::optional_json};
 
 const SAMPLED_WEIGHTS: usize = 4;
 /// One block of quantization.
@@ -52,8 +52,8 @@ impl BaseNote {
             let weight = target.weight();
             let shape = &table.get(&weight).expect("it has factors").shape;
             let (stride, inputs) = match layouts[&weight] {
-                Layout::OutIn => (1, shape[0] * shape[1]),
-                Layout::InOut => (shape[1], shape[0]),
+                WeightLayout::OutIn => (1, shape[0] * shape[1]),
+                WeightLayout::InOut => (shape[1], shape[0]),
             };
             let mut before = sample(base, &weight, stride, inputs.min(SAMPLED_VALUES))?;
             if quantized.contains(&weight) {

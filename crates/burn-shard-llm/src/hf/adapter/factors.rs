@@ -2,7 +2,7 @@
 
 use burn::prelude::*;
 
-use crate::family::Layout;
+use crate::family::WeightLayout;
 
 /// What PEFT puts before a model's own names.
 pub(super) const PREFIX: &str = "base_model.model.";
@@ -13,7 +13,7 @@ pub(crate) struct AdaptedLayer {
     /// Its path, without `.weight`.
     pub module: String,
     /// `None` for the embedding. The output layer is a linear one.
-    pub layout: Option<Layout>,
+    pub layout: Option<WeightLayout>,
 }
 
 impl AdaptedLayer {
@@ -24,8 +24,8 @@ impl AdaptedLayer {
     /// PEFT's names for the factors `a` and `b`, whose product has the weight's shape.
     pub(super) fn names(&self) -> [String; 2] {
         let ends = match self.layout {
-            Some(Layout::OutIn) => ["lora_B.weight", "lora_A.weight"],
-            Some(Layout::InOut) => ["lora_A.weight", "lora_B.weight"],
+            Some(WeightLayout::OutIn) => ["lora_B.weight", "lora_A.weight"],
+            Some(WeightLayout::InOut) => ["lora_A.weight", "lora_B.weight"],
             None => ["lora_embedding_A", "lora_embedding_B"],
         };
         ends.map(|end| format!("{PREFIX}{}.{end}", self.module))
@@ -33,7 +33,7 @@ impl AdaptedLayer {
 
     /// Whether PEFT keeps each factor transposed.
     pub fn is_transposed(&self) -> bool {
-        self.layout != Some(Layout::OutIn)
+        self.layout != Some(WeightLayout::OutIn)
     }
 
     /// From either side's layout of a factor to the other's.

@@ -10,11 +10,11 @@ use burn_shard::NamedParams;
 use burn_shard_format::Weights;
 
 use super::{
-    Adapted, Replaced,
+    LoadedLayer, Replaced,
     config::AdapterConfig,
     factors::{AdaptedLayer, PREFIX},
 };
-use crate::{Error, family::Layout, hf::tensors::listed, model::ModelConfig};
+use crate::{Error, family::WeightLayout, hf::tensors::listed, model::ModelConfig};
 
 /// The rows of the adapter's own embedding or output layer, if it has either.
 pub(super) fn vocab_size(model: &ModelConfig, weights: &Weights) -> Option<usize> {
@@ -42,7 +42,7 @@ pub(super) fn match_up(
     model: &ModelConfig,
     weights: &Weights,
     refuse: impl Fn(String) -> Error,
-) -> Result<(Vec<Adapted>, Vec<Replaced>), Error> {
+) -> Result<(Vec<LoadedLayer>, Vec<Replaced>), Error> {
     let lazy = model.untied(&Device::flex());
     let layouts = lazy.linear_weights();
     let [embedding, head] = model.architecture.tables();
@@ -86,7 +86,7 @@ pub(super) fn match_up(
 
         let layout = match layouts.get(&row.name) {
             Some(layout) => Some(*layout),
-            None if row.name == head => Some(Layout::OutIn),
+            None if row.name == head => Some(WeightLayout::OutIn),
             None if row.name == embedding => None,
             None => continue,
         };
@@ -105,7 +105,7 @@ pub(super) fn match_up(
             }
         }
         let scale = config.scale(&target.module);
-        adapted.push(Adapted {
+        adapted.push(LoadedLayer {
             target,
             shapes,
             scale,

@@ -36,7 +36,7 @@ pub(crate) struct Adapter {
     /// Its config as it was read.
     source: Map<String, Value>,
     pub(super) weights: Weights,
-    adapted: Vec<Adapted>,
+    adapted: Vec<LoadedLayer>,
     replaced: Vec<Replaced>,
     pub has_dropout: bool,
     /// How the model was held when the adapter was trained.
@@ -44,7 +44,7 @@ pub(crate) struct Adapter {
 }
 
 #[derive(Debug)]
-struct Adapted {
+struct LoadedLayer {
     target: AdaptedLayer,
     /// Those of the factors `a` and `b`.
     shapes: [[usize; 2]; 2],
@@ -187,7 +187,7 @@ impl Adapter {
     pub fn apply(&self, model: CausalLm) -> Result<CausalLm, Error> {
         let table = model.param_table()?;
         let mut adapters = HashMap::new();
-        for Adapted {
+        for LoadedLayer {
             target,
             shapes,
             scale,
@@ -237,7 +237,7 @@ impl Adapter {
     /// Equal for adapters that compute the same and train the same weights. It reads all the values.
     pub fn fingerprint(&self) -> Result<u64, Error> {
         let mut hasher = Xxh3::new();
-        for Adapted { scale, .. } in &self.adapted {
+        for LoadedLayer { scale, .. } in &self.adapted {
             hasher.update(&scale.to_le_bytes());
         }
         for param in self.trained() {
