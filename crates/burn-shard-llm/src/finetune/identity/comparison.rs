@@ -127,16 +127,20 @@ impl Identity {
         let init = perturb.and_then(Perturb::init);
         let eps = perturb.and_then(Perturb::eps);
         let slices = tunable.freeze_slices.as_deref().map(listed);
+        let option = |name, value| {
+            let value = Some(value).filter(|_| !tunable.has_only_eps);
+            (Subject::Setting(name), value)
+        };
         vec![
             setting(Setting::Clip, tunable.clip),
             setting(Setting::Lr, peak),
             setting(Setting::LrScales, listed(&tunable.lr_scales)),
             setting(Setting::Perturb, or_none(perturb.map(Perturb::method))),
-            setting(Setting::PerturbAlpha, or_none(alpha)),
+            option(Setting::PerturbAlpha, or_none(alpha)),
             setting(Setting::PerturbEps, or_none(eps)),
-            setting(Setting::PerturbInit, or_none(init)),
-            setting(Setting::PerturbParams, or_none(params)),
-            setting(Setting::PerturbSteps, or_none(steps)),
+            option(Setting::PerturbInit, or_none(init)),
+            option(Setting::PerturbParams, or_none(params)),
+            option(Setting::PerturbSteps, or_none(steps)),
             setting(Setting::Precision, tunable.precision),
             setting(Setting::Schedule, schedule),
             setting(Setting::Warmup, or_none(warmup)),

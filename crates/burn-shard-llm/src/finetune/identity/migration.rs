@@ -88,6 +88,7 @@ fn from_unversioned(stored: &Value) -> Option<Value> {
             "clip": scalar("--clip"),
             "precision": text("--precision"),
             "perturb": word("--perturb").map(|_| perturb),
+            "has_only_eps": text("--perturb-steps").is_none(),
             "freeze_slices": text("the list of frozen slices").and_then(parse_list),
         },
         "origin": origin.cloned().unwrap_or_default(),

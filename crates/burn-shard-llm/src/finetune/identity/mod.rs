@@ -71,6 +71,9 @@ pub(crate) struct Tunable {
     clip: f64,
     precision: Precision,
     perturb: Option<Perturb>,
+    /// Whether the run's release recorded no option of `perturb` but its size.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    has_only_eps: bool,
     /// `None` if the run's release did not record them.
     freeze_slices: Option<Vec<String>>,
 }
@@ -155,6 +158,7 @@ impl Identity {
                 clip: update.clip,
                 precision: recipe.compute.precision,
                 perturb: update.perturb.clone(),
+                has_only_eps: false,
                 freeze_slices: Some(texts(&recipe.freeze_slices)),
             },
             origin,
