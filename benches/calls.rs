@@ -3,7 +3,9 @@
 use burn::backend::{DType, Distribution, TensorData, TensorMetadata, tensor::FloatTensor};
 use burn_shard_format::nf4;
 use burn_shard_kernels::{
-    AdamWStep, Causal, Gradient, Kernel, KernelKind, Kernels, Nf4Product, Noise, split_mix,
+    AdamW, AddNoise, AddProduct, CausalAttention, CausalAttentionBackward, CrossEntropy,
+    CrossEntropyBackward, Kernel, Kernels, Nf4Product, Perturb, RmsNorm, RmsNormBackward, Rotary,
+    SumSquares, SwiGlu, SwiGluBackward, split_mix,
 };
 
 const LORA_RANK: usize = 16;
@@ -20,12 +22,66 @@ pub struct Sizes {
     pub classes: usize,
 }
 
-pub fn call<B: Kernels>(
-    kind: KernelKind,
+/// Returns the calls that are measured.
+pub fn kernels(sizes: Sizes) -> Vec<Kernel> {
+    let epsilon = 1e-5;
+    let attention = CausalAttention {
+        scale: 1.0 / ((sizes.width / sizes.heads) as f64).sqrt(),
+        offset: 0,
+        reach: None,
+    };
+    let forward = CrossEntropy { first_class: 0 };
+    let adamw = AdamW {
+        lr: 1e-2,
+        beta_1: 0.9,
+        beta_2: 0.999,
+        epsilon,
+        weight_decay: 0.0,
+        grad_scale: 1.0,
+        time: 1,
+    };
+    let perturb = Perturb {
+        scale: 0.1,
+        floor: None,
+    };
+    let norm_backward = RmsNormBackward {
+        epsilon,
+        frozen: false,
+    };
+    let nf4 = Nf4Product {
+        shape: [sizes.inner_width, sizes.width],
+        transposed: true,
+    };
+    let loss_backward = CrossEntropyBackward {
+        forward,
+        wants_hidden: true,
+        wants_weight: true,
+    };
+    vec![
+        adamw.into(),
+        SumSquares.into(),
+        perturb.into(),
+        AddNoise::new(1, 0.1, 1.0).into(),
+        RmsNorm { epsilon }.into(),
+        norm_backward.into(),
+        Rotary { inverse: false }.into(),
+        AddProduct.into(),
+        nf4.into(),
+        SwiGlu.into(),
+        SwiGluBackward.into(),
+        attention.into(),
+        CausalAttentionBackward(attention).into(),
+        forward.into(),
+        loss_backward.into(),
+    ]
+}
+
+pub fn inputs<B: Kernels>(
+    kernel: Kernel,
     sizes: Sizes,
     dtype: DType,
     device: &B::Device,
-) -> (Kernel, Vec<FloatTensor<B>>) {
+) -> Vec<FloatTensor<B>> {
     let between = |low: f64, high: f64, shape: &[usize], dtype: DType| {
         let uniform = Distribution::Uniform(low, high);
         B::float_random(shape.to_vec().into(), uniform, device, dtype.into())
@@ -39,7 +95,8 @@ pub fn call<B: Kernels>(
         classes,
         ..
     } = sizes;
-    let (tokens, head_width) = (rows * sizes.tokens, width / sizes.heads);
+    let tokens = rows * sizes.tokens;
+    let head_width = width / sizes.heads;
 
     let weights = |count| {
         (0..count)
@@ -63,96 +120,43 @@ pub fn call<B: Kernels>(
             B::float_floor(targets),
         ]
     };
-    let epsilon = 1e-5;
-    let causal = Causal {
-        scale: 1.0 / (head_width as f64).sqrt(),
-        offset: 0,
-        reach: None,
-    };
-    let step = AdamWStep {
-        lr: 1e-2,
-        beta_1: 0.9,
-        beta_2: 0.999,
-        epsilon,
-        weight_decay: 0.0,
-        grad_scale: 1.0,
-        time: 1,
-    };
-    let wanted = Gradient {
-        hidden: true,
-        weight: true,
-    };
 
-    match kind {
-        KernelKind::AdamW => (Kernel::AdamW(step), weights(4)),
-        KernelKind::SumSquares => (Kernel::SumSquares, weights(1)),
-        KernelKind::Perturb => (
-            Kernel::Perturb {
-                scale: 0.1,
-                floor: None,
-            },
-            weights(2),
-        ),
-        KernelKind::AddNoise => (Kernel::AddNoise(Noise::new(1, 0.1, 1.0)), weights(1)),
-        KernelKind::RmsNorm => (Kernel::RmsNorm { epsilon }, vec![hidden(), new(&[width])]),
-        KernelKind::RmsNormBackward => (
-            Kernel::RmsNormBackward {
-                epsilon,
-                frozen: false,
-            },
-            vec![hidden(), new(&[width]), hidden()],
-        ),
-        KernelKind::Rotary => (
-            Kernel::Rotary { inverse: false },
-            vec![queries(), angles(), angles()],
-        ),
-        KernelKind::AddProduct => {
+    match kernel {
+        Kernel::AdamW(_) => weights(4),
+        Kernel::SumSquares(_) | Kernel::AddNoise(_) => weights(1),
+        Kernel::Perturb(_) => weights(2),
+        Kernel::RmsNorm(_) => vec![hidden(), new(&[width])],
+        Kernel::RmsNormBackward(_) => vec![hidden(), new(&[width]), hidden()],
+        Kernel::Rotary(_) => vec![queries(), angles(), angles()],
+        Kernel::AddProduct(_) => {
             let factor = B::float_transpose(new(&[width, LORA_RANK]));
-            (
-                Kernel::AddProduct,
-                vec![hidden(), new(&[tokens, LORA_RANK]), factor],
-            )
+            vec![hidden(), new(&[tokens, LORA_RANK]), factor]
         }
-        KernelKind::Nf4Product => {
-            let (shape, len) = ([inner_width, width], inner_width * width);
+        Kernel::Nf4Product(_) => {
+            let len = inner_width * width;
             let weight: Vec<_> = (0..len).map(|at| (at as f64).sin() as f32).collect();
             let words = TensorData::from_bytes_vec(
                 nf4::quantize(&weight),
                 nf4::packed_shape(len),
                 DType::F32,
             );
-            let product = Nf4Product {
-                shape,
-                transposed: true,
-            };
-            (
-                Kernel::Nf4Product(product),
-                vec![hidden(), B::float_from_data(words, device)],
-            )
+            vec![hidden(), B::float_from_data(words, device)]
         }
-        KernelKind::SwiGlu => (Kernel::SwiGlu, inner(2)),
-        KernelKind::SwiGluBackward => (Kernel::SwiGluBackward, inner(3)),
-        KernelKind::Attention => (Kernel::Attention(causal), vec![queries(), keys(), keys()]),
-        KernelKind::AttentionBackward => {
+        Kernel::SwiGlu(_) => inner(2),
+        Kernel::SwiGluBackward(_) => inner(3),
+        Kernel::CausalAttention(_) => vec![queries(), keys(), keys()],
+        Kernel::CausalAttentionBackward(backward) => {
             let qkv = vec![queries(), keys(), keys()];
-            let saved = B::run_kernel(&Kernel::Attention(causal), qkv.clone());
-            (
-                Kernel::AttentionBackward(causal),
-                [qkv, saved, vec![queries()]].concat(),
-            )
+            let saved = B::run_kernel(&backward.0.into(), qkv.clone());
+            [qkv, saved, vec![queries()]].concat()
         }
-        KernelKind::CrossEntropy => (Kernel::CrossEntropy { first_class: 0 }, output_layer()),
-        KernelKind::CrossEntropyBackward => {
+        Kernel::CrossEntropy(_) => output_layer(),
+        Kernel::CrossEntropyBackward(_) => {
             let log_sum_exp = B::float_add_scalar(wide(&[tokens]), (classes as f64).ln().into());
-            let kernel = Kernel::CrossEntropyBackward {
-                first_class: 0,
-                wanted,
-            };
-            (
-                kernel,
-                [output_layer(), vec![log_sum_exp, wide(&[tokens])]].concat(),
-            )
+            [output_layer(), vec![log_sum_exp, wide(&[tokens])]].concat()
         }
+        #[allow(unreachable_patterns, reason = "a kernel need not be measured")]
+        _ => unreachable!("only the kernels above are listed"),
     }
 }
 

@@ -3,7 +3,7 @@
 mod calls;
 
 use burn::backend::{DType, Flex, FlexDevice, tensor::FloatTensor};
-use burn_shard_kernels::{Kernel, KernelKind, Kernels, reference};
+use burn_shard_kernels::{Kernel, Kernels, reference};
 use divan::{Bencher, counter::BytesCount};
 
 #[global_allocator]
@@ -21,21 +21,29 @@ const SMOLLM2: calls::Sizes = calls::Sizes {
 
 type Tensors = Vec<FloatTensor<Flex>>;
 
-fn bench(bencher: Bencher<'_, '_>, kind: KernelKind, run: fn(&Kernel, Tensors) -> Tensors) {
+fn names() -> Vec<&'static str> {
+    calls::kernels(SMOLLM2).iter().map(Kernel::name).collect()
+}
+
+fn bench(bencher: Bencher<'_, '_>, name: &str, run: fn(&Kernel, Tensors) -> Tensors) {
+    let mut kernels = calls::kernels(SMOLLM2).into_iter();
+    let kernel = kernels
+        .find(|own| own.name() == name)
+        .expect("it is listed");
     bencher
-        .with_inputs(|| calls::call::<Flex>(kind, SMOLLM2, DType::F32, &FlexDevice))
-        .input_counter(|(_, inputs)| BytesCount::new(calls::bytes(inputs)))
-        .bench_local_values(|(kernel, inputs)| run(&kernel, inputs));
+        .with_inputs(|| calls::inputs::<Flex>(kernel, SMOLLM2, DType::F32, &FlexDevice))
+        .input_counter(|inputs| BytesCount::new(calls::bytes(inputs)))
+        .bench_local_values(|inputs| run(&kernel, inputs));
 }
 
-#[divan::bench(args = KernelKind::ALL, sample_count = 9, sample_size = 1)]
-fn fused(bencher: Bencher<'_, '_>, kind: KernelKind) {
-    bench(bencher, kind, Flex::run_kernel);
+#[divan::bench(args = names(), sample_count = 9, sample_size = 1)]
+fn fused(bencher: Bencher<'_, '_>, name: &str) {
+    bench(bencher, name, Flex::run_kernel);
 }
 
-#[divan::bench(args = KernelKind::ALL, sample_count = 9, sample_size = 1)]
-fn plain(bencher: Bencher<'_, '_>, kind: KernelKind) {
-    bench(bencher, kind, reference::run::<Flex>);
+#[divan::bench(args = names(), sample_count = 9, sample_size = 1)]
+fn plain(bencher: Bencher<'_, '_>, name: &str) {
+    bench(bencher, name, reference::run::<Flex>);
 }
 
 fn main() {

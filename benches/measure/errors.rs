@@ -2,19 +2,19 @@
 
 use burn::backend::{DType, Flex, FlexDevice, TensorData, ops::FloatTensorOps};
 use burn_cubecl::{CubeBackend, cubecl::future::block_on};
-use burn_shard_kernels::{KernelKind, Kernels, reference};
+use burn_shard_kernels::{Kernels, reference};
 use serde_json::json;
 
 use crate::{
     Outcome,
-    calls::{Sizes, call},
+    calls::{self, Sizes},
     gpu,
 };
 
 pub fn print(sizes: Sizes) -> Outcome<()> {
     let device = gpu::with_fast_paths(sizes)?;
-    for &kind in KernelKind::ALL {
-        let (kernel, inputs) = call::<CubeBackend>(kind, sizes, DType::BF16, &device);
+    for kernel in calls::kernels(sizes) {
+        let inputs = calls::inputs::<CubeBackend>(kernel, sizes, DType::BF16, &device);
         let dtype = inputs[0].dtype;
         let mut on_host = Vec::new();
         for input in &inputs {
@@ -43,7 +43,7 @@ pub fn print(sizes: Sizes) -> Outcome<()> {
         let passed = errors.iter().all(|error| *error <= limit);
         println!(
             "{}",
-            json!({"kernel": kind.name(), "errors": errors, "limit": limit, "passed": passed})
+            json!({"kernel": kernel.name(), "errors": errors, "limit": limit, "passed": passed})
         );
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! The measurements that `compare.py` and `gpu_check.py` cannot make through the command. They print
+//! The measurements that `performance.py` and `gpu_check.py` cannot make through the command. They print
 //! JSON, an object a line. It is also that command, so that a GPU's machine needs one binary.
 
 #[cfg(feature = "cuda")]

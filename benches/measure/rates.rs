@@ -4,12 +4,12 @@ use std::time::Instant;
 
 use burn::backend::{Backend, DType, Distribution, ir::HandleKind, ops::FloatTensorOps};
 use burn_cubecl::{CubeBackend, CubeDevice, tensor::CubeTensor};
-use burn_shard_kernels::{Kernel, KernelKind, Kernels, MemberBackend};
+use burn_shard_kernels::{Kernel, Kernels, MemberBackend, SumSquares};
 use serde_json::json;
 
 use crate::{
     Outcome,
-    calls::{Sizes, bytes, call},
+    calls::{self, Sizes, bytes},
     gpu,
 };
 
@@ -39,10 +39,10 @@ fn flops(kernel: &Kernel, sizes: Sizes) -> Option<usize> {
     let product = 2 * sizes.rows * sizes.tokens * sizes.width;
     match kernel {
         Kernel::Nf4Product(_) => Some(product * sizes.inner_width),
-        Kernel::Attention(_) => Some(2 * product * sizes.tokens / 2),
-        Kernel::AttentionBackward(_) => Some(4 * product * sizes.tokens / 2),
-        Kernel::CrossEntropy { .. } => Some(product * sizes.classes),
-        Kernel::CrossEntropyBackward { .. } => Some(2 * product * sizes.classes),
+        Kernel::CausalAttention(_) => Some(2 * product * sizes.tokens / 2),
+        Kernel::CausalAttentionBackward(_) => Some(4 * product * sizes.tokens / 2),
+        Kernel::CrossEntropy(_) => Some(product * sizes.classes),
+        Kernel::CrossEntropyBackward(_) => Some(2 * product * sizes.classes),
         _ => None,
     }
 }
@@ -54,8 +54,8 @@ fn memory_bound(sizes: Sizes, device: &CubeDevice) -> Outcome<()> {
         let seconds = seconds(device, || written = run(inputs.to_vec()))?;
         Outcome::Ok((bytes(inputs) + written) as f64 / seconds)
     };
-    let inputs = |kind| call::<CubeBackend>(kind, sizes, DType::BF16, device).1;
-    let copy = rate(&inputs(KernelKind::SumSquares), &|x| {
+    let inputs = |kernel| calls::inputs::<CubeBackend>(kernel, sizes, DType::BF16, device);
+    let copy = rate(&inputs(SumSquares.into()), &|x| {
         CubeBackend::copy(HandleKind::Float(x[0].clone()));
         bytes(&x)
     })?;
@@ -67,8 +67,8 @@ fn memory_bound(sizes: Sizes, device: &CubeDevice) -> Outcome<()> {
         );
     };
 
-    for &kind in KernelKind::ALL {
-        let (kernel, mut inputs) = call::<CubeBackend>(kind, sizes, DType::BF16, device);
+    for kernel in calls::kernels(sizes) {
+        let mut inputs = calls::inputs::<CubeBackend>(kernel, sizes, DType::BF16, device);
         if let Kernel::AdamW(_) = kernel {
             // It works in place only on tensors that it alone holds.
             let (moved, grad) = (bytes(&inputs) / 4 * 7, inputs[1].clone());
@@ -76,25 +76,26 @@ fn memory_bound(sizes: Sizes, device: &CubeDevice) -> Outcome<()> {
                 inputs = CubeBackend::run_kernel(&kernel, std::mem::take(&mut inputs));
                 inputs.insert(1, grad.clone());
             })?;
-            report(kind.name(), moved as f64 / seconds);
+            report(kernel.name(), moved as f64 / seconds);
         } else if flops(&kernel, sizes).is_none() {
             report(
-                kind.name(),
+                kernel.name(),
                 rate(&inputs, &|x| bytes(&CubeBackend::run_kernel(&kernel, x)))?,
             );
         }
     }
     let sum = |shards| bytes(&[CubeBackend::sum_shards(shards)]);
-    report("sum of shards", rate(&inputs(KernelKind::Perturb), &sum)?);
+    let shards = [(); 2].map(|()| inputs(SumSquares.into())).concat();
+    report("sum of shards", rate(&shards, &sum)?);
     Ok(())
 }
 
 fn compute_bound(sizes: Sizes, device: &CubeDevice) -> Outcome<()> {
-    for &kind in KernelKind::ALL {
-        let (kernel, inputs) = call::<CubeBackend>(kind, sizes, DType::BF16, device);
+    for kernel in calls::kernels(sizes) {
+        let inputs = calls::inputs::<CubeBackend>(kernel, sizes, DType::BF16, device);
         if let Some(flops) = flops(&kernel, sizes) {
             let run = || drop(CubeBackend::run_kernel(&kernel, inputs.clone()));
-            report_flops(kind.name(), flops, seconds(device, run)?);
+            report_flops(kernel.name(), flops, seconds(device, run)?);
         }
     }
     Ok(())

@@ -7,7 +7,7 @@ use burn_ir::TensorId;
 use burn_shard_kernels::Fault;
 use bytesize::ByteSize;
 
-use crate::placement::Placement;
+use crate::layout::Placement;
 
 /// What went wrong on a mesh. An op's error passes to whatever is computed from its outputs.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -110,7 +110,7 @@ impl From<ExecutionError> for Cause {
 }
 
 impl Cause {
-    /// Takes what `catch_unwind` has caught.
+    /// Returns the cause for what `catch_unwind` has caught.
     pub fn of_panic(panic: &(dyn Any + Send)) -> Self {
         let message = match panic.downcast_ref::<String>() {
             Some(message) => Some(message.as_str()),

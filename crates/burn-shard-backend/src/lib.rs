@@ -1,63 +1,50 @@
 //! [`Sharded<B>`], a Burn backend that spreads every tensor over the devices of another backend.
 //!
-//! It works on Burn's op IR. For each op, the rule table says how the dimensions of its operands
-//! correspond, and the planner picks one to divide among the members and writes a program. The
-//! scheduler orders the instructions of many programs, and the runtime has each member run them on its
-//! own slices. Whatever a member lacks comes from the others for that op alone.
+//! It works on Burn's op IR. An op passes through these modules, in order:
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | `router`, `engine` | Receive the op, and keep the tensors by id |
+//! | `rules` | List the op's loops that members could divide |
+//! | `plan` | Choose one, and write a `program`: what is communicated, and what each member computes |
+//! | `schedule` | Order the instructions of many programs |
+//! | `runtime` | Run them on each `member`, moving shards through `comm` and `store` |
 //!
 //! This crate is an internal part of `burn-shard`, which is the one to depend on.
 
-mod assemble;
 mod comm;
 mod compat;
 mod engine;
 mod error;
-mod host;
+mod footprint;
+mod growth;
 mod hosts;
-mod interpret;
-mod ledger;
+mod layout;
 mod member;
-mod members;
-mod mirror;
-mod partition;
-mod placement;
+mod observe;
 mod plan;
-mod profile;
 mod program;
 mod random;
-mod recipe;
-mod region;
-mod report;
-mod role;
 mod router;
 mod rules;
 mod runtime;
 mod schedule;
 mod store;
-mod stress;
 mod tensor;
-mod uploads;
 mod wide;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use engine::{
+    command::Use,
     draws::{Tape, Taping},
-    updates::Use,
+    serve::serve,
 };
 pub use error::{Cause, Description, Error};
-pub use host::{Piece, Pieces};
-pub use hosts::{Claim, Greeting, Hosts, Lane, Message, Network, Source, launched_ranks, serve};
-pub use partition::Partition;
-pub use placement::{Placement, Target, tokens_of_busiest, weight_placement};
-pub use profile::{MemoryByRole, OpTime, Profile};
+pub use footprint::Footprint;
+pub use hosts::{Claim, Greeting, Hosts, Lane, Message, Network, Piece, Source, launched_ranks};
+pub use layout::{Partition, Placement, Target, weight_placement, zeroed};
+pub use observe::{MemberReport, MemoryByRole, OpTime, Profile, Report};
 pub use random::Generator;
-pub use region::zeroed;
-pub use report::{MemberReport, Report};
 pub use router::{Group, MeshChannel, MeshClient, MeshDevice, Sharded, ShardedTensor};
 pub use rules::rule_table;
 pub use store::Offload;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+pub use tensor::read::Pieces;

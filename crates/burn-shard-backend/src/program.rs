@@ -3,19 +3,15 @@
 use std::{fmt, ops::Range};
 
 use burn_backend::{DType, Shape};
-use serde::{Deserialize, Serialize};
 
 use crate::{
-    mirror::Mirror,
-    partition::{Partition, PartitionForm},
-    placement::{Placement, PlacementForm},
-    region::Region,
+    layout::{Mirror, Partition, Placement, Region},
     rules::{Combine, Factor},
 };
 
 /// Instructions on values. Each value is made once and used at most once, so an instruction may
 /// write over its inputs.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub(crate) struct Program {
     /// The op's inputs come first.
     pub values: Vec<Value>,
@@ -33,7 +29,7 @@ pub(crate) struct Program {
 pub(crate) type ValueId = usize;
 
 /// A tensor without its elements.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(crate) struct Value {
     pub shape: Shape,
     pub dtype: DType,
@@ -41,15 +37,15 @@ pub(crate) struct Value {
 }
 
 /// What each member has of a value.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub(crate) enum Layout {
     /// A tensor that could outlast the program.
-    Placed(#[serde(with = "PlacementForm")] Placement),
+    Placed(Placement),
     /// An operand: the region that each member reads, if any.
     Regions(Vec<Option<Region>>),
     /// A partial result from each member that took turns of a loop. If the turns are spans, it is for
     /// the member's rows alone.
-    Partial(#[serde(with = "PartitionForm")] Partition),
+    Partial(Partition),
     /// Under hybrid sharding, what a weight is gathered from.
     Mirror(Mirror),
 }
@@ -96,14 +92,14 @@ impl Value {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub(crate) struct Instruction {
     pub action: Action,
     pub inputs: Vec<ValueId>,
     pub outputs: Vec<ValueId>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub(crate) enum Action {
     /// Makes a recipe of the op's random numbers.
     Draw,
@@ -131,7 +127,7 @@ pub(crate) enum Action {
 }
 
 /// An instruction in which members send to each other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Collective {
     /// From slices to the whole.
     AllGather,
@@ -158,7 +154,7 @@ impl Collective {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub(crate) enum Work {
     /// The op itself. A member that has no region of an input takes zeros.
     Op,
@@ -175,18 +171,17 @@ pub(crate) enum Work {
 }
 
 /// Two loops of an op, which the members share as one.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub(crate) struct ByRow {
     /// Each member's turns of both. Its dimensions mean nothing.
-    #[serde(with = "PartitionForm")]
     pub spans: Partition,
     pub inputs: Vec<Indexed>,
-    /// Each with the way to combine it, where a loop does not index it.
+    /// Each output, and how to combine its partial results if a loop does not index it.
     pub outputs: Vec<(Indexed, Combine)>,
 }
 
 /// The dimensions of an operand that the loops over rows and over tokens index.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Indexed {
     pub rows: Option<usize>,
     pub tokens: Option<usize>,
@@ -201,7 +196,8 @@ impl fmt::Display for Program {
                 Some(made) => format!("{}{}", made.action.name(), names(&made.inputs)),
                 None => "input".to_owned(),
             };
-            let (dtype, shape) = (value.dtype.name(), value.shape.as_slice());
+            let dtype = value.dtype.name();
+            let shape = value.shape.as_slice();
             writeln!(f, "%{id} = {source:<18} {dtype}{shape:?} {}", value.layout)?;
         }
         write!(f, "return{}", names(&self.outputs))

@@ -6,11 +6,12 @@ use std::f64::consts::TAU;
 use burn_backend::{DType, Distribution, Element, ElementConversion, TensorData, bf16, f16};
 use burn_shard_kernels::{Mask, split_mix};
 use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 
-use crate::region::Region;
+use crate::layout::Region;
 
 /// A stream of keys, or of any other 64-bit values.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Generator {
     /// Chooses the stream.
     pub seed: u64,

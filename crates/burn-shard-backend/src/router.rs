@@ -6,7 +6,7 @@ use std::{
     future::ready,
     marker::PhantomData,
     sync::{
-        Arc, Mutex, MutexGuard,
+        Arc,
         atomic::{AtomicU16, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
@@ -23,12 +23,16 @@ use burn_router::{
 };
 use burn_shard_kernels::MemberBackend;
 use burn_std::future::{DynFut, block_on};
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::{
-    Error, Generator, Hosts, Offload, Pieces, Placement, Report, Source, Taping, Target, Use,
+    Hosts, Pieces, Report, Source, Taping, Use,
     compat::{Decomposed, Sink},
     engine::Engine,
-    lock,
+    error::Error,
+    layout::{Placement, Target},
+    random::Generator,
+    store::Offload,
 };
 
 /// The backend whose device is a [`Group`] of `B`'s devices.
@@ -186,7 +190,8 @@ impl<B: MemberBackend> MeshClient<B> {
     /// Does the work of a read on this thread, and gives a tensor whose read takes none. One that is
     /// too large for Burn to read is given back.
     pub fn download(&self, tensor: ShardedTensor<B>) -> ShardedTensor<B> {
-        let (shape, dtype) = (tensor.shape(), tensor.dtype());
+        let shape = tensor.shape();
+        let dtype = tensor.dtype();
         if self.check_read_limit(&shape, dtype).is_err() {
             return tensor;
         }
@@ -218,7 +223,7 @@ impl<B: MemberBackend> MeshClient<B> {
         self.lock().generator()
     }
 
-    /// Sets that.
+    /// Sets the source of the keys of random tensors.
     pub fn set_generator(&self, generator: Generator) {
         self.lock().set_generator(generator);
     }
@@ -240,7 +245,7 @@ impl<B: MemberBackend> MeshClient<B> {
         self.lock().end_updates();
     }
 
-    /// Fails if any tensor has that is still there, and was made after this id was handed out.
+    /// Fails if a live tensor that was made after this id was handed out has failed.
     pub fn check_since(&self, mark: TensorId) -> Result<(), Error> {
         self.lock().check_since(mark)
     }
@@ -311,7 +316,7 @@ impl<B: MemberBackend> MeshClient<B> {
     }
 
     fn lock(&self) -> MutexGuard<'_, Engine<B>> {
-        lock(&self.shared.engine)
+        self.shared.engine.lock()
     }
 }
 
@@ -338,8 +343,12 @@ impl<B: MemberBackend> RouterClient for MeshClient<B> {
     type Device = MeshDevice<B>;
 
     fn register_op(&self, op: OperationIr) {
-        let (engine, client) = (self.lock(), self);
-        lock(&self.shared.decomposed).pass_on(op, &mut Registrar { engine, client });
+        let engine = self.lock();
+        let client = self;
+        self.shared
+            .decomposed
+            .lock()
+            .pass_on(op, &mut Registrar { engine, client });
     }
 
     fn read_tensor_async(&self, tensor: TensorIr) -> DynFut<Result<TensorData, ExecutionError>> {
@@ -368,11 +377,9 @@ impl<B: MemberBackend> RouterClient for MeshClient<B> {
     }
 
     fn register_tensor_data(&self, data: TensorData) -> RouterTensor<Self> {
-        let (id, shape, dtype) = (
-            self.create_empty_handle(),
-            data.shape().clone(),
-            data.dtype(),
-        );
+        let id = self.create_empty_handle();
+        let shape = data.shape().clone();
+        let dtype = data.dtype();
         self.lock().write(id, data);
         RouterTensor::new(id, shape, dtype, self.clone())
     }
@@ -395,12 +402,15 @@ impl<B: MemberBackend> RouterClient for MeshClient<B> {
         relative_graph: Vec<OperationIr>,
         bindings: GraphBindings,
     ) {
-        lock(&self.shared.graphs).insert(graph_id, Graph::new(relative_graph));
+        self.shared
+            .graphs
+            .lock()
+            .insert(graph_id, Graph::new(relative_graph));
         self.execute_graph(graph_id, bindings);
     }
 
     fn execute_graph(&self, graph_id: GraphId, bindings: GraphBindings) {
-        let graph = lock(&self.shared.graphs)[&graph_id].bind(bindings);
+        let graph = self.shared.graphs.lock()[&graph_id].bind(bindings);
         for op in graph.operations {
             self.register_op(op);
         }

@@ -13,7 +13,7 @@ pub(crate) fn in_f32(op: &OperationIr) -> OperationIr {
     widened(op, |_| true)
 }
 
-/// The same, for its result alone.
+/// Returns the op with only its result in `f32`.
 pub(crate) fn with_result_in_f32(op: &OperationIr) -> OperationIr {
     widened(op, |tensor| tensor.status == TensorStatus::NotInit)
 }

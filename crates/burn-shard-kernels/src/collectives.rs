@@ -3,9 +3,7 @@
 use std::ops::Range;
 
 use burn_backend::{DType, Shape, tensor::FloatTensor};
-use burn_ir::HandleKind;
-
-use crate::MemberBackend;
+use burn_ir::{BackendIr, HandleKind};
 
 /// The processes that share a mesh. All of them make the same calls, in the same order.
 pub trait Peers {
@@ -23,7 +21,7 @@ pub trait Peers {
 }
 
 /// A tensor that a member sends.
-pub struct Outgoing<B: MemberBackend> {
+pub struct Outgoing<B: BackendIr> {
     /// The member.
     pub sender: usize,
     /// The tensor's shape.
@@ -50,7 +48,7 @@ pub struct Incoming<T> {
 pub type Wait = Box<dyn FnOnce() + Send>;
 
 /// Each method gives `None` if a tensor or a buffer has failed.
-pub trait Collectives<B: MemberBackend>: Send {
+pub trait Collectives<B: BackendIr>: Send {
     /// Gives each member a copy of every tensor, in order. The copies on a device view one buffer.
     fn all_gather(&self, tensors: Vec<Outgoing<B>>) -> Option<Prepared<Vec<HandleKind<B>>>>;
 

@@ -1,8 +1,10 @@
-//! Small operations on float tensors, which the plain and the blocked kernels share.
+//! Small operations on the float tensors of any backend.
+
+use std::ops::Range;
 
 use burn_backend::{
-    Backend, BoolDType, DType, DeviceOps, FloatDType, Shape, TensorData, TensorMetadata,
-    tensor::FloatTensor,
+    Backend, BoolDType, DType, DeviceOps, FloatDType, Scalar, Shape, Slice, TensorData,
+    TensorMetadata, tensor::FloatTensor,
 };
 
 /// The type in which values of `dtype` are summed, and optimizer state is kept.
@@ -45,4 +47,42 @@ pub(crate) fn constant<B: Backend>(
 
 pub(crate) fn bool_dtype(tensor: &impl TensorMetadata<Device: DeviceOps>) -> BoolDType {
     tensor.device().defaults().bool_dtype
+}
+
+pub(crate) fn square<B: Backend>(x: FloatTensor<B>) -> FloatTensor<B> {
+    B::float_mul(x.clone(), x)
+}
+
+pub(crate) fn times<B: Backend>(x: FloatTensor<B>, factor: f64) -> FloatTensor<B> {
+    B::float_mul_scalar(x, Scalar::Float(factor))
+}
+
+pub(crate) fn blocks(len: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..len)
+        .step_by(size)
+        .map(move |start| start..len.min(start + size))
+}
+
+pub(crate) fn slices(tensor: &impl TensorMetadata, dim: usize, rows: Range<usize>) -> Vec<Slice> {
+    let mut slices: Vec<Slice> = tensor.shape().iter().map(|len| (0..*len).into()).collect();
+    slices[dim] = rows.into();
+    slices
+}
+
+pub(crate) fn narrow<B: Backend>(
+    tensor: &FloatTensor<B>,
+    dim: usize,
+    rows: Range<usize>,
+) -> FloatTensor<B> {
+    match rows.len() == tensor.shape()[dim] {
+        true => tensor.clone(),
+        false => B::float_slice(tensor.clone(), &slices(tensor, dim, rows)),
+    }
+}
+
+pub(crate) fn join<B: Backend>(mut parts: Vec<FloatTensor<B>>, dim: usize) -> FloatTensor<B> {
+    match parts.len() {
+        1 => parts.remove(0),
+        _ => B::float_cat(parts, dim),
+    }
 }

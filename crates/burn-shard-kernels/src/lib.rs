@@ -1,44 +1,43 @@
-//! Fused operations for burn-shard.
+//! Fused operations for burn-shard, and what a mesh needs of its members' backend.
 //!
 //! Each [`Kernel`] exists three times: in plain tensor operations ([`reference`](mod@reference)),
 //! which run on any backend and are the oracle of the tests; vectorised for the CPU backend Flex;
-//! and in CubeCL. [`Kernels`] picks the right one for a backend.
+//! and in CubeCL. [`Kernels`] picks the right one for a backend. `kernels/mod.rs` says how to add one.
 //!
 //! This crate is an internal part of `burn-shard`, which is the one to depend on.
 
-mod adamw;
 mod backend;
-mod blocked;
+mod call;
 mod collectives;
 mod cpu;
 #[cfg(feature = "cube")]
 mod cube;
+mod descriptor;
 mod fault;
 mod fetch;
 mod floats;
-mod ir;
-mod kernel;
+mod kernels;
 mod lent;
-mod noise;
 mod patience;
 mod random;
-pub mod reference;
+mod rule;
 mod strided;
 
-pub use adamw::AdamWStep;
-pub use backend::{Buffer, Kernels, MemberBackend};
-pub use collectives::{Collectives, Incoming, Outgoing, Peers, Prepared, Wait};
-pub use cpu::{adamw_on_host, side_by_side};
-#[cfg(feature = "cuda")]
-pub use cube::observe_products;
 #[cfg(feature = "cube")]
-pub use cube::open_gpu;
+pub use backend::open_gpu::open_gpu;
+pub use backend::{Buffer, Kernels, MemberBackend, reference, update_on_host};
+pub use call::KernelKind;
+pub use collectives::{Collectives, Incoming, Outgoing, Peers, Prepared, Wait};
+pub use cpu::matmul::side_by_side;
+#[cfg(feature = "cuda")]
+pub use cube::cuda::cublas::observe_products;
+pub use descriptor::InputSlice;
 pub use fault::Fault;
 pub use fetch::fetched;
-pub use kernel::{Causal, Gradient, Kernel, KernelKind, Nf4Product};
-pub use noise::Noise;
+pub use kernels::*;
 pub use patience::patience;
 pub use random::{Mask, split_mix};
+pub use rule::{Combine, Rule};
 pub use strided::Strided;
 
 #[cfg(test)]

@@ -16,12 +16,20 @@ pub fn split_mix(seed: u64, index: u64) -> u64 {
 pub struct Mask {
     /// Chooses the tensor.
     pub key: u64,
-    /// Of a 1.
+    /// The probability of a 1.
     pub chance: f64,
     /// The part is runs of this many elements.
     pub run: usize,
-    /// From one run to the next in the whole tensor.
+    /// The distance from one run to the next in the whole tensor.
     pub stride: usize,
     /// The index of the first run in the whole tensor.
     pub start: usize,
+}
+
+/// A bijection with the constants of Chris Wellons's `lowbias32`.
+#[inline(always)]
+pub(crate) fn mix(bits: u32) -> u32 {
+    let bits = (bits ^ (bits >> 16)).wrapping_mul(0x7feb_352d);
+    let bits = (bits ^ (bits >> 15)).wrapping_mul(0x846c_a68b);
+    bits ^ (bits >> 16)
 }

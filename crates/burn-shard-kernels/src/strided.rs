@@ -38,7 +38,8 @@ impl Strided {
 
     /// Whether it is row-major only once its last two dimensions are swapped.
     pub fn is_transposed(&self) -> bool {
-        let (layout, rank) = (self.layout(), self.shape.num_dims());
+        let layout = self.layout();
+        let rank = self.shape.num_dims();
         rank >= 2 && !layout.is_contiguous() && layout.transpose(rank - 2, rank - 1).is_contiguous()
     }
 

@@ -6,10 +6,10 @@
 use std::cell::RefCell;
 
 use crate::{
-    Element, Write,
+    Element,
     matrix::{Lines, ranges},
     pack::{DEPTH, Operand, ROW_STRIDE, terms},
-    product::Part,
+    portion::{Portion, Write},
     tile::{MOST_COLUMNS, Simd, Tile, Word},
 };
 
@@ -43,10 +43,12 @@ fn even(len: usize, most: usize, unit: usize) -> usize {
 
 /// All of it is inlined, so that it is compiled for the caller's instructions.
 #[inline(always)]
-pub(crate) fn multiply<S: Simd>(simd: S, part: Part<'_>, scratch: &mut Scratch) {
-    match (&part.lhs.lines, &part.rhs.lines) {
-        (Lines::F32(lhs), Lines::F32(rhs)) if !S::PAIRS => by_block(simd, lhs, rhs, part, scratch),
-        (Lines::Bf16(lhs), Lines::Bf16(rhs)) => by_block(simd, lhs, rhs, part, scratch),
+pub(crate) fn multiply<S: Simd>(simd: S, portion: Portion<'_>, scratch: &mut Scratch) {
+    match (&portion.lhs.lines, &portion.rhs.lines) {
+        (Lines::F32(lhs), Lines::F32(rhs)) if !S::PAIRS => {
+            by_block(simd, lhs, rhs, portion, scratch)
+        }
+        (Lines::Bf16(lhs), Lines::Bf16(rhs)) => by_block(simd, lhs, rhs, portion, scratch),
         _ => panic!("matmul: the dtypes must match"),
     }
 }
@@ -56,38 +58,40 @@ fn by_block<S: Simd, T: Element>(
     simd: S,
     lhs: &[&[T]],
     rhs: &[&[T]],
-    mut part: Part<'_>,
+    mut portion: Portion<'_>,
     Scratch { block, panel }: &mut Scratch,
 ) {
     let lhs = Operand {
         lines: lhs,
-        runs_inward: !part.lhs.is_transposed,
+        runs_inward: !portion.lhs.is_transposed,
     };
     let rhs = Operand {
         lines: rhs,
-        runs_inward: part.rhs.is_transposed,
+        runs_inward: portion.rhs.is_transposed,
     };
-    let (len, height) = (part.lhs.shape()[1], even(part.rows.len(), HEIGHT, S::ROWS));
-    let (depth, mut ahead) = (even(len, DEPTH * terms::<S>(), 16), Vec::new());
+    let len = portion.lhs.shape()[1];
+    let height = even(portion.rows.len(), HEIGHT, S::ROWS);
+    let depth = even(len, DEPTH * terms::<S>(), 16);
+    let mut ahead = Vec::new();
 
-    for (outer, out) in ranges(part.rows.clone(), height).zip(part.out.chunks_mut(height)) {
+    for (outer, out) in ranges(portion.rows.clone(), height).zip(portion.out.chunks_mut(height)) {
         for inner in ranges(0..len, depth) {
             let steps = inner.len().div_ceil(terms::<S>());
             let write = match inner.start {
-                0 => part.write,
+                0 => portion.write,
                 _ => Write::Add,
             };
             match lhs.runs_inward {
                 true => lhs.pack_rows::<S>(&outer, &inner, block),
                 false => lhs.pack_panels::<S>(&outer, &inner, S::ROWS, block),
             }
-            for columns in ranges(part.columns.clone(), S::COLUMNS) {
+            for columns in ranges(portion.columns.clone(), S::COLUMNS) {
                 rhs.pack_panel(simd, &columns, &inner, panel);
-                let (left, top) = match columns.end < part.columns.end {
+                let (left, top) = match columns.end < portion.columns.end {
                     true => (columns.end, inner.start),
-                    false => (part.columns.start, inner.end),
+                    false => (portion.columns.start, inner.end),
                 };
-                let next = left..part.columns.end.min(left + S::COLUMNS);
+                let next = left..portion.columns.end.min(left + S::COLUMNS);
                 rhs.list_lines(&next, &(top..len.min(top + depth)), &mut ahead);
                 let share = ahead.len().div_ceil(out.len().div_ceil(S::ROWS));
                 let mut shares = ahead.chunks(share.max(1));
@@ -98,10 +102,10 @@ fn by_block<S: Simd, T: Element>(
                         lhs_strides,
                         rhs: &panel[..steps * S::COLUMNS],
                         ahead,
-                        scale: part.scale,
+                        scale: portion.scale,
                         write,
                         out,
-                        left: columns.start - part.columns.start,
+                        left: columns.start - portion.columns.start,
                     };
                     // Two copies of the loop, each with constant strides.
                     match lhs.runs_inward {

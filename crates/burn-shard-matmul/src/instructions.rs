@@ -8,7 +8,7 @@ use crate::{
     Element, Matrix,
     blocks::{self, Scratch},
     portable::Portable,
-    product::Part,
+    portion::Portion,
 };
 #[cfg(target_arch = "x86_64")]
 use crate::{
@@ -33,7 +33,8 @@ impl Instructions {
         let portable = std::iter::once(Self::Portable);
         #[cfg(target_arch = "x86_64")]
         let portable = {
-            let (wide, pairs) = (Avx512::<false>::detect(), Avx512::<true>::detect());
+            let wide = Avx512::<false>::detect();
+            let pairs = Avx512::<true>::detect();
             portable
                 .chain(Avx2::detect().map(Self::Avx2))
                 .chain(wide.map(Self::Avx512))
@@ -68,10 +69,12 @@ impl Instructions {
         is_right
     }
 
-    /// Small integers, whose sums are exact in any order. The product is one part, so this never
+    /// Small integers, whose sums are exact in any order. The product is one portion, so this never
     /// waits for another thread, which might be waiting for the choice.
     fn multiplies<T: Element>(self) -> bool {
-        let (rows, inner, columns) = (17, 19, 37);
+        let rows = 17;
+        let inner = 19;
+        let columns = 37;
         let value = |index: usize| T::round((index * index % 23) as f32 - 11.0);
         let values: Vec<T> = (0..columns * inner).map(value).collect();
         let lhs = Matrix::dense(&values[..rows * inner], inner);
@@ -82,17 +85,17 @@ impl Instructions {
         })
     }
 
-    pub fn multiply(self, part: Part<'_>) {
+    pub fn multiply(self, portion: Portion<'_>) {
         Scratch::with(|scratch| match self {
-            Self::Portable => blocks::multiply(Portable, part, scratch),
+            Self::Portable => blocks::multiply(Portable, portion, scratch),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(simd) => simd.multiply(part, scratch),
+            Self::Avx2(simd) => simd.multiply(portion, scratch),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512Bf16(_, pairs) if matches!(part.lhs.lines, Lines::Bf16(_)) => {
-                pairs.multiply(part, scratch);
+            Self::Avx512Bf16(_, pairs) if matches!(portion.lhs.lines, Lines::Bf16(_)) => {
+                pairs.multiply(portion, scratch);
             }
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512(simd) | Self::Avx512Bf16(simd, _) => simd.multiply(part, scratch),
+            Self::Avx512(simd) | Self::Avx512Bf16(simd, _) => simd.multiply(portion, scratch),
         });
     }
 }

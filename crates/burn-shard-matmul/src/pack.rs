@@ -55,7 +55,8 @@ impl<T: Element> Operand<'_, T> {
         to: &mut [Word],
     ) {
         let size = inner.len().div_ceil(terms::<S>()) * width;
-        let (whole, rest) = (outer.len() / width, outer.len() % width);
+        let whole = outer.len() / width;
+        let rest = outer.len() % width;
         for (step, lines) in self.lines[inner.clone()].chunks(terms::<S>()).enumerate() {
             for panel in 0..whole {
                 let words = &mut to[panel * size + step * width..][..width];
@@ -82,7 +83,8 @@ impl<T: Element> Operand<'_, T> {
             return self.pack_panels::<S>(outer, inner, S::COLUMNS, to);
         }
         let span = 8 * terms::<S>();
-        let (whole, rest) = (inner.len() / span, inner.len() % span);
+        let whole = inner.len() / span;
+        let rest = inner.len() % span;
         for first in (0..S::COLUMNS).step_by(8) {
             // Columns past the edge repeat the last. Their sums are dropped.
             let line = |row: usize| self.lines[(outer.end - 1).min(outer.start + first + row)];

@@ -1,41 +1,25 @@
 //! Whole products, and their division among threads.
 
-use std::{mem::MaybeUninit, ops::Range};
+use std::mem::MaybeUninit;
 
 use rayon::prelude::*;
 
-use crate::{Matrix, instructions::Instructions, matrix::ranges};
+use crate::{
+    Matrix,
+    instructions::Instructions,
+    matrix::ranges,
+    portion::{Portion, Write},
+};
 
-/// The most rows and columns in a part, so that idle threads find some to take over.
-const PART: [usize; 2] = [528, 768];
+/// The most rows and columns in a portion, so that idle threads find some to take over.
+const PORTION: [usize; 2] = [528, 768];
 /// Below this, packing the operands once more costs more than another thread gains.
 const SHORTEST_SIDE: usize = 128;
 /// Every kernel's tile divides this.
 const WHOLE_TILES: [usize; 2] = [12, 32];
 
-/// What a product does to the values that its output holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Write {
-    /// They are not read.
-    Replace,
-    /// The product is added to them.
-    Add,
-}
-
-/// A block of `scale × lhs × rhs`, for one thread.
-pub(crate) struct Part<'a> {
-    pub lhs: &'a Matrix<'a>,
-    pub rhs: &'a Matrix<'a>,
-    pub scale: f32,
-    pub write: Write,
-    pub rows: Range<usize>,
-    pub columns: Range<usize>,
-    /// The block's rows. They are initialised if the product is added, and always afterwards.
-    pub out: Vec<&'a mut [MaybeUninit<f32>]>,
-}
-
 impl Matrix<'_> {
-    /// `self × rhs` in row-major order, cut into enough parts for this many of rayon's threads.
+    /// `self × rhs` in row-major order, cut into enough portions for this many of rayon's threads.
     pub fn product(&self, rhs: &Matrix<'_>, threads: usize) -> Vec<f32> {
         self.product_with(Instructions::best(), rhs, threads)
     }
@@ -47,14 +31,14 @@ impl Matrix<'_> {
         threads: usize,
     ) -> Vec<f32> {
         let [rows, columns] = self.shape_of_product(rhs);
-        let [height, width] = part_size([rows, columns], threads);
+        let [height, width] = portion_size([rows, columns], threads);
         let mut values = Vec::with_capacity(rows * columns);
         let bands = values.spare_capacity_mut()[..rows * columns].chunks_mut(height * columns);
 
-        let mut parts = Vec::new();
+        let mut portions = Vec::new();
         for (rows, band) in ranges(0..rows, height).zip(bands) {
-            let first = parts.len();
-            parts.extend(ranges(0..columns, width).map(|columns| Part {
+            let first = portions.len();
+            portions.extend(ranges(0..columns, width).map(|columns| Portion {
                 lhs: self,
                 rhs,
                 scale: 1.0,
@@ -64,15 +48,15 @@ impl Matrix<'_> {
                 columns,
             }));
             for row in band.chunks_mut(columns) {
-                for (part, run) in parts[first..].iter_mut().zip(row.chunks_mut(width)) {
-                    part.out.push(run);
+                for (portion, run) in portions[first..].iter_mut().zip(row.chunks_mut(width)) {
+                    portion.out.push(run);
                 }
             }
         }
-        parts
+        portions
             .into_par_iter()
-            .for_each(|part| instructions.multiply(part));
-        // SAFETY: the parts cover these elements, and each has written all of its own.
+            .for_each(|portion| instructions.multiply(portion));
+        // SAFETY: the portions cover these elements, and each has written all of its own.
         #[allow(unsafe_code)]
         unsafe {
             values.set_len(rows * columns);
@@ -84,10 +68,10 @@ impl Matrix<'_> {
     pub fn multiply(&self, rhs: &Matrix<'_>, scale: f32, write: Write, out: &mut [f32]) {
         let [rows, columns] = self.shape_of_product(rhs);
         let out: *mut [f32] = &mut out[..rows * columns];
-        // SAFETY: the layout is the same, and a part writes only initialised values.
+        // SAFETY: the layout is the same, and a portion writes only initialised values.
         #[allow(unsafe_code)]
         let out = unsafe { &mut *(out as *mut [MaybeUninit<f32>]) };
-        Instructions::best().multiply(Part {
+        Instructions::best().multiply(Portion {
             lhs: self,
             rhs,
             scale,
@@ -99,19 +83,21 @@ impl Matrix<'_> {
     }
 
     fn shape_of_product(&self, rhs: &Matrix<'_>) -> [usize; 2] {
-        let ([rows, inner], [rhs_inner, columns]) = (self.shape(), rhs.shape());
+        let [rows, inner] = self.shape();
+        let [rhs_inner, columns] = rhs.shape();
         assert_eq!(inner, rhs_inner, "matmul: inner dimensions must match");
         [rows, columns]
     }
 }
 
-/// The size of the parts of an output, which keep `threads` equally busy where it is large enough.
-fn part_size(shape: [usize; 2], threads: usize) -> [usize; 2] {
-    let mut cuts = [0, 1].map(|dim| shape[dim].div_ceil(PART[dim]));
+/// The size of the portions of an output, which keep `threads` equally busy where it is large enough.
+fn portion_size(shape: [usize; 2], threads: usize) -> [usize; 2] {
+    let mut cuts = [0, 1].map(|dim| shape[dim].div_ceil(PORTION[dim]));
     loop {
         let sides = [0, 1].map(|dim| shape[dim].div_ceil(cuts[dim]));
-        let (parts, longer) = (cuts[0] * cuts[1], usize::from(sides[1] > sides[0]));
-        let is_balanced = parts.is_multiple_of(threads) || parts >= 4 * threads;
+        let portions = cuts[0] * cuts[1];
+        let longer = if sides[1] > sides[0] { 1 } else { 0 };
+        let is_balanced = portions.is_multiple_of(threads) || portions >= 4 * threads;
         if is_balanced || shape[longer] / (cuts[longer] + 1) < SHORTEST_SIDE {
             return [0, 1].map(|dim| sides[dim].next_multiple_of(WHOLE_TILES[dim]));
         }
@@ -121,13 +107,13 @@ fn part_size(shape: [usize; 2], threads: usize) -> [usize; 2] {
 
 #[cfg(test)]
 mod tests {
-    use super::part_size;
+    use super::portion_size;
 
     #[test]
     fn every_thread_gets_a_part_unless_they_would_be_tiny() {
-        assert_eq!(part_size([504, 576], 1), [504, 576]);
-        assert_eq!(part_size([504, 576], 2), [504, 288]);
-        assert_eq!(part_size([504, 576], 4), [252, 288]);
-        assert_eq!(part_size([200, 7], 16), [204, 32]);
+        assert_eq!(portion_size([504, 576], 1), [504, 576]);
+        assert_eq!(portion_size([504, 576], 2), [504, 288]);
+        assert_eq!(portion_size([504, 576], 4), [252, 288]);
+        assert_eq!(portion_size([200, 7], 16), [204, 32]);
     }
 }

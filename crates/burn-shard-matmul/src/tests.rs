@@ -3,10 +3,10 @@ use std::{array, mem::MaybeUninit};
 use half::bf16;
 
 use crate::{
-    Element, Matrix, Write,
+    Element, Matrix,
     blocks::{self, Scratch},
     instructions::Instructions,
-    product::Part,
+    portion::{Portion, Write},
     tile::{Simd, Word},
 };
 
@@ -56,9 +56,10 @@ impl<const PAIRS: bool> Simd for Emulated<PAIRS> {
 }
 
 fn emulated(simd: impl Simd, lhs: &Matrix<'_>, rhs: &Matrix<'_>) -> Vec<f32> {
-    let (rows, columns) = (lhs.shape()[0], rhs.shape()[1]);
+    let rows = lhs.shape()[0];
+    let columns = rhs.shape()[1];
     let mut out = vec![MaybeUninit::new(f32::NAN); rows * columns];
-    let part = Part {
+    let portion = Portion {
         lhs,
         rhs,
         scale: 1.0,
@@ -67,7 +68,7 @@ fn emulated(simd: impl Simd, lhs: &Matrix<'_>, rhs: &Matrix<'_>) -> Vec<f32> {
         columns: 0..columns,
         out: out.chunks_mut(columns).collect(),
     };
-    Scratch::with(|scratch| blocks::multiply(simd, part, scratch));
+    Scratch::with(|scratch| blocks::multiply(simd, portion, scratch));
     // SAFETY: they began as NaN.
     #[allow(unsafe_code)]
     out.into_iter()
@@ -143,8 +144,10 @@ fn the_loops_of_avx_512_follow_the_definition() {
 
 #[test]
 fn bits_depend_neither_on_the_threads_nor_on_the_width_of_the_vectors() {
-    let (lhs, rhs) = (Values::<f32>::new(301, 300, 1), Values::new(300, 555, 2));
-    let ([lhs, _], [_, rhs]) = (lhs.layouts(), Values::<f32>::layouts(&rhs));
+    let lhs = Values::<f32>::new(301, 300, 1);
+    let rhs = Values::new(300, 555, 2);
+    let [lhs, _] = lhs.layouts();
+    let [_, rhs] = Values::<f32>::layouts(&rhs);
     let want = emulated(Emulated::<false>, &lhs, &rhs);
     // The first has no fused product on x86.
     for instructions in Instructions::detect().into_iter().skip(1) {
@@ -158,10 +161,8 @@ fn bits_depend_neither_on_the_threads_nor_on_the_width_of_the_vectors() {
 #[test]
 fn a_product_is_scaled_and_replaces_or_adds() {
     let (ones, columns) = (vec![1.0f32; 600 * 19], 19);
-    let (lhs, rhs) = (
-        Matrix::strided(&ones, [3, 600], 0),
-        Matrix::dense(&ones, 19),
-    );
+    let lhs = Matrix::strided(&ones, [3, 600], 0);
+    let rhs = Matrix::dense(&ones, 19);
     let mut out = vec![f32::NAN; 3 * columns + 1];
     lhs.multiply(&rhs, 0.5, Write::Replace, &mut out);
     lhs.multiply(&rhs, -2.0, Write::Add, &mut out);

@@ -3,7 +3,7 @@
 
 use std::{array, mem::MaybeUninit};
 
-use crate::Write;
+use crate::portion::Write;
 
 /// The most columns in a tile.
 pub(crate) const MOST_COLUMNS: usize = 32;
@@ -82,11 +82,13 @@ impl Tile<'_, '_> {
 
     #[inline(always)]
     fn in_rows<S: Simd, const ROWS: usize>(self, simd: S) {
-        let ([down, along], steps) = (self.lhs_strides, self.rhs.len() / S::COLUMNS);
+        let [down, along] = self.lhs_strides;
+        let steps = self.rhs.len() / S::COLUMNS;
         assert!(steps > 0 && (ROWS - 1) * down + (steps - 1) * along < self.lhs.len());
 
         let mut sums = [[simd.splat(0); 2]; ROWS];
-        let (mut lhs, mut rhs) = (self.lhs.as_ptr(), self.rhs.as_ptr());
+        let mut lhs = self.lhs.as_ptr();
+        let mut rhs = self.rhs.as_ptr();
         // No closure, which would be compiled without the caller's instructions.
         macro_rules! step {
             () => {
@@ -102,7 +104,8 @@ impl Tile<'_, '_> {
                 (lhs, rhs) = (lhs.wrapping_add(along), rhs.wrapping_add(S::COLUMNS));
             };
         }
-        let (mut out, mut ahead) = (self.out.iter(), self.ahead.iter());
+        let mut out = self.out.iter();
+        let mut ahead = self.ahead.iter();
         for _ in 0..steps / 4 {
             if let Some(row) = out.next() {
                 let first = row.as_ptr().wrapping_add(self.left);

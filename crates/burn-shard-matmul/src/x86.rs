@@ -5,7 +5,7 @@ use std::{arch::x86_64::*, mem::transmute};
 
 use crate::{
     blocks::{self, Scratch},
-    product::Part,
+    portion::Portion,
     tile::{Simd, Word},
 };
 
@@ -21,13 +21,13 @@ impl Avx2 {
         (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")).then_some(Self(()))
     }
 
-    pub fn multiply(self, part: Part<'_>, scratch: &mut Scratch) {
+    pub fn multiply(self, portion: Portion<'_>, scratch: &mut Scratch) {
         #[target_feature(enable = "avx2,fma")]
-        fn compiled(simd: Avx2, part: Part<'_>, scratch: &mut Scratch) {
-            blocks::multiply(simd, part, scratch);
+        fn compiled(simd: Avx2, portion: Portion<'_>, scratch: &mut Scratch) {
+            blocks::multiply(simd, portion, scratch);
         }
         // SAFETY: here and below, `self` was detected.
-        unsafe { compiled(self, part, scratch) }
+        unsafe { compiled(self, portion, scratch) }
     }
 }
 
@@ -37,12 +37,12 @@ impl Avx512<false> {
         is_x86_feature_detected!("avx512f").then_some(Self(avx2))
     }
 
-    pub fn multiply(self, part: Part<'_>, scratch: &mut Scratch) {
+    pub fn multiply(self, portion: Portion<'_>, scratch: &mut Scratch) {
         #[target_feature(enable = "avx512f")]
-        fn compiled(simd: Avx512<false>, part: Part<'_>, scratch: &mut Scratch) {
-            blocks::multiply(simd, part, scratch);
+        fn compiled(simd: Avx512<false>, portion: Portion<'_>, scratch: &mut Scratch) {
+            blocks::multiply(simd, portion, scratch);
         }
-        unsafe { compiled(self, part, scratch) }
+        unsafe { compiled(self, portion, scratch) }
     }
 }
 
@@ -58,12 +58,12 @@ impl Avx512<true> {
         __cpuid(0).ebx.to_le_bytes() == *b"Auth"
     }
 
-    pub fn multiply(self, part: Part<'_>, scratch: &mut Scratch) {
+    pub fn multiply(self, portion: Portion<'_>, scratch: &mut Scratch) {
         #[target_feature(enable = "avx512f,avx512bf16")]
-        fn compiled(simd: Avx512<true>, part: Part<'_>, scratch: &mut Scratch) {
-            blocks::multiply(simd, part, scratch);
+        fn compiled(simd: Avx512<true>, portion: Portion<'_>, scratch: &mut Scratch) {
+            blocks::multiply(simd, portion, scratch);
         }
-        unsafe { compiled(self, part, scratch) }
+        unsafe { compiled(self, portion, scratch) }
     }
 }
 
@@ -89,7 +89,8 @@ impl Simd for Avx2 {
         unsafe {
             let mut rows = transmute::<[[Word; 8]; 8], [__m256; 8]>(rows);
             for row in 0..4 {
-                let (upper, lower) = (rows[row], rows[row + 4]);
+                let upper = rows[row];
+                let lower = rows[row + 4];
                 rows[row] = _mm256_permute2f128_ps::<0x20>(upper, lower);
                 rows[row + 4] = _mm256_permute2f128_ps::<0x31>(upper, lower);
             }

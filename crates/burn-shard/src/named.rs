@@ -7,7 +7,7 @@ use burn::{
 
 use crate::{
     Error,
-    params::{self, Constants, Fill, ParamTable, Params, Part, Policy, Role, View},
+    params::{self, Constants, EntryKind, Fill, ParamTable, Params, Part, Policy, View},
     perturb::Perturbed,
     tensor::{AnyTensor, read_numbers, site},
 };
@@ -254,7 +254,11 @@ pub trait NamedParams: Module {
     /// ```
     fn try_quantize_weights(&mut self, quantizer: &mut Quantizer) -> Result<(), Error> {
         let params = Params::of_fields(self);
-        for entry in params.entries.iter().filter(|e| e.role != Role::Discrete) {
+        for entry in params
+            .entries
+            .iter()
+            .filter(|e| e.role != EntryKind::Discrete)
+        {
             if quantizer.group.matches(&entry.id, Some(entry.name()))
                 && site::is_mesh(&entry.device())
             {

@@ -5,14 +5,10 @@ use std::{cell::Cell, sync::Arc};
 use burn_shard_kernels::{Collectives, MemberBackend, Peers};
 
 use super::{
-    Arrival, Communicator, Request, Transfer, calls::Call, hosts::BetweenHosts, route::Received,
+    Communicator, Request, Started, Transfer, between_hosts::BetweenHosts, device_call::DeviceCall,
+    route::start_copies,
 };
-use crate::{
-    error::{Cause, Error},
-    hosts::Hosts,
-    member::Member,
-    members::Members,
-};
+use crate::{error::Error, hosts::Hosts, member::Members};
 
 /// The devices of one process, with their collectives if they have any. Without those, parts are copied
 /// between pairs of members.
@@ -23,13 +19,9 @@ impl<B: MemberBackend> Communicator<B> for BetweenDevices<B> {
         true
     }
 
-    fn start(
-        &self,
-        requests: Vec<Request<B>>,
-        members: &Members<B>,
-    ) -> Vec<Result<Arrival<B>, Cause>> {
+    fn start(&self, requests: Vec<Request<B>>, members: &Members<B>) -> Started<B> {
         let mut transfers = vec![None; requests.len()];
-        for call in Call::all(&requests) {
+        for call in DeviceCall::all(&requests) {
             if let Some(collectives) = self.0.as_deref()
                 && let Some(begin) = call.prepare(collectives, members)
             {
@@ -69,7 +61,7 @@ impl<B: MemberBackend> OnHosts<B> {
 
     /// `None` on every host, or on none.
     fn begin(&self, requests: &[Request<B>], members: &Members<B>) -> Option<Vec<Transfer<B>>> {
-        let calls = Call::all(requests);
+        let calls = DeviceCall::all(requests);
         let prepare = || {
             let calls = calls.iter();
             let prepared = calls.map(|call| call.prepare(&*self.collectives, members));
@@ -95,11 +87,7 @@ impl<B: MemberBackend> Communicator<B> for OnHosts<B> {
         true
     }
 
-    fn start(
-        &self,
-        requests: Vec<Request<B>>,
-        members: &Members<B>,
-    ) -> Vec<Result<Arrival<B>, Cause>> {
+    fn start(&self, requests: Vec<Request<B>>, members: &Members<B>) -> Started<B> {
         match self.begin(&requests, members) {
             Some(transfers) => transfers.into_iter().map(|t| Ok(t.at_hand())).collect(),
             None => self.through_memory.start(requests, members),
@@ -114,18 +102,4 @@ impl<B: MemberBackend> Communicator<B> for OnHosts<B> {
     fn forget_before(&self, number: u64) {
         Communicator::<B>::forget_before(&self.through_memory, number);
     }
-}
-
-/// Starts a collective as copies between pairs of this host's members.
-pub(super) fn start_copies<B: MemberBackend>(
-    request: &Request<B>,
-    received: &Received<B>,
-    members: &Members<B>,
-) -> Result<Transfer<B>, Cause> {
-    let send = |member: &Member<B>| {
-        let route = request.route(member.index, received);
-        route.map(|route| route.send_to(member))
-    };
-    let routes = members.each(0, send).into_iter().map(Option::transpose);
-    Ok(Transfer::assembling(routes.collect::<Result<_, _>>()?))
 }

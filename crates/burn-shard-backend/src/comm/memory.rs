@@ -6,8 +6,8 @@
 
 use burn_shard_kernels::MemberBackend;
 
-use super::{Arrival, Communicator, Request, Transfer, route::Part};
-use crate::{error::Cause, member::Shard, members::Members};
+use super::{Communicator, Request, Started, Transfer, route::Fragment};
+use crate::member::{Members, Shard};
 
 pub(super) struct InMemory;
 
@@ -16,26 +16,20 @@ impl<B: MemberBackend> Communicator<B> for InMemory {
         false
     }
 
-    fn start(
-        &self,
-        requests: Vec<Request<B>>,
-        members: &Members<B>,
-    ) -> Vec<Result<Arrival<B>, Cause>> {
+    fn start(&self, requests: Vec<Request<B>>, members: &Members<B>) -> Started<B> {
         let start = |request| Ok(transfer(request, Vec::new(), members).at_hand());
         requests.into_iter().map(start).collect()
     }
 }
 
-/// Takes the parts that have come from other hosts, too.
+/// Starts a collective among this host's members, given the parts that other hosts have sent.
 pub(super) fn transfer<B: MemberBackend>(
     request: Request<B>,
-    received: Vec<(Part, Shard<B>)>,
+    received: Vec<(Fragment, Shard<B>)>,
     members: &Members<B>,
 ) -> Transfer<B> {
-    let (reduces, elements) = (
-        request.collective.reduces(),
-        request.input.shape.num_elements(),
-    );
+    let reduces = request.collective.reduces();
+    let elements = request.input.shape.num_elements();
     let transfer = Transfer::routed(move |member| {
         let route = request.route(member.index, &received)?.send_to(member);
         Some(route.expect("memory is only viewed"))

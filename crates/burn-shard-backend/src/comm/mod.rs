@@ -1,8 +1,8 @@
 //! Collectives: all that moves between members.
 
-mod calls;
+mod between_hosts;
+mod device_call;
 mod devices;
-mod hosts;
 mod memory;
 mod parcel;
 mod route;
@@ -10,19 +10,18 @@ mod route;
 use std::sync::Arc;
 
 use burn_shard_kernels::{MemberBackend, Peers};
-pub(crate) use calls::SMALL_BYTES;
+pub(crate) use device_call::SMALL_BYTES;
 
 use crate::{
     error::{Cause, Error},
-    member::{Member, Shard},
-    members::Members,
+    member::{Member, Members, Shard},
     program::{Collective, Layout, Value},
 };
 use route::Route;
 
 /// A collective on one value.
 pub(crate) struct Request<B: MemberBackend> {
-    /// Among all the mesh's requests, and the same on every host.
+    /// Its place among all the mesh's requests, which is the same on every host.
     pub number: u64,
     pub collective: Collective,
     pub input: Value,
@@ -33,7 +32,7 @@ pub(crate) struct Request<B: MemberBackend> {
 }
 
 impl<B: MemberBackend> Request<B> {
-    /// The same request, on copies of its shards.
+    /// Returns a copy of the request with other shards.
     fn with_shards(&self, shards: Vec<Option<Shard<B>>>) -> Self {
         Self {
             number: self.number,
@@ -51,11 +50,7 @@ pub(crate) trait Communicator<B: MemberBackend>: Send {
     fn overlaps(&self) -> bool;
 
     /// Starts collectives that do not depend on each other, as one call.
-    fn start(
-        &self,
-        requests: Vec<Request<B>>,
-        members: &Members<B>,
-    ) -> Vec<Result<Arrival<B>, Cause>>;
+    fn start(&self, requests: Vec<Request<B>>, members: &Members<B>) -> Started<B>;
 
     /// Tells whoever would wait for a collective that its input has failed. The request has no shards.
     fn abandon(&self, _request: &Request<B>, _error: &Error) {}
@@ -75,11 +70,14 @@ pub(crate) fn communicator<B: MemberBackend>(members: &Members<B>) -> Box<dyn Co
     };
     match (hosts.cloned(), collectives) {
         (Some(hosts), Some(collectives)) => Box::new(devices::OnHosts::new(collectives, hosts)),
-        (Some(hosts), None) => Box::new(hosts::BetweenHosts::new(hosts)),
+        (Some(hosts), None) => Box::new(between_hosts::BetweenHosts::new(hosts)),
         (None, _) if B::SYNCHRONOUS => Box::new(memory::InMemory),
         (None, collectives) => Box::new(devices::BetweenDevices(collectives)),
     }
 }
+
+/// For each collective of a call, its arrival or why it could not start.
+pub(crate) type Started<B> = Vec<Result<Arrival<B>, Cause>>;
 
 /// Waits until a collective's parts have come to this host.
 pub(crate) type Arrival<B> = Box<dyn FnOnce(&Members<B>) -> Result<Transfer<B>, Cause> + Send>;
@@ -93,7 +91,7 @@ type Arrive<B> = dyn Fn(&Member<B>) -> Option<Arrived<B>> + Send + Sync;
 /// A member's region of a value.
 pub(crate) enum Arrived<B: MemberBackend> {
     Whole(Shard<B>),
-    /// Along this dimension. They may view other members' memory, and may only be read.
+    /// Slices to join along a dimension. They may view other members' memory, and may only be read.
     Slices(Vec<Shard<B>>, usize),
 }
 
@@ -111,7 +109,7 @@ impl<B: MemberBackend> Transfer<B> {
         Self(Arc::new(move |member| finish(member).map(Arrived::Whole)))
     }
 
-    /// Takes what gives a member its route, whose parts are on their way to it.
+    /// Makes a transfer from a function that returns each member's route.
     fn routed(
         route: impl Fn(&Member<B>) -> Option<Route<Shard<B>>> + Send + Sync + 'static,
     ) -> Self {
@@ -122,7 +120,7 @@ impl<B: MemberBackend> Transfer<B> {
         Self::routed(move |member| routes[member.index].clone())
     }
 
-    /// For a transfer that needs nothing of another host.
+    /// Returns an arrival that waits for no other host.
     fn at_hand(self) -> Arrival<B> {
         Box::new(|_| Ok(self))
     }
@@ -132,7 +130,7 @@ impl<B: MemberBackend> Transfer<B> {
         Some(self.arrive(member)?.join(member))
     }
 
-    /// The same, before its last join.
+    /// Like [`Transfer::finish`], but leaves the last join to the caller.
     pub fn arrive(&self, member: &Member<B>) -> Option<Arrived<B>> {
         self.0(member)
     }

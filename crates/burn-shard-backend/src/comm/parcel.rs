@@ -10,12 +10,11 @@ use serde::{Deserialize, Serialize};
 use super::SMALL_BYTES;
 use crate::{
     error::Cause,
-    host,
     hosts::{Hosts, Lane},
-    member::{Member, Shard},
+    member::{Member, Shard, download},
 };
 
-/// Its parts, or why it has none.
+/// The parts that a host sends, or why it has none.
 pub(super) type Parcel = Result<Vec<Packed>, String>;
 
 /// A part on its way. The layout of a joined tensor follows that of its parts, and decides the order
@@ -31,14 +30,15 @@ pub(super) struct Packed {
 
 impl Packed {
     pub fn new<B: MemberBackend>(shard: Shard<B>) -> Result<Self, Cause> {
-        let (member, tensor) = (shard.member(), shard.into_tensor());
+        let member = shard.member();
+        let tensor = shard.into_tensor();
         let (tensor, is_transposed) = match tensor {
             HandleKind::Float(float) if B::take_apart(tensor.clone()).1.is_transposed() => {
                 (HandleKind::Float(B::float_transpose(float)), true)
             }
             tensor => (tensor, false),
         };
-        let (bytes, shape, dtype) = host::download::<B>(tensor, member)?.into_parts();
+        let (bytes, shape, dtype) = download::<B>(tensor, member)?.into_parts();
         // A GPU's bytes are read when they are first looked at, which must not be left to MPI's thread.
         hint::black_box(&*bytes);
         Ok(Self {
@@ -49,7 +49,7 @@ impl Packed {
         })
     }
 
-    /// It becomes a shard of its sender, whose ledger on this host nobody reads.
+    /// Returns it as a shard of its sender, whose ledger on this host nobody reads.
     pub fn unpack<B: MemberBackend>(self, sender: &Member<B>) -> Shard<B> {
         let bytes = self.bytes.expect("it was received whole");
         let shard = sender.upload(TensorData::from_bytes(bytes, self.shape, self.dtype));
@@ -60,7 +60,7 @@ impl Packed {
     }
 }
 
-/// Takes the number of the parcel's request.
+/// Sends the parcel for the request with this number.
 pub(super) fn send(hosts: &Hosts, to: usize, number: u64, mut parcel: Parcel) {
     let take_large = |part: &mut Packed| part.bytes.take_if(|bytes| bytes.len() > SMALL_BYTES);
     let large: Vec<_> = parcel.iter_mut().flatten().filter_map(take_large).collect();

@@ -5,29 +5,28 @@ use std::ops::Range;
 
 use burn_shard_kernels::MemberBackend;
 
-use super::{Arrived, Request};
+use super::{Arrived, Request, Transfer};
 use crate::{
     error::Cause,
-    member::{Member, Shard},
-    partition::Partition,
+    layout::{Extent, Partition, Region, overlap},
+    member::{Member, Members, Shard},
     program::{Collective, Layout},
-    region::{Block, Region, overlap},
     rules::Combine,
 };
 
-/// A block of a member's shard.
+/// An extent of a member's shard.
 #[derive(Clone, PartialEq, Eq)]
-pub(super) struct Part {
+pub(super) struct Fragment {
     pub member: usize,
-    pub block: Block,
+    pub extent: Extent,
 }
 
 /// Copies of parts, which have come from their members.
-pub(super) type Received<B> = [(Part, Shard<B>)];
+pub(super) type Received<B> = [(Fragment, Shard<B>)];
 
 #[derive(Clone)]
 pub(super) enum Route<T> {
-    /// A [`Part`], or a view of it.
+    /// A [`Fragment`], or a view of it.
     Take(T),
     /// Joins along this dimension.
     Join(Vec<Self>, usize),
@@ -46,7 +45,7 @@ impl<B: MemberBackend> Request<B> {
     }
 
     /// The parts that these members need, each of them once.
-    pub(super) fn needs(&self, members: Range<usize>) -> Vec<Part> {
+    pub(super) fn needs(&self, members: Range<usize>) -> Vec<Fragment> {
         let mut needs = Vec::new();
         for route in members.filter_map(|member| self.plan(member)) {
             route.map(&mut |part| {
@@ -58,20 +57,20 @@ impl<B: MemberBackend> Request<B> {
         needs
     }
 
-    pub(super) fn view(&self, part: &Part) -> Shard<B> {
+    pub(super) fn view(&self, part: &Fragment) -> Shard<B> {
         let shard = self.shards[part.member].as_ref();
-        shard.expect("a member has its region").view(&part.block)
+        shard.expect("a member has its region").view(&part.extent)
     }
 
     /// Like [`Request::route`], without a look at the shards.
-    fn plan(&self, member: usize) -> Option<Route<Part>> {
+    fn plan(&self, member: usize) -> Option<Route<Fragment>> {
         let region = self.output.region(member)?;
         let senders = match &self.input.layout {
             Layout::Mirror(mirror) => mirror.host_of(member),
             _ => 0..self.shards.len(),
         };
-        let blocks = region.blocks(&self.input.shape).into_iter();
-        let routes = blocks.map(|(block, _)| self.route_of(&block, &senders));
+        let extents = region.extents(&self.input.shape).into_iter();
+        let routes = extents.map(|(extent, _)| self.route_of(&extent, &senders));
         let dim = match &region {
             Region::Span(span) => span.sequence.dim,
             _ => 0,
@@ -91,7 +90,7 @@ impl<B: MemberBackend> Request<B> {
         }
     }
 
-    fn route_of(&self, wanted: &Block, senders: &Range<usize>) -> Route<Part> {
+    fn route_of(&self, wanted: &Extent, senders: &Range<usize>) -> Route<Fragment> {
         let held = self.held();
         let Some(sequence) = held.sequence() else {
             let share = |member| held.range(member).len() as f64 / held.len() as f64;
@@ -111,18 +110,18 @@ impl<B: MemberBackend> Request<B> {
         Route::join(rows.map(route_of_row).collect(), held.dim())
     }
 
-    /// Combines what the senders have of a block, or joins it along `dim`.
+    /// Combines what the senders have of an extent, or joins it along `dim`.
     fn merge(
         &self,
-        wanted: &Block,
+        wanted: &Extent,
         senders: &Range<usize>,
         dim: usize,
         share: impl Fn(usize) -> f64,
-    ) -> Route<Part> {
+    ) -> Route<Fragment> {
         let part = |member| {
-            let blocks = self.input.layout.region(member)?.blocks(&self.input.shape);
-            let block = blocks.iter().find_map(|held| wanted.in_shard(held))?;
-            Some((Route::Take(Part { member, block }), share(member)))
+            let extents = self.input.layout.region(member)?.extents(&self.input.shape);
+            let extent = extents.iter().find_map(|held| wanted.in_shard(held))?;
+            Some((Route::Take(Fragment { member, extent }), share(member)))
         };
         let parts = senders.clone().filter_map(part);
         match self.collective {
@@ -177,12 +176,12 @@ impl<B: MemberBackend> Route<Shard<B>> {
         })
     }
 
-    /// Takes a route whose parts are all on this member, and gives a shard in memory of its own.
+    /// Puts the parts, which must all be on this member, together in a new allocation.
     pub fn assemble(self, member: &Member<B>) -> Shard<B> {
         self.arrive(member).join(member)
     }
 
-    /// The same, without the last join.
+    /// Like [`Route::assemble`], but leaves the last join to the caller.
     pub fn arrive(self, member: &Member<B>) -> Arrived<B> {
         let part = |route: Self| match route {
             Self::Take(view) => view,
@@ -198,4 +197,18 @@ impl<B: MemberBackend> Route<Shard<B>> {
             }
         }
     }
+}
+
+/// Starts a collective as copies between pairs of this host's members.
+pub(super) fn start_copies<B: MemberBackend>(
+    request: &Request<B>,
+    received: &Received<B>,
+    members: &Members<B>,
+) -> Result<Transfer<B>, Cause> {
+    let send = |member: &Member<B>| {
+        let route = request.route(member.index, received);
+        route.map(|route| route.send_to(member))
+    };
+    let routes = members.each(0, send).into_iter().map(Option::transpose);
+    Ok(Transfer::assembling(routes.collect::<Result<_, _>>()?))
 }

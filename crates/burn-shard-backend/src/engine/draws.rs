@@ -1,15 +1,15 @@
 //! Drawing the same random numbers again, for a block that is recomputed. Other threads may draw in
 //! between, so the place of each draw is noted, for the stream that asks alone.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use burn_ir::OperationIr;
 use burn_shard_kernels::MemberBackend;
 use burn_std::id::StreamId;
+use parking_lot::Mutex;
 
 use super::Engine;
 use crate::{
-    lock,
     random::Generator,
     rules::{self, Rule},
 };
@@ -41,7 +41,7 @@ impl<B: MemberBackend> Engine<B> {
         let reels = self.reels.entry(stream).or_default();
         match taping {
             Taping::Record(tape) => reels.push(Reel::Recording(tape)),
-            Taping::Replay(tape) => reels.push(Reel::Replaying(lock(&tape.0).clone().into_iter())),
+            Taping::Replay(tape) => reels.push(Reel::Replaying(tape.0.lock().clone().into_iter())),
             Taping::End => drop(reels.pop()),
         }
         if reels.is_empty() {
@@ -55,7 +55,8 @@ impl<B: MemberBackend> Engine<B> {
         let Some(reels) = reels.filter(|_| is_draw(&op)) else {
             return self.register(op);
         };
-        let (mut recordings, mut replayed) = (Vec::new(), None);
+        let mut recordings = Vec::new();
+        let mut replayed = None;
         for reel in reels.iter_mut().rev() {
             match reel {
                 Reel::Recording(tape) => recordings.push(tape),
@@ -67,7 +68,7 @@ impl<B: MemberBackend> Engine<B> {
         }
         let own = self.keys;
         for tape in recordings {
-            lock(&tape.0).push(replayed.unwrap_or(own));
+            tape.0.lock().push(replayed.unwrap_or(own));
         }
         let Some(replayed) = replayed else {
             return self.register(op);

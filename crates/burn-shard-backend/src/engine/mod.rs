@@ -1,8 +1,11 @@
 //! The state of a mesh: its tensors by id, and the path that every op takes.
 
+pub(crate) mod command;
 pub(crate) mod draws;
-pub(crate) mod mirrors;
+mod lineage;
 mod reads;
+pub(crate) mod serve;
+mod stress;
 pub(crate) mod updates;
 mod uploads;
 
@@ -21,23 +24,22 @@ use rustc_hash::FxHashMap;
 use crate::{
     compat,
     error::{Cause, Description, Error},
-    hosts::{Command, Hosts, Snapshots},
-    placement::{Placement, Target},
+    hosts::{Hosts, Snapshots},
+    layout::{Placement, Target},
+    observe::Role,
     plan::{self, Input, Planner, Signature},
     program::{Layout, Program, Value},
     random::Generator,
-    role::Role,
     rules::{self, Rule},
     runtime::{Job, Origin, Promise, Runtime},
     store::{Residency, Store},
-    stress::scramble,
-    tensor::{Content, MeshTensor, Recipe},
-    uploads::Uploads,
+    tensor::{Content, MeshTensor, Recipe, Uploads},
 };
+use command::Command;
 use draws::Reel;
-use mirrors::Lineage;
+use lineage::Lineage;
 
-/// By the name of the op.
+/// A count for each op's name.
 type Counts = BTreeMap<&'static str, u64>;
 
 pub(crate) struct Engine<B: MemberBackend> {
@@ -48,11 +50,11 @@ pub(crate) struct Engine<B: MemberBackend> {
     fallbacks: Counts,
     planning_time: Duration,
     keys: Generator,
-    /// For each stream that is within recomputed blocks, from the outermost on.
+    /// The random draws of the recomputed blocks that each stream is within, outermost first.
     reels: FxHashMap<StreamId, Vec<Reel>>,
     strict: bool,
     stress: Option<Generator>,
-    /// On a mesh of several hosts.
+    /// The checkpoint pieces that hosts hold for each other, on a mesh of several hosts.
     snapshots: Option<Snapshots>,
 }
 
@@ -66,13 +68,14 @@ struct Planned<B: MemberBackend> {
     steps: usize,
     content: Promise<B>,
     role: Role,
-    /// Under hybrid sharding, if it is stored.
+    /// The weight that a stored tensor derives from, under hybrid sharding.
     lineage: Option<Lineage<B>>,
 }
 
 impl<B: MemberBackend> Planned<B> {
     fn on_host(data: TensorData) -> Self {
-        let (shape, dtype) = (data.shape().clone(), data.dtype());
+        let shape = data.shape().clone();
+        let dtype = data.dtype();
         Self::deferred(shape, dtype, Recipe::Host(data, Uploads::new()))
     }
 
@@ -108,7 +111,7 @@ impl<B: MemberBackend> Planned<B> {
 }
 
 impl<B: MemberBackend> Engine<B> {
-    /// Takes this host's devices.
+    /// Makes an engine whose members on this host have these devices.
     pub fn new(devices: Vec<B::Device>, hosts: Option<Arc<Hosts>>) -> Self {
         let runtime = Runtime::new(devices, hosts.clone());
         let mut engine = Self {
@@ -132,7 +135,7 @@ impl<B: MemberBackend> Engine<B> {
         self.tensors.is_empty()
     }
 
-    /// Forgets the counts, the seed and the modes of an earlier use. It takes a mesh of one host.
+    /// Forgets the counts, the seed and the modes of an earlier use. The mesh must have one host.
     pub fn reset(&mut self) {
         self.runtime.set_store(None);
         for member in self.runtime.members.all() {
@@ -147,7 +150,7 @@ impl<B: MemberBackend> Engine<B> {
         self.stress = None;
     }
 
-    /// No plan depends on it, so the other hosts are not told.
+    /// Starts or ends a profile. No plan depends on that, so the other hosts are not told.
     pub fn set_profiling(&mut self, on: bool) {
         self.runtime.members.set_profiling(on);
     }
@@ -182,8 +185,7 @@ impl<B: MemberBackend> Engine<B> {
     }
 
     pub fn set_generator(&mut self, keys: Generator) {
-        let Generator { seed, drawn } = keys;
-        self.announce(|| Command::SetGenerator { seed, drawn });
+        self.announce(|| Command::SetGenerator(keys));
         self.keys = keys;
     }
 
@@ -196,7 +198,7 @@ impl<B: MemberBackend> Engine<B> {
         self.runtime.flush();
     }
 
-    /// It leaves the window alone, so the other hosts are not told.
+    /// Has the devices start the work that they hold back. No window runs, so no other host is told.
     pub fn start_queued(&self) {
         for member in self.runtime.members.own() {
             B::start_queued(&member.device);
@@ -235,7 +237,7 @@ impl<B: MemberBackend> Engine<B> {
         self.tensors.insert(new, self.get(source));
     }
 
-    /// It waits for nothing.
+    /// Returns whether a tensor's placement is stored, without waiting for its elements.
     pub fn is_stored(&self, id: TensorId) -> bool {
         self.get(id)
             .is_ok_and(|tensor| matches!(tensor.placement, Placement::Stored(_)))
@@ -360,7 +362,7 @@ impl<B: MemberBackend> Engine<B> {
     fn plan(
         &mut self,
         op: &OperationIr,
-        call: rules::Call,
+        call: rules::BoundRule,
         inputs: &[Planned<B>],
     ) -> Result<Arc<Program>, Cause> {
         if let Rule::Refused(reason) = call.rule {
@@ -418,7 +420,7 @@ impl<B: MemberBackend> Engine<B> {
         promises.into_iter().enumerate().map(planned).collect()
     }
 
-    /// The same value in another placement, which must not be deferred.
+    /// Returns a tensor with the same value in another placement, which must not be deferred.
     fn moved(&mut self, tensor: Planned<B>, placement: Placement) -> Planned<B> {
         let input = tensor.as_input(tensor.dtype);
         let program = plan::placing(input, placement, self.runtime.members.count());
@@ -470,7 +472,8 @@ impl<B: MemberBackend> Engine<B> {
 
     fn insert(&mut self, id: TensorId, mut tensor: Planned<B>) {
         if let Some(draws) = &mut self.stress
-            && let Some(placement) = scramble(draws, &tensor.shape, self.runtime.members.count())
+            && let Some(placement) =
+                stress::scramble(draws, &tensor.shape, self.runtime.members.count())
         {
             tensor = self.moved(tensor, placement);
         }

@@ -8,15 +8,17 @@ use burn_ir::{TensorId, TensorIr};
 use burn_shard_kernels::MemberBackend;
 use serde::de::DeserializeOwned;
 
-use super::{Counts, Engine, Planned};
+use super::{Counts, Engine, Planned, command::Command};
 use crate::{
     error::Error,
-    host::{self, Pieces},
-    hosts::{Command, Hosts},
-    ledger,
-    placement::Placement,
-    report::{Report, SentReport},
-    tensor::MeshTensor,
+    hosts::Hosts,
+    layout::Placement,
+    member::ledger,
+    observe::{MemberReport, Report},
+    tensor::{
+        MeshTensor,
+        read::{self, Pieces},
+    },
     wide,
 };
 
@@ -39,11 +41,12 @@ impl<B: MemberBackend> Engine<B> {
         let is_in_slices = planned.placement.partition().is_some();
         let tensor = self.wait_for(planned);
         let of_other_hosts = is_in_slices.then(|| self.answers()).transpose();
-        let (tensor, of_other_hosts) = (self.checked(tensor?)?, of_other_hosts?);
+        let tensor = self.checked(tensor?)?;
+        let of_other_hosts = of_other_hosts?;
 
         let members = &self.runtime.members;
         let first = &members.own()[0];
-        let data = members.guard(|| host::read(&tensor, first, of_other_hosts.unwrap_or_default()));
+        let data = members.guard(|| read::read(&tensor, first, of_other_hosts.unwrap_or_default()));
         let data = data.map_err(|cause| Error::Read {
             tensor: described,
             cause,
@@ -62,7 +65,7 @@ impl<B: MemberBackend> Engine<B> {
         }
         let shards = self.wait_for(planned).and_then(|tensor| {
             let tensor = self.checked(tensor)?;
-            let shards = self.runtime.members.guard(|| host::shards(tensor));
+            let shards = self.runtime.members.guard(|| read::shards(tensor));
             shards.flatten().map_err(Error::Device)
         });
         self.hosts().answer(shards);
@@ -75,9 +78,10 @@ impl<B: MemberBackend> Engine<B> {
             let at_rest = Placement::at_rest(&tensor.shape, self.runtime.members.count());
             tensor = self.moved(tensor, at_rest);
         }
-        let (placement, stream) = (tensor.placement.clone(), self.runtime.members.stream());
+        let placement = tensor.placement.clone();
+        let stream = self.runtime.members.stream();
         let tensor = self.wait_for(tensor);
-        let mut pieces = tensor.map(|tensor| host::pieces(tensor, dtype, stream));
+        let mut pieces = tensor.map(|tensor| read::pieces(tensor, dtype, stream));
         if let Some(snapshots) = &mut self.snapshots {
             pieces = snapshots.join(pieces);
         }
@@ -87,8 +91,7 @@ impl<B: MemberBackend> Engine<B> {
     pub fn report(&self) -> Report {
         self.announce(|| Command::Report);
         let ledgers = || self.runtime.members.own().iter().map(|m| &*m.ledger);
-        let others: Vec<SentReport> = self.answers().expect("a report cannot fail");
-        let others = others.into_iter().map(|sent| sent.0);
+        let others: Vec<MemberReport> = self.answers().expect("a report cannot fail");
         let owned = |counts: &Counts| {
             let counts = counts.iter();
             counts.map(|(op, n)| ((*op).to_owned(), *n)).collect()
@@ -105,7 +108,7 @@ impl<B: MemberBackend> Engine<B> {
 
     pub fn answer_report(&self) {
         let members = self.runtime.members.own().iter();
-        let reports: Vec<_> = members.map(|m| SentReport(m.ledger.report())).collect();
+        let reports: Vec<_> = members.map(|m| m.ledger.report()).collect();
         self.hosts().answer(Ok::<_, Error>(reports));
     }
 

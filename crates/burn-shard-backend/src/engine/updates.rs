@@ -3,34 +3,23 @@
 
 use burn_ir::TensorId;
 use burn_shard_kernels::MemberBackend;
-use serde::{Deserialize, Serialize};
 
-use super::{Engine, Planned};
-use crate::{error::Error, hosts::Command, placement::Placement, region::Region};
+use super::{
+    Engine, Planned,
+    command::{Command, Use},
+};
+use crate::{
+    error::Error,
+    layout::{Placement, Region},
+};
 
 /// A replicated weight is updated in slices, which are then gathered and joined.
 const GATHERED_COPIES: u64 = 2;
 /// The weight, its gradient and its two moments.
 const SHARDS_IN_UPDATE: u64 = 4;
 
-/// What an update does with a tensor. [`Use::Weight`] is the last of each update.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Use {
-    /// It is written over, unless something else holds it.
-    Overwritten,
-    /// The caller has other holders of it, so it is copied.
-    Copied,
-    /// It is freed.
-    Consumed,
-    /// The update is of this weight.
-    Weight {
-        /// How many tensors of the weight's size it makes on the way.
-        scratch: u64,
-    },
-}
-
 impl<B: MemberBackend> Engine<B> {
-    /// Fails if any of the tensors has, or if the memory limit has no room for the updates. Otherwise no
+    /// Fails if a tensor has failed, or if the memory limit has no room for the updates. Otherwise no
     /// op is refused room until [`Engine::end_updates`].
     pub fn begin_updates(&mut self, uses: Vec<(TensorId, Use)>) -> Result<(), Error> {
         self.flush();
@@ -51,7 +40,7 @@ impl<B: MemberBackend> Engine<B> {
         }
     }
 
-    /// Fails if any tensor has that is still there, and has this id or a later one.
+    /// Fails if a live tensor with this id or a later one has failed.
     pub fn check_since(&mut self, first: TensorId) -> Result<(), Error> {
         self.flush();
         self.announce(|| Command::CheckSince(first));
@@ -60,7 +49,7 @@ impl<B: MemberBackend> Engine<B> {
         self.agree(failed.map_or(Ok(()), |id| self.intact(*id).map(drop)))
     }
 
-    /// Takes a tensor that is not pending.
+    /// Returns a tensor that is not pending, or the error with which it has failed.
     fn intact(&self, id: TensorId) -> Result<&Planned<B>, Error> {
         let tensor = self.tensors.get(&id).ok_or(Error::Missing(id))?;
         let tensor = tensor.as_ref().map_err(|error| Error::clone(error))?;
@@ -80,7 +69,10 @@ impl<B: MemberBackend> Engine<B> {
             .runtime
             .store_ref()
             .filter(|store| store.residency.offload.is_some());
-        let (mut peak, mut grown, mut freed, mut freed_after) = (0, 0, 0, 0);
+        let mut peak = 0;
+        let mut grown = 0;
+        let mut freed = 0;
+        let mut freed_after = 0;
         for (id, using) in uses {
             let tensor = self.intact(*id)?;
             let size =

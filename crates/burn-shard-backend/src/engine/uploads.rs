@@ -4,12 +4,12 @@ use burn_backend::TensorData;
 use burn_ir::TensorId;
 use burn_shard_kernels::MemberBackend;
 
-use super::{Engine, Planned};
+use super::{Engine, Planned, command::Command};
 use crate::{
     error::Error,
-    hosts::{Command, Offer, Source},
-    placement::Placement,
-    role::Role,
+    hosts::{Offer, Source},
+    layout::Placement,
+    observe::Role,
     tensor::Recipe,
 };
 

@@ -2,7 +2,7 @@ use burn_backend::DType;
 use burn_shard_kernels::MemberBackend;
 use serde::{Deserialize, Serialize};
 
-use crate::{Cause, Error};
+use crate::error::{Cause, Error};
 
 /// What a process tells the others about itself.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -10,7 +10,7 @@ pub struct Greeting {
     pub(super) name: String,
     build: u64,
     pub(super) members: usize,
-    /// All that plans depend on of its devices, in words. Or else why it has none.
+    /// The properties of its devices on which plans depend, in words, or why it has no devices.
     devices: Result<String, String>,
 }
 
@@ -30,7 +30,7 @@ impl Greeting {
         }
     }
 
-    /// Whether its host can share a mesh with rank 0.
+    /// Fails unless its host can share a mesh with rank 0.
     pub(super) fn check(&self, first: &Self, host: String) -> Result<(), Error> {
         if self.build != first.build {
             return Err(Error::OtherBuild { host });

@@ -1,39 +1,30 @@
 //! A mesh of several processes, its *hosts*.
 //!
 //! Every host has an engine that knows all the members, and holds the shards of its own. Rank 0 passes
-//! on each call of its engine as a [`Command`], so all plan the same programs and schedule the same
-//! collectives. Nothing that only one host knows, such as a failure or the bytes that it holds, may
-//! therefore decide a placement or the order of a window.
+//! on each call of its engine as a command, so all plan the same programs and schedule the same
+//! collectives, and no message describes a transfer. Nothing that only one host knows, such as a
+//! failure or the bytes that it holds, may therefore decide a placement, a bucket's size or the order
+//! of a window.
 
-mod command;
 mod greeting;
 mod network;
 mod offer;
 mod pieces;
 mod source;
 
-use std::{
-    fmt::Display,
-    mem,
-    ops::Range,
-    sync::{Arc, Mutex},
-};
+use std::{fmt::Display, mem, ops::Range, sync::Arc};
 
 use burn_shard_kernels::Peers;
-pub(crate) use command::Command;
-pub use command::serve;
 pub use greeting::Greeting;
 pub use network::{Lane, Message, Network, launched_ranks};
 pub(crate) use offer::Offer;
-pub use pieces::Claim;
+use parking_lot::Mutex;
 pub(crate) use pieces::Snapshots;
+pub use pieces::{Claim, Piece};
 use serde::{Serialize, de::DeserializeOwned};
 pub use source::Source;
 
-use crate::{
-    error::{Cause, Error},
-    lock,
-};
+use crate::error::{Cause, Error};
 
 /// The other hosts plan one batch of commands while rank 0 collects the next.
 const COMMANDS_IN_A_BATCH: usize = 64;
@@ -41,10 +32,17 @@ const COMMANDS_IN_A_BATCH: usize = 64;
 /// The processes that share a mesh, as one of them sees them.
 pub struct Hosts {
     network: Box<dyn Network>,
-    /// By rank.
+    /// Each rank's greeting.
     greetings: Vec<Greeting>,
     /// The commands that are yet to be sent.
-    batch: Mutex<Vec<Command>>,
+    batch: Mutex<Commands>,
+}
+
+/// Encoded commands, end to end.
+#[derive(Default)]
+struct Commands {
+    count: usize,
+    bytes: Vec<u8>,
 }
 
 impl Hosts {
@@ -109,24 +107,36 @@ impl Hosts {
     }
 
     /// On rank 0, queues a command for the others.
-    pub(crate) fn announce(&self, command: impl FnOnce() -> Command) {
+    pub(crate) fn announce<C: Serialize>(&self, command: impl FnOnce() -> C) {
         if self.rank() > 0 {
             return;
         }
-        let mut batch = lock(&self.batch);
-        batch.push(command());
-        if batch.len() >= COMMANDS_IN_A_BATCH {
+        let mut batch = self.batch.lock();
+        rmp_serde::encode::write(&mut batch.bytes, &command()).expect("a command is plain data");
+        batch.count += 1;
+        if batch.count >= COMMANDS_IN_A_BATCH {
             drop(batch);
             self.send_commands();
         }
     }
 
-    /// Call it before any work in which the others have a part.
+    /// Sends the queued commands. Call it before any work in which the others have a part.
     pub(crate) fn send_commands(&self) {
-        let batch = mem::take(&mut *lock(&self.batch));
-        if !batch.is_empty() {
-            self.broadcast(Lane::Commands, &batch);
+        let batch = mem::take(&mut *self.batch.lock());
+        if batch.count > 0 {
+            self.broadcast_bytes(Lane::Commands, &(Arc::new(batch.bytes) as Message));
         }
+    }
+
+    /// On any other rank, waits for the next batch of commands, which may take any time.
+    pub(crate) fn wait_for_commands<C: DeserializeOwned>(&self) -> Vec<C> {
+        let batch = self.network.receive(0, Lane::Commands, false);
+        let mut rest = &batch[..];
+        let mut commands = Vec::new();
+        while !rest.is_empty() {
+            commands.push(rmp_serde::from_read(&mut rest).expect("all hosts run one build"));
+        }
+        commands
     }
 
     /// On rank 0, the others' answers to a command, in the order of their ranks.
@@ -165,7 +175,7 @@ impl Hosts {
         self.network.send(to, lane, encode(message));
     }
 
-    /// For large tensors, which encoding and decoding would each copy.
+    /// Sends bytes as they are. Encoding and decoding would each copy a large tensor.
     pub(crate) fn send_bytes(&self, to: usize, lane: Lane, bytes: Message) {
         self.network.send(to, lane, bytes);
     }
@@ -175,7 +185,10 @@ impl Hosts {
     }
 
     fn broadcast(&self, lane: Lane, message: &impl Serialize) {
-        let message = encode(message);
+        self.broadcast_bytes(lane, &encode(message));
+    }
+
+    fn broadcast_bytes(&self, lane: Lane, message: &Message) {
         for rank in self.others() {
             self.network.send(rank, lane, message.clone());
         }

@@ -7,9 +7,8 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::{Hosts, Lane, Source};
 use crate::{
-    Error,
-    partition::{Partition, PartitionForm},
-    region::Region,
+    error::Error,
+    layout::{Partition, Region},
 };
 
 /// What rank 0 tells the others of a weight that it has in its memory.
@@ -17,9 +16,8 @@ use crate::{
 pub(crate) struct Offer {
     pub shape: Shape,
     pub dtype: DType,
-    #[serde(with = "PartitionForm")]
     slices: Partition,
-    /// With the checksum of each member's slice.
+    /// The files that it was read from, and the checksum of each member's slice.
     source: Option<(Source, Vec<Option<u64>>)>,
 }
 
@@ -35,7 +33,7 @@ impl Offer {
         }
     }
 
-    /// On rank 0, once it is announced.
+    /// On rank 0, sends their slices to the hosts that could not read them. Announce the offer first.
     pub fn hand_out(&self, data: &TensorData, hosts: &Hosts) {
         let have_read: Vec<bool> = hosts.answers().expect("the answer is yes or no");
         for (rank, _) in hosts.others().zip(have_read).filter(|(_, has)| !has) {
@@ -69,7 +67,8 @@ impl Offer {
 }
 
 fn checksum(data: &TensorData, region: &Region) -> u64 {
-    let (size, mut hash) = (data.dtype().size(), Xxh3::new());
+    let size = data.dtype().size();
+    let mut hash = Xxh3::new();
     for run in region.runs(data.shape()) {
         hash.update(&data.as_bytes()[run.start * size..run.end * size]);
     }

@@ -5,18 +5,37 @@ use std::{
     collections::HashMap,
     fmt, io,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Arc, Mutex},
+    sync::Arc,
     thread,
 };
 
-use burn_backend::TensorData;
+use burn_backend::{ExecutionError, TensorData};
 use burn_shard_format::{FileOrder, PieceBytes};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{Hosts, Lane};
-use crate::{Cause, Error, Piece, lock};
+use crate::error::{Cause, Error};
 
-/// Each names a piece by its number on its host.
+/// What one member holds of a tensor. It keeps that value alive and unchanged until it is read.
+pub enum Piece {
+    /// A piece that a member of this process holds.
+    Here(Box<dyn FnOnce() -> Result<TensorData, ExecutionError> + Send>),
+    /// A piece that a member on another host holds.
+    Elsewhere(Arc<Claim>),
+}
+
+impl Piece {
+    /// Reads it, on any thread and while the mesh works on. Booleans come as one byte each.
+    pub fn read(self) -> Result<TensorData, ExecutionError> {
+        match self {
+            Self::Here(read) => read(),
+            Self::Elsewhere(claim) => Ok(claim.fetch()?),
+        }
+    }
+}
+
+/// What rank 0 asks of another host, which knows its pieces by their numbers.
 #[derive(Serialize, Deserialize)]
 enum Wish {
     Fetch(u64),
@@ -55,7 +74,8 @@ impl Snapshots {
     pub fn new(hosts: Arc<Hosts>) -> Self {
         let held = Arc::default();
         if hosts.rank() > 0 {
-            let (hosts, held) = (hosts.clone(), Arc::clone(&held));
+            let hosts = hosts.clone();
+            let held = Arc::clone(&held);
             thread::spawn(move || grant_wishes(&hosts, &held));
         }
         let holder = |rank| Holder {
@@ -100,7 +120,7 @@ impl Snapshots {
 
     fn hold(&mut self, piece: Piece) -> u64 {
         self.next_number += 1;
-        lock(&self.held).insert(self.next_number, piece);
+        self.held.lock().insert(self.next_number, piece);
         self.next_number
     }
 }
@@ -115,7 +135,7 @@ struct Holder {
 
 impl Holder {
     fn ask<T: DeserializeOwned>(&self, wish: &Wish) -> T {
-        let _turn = lock(&self.turn);
+        let _turn = self.turn.lock();
         self.hosts.send(self.rank, Lane::Pieces, wish);
         self.hosts.receive(self.rank, Lane::Pieces)
     }
@@ -167,7 +187,7 @@ impl fmt::Debug for Claim {
 
 fn grant_wishes(hosts: &Hosts, held: &Mutex<HashMap<u64, Piece>>) {
     let read = |number| {
-        let piece = lock(held).remove(&number).expect("a piece is taken once");
+        let piece = held.lock().remove(&number).expect("a piece is taken once");
         match catch_unwind(AssertUnwindSafe(|| piece.read())) {
             Ok(data) => data.map_err(|error| error.reason().to_string()),
             Err(panic) => Err(Cause::of_panic(&*panic).to_string()),
@@ -175,7 +195,7 @@ fn grant_wishes(hosts: &Hosts, held: &Mutex<HashMap<u64, Piece>>) {
     };
     loop {
         match hosts.wait_for_rank_0(Lane::Pieces) {
-            Wish::Release(number) => drop(lock(held).remove(&number)),
+            Wish::Release(number) => drop(held.lock().remove(&number)),
             Wish::Fetch(number) => hosts.send(0, Lane::Pieces, &read(number)),
             Wish::Write(order, numbers) => {
                 let bytes = |number| Ok(Box::new(read(number)?.into_bytes()) as PieceBytes);

@@ -6,7 +6,7 @@ use burn_backend::{DType, TensorData};
 use positioned_io::ReadAt;
 use serde::{Deserialize, Serialize};
 
-use crate::region::{Region, zeroed};
+use crate::layout::{Region, zeroed};
 
 /// Where a tensor of floats lies in files, as consecutive slices of one dimension.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -24,7 +24,7 @@ struct FileSlice {
 }
 
 impl Source {
-    /// Takes the dtype in the files. It has no slice yet.
+    /// Makes a source without slices, whose files hold this dtype.
     pub fn new(dtype: DType, dim: usize) -> Self {
         Self {
             dtype,
@@ -44,17 +44,19 @@ impl Source {
 
     /// Reads a region that is no span. Another host's files may hold anything, so check the result.
     pub(super) fn read(&self, shape: &[usize], region: &Region) -> io::Result<TensorData> {
-        let (size, own_shape) = (self.dtype.size(), region.shape(shape));
-        let own = region.blocks(shape).remove(0);
+        let size = self.dtype.size();
+        let own_shape = region.shape(shape);
+        let own = region.extents(shape).remove(0);
         let mut bytes = zeroed(&own_shape, self.dtype);
         for FileSlice { rows, path, offset } in &self.slices {
             let slice = Region::Slice(self.dim, rows.clone());
-            let stored = slice.blocks(shape).remove(0);
+            let stored = slice.extents(shape).remove(0);
             let Some((in_file, in_own)) = own.0.in_shard(&stored).zip(stored.0.in_shard(&own))
             else {
                 continue;
             };
-            let (file, stored_shape) = (File::open(path)?, slice.shape(shape));
+            let file = File::open(path)?;
+            let stored_shape = slice.shape(shape);
             for (from, to) in in_file.runs_to(&stored_shape, in_own, &own_shape) {
                 let into = &mut bytes[to.start * size..to.end * size];
                 file.read_exact_at(offset + (from * size) as u64, into)?;

@@ -4,9 +4,8 @@ use std::ops::Index;
 
 use super::signature::{Output, Signature};
 use crate::{
-    placement::Placement,
+    layout::{Placement, Region},
     program::{Action, Collective, Instruction, Layout, Program, Value, ValueId},
-    region::Region,
     rules::Combine,
 };
 

@@ -1,9 +1,15 @@
-//! Chooses which factor of an op the members share.
+//! Chooses which factor of an op the members share:
+//!
+//! 1. If an input is split, the work follows it, so activations stay on their members for a whole pass.
+//! 2. If an unsplit batch meets a stored weight, the batch is split.
+//! 3. Otherwise it is the factor for which the fewest elements travel.
+//!
+//! The output layer, like an [embedding](super::embedding), skips the first rule: its weight is usually
+//! larger than the batch. If the op sums over the factor, partial results are reduced in `f32`.
 
 use crate::{
-    Partition, Placement,
-    region::overlap,
-    rules::{Call, Factor, Rule},
+    layout::{Partition, Placement, overlap},
+    rules::{BoundRule, Factor, Rule},
 };
 
 /// An input, as far as planning goes.
@@ -70,7 +76,7 @@ impl Division {
 
 /// `None` if every member is to run the whole op.
 pub(super) fn choose(
-    call: &Call,
+    call: &BoundRule,
     factors: &[Factor],
     inputs: &[Operand<'_>],
     outputs: &[&[usize]],
@@ -162,12 +168,7 @@ mod tests {
 
     /// The output's placement on three members, or `None` for partial results.
     fn outcome(rule: Rule, inputs: &[(&[usize], Placement)], out: &[usize]) -> Option<Placement> {
-        let call = Call {
-            name: "test",
-            rule,
-            axes: Vec::new(),
-            unrestricted: true,
-        };
+        let call = BoundRule::new("test", rule);
         let shapes: Vec<_> = inputs.iter().map(|(shape, _)| *shape).collect();
         let operands: Vec<_> = (inputs.iter())
             .map(|(shape, placement)| Operand { shape, placement })

@@ -7,12 +7,11 @@ use burn_backend::DType;
 
 use super::{
     builder::Builder,
-    signature::{Kind, Output},
+    signature::{OpKind, Output},
 };
 use crate::{
-    Partition, Placement,
+    layout::{Partition, Placement, Region},
     program::{Action, Layout, ValueId, Work},
-    region::Region,
     rules::Combine,
 };
 
@@ -23,7 +22,7 @@ pub(super) fn plan(
     output: &Output,
 ) -> Option<ValueId> {
     match (&builder.signature.kind, inputs) {
-        (Kind::Embedding, &[table, ids]) if has_few_tokens(builder, table, ids) => {
+        (OpKind::Embedding, &[table, ids]) if has_few_tokens(builder, table, ids) => {
             let rows = by_rows(builder[table].placement())?;
             let placement = match builder[ids].placement() {
                 split @ Placement::Split(_) => split.clone(),
@@ -36,7 +35,7 @@ pub(super) fn plan(
             let partial = builder.push(Action::Compute(Work::LookUp), &operands, partial);
             Some(builder.reduce(partial, Combine::Sum, placement))
         }
-        (Kind::EmbeddingGradient, &[table, grad, ids]) if has_few_tokens(builder, table, ids) => {
+        (OpKind::EmbeddingGradient, &[table, grad, ids]) if has_few_tokens(builder, table, ids) => {
             let placement = Placement::at_rest(&output.shape, builder.members);
             let rows = by_rows(&placement)?;
             let operands = [grad, ids].map(|id| for_holders(builder, id, &rows));
@@ -60,7 +59,7 @@ fn by_rows(placement: &Placement) -> Option<Partition> {
         .cloned()
 }
 
-/// All of a value, on each member that holds rows of the table.
+/// Fetches a whole value to each member that holds rows of the table.
 fn for_holders(builder: &mut Builder<'_>, id: ValueId, rows: &Partition) -> ValueId {
     builder.fetch(id, |member| rows.region(member).map(|_| Region::Whole))
 }

@@ -1,7 +1,11 @@
 //! Where a result goes once the members' partial results are combined.
 
 use super::builder::Builder;
-use crate::{partition::Partition, placement::Placement, program::ValueId, rules::Rule};
+use crate::{
+    layout::{Partition, Placement},
+    program::ValueId,
+    rules::Rule,
+};
 
 /// An activation's gradient goes where the activation is. A contraction's sum is a weight's.
 pub(super) fn of_sum(builder: &Builder<'_>, inputs: &[ValueId], shape: &[usize]) -> Placement {

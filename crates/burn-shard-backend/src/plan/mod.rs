@@ -1,11 +1,13 @@
 //! The planner, which makes every decision about an op and writes it down as a [`Program`]. It sees
 //! shapes, dtypes and placements, and no device or element.
+//!
+//! Programs are cached by [`Signature`], so a training loop plans each kind of op once.
 
 mod builder;
 mod division;
 mod embedding;
 mod home;
-mod mirrors;
+mod hybrid;
 mod op;
 mod signature;
 mod spans;
@@ -15,11 +17,11 @@ mod windows;
 
 use std::sync::Arc;
 
-pub(crate) use mirrors::{keeps_slices, mirrored};
+pub(crate) use hybrid::{keeps_slices, mirrored};
 use rustc_hash::FxHashMap;
-pub(crate) use signature::{Input, Signature};
+pub(crate) use signature::{Input, OpKind, Output, Signature};
 
-use crate::{placement::Placement, program::Program};
+use crate::{layout::Placement, program::Program};
 use builder::Builder;
 
 /// Batches of ever new lengths must not fill memory.

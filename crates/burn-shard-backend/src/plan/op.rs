@@ -6,13 +6,12 @@ use super::{
     builder::Builder,
     division::{self, Division, Operand},
     embedding, home,
-    signature::{Kind, Output, Signature},
+    signature::{OpKind, Output, Signature},
     spans, windows,
 };
 use crate::{
-    Placement,
+    layout::{Placement, Region},
     program::{Action, Layout, Program, Value, ValueId, Work},
-    region::Region,
     rules::Rule,
     wide,
 };
@@ -48,7 +47,7 @@ fn as_taken(builder: &mut Builder<'_>, index: usize) -> ValueId {
     if call.ignores_values_of(index) {
         let layout = Layout::Placed(Placement::Deferred);
         builder.push(Action::Blank, &[], Value { layout, ..declared })
-    } else if wide::is_wider(input.dtype, input.declared) && *kind != Kind::CastToF32 {
+    } else if wide::is_wider(input.dtype, input.declared) && *kind != OpKind::CastToF32 {
         builder.push(Action::Round, &[index], declared)
     } else {
         index
@@ -107,8 +106,8 @@ fn makes_a_narrow_gradient(signature: &Signature) -> bool {
         _ => false,
     };
     match signature.kind {
-        Kind::EmbeddingGradient => wide::is_half(output.dtype),
-        Kind::WideProduct => {
+        OpKind::EmbeddingGradient => wide::is_half(output.dtype),
+        OpKind::WideProduct => {
             let is_matrix = output.shape.num_dims() == 2 && Placement::is_matrix(&output.shape);
             is_matrix && is_split_on(0, 1) && is_split_on(1, 0)
         }

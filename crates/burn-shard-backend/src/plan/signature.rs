@@ -5,14 +5,14 @@ use burn_ir::{BaseOperationIr, FloatOperationIr, ModuleOperationIr, OperationIr}
 use burn_shard_kernels::KernelKind;
 
 use crate::{
-    Placement,
-    rules::{Call, Rule},
+    layout::Placement,
+    rules::{BoundRule, Rule},
 };
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Signature {
-    pub call: Call,
-    pub kind: Kind,
+    pub call: BoundRule,
+    pub kind: OpKind,
     pub inputs: Vec<Input>,
     pub outputs: Vec<Output>,
 }
@@ -36,14 +36,14 @@ pub(crate) struct Output {
 
 /// The ops for which the planner has more ways than their rules say.
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Kind {
+pub(crate) enum OpKind {
     CastToF32,
     /// A matrix product in half precision, whose result the members could give in `f32`.
     WideProduct,
     Embedding,
     EmbeddingGradient,
     /// Its values depend on the index of each element in the whole.
-    Noise,
+    UsesIndices,
     Cat {
         dim: usize,
     },
@@ -53,10 +53,10 @@ pub(crate) enum Kind {
 }
 
 impl Signature {
-    /// `can_widen` says whether the members have such a [product](Kind::WideProduct) of a dtype.
+    /// `can_widen` says whether the members have such a [product](OpKind::WideProduct) of a dtype.
     pub fn new(
         op: &OperationIr,
-        call: Call,
+        call: BoundRule,
         inputs: Vec<Input>,
         can_widen: impl FnOnce(DType) -> bool,
     ) -> Self {
@@ -66,7 +66,7 @@ impl Signature {
         });
         Self {
             call,
-            kind: Kind::of(op, can_widen),
+            kind: OpKind::of(op, can_widen),
             inputs,
             outputs: outputs.collect(),
         }
@@ -75,13 +75,8 @@ impl Signature {
     /// An op that gives its input back.
     pub(super) fn of_identity(input: Input) -> Self {
         Self {
-            call: Call {
-                name: "Identity",
-                rule: Rule::Pointwise,
-                axes: Vec::new(),
-                unrestricted: true,
-            },
-            kind: Kind::Other,
+            call: BoundRule::new("Identity", Rule::Pointwise),
+            kind: OpKind::Other,
             outputs: vec![Output {
                 shape: input.shape.clone(),
                 dtype: input.dtype,
@@ -91,7 +86,7 @@ impl Signature {
     }
 }
 
-impl Kind {
+impl OpKind {
     fn of(op: &OperationIr, can_widen: impl FnOnce(DType) -> bool) -> Self {
         use OperationIr::{BaseBool, BaseFloat, BaseInt, Custom, Float, Module};
         match op {
@@ -113,7 +108,11 @@ impl Kind {
             }
             Module(ModuleOperationIr::Embedding(_)) => Self::Embedding,
             Module(ModuleOperationIr::EmbeddingBackward(_)) => Self::EmbeddingGradient,
-            Custom(custom) if custom.id == KernelKind::AddNoise.name() => Self::Noise,
+            Custom(custom)
+                if KernelKind::named(&custom.id).is_some_and(|kind| kind.uses_indices) =>
+            {
+                Self::UsesIndices
+            }
             _ => Self::Other,
         }
     }

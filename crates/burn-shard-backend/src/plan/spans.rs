@@ -1,16 +1,20 @@
-//! Ops on a few long rows, which the members share across rows and along the sequence at once.
+//! Ops on a few long rows. Three rows on two members would give one twice the other's work, so the rows
+//! are laid end to end and cut into even spans, at an embedding or at `mesh.split`.
 //!
-//! Most ops treat every token alike, so they take a member's span for one row. The others, such as
-//! attention, run once for each row of the span.
+//! - An op that treats every token alike takes a member's span for one row.
+//! - Flattening rows and tokens makes slices of the spans, and back, without communication.
+//! - An op that tells rows apart runs once for each segment. In attention, a member fetches the keys
+//!   and values of every row of which it holds a part, and their gradients are summed among those that
+//!   share it.
+//! - Any other op first moves its inputs into whole rows.
 
 use super::{
     builder::Builder,
     home,
-    signature::{Kind, Output, Signature},
+    signature::{OpKind, Output, Signature},
 };
 use crate::{
-    partition::{Partition, Sequence},
-    placement::Placement,
+    layout::{Partition, Placement, Sequence},
     program::{Action, ByRow, Indexed, Layout, Value, ValueId, Work},
     rules::{Combine, Factor, Rule},
 };
@@ -18,7 +22,7 @@ use crate::{
 /// Which input is a batch of ids, if the op is an embedding. Under Burn's fusion an embedding arrives
 /// as other ops, of which the first flattens the ids.
 pub(super) fn position_of_ids(signature: &Signature) -> Option<usize> {
-    if signature.kind == Kind::Embedding {
+    if signature.kind == OpKind::Embedding {
         return Some(1);
     }
     let input = signature.inputs.first()?;
@@ -128,7 +132,7 @@ fn loops(
         !factor.first_input_is_addend
             && dims.all(|(shape, dim)| dim.is_none_or(|dim| shape[dim] == factor.len))
     };
-    if !is_simple(rows) || !is_simple(tokens) || builder.signature.kind == Kind::Noise {
+    if !is_simple(rows) || !is_simple(tokens) || builder.signature.kind == OpKind::UsesIndices {
         return None;
     }
     let indexed = |(rows, tokens): (&Option<usize>, &Option<usize>)| Indexed {

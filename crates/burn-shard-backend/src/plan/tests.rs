@@ -8,7 +8,10 @@ use burn_ir::{
 };
 
 use super::{Input, MAX_PROGRAMS, Planner, Signature};
-use crate::{Partition, Placement, program::Program, rules};
+use crate::{
+    layout::{Partition, Placement},
+    rules,
+};
 
 fn split(dim: usize, lens: [usize; 3]) -> Placement {
     Placement::Split(Partition::new(dim, lens))
@@ -63,17 +66,14 @@ fn assert_program(signature: Signature, lines: &str) {
     let program = planned.to_string();
     let lines: Vec<_> = lines.trim().lines().map(str::trim).collect();
     assert!(program == lines.join("\n"), "the program is\n{program}");
-
-    let bytes = rmp_serde::to_vec(&*planned).unwrap();
-    let copy: Program = rmp_serde::from_slice(&bytes).unwrap();
-    assert_eq!(format!("{copy:?}"), format!("{planned:?}"));
 }
 
 #[test]
 fn a_linear_layer_has_the_programs_that_the_manual_shows() {
     let manual = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/architecture.md");
     let manual = std::fs::read_to_string(manual).unwrap().replace('\r', "");
-    let (rows, columns) = (split(0, [2, 2, 1]), split(1, [2, 2, 1]));
+    let rows = split(0, [2, 2, 1]);
+    let columns = split(1, [2, 2, 1]);
     for (lhs, rhs, placements) in [
         ([5, 90], [90, 8], [rows.clone(), stored(0, [30; 3])]),
         ([5, 8], [8, 90], [rows.clone(), stored(1, [30; 3])]),

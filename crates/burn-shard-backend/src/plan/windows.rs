@@ -9,12 +9,11 @@ use burn_backend::Slice;
 
 use super::{
     builder::Builder,
-    signature::{Kind, Output},
+    signature::{OpKind, Output},
 };
 use crate::{
-    Partition, Placement,
+    layout::{Partition, Placement, Region, overlap},
     program::{Action, ValueId, Work},
-    region::{Region, overlap},
 };
 
 /// Plans the op if it is one of these, with a step of 1 along the cut dimension.
@@ -27,8 +26,8 @@ pub(super) fn plan(
     let leader = builder[leader].placement().clone();
     let kind = &builder.signature.kind;
     let dim = match kind {
-        Kind::Cat { dim } => *dim,
-        Kind::Slice(_) | Kind::SliceAssign(_) => leader.partition()?.dim(),
+        OpKind::Cat { dim } => *dim,
+        OpKind::Slice(_) | OpKind::SliceAssign(_) => leader.partition()?.dim(),
         _ => return None,
     };
     let parts = Partition::even(dim, output.shape[dim], builder.members);
@@ -40,7 +39,7 @@ pub(super) fn plan(
     let len = builder[inputs[0]].shape[dim];
 
     let (work, operands) = match kind {
-        Kind::Slice(slices) => {
+        OpKind::Slice(slices) => {
             let start = window(slices, dim, len)?.start;
             let operand = builder.fetch(inputs[0], |member| {
                 let own = parts.range(member);
@@ -48,7 +47,7 @@ pub(super) fn plan(
             });
             (Work::Op, vec![operand])
         }
-        Kind::SliceAssign(slices) => {
+        OpKind::SliceAssign(slices) => {
             let window = window(slices, dim, len)?;
             let target = fetch(builder, inputs[0], 0..len);
             let value = fetch(builder, inputs[1], window.clone());
@@ -81,7 +80,7 @@ fn window(slices: &[Slice], dim: usize, len: usize) -> Option<Range<usize>> {
 /// Whether the op writes a vector into a matrix that is not built yet. That is the gradient of one
 /// row of a weight, which is to be stored although nothing that makes it is in slices.
 pub(super) fn fills_a_row(builder: &Builder<'_>, inputs: &[ValueId]) -> bool {
-    let (Kind::SliceAssign(slices), &[target, value]) = (&builder.signature.kind, inputs) else {
+    let (OpKind::SliceAssign(slices), &[target, value]) = (&builder.signature.kind, inputs) else {
         return false;
     };
     builder[target].dtype.is_float()

@@ -1,24 +1,22 @@
-use serde::{Deserialize, Serialize};
-
 use super::{
-    Call, Rule,
+    BoundRule, Rule,
     notation::{self, Label},
 };
 
 /// A loop of an op that members can share.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Factor {
     /// The number of turns. Each dimension below is a multiple of it.
     pub len: usize,
     /// The dimension of each input that the loop indexes. The other inputs are needed whole.
     pub inputs: Vec<Option<usize>>,
-    /// The same for outputs. The others come out as partial results.
+    /// The dimension of each output that the loop indexes. The other outputs are partial results.
     pub outputs: Vec<Option<usize>>,
     /// Whether the first input is added to a partial result, so that only one member may count it.
     pub first_input_is_addend: bool,
 }
 
-impl Call {
+impl BoundRule {
     /// The factors of this call that have more than one turn, outermost first.
     pub fn factors(&self, inputs: &[&[usize]], outputs: &[&[usize]]) -> Vec<Factor> {
         let shapes = [inputs, outputs].concat();
@@ -85,7 +83,8 @@ impl Call {
                 vec![every(inputs[0]), permuted.collect()]
             }
             Rule::Reshape => {
-                let (from, to) = (offsets(inputs[0]), offsets(outputs[0]));
+                let from = offsets(inputs[0]);
+                let to = offsets(outputs[0]);
                 let shared = |these: &[Option<Label>], those: &[Option<Label>]| {
                     let keep = |label: &Option<Label>| label.filter(|_| those.contains(label));
                     these.iter().map(keep).collect()

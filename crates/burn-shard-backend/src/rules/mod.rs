@@ -7,68 +7,15 @@ mod factors;
 mod notation;
 mod table;
 
-use std::fmt;
-
-use burn_shard_kernels::KernelKind;
-use serde::{Deserialize, Serialize};
+pub(crate) use burn_shard_kernels::{Combine, Rule};
+use burn_shard_kernels::{Kernel, KernelKind};
 
 pub(crate) use factors::Factor;
 pub(crate) use table::lookup;
 
-/// How the members' partial results make the result, when the shared loop is a reduction.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) enum Combine {
-    /// For booleans, any.
-    Sum,
-    /// Weighted by the length of each member's slice.
-    Mean,
-    Prod,
-    /// For booleans, any.
-    Max,
-    /// For booleans, all.
-    Min,
-    LogSumExp,
-}
-
-/// The rule of a family of ops. Several take the dimensions that the op names, its [`Call::axes`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Rule {
-    /// Any dimension may be divided. Operands broadcast.
-    Pointwise,
-    /// Any dimension but the axes.
-    Along,
-    /// Any dimension, with partial results along the axes.
-    Reduce(Combine),
-    /// Any dimension. The axes are the order of the output's.
-    Permute,
-    /// Dimensions that start at the same row-major offset in the input and the output.
-    Reshape,
-    /// Any dimension but the axis, or the list of indices.
-    Select,
-    /// Any dimension but the axis, or, when the update is a sum, the list of indices.
-    SelectAssign,
-    /// The factors are spelled out; see [`notation`].
-    Factors(&'static str),
-    /// Like `Factors`, for an op that applies a weight or makes a weight's gradient. It is worth
-    /// dividing even when no input is split.
-    Contraction(&'static str),
-    /// Like `Factors`, for the output layer, whose second operand is its weight. That is usually
-    /// larger than the batch, so the batch may go to it. The first output is combined as given.
-    Head(&'static str, Combine),
-    /// Pointwise in the placement of the optimizer state. The first operand is a weight, and
-    /// returns to the placement it had.
-    Update,
-    /// Drawn from a counter, wherever it is needed.
-    Random,
-    /// Gathers its inputs, runs whole on every member, and is counted.
-    Fallback,
-    /// Fails, for this reason.
-    Refused(&'static str),
-}
-
 /// A rule with the details of one call.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Call {
+pub(crate) struct BoundRule {
     pub name: &'static str,
     pub rule: Rule,
     pub axes: Vec<usize>,
@@ -77,7 +24,17 @@ pub(crate) struct Call {
     pub unrestricted: bool,
 }
 
-impl Call {
+impl BoundRule {
+    /// Binds a rule that names no axes, and whose factors are all usable.
+    pub fn new(name: &'static str, rule: Rule) -> Self {
+        Self {
+            name,
+            rule,
+            axes: Vec::new(),
+            unrestricted: true,
+        }
+    }
+
     pub fn combine(&self, output: usize) -> Combine {
         match self.rule {
             Rule::Reduce(combine) | Rule::Head(_, combine) if output == 0 => combine,
@@ -98,25 +55,13 @@ impl Call {
     }
 }
 
-impl fmt::Display for Rule {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Factors(spec) => write!(f, "Factors `{spec}`"),
-            Self::Contraction(spec) => write!(f, "Contraction `{spec}`"),
-            Self::Head(spec, _) => write!(f, "Head `{spec}`"),
-            Self::Refused(reason) => write!(f, "Refused: {reason}"),
-            other => write!(f, "{other:?}"),
-        }
-    }
-}
-
 /// Every op of Burn's IR as its family, its name and its rule.
 pub fn rule_table() -> impl Iterator<Item = (&'static str, &'static str, String)> {
     let ops = table::ROWS
         .iter()
         .flat_map(|(family, rows)| rows.iter().map(move |(name, rule)| (*family, *name, *rule)));
-    let kernels = KernelKind::ALL.iter();
-    let kernels = kernels.map(|kind| ("Kernel", kind.name(), table::of_kernel(*kind)));
+    let kernels = Kernel::NAMES.iter();
+    let kernels = kernels.filter_map(|name| Some(("Kernel", *name, KernelKind::named(name)?.rule)));
     ops.chain(kernels)
         .map(|(family, name, rule)| (family, name, rule.to_string()))
 }

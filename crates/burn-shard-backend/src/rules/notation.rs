@@ -1,15 +1,4 @@
-//! The notation of [`Rule::Factors`](super::Rule::Factors), as in `..mk ..kn -> ..mn`.
-//!
-//! | Sign | Meaning |
-//! |---|---|
-//! | `m` | A factor. If an output lacks it, that output is a sum over it. |
-//! | `M` | The same, but only if the call is [unrestricted](super::Call::unrestricted). |
-//! | `_` | A dimension that stays whole. |
-//! | `..` | Leading dimensions, each a factor, matched from the right. |
-//! | `*` | Trailing dimensions that stay whole. |
-//! | `?` | Marks an input of which only the shape is read. |
-//!
-//! A call may have fewer operands than its rule, when the last ones are optional.
+//! Reads the notation in which a [`Rule`](burn_shard_kernels::Rule) spells out its factors.
 
 /// Dimensions with one label belong to one factor.
 pub(super) type Label = isize;

@@ -6,9 +6,13 @@ use burn_ir::{
     ActivationOperationIr, BaseOperationIr, BoolOperationIr, CustomOpIr, FloatOperationIr,
     IntOperationIr, ModuleOperationIr, NumericOperationIr, OperationIr, TensorIr,
 };
-use burn_shard_kernels::{Kernel, KernelKind};
+use burn_shard_kernels::Kernel;
 
-use super::{Call, Combine::*, Rule, Rule::*};
+use super::{
+    BoundRule,
+    Combine::*,
+    Rule::{self, *},
+};
 
 /// Declares rows of `Op | Op => rule, { details };` for one enum of the IR. The details are
 /// `op => axes`, `op if unrestricted`, both as `op if unrestricted => axes`, or nothing.
@@ -16,7 +20,7 @@ macro_rules! rules {
     ($lookup:ident, $rows:ident, $family:ident; $($($op:ident)|+ => $rule:expr, $details:tt;)+) => {
         const $rows: &[(&str, Rule)] = &[$($((stringify!($op), $rule),)+)+];
 
-        fn $lookup(op: &$family) -> Call {
+        fn $lookup(op: &$family) -> BoundRule {
             match op {
                 $($($family::$op(_op) => rules!(@call stringify!($op), $rule, _op, $details),)+)+
             }
@@ -140,46 +144,11 @@ rules! { module, MODULE, ModuleOperationIr;
     DeformableConv2d | DeformableConv2dBackward => Fallback, {};
 }
 
-pub(super) fn of_kernel(kind: KernelKind) -> Rule {
-    match kind {
-        KernelKind::AdamW => Update,
-        KernelKind::SumSquares => Reduce(Sum),
-        // Not `Pointwise`, which may be deferred: these have several outputs, or depend on the index.
-        KernelKind::Perturb
-        | KernelKind::AddNoise
-        | KernelKind::SwiGlu
-        | KernelKind::SwiGluBackward => Along,
-        KernelKind::RmsNorm => Factors(".._ _ -> .._"),
-        KernelKind::RmsNormBackward => Factors(".._ _ .._ -> .._ _"),
-        KernelKind::Rotary => Factors("bsh_ s_ s_ -> bsh_"),
-        KernelKind::AddProduct => Contraction("mn m_ _n -> mn"),
-        KernelKind::Nf4Product => Contraction("m_ __ -> m_"),
-        KernelKind::Attention => Factors("bsh_ b_h_ b_h_ -> bsh_ bsh"),
-        KernelKind::AttentionBackward => Factors("bsh_ b_h_ b_h_ bsh_ bsh bsh_ -> bsh_ b_h_ b_h_"),
-        KernelKind::CrossEntropy => Head("n_ v_ n -> n n", LogSumExp),
-        KernelKind::CrossEntropyBackward => Head("n_ v_ n n n -> n_ v_", Sum),
-    }
-}
-
-fn kernel(op: &CustomOpIr) -> Option<Call> {
+fn kernel(op: &CustomOpIr) -> Option<BoundRule> {
     let kernel = Kernel::from_ir(op)?;
-    let kind = KernelKind::from(kernel);
-    Some(match kernel {
-        Kernel::SumSquares => call(kind.name(), of_kernel(kind), all(&op.inputs[0]), true),
-        Kernel::CrossEntropyBackward { wanted, .. } if !wanted.hidden => {
-            call(kind.name(), Head("n_ v_ n n n -> v_", Sum), [], true)
-        }
-        Kernel::Attention(causal) if causal.reach.is_some() => call(
-            kind.name(),
-            Factors("bsh_ b_h_ b_h_ bs -> bsh_ bsh"),
-            [],
-            true,
-        ),
-        Kernel::AttentionBackward(causal) if causal.reach.is_some() => {
-            let rule = Factors("bsh_ b_h_ b_h_ bsh_ bsh bsh_ bs -> bsh_ b_h_ b_h_");
-            call(kind.name(), rule, [], true)
-        }
-        _ => call(kind.name(), of_kernel(kind), [], true),
+    Some(match kernel.rule() {
+        rule @ Reduce(_) => call(kernel.name(), rule, all(&op.inputs[0]), true),
+        rule => call(kernel.name(), rule, [], true),
     })
 }
 
@@ -193,7 +162,7 @@ pub(super) const ROWS: [(&str, &[(&str, Rule)]); 7] = [
     ("Module", MODULE),
 ];
 
-pub(crate) fn lookup(op: &OperationIr) -> Call {
+pub(crate) fn lookup(op: &OperationIr) -> BoundRule {
     match op {
         OperationIr::BaseFloat(op) | OperationIr::BaseInt(op) | OperationIr::BaseBool(op) => {
             base(op)
@@ -228,8 +197,8 @@ fn call(
     rule: Rule,
     axes: impl IntoIterator<Item = usize>,
     unrestricted: bool,
-) -> Call {
-    Call {
+) -> BoundRule {
+    BoundRule {
         name,
         rule,
         axes: axes.into_iter().collect(),

@@ -3,15 +3,15 @@
 use burn_backend::Shape;
 use burn_shard_kernels::MemberBackend;
 
-use super::call::Call;
+use super::execution::Execution;
 use crate::{
+    layout::Segment,
     member::{Member, Shard},
     program::{ByRow, Indexed, Value},
-    region::Segment,
     rules::Combine,
 };
 
-impl<B: MemberBackend> Call<'_, B> {
+impl<B: MemberBackend> Execution<'_, B> {
     pub fn by_row(
         &self,
         loops: &ByRow,
@@ -23,34 +23,23 @@ impl<B: MemberBackend> Call<'_, B> {
 
         let mut results = vec![Vec::new(); loops.outputs.len()];
         for (nth, segment) in segments.iter().enumerate() {
-            let input = |(operand, indexed): (&Shard<B>, &Indexed)| match *indexed {
-                Indexed {
-                    rows: Some(_),
-                    tokens: Some(dim),
-                } => operand.narrow(dim, segment.in_span.clone()),
-                Indexed {
-                    tokens: Some(dim), ..
-                } => operand.narrow(dim, segment.tokens.clone()),
-                Indexed {
-                    rows: Some(dim), ..
-                } => operand.narrow(dim, nth..nth + 1),
-                _ => operand.clone(),
-            };
-            let inputs = operands.iter().zip(&loops.inputs).map(input).collect();
-            let slices = loops
-                .inputs
-                .iter()
-                .enumerate()
-                .flat_map(|(index, indexed)| {
-                    let row = indexed
-                        .rows
-                        .map(|dim| (index, dim, segment.row..segment.row + 1));
-                    let tokens = indexed
-                        .tokens
-                        .map(|dim| (index, dim, segment.tokens.clone()));
-                    row.into_iter().chain(tokens)
+            let mut inputs = Vec::new();
+            let mut slices = Vec::new();
+            for (index, (operand, indexed)) in operands.iter().zip(&loops.inputs).enumerate() {
+                inputs.push(match (indexed.rows, indexed.tokens) {
+                    (Some(_), Some(dim)) => operand.narrow(dim, segment.in_span.clone()),
+                    (None, Some(dim)) => operand.narrow(dim, segment.tokens.clone()),
+                    (Some(dim), None) => operand.narrow(dim, nth..nth + 1),
+                    (None, None) => operand.clone(),
                 });
-            let op = self.op_on(slices);
+                if let Some(dim) = indexed.rows {
+                    slices.push((index, dim, segment.row..segment.row + 1));
+                }
+                if let Some(dim) = indexed.tokens {
+                    slices.push((index, dim, segment.tokens.clone()));
+                }
+            }
+            let op = self.op_on(slices.into_iter());
             let outputs = loops.outputs.iter().enumerate();
             let shapes: Vec<_> = outputs
                 .map(|(index, (indexed, _))| shape_of(self.output(index), *indexed, segment))
@@ -60,15 +49,8 @@ impl<B: MemberBackend> Call<'_, B> {
             }
         }
         let merge = |(index, parts): (usize, Vec<_>)| {
-            let (indexed, combine) = loops.outputs[index];
-            merge(
-                member,
-                parts,
-                &segments,
-                self.output(index),
-                indexed,
-                combine,
-            )
+            let output = self.output(index);
+            merge(member, parts, &segments, output, loops.outputs[index])
         };
         results.into_iter().enumerate().map(merge).collect()
     }
@@ -85,14 +67,13 @@ fn shape_of(output: &Value, indexed: Indexed, segment: &Segment) -> Shape {
     shape
 }
 
-/// Makes a member's region of an output of each segment's part.
+/// Puts the segments' results together as the member's region of an output.
 fn merge<B: MemberBackend>(
     member: &Member<B>,
     mut parts: Vec<Shard<B>>,
     segments: &[Segment],
     output: &Value,
-    indexed: Indexed,
-    combine: Combine,
+    (indexed, combine): (Indexed, Combine),
 ) -> Shard<B> {
     if let (None, Some(dim)) = (indexed.rows, indexed.tokens) {
         let pad = |(part, segment)| among_zeros(member, part, segment, output, dim);
@@ -125,8 +106,6 @@ fn among_zeros<B: MemberBackend>(
     };
     let before = zeros(segment.tokens.start);
     let after = zeros(output.shape[dim] - segment.tokens.end);
-    member.join(
-        [before, Some(part), after].into_iter().flatten().collect(),
-        dim,
-    )
+    let parts = [before, Some(part), after].into_iter().flatten();
+    member.join(parts.collect(), dim)
 }

@@ -9,23 +9,22 @@ use std::{
 
 use burn_backend::Shape;
 use burn_ir::{BaseOperationIr, FloatOperationIr, OperationIr};
-use burn_shard_kernels::{Kernel, MemberBackend};
+use burn_shard_kernels::{InputSlice, Kernel, MemberBackend};
 
-use super::{call::Call, embedding, promise::Slot};
+use super::{embedding, execution::Execution, promise::Slot};
 use crate::{
     comm::Arrived,
+    layout::{Placement, Region, overlap},
     member::{Member, Shard},
-    placement::Placement,
-    profile::Activity,
+    observe::Activity,
     program::{Instruction, Layout, Value, ValueId, Work},
-    region::{Region, overlap},
     wide,
 };
 
 /// A member's region of each input, if it has one.
 type Operands<B> = Vec<Option<Shard<B>>>;
 
-impl<B: MemberBackend> Call<'_, B> {
+impl<B: MemberBackend> Execution<'_, B> {
     pub fn compute(&self, work: &Work, inputs: Vec<Slot<B>>) -> Vec<Slot<B>> {
         // Shards that a member holds are moved to it, so that the op may work in place.
         let mut held = vec![vec![None; inputs.len()]; self.members.count()];
@@ -193,8 +192,14 @@ impl<B: MemberBackend> Call<'_, B> {
             return Cow::Borrowed(op);
         };
         let mut kernel = Kernel::from_ir(custom).expect("other custom ops are refused");
-        for (index, dim, range) in slices {
-            kernel = kernel.within(index, &self.input(index).shape, dim, range);
+        for (input, dim, range) in slices {
+            let whole = &self.input(input).shape;
+            kernel.narrow(&InputSlice {
+                input,
+                whole,
+                dim,
+                range,
+            });
         }
         let mut custom = custom.clone();
         custom.scalars = kernel.scalars();

@@ -8,9 +8,8 @@ use burn_shard_kernels::MemberBackend;
 
 use crate::{
     error::Cause,
-    host,
     member::{Member, Shard},
-    tensor::MeshTensor,
+    tensor::{MeshTensor, read},
 };
 
 /// A member would report a bad id by its place in its own slice. A GPU checks none, and is not waited for.
@@ -23,7 +22,7 @@ pub(super) fn check_ids<B: MemberBackend>(
         return Ok(());
     }
     // Other hosts check their own ids, which read as 0 here.
-    let ids = host::read(ids, first, Vec::new())?;
+    let ids = read::read(ids, first, Vec::new())?;
     let is_outside = |id: &i64| !(0..rows as i64).contains(id);
     match ids.iter::<i64>().find(is_outside) {
         Some(id) => Err(Cause::IdOutsideTable { id, rows }),

@@ -2,19 +2,19 @@
 
 use std::sync::Arc;
 
-use burn_ir::OperationIr;
-use burn_shard_kernels::Kernel;
+use burn_ir::{CustomOpIr, OperationIr};
+use burn_shard_kernels::{Kernel, KernelKind, Rule};
 
 use crate::{
     error::{Cause, Description, Error},
+    observe::{Role, Roles},
     program::{Program, Value},
-    role::{Role, Roles},
 };
 
 pub(crate) struct Job {
     pub program: Arc<Program>,
     pub origin: Origin,
-    /// Those of its inputs.
+    /// The roles of its inputs.
     pub roles: Roles,
 }
 
@@ -41,19 +41,23 @@ impl Job {
     /// The role of one of the program's outputs, by its place among them.
     pub fn role_of(&self, output: usize) -> Role {
         let value = &self.program.values[self.program.outputs[output]];
-        match (self.kernel(), output) {
-            (Some(Kernel::AdamW(_) | Kernel::Perturb { .. }), 0) => Role::Weights,
-            (Some(Kernel::AdamW(_)), _) => Role::OptimizerState,
+        match self.custom().and_then(|op| KernelKind::named(&op.id)) {
+            Some(kind) if kind.returns_weight && output == 0 => Role::Weights,
+            Some(kind) if kind.rule == Rule::Update => Role::OptimizerState,
             _ => Role::of_result(self.roles, value.placement()),
         }
     }
 
     pub(super) fn kernel(&self) -> Option<Kernel> {
+        Kernel::from_ir(self.custom()?)
+    }
+
+    fn custom(&self) -> Option<&CustomOpIr> {
         match &self.origin {
             Origin::Op {
                 ir: OperationIr::Custom(custom),
                 ..
-            } => Kernel::from_ir(custom),
+            } => Some(custom),
             _ => None,
         }
     }

@@ -6,14 +6,14 @@
 //! so that all work at the same time.
 
 mod by_row;
-mod call;
 mod compute;
 mod embedding;
-mod growth;
+mod execution;
 mod job;
 mod offload;
 mod pending;
 mod promise;
+mod room;
 
 use std::{
     sync::Arc,
@@ -28,8 +28,8 @@ use crate::{
     comm::{self, Communicator},
     error::Cause,
     hosts::Hosts,
-    members::Members,
-    profile::Activity,
+    member::Members,
+    observe::Activity,
     program::Action,
     schedule::{self, Step},
     store::Store,
@@ -42,7 +42,7 @@ const WINDOW: usize = 512;
 
 /// The scheduler's budget is this fraction of all that the mesh holds, which is about one layer's
 /// weights, within the limits below.
-const BUDGET_DIVISOR: u64 = 48;
+pub(crate) const BUDGET_DIVISOR: u64 = 48;
 const MIN_BUDGET: u64 = 4 << 10;
 /// Beyond these, a larger call saves no more time on the CPU, and on GPUs.
 const MAX_BUDGET_IN_MEMORY: u64 = 16 << 20;
@@ -106,7 +106,7 @@ impl<B: MemberBackend> Runtime<B> {
         outputs
     }
 
-    /// Keeps every promise. A GPU has then only queued the work.
+    /// Schedules and runs all pending instructions. A GPU has then only queued the work.
     pub fn flush(&mut self) {
         if self.window.is_empty() {
             return;
@@ -118,7 +118,7 @@ impl<B: MemberBackend> Runtime<B> {
         let tasks: Vec<_> = self.window.iter().map(Pending::as_task).collect();
         let steps = schedule::schedule(&tasks, self.budget(), self.communicator.overlaps());
         if let Some(offloading) = &mut self.offloading {
-            offloading.begin(&steps, &self.window, self.members.count());
+            offloading.begin(&steps, &self.window, &self.members);
         }
         self.scheduling_time += start.elapsed();
 
@@ -162,7 +162,7 @@ impl<B: MemberBackend> Runtime<B> {
         }
     }
 
-    /// Takes a mesh without tensors.
+    /// Replaces the store. The mesh must have no tensors.
     pub fn set_store(&mut self, store: Option<Store<B>>) {
         self.flush();
         self.offloading = store.map(Offloading::new);

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use burn_backend::DType;
-use burn_shard_kernels::{AdamWStep, Kernel, MemberBackend};
+use burn_shard_kernels::{Kernel, MemberBackend, Rule};
 use rustc_hash::FxHashMap;
 
-use super::{Pending, Promise, growth, promise::Slot};
+use super::{Pending, Promise, promise::Slot, room::on_each};
 use crate::{
     error::{Cause, Error},
-    members::Members,
-    profile::Activity,
+    member::Members,
+    observe::Activity,
     program::Action,
     schedule::Step,
     store::{ParkedShards, Store},
@@ -32,7 +32,7 @@ impl<B: MemberBackend> Offloading<B> {
     }
 
     /// Tells the store what each step will need.
-    pub fn begin(&mut self, steps: &[Step], window: &[Pending<B>], members: usize) {
+    pub fn begin(&mut self, steps: &[Step], window: &[Pending<B>], members: &Members<B>) {
         self.uses.clear();
         for (step, number) in steps.iter().zip(self.store.next_step()..) {
             let tasks = match step {
@@ -72,9 +72,8 @@ impl<B: MemberBackend> Offloading<B> {
         inputs: Vec<Slot<B>>,
         members: &Members<B>,
     ) -> Result<Vec<Slot<B>>, Cause> {
-        let growth = |member| pending.growth_of_run(&inputs, member);
-        let growth: Vec<_> = (0..members.count()).map(growth).collect();
-        if self.may_update_away(pending, members.count()) {
+        let growth = on_each(members, |growth| pending.growth_of_run(&inputs, growth));
+        if self.may_update_away(pending, members) {
             let shards = || inputs.iter().filter_map(Slot::parked);
             let is_here = shards().flatten().flatten().all(|s| s.is_on_device());
             if !is_here || !self.store.can_keep(&growth) {
@@ -91,14 +90,13 @@ impl<B: MemberBackend> Offloading<B> {
         members.timed(Activity::Offload, || self.store.take_step(growth))
     }
 
-    fn may_update_away(&self, pending: &Pending<B>, members: usize) -> bool {
-        if pending.adamw_step().is_none() || pending.input_values().any(|v| v.dtype != DType::F32) {
+    fn may_update_away(&self, pending: &Pending<B>, members: &Members<B>) -> bool {
+        if pending.optimizer().is_none() || pending.input_values().any(|v| v.dtype != DType::F32) {
             return false;
         }
-        let weight = pending.input_values().next().expect("it has four inputs");
-        let largest = (0..members)
-            .map(|member| growth::allocated::<B>(weight, member))
-            .max();
+        let weight = pending.input_values().next().expect("it has a weight");
+        let sizes = on_each(members, |growth| growth.regions([weight]));
+        let largest = sizes.into_iter().max();
         largest.is_some_and(|bytes| bytes > 0 && self.store.updates_away(bytes))
     }
 
@@ -109,19 +107,20 @@ impl<B: MemberBackend> Offloading<B> {
         members: &Members<B>,
     ) -> Result<Vec<Slot<B>>, Cause> {
         self.store.skip_step();
-        let step = pending.adamw_step().expect("it is an update");
+        let optimizer = pending.optimizer().expect("it is an update");
         let shards = |slot: Slot<B>| match slot.into_content() {
             Content::Parked(shards) => shards,
             _ => unreachable!("an update's inputs are placed first"),
         };
         let inputs: Vec<ParkedShards<B>> = inputs.into_iter().map(shards).collect();
-        let Ok(inputs) = inputs.try_into() else {
-            unreachable!("it has four inputs");
-        };
         let outputs = members.timed(Activity::Offload, || {
-            self.store.update(&step, inputs, members)
+            self.store.update(&optimizer, inputs, members)
         })?;
-        Ok(outputs.map(|s| Slot::Held(Content::Parked(s))).into())
+        Ok(outputs
+            .into_iter()
+            .map(Content::Parked)
+            .map(Slot::Held)
+            .collect())
     }
 
     /// Takes a step in which collectives start, before they take their inputs.
@@ -130,20 +129,20 @@ impl<B: MemberBackend> Offloading<B> {
         bucket: &[&Pending<B>],
         members: &Members<B>,
     ) -> Result<(), Cause> {
-        let growth = |member| {
-            bucket
-                .iter()
-                .map(|p| p.growth_of_start(member, members.count()))
-                .sum()
-        };
-        let growth: Vec<_> = (0..members.count()).map(growth).collect();
+        let growth = on_each(members, |growth| {
+            let of_start =
+                |own: &&Pending<B>| growth.of_start(own.collective(), own.collective_output());
+            bucket.iter().map(of_start).sum()
+        });
         self.take_step(&growth, members)
     }
 
     /// Takes a step in which a collective finishes.
     pub fn finish(&mut self, mut pending: Pending<B>, members: &Members<B>) {
-        let growth = (0..members.count()).map(|member| pending.growth_of_finish(member));
-        let has_room = self.take_step(&growth.collect::<Vec<_>>(), members);
+        let growth = on_each(members, |growth| {
+            growth.of_finish(pending.collective(), pending.collective_output())
+        });
+        let has_room = self.take_step(&growth, members);
         let outputs = match has_room {
             Err(cause) if matches!(pending.transfer, Some(Ok(_))) => Err(pending.job.error(cause)),
             _ => pending.deliver(members),
@@ -176,11 +175,13 @@ impl<B: MemberBackend> Offloading<B> {
 }
 
 impl<B: MemberBackend> Pending<B> {
-    /// The scalars of the update, if that is what it computes.
-    pub(super) fn adamw_step(&self) -> Option<AdamWStep> {
-        match self.instruction().action {
-            Action::Compute(_) if let Some(Kernel::AdamW(step)) = self.job.kernel() => Some(step),
-            _ => None,
-        }
+    /// Returns the fused optimizer, if that is what it computes.
+    pub(super) fn optimizer(&self) -> Option<Kernel> {
+        let Action::Compute(_) = self.instruction().action else {
+            return None;
+        };
+        self.job
+            .kernel()
+            .filter(|kernel| kernel.rule() == Rule::Update)
     }
 }

@@ -4,13 +4,12 @@ use std::{mem, sync::Arc};
 
 use burn_shard_kernels::MemberBackend;
 
-use super::{Job, Promise, call::Call, promise::Slot};
+use super::{Job, Promise, execution::Execution, promise::Slot};
 use crate::{
     comm::{Arrival, Request},
     error::{Cause, Error},
-    member::Shard,
-    members::Members,
-    profile::Activity,
+    member::{Members, Shard},
+    observe::Activity,
     program::{Action, Collective, Instruction, Value},
     schedule::Task,
 };
@@ -65,13 +64,14 @@ impl<B: MemberBackend> Pending<B> {
     }
 
     pub fn call(&self, inputs: Vec<Slot<B>>, members: &Members<B>) -> Result<Vec<Slot<B>>, Cause> {
-        let call = Call::new(&self.job, self.index, members);
+        let call = Execution::new(&self.job, self.index, members);
         let run = || members.guard(|| call.run(inputs)).flatten();
         members.timed(Activity::Compute(self.job.name()), run)
     }
 
     pub fn request(&self, number: u64, shards: Vec<Option<Shard<B>>>) -> Request<B> {
-        let (values, instruction) = (&self.job.program.values, self.instruction());
+        let values = &self.job.program.values;
+        let instruction = self.instruction();
         Request {
             number,
             collective: self.collective(),
@@ -89,7 +89,7 @@ impl<B: MemberBackend> Pending<B> {
     /// The output of a collective that has started.
     pub fn deliver(&mut self, members: &Members<B>) -> Result<Vec<Slot<B>>, Arc<Error>> {
         let arrive = self.transfer.take().expect("it was started")?;
-        let call = Call::new(&self.job, self.index, members);
+        let call = Execution::new(&self.job, self.index, members);
         let deliver = || members.guard(|| Ok(vec![call.deliver(arrive(members)?)]));
         let outputs = members.timed(Activity::Collective(self.collective().name()), deliver);
         outputs.flatten().map_err(|cause| self.job.error(cause))

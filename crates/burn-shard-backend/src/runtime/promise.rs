@@ -103,7 +103,7 @@ impl<B: MemberBackend> Slot<B> {
         }
     }
 
-    /// Takes an input of a step, once the store has brought it.
+    /// Turns parked shards, which the store has brought to their devices, into ordinary ones.
     pub fn unparked(self) -> Self {
         match self {
             Self::Held(Content::Parked(shards)) => Self::shards(Store::unpark(shards)),

@@ -4,6 +4,11 @@
 //! Gradients wait until they fill a bucket, whose sum finishes when the next one starts. The work that
 //! needs those sums is postponed meanwhile. A bucket, and what postponed work keeps alive, are each
 //! held to a budget of bytes a member. The order changes no value.
+//!
+//! Consecutive exchanges, such as those of attention's keys and values, are fused into one call. A
+//! tensor larger than the budget is a bucket by itself, and the sums that are held back start before
+//! work on it, so that their inputs do not add to the peak. At most two buckets of each kind are in
+//! flight.
 
 mod task;
 #[cfg(test)]
@@ -11,13 +16,13 @@ mod tests;
 
 use std::{collections::VecDeque, mem};
 
-use task::Kind;
 pub(crate) use task::Task;
+use task::TaskKind;
 
 /// The most tasks that run early for the sake of one gather.
 const MAX_PREPARATIONS: usize = 16;
 
-/// It names tasks by their index in the window.
+/// One step of a schedule, which names tasks by their index in the window.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Step {
     Run(usize),
@@ -29,7 +34,7 @@ pub(crate) enum Step {
 /// Takes tasks in the order of the program, and gives steps that complete them all. Without `prefetch`,
 /// a bucket of gathers starts only when it is needed.
 pub(crate) fn schedule(tasks: &[Task], budget: usize, prefetch: bool) -> Vec<Step> {
-    let is_gather = |task: &usize| tasks[*task].kind == Kind::Gather;
+    let is_gather = |task: &usize| tasks[*task].kind == TaskKind::Gather;
     let mut scheduler = Scheduler {
         tasks,
         budget,
@@ -75,7 +80,7 @@ struct Scheduler<'a> {
     prefetch: bool,
     states: Vec<State>,
     steps: Vec<Step>,
-    /// Those that are yet to start.
+    /// The gathers that are yet to start.
     gathers: VecDeque<usize>,
     /// The first task of the last bucket of gathers to start.
     latest_gathers: usize,
@@ -93,15 +98,15 @@ impl Scheduler<'_> {
     /// Deals with the task that is next in the program.
     fn visit(&mut self, task: usize) {
         match self.tasks[task].kind {
-            Kind::Gather => {
+            TaskKind::Gather => {
                 // In this order, or waiting for this bucket would mean waiting for the next too.
                 self.complete(task);
                 if self.prefetch && task == self.latest_gathers {
                     self.start_gathers();
                 }
             }
-            Kind::Batch | Kind::Exchange => self.complete(task),
-            Kind::Weights | Kind::Other | Kind::Sum => {
+            TaskKind::Batch | TaskKind::Exchange => self.complete(task),
+            TaskKind::Weights | TaskKind::Other | TaskKind::Sum => {
                 if self.states[task] == State::Waiting && !self.postpone(task) {
                     self.issue(task);
                 }
@@ -120,7 +125,7 @@ impl Scheduler<'_> {
         if self.states[task] == State::Started {
             self.steps.push(Step::Finish(task));
             self.states[task] = State::Done;
-            self.has_new_sums |= self.tasks[task].kind == Kind::Sum;
+            self.has_new_sums |= self.tasks[task].kind == TaskKind::Sum;
         }
     }
 
@@ -135,17 +140,17 @@ impl Scheduler<'_> {
         self.complete_inputs(task);
         // Memory peaks at the largest weight's gradient, and partial results need not add to that.
         let Task { kind, bytes, .. } = self.tasks[task];
-        if kind == Kind::Weights && bytes > self.budget && !self.queued_sums.is_empty() {
+        if kind == TaskKind::Weights && bytes > self.budget && !self.queued_sums.is_empty() {
             self.start_sums();
         }
         match kind {
-            Kind::Batch | Kind::Weights | Kind::Other => {
+            TaskKind::Batch | TaskKind::Weights | TaskKind::Other => {
                 self.steps.push(Step::Run(task));
                 self.states[task] = State::Done;
             }
-            Kind::Gather => self.start_gathers(),
-            Kind::Sum => self.queue_sum(task),
-            Kind::Exchange => self.start_exchanges(task),
+            TaskKind::Gather => self.start_gathers(),
+            TaskKind::Sum => self.queue_sum(task),
+            TaskKind::Exchange => self.start_exchanges(task),
         }
     }
 
@@ -183,7 +188,7 @@ impl Scheduler<'_> {
             let Some(task) = needed.pop() else {
                 break;
             };
-            if self.tasks[task].kind != Kind::Weights || self.states[task] != State::Waiting {
+            if self.tasks[task].kind != TaskKind::Weights || self.states[task] != State::Waiting {
                 return false;
             }
             needed.extend(self.missing_inputs(task));
@@ -194,7 +199,8 @@ impl Scheduler<'_> {
     /// Starts an exchange with those that follow it directly, such as the keys' and the values'.
     fn start_exchanges(&mut self, first: usize) {
         let can_join = |task: &usize| {
-            self.tasks[*task].kind == Kind::Exchange && self.missing_inputs(*task).next().is_none()
+            self.tasks[*task].kind == TaskKind::Exchange
+                && self.missing_inputs(*task).next().is_none()
         };
         self.start((first..self.tasks.len()).take_while(can_join).collect());
     }

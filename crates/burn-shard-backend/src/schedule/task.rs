@@ -1,20 +1,20 @@
 //! An instruction, as far as scheduling goes.
 
 use crate::{
-    placement::Placement,
+    layout::Placement,
     program::{Action, Collective, Instruction, Layout, Program, Value, ValueId},
 };
 
 #[derive(Clone, Debug)]
 pub(crate) struct Task {
-    pub kind: Kind,
-    pub inputs: Vec<Input>,
+    pub kind: TaskKind,
+    pub inputs: Vec<TaskInput>,
     /// The size of the whole of its first output.
     pub bytes: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Input {
+pub(crate) struct TaskInput {
     /// The task that makes it, unless it exists already.
     pub producer: Option<usize>,
     /// About what a member holds of it.
@@ -22,7 +22,7 @@ pub(crate) struct Input {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum TaskKind {
     /// Work on the batch. It keeps its order, since the rest of the pass waits for it.
     Batch,
     /// Work that makes stored slices, such as a weight's cast. It may run early or late.
@@ -38,18 +38,18 @@ pub(crate) enum Kind {
 }
 
 impl Task {
-    /// Takes the producer of each input.
+    /// Describes an instruction, given the task that produces each of its inputs.
     pub fn new(
         program: &Program,
         instruction: &Instruction,
         producers: impl Iterator<Item = Option<usize>>,
     ) -> Self {
-        let input = |(id, producer): (&ValueId, _)| Input {
+        let input = |(id, producer): (&ValueId, _)| TaskInput {
             producer,
             bytes: bytes_held(&program.values[*id]),
         };
         Self {
-            kind: Kind::of(program, instruction),
+            kind: TaskKind::of(program, instruction),
             inputs: instruction
                 .inputs
                 .iter()
@@ -65,7 +65,7 @@ impl Task {
     }
 }
 
-impl Kind {
+impl TaskKind {
     fn of(program: &Program, instruction: &Instruction) -> Self {
         let Instruction {
             action,

@@ -1,6 +1,6 @@
 use super::{
     Step, schedule,
-    task::{Input, Kind, Task},
+    task::{Task, TaskInput, TaskKind},
 };
 use crate::random::Generator;
 
@@ -10,8 +10,8 @@ const WEIGHT: usize = 100;
 struct Window(Vec<Task>);
 
 impl Window {
-    fn push(&mut self, kind: Kind, bytes: usize, inputs: &[Option<usize>]) -> Option<usize> {
-        let input = |producer: &Option<usize>| Input {
+    fn push(&mut self, kind: TaskKind, bytes: usize, inputs: &[Option<usize>]) -> Option<usize> {
+        let input = |producer: &Option<usize>| TaskInput {
             producer: *producer,
             bytes: bytes / 4,
         };
@@ -29,19 +29,22 @@ impl Window {
         let mut window = Self::default();
         let mut dy = None;
         for _ in 0..layers {
-            let partial = window.push(Kind::Batch, WEIGHT, &[dy]);
-            let sum = window.push(Kind::Sum, WEIGHT, &[partial]);
-            window.push(Kind::Weights, WEIGHT, &[None, sum]);
-            let cast = window.push(Kind::Weights, WEIGHT, &[None]);
-            let whole = window.push(Kind::Gather, WEIGHT, &[cast]);
-            dy = window.push(Kind::Batch, WEIGHT, &[dy, whole]);
+            let partial = window.push(TaskKind::Batch, WEIGHT, &[dy]);
+            let sum = window.push(TaskKind::Sum, WEIGHT, &[partial]);
+            window.push(TaskKind::Weights, WEIGHT, &[None, sum]);
+            let cast = window.push(TaskKind::Weights, WEIGHT, &[None]);
+            let whole = window.push(TaskKind::Gather, WEIGHT, &[cast]);
+            dy = window.push(TaskKind::Batch, WEIGHT, &[dy, whole]);
         }
         window.0
     }
 }
 
 fn is_collective(task: &Task) -> bool {
-    matches!(task.kind, Kind::Gather | Kind::Sum | Kind::Exchange)
+    matches!(
+        task.kind,
+        TaskKind::Gather | TaskKind::Sum | TaskKind::Exchange
+    )
 }
 
 fn in_program_order(tasks: &[Task]) -> Vec<Step> {
@@ -60,7 +63,7 @@ fn duration(tasks: &[Task], steps: &[Step]) -> usize {
     let mut arrivals = vec![0; tasks.len()];
     for step in steps {
         match step {
-            Step::Run(task) => now += usize::from(tasks[*task].kind == Kind::Batch),
+            Step::Run(task) => now += usize::from(tasks[*task].kind == TaskKind::Batch),
             Step::Start(bucket) => {
                 link_is_free = link_is_free.max(now) + bucket.len();
                 for task in bucket {
@@ -102,9 +105,9 @@ fn the_sums_of_a_norm_are_one_call() {
     let mut window = Window::default();
     let mut total = None;
     for _ in 0..50 {
-        let squares = window.push(Kind::Other, 4, &[None]);
-        let sum = window.push(Kind::Sum, 4, &[squares]);
-        total = window.push(Kind::Other, 4, &[total, sum]);
+        let squares = window.push(TaskKind::Other, 4, &[None]);
+        let sum = window.push(TaskKind::Sum, 4, &[squares]);
+        total = window.push(TaskKind::Other, 4, &[total, sum]);
     }
     assert_eq!(calls(&schedule(&window.0, 1000, true)), 1);
 }
@@ -112,14 +115,14 @@ fn the_sums_of_a_norm_are_one_call() {
 #[test]
 fn at_most_two_buckets_of_each_kind_are_under_way() {
     let tasks = Window::backward(40);
-    for kind in [Kind::Gather, Kind::Sum] {
+    for kind in [TaskKind::Gather, TaskKind::Sum] {
         let is_of_kind = |task: &usize| tasks[*task].kind == kind;
         let mut under_way = 0;
         for step in schedule(&tasks, 3 * WEIGHT, true) {
             match step {
                 // A partial result is held from the moment that it is made.
-                Step::Run(task) if kind == Kind::Sum && task % 6 == 0 => under_way += 1,
-                Step::Start(bucket) if kind == Kind::Gather => {
+                Step::Run(task) if kind == TaskKind::Sum && task % 6 == 0 => under_way += 1,
+                Step::Start(bucket) if kind == TaskKind::Gather => {
                     under_way += bucket.into_iter().filter(is_of_kind).count();
                 }
                 Step::Finish(task) if is_of_kind(&task) => under_way -= 1,
@@ -133,10 +136,10 @@ fn at_most_two_buckets_of_each_kind_are_under_way() {
 #[test]
 fn postponed_work_keeps_no_more_alive_than_the_budget() {
     let mut window = Window::default();
-    let sum = window.push(Kind::Sum, 4, &[None]);
+    let sum = window.push(TaskKind::Sum, 4, &[None]);
     for _ in 0..20 {
-        let large = window.push(Kind::Weights, 4 * WEIGHT, &[]);
-        window.push(Kind::Weights, 4 * WEIGHT, &[large, sum]);
+        let large = window.push(TaskKind::Weights, 4 * WEIGHT, &[]);
+        window.push(TaskKind::Weights, 4 * WEIGHT, &[large, sum]);
     }
     let steps = schedule(&window.0, 3 * WEIGHT, true);
     let finish = steps.iter().position(|step| *step == Step::Finish(0));
@@ -146,15 +149,15 @@ fn postponed_work_keeps_no_more_alive_than_the_budget() {
 #[test]
 fn no_partial_result_waits_while_a_large_weights_gradient_is_made() {
     let mut window = Window::default();
-    window.push(Kind::Sum, WEIGHT, &[None]);
-    window.push(Kind::Weights, 20 * WEIGHT, &[None]);
+    window.push(TaskKind::Sum, WEIGHT, &[None]);
+    window.push(TaskKind::Weights, 20 * WEIGHT, &[None]);
     let steps = schedule(&window.0, 10 * WEIGHT, false);
     assert_eq!(steps[..2], [Step::Start(vec![0]), Step::Run(1)]);
 }
 
 #[test]
 fn any_window_completes_each_task_once_and_after_its_inputs() {
-    use Kind::*;
+    use TaskKind::*;
     let mut draws = Generator::new(0);
     for _ in 0..2000 {
         let mut window = Window::default();

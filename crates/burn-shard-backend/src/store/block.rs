@@ -1,17 +1,19 @@
 //! An allocation that may leave its device, and the shards that view it.
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
 use burn_backend::{DType, Shape, TensorData};
 use burn_shard_kernels::{MemberBackend, Strided};
+use parking_lot::{Mutex, MutexGuard};
 
-use super::{lock, tier::Spill};
+use super::tier::Spill;
 use crate::{
     error::Cause,
-    host::Fetch,
-    ledger::{Absence, Allocation},
-    member::{Member, Shard},
-    role::Role,
+    member::{
+        Fetch, Member, Shard,
+        ledger::{Absence, Allocation},
+    },
+    observe::Role,
 };
 
 /// A shard between the instruction that made it and those that use it.
@@ -37,7 +39,7 @@ pub(super) struct Status<B: MemberBackend> {
     pub is_moving: bool,
     /// Whether it holds a weight, a gradient or optimizer state, rather than an activation.
     pub is_state: bool,
-    /// For the ledger, when it comes back to the device.
+    /// The role that the ledger gives it when it comes back to the device.
     pub role: Role,
     /// The steps in the window that use it.
     pub uses: Vec<u64>,
@@ -77,7 +79,7 @@ impl<B: MemberBackend> Block<B> {
     }
 
     pub fn status(&self) -> MutexGuard<'_, Status<B>> {
-        lock(&self.status)
+        self.status.lock()
     }
 }
 
@@ -147,7 +149,7 @@ impl<B: MemberBackend> Parked<B> {
         self.strided.fills(self.block.bytes as usize)
     }
 
-    /// Takes a shard that is on its device. If it is the block's last, an op may write over it.
+    /// Returns the shard, whose block must be on its device. An op may write over a block's last shard.
     pub(super) fn unpark(self) -> Shard<B> {
         let member = &self.block.member;
         let Place::Device(memory, allocation) = &self.block.status().place else {
@@ -161,7 +163,8 @@ impl<B: MemberBackend> Parked<B> {
     pub fn read(&self, fetch: Fetch<B>) -> Result<TensorData, Cause> {
         let member = &self.block.member;
         let status = self.block.status();
-        let (memory, spill) = (status.memory(), status.spill.clone());
+        let memory = status.memory();
+        let spill = status.spill.clone();
         drop(status);
         if let Some(memory) = memory {
             let tensor = B::put_together(memory, &self.strided, &member.device);

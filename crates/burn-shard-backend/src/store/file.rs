@@ -8,19 +8,19 @@ use std::{
     io,
     ops::Range,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex},
+    sync::Arc,
 };
 
 use memmap2::MmapMut;
+use parking_lot::Mutex;
 use positioned_io::{RandomAccessFile, ReadAt, WriteAt};
 use range_alloc::RangeAllocator;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::lock;
 use crate::error::Cause;
 
 /// Direct I/O takes whole pages.
-const PAGE_BYTES: usize = 4096;
+pub(crate) const PAGE_BYTES: usize = 4096;
 /// The most that one call writes or reads.
 pub(super) const CHUNK_BYTES: usize = if cfg!(test) { PAGE_BYTES } else { 4 << 20 };
 
@@ -60,10 +60,10 @@ impl SpillFile {
         }))
     }
 
-    /// Takes from 1 to [`CHUNK_BYTES`] bytes.
+    /// Writes a chunk of 1 to [`CHUNK_BYTES`] bytes.
     pub fn write(self: &Arc<Self>, bytes: &[u8]) -> Result<Chunk, Cause> {
         let padded = bytes.len().next_multiple_of(PAGE_BYTES);
-        let pages = lock(&self.space).allocate_range(padded as u64);
+        let pages = self.space.lock().allocate_range(padded as u64);
         let chunk = Chunk {
             file: self.clone(),
             pages: pages.expect("no disk is that large"),
@@ -83,12 +83,12 @@ impl SpillFile {
         len: usize,
         access: impl FnOnce(&mut [u8]) -> io::Result<()>,
     ) -> Result<(), Cause> {
-        let spare = lock(&self.spare_buffers).pop();
+        let spare = self.spare_buffers.lock().pop();
         let result = spare.map_or_else(new_buffer, Ok).and_then(|mut buffer| {
             #[cfg(test)]
             super::tests::strike(&self.folder, action)?;
             access(&mut buffer[..len])?;
-            lock(&self.spare_buffers).push(buffer);
+            self.spare_buffers.lock().push(buffer);
             Ok(())
         });
         result.map_err(|error| failure(action, &self.folder, error))
@@ -113,7 +113,7 @@ impl Chunk {
 
 impl Drop for Chunk {
     fn drop(&mut self) {
-        let mut space = lock(&self.file.space);
+        let mut space = self.file.space.lock();
         space.free_range(self.pages.clone());
         if space.is_empty() {
             // The file can outlive its mesh. If this fails, the space is freed when it closes.

@@ -3,6 +3,9 @@
 //! A mesh has a store only if it offloads or has a memory limit. Then every result is *parked* here,
 //! and is brought back for the instruction that uses it. Whole allocations move, and views keep their
 //! strides, so an op cannot tell where its inputs have been.
+//!
+//! A backend's order of additions can depend on the strides, which is why they are kept. A block never
+//! changes, so it is written to the tier at most once, and can then be evicted without a write.
 
 mod block;
 mod file;
@@ -16,7 +19,8 @@ mod update;
 use std::{ops::Range, sync::Arc};
 
 pub(crate) use block::Parked;
-use burn_shard_kernels::{AdamWStep, MemberBackend};
+use burn_shard_kernels::{Kernel, MemberBackend};
+pub(crate) use file::PAGE_BYTES;
 use movers::Crew;
 use residents::{Refusal, Residents};
 pub use tier::Offload;
@@ -24,9 +28,7 @@ use tier::Tier;
 
 use crate::{
     error::Cause,
-    lock,
-    member::{Member, Shard},
-    members::Members,
+    member::{Member, Members, Shard},
 };
 
 /// Without a limit, a CPU member's larger shards are updated in chunks.
@@ -38,7 +40,7 @@ const MIN_SHARDS_IN_LIMIT: u64 = 8;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Residency {
     pub offload: Option<Offload>,
-    /// For all the members of one host together.
+    /// The most bytes that the members of one host may hold together.
     pub limit: Option<u64>,
 }
 
@@ -49,7 +51,7 @@ pub(crate) struct Store<B: MemberBackend> {
     pub residency: Residency,
     crew: Option<Arc<Crew>>,
     members: Vec<Residents<B>>,
-    /// Those of this host. The others hold nothing here, and have no limit.
+    /// The indices of this host's members. The others hold nothing here, and have no limit.
     own: Range<usize>,
     /// Whether an update on the CPU gives the members' own bits.
     can_update_on_cpu: bool,
@@ -151,7 +153,7 @@ impl<B: MemberBackend> Store<B> {
         self.now += 1;
     }
 
-    /// Takes shards that the last step has brought.
+    /// Turns shards that the last step has brought to their devices into ordinary ones.
     pub fn unpark(shards: ParkedShards<B>) -> Vec<Option<Shard<B>>> {
         let shards = shards.into_iter();
         shards.map(|shard| shard.map(Parked::unpark)).collect()
@@ -187,26 +189,27 @@ impl<B: MemberBackend> Store<B> {
         self.share().is_some() && members.all(|(member, growth)| member.has_room_for(*growth))
     }
 
-    /// Updates `[weight, gradient, moment_1, moment_2]` without bringing them.
+    /// Runs a fused optimizer without bringing its inputs.
     pub fn update(
         &mut self,
-        step: &AdamWStep,
-        inputs: [ParkedShards<B>; 4],
+        optimizer: &Kernel,
+        mut inputs: Vec<ParkedShards<B>>,
         members: &Members<B>,
-    ) -> Result<[ParkedShards<B>; 3], Cause> {
+    ) -> Result<Vec<ParkedShards<B>>, Cause> {
         let tier = &self.crew.as_ref().expect("the store offloads").tier;
         let elements = inputs[0].iter().flatten().map(|s| s.shape().num_elements());
         let elements = elements.sum();
-        let mut inputs = inputs.map(Vec::into_iter);
-        let next_member = |_| {
-            let [weight, grad, first, second] = inputs.each_mut().map(|s| s.next().flatten());
-            Some([weight?, grad?, first?, second?])
+        let mut outputs = vec![vec![None; members.count()]; inputs.len() - 1];
+        let of_member = |member: usize| {
+            inputs
+                .iter_mut()
+                .map(|shards| shards[member].take())
+                .collect()
         };
-        let own = (0..members.count()).map(next_member).collect();
-        let update = |_: &_, own: Option<_>| own.map(|own| update::update(tier, step, own));
+        let own = (0..members.count()).map(of_member).collect();
+        let update = |_: &_, own: Option<_>| own.map(|own| update::update(tier, optimizer, own));
         let results = members.guard(|| members.each_with(own, elements, update))?;
 
-        let mut outputs = [(); 3].map(|()| vec![None; members.count()]);
         for (index, result) in results.into_iter().enumerate() {
             let Some((shards, failure)) = result.transpose()? else {
                 continue;

@@ -16,7 +16,7 @@ use super::{
     block::{Block, Place},
     tier::{Spill, Tier},
 };
-use crate::{error::Cause, ledger::Allocation};
+use crate::{error::Cause, member::ledger::Allocation};
 
 /// A tier, with threads that all members share. Loads have their own, so none waits behind a write.
 pub(super) struct Crew {
@@ -55,13 +55,13 @@ pub(super) struct Movers<B: MemberBackend> {
 /// A write or a load that has ended. Its block may be gone by then.
 pub(super) struct Move<B: MemberBackend> {
     pub block: Weak<Block<B>>,
-    pub result: Result<Arrival<B>, Cause>,
+    pub result: Result<Delivery<B>, Cause>,
     bytes: u64,
     /// What a write reads stays on the ledger until then.
     source: Option<Arc<Allocation>>,
 }
 
-pub(super) enum Arrival<B: MemberBackend> {
+pub(super) enum Delivery<B: MemberBackend> {
     InTier(Spill),
     OnDevice(B::Memory),
 }
@@ -83,13 +83,15 @@ impl<B: MemberBackend> Movers<B> {
         let Place::Device(memory, allocation) = &status.place else {
             unreachable!("only what is on the device is written");
         };
-        let (memory, source) = (memory.clone(), Some(allocation.clone()));
+        let memory = memory.clone();
+        let source = Some(allocation.clone());
         status.is_moving = true;
         self.writing += block.bytes;
         block.member.ledger.count_written(block.bytes);
 
-        let (member, tier) = (block.member.clone(), crew.tier.clone());
-        let write = move || tier.write(member.to_host(memory)?).map(Arrival::InTier);
+        let member = block.member.clone();
+        let tier = crew.tier.clone();
+        let write = move || tier.write(member.to_host(memory)?).map(Delivery::InTier);
         let job = self.job(crew, block, source, write);
         crew.writers.spawn_fifo(job);
     }
@@ -102,19 +104,21 @@ impl<B: MemberBackend> Movers<B> {
         self.loading += block.bytes;
         block.member.ledger.count_read(block.bytes);
 
-        let (member, len) = (block.member.clone(), block.bytes as usize);
-        let load = move || member.load(spill.read(len)?).map(Arrival::OnDevice);
+        let member = block.member.clone();
+        let len = block.bytes as usize;
+        let load = move || member.load(spill.read(len)?).map(Delivery::OnDevice);
         crew.loaders.spawn_fifo(self.job(crew, block, None, load));
     }
 
-    fn job<F: FnOnce() -> Result<Arrival<B>, Cause> + Send + 'static>(
+    fn job<F: FnOnce() -> Result<Delivery<B>, Cause> + Send + 'static>(
         &self,
         crew: &Crew,
         block: &Arc<Block<B>>,
         source: Option<Arc<Allocation>>,
         work: F,
     ) -> impl FnOnce() + Send + use<B, F> {
-        let (sender, stream) = (self.sender.clone(), crew.stream);
+        let sender = self.sender.clone();
+        let stream = crew.stream;
         let (block, bytes) = (Arc::downgrade(block), block.bytes);
         move || {
             let result = catch_unwind(AssertUnwindSafe(|| stream.executes(work)));

@@ -1,4 +1,9 @@
 //! Which of one member's blocks are on its device: what leaves, and what is loaded ahead.
+//!
+//! The window says which blocks each step needs. The state whose next use is furthest away leaves
+//! first. Of the state that the window does not use, the most recently used is assumed to be needed
+//! last, since training goes through it in cycles. Activations leave only when an op would exceed the
+//! limit.
 
 use std::{
     cmp::Reverse,
@@ -11,12 +16,11 @@ use rustc_hash::FxHashMap;
 
 use super::{
     block::{Block, Parked, Place},
-    movers::{Arrival, Crew, Move, Movers},
+    movers::{Crew, Delivery, Move, Movers},
 };
 use crate::{
     error::Cause,
-    ledger::Allocation,
-    member::{Member, Shard},
+    member::{Member, Shard, ledger::Allocation},
 };
 
 /// Loads run ahead by this fraction of the member's bytes, which is a layer or two, within the two
@@ -275,14 +279,14 @@ impl<B: MemberBackend> Residents<B> {
         let mut status = block.status();
         status.is_moving = false;
         match ended.result {
-            Ok(Arrival::InTier(spill)) => {
+            Ok(Delivery::InTier(spill)) => {
                 status.spill = Some(spill);
                 if status.can_leave() && status.next_use(self.now) > self.horizon {
                     drop(status);
                     self.release(&block);
                 }
             }
-            Ok(Arrival::OnDevice(memory)) => {
+            Ok(Delivery::OnDevice(memory)) => {
                 let allocation = self
                     .member
                     .ledger

@@ -5,18 +5,18 @@ use std::{
     io,
     ops::Range,
     path::{Path, PathBuf},
-    sync::Mutex,
 };
 
 use burn_backend::{TensorData, ops::FloatTensorOps};
 use burn_flex::Flex;
 use burn_ir::OperationIr;
 use burn_router::RouterClient;
-use burn_shard_kernels::{AdamWStep, Kernel};
+use burn_shard_kernels::{AdamW, Kernel};
+use parking_lot::Mutex;
 use tempfile::{TempDir, tempdir};
 
-use super::{Offload, lock};
-use crate::{Error, Group, Sharded, ShardedTensor, Target};
+use super::Offload;
+use crate::{Group, Sharded, ShardedTensor, error::Error, layout::Target};
 
 type Backend = Sharded<Flex>;
 type Tensor = ShardedTensor<Flex>;
@@ -37,7 +37,7 @@ struct Disk {
 
 /// Every write and read of a spill file calls this first.
 pub(super) fn strike(folder: &Path, action: &str) -> io::Result<()> {
-    let mut disks = lock(&DISKS);
+    let mut disks = DISKS.lock();
     let disk = disks.entry(folder.to_owned()).or_default();
     disk.calls += 1;
     match disk.failing.contains(&(disk.calls - 1)) || disk.is_full && action == "writing" {
@@ -64,14 +64,15 @@ impl Trainer {
 
     fn offloading(limit: Option<u64>) -> Self {
         let trainer = Self::resident();
-        let (client, folder) = (trainer.group.client(), trainer.folder.path());
+        let client = trainer.group.client();
+        let folder = trainer.folder.path();
         client.set_offload(Offload::Folder(folder.into())).unwrap();
         limit.inspect(|limit| client.set_memory_limit(*limit).unwrap());
         trainer
     }
 
     fn with_disk<R>(&self, access: impl FnOnce(&mut Disk) -> R) -> R {
-        access(lock(&DISKS).entry(self.folder.path().into()).or_default())
+        access(DISKS.lock().entry(self.folder.path().into()).or_default())
     }
 
     fn tensor(&self, shape: [usize; 2], scale: f32, target: Target) -> Result<Tensor, Error> {
@@ -89,7 +90,8 @@ impl Trainer {
 
     /// Those of the squares of a product of the two weights.
     fn gradients(&self, state: &State, time: usize) -> Result<[Tensor; 2], Error> {
-        let (product, flip) = (Backend::float_matmul, Backend::float_transpose);
+        let product = Backend::float_matmul;
+        let flip = Backend::float_transpose;
         let [first, second] = [0, 1].map(|layer| state[layer][0].clone());
         let x = self.tensor([5, SHAPES[0][0]], time as f32, Target::Batch)?;
         let hidden = product(x.clone(), first);
@@ -101,7 +103,7 @@ impl Trainer {
     }
 
     fn update(&self, state: State, grads: [Tensor; 2], time: usize) -> State {
-        let kernel = Kernel::AdamW(AdamWStep {
+        let kernel = Kernel::AdamW(AdamW {
             lr: 0.01,
             beta_1: 0.9,
             beta_2: 0.999,
@@ -220,7 +222,8 @@ fn updates_that_have_begun_outlast_a_full_disk() {
     let want = resident.read(&resident.step(resident.initial(), 1).unwrap());
     for limit in LIMITS {
         let trainer = Trainer::offloading(limit);
-        let (state, client) = (trainer.initial(), trainer.group.client());
+        let state = trainer.initial();
+        let client = trainer.group.client();
         let grads = trainer.gradients(&state, 1).unwrap();
         client.sync().unwrap();
         client.begin_updates(&[], Vec::new()).unwrap();

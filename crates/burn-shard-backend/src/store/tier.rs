@@ -56,7 +56,7 @@ impl Tier {
 }
 
 impl Spill {
-    /// All its bytes, which are `len`.
+    /// Reads all its `len` bytes.
     pub fn read(self, len: usize) -> Result<Arc<Bytes>, Cause> {
         match self {
             Self::Host(bytes) => Ok(bytes),
@@ -68,7 +68,7 @@ impl Spill {
         }
     }
 
-    /// Its bytes from `index` times [`CHUNK_BYTES`] on, and at most that many.
+    /// Reads its `index`th chunk of at most [`CHUNK_BYTES`] bytes.
     pub fn read_chunk(&self, index: usize) -> Result<Arc<Bytes>, Cause> {
         let mut bytes = Vec::new();
         match self {

@@ -4,13 +4,13 @@ use burn_backend::{DType, TensorMetadata, bf16};
 use burn_flex::{Flex, FlexTensor};
 
 use super::{Value, dense, from_values, lanes::vectorised};
-use crate::reference;
+use crate::floats;
 
-pub(super) fn cast(tensor: FlexTensor, dtype: DType) -> FlexTensor {
+pub(crate) fn cast(tensor: FlexTensor, dtype: DType) -> FlexTensor {
     match (tensor.dtype(), dtype) {
         (DType::F32, DType::BF16) => convert::<f32, bf16>(tensor),
         (DType::BF16, DType::F32) => convert::<bf16, f32>(tensor),
-        _ => reference::cast::<Flex>(tensor, dtype),
+        _ => floats::cast::<Flex>(tensor, dtype),
     }
 }
 
@@ -28,7 +28,7 @@ fn convert<From: Value, To: Value>(tensor: FlexTensor) -> FlexTensor {
 
 /// `Vec::extend` would be compiled apart from its caller, without the wider vectors.
 #[inline(always)]
-pub(super) fn append<From: Value, To: Value>(from: &[From], to: &mut Vec<To>) {
+pub(crate) fn append<From: Value, To: Value>(from: &[From], to: &mut Vec<To>) {
     let mut block = [To::round(0.0); 1024];
     for from in from.chunks(block.len()) {
         write(from, &mut block);
@@ -37,7 +37,7 @@ pub(super) fn append<From: Value, To: Value>(from: &[From], to: &mut Vec<To>) {
 }
 
 #[inline(always)]
-pub(super) fn write<From: Value, To: Value>(from: &[From], to: &mut [To]) {
+pub(crate) fn write<From: Value, To: Value>(from: &[From], to: &mut [To]) {
     for (to, from) in to.iter_mut().zip(from) {
         *to = To::round(from.widen());
     }

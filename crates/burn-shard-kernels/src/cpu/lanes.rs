@@ -17,12 +17,12 @@ macro_rules! vectorised {
         )
     };
 }
-pub(super) use vectorised;
+pub(crate) use vectorised;
 
 /// The bound makes a closure `FnOnce` only. Any other is called through a shim, which may not be
 /// inlined and is then compiled for the oldest instructions.
 #[inline(always)]
-pub(super) fn dispatch<R>(work: impl FnOnce() -> R) -> R {
+pub(crate) fn dispatch<R>(work: impl FnOnce() -> R) -> R {
     pulp::Arch::new().dispatch(work)
 }
 
@@ -38,7 +38,7 @@ fn polynomial<const N: usize>(x: f32, highest_first: [f32; N]) -> f32 {
 /// Within two units in the last place, and NaN for NaN. It is 0 below -60, so that later products
 /// do not become subnormal, which is slow; and it stops growing at 88.
 #[inline(always)]
-pub(super) fn exp(x: f32) -> f32 {
+pub(crate) fn exp(x: f32) -> f32 {
     // Adding 1.5 × 2²³ rounds to an integer, and leaves it in the low bits.
     const ROUND: f32 = 12_582_912.0;
     // The first part of ln 2 has so few bits that its product with a power is exact.
@@ -64,13 +64,13 @@ pub(super) fn exp(x: f32) -> f32 {
 }
 
 #[inline(always)]
-pub(super) fn sigmoid(x: f32) -> f32 {
+pub(crate) fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
 /// For a positive, normal `x`.
 #[inline(always)]
-pub(super) fn ln(x: f32) -> f32 {
+pub(crate) fn ln(x: f32) -> f32 {
     // x = 2^power × m, with m between √½ and √2; then ln m = 2 atanh((m - 1) / (m + 1)).
     let power = (x.to_bits() as i32 - 0x3f35_04f3) >> 23;
     let m = f32::from_bits((x.to_bits() as i32 - (power << 23)) as u32);
@@ -80,7 +80,7 @@ pub(super) fn ln(x: f32) -> f32 {
 
 /// `sin(π x)` for `x` between -½ and ½.
 #[inline(always)]
-pub(super) fn sin_pi(x: f32) -> f32 {
+pub(crate) fn sin_pi(x: f32) -> f32 {
     let x = PI * x;
     let series = [
         -1.0 / 39_916_800.0,
@@ -101,7 +101,8 @@ fn fold(
     term: impl Fn(f32, f32) -> f32,
     merge: impl Fn(f32, f32) -> f32,
 ) -> f32 {
-    let ((a_rows, a_rest), (b_rows, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let (a_rows, a_rest) = a.as_chunks::<LANES>();
+    let (b_rows, b_rest) = b.as_chunks::<LANES>();
     let mut lanes = [start; LANES];
     for (a, b) in a_rows.iter().zip(b_rows) {
         for lane in 0..LANES {
@@ -125,18 +126,18 @@ fn fold(
 }
 
 #[inline(always)]
-pub(super) fn dot(a: &[impl Value], b: &[impl Value]) -> f32 {
+pub(crate) fn dot(a: &[impl Value], b: &[impl Value]) -> f32 {
     fold(a, b, 0.0, |a, b| a * b, |a, b| a + b)
 }
 
 #[inline(always)]
-pub(super) fn total(values: &[f32]) -> f32 {
+pub(crate) fn total(values: &[f32]) -> f32 {
     fold(values, values, 0.0, |value, _| value, |a, b| a + b)
 }
 
 /// Replaces each value by `exp(value - max)`, and returns that maximum and the new sum.
 #[inline(always)]
-pub(super) fn exponentiate(values: &mut [f32]) -> (f32, f32) {
+pub(crate) fn exponentiate(values: &mut [f32]) -> (f32, f32) {
     let max = fold(
         values,
         values,

@@ -8,7 +8,6 @@ use std::cell::Cell;
 
 use burn_backend::{DType, Shape, TensorMetadata, bf16, ops::FloatTensorOps};
 use burn_flex::{Flex, FlexTensor};
-use burn_shard_format::nf4;
 use burn_shard_matmul::Matrix;
 use rayon::prelude::*;
 
@@ -18,7 +17,6 @@ use super::{
     dense, from_values,
     lanes::{dot, vectorised},
 };
-use crate::Nf4Product;
 
 thread_local! {
     static HAS_NEIGHBOURS: Cell<bool> = const { Cell::new(false) };
@@ -34,7 +32,7 @@ pub fn side_by_side<R>(work: impl FnOnce() -> R) -> R {
 }
 
 /// The product in at least `f32`.
-pub(super) fn matmul(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
+pub(crate) fn matmul(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
     let has_kernel = |x: &FlexTensor| x.rank() == 2 && x.layout().num_elements() > 0;
     match (
         lhs.dtype(),
@@ -50,8 +48,8 @@ pub(super) fn matmul(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
     }
 }
 
-/// The same with the right operand in slices along `dim`, if they can be read where they lie.
-pub(super) fn matmul_in_place(
+/// Like [`matmul`], for a right operand in slices along `dim`, if they can be read where they lie.
+pub(crate) fn matmul_in_place(
     lhs: &FlexTensor,
     slices: &[FlexTensor],
     dim: usize,
@@ -73,14 +71,6 @@ pub(super) fn matmul_in_place(
     }
 }
 
-/// Takes dense tensors.
-pub(super) fn nf4_product(product: Nf4Product, [x, packed]: [FlexTensor; 2]) -> FlexTensor {
-    let shape = Shape::new(product.shape);
-    let values = nf4::expand(packed.bytes(), shape.num_elements());
-    let weight = cast(from_values(values, shape), x.dtype());
-    matmul(x, product.operand::<Flex>(weight))
-}
-
 fn product<T: Value>(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
     let [lhs, rhs] = [lhs, rhs].map(|x| if is_matrix(&x) { x } else { dense(x) });
     if lhs.shape()[0] == 1 && rhs.layout().strides()[0] == 1 {
@@ -98,9 +88,10 @@ fn multiply(lhs: &Matrix<'_>, rhs: &Matrix<'_>) -> FlexTensor {
     from_values(lhs.product(rhs, threads), shape)
 }
 
-/// A step of generation. Memory limits it, so each column is read once, from end to end.
+/// Multiplies one row, as in generation. Memory limits that, so each column is read once, in order.
 fn row_by_columns<T: Value>(row: &FlexTensor, columns: &FlexTensor) -> Vec<f32> {
-    let (row, layout) = (row.storage::<T>(), columns.layout());
+    let row = row.storage::<T>();
+    let layout = columns.layout();
     let values = &columns.storage::<T>()[layout.start_offset()..];
     let stride = layout.strides()[1].unsigned_abs();
     let indices = (0..columns.shape()[1]).into_par_iter();
@@ -120,7 +111,8 @@ fn matrix<T: Value>(tensor: &FlexTensor) -> Option<Matrix<'_>> {
     if !is_matrix(tensor) || tensor.dtype() != T::dtype() {
         return None;
     }
-    let (layout, [rows, columns]) = (tensor.layout(), tensor.shape().dims());
+    let layout = tensor.layout();
+    let [rows, columns] = tensor.shape().dims();
     let values = &tensor.storage::<T>()[layout.start_offset()..];
     Some(match *layout.strides() {
         [1, stride @ (0 | 2..)] => {

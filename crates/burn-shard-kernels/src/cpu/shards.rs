@@ -1,12 +1,12 @@
 //! The local halves of a gather and of a reduction.
 
-use burn_backend::{TensorMetadata, ops::FloatTensorOps};
+use burn_backend::{DType, TensorMetadata, bf16, ops::FloatTensorOps};
 use burn_flex::{Flex, FlexTensor};
 
 use super::{Value, casts::write, dense, from_values, lanes::vectorised};
 
 /// Joins transposed matrices in their memory order, which is a copy and not a transposition.
-pub(super) fn join(shards: Vec<FlexTensor>, dim: usize) -> FlexTensor {
+pub(crate) fn join(shards: Vec<FlexTensor>, dim: usize) -> FlexTensor {
     let rank = shards[0].rank();
     let transpose = |tensor: &FlexTensor| tensor.transpose(rank - 2, rank - 1);
     let is_transposed =
@@ -27,7 +27,7 @@ pub(super) fn join(shards: Vec<FlexTensor>, dim: usize) -> FlexTensor {
 }
 
 /// Adds the shards row by row, reading a slice of a matrix where it lies.
-pub(super) fn sum<T: Value>(shards: Vec<FlexTensor>) -> FlexTensor {
+pub(crate) fn sum<T: Value>(shards: Vec<FlexTensor>) -> FlexTensor {
     let shape = shards[0].shape();
     let columns = shape[shape.num_dims() - 1];
     let shards: Vec<Rows> = shards.into_iter().map(Rows::new).collect();
@@ -76,5 +76,16 @@ impl Rows {
     fn row<T: Value>(&self, row: usize, columns: usize) -> &[T] {
         let start = self.tensor.layout().start_offset() + row * self.stride;
         &self.tensor.storage()[start..start + columns]
+    }
+}
+
+/// Adds two tensors, which broadcast.
+pub(crate) fn add(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
+    let is_like_lhs = |x: &FlexTensor| (x.dtype(), x.shape()) == (DType::BF16, lhs.shape());
+    // Flex adds `bf16` one element at a time.
+    if [&lhs, &rhs].into_iter().all(is_like_lhs) {
+        sum::<bf16>(vec![lhs, rhs])
+    } else {
+        Flex::float_add(lhs, rhs)
     }
 }

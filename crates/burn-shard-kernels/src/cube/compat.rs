@@ -7,8 +7,9 @@ use burn_cubecl::tensor::CubeTensor;
 /// row of a batch has such a dimension.
 ///
 /// Seen in Burn 0.22.1. It ends with the first version whose reshape keeps the padding in that stride.
-pub(super) fn cover_padding(mut tensor: CubeTensor) -> CubeTensor {
-    let (shape, strides) = (tensor.meta.shape().clone(), tensor.meta.strides().clone());
+pub(crate) fn cover_padding(mut tensor: CubeTensor) -> CubeTensor {
+    let shape = tensor.meta.shape().clone();
+    let strides = tensor.meta.strides().clone();
     for unit in (0..shape.len()).filter(|dim| shape[*dim] == 1) {
         let inner = (0..shape.len()).filter(|dim| strides[*dim] < strides[unit]);
         let extents = inner.map(|dim| shape[dim] * strides[dim]);

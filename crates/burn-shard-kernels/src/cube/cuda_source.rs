@@ -10,14 +10,14 @@ use burn_cubecl::CubeBackend;
 use cubecl::{Compiler, CubeKernel};
 use cubecl_cpp::{shared::CppCompiler, target::Cuda};
 
-use crate::{Kernels, Mask, MemberBackend, tests::calls};
+use crate::{Kernels, Mask, MemberBackend, tests::Maker};
 
 thread_local! {
     /// Each kernel's source by its name, on the thread that asks for them.
     static SOURCES: RefCell<Option<BTreeMap<&'static str, String>>> = const { RefCell::new(None) };
 }
 
-pub(super) fn record(name: &'static str, kernel: impl CubeKernel) {
+pub(crate) fn record(name: &'static str, kernel: impl CubeKernel) {
     SOURCES.with_borrow_mut(|sources| {
         if let Some(sources) = sources {
             let compiled =
@@ -31,24 +31,12 @@ pub(super) fn record(name: &'static str, kernel: impl CubeKernel) {
 /// With `CUDA_SOURCES` set to a folder, it also writes the sources there, for a CUDA compiler.
 #[test]
 fn every_kernel_compiles_to_cuda() {
-    let files = [
-        include_str!("embedding.rs"),
-        include_str!("layers.rs"),
-        include_str!("softmax.rs"),
-        include_str!("random.rs"),
-        include_str!("sums.rs"),
-        include_str!("nf4.rs"),
-        include_str!("weights.rs"),
-    ];
-    let kernels: usize = files
-        .iter()
-        .map(|file| file.matches("#[cube(launch").count())
-        .sum();
+    let kernels = count_kernels(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"));
     let device = cubecl::wgpu::WgpuDevice::default().into();
 
     for (dtype, spelling) in [(DType::F32, "float"), (DType::F16, "__half")] {
         SOURCES.set(Some(BTreeMap::new()));
-        for (kernel, inputs) in calls::<CubeBackend>(&device, dtype) {
+        for (kernel, inputs) in Maker::<CubeBackend>::new(&device, dtype).calls() {
             let shard = CubeBackend::float_cast(inputs[0].clone(), FloatDType::from(dtype));
             CubeBackend::sum_shards(vec![shard; 3]);
             CubeBackend::run_kernel(&kernel, inputs);
@@ -78,4 +66,19 @@ fn every_kernel_compiles_to_cuda() {
             }
         }
     }
+}
+
+/// Counts the kernels in a file or a folder that `launch!` can record.
+fn count_kernels(path: &Path) -> usize {
+    if let Ok(entries) = fs::read_dir(path) {
+        return entries
+            .map(|entry| count_kernels(&entry.unwrap().path()))
+            .sum();
+    }
+    let is_kernel = |line: &&str| line.starts_with("#[cube(launch, create_dummy_kernel");
+    fs::read_to_string(path)
+        .unwrap()
+        .lines()
+        .filter(is_kernel)
+        .count()
 }

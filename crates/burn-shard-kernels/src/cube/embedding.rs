@@ -24,7 +24,8 @@ fn embedding_gradient_kernel<E: Float, I: Int, N: Size>(
     width: usize,
     #[define(E, I)] _dtypes: [ElemType; 2],
 ) {
-    let (group, column) = (ABSOLUTE_POS / width, ABSOLUTE_POS % width);
+    let group = ABSOLUTE_POS / width;
+    let column = ABSOLUTE_POS % width;
     if group >= min(GROUPS, rows) {
         terminate!();
     }
@@ -36,7 +37,7 @@ fn embedding_gradient_kernel<E: Float, I: Int, N: Size>(
     }
 }
 
-pub(super) fn gradient(rows: usize, grad: CubeTensor, ids: CubeTensor) -> CubeTensor {
+pub(crate) fn gradient(rows: usize, grad: CubeTensor, ids: CubeTensor) -> CubeTensor {
     let [grad, ids] = [grad, ids].map(into_contiguous);
     let width = grad.shape()[2];
     // CUDA would pad the rows of a matrix.

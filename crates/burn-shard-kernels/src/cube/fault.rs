@@ -14,21 +14,21 @@ use cubecl::{
 use crate::{Fault, fetched};
 
 /// This waits for the device's thread, not for the GPU.
-pub(super) fn check(tensor: &CubeTensor) -> Result<(), Fault> {
+pub(crate) fn check(tensor: &CubeTensor) -> Result<(), Fault> {
     check_handle(&tensor.client, &tensor.handle)
 }
 
-pub(super) fn check_handle(client: &Client, handle: &Handle) -> Result<(), Fault> {
+pub(crate) fn check_handle(client: &Client, handle: &Handle) -> Result<(), Fault> {
     client.check([handle]).map_err(|error| of(client, &error))
 }
 
 /// A float tensor's values, or why it has none.
-pub(super) fn read(tensor: CubeTensor) -> Result<TensorData, String> {
+pub(crate) fn read(tensor: CubeTensor) -> Result<TensorData, String> {
     let data = block_on(CubeBackend::float_into_data(tensor)).and_then(fetched);
     data.map_err(|error| without_source(&error))
 }
 
-pub(super) fn of(client: &Client, error: &ServerError) -> Fault {
+pub(crate) fn of(client: &Client, error: &ServerError) -> Fault {
     match allocation_error(error) {
         Some(&IoError::BufferTooBig { size, .. }) => Fault::TooLarge {
             wanted: size,

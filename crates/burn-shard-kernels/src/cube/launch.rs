@@ -1,17 +1,20 @@
 //! What the launchers share. Their tensors are dense.
 
 use burn_backend::{DType, Shape, TensorMetadata, cubecl::dtype_to_storage_type};
-use burn_cubecl::{ops::numeric::empty_device_contiguous_dtype, tensor::CubeTensor};
+use burn_cubecl::{
+    kernel::into_contiguous, ops::numeric::empty_device_contiguous_dtype, tensor::CubeTensor,
+};
 use cubecl::{calculate_cube_count_elemwise, prelude::*, server::CubeCountSelection};
 
 use super::rows::UNITS;
+use crate::descriptor::fixed;
 
 /// Launches a kernel module on a [`Grid`]. In tests, it also compiles that very call to CUDA.
 macro_rules! launch {
     ($kernel:ident, $grid:expr, $($argument:expr),+ $(,)?) => {{
         let grid = $grid;
         #[cfg(all(test, feature = "cuda-source"))]
-        super::cuda_source::record(stringify!($kernel), $kernel::create_dummy_kernel(
+        $crate::cube::cuda_source::record(stringify!($kernel), $kernel::create_dummy_kernel(
             grid.client.properties_shared(),
             grid.client.target_properties_shared(),
             grid.count.clone(),
@@ -30,10 +33,10 @@ macro_rules! launch {
         );
     }};
 }
-pub(super) use launch;
+pub(crate) use launch;
 
 /// How a kernel is spread over a device.
-pub(super) struct Grid {
+pub(crate) struct Grid {
     pub client: Client,
     pub count: CubeCount,
     pub dim: CubeDim,
@@ -64,10 +67,8 @@ impl Grid {
     /// A cube for each row of the tensor, with the number of rows and of vectors in one.
     pub fn rowwise(tensor: &CubeTensor) -> (Self, usize, usize) {
         let width = tensor.shape()[tensor.rank() - 1];
-        let (rows, size) = (
-            tensor.shape().num_elements() / width,
-            vector_size(tensor, width),
-        );
+        let rows = tensor.shape().num_elements() / width;
+        let size = vector_size(tensor, width);
         (Self::cubes(tensor, rows, size), rows, width / size)
     }
 
@@ -82,7 +83,7 @@ impl Grid {
 }
 
 /// The widest vector that the device loads at once and that divides `len`.
-pub(super) fn vector_size(tensor: &CubeTensor, len: usize) -> VectorSize {
+pub(crate) fn vector_size(tensor: &CubeTensor, len: usize) -> VectorSize {
     let sizes = tensor.client.io_optimized_vector_sizes(tensor.dtype.size());
     sizes
         .filter(|size| len.is_multiple_of(*size))
@@ -90,25 +91,33 @@ pub(super) fn vector_size(tensor: &CubeTensor, len: usize) -> VectorSize {
         .unwrap_or(1)
 }
 
-pub(super) fn buffer(tensor: &CubeTensor) -> BufferArg {
+/// Returns a kernel's inputs, each in row-major order without padding.
+pub(crate) fn dense<const N: usize>(inputs: Vec<CubeTensor>) -> [CubeTensor; N] {
+    fixed(inputs).map(into_contiguous)
+}
+
+pub(crate) fn buffer(tensor: &CubeTensor) -> BufferArg {
     tensor.clone().into_buffer_arg()
 }
 
-pub(super) fn element(tensor: &CubeTensor) -> ElemType {
+pub(crate) fn element(tensor: &CubeTensor) -> ElemType {
     dtype_to_storage_type(tensor.dtype)
 }
 
-pub(super) fn empty(beside: &CubeTensor, shape: Shape, dtype: DType) -> CubeTensor {
+pub(crate) fn empty(beside: &CubeTensor, shape: Shape, dtype: DType) -> CubeTensor {
     empty_device_contiguous_dtype(beside.client.clone(), beside.device.clone(), shape, dtype)
 }
 
-pub(super) fn empty_like(tensor: &CubeTensor) -> CubeTensor {
+pub(crate) fn empty_like(tensor: &CubeTensor) -> CubeTensor {
     empty(tensor, tensor.shape(), tensor.dtype)
 }
 
-pub(super) fn dense_copy(tensor: CubeTensor) -> CubeTensor {
-    let (client, device, dtype) = (tensor.client.clone(), tensor.device.clone(), tensor.dtype);
-    let (shape, len) = (tensor.shape(), tensor.shape().num_elements());
+pub(crate) fn dense_copy(tensor: CubeTensor) -> CubeTensor {
+    let client = tensor.client.clone();
+    let device = tensor.device.clone();
+    let dtype = tensor.dtype;
+    let shape = tensor.shape();
+    let len = tensor.shape().num_elements();
     if tensor.is_contiguous() && len > 0 {
         // The units of CubeCL's copy read far apart, so it reaches a quarter of the bandwidth.
         let dense = |shape, handle| {
@@ -123,7 +132,7 @@ pub(super) fn dense_copy(tensor: CubeTensor) -> CubeTensor {
 }
 
 /// The tensor in a buffer that nothing else reads.
-pub(super) fn writable(tensor: CubeTensor) -> CubeTensor {
+pub(crate) fn writable(tensor: CubeTensor) -> CubeTensor {
     if tensor.can_mut() {
         tensor
     } else {

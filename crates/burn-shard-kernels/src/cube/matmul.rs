@@ -18,10 +18,10 @@ use super::{
     has_kernel,
     launch::{element, empty},
 };
-use crate::reference::cast;
+use crate::floats::cast;
 
 /// The product in `dtype`, which is the operands' or `f32`.
-pub(super) fn matmul(lhs: CubeTensor, rhs: CubeTensor, dtype: DType) -> CubeTensor {
+pub(crate) fn matmul(lhs: CubeTensor, rhs: CubeTensor, dtype: DType) -> CubeTensor {
     #[cfg(feature = "cuda")]
     if cublas::takes(&lhs, &rhs) {
         return cublas::product(lhs, rhs, dtype);
@@ -30,7 +30,7 @@ pub(super) fn matmul(lhs: CubeTensor, rhs: CubeTensor, dtype: DType) -> CubeTens
 }
 
 /// `sum + lhs × rhs`. The sum has the operands' dtype, or `f32`.
-pub(super) fn add_product([sum, lhs, rhs]: [CubeTensor; 3]) -> CubeTensor {
+pub(crate) fn add_product([sum, lhs, rhs]: [CubeTensor; 3]) -> CubeTensor {
     #[cfg(feature = "cuda")]
     if cublas::takes(&lhs, &rhs) {
         let sum = super::launch::writable(burn_cubecl::kernel::into_contiguous(sum));
@@ -41,8 +41,8 @@ pub(super) fn add_product([sum, lhs, rhs]: [CubeTensor; 3]) -> CubeTensor {
     CubeBackend::float_add(sum, product)
 }
 
-/// As [`RowSteps::stacked_matmuls`](crate::blocked::RowSteps::stacked_matmuls).
-pub(super) fn stacked_matmuls(
+/// Returns each of `parts` times `rhs`, one below the other, which makes `rows` rows.
+pub(crate) fn stacked_matmuls(
     parts: impl Iterator<Item = CubeTensor>,
     rhs: &CubeTensor,
     rows: usize,
@@ -87,10 +87,8 @@ fn cubecl_matmul(lhs: CubeTensor, rhs: CubeTensor) -> CubeTensor {
         out: f32,
     });
     let [lhs, rhs] = [lhs, rhs].map(|operand| InputBinding::new(operand.binding(), f32));
-    let (strategy, binding) = (
-        Strategy::SimpleUnit(Default::default()),
-        out.clone().binding(),
-    );
+    let strategy = Strategy::SimpleUnit(Default::default());
+    let binding = out.clone().binding();
     launch_ref(
         &strategy.into(),
         &out.client,

@@ -11,7 +11,7 @@ use super::cuda::offload;
 use super::fault;
 use crate::{Fault, Strided, lent::lent};
 
-pub(super) fn take_apart(tensor: CubeTensor) -> (Handle, Strided) {
+pub(crate) fn take_apart(tensor: CubeTensor) -> (Handle, Strided) {
     assert!(!tensor.meta.is_tiled(), "no op of a mesh tiles a tensor");
     let shape = tensor.shape();
     let mut handle = tensor.handle;
@@ -26,7 +26,7 @@ pub(super) fn take_apart(tensor: CubeTensor) -> (Handle, Strided) {
     (handle, strided)
 }
 
-pub(super) fn put_together(
+pub(crate) fn put_together(
     mut handle: Handle,
     strided: &Strided,
     device: &CubeDevice,
@@ -45,7 +45,7 @@ pub(super) fn put_together(
     )
 }
 
-pub(super) fn to_host(handle: Handle, device: &CubeDevice) -> Result<Arc<Bytes>, Fault> {
+pub(crate) fn to_host(handle: Handle, device: &CubeDevice) -> Result<Arc<Bytes>, Fault> {
     let client = device.client();
     fault::check_handle(&client, &handle)?;
     #[cfg(feature = "cuda")]
@@ -59,7 +59,7 @@ pub(super) fn to_host(handle: Handle, device: &CubeDevice) -> Result<Arc<Bytes>,
     Ok(Arc::new(bytes))
 }
 
-pub(super) fn from_host(bytes: Arc<Bytes>, device: &CubeDevice) -> Result<Handle, Fault> {
+pub(crate) fn from_host(bytes: Arc<Bytes>, device: &CubeDevice) -> Result<Handle, Fault> {
     #[cfg(feature = "cuda")]
     if offload::serves(device, bytes.len()) {
         return offload::from_host(bytes, &device.client());

@@ -42,7 +42,7 @@ fn mask_kernel<E: Float, N: Size>(
     }
 }
 
-pub(super) fn draw(mask: &Mask, shape: Shape, dtype: DType, device: &CubeDevice) -> CubeTensor {
+pub(crate) fn draw(mask: &Mask, shape: Shape, dtype: DType, device: &CubeDevice) -> CubeTensor {
     let len = shape.num_elements();
     let ones = empty_device_contiguous_dtype(device.client(), device.clone(), shape, dtype);
     let size = vector_size(&ones, mask.run);

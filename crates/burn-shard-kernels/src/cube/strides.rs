@@ -8,7 +8,7 @@ use cubecl_runtime::memory_management::optimal_align;
 const ALIGNMENT: usize = 512;
 
 /// The size of a new tensor with padded rows.
-pub(super) fn padded_bytes(shape: &[usize], dtype: DType) -> u64 {
+pub(crate) fn padded_bytes(shape: &[usize], dtype: DType) -> u64 {
     let (&width, outer) = shape.split_last().unwrap_or((&1, &[]));
     let row_alignment = optimal_align(width, dtype.size(), ALIGNMENT);
     let pitch = (width * dtype.size()).next_multiple_of(row_alignment);
@@ -17,7 +17,7 @@ pub(super) fn padded_bytes(shape: &[usize], dtype: DType) -> u64 {
 
 /// Whether an op on vectors would keep dense rows dense. Beside a dense input, a padded one is copied
 /// once, so that its padding does not pass down a whole residual stream.
-pub(super) fn prefers_flat(inputs: &[&CubeTensor]) -> bool {
+pub(crate) fn prefers_flat(inputs: &[&CubeTensor]) -> bool {
     let is_by_row = |tensor: &&CubeTensor| {
         let strides = tensor.meta.strides();
         strides.last() == Some(&1) && strides.is_sorted_by(|outer, inner| outer >= inner)

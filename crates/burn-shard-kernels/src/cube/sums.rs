@@ -10,7 +10,7 @@ use super::{
     launch::{Grid, buffer, element, empty, launch},
     rows::{UNITS, lane_sum, over_cube, widen},
 };
-use crate::reference::cast;
+use crate::floats::cast;
 
 /// Vectors that one unit adds up. Few enough for `f32`, and for the partial sums to cost little.
 const VECTORS_PER_UNIT: usize = 32;
@@ -46,7 +46,8 @@ fn partial_sums_kernel<E: Float, N: Size>(
     }
 }
 
-fn in_passes(tensor: CubeTensor, mut squares: bool) -> CubeTensor {
+/// Adds up the elements or their squares. Each pass leaves one partial sum for each cube.
+pub(crate) fn in_passes(tensor: CubeTensor, mut squares: bool) -> CubeTensor {
     let mut terms = into_contiguous(tensor);
     loop {
         let (Grid { vector_size, .. }, vectors) = Grid::elementwise(&terms);
@@ -68,12 +69,9 @@ fn in_passes(tensor: CubeTensor, mut squares: bool) -> CubeTensor {
     }
 }
 
-pub(super) fn sum_squares([tensor]: [CubeTensor; 1]) -> CubeTensor {
-    in_passes(tensor, true)
-}
-
-pub(super) fn sum(tensor: CubeTensor) -> CubeTensor {
-    let (len, dtype) = (tensor.shape().num_elements(), tensor.dtype);
+pub(crate) fn sum(tensor: CubeTensor) -> CubeTensor {
+    let len = tensor.shape().num_elements();
+    let dtype = tensor.dtype;
     if has_kernel(&tensor) {
         cast::<CubeBackend>(in_passes(tensor, false), dtype)
     } else if len == 0 {
@@ -98,7 +96,7 @@ fn add_shard_kernel<S: Float, E: Float, O: Float, N: Size>(
 }
 
 /// The running sum is `f32`, and only the last addition rounds to the shards' dtype.
-pub(super) fn sum_shards(shards: Vec<CubeTensor>) -> CubeTensor {
+pub(crate) fn sum_shards(shards: Vec<CubeTensor>) -> CubeTensor {
     let mut sum = shards[0].clone();
     for (index, shard) in shards.iter().enumerate().skip(1) {
         let dtype = if index + 1 == shards.len() {
@@ -106,8 +104,8 @@ pub(super) fn sum_shards(shards: Vec<CubeTensor>) -> CubeTensor {
         } else {
             DType::F32
         };
-        let ((grid, vectors), output) =
-            (Grid::elementwise(shard), empty(shard, shard.shape(), dtype));
+        let (grid, vectors) = Grid::elementwise(shard);
+        let output = empty(shard, shard.shape(), dtype);
         launch!(
             add_shard_kernel,
             grid,

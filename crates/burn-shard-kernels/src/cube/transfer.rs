@@ -6,12 +6,13 @@ use burn_cubecl::{CubeDevice, ops::numeric::empty_device_contiguous_dtype, tenso
 use super::{fault, launch::dense_copy};
 use crate::Fault;
 
-pub(super) fn send(tensor: CubeTensor, to: &CubeDevice) -> Result<CubeTensor, Fault> {
+pub(crate) fn send(tensor: CubeTensor, to: &CubeDevice) -> Result<CubeTensor, Fault> {
     if tensor.device == *to {
         return Ok(tensor);
     }
     if tensor.shape().num_elements() == 0 {
-        let (shape, dtype) = (tensor.shape(), tensor.dtype);
+        let shape = tensor.shape();
+        let dtype = tensor.dtype;
         return Ok(empty_device_contiguous_dtype(
             to.client(),
             to.clone(),

@@ -94,7 +94,7 @@ pub(super) fn rewrite(message: &[u8], mailbox: &Mailbox) -> Option<Vec<u8>> {
 fn backend_takes(op: &OperationIr) -> bool {
     match op {
         OperationIr::Init(_) | OperationIr::Distributed(_) => false,
-        OperationIr::Custom(custom) => custom.id.parse::<KernelKind>().is_ok(),
+        OperationIr::Custom(custom) => KernelKind::named(&custom.id).is_some(),
         _ => true,
     }
 }

@@ -18,7 +18,7 @@ use burn::{
 use burn_remote::server::{BackendServer, TokenAuthorizer, WebSocketTransport};
 use burn_router::RouterClient;
 use burn_shard_backend::{Generator, Group, Report, Sharded};
-use burn_shard_kernels::{KernelKind, MemberBackend};
+use burn_shard_kernels::{Kernel, MemberBackend};
 use tokio::runtime::{Builder, Runtime};
 
 use super::{
@@ -102,9 +102,9 @@ pub(super) fn serve<B: MemberBackend>(
     let mailbox = Mailbox::default();
     let mut server = BackendServer::<Sharded<B>>::new([group.client().device()])
         .with_authorizer(TokenAuthorizer::new(token.as_str()).map_err(no_connection)?);
-    for kind in KernelKind::ALL {
+    for name in Kernel::NAMES {
         let client = group.client().clone();
-        server = server.with_custom_op(kind.name(), move |handles, op, _| {
+        server = server.with_custom_op(name, move |handles, op, _| {
             forward(&client, handles, OperationIr::Custom(op.clone()));
         });
     }

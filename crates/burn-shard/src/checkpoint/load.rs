@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     Error, Mismatches, Optimizer,
-    params::{Entry, Params, Role, checked_data, lora_scales},
+    params::{Entry, EntryKind, Params, checked_data, lora_scales},
     tensor::AnyTensor,
 };
 
@@ -250,7 +250,7 @@ impl Checkpoint {
         record: &ParamRecord,
         frozen: Option<FrozenSet>,
     ) -> Result<(), Error> {
-        if entry.role == Role::Discrete && record.value.is_some() {
+        if entry.role == EntryKind::Discrete && record.value.is_some() {
             self.read_value(entry, record)?;
         }
         AnyTensor::check_dtype(self.dtype_for(entry, record), &entry.device())

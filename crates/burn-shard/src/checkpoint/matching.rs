@@ -8,7 +8,7 @@ use burn_shard_format::{Manifest, ParamRecord};
 use super::convert::loaded_dtype;
 use crate::{
     Error, Mismatches,
-    params::{Entry, Params, Role},
+    params::{Entry, EntryKind, Params},
 };
 
 /// Pairs each entry with its record, if that fits, and lists what is left over. A record may lack its value.
@@ -95,7 +95,7 @@ fn misfit(entry: &Entry, records: &[&ParamRecord], known: &HashSet<&str>) -> Opt
     }
     let saved = loaded_dtype(record.dtype);
     let fits = match entry.role {
-        Role::Discrete => {
+        EntryKind::Discrete => {
             !saved.is_float() && (saved.is_bool() == own.is_bool() || !entry.is_initialized())
         }
         // A lazy weight takes the checkpoint's dtype. Any other must be able to hold its values.

@@ -3,7 +3,7 @@
 //! Made of separate ops, each pass would write the adapter's product and read it again, only to add it.
 
 use burn::tensor::Tensor;
-use burn_shard_kernels::Kernel;
+use burn_shard_kernels::{AddProduct, SwiGluBackward};
 
 use super::{compact::CompactWeight, operand, swiglu};
 use crate::{
@@ -62,7 +62,7 @@ impl Input {
     fn gradients(self, dx: Tensor<2>) -> Vec<AnyTensor> {
         match self {
             Self::Plain(_) => vec![dx.into()],
-            Self::Gated([gate, up]) => run(Kernel::SwiGluBackward, [gate, up, dx].map(Into::into)),
+            Self::Gated([gate, up]) => run(SwiGluBackward, [gate, up, dx].map(Into::into)),
         }
     }
 }
@@ -142,9 +142,7 @@ impl Adapted {
     ) -> Tensor<2> {
         let sum = self.base.multiply(x, transposed);
         let inputs = [sum, reduced, operand(&self.factors[factor], transposed)];
-        run(Kernel::AddProduct, inputs.map(Into::into))
-            .remove(0)
-            .typed()
+        run(AddProduct, inputs.map(Into::into)).remove(0).typed()
     }
 }
 

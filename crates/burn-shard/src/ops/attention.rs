@@ -1,5 +1,5 @@
 use burn::tensor::Tensor;
-use burn_shard_kernels::{Causal, Kernel};
+use burn_shard_kernels::{CausalAttention, CausalAttentionBackward};
 
 use super::{first, fused};
 use crate::tensor::{AnyTensor, run};
@@ -27,22 +27,23 @@ pub fn packed_attention(
     attend(causal, vec![q.into(), k.into(), v.into(), starts.into()])
 }
 
-fn attend(causal: Causal, inputs: Vec<AnyTensor>) -> Tensor<4> {
-    let forward = Kernel::Attention(causal);
-    fused(forward, inputs, first, |inputs, outputs| {
+fn attend(causal: CausalAttention, inputs: Vec<AnyTensor>) -> Tensor<4> {
+    fused(causal, inputs, first, |inputs, outputs| {
         let (qkv, starts) = inputs.split_at(3);
-        let (saved, starts) = ([qkv, outputs].concat(), starts.to_vec());
+        let saved = [qkv, outputs].concat();
+        let starts = starts.to_vec();
         move |dy, _: &[bool]| {
             let inputs = saved.into_iter().chain([dy]).chain(starts);
-            let grads = run(Kernel::AttentionBackward(causal), inputs);
+            let grads = run(CausalAttentionBackward(causal), inputs);
             grads.into_iter().map(Some).collect()
         }
     })
     .typed()
 }
 
-fn options([q, k, v]: [&Tensor<4>; 3], scale: f64, reach: Option<usize>) -> Causal {
-    let ([rows, queries, heads, width], [_, keys, groups, _]) = (q.dims(), k.dims());
+fn options([q, k, v]: [&Tensor<4>; 3], scale: f64, reach: Option<usize>) -> CausalAttention {
+    let [rows, queries, heads, width] = q.dims();
+    let [_, keys, groups, _] = k.dims();
     assert!(
         [k.dims(), v.dims()] == [[rows, keys, groups, width]; 2]
             && keys >= queries
@@ -57,7 +58,7 @@ fn options([q, k, v]: [&Tensor<4>; 3], scale: f64, reach: Option<usize>) -> Caus
         [q.dtype(); 2],
         "causal_attention: the dtypes must agree"
     );
-    Causal {
+    CausalAttention {
         scale,
         offset: keys - queries,
         reach,

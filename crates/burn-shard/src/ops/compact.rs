@@ -2,7 +2,7 @@
 
 use burn::tensor::{DType, Int, Tensor};
 use burn_shard_format::Storage;
-use burn_shard_kernels::{Kernel, Nf4Product};
+use burn_shard_kernels::Nf4Product;
 
 use super::{embedding, linear_cross_entropy, operand};
 use crate::{
@@ -65,6 +65,6 @@ impl CompactWeight {
             },
         };
         let inputs = [x.into(), self.held.clone().into()];
-        run(Kernel::Nf4Product(product), inputs).remove(0).typed()
+        run(product, inputs).remove(0).typed()
     }
 }

@@ -34,7 +34,10 @@ use burn::{
     backend::Dispatch,
     tensor::{DType, FloatDType, Int, Tensor, module},
 };
-use burn_shard_kernels::{Gradient, Kernel, reference};
+use burn_shard_kernels::{
+    CrossEntropy, CrossEntropyBackward, Kernel, RmsNorm, RmsNormBackward, Rotary, SwiGlu,
+    SwiGluBackward, reference,
+};
 
 pub use attention::causal_attention;
 pub use recompute::recompute;
@@ -70,7 +73,8 @@ pub fn project(x: Tensor<2>, weight: Tensor<2>) -> Tensor<2> {
 ///
 /// The [module](crate::ops) has an example.
 pub fn embedding(table: Tensor<2>, ids: Tensor<2, Int>) -> Tensor<3> {
-    let (device, dtype) = (table.device(), table.dtype());
+    let device = table.device();
+    let dtype = table.dtype();
     if dtype.size() >= 4 || !table.is_tracked() || site::is_mesh(&device) {
         return module::embedding(table, ids);
     }
@@ -87,11 +91,11 @@ pub fn rms_norm<const D: usize>(x: Tensor<D>, weight: Tensor<1>, epsilon: f64) -
         "rms_norm: the weight must be as long as a row"
     );
     let inputs = vec![x.into(), weight.into()];
-    let backward = Kernel::RmsNormBackward {
+    let backward = RmsNormBackward {
         epsilon,
         frozen: !AnyTensor::is_tracked(&inputs[1]),
     };
-    with_backward(Kernel::RmsNorm { epsilon }, backward, inputs).typed()
+    with_backward(RmsNorm { epsilon }, backward, inputs).typed()
 }
 
 /// `silu(gate) × up`.
@@ -103,12 +107,7 @@ pub fn swiglu<const D: usize>(gate: Tensor<D>, up: Tensor<D>) -> Tensor<D> {
         (up.dims(), up.dtype()),
         "swiglu: the inputs must be alike"
     );
-    with_backward(
-        Kernel::SwiGlu,
-        Kernel::SwiGluBackward,
-        vec![gate.into(), up.into()],
-    )
-    .typed()
+    with_backward(SwiGlu, SwiGluBackward, vec![gate.into(), up.into()]).typed()
 }
 
 /// Rotary position embedding of `[rows, tokens, heads, width]`. Element `i` of a head turns with
@@ -130,16 +129,13 @@ pub fn rotary(x: Tensor<4>, cos: Tensor<2>, sin: Tensor<2>) -> Tensor<4> {
         "rotary: the tables get no gradient"
     );
     fused(
-        Kernel::Rotary { inverse: false },
+        Rotary { inverse: false },
         vec![x.into(), cos.into(), sin.into()],
         first,
         |inputs, _| {
             let tables = inputs[1..].to_vec();
             move |dy, _: &[bool]| {
-                let dx = run(
-                    Kernel::Rotary { inverse: true },
-                    [dy].into_iter().chain(tables),
-                );
+                let dx = run(Rotary { inverse: true }, [dy].into_iter().chain(tables));
                 vec![dx.into_iter().next(), None, None]
             }
         },
@@ -161,7 +157,8 @@ pub fn linear_cross_entropy(
     weight: Tensor<2>,
     targets: Tensor<1, Int>,
 ) -> Tensor<1> {
-    let ([rows, width], [classes, _]) = (hidden.dims(), weight.dims());
+    let [rows, width] = hidden.dims();
+    let [classes, _] = weight.dims();
     assert!(
         weight.dims()[1] == width && targets.dims() == [rows] && classes <= 1 << 24,
         "linear_cross_entropy: a weight of {:?} and targets of {:?} do not fit {:?}",
@@ -178,20 +175,18 @@ pub fn linear_cross_entropy(
     // Kernels take floats, and every class is exact in `f32`.
     let targets = targets.without_autodiff().cast(FloatDType::F32);
     let inputs = vec![hidden.into(), weight.into(), targets.clone().into()];
+    let forward = CrossEntropy { first_class: 0 };
     let losses = fused(
-        Kernel::CrossEntropy { first_class: 0 },
+        forward,
         inputs,
         |mut outputs| (outputs.remove(0).float() - outputs.remove(0).float()).into(),
         |inputs, outputs| {
             let saved = [inputs, &outputs[..1]].concat();
             move |dloss, tracked: &[bool]| {
-                let wanted = Gradient {
-                    hidden: tracked[0],
-                    weight: tracked[1],
-                };
-                let kernel = Kernel::CrossEntropyBackward {
-                    first_class: 0,
-                    wanted,
+                let kernel = CrossEntropyBackward {
+                    forward,
+                    wants_hidden: tracked[0],
+                    wants_weight: tracked[1],
                 };
                 let mut grads = run(kernel, saved.into_iter().chain([dloss])).into_iter();
                 tracked
@@ -216,7 +211,12 @@ fn operand(weight: &Tensor<2>, transposed: bool) -> Tensor<2> {
 }
 
 /// A kernel whose backward kernel takes its inputs and the output's gradient.
-fn with_backward(forward: Kernel, backward: Kernel, inputs: Vec<AnyTensor>) -> AnyTensor {
+fn with_backward(
+    forward: impl Into<Kernel>,
+    backward: impl Into<Kernel>,
+    inputs: Vec<AnyTensor>,
+) -> AnyTensor {
+    let backward = backward.into();
     fused(forward, inputs, first, |inputs, _| {
         let saved = inputs.to_vec();
         move |dy, _: &[bool]| {
@@ -233,7 +233,7 @@ fn first(mut outputs: Vec<AnyTensor>) -> AnyTensor {
 /// Runs a kernel, and gives the `result` of its outputs. `derivative` gets the inputs and the outputs
 /// without autodiff, keeps what it needs, and returns the backward pass.
 fn fused<F>(
-    kernel: Kernel,
+    kernel: impl Into<Kernel>,
     inputs: Vec<AnyTensor>,
     result: fn(Vec<AnyTensor>) -> AnyTensor,
     derivative: impl FnOnce(&[AnyTensor], &[AnyTensor]) -> F,
@@ -241,6 +241,7 @@ fn fused<F>(
 where
     F: FnOnce(AnyTensor, &[bool]) -> Vec<Option<AnyTensor>> + Send + 'static,
 {
+    let kernel = kernel.into();
     let context = context(&inputs);
     assert!(
         inputs.iter().all(|input| input.device() == context),

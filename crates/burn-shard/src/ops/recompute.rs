@@ -6,7 +6,7 @@ use burn_shard_backend::{Tape, Taping};
 
 use crate::{
     autodiff::{attach, can_attach},
-    params::{Params, Role, RunningStates},
+    params::{Params, RunningStates},
     tensor::{AnyTensor, site::MeshGenerator},
 };
 
@@ -38,7 +38,8 @@ pub fn recompute<M, const D: usize, const E: usize>(
 where
     M: Module + 'static,
 {
-    let (device, input) = (input.device(), AnyTensor::from(input));
+    let device = input.device();
+    let input = AnyTensor::from(input);
     let tracked = |params: &Params| {
         let values = params
             .weights()
@@ -66,7 +67,8 @@ where
         .iter()
         .map(|(value, context)| value.clone().in_context_of(context))
         .collect();
-    let (original, block) = (block, with_weights(block, &untracked[1..]));
+    let original = block;
+    let block = with_weights(block, &untracked[1..]);
     let running = RunningStates::in_params(&params);
     let Some((output, draws)) =
         Draws::of(&device, || forward(&block, untracked[0].clone().typed()))
@@ -132,10 +134,7 @@ where
 /// A clone of the block with these tensors in the fields of its weights.
 fn with_weights<M: Module>(block: &M, values: &[AnyTensor]) -> M {
     let mut params = Params::of_fields(block);
-    let weights = params
-        .entries
-        .iter_mut()
-        .filter(|entry| entry.role == Role::Weight);
+    let weights = params.entries.iter_mut().filter(|entry| entry.is_weight());
     for (field, value) in weights.flat_map(|entry| &mut entry.fields).zip(values) {
         field.param.set(value.clone());
     }
@@ -164,7 +163,9 @@ impl Draws {
             successive_draws(device).into_data()
         });
         device.seed(seed);
-        let (before, result, after) = (draw(1, device), run(), draw(1, device));
+        let before = draw(1, device);
+        let result = run();
+        let after = draw(1, device);
         let found = Tensor::cat(vec![before, after], 0).into_data();
         expected
             .iter()

@@ -1,4 +1,4 @@
-use burn_shard_kernels::AdamWStep;
+use burn_shard_kernels::AdamW;
 
 use crate::{Error, error::require};
 
@@ -88,7 +88,7 @@ impl AdamWConfig {
         require("the weight decay", self.weight_decay, 0.0..f64::INFINITY)
     }
 
-    pub(super) fn step(&self, lr: f64, grad_scale: f64, rank: usize, time: u64) -> AdamWStep {
+    pub(super) fn step(&self, lr: f64, grad_scale: f64, rank: usize, time: u64) -> AdamW {
         let Self {
             beta_1,
             beta_2,
@@ -97,7 +97,7 @@ impl AdamWConfig {
         } = *self;
         let decays = rank >= 2 || self.decays_vectors;
         let weight_decay = if decays { self.weight_decay } else { 0.0 };
-        AdamWStep {
+        AdamW {
             lr,
             beta_1,
             beta_2,

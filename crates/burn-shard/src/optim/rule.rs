@@ -9,7 +9,7 @@ use burn::{
 };
 use burn_pack::Scalar;
 use burn_shard_backend::Target;
-use burn_shard_kernels::{Kernel, reference::accumulator};
+use burn_shard_kernels::reference::accumulator;
 
 use super::{
     AdamWConfig,
@@ -123,7 +123,7 @@ impl UpdateRule {
                     unreachable!("a state is made by its rule");
                 };
                 let time = time + 1;
-                let kernel = Kernel::AdamW(config.step(lr, grad_scale, shape.len(), time));
+                let kernel = config.step(lr, grad_scale, shape.len(), time);
                 let outputs = run(kernel, [weight, grad].into_iter().chain(tensors));
                 let [weight, tensors @ ..]: [_; 3] =
                     outputs.try_into().expect("AdamW has three outputs");

@@ -66,7 +66,7 @@ pub(crate) struct Params {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Role {
+pub(crate) enum EntryKind {
     Weight,
     /// A `RunningState`, which all clones of the module share.
     Running,
@@ -77,7 +77,7 @@ pub(crate) enum Role {
 /// A weight or a buffer, with every field that holds it.
 pub(crate) struct Entry {
     pub id: ParamId,
-    pub role: Role,
+    pub role: EntryKind,
     pub shape: Vec<usize>,
     pub frozen: bool,
     /// Whether it is the result of an op, such as `to_device`, and so gets no gradient.
@@ -221,11 +221,11 @@ impl Entry {
     }
 
     pub fn is_weight(&self) -> bool {
-        self.role == Role::Weight
+        self.role == EntryKind::Weight
     }
 
     pub fn is_running(&self) -> bool {
-        self.role == Role::Running
+        self.role == EntryKind::Running
     }
 
     pub fn is_trainable(&self) -> bool {
@@ -250,7 +250,7 @@ impl Entry {
     pub fn dtype(&self) -> DType {
         match (self.is_initialized(), self.role) {
             (true, _) => self.fields[0].param.value().dtype(),
-            (false, Role::Discrete) => self.device().settings().int_dtype.into(),
+            (false, EntryKind::Discrete) => self.device().settings().int_dtype.into(),
             (false, _) => self.device().settings().float_dtype.into(),
         }
     }

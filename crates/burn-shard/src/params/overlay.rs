@@ -16,7 +16,7 @@ use burn::{
     },
     tensor::{Device, FloatDType, Tensor},
 };
-use burn_shard_kernels::{Kernel, Noise};
+use burn_shard_kernels::AddNoise;
 
 use super::pins::{self, MASK_NAME, Pin};
 use crate::{
@@ -46,7 +46,7 @@ pub(super) struct Overlay {
 #[derive(Clone, Debug)]
 pub(crate) enum PerUse {
     /// Only for a weight without autodiff.
-    AddNoise(Noise),
+    AddNoise(AddNoise),
     Move(Device),
     Cast(FloatDType),
 }
@@ -56,7 +56,7 @@ impl PerUse {
         match self {
             Self::AddNoise(noise) => {
                 let kept = mask.map(|mask| (mask, weight.clone()));
-                let noisy = run(Kernel::AddNoise(*noise), [weight]).remove(0);
+                let noisy = run(*noise, [weight]).remove(0);
                 match kept {
                     Some((mask, kept)) => noisy.replace_where(mask, kept),
                     None => noisy,

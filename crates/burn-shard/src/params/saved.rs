@@ -3,14 +3,14 @@
 use burn::tensor::{DType, TensorData};
 use burn_shard_backend::Source;
 
-use super::{Entry, Role};
+use super::{Entry, EntryKind};
 use crate::{Error, tensor::AnyTensor};
 
 impl Entry {
     /// Returns its shape in files. It initialises nothing.
     pub(crate) fn saved_shape(&self) -> Vec<usize> {
         let is_quantized = self.is_quantized() || matches!(self.dtype(), DType::QFloat(_));
-        if is_quantized || self.role == Role::Discrete && !self.is_initialized() {
+        if is_quantized || self.role == EntryKind::Discrete && !self.is_initialized() {
             return self.shape.clone();
         }
         let value = if self.is_initialized() {

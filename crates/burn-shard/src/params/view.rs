@@ -6,7 +6,7 @@ use burn::{
 };
 
 use super::{
-    Entry, ParamSlot, Params, PerUse, Role,
+    Entry, EntryKind, ParamSlot, Params, PerUse,
     slots::{self, FetchingAdapter},
     walk,
 };
@@ -70,7 +70,7 @@ impl<'a, M: Module> View<'a, M> {
         let mut params = Params::of_fields(module);
         let mut casts = false;
         for entry in &mut params.entries {
-            if entry.role == Role::Discrete {
+            if entry.role == EntryKind::Discrete {
                 continue;
             }
             if entry.dtype() == DType::from(dtype) {
@@ -121,14 +121,14 @@ impl<'a, M: Module> View<'a, M> {
                 continue;
             }
             match entry.role {
-                Role::Weight if entry.fields[0].slot == ParamSlot::Lora && can_vacate => {
+                EntryKind::Weight if entry.fields[0].slot == ParamSlot::Lora && can_vacate => {
                     fetches_adapted = true;
                 }
-                Role::Weight => entry.at_each_use(PerUse::Move(device.clone())),
-                Role::Discrete => entry.set(entry.value().on(device)?, &entry.device()),
+                EntryKind::Weight => entry.at_each_use(PerUse::Move(device.clone())),
+                EntryKind::Discrete => entry.set(entry.value().on(device)?, &entry.device()),
                 // It is shared with the module, and Burn's norms fetch it themselves. This undoes
                 // the move below.
-                Role::Running => entry.set(entry.value(), &entry.device()),
+                EntryKind::Running => entry.set(entry.value(), &entry.device()),
             }
         }
         // Only `to_device` reaches the plain `Tensor` fields.

@@ -6,7 +6,7 @@ use burn::{
 };
 
 use super::{
-    Entry, Field, Flag, MASK_NAME, ParamSlot, Params, Role, field::TypedParam, overlay, slots,
+    Entry, EntryKind, Field, Flag, MASK_NAME, ParamSlot, Params, field::TypedParam, overlay, slots,
 };
 use crate::compat::{
     modules::{LORA_ADAPTER, REPARAMETERIZATION, running_states},
@@ -59,7 +59,9 @@ pub(super) fn put<M: Module>(params: &mut Params, mut module: M) -> M {
     if params.fields().all(|(_, field)| field.overlay.is_empty()) {
         return module;
     }
-    let floats = params.fields().filter(|(e, _)| e.role != Role::Discrete);
+    let floats = params
+        .fields()
+        .filter(|(e, _)| e.role != EntryKind::Discrete);
     let overlays = floats.map(|(_, field)| (field.slot.clone(), field.overlay.clone()));
     overlay::install(module, overlays)
 }
@@ -76,7 +78,7 @@ impl Collector {
         &mut self,
         param: &Param<Tensor<D, K>>,
         shape: &[usize],
-        role: Role,
+        role: EntryKind,
     ) -> &mut Entry
     where
         Tensor<D, K>: Parameter,
@@ -140,12 +142,12 @@ impl ModuleVisitor for Collector {
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         let role = if self.running.contains(&param.id) {
-            Role::Running
+            EntryKind::Running
         } else {
-            Role::Weight
+            EntryKind::Weight
         };
         let entry = self.add(param, &true_shape(param), role);
-        entry.frozen = role == Role::Weight && !is_trainable(param);
+        entry.frozen = role == EntryKind::Weight && !is_trainable(param);
         entry.stranded = param.is_initialized() && param.is_tracked() && !param.is_require_grad();
     }
 
@@ -156,11 +158,11 @@ impl ModuleVisitor for Collector {
     }
 
     fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
-        self.add(param, &param.lazy_shape(), Role::Discrete);
+        self.add(param, &param.lazy_shape(), EntryKind::Discrete);
     }
 
     fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
-        self.add(param, &param.lazy_shape(), Role::Discrete);
+        self.add(param, &param.lazy_shape(), EntryKind::Discrete);
     }
 }
 

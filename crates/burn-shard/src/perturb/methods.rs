@@ -1,7 +1,7 @@
 use std::collections::HashMap;
 
 use burn::module::{Module, ParamGroup};
-use burn_shard_kernels::Kernel;
+use burn_shard_kernels::Perturb;
 
 use super::{Perturbed, trainable};
 use crate::{
@@ -274,5 +274,5 @@ fn along(base: AnyTensor, direction: AnyTensor, scale: f64, floor: Option<f64>) 
     if scale == 0.0 {
         return base;
     }
-    run(Kernel::Perturb { scale, floor }, [base, direction]).remove(0)
+    run(Perturb { scale, floor }, [base, direction]).remove(0)
 }

@@ -2,7 +2,7 @@ use burn::{
     module::{Module, ParamGroup},
     tensor::{DType, Tensor, TensorData},
 };
-use burn_shard_kernels::Noise;
+use burn_shard_kernels::AddNoise;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::trainable;
@@ -205,6 +205,6 @@ impl Mezo {
     fn noise(&self, step: u64, entry: &Entry, scale: f64, shrink: f64) -> PerUse {
         let mut key = [self.seed.to_le_bytes(), step.to_le_bytes()].concat();
         key.extend(entry.name().as_bytes());
-        PerUse::AddNoise(Noise::new(xxh3_64(&key), scale, shrink))
+        PerUse::AddNoise(AddNoise::new(xxh3_64(&key), scale, shrink))
     }
 }

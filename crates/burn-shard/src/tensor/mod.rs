@@ -11,7 +11,7 @@ use burn::{
     tensor::{Bool, DType, Device, Int, Slice, Tensor, TensorData, kind::Basic},
 };
 use burn_shard_backend::Use;
-use burn_shard_kernels::{Kernel, reference::accumulator};
+use burn_shard_kernels::{SumSquares, reference::accumulator};
 
 use crate::Error;
 
@@ -245,7 +245,7 @@ impl AnyTensor {
 
     /// The sum of the squared elements, as `f32`.
     pub fn sum_squares(&self) -> Tensor<1> {
-        let sum = run(Kernel::SumSquares, [self.clone()]).remove(0);
+        let sum = run(SumSquares, [self.clone()]).remove(0);
         sum.float().cast(DType::F32)
     }
 }

@@ -302,7 +302,11 @@ impl PartialEq for MeshGenerator {
 }
 
 /// Runs a fused op on float tensors of one device, without autodiff.
-pub(crate) fn run(kernel: Kernel, inputs: impl IntoIterator<Item = AnyTensor>) -> Vec<AnyTensor> {
+pub(crate) fn run(
+    kernel: impl Into<Kernel>,
+    inputs: impl IntoIterator<Item = AnyTensor>,
+) -> Vec<AnyTensor> {
+    let kernel = kernel.into();
     let inputs: Vec<_> = inputs.into_iter().map(|input| input.0).collect();
     let outputs = match inputs[0].device() {
         DispatchDevice::Flex(_) => run_on::<Flex>(kernel, inputs),

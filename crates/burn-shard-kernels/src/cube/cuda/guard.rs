@@ -16,13 +16,13 @@ use cubecl::future::block_on;
 use parking_lot::Mutex;
 
 use super::switch::{self, Switch};
-use crate::{cube::fault, noise::mix};
+use crate::{cube::fault, random::mix};
 
-pub(super) type Host = burn_flex::Flex;
+pub(crate) type Host = burn_flex::Flex;
 
 /// A fast path, with the parameters that select its code. Each value is checked separately.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) enum FastPath {
+pub(crate) enum FastPath {
     Cublas(DType),
     Flash { dtype: DType, width: usize },
     Collectives(Vec<usize>),
@@ -77,7 +77,7 @@ static VERDICTS: LazyLock<Mutex<Verdicts>> = LazyLock::new(Mutex::default);
 
 /// Runs `check` the first time that it is asked about a path on a device, and warns if that fails.
 /// A path that is switched off never passes.
-pub(super) fn passes(
+pub(crate) fn passes(
     device: &CubeDevice,
     path: FastPath,
     check: impl FnOnce() -> Result<(), String>,
@@ -114,12 +114,12 @@ pub(super) fn passes(
 }
 
 /// Returns the message for the user if a check has crashed the device.
-pub(super) fn crash(device: &CubeDevice) -> Option<String> {
+pub(crate) fn crash(device: &CubeDevice) -> Option<String> {
     VERDICTS.lock().crashes.get(device).cloned()
 }
 
 /// Returns the same pseudo-random numbers between -1 and 1 on the device, and in `f64` on the host.
-pub(super) fn input(
+pub(crate) fn input(
     device: &CubeDevice,
     shape: &[usize],
     dtype: DType,
@@ -130,7 +130,7 @@ pub(super) fn input(
 }
 
 /// Returns only the host's copy of an [`input`].
-pub(super) fn on_host(shape: &[usize], dtype: DType, seed: u32) -> FlexTensor {
+pub(crate) fn on_host(shape: &[usize], dtype: DType, seed: u32) -> FlexTensor {
     let data = numbers(shape, dtype, seed).convert_dtype(DType::F64);
     Host::float_from_data(data, &FlexDevice)
 }
@@ -142,7 +142,7 @@ fn numbers(shape: &[usize], dtype: DType, seed: u32) -> TensorData {
 }
 
 /// Fails if an element is off by more than a few roundings of the largest one, in the dtype of `got`.
-pub(super) fn compare(got: CubeTensor, want: FlexTensor) -> Result<(), String> {
+pub(crate) fn compare(got: CubeTensor, want: FlexTensor) -> Result<(), String> {
     let tolerance = match got.dtype {
         DType::BF16 => 1.0 / 64.0,
         DType::F16 => 1.0 / 512.0,

@@ -23,11 +23,11 @@ use super::{
 use crate::{Fault, cube::fault};
 
 /// Whether these copies serve an allocation of so many bytes on the device.
-pub(in crate::cube) fn serves(device: &CubeDevice, len: usize) -> bool {
+pub(crate) fn serves(device: &CubeDevice, len: usize) -> bool {
     index(device).is_some() && len > 0 && Switch::Streams.is_on()
 }
 
-pub(in crate::cube) fn to_host(handle: &Handle, client: &Client) -> Result<Bytes, Fault> {
+pub(crate) fn to_host(handle: &Handle, client: &Client) -> Result<Bytes, Fault> {
     let len = handle.size_in_used() as usize;
     let mut bytes = pinned(client, len)?;
     let target = bytes.as_mut_ptr().expose_provenance();
@@ -42,7 +42,7 @@ pub(in crate::cube) fn to_host(handle: &Handle, client: &Client) -> Result<Bytes
     Ok(bytes)
 }
 
-pub(in crate::cube) fn from_host(mut bytes: Arc<Bytes>, client: &Client) -> Result<Handle, Fault> {
+pub(crate) fn from_host(mut bytes: Arc<Bytes>, client: &Client) -> Result<Handle, Fault> {
     let len = bytes.len();
     if !matches!(bytes.property(), AllocationProperty::Pinned) {
         // The driver would copy them to pinned memory itself, on the device's thread.

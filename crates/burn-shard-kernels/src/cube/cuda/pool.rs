@@ -34,7 +34,7 @@ pub(super) fn configure(config: &mut CubeClRuntimeConfig) {
 }
 
 /// Whether the device's memory comes from CUDA's pool. The first call tries to switch it over.
-pub(super) fn serves(device: &CubeDevice) -> bool {
+pub(crate) fn serves(device: &CubeDevice) -> bool {
     index(device).is_some() && guard::passes(device, FastPath::Pool, || adopt(&device.client()))
 }
 

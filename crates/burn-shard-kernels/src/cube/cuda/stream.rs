@@ -64,7 +64,7 @@ where
 }
 
 /// Hands what is queued to the device's thread, which otherwise waits for a full batch.
-pub(in crate::cube) fn flush(client: &Client) {
+pub(crate) fn flush(client: &Client) {
     server(client).flush_queue();
 }
 
@@ -86,7 +86,7 @@ pub(super) fn index(device: &CubeDevice) -> Option<usize> {
 }
 
 /// Fails if the device is not there. CubeCL would panic when it opened it.
-pub(super) fn check_exists(device: &CubeDevice) -> Result<(), String> {
+pub(crate) fn check_exists(device: &CubeDevice) -> Result<(), String> {
     let index = index(device).expect("a CUDA device");
     match CudaRuntime::enumerate_devices(0).len() {
         count if index < count => Ok(()),

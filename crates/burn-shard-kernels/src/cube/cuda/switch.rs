@@ -28,7 +28,7 @@ impl Switch {
 }
 
 /// Fails if the variable names something that is no fast path.
-pub(super) fn validate() -> Result<(), String> {
+pub(crate) fn validate() -> Result<(), String> {
     DISABLED.clone().map(drop)
 }
 

@@ -50,7 +50,7 @@ fn driver() -> Option<Version> {
 }
 
 /// What to do if no kernel runs. CubeCL hands the driver PTX, which an older one refuses.
-pub(super) fn advice() -> String {
+pub(crate) fn advice() -> String {
     match (nvrtc(), driver()) {
         (Some(nvrtc), Some(driver)) if nvrtc > driver => format!(
             "NVRTC {nvrtc} is newer than the driver, which runs CUDA {driver}: update the driver, or \

@@ -61,7 +61,7 @@ fn update<R>(index: usize, change: impl FnOnce(&mut Gpu) -> R) -> Option<R> {
 }
 
 /// Watches a GPU from now until the process ends.
-pub(super) fn watch(device: &CubeDevice) -> Result<(), String> {
+pub(crate) fn watch(device: &CubeDevice) -> Result<(), String> {
     static COUNTER: OnceLock<Result<(), String>> = OnceLock::new();
     let patience = patience(PATIENCE, DEFAULT_PATIENCE_SECONDS, LEAST_PATIENCE_SECONDS)?;
     let index = index(device).expect("a CUDA device");

@@ -1,7 +1,7 @@
 //! What a run will hold where, from the shapes of its weights, and whether that fits.
 
 use burn_shard::{Offload, ParamInfo};
-use burn_shard_backend::{tokens_of_busiest, weight_placement};
+use burn_shard_backend::Footprint;
 use bytesize::{ByteSize, KIB, MIB};
 
 use crate::{
@@ -20,9 +20,6 @@ use crate::{
 const F32: u64 = 4;
 /// Those of PGD and FreeLB, unless they are set.
 const INNER_STEPS: usize = 3;
-
-/// A tensor takes whole pages of the spill file.
-const PAGE: u64 = 4096;
 
 /// What a run's memory depends on, beside its settings.
 pub(crate) struct Workload<'a> {
@@ -68,19 +65,18 @@ impl<'a> Needs<'a> {
             ..
         } = *work;
         let has_gradients = recipe.method() != Some(Method::Mezo);
-        let elements = |shape: &[usize], shard| match weight_placement(shape, members).partition() {
-            Some(slices) if shard == Shard::Full => {
-                slices.elements(shape).max().unwrap_or(0) as u64
-            }
-            _ => shape.iter().product::<usize>() as u64,
+        let mesh = Footprint {
+            members,
+            on_cpu: is_on_cpu(&recipe.compute.devices),
+            replicates_weights: recipe.compute.shard != Shard::Full,
         };
-        let share = |row: &ParamInfo| F32 * elements(&row.shape, Shard::Full);
+        let share = |row: &ParamInfo| F32 * mesh.state(&row.shape);
         let weight = |row: &ParamInfo| {
             let (shape, size) = storages.held(row);
-            size * elements(&shape, recipe.compute.shard)
+            size * mesh.weight(&shape)
         };
         // An op may widen a frozen weight.
-        let widened = |row: &ParamInfo| F32 * elements(&row.shape, recipe.compute.shard);
+        let widened = |row: &ParamInfo| F32 * mesh.weight(&row.shape);
         let is_trained = |row: &&ParamInfo| has_gradients && row.trainable_elements() > 0;
         let largest_shard = table.iter().map(widened).max().unwrap_or(0);
 
@@ -89,10 +85,8 @@ impl<'a> Needs<'a> {
         let busiest = |data: &Dataset| {
             let rows = batching.rows_per_pass() * data.most_rows;
             let counts = rows.saturating_sub(members).max(1)..=rows;
-            counts
-                .map(|rows| tokens_of_busiest(rows, data.longest, members) as u64)
-                .max()
-                .unwrap_or(0)
+            let tokens = counts.map(|rows| mesh.tokens(rows, data.longest));
+            tokens.max().unwrap_or(0) as u64
         };
         let both = || [data].into_iter().chain(work.eval_data);
         let most_tokens = both().map(busiest).max().unwrap_or(0);
@@ -106,18 +100,21 @@ impl<'a> Needs<'a> {
         let in_blocks = table.iter().filter(|row| row.shape[0] != config.vocab_size);
         let widths = in_blocks.clone().flat_map(|row| row.shape.iter().copied());
         let widest = widths.max().unwrap_or(0);
-        let gathered = in_blocks.map(ParamInfo::elements).max().unwrap_or(0) as u64;
+        let largest = in_blocks.max_by_key(|row| row.elements());
+        let [from, to] =
+            largest.map_or([1; 2], |row| [row.shape[0], row.elements() / row.shape[0]]);
         let size = match recipe.compute.precision {
             Precision::F32 => 4,
             Precision::Bf16 => 2,
         };
         let working = busiest(data).saturating_mul(per_token as u64);
         let working = working.max(most_tokens.saturating_mul(config.activations as u64));
-        let working = working.saturating_add(2 * gathered).saturating_mul(size);
+        let working = working
+            .saturating_add(2 * (from * to) as u64)
+            .saturating_mul(size);
 
-        // An op on a weight has two inputs and a result. A mask or a move is a third input. Under wgpu an update
-        // is not taken in chunks. Every member also sees every token of the embedding and the loss.
-        let is_on_cpu = is_on_cpu(&recipe.compute.devices);
+        // An op on a weight has two inputs and a result. A mask or a move is a third input. Under wgpu an
+        // update is not taken in chunks.
         let has_mask = |row: &ParamInfo| row.frozen_elements > 0 && row.trainable_elements() > 0;
         let has_third_input = table.iter().any(has_mask)
             || recipe.method().is_some()
@@ -125,26 +122,29 @@ impl<'a> Needs<'a> {
         let shards = 3
             + u64::from(has_third_input)
             + u64::from(matches!(recipe.compute.devices, Devices::Wgpu(_)));
-        let row = F32 * (longest * config.width) as u64;
-        let on_weight =
-            (shards * largest_shard).saturating_add(row.saturating_mul(4 * rows as u64));
-        // GPUs have the next weight and the last gradient under way too. Members that share a row each
-        // hold all its keys and values, and their gradients.
-        let copies = if is_on_cpu { 4 } else { 10 };
-        let shared = match members {
-            1 => 0,
-            _ if batching.pack => rows.min(MOST_SHARED_ROWS),
-            _ => rows.min(members - 1),
-        };
-        let shared_rows =
-            12 * F32 * (shared * longest * config.attention_width.max(config.width)) as u64;
-        // In the backward pass, a gate has five tensors of its width, and attention has eight and its sums.
-        let per_token = config
-            .activations
-            .max(5 * widest)
-            .max(9 * config.attention_width);
-        let in_block = most_tokens.saturating_mul(F32 * per_token as u64);
-        let in_block = in_block.saturating_add(copies * F32 * gathered + shared_rows);
+        let output_layer =
+            mesh.output_layer(most_tokens as usize, [config.vocab_size, config.width]);
+        let on_weight = output_layer
+            .saturating_add(largest_shard)
+            .max(shards * largest_shard);
+
+        let attention =
+            |rows, len| mesh.attention(rows, len, config.attention_width.max(config.width));
+        let counts = rows.saturating_sub(members).max(1)..=rows;
+        let mut in_attention = counts
+            .map(|rows| attention(rows, longest))
+            .max()
+            .unwrap_or(0);
+        if batching.pack {
+            in_attention = in_attention.max(attention(
+                rows.div_ceil(MOST_SHARED_ROWS),
+                longest * rows.min(MOST_SHARED_ROWS),
+            ));
+        }
+        // In the backward pass, a gate has five tensors of its width.
+        let per_token = F32 * config.activations.max(5 * widest) as u64;
+        let in_block = most_tokens.saturating_mul(per_token).max(in_attention);
+        let in_block = in_block.saturating_add(mesh.linear([from, to]));
         let on_this_host = recipe.compute.devices.count() as u64;
         let has_mirrors =
             recipe.compute.ranks == Ranks::Hybrid && recipe.compute.shard == Shard::Full;
@@ -208,9 +208,9 @@ impl<'a> Needs<'a> {
         self.state() + self.gradients * u64::from(self.passes() > 1) + perturbed + casts
     }
 
-    /// A limit for all members, in which each has these bytes and an eighth more for its collectives.
+    /// Returns a limit for all members that leaves each of them these bytes.
     fn limit_for(&self, bytes: u64) -> u64 {
-        let limit = bytes.saturating_add(bytes / 8).saturating_mul(self.members);
+        let limit = Footprint::with_buckets(bytes).saturating_mul(self.members);
         let unit = if limit < 16 * MIB { KIB } else { MIB };
         limit.div_ceil(unit).saturating_mul(unit)
     }
@@ -236,7 +236,8 @@ impl<'a> Needs<'a> {
             Some(limit) if limit < self.limit_for(self.peak_working()) => self.peak_working(),
             _ => 0,
         };
-        let state = self.peak_state() + 3 * self.largest_shard + 6 * PAGE * self.tensors;
+        let state =
+            self.peak_state() + 3 * self.largest_shard + 6 * Footprint::SPILL_PAGE * self.tensors;
         state
             .saturating_add(activations)
             .saturating_mul(self.members)

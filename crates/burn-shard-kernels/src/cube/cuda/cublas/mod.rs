@@ -47,7 +47,7 @@ pub fn observe_products(observer: Arc<dyn LaunchObserver>) {
 }
 
 /// Whether cuBLAS multiplies matrices of this dtype on the device.
-pub(in crate::cube) fn serves(device: &CubeDevice, dtype: DType) -> bool {
+pub(crate) fn serves(device: &CubeDevice, dtype: DType) -> bool {
     static IS_PRESENT: LazyLock<bool> = LazyLock::new(|| {
         // SAFETY: this only loads NVIDIA's library, whose initialisers are safe to run.
         let is_present = unsafe { sys::is_culib_present() };
@@ -67,7 +67,7 @@ pub(in crate::cube) fn serves(device: &CubeDevice, dtype: DType) -> bool {
 }
 
 /// Whether cuBLAS can multiply these tensors. Their lengths and their batch size must fit an `i32`.
-pub(in crate::cube) fn takes(lhs: &CubeTensor, rhs: &CubeTensor) -> bool {
+pub(crate) fn takes(lhs: &CubeTensor, rhs: &CubeTensor) -> bool {
     let fits = |len: usize| (1..=i32::MAX as usize).contains(&len);
     let Ok(shape) = calculate_matmul_output(&lhs.shape(), &rhs.shape()) else {
         return false;
@@ -82,7 +82,7 @@ pub(in crate::cube) fn takes(lhs: &CubeTensor, rhs: &CubeTensor) -> bool {
 }
 
 /// The dense product in `dtype`, which is the operands' or `f32`.
-pub(in crate::cube) fn product(lhs: CubeTensor, rhs: CubeTensor, dtype: DType) -> CubeTensor {
+pub(crate) fn product(lhs: CubeTensor, rhs: CubeTensor, dtype: DType) -> CubeTensor {
     let shape = calculate_matmul_output(&lhs.shape(), &rhs.shape()).expect("callers ask `takes`");
     let out = empty(&lhs, shape, dtype);
     multiply(lhs, rhs, &out, Output::Replace);
@@ -91,13 +91,13 @@ pub(in crate::cube) fn product(lhs: CubeTensor, rhs: CubeTensor, dtype: DType) -
 
 /// What a product does with the values that are in its output.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::cube) enum Output {
+pub(crate) enum Output {
     Replace,
     Add,
 }
 
 /// Computes `lhs × rhs` into `out`, whose rows are contiguous.
-pub(in crate::cube) fn multiply(lhs: CubeTensor, rhs: CubeTensor, out: &CubeTensor, mode: Output) {
+pub(crate) fn multiply(lhs: CubeTensor, rhs: CubeTensor, out: &CubeTensor, mode: Output) {
     let [mut lhs, mut rhs] = [lhs, rhs].map(|operand| match MatrixLayout::of(&operand) {
         Some(_) => operand,
         None => dense_copy(operand),

@@ -30,7 +30,7 @@ use crate::{
     },
 };
 
-pub(in crate::cube) struct Group {
+pub(crate) struct Group {
     /// The devices of this process.
     pub(super) devices: Vec<CubeDevice>,
     /// Their numbers among all members.

@@ -26,4 +26,4 @@ mod group;
 mod library;
 mod packing;
 
-pub(in crate::cube) use group::Group;
+pub(crate) use group::Group;

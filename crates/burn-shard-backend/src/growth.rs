@@ -1,0 +1,83 @@
+//! The most bytes that an instruction adds to a member while it runs. A memory limit leaves room for them.
+
+use burn_backend::DType;
+
+use crate::{
+    comm::SMALL_BYTES,
+    layout::Region,
+    program::{Collective, Value, Work},
+};
+
+/// A recipe's last op holds its inputs beside its result.
+pub(crate) const RECIPE_COPIES: u64 = 3;
+/// A join holds the parts that were made for it beside its result.
+const JOINED_COPIES: u64 = 2;
+
+/// Reckons that for one member, without its device.
+#[derive(Clone, Copy)]
+pub(crate) struct Growth {
+    pub member: usize,
+    pub members: usize,
+    /// Whether the members are CPUs, which share their memory.
+    pub on_cpu: bool,
+    /// Returns what a new tensor takes of the member's memory.
+    pub allocated_bytes: fn(&[usize], DType) -> u64,
+}
+
+impl Growth {
+    /// Returns the size of the member's regions of these values.
+    pub fn regions<'a>(&self, values: impl IntoIterator<Item = &'a Value>) -> u64 {
+        let size = |value: &Value| {
+            let region = value.layout.region(self.member)?;
+            Some((self.allocated_bytes)(
+                &region.shape(&value.shape),
+                value.dtype,
+            ))
+        };
+        values.into_iter().filter_map(size).sum()
+    }
+
+    /// Returns the growth of a computation that makes `made` bytes, and joins `arriving` bytes of inputs.
+    pub fn of_work(work: &Work, made: u64, arriving: u64) -> u64 {
+        let copies = if let Work::ByRow(_) = work {
+            RECIPE_COPIES
+        } else {
+            1
+        };
+        copies * made + JOINED_COPIES * arriving
+    }
+
+    /// On the CPU a sum is made when it starts. A GPU gets a buffer for what it receives.
+    pub fn of_start(&self, collective: Collective, output: &Value) -> u64 {
+        let whole = (self.allocated_bytes)(&output.shape, output.dtype);
+        match collective {
+            _ if self.on_cpu && collective.reduces() => self.assembled(output),
+            _ if self.on_cpu => 0,
+            Collective::AllReduce(_) => whole * self.members as u64,
+            Collective::ReduceScatter(_) if output.bytes() <= SMALL_BYTES => {
+                whole * self.members as u64
+            }
+            // Uneven slices are padded to the longest.
+            _ => 2 * whole,
+        }
+    }
+
+    pub fn of_finish(&self, collective: Collective, output: &Value) -> u64 {
+        if self.on_cpu && collective.reduces() {
+            0
+        } else {
+            self.assembled(output)
+        }
+    }
+
+    /// A value in rows may be joined from a sum or a join for each.
+    fn assembled(&self, value: &Value) -> u64 {
+        let is_slice = matches!(value.layout.region(self.member), Some(Region::Slice(..)));
+        let copies = if is_slice && value.layout.is_state() {
+            1
+        } else {
+            JOINED_COPIES
+        };
+        copies * self.regions([value])
+    }
+}

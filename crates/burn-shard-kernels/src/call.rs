@@ -1,0 +1,118 @@
+//! What the engine asks of a [`Kernel`], and its form as a custom op of Burn's IR.
+
+use burn_backend::{Shape, TensorData};
+use burn_ir::{CustomOpIr, ScalarIr, TensorId, TensorIr};
+use strum::VariantNames;
+
+use crate::{
+    descriptor::{Descriptor, InputSlice, TensorSpec},
+    kernels::{Kernel, for_each_kernel, with_options},
+    rule::Rule,
+};
+
+/// The facts about a kernel that do not depend on its options.
+#[derive(Clone, Copy, Debug)]
+pub struct KernelKind {
+    /// Its rule, unless an option changes that.
+    pub rule: Rule,
+    /// Whether a result depends on its element's index in the whole tensor.
+    pub uses_indices: bool,
+    /// Whether a profile counts the first output as a weight.
+    pub returns_weight: bool,
+    decode: fn(&[u8]) -> Option<Kernel>,
+}
+
+impl KernelKind {
+    /// Returns the kind whose custom op has this id, if it is one of ours.
+    pub fn named(id: &str) -> Option<Self> {
+        fn kind<K: Descriptor + Into<Kernel>>() -> KernelKind {
+            KernelKind {
+                rule: K::RULE,
+                uses_indices: K::USES_INDICES,
+                returns_weight: K::RETURNS_WEIGHT,
+                decode: |bytes| rmp_serde::from_slice(bytes).ok().map(K::into),
+            }
+        }
+        let index = Kernel::NAMES.iter().position(|name| *name == id)?;
+        Some(for_each_kernel!(kind)[index]())
+    }
+}
+
+impl Kernel {
+    /// The name of every kernel.
+    pub const NAMES: &[&str] = Self::VARIANTS;
+
+    /// Returns the id of its custom op, which is also its name in a report.
+    pub fn name(&self) -> &'static str {
+        self.into()
+    }
+
+    /// Returns how members may divide this call.
+    pub fn rule(&self) -> Rule {
+        with_options!(self, |options| options.rule())
+    }
+
+    /// Adapts the call to a member that has only a slice of one input.
+    pub fn narrow(&mut self, slice: &InputSlice<'_>) {
+        with_options!(self, |options| options.narrow(slice));
+    }
+
+    /// Returns the shape of the `f32` scratch space for which a memory limit must leave room.
+    pub fn scratch(&self) -> Option<Shape> {
+        with_options!(self, |options| options.scratch())
+    }
+
+    /// Returns a call of each optimizer, with inputs that show whether two devices round alike.
+    pub fn rounding_probes() -> impl Iterator<Item = (Self, Vec<TensorData>)> {
+        fn probe<K: Descriptor + Into<Kernel>>() -> Option<(Kernel, Vec<TensorData>)> {
+            K::rounding_probe().map(|(options, inputs)| (options.into(), inputs))
+        }
+        for_each_kernel!(probe)
+            .into_iter()
+            .filter_map(|probe| probe())
+    }
+
+    pub(crate) fn outputs(&self, inputs: &[TensorSpec]) -> Vec<TensorSpec> {
+        with_options!(self, |options| options.outputs(inputs))
+    }
+
+    /// Describes the call, taking an id for each output from `new_id`.
+    pub fn to_ir(&self, inputs: &[TensorIr], mut new_id: impl FnMut() -> TensorId) -> CustomOpIr {
+        let specs = inputs.iter().map(|ir| TensorSpec {
+            shape: ir.shape.clone(),
+            dtype: ir.dtype,
+        });
+        let outputs = self.outputs(&specs.collect::<Vec<_>>()).into_iter();
+        let outputs = outputs.map(|spec| TensorIr::uninit(new_id(), spec.shape, spec.dtype));
+        CustomOpIr::with_scalars(
+            self.name(),
+            inputs,
+            &outputs.collect::<Vec<_>>(),
+            self.scalars(),
+        )
+    }
+
+    /// Encodes the options as the scalars of the custom op: MessagePack, in words of eight bytes.
+    pub fn scalars(&self) -> Vec<ScalarIr> {
+        let mut bytes = with_options!(self, |options| rmp_serde::to_vec(options))
+            .expect("options are plain data");
+        bytes.resize(bytes.len().next_multiple_of(8), 0);
+        let words = bytes.as_chunks().0.iter();
+        words
+            .map(|word| ScalarIr::UInt(u64::from_le_bytes(*word)))
+            .collect()
+    }
+
+    /// Returns the call that `op` describes, if it is one of ours.
+    pub fn from_ir(op: &CustomOpIr) -> Option<Self> {
+        let kind = KernelKind::named(&op.id)?;
+        let mut bytes = Vec::with_capacity(8 * op.scalars.len());
+        for scalar in &op.scalars {
+            let ScalarIr::UInt(word) = scalar else {
+                return None;
+            };
+            bytes.extend(word.to_le_bytes());
+        }
+        (kind.decode)(&bytes)
+    }
+}

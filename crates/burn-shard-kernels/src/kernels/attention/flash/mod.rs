@@ -1,0 +1,265 @@
+//! Causal attention on tensor cores that never writes its scores to memory, after Dao's
+//! FlashAttention-2 (2023), but with no atomic sum.
+//!
+//! The kernels use `wgmma` on Hopper, and `mma.sync` elsewhere. The scores stay in registers, and the
+//! next block is copied to shared memory while the current one is multiplied. The causal mask may start
+//! at a different key for each query, which packed rows need.
+//!
+//! The backward pass starts from the saved output and each query's log-sum-exp. One kernel computes the
+//! queries' gradient, and another the keys' and the values'. That makes it deterministic, at the price of
+//! seven products instead of five.
+
+mod kernels;
+mod products;
+#[cfg(test)]
+mod tests;
+mod tiles;
+mod warp;
+mod warpgroup;
+
+use burn_backend::{
+    DType, IntDType, Shape, TensorMetadata, cubecl::dtype_to_storage_type, ops::FloatTensorOps,
+};
+use burn_cubecl::{CubeBackend, CubeDevice, kernel::into_contiguous, tensor::CubeTensor};
+use cubecl::{features::MmaConfig, prelude::*};
+
+use super::{CausalAttention, CausalAttentionBackward, Heads, with_starts};
+use crate::{
+    cube::{
+        cuda::guard::{self, FastPath, Host},
+        launch::{buffer, element, empty, empty_like},
+    },
+    descriptor::Descriptor,
+    floats::narrow,
+};
+use kernels::{ProblemLaunch, flash_forward, flash_key_gradients, flash_query_gradient};
+use tiles::{Cores, PACKET, Tiling};
+
+impl Cores {
+    /// Returns the fastest tensor cores that the device has.
+    fn of(device: &CubeDevice) -> Self {
+        match device.client().properties().identity.fingerprint.as_str() {
+            "ptx_sm90" => Self::Warpgroup,
+            _ => Self::Warp,
+        }
+    }
+
+    /// Rounds a head's width up to one that the kernels are compiled for, if there is one.
+    fn padded(self, width: usize) -> Option<usize> {
+        let widths: &[usize] = match self {
+            Self::Warp => &[64, 96, 128, 256],
+            Self::Warpgroup => &[64, 128, 256],
+        };
+        widths.iter().copied().find(|padded| *padded >= width)
+    }
+
+    /// The tilings of the forward pass, of the queries' gradient and of the keys'. A lane has 255
+    /// registers. A cube has 227 KiB of shared memory on Hopper, and 99 on the least of the others.
+    /// ptxas also spills a few registers where that would fit one more cube, so try a change with
+    /// `tests/simulator/nvrtc.py`.
+    fn tilings(self, width: usize) -> [Tiling; 3] {
+        let padded = self.padded(width).expect("callers ask `takes`");
+        // The warps, their strips, and the block.
+        let [forward, queries, keys] = match (self, padded) {
+            (Self::Warp, 64) => [[4, 2, 64], [4, 1, 64], [4, 1, 64]],
+            (Self::Warp, 96 | 128) => [[4, 1, 64], [4, 1, 32], [4, 1, 32]],
+            (Self::Warp, _) => [[4, 1, 16], [3, 1, 16], [3, 1, 16]],
+            (Self::Warpgroup, 64) => [[4, 1, 64], [4, 1, 64], [4, 1, 64]],
+            (Self::Warpgroup, 128) => [[4, 1, 64], [4, 1, 64], [8, 1, 64]],
+            (Self::Warpgroup, _) => [[4, 1, 32], [8, 1, 32], [8, 1, 32]],
+        };
+        let tiling = |[warps, strips, block]: [usize; 3], span| Tiling {
+            cores: self,
+            padded,
+            span,
+            block,
+            warps,
+            strips,
+        };
+        // The last kernel has two results, so it takes a wide head in two parts.
+        [
+            tiling(forward, padded),
+            tiling(queries, padded),
+            tiling(keys, padded.min(128)),
+        ]
+    }
+}
+
+/// Whether these kernels run the attention of these queries.
+pub(crate) fn takes(q: &CubeTensor) -> bool {
+    serves(&q.device, q.dtype, q.shape()[3])
+}
+
+/// Whether these kernels run heads of this dtype and width on the device. Tensor cores would round
+/// `f32`, so it never takes them.
+pub(crate) fn serves(device: &CubeDevice, dtype: DType, width: usize) -> bool {
+    let (CubeDevice::Cuda(_), DType::BF16 | DType::F16) = (device, dtype) else {
+        return false;
+    };
+    let Some(width) = Cores::of(device).padded(width) else {
+        return false;
+    };
+    let instruction = MmaConfig {
+        a_type: dtype_to_storage_type(dtype),
+        b_type: dtype_to_storage_type(dtype),
+        cd_type: dtype_to_storage_type(DType::F32),
+        m: 16,
+        n: 8,
+        k: 16,
+    };
+    device.client().features().matmul.mma.contains(&instruction)
+        && guard::passes(device, FastPath::Flash { dtype, width }, || {
+            check(device, dtype, width)
+        })
+}
+
+/// Runs [`CausalAttention`].
+pub(crate) fn attention(causal: CausalAttention, inputs: Vec<CubeTensor>) -> [CubeTensor; 2] {
+    forward(Cores::of(&inputs[0].device), causal, inputs)
+}
+
+/// Runs [`CausalAttentionBackward`].
+pub(crate) fn attention_backward(
+    causal: CausalAttention,
+    inputs: Vec<CubeTensor>,
+) -> [CubeTensor; 3] {
+    backward(Cores::of(&inputs[0].device), causal, inputs)
+}
+
+fn forward(cores: Cores, causal: CausalAttention, inputs: Vec<CubeTensor>) -> [CubeTensor; 2] {
+    let [rows, tokens, query_heads, width] = inputs[0].shape().dims();
+    let (inputs, starts) = with_starts(inputs);
+    let starts = starts.map(as_indices);
+    let [q, k, v] = inputs.map(in_packets);
+    let log_sums = empty(&q, Shape::new([rows, tokens, query_heads]), DType::F32);
+    let heads = Heads::of(&q, &k);
+    let y = empty_like(&q);
+    let [tiling, ..] = cores.tilings(width);
+    flash_forward::launch(
+        &q.client,
+        cubes(rows * query_heads, tokens, tiling),
+        CubeDim::new_1d(tiling.units() as u32),
+        address_type(&q, &k),
+        buffer(&q),
+        buffer(&k),
+        buffer(&v),
+        buffer(starts.as_ref().unwrap_or(&q)),
+        buffer(&y),
+        buffer(&log_sums),
+        problem(heads, causal, starts.is_some()),
+        tiling,
+        element(&q),
+    );
+    [narrow::<CubeBackend>(&y, 3, 0..width), log_sums]
+}
+
+fn backward(cores: Cores, causal: CausalAttention, inputs: Vec<CubeTensor>) -> [CubeTensor; 3] {
+    let width = inputs[0].shape()[3];
+    let ([q, k, v, y, log_sums, dy], starts) = with_starts(inputs);
+    let log_sums = into_contiguous(log_sums);
+    let starts = starts.map(as_indices);
+    let [q, k, v, y, dy] = [q, k, v, y, dy].map(in_packets);
+    let heads = Heads::of(&q, &k);
+    let [dq, dk, dv] = [&q, &k, &v].map(empty_like);
+    let query_heads = heads.rows * heads.groups * heads.group;
+    let statistics = empty(&q, Shape::new([query_heads, heads.queries, 2]), DType::F32);
+    let [_, for_queries, for_keys] = cores.tilings(width);
+    flash_query_gradient::launch(
+        &q.client,
+        cubes(query_heads, heads.queries, for_queries),
+        CubeDim::new_1d(for_queries.units() as u32),
+        address_type(&q, &k),
+        buffer(&q),
+        buffer(&k),
+        buffer(&v),
+        buffer(&y),
+        buffer(&log_sums),
+        buffer(&dy),
+        buffer(starts.as_ref().unwrap_or(&q)),
+        buffer(&dq),
+        buffer(&statistics),
+        problem(heads, causal, starts.is_some()),
+        for_queries,
+        element(&q),
+    );
+    flash_key_gradients::launch(
+        &q.client,
+        cubes(heads.rows * heads.groups, heads.keys, for_keys),
+        CubeDim::new_1d(for_keys.units() as u32),
+        address_type(&q, &k),
+        buffer(&q),
+        buffer(&k),
+        buffer(&v),
+        buffer(&dy),
+        buffer(starts.as_ref().unwrap_or(&q)),
+        buffer(&statistics),
+        buffer(&dk),
+        buffer(&dv),
+        problem(heads, causal, starts.is_some()),
+        for_keys,
+        element(&q),
+    );
+    [dq, dk, dv].map(|grad| narrow::<CubeBackend>(&grad, 3, 0..width))
+}
+
+/// The [first keys](CausalAttention::reach), as these kernels take them.
+fn as_indices(starts: CubeTensor) -> CubeTensor {
+    into_contiguous(CubeBackend::float_into_int(starts, IntDType::U32))
+}
+
+/// Returns the tensor dense, with each head padded with zeros to whole 128-bit loads.
+fn in_packets(tensor: CubeTensor) -> CubeTensor {
+    let mut shape = tensor.shape();
+    shape[3] = shape[3].next_multiple_of(PACKET) - shape[3];
+    if shape[3] == 0 {
+        return into_contiguous(tensor);
+    }
+    let zeros = CubeBackend::float_zeros(shape, &tensor.device, tensor.dtype.into());
+    into_contiguous(CubeBackend::float_cat(vec![tensor, zeros], 3))
+}
+
+fn cubes(heads: usize, tokens: usize, tiling: Tiling) -> CubeCount {
+    let cubes = heads * tiling.spans() * tokens.div_ceil(tiling.owned());
+    CubeCount::Static(cubes as u32, 1, 1)
+}
+
+fn address_type(q: &CubeTensor, k: &CubeTensor) -> AddressType {
+    q.required_address_type().max(k.required_address_type())
+}
+
+fn problem(heads: Heads, causal: CausalAttention, has_starts: bool) -> ProblemLaunch {
+    ProblemLaunch::new(
+        heads.rows,
+        heads.queries,
+        heads.keys,
+        heads.groups * heads.group,
+        heads.group,
+        causal.offset,
+        heads.width,
+        has_starts.into(),
+        causal.scale as f32,
+    )
+}
+
+/// Checks both passes, with grouped heads, and more tokens than a cube owns.
+fn check(device: &CubeDevice, dtype: DType, width: usize) -> Result<(), String> {
+    let causal = CausalAttention {
+        scale: 4.0 / (width as f64).sqrt(),
+        offset: 3,
+        reach: None,
+    };
+    let queries = [1, 134, 2, width];
+    let keys = [1, 137, 1, width];
+    let shapes = [queries, keys, keys, queries].into_iter().zip(0..);
+    let (inputs, on_host): (Vec<_>, Vec<_>) = shapes
+        .map(|(shape, seed)| guard::input(device, &shape, dtype, seed))
+        .unzip();
+    let mut want = causal.plain::<Host>(on_host[..3].to_vec());
+    let saved = [&on_host[..3], &want, &on_host[3..]].concat();
+    want.extend(CausalAttentionBackward(causal).plain::<Host>(saved));
+
+    let mut got = attention(causal, inputs[..3].to_vec()).to_vec();
+    let saved = [&inputs[..3], &got, &inputs[3..]].concat();
+    got.extend(attention_backward(causal, saved));
+    (got.into_iter().zip(want)).try_for_each(|(got, want)| guard::compare(got, want))
+}

@@ -1,0 +1,174 @@
+//! Flash attention against the definition, written out in loops.
+
+use burn_backend::{DType, TensorData, TensorMetadata, ops::FloatTensorOps};
+use burn_cubecl::{CubeBackend, CubeDevice};
+use burn_flex::{FlexDevice, FlexTensor};
+use burn_std::future::block_on;
+
+use super::{Cores, Heads, backward, forward, serves};
+use crate::{
+    CausalAttention,
+    cube::cuda::guard::{self, Host},
+};
+
+fn device() -> CubeDevice {
+    cubecl::cuda::CudaDevice::default().into()
+}
+
+/// `[y, dq, dk, dv]` of `[q, k, v, dy]`.
+fn definition(causal: CausalAttention, starts: &[u32], inputs: [FlexTensor; 4]) -> [FlexTensor; 4] {
+    let sizes = Heads::of(&inputs[0], &inputs[1]);
+    let shapes = [0, 0, 1, 2].map(|index| inputs[index].shape());
+    let [q, k, v, dy] = inputs.map(|x| x.into_data().iter().collect::<Vec<f64>>());
+    let [mut y, mut dq, mut dk, mut dv] = [&q, &q, &k, &v].map(|like| vec![0.0; like.len()]);
+    let width = sizes.width;
+    let heads = sizes.groups * sizes.group;
+    let dot = |a: &[f64], b: &[f64]| (0..width).map(|at| a[at] * b[at]).sum::<f64>();
+
+    for (token, start) in starts.iter().enumerate() {
+        let row = token / sizes.queries;
+        let position = causal.offset + token % sizes.queries;
+        for head in 0..heads {
+            let at = (token * heads + head) * width;
+            let keys: Vec<_> = (*start as usize..=position)
+                .map(|key| ((row * sizes.keys + key) * sizes.groups + head / sizes.group) * width)
+                .collect();
+            let weight = |key: usize| (causal.scale * dot(&q[at..], &k[key..])).exp();
+            let total: f64 = keys.iter().map(|key| weight(*key)).sum();
+            for key in &keys {
+                let probability = weight(*key) / total;
+                (0..width).for_each(|i| y[at + i] += probability * v[key + i]);
+            }
+            for key in keys {
+                let probability = weight(key) / total;
+                let excess = dot(&dy[at..], &v[key..]) - dot(&dy[at..], &y[at..]);
+                for i in 0..width {
+                    dv[key + i] += probability * dy[at + i];
+                    dq[at + i] += causal.scale * probability * excess * k[key + i];
+                    dk[key + i] += causal.scale * probability * excess * q[at + i];
+                }
+            }
+        }
+    }
+    let mut shapes = shapes.into_iter();
+    [y, dq, dk, dv].map(|values| {
+        Host::float_from_data(TensorData::new(values, shapes.next().unwrap()), &FlexDevice)
+    })
+}
+
+/// `start` gives the first key that is seen from a row and a position.
+fn compare(
+    sizes: [usize; 6],
+    offset: usize,
+    dtype: DType,
+    start: Option<fn(usize, usize) -> usize>,
+) -> Vec<TensorData> {
+    compare_scaled(5.0 / (sizes[5] as f64).sqrt(), sizes, offset, dtype, start)
+}
+
+/// Compares both passes with the definition, on each kind of tensor cores that the device has.
+fn compare_scaled(
+    scale: f64,
+    [rows, queries, keys, heads, groups, width]: [usize; 6],
+    offset: usize,
+    dtype: DType,
+    start: Option<fn(usize, usize) -> usize>,
+) -> Vec<TensorData> {
+    let causal = CausalAttention {
+        scale,
+        offset,
+        reach: start.map(|_| keys),
+    };
+    let query_shape = [rows, queries, heads, width];
+    let key_shape = [rows, keys, groups, width];
+    let inputs = [
+        (query_shape, 1),
+        (key_shape, 2),
+        (key_shape, 3),
+        (query_shape, 4),
+    ]
+    .map(|(shape, seed)| guard::input(&device(), &shape, dtype, seed));
+    let starts: Vec<_> = (0..rows * queries)
+        .map(|at| start.map_or(0, |start| start(at / queries, offset + at % queries) as u32))
+        .collect();
+    let want = definition(causal, &starts, inputs.clone().map(|(_, host)| host));
+
+    let starts = TensorData::new(starts, [rows, queries]).convert_dtype(DType::F32);
+    let starts = Vec::from_iter(start.map(|_| CubeBackend::float_from_data(starts, &device())));
+    let inputs = inputs.map(|(tensor, _)| tensor);
+    let (qkv, dy) = inputs.split_at(3);
+    let mut all_cores = vec![Cores::Warp, Cores::of(&device())];
+    all_cores.dedup();
+    let mut results = Vec::new();
+    for cores in all_cores {
+        let saved = forward(cores, causal, [qkv, &starts].concat());
+        let grads = backward(cores, causal, [qkv, &saved, dy, &starts].concat());
+        let got = saved.into_iter().take(1).chain(grads);
+        for ((got, want), name) in got.zip(want.clone()).zip(["y", "dq", "dk", "dv"]) {
+            assert_eq!(got.shape(), want.shape());
+            assert_eq!(
+                guard::compare(got.clone(), want),
+                Ok(()),
+                "{name} of {query_shape:?} on {cores:?}"
+            );
+            results.push(block_on(CubeBackend::float_into_data(got)).unwrap());
+        }
+    }
+    results
+}
+
+#[test]
+fn any_length_and_offset_follows_the_definition() {
+    for (queries, keys, offset) in [
+        (2, 2, 0),
+        (1, 130, 129),
+        (64, 64, 0),
+        (65, 65, 0),
+        (129, 129, 0),
+        (131, 300, 77),
+    ] {
+        compare([2, queries, keys, 6, 2, 64], offset, DType::BF16, None);
+    }
+}
+
+#[test]
+fn every_tiling_follows_the_definition() {
+    for width in [5, 32, 40, 80, 128, 136, 256] {
+        for dtype in [DType::BF16, DType::F16] {
+            compare([1, 99, 99, 2, 1, width], 0, dtype, None);
+        }
+    }
+}
+
+#[test]
+fn packed_rows_and_windows_see_only_their_keys() {
+    let packed = |row: usize, position: usize| {
+        let starts = [[0, 3, 70, 200], [0, 64, 65, 128]][row].into_iter();
+        starts.filter(|start| *start <= position).max().unwrap()
+    };
+    compare([2, 230, 230, 2, 1, 64], 0, DType::BF16, Some(packed));
+    let window = |_, position: usize| position.saturating_sub(40);
+    compare([2, 150, 200, 2, 2, 64], 50, DType::BF16, Some(window));
+    compare([1, 99, 99, 1, 1, 256], 0, DType::BF16, Some(window));
+}
+
+#[test]
+fn a_scale_may_be_negative_or_zero() {
+    // Scores so far apart overflow if any but the largest is taken off.
+    for scale in [-8.0, 0.0] {
+        compare_scaled(scale, [1, 9, 140, 1, 1, 64], 131, DType::BF16, None);
+    }
+}
+
+#[test]
+fn the_bits_repeat() {
+    let run = || compare([2, 70, 70, 4, 1, 64], 0, DType::BF16, None);
+    assert_eq!(run(), run());
+}
+
+#[test]
+fn it_serves_half_precision_up_to_a_width_of_256() {
+    assert!(serves(&device(), DType::BF16, 256));
+    assert!(!serves(&device(), DType::BF16, 257));
+    assert!(!serves(&device(), DType::F32, 64));
+}
