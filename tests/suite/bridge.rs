@@ -139,16 +139,6 @@ fn data_that_looks_like_an_op_is_left_alone() {
 }
 
 #[test]
-fn floats_and_booleans_are_permuted_and_flipped_under_fusion_too() {
-    let moved = |x: Tensor<2>| {
-        let x = x.permute([1, 0]).flip([0]);
-        [download(&x), download(&x.greater_scalar(0).permute([1, 0]))]
-    };
-    let x = noise([5, 4], 0, &Device::flex());
-    assert_eq!(moved(Mesh::cpu(3).unwrap().split(x.clone())), moved(x));
-}
-
-#[test]
 fn a_bad_token_is_reported_by_its_id() {
     for (members, id) in [(1, 117), (4, 117), (3, 100), (3, -3)] {
         let mesh = Mesh::cpu(members).unwrap();
@@ -208,35 +198,5 @@ fn an_op_that_mixes_two_meshes_fails_and_both_go_on() {
     for (layer, device) in layers.iter().zip(&devices) {
         let got = download(&layer.forward(batch(device))).unwrap();
         assert_close(&got, &want, 1e-6, "the output");
-    }
-}
-
-#[test]
-fn an_embedding_leaves_its_table_where_it_is_under_fusion_too() {
-    const TABLE_BYTES: u64 = 1001 * 16 * 4;
-    let run = |site: &Site| {
-        let table = site.put(burn::module::Param::from_tensor(noise(
-            [1001, 16],
-            0,
-            &plain(),
-        )));
-        let ids = site.split(indices([4, 5], 1001, 1, &site.device));
-        let vectors = burn::tensor::module::embedding(table.val(), ids);
-        let grad = table
-            .grad(&vectors.clone().square().sum().backward())
-            .unwrap();
-        let results = [vectors.into_data(), grad.into_data()];
-        (
-            results,
-            site.mesh.as_ref().map(|mesh| mesh.report().unwrap()),
-        )
-    };
-    let (got, report) = run(&Site::mesh(3, burn_shard::Policy::Stored));
-    for (got, want) in got.iter().zip(run(&Site::plain()).0) {
-        assert_close(got, &want, 1e-6, "the vectors or the gradient");
-    }
-    // A third of the table and of its gradient, and never the whole of either.
-    for member in report.unwrap().members {
-        assert!(member.peak_bytes < TABLE_BYTES, "{member:?}");
     }
 }

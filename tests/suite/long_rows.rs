@@ -27,7 +27,7 @@ fn busiest(mesh: &Mesh, before: &[u64]) -> f64 {
 }
 
 #[test]
-fn a_language_model_shares_its_activations_evenly_under_fusion_too() {
+fn a_language_model_shares_its_activations_evenly() {
     let source = open("llama");
     for (members, rows) in UNEVEN {
         let batch = |device: &Device| {

@@ -112,20 +112,6 @@ fn a_frozen_embedding_trains_in_bf16_on_four_members_at_half_the_traffic() {
     }
 }
 
-#[cfg(feature = "wgpu")]
-#[test]
-fn a_device_without_bf16_refuses_it() {
-    let device = Device::wgpu(Default::default());
-    let model = Mesh::new(vec![device.clone(); 2])
-        .unwrap()
-        .shard(Mlp::new(&plain()))
-        .unwrap();
-    assert_eq!(
-        model.in_precision(BF16).is_ok(),
-        device.supports_dtype(DType::BF16)
-    );
-}
-
 #[test]
 fn f16_serves_inference_and_is_refused_for_training() {
     let site = Site::mesh(3, Policy::default());

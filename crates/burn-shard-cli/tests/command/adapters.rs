@@ -4,39 +4,15 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::*;
-
-const DATA: &str = "--data @tokens.jsonl";
-const STEPS: &str = "--steps 3 --batch-size 5 --lr 0.004 --clip 0 --no-shuffle --schedule constant";
-
-/// Each with the flags for its base model, and for the adapter.
-fn cases() -> Vec<(Value, String, String)> {
-    let all: Vec<Value> =
-        serde_json::from_slice(&fs::read(case("adapters/cases.json")).unwrap()).unwrap();
-    let with_flags = |recorded: Value| {
-        let [name, model, flags] =
-            ["name", "model", "flags"].map(|key| recorded[key].as_str().unwrap());
-        let (base, adapter) = (
-            format!("--model @{model} {flags}"),
-            format!("--adapter @adapters/{name}"),
-        );
-        (recorded, base, adapter)
-    };
-    all.into_iter().map(with_flags).collect()
-}
-
-fn assert_steps_match(scratch: &Scratch, recorded: &Value) {
-    for (key, tolerance) in [("loss", 2e-5), ("grad_norm", 2e-4)] {
-        let want: Vec<f64> = serde_json::from_value(recorded[key].clone()).unwrap();
-        assert_near(&scratch.column("out", key), &want, tolerance);
-    }
-    assert_eq!(scratch.json("out/summary.json")["fallbacks"], json!({}));
-}
+use crate::{
+    recordings::{ADAPTER_DATA as DATA, ADAPTER_STEPS as STEPS, adapters, assert_steps_match},
+    support::*,
+};
 
 #[test]
 fn evaluation_and_replies_match_peft() {
     let scratch = Scratch::new();
-    for (recorded, base, adapter) in cases() {
+    for (recorded, base, adapter) in adapters() {
         let loss = scratch.loss(&format!("{base} {adapter} {DATA} --devices plain"));
         assert_near(&[loss], &[recorded["before"].as_f64().unwrap()], 2e-6);
         let reply = format!(
@@ -51,7 +27,7 @@ fn evaluation_and_replies_match_peft() {
 
 #[test]
 fn training_goes_on_as_in_peft_through_a_resume_and_both_exports_have_its_loss() {
-    for (recorded, base, adapter) in cases() {
+    for (recorded, base, adapter) in adapters() {
         println!("{adapter}");
         let scratch = Scratch::new();
         let run = format!("finetune {base} {adapter} {DATA} {STEPS} --out out --resume");
@@ -75,20 +51,6 @@ fn training_goes_on_as_in_peft_through_a_resume_and_both_exports_have_its_loss()
                 .keys()
                 .eq(tensors(given).keys().filter(|name| !is_copy(name)))
         );
-    }
-}
-
-#[cfg(feature = "wgpu")]
-#[test]
-fn four_bits_and_a_window_on_two_wgpu_members() {
-    for (recorded, base, adapter) in cases() {
-        if ["nf4", "patterns"].contains(&recorded["name"].as_str().unwrap()) {
-            let scratch = Scratch::new();
-            scratch.run(&format!(
-                "finetune {base} {adapter} {DATA} {STEPS} --out out --devices wgpu:0,0"
-            ));
-            assert_steps_match(&scratch, &recorded);
-        }
     }
 }
 

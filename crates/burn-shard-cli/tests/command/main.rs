@@ -28,6 +28,9 @@ mod plans;
 mod preview;
 mod profile;
 mod recorded;
+#[allow(dead_code, reason = "other targets share it")]
+#[path = "../common/recordings.rs"]
+mod recordings;
 mod replies;
 mod resume;
 mod settings;

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::{recorded, support::*};
+use crate::{recordings, support::*};
 
 const RUN: &str = "finetune --model @llama --data @tokens.jsonl --batch-size 5 --devices cpu:3 --schedule constant";
 
@@ -45,12 +45,12 @@ fn run_within(scratch: &Scratch, args: &str, out: &str, kib: u64) {
 
 #[test]
 fn every_recorded_case_gives_the_same_bits_with_its_state_on_disk() {
-    for case in recorded::cases() {
+    for case in recordings::cases() {
         let scratch = Scratch::new();
-        let args = format!("{} --devices cpu:3", recorded::args(&case));
+        let args = format!("{} --devices cpu:3", recordings::args(&case));
         scratch.run(&format!("{args} --out resident"));
         scratch.run(&format!("{args} --offload spill"));
-        recorded::assert_matches(&scratch, &case);
+        recordings::assert_matches(&scratch, &case);
         assert_same_bits(&scratch, "out", "resident");
 
         // What is in use, or on its way, is on the member.

@@ -4,7 +4,7 @@ use std::{fs, thread, time::Duration};
 
 use serde_json::{Value, json};
 
-use crate::{recorded, support::*};
+use crate::{recordings, support::*};
 
 const RUN: &str = "finetune --model @llama --data @tokens.jsonl --batch-size 3 --lr 0.01 --devices cpu:3 --weight-decay 0.1 \
     --freeze layers.1.mlp --freeze-slice model.embed_tokens.weight:0:5..100";
@@ -59,7 +59,7 @@ fn a_resume_with_no_step_left_clears_up_after_a_killed_save() {
 
 #[test]
 fn a_run_resumed_on_other_devices_matches_pytorch() {
-    for recorded in recorded::cases()
+    for recorded in recordings::cases()
         .iter()
         .filter(|case| ["freeze-slice-decay", "pgd"].contains(&case["name"].as_str().unwrap()))
     {
@@ -72,10 +72,10 @@ fn a_run_resumed_on_other_devices_matches_pytorch() {
         ] {
             scratch.run(&format!(
                 "{} --steps {steps} --devices {devices} --resume",
-                recorded::args(recorded)
+                recordings::args(recorded)
             ));
         }
-        recorded::assert_matches(&scratch, recorded);
+        recordings::assert_matches(&scratch, recorded);
     }
 }
 
