@@ -18,7 +18,7 @@ use std::{
 use burn::backend::{Flex, FlexDevice};
 use burn_remote::server::{BackendServer, WebSocketTransport};
 use burn_router::RouterClient;
-use burn_shard_backend::{Group, Sharded};
+use burn_shard_backend::{Control, Group, Sharded};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let args: Vec<_> = env::args().skip(1).collect();

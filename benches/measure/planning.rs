@@ -5,7 +5,7 @@ use burn::{
     tensor::TensorData,
 };
 use burn_router::RouterClient;
-use burn_shard_backend::{Group, MeshClient, Sharded, ShardedTensor, Target};
+use burn_shard_backend::{Control, Group, MeshClient, Sharded, ShardedTensor, Target};
 use serde_json::{Value, json};
 
 use crate::Outcome;
@@ -43,7 +43,7 @@ fn placed(
     target: Target,
 ) -> Outcome<ShardedTensor<Flex>> {
     let tensor = client.register_tensor_data(TensorData::zeros::<f32, _>(shape));
-    client.place(&tensor, target)?;
+    client.place(tensor.id(), target)?;
     Ok(tensor)
 }
 

@@ -14,6 +14,7 @@
 
 mod comm;
 mod compat;
+mod control;
 mod engine;
 mod error;
 mod footprint;
@@ -33,6 +34,7 @@ mod store;
 mod tensor;
 mod wide;
 
+pub use control::Control;
 pub use engine::{
     command::Use,
     draws::{Tape, Taping},

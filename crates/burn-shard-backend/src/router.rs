@@ -9,7 +9,6 @@ use std::{
         Arc,
         atomic::{AtomicU16, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
-    time::Duration,
 };
 
 use burn_backend::{
@@ -26,13 +25,9 @@ use burn_std::future::{DynFut, block_on};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::{
-    Hosts, Pieces, Report, Source, Taping, Use,
+    Error, Generator, Hosts,
     compat::{Decomposed, Sink},
     engine::Engine,
-    error::Error,
-    layout::{Placement, Target},
-    random::Generator,
-    store::Offload,
 };
 
 /// The backend whose device is a [`Group`] of `B`'s devices.
@@ -94,15 +89,10 @@ impl<B: MemberBackend> Group<B> {
 }
 
 /// The device of [`Sharded<B>`], which names a [`Group`].
+#[derive(Clone, Default)]
 pub struct MeshDevice<B> {
     index: u16,
     backend: PhantomData<B>,
-}
-
-impl<B> Clone for MeshDevice<B> {
-    fn clone(&self) -> Self {
-        Self { ..*self }
-    }
 }
 
 impl<B> PartialEq for MeshDevice<B> {
@@ -114,12 +104,6 @@ impl<B> PartialEq for MeshDevice<B> {
 impl<B> fmt::Debug for MeshDevice<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Mesh({})", self.index)
-    }
-}
-
-impl<B: MemberBackend> Default for MeshDevice<B> {
-    fn default() -> Self {
-        Self::from_id(DeviceId::new(0, 0))
     }
 }
 
@@ -160,33 +144,6 @@ pub struct MeshClient<B: MemberBackend> {
 }
 
 impl<B: MemberBackend> MeshClient<B> {
-    /// Moves a tensor's elements between members. Its clones move with it.
-    pub fn place(&self, tensor: &ShardedTensor<B>, target: Target) -> Result<(), Error> {
-        self.lock().place(tensor.id(), target)
-    }
-
-    /// Makes a tensor in a weight's placement. Other hosts look for their slices in the `source`.
-    pub fn upload(
-        &self,
-        data: TensorData,
-        source: Option<Source>,
-    ) -> (ShardedTensor<B>, Result<(), Error>) {
-        let id = self.create_empty_handle();
-        let tensor = RouterTensor::new(id, data.shape().clone(), data.dtype(), self.clone());
-        (tensor, self.lock().upload(id, data, source))
-    }
-
-    /// Where a tensor is.
-    pub fn placement(&self, tensor: &ShardedTensor<B>) -> Result<Placement, Error> {
-        self.lock().placement(tensor.id())
-    }
-
-    /// Reads a tensor's whole value.
-    pub fn read(&self, tensor: ShardedTensor<B>) -> Result<TensorData, Error> {
-        let ir = tensor.into_ir();
-        self.lock().read(&ir)
-    }
-
     /// Does the work of a read on this thread, and gives a tensor whose read takes none. One that is
     /// too large for Burn to read is given back.
     pub fn download(&self, tensor: ShardedTensor<B>) -> ShardedTensor<B> {
@@ -201,7 +158,7 @@ impl<B: MemberBackend> MeshClient<B> {
         RouterTensor::new(copy, shape, dtype, self.clone())
     }
 
-    /// Makes Burn's own reads of a larger tensor fail. [`MeshClient::read`] has no limit.
+    /// Makes Burn's own reads of a larger tensor fail. [`Control::read`](crate::Control::read) has no limit.
     pub fn set_read_limit(&self, bytes: usize) {
         self.shared.read_limit.store(bytes, Relaxed);
     }
@@ -213,100 +170,6 @@ impl<B: MemberBackend> MeshClient<B> {
         RouterTensor::new(id, Shape::new([0]), DType::F32, self.clone())
     }
 
-    /// A snapshot of a tensor, to be read a slice at a time.
-    pub fn pieces(&self, tensor: &ShardedTensor<B>) -> Result<Pieces, Error> {
-        self.lock().pieces(tensor.id(), tensor.dtype())
-    }
-
-    /// The source of the keys of random tensors.
-    pub fn generator(&self) -> Generator {
-        self.lock().generator()
-    }
-
-    /// Sets the source of the keys of random tensors.
-    pub fn set_generator(&self, generator: Generator) {
-        self.lock().set_generator(generator);
-    }
-
-    /// Records or replays the random numbers that the current stream draws.
-    pub fn set_taping(&self, taping: Taping) {
-        self.lock().set_taping(taping);
-    }
-
-    /// Finds room for updates that use these tensors so. If there is any, no op is refused room until
-    /// [`MeshClient::end_updates`].
-    pub fn begin_updates(&self, tensors: &[ShardedTensor<B>], uses: Vec<Use>) -> Result<(), Error> {
-        let ids = tensors.iter().map(RouterTensor::id);
-        self.lock().begin_updates(ids.zip(uses).collect())
-    }
-
-    /// Runs the ops so far, and then has the memory limit hold again.
-    pub fn end_updates(&self) {
-        self.lock().end_updates();
-    }
-
-    /// Fails if a live tensor that was made after this id was handed out has failed.
-    pub fn check_since(&self, mark: TensorId) -> Result<(), Error> {
-        self.lock().check_since(mark)
-    }
-
-    /// Has the members start on the work that they have been given, since no more may come soon.
-    pub fn start_queued(&self) {
-        self.lock().start_queued();
-    }
-
-    /// What the members hold and have moved, as of the last flush.
-    pub fn report(&self) -> Report {
-        self.lock().report()
-    }
-
-    /// The time that has gone into planning and scheduling, for benchmarks.
-    pub fn planning_time(&self) -> Duration {
-        self.lock().planning_time()
-    }
-
-    /// Whether no tensor is left.
-    pub fn is_idle(&self) -> bool {
-        self.lock().is_idle()
-    }
-
-    /// Starts the counts, the seed and the modes afresh.
-    pub fn reset(&self) {
-        self.lock().reset();
-    }
-
-    /// Starts a new profile for the report, or ends the present one.
-    pub fn set_profiling(&self, on: bool) {
-        self.lock().set_profiling(on);
-    }
-
-    /// Makes an op that would fall back fail instead.
-    pub fn set_strict(&self, strict: bool) {
-        self.lock().set_strict(strict);
-    }
-
-    /// Gives every new tensor a pseudo-random placement, drawn from this seed.
-    pub fn set_stress(&self, seed: Option<u64>) {
-        self.lock().set_stress(seed);
-    }
-
-    /// Keeps state off the members' devices. The group must have no tensor.
-    pub fn set_offload(&self, offload: Offload) -> Result<(), Error> {
-        self.lock()
-            .change_residency(|residency| residency.offload = Some(offload))
-    }
-
-    /// Has each host keep a mirror of the weights that it gathers. The group must have no tensor.
-    pub fn set_hybrid(&self) -> Result<(), Error> {
-        self.lock().set_hybrid()
-    }
-
-    /// Limits what the members hold together. The group must have no tensor.
-    pub fn set_memory_limit(&self, bytes: u64) -> Result<(), Error> {
-        self.lock()
-            .change_residency(|residency| residency.limit = Some(bytes))
-    }
-
     fn check_read_limit(&self, shape: &Shape, dtype: DType) -> Result<(), Error> {
         let bytes = shape.num_elements() * dtype.size();
         if bytes > self.shared.read_limit.load(Relaxed) {
@@ -315,7 +178,7 @@ impl<B: MemberBackend> MeshClient<B> {
         Ok(())
     }
 
-    fn lock(&self) -> MutexGuard<'_, Engine<B>> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Engine<B>> {
         self.shared.engine.lock()
     }
 }
@@ -343,12 +206,11 @@ impl<B: MemberBackend> RouterClient for MeshClient<B> {
     type Device = MeshDevice<B>;
 
     fn register_op(&self, op: OperationIr) {
-        let engine = self.lock();
-        let client = self;
-        self.shared
-            .decomposed
-            .lock()
-            .pass_on(op, &mut Registrar { engine, client });
+        let mut registrar = Registrar {
+            engine: self.lock(),
+            client: self,
+        };
+        self.shared.decomposed.lock().pass_on(op, &mut registrar);
     }
 
     fn read_tensor_async(&self, tensor: TensorIr) -> DynFut<Result<TensorData, ExecutionError>> {
@@ -402,10 +264,8 @@ impl<B: MemberBackend> RouterClient for MeshClient<B> {
         relative_graph: Vec<OperationIr>,
         bindings: GraphBindings,
     ) {
-        self.shared
-            .graphs
-            .lock()
-            .insert(graph_id, Graph::new(relative_graph));
+        let graph = Graph::new(relative_graph);
+        self.shared.graphs.lock().insert(graph_id, graph);
         self.execute_graph(graph_id, bindings);
     }
 

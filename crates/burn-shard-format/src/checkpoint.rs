@@ -158,10 +158,8 @@ impl Checkpoint {
     pub fn verify_tensors(&self, keys: &[&str]) -> Result<(), Error> {
         let verify = |key: &&str| {
             let tensor = self.tensor(key)?;
-            let mut pieces = tensor.pieces.iter();
-            pieces.try_for_each(|piece| {
-                CheckedRange::of_piece(&self.folder, key, tensor, piece).verify()
-            })
+            let range = |piece| CheckedRange::of_piece(&self.folder, key, tensor, piece);
+            tensor.pieces.iter().try_for_each(|own| range(own).verify())
         };
         // All results are collected first, so that the error is that of the first key.
         let results: Vec<_> = keys.par_iter().map(verify).collect();

@@ -179,7 +179,8 @@ impl Checkpoint {
         let mut size = 0;
         let mut total = 0;
         for exported in &export.tensors {
-            let (shape, stored) = self.described(&exported.value)?;
+            let key = &exported.value;
+            let (shape, stored) = self.manifest().stands_for(key, self.tensor(key)?);
             let dtype = options.dtype(stored);
             let bytes = (shape.iter().product::<usize>() * element_bytes(dtype)) as u64;
             if size > 0 && size + bytes > options.max_file_bytes.unwrap_or(u64::MAX) {
@@ -220,23 +221,14 @@ impl Checkpoint {
         Ok(())
     }
 
-    /// Returns the shape and the dtype of the weight that a tensor stands for.
-    fn described(&self, key: &str) -> Result<(&[usize], Dtype), Error> {
-        let tensor = self.tensor(key)?;
-        Ok(match self.manifest().quantized(key) {
-            Some(param) => (&param.shape, param.dtype),
-            None => (&tensor.shape, tensor.dtype),
-        })
-    }
-
     fn convert(
         &self,
         exported: &ExportTensor,
         dtype: Dtype,
         write: &mut dyn FnMut(&[u8]) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let (shape, stored) = self.described(&exported.value)?;
-        let (_, mut stream) = self.stream(&exported.value)?;
+        let (tensor, mut stream) = self.stream(&exported.value)?;
+        let (shape, stored) = self.manifest().stands_for(&exported.value, tensor);
         let quantized = match self.manifest().quantized(&exported.value) {
             Some(param) => Some((param, self.read(&exported.value)?.1)),
             None => None,
@@ -320,15 +312,12 @@ fn encode(values: &[f32], dtype: Dtype) -> Result<Vec<u8>, f32> {
     }
     let mut bytes = Vec::with_capacity(2 * values.len());
     for value in values {
-        let (encoded, is_finite) = match dtype {
-            Dtype::F16 => {
-                let half = f16::from_f32(*value);
-                (half.to_le_bytes(), half.is_finite())
-            }
-            _ => {
-                let half = bf16::from_f32(*value);
-                (half.to_le_bytes(), half.is_finite())
-            }
+        let (encoded, is_finite) = if dtype == Dtype::F16 {
+            let half = f16::from_f32(*value);
+            (half.to_le_bytes(), half.is_finite())
+        } else {
+            let half = bf16::from_f32(*value);
+            (half.to_le_bytes(), half.is_finite())
         };
         if value.is_finite() && !is_finite {
             return Err(*value);

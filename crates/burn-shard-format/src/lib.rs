@@ -29,10 +29,10 @@ pub use manifest::{
     OptimizerRecord, ParamRecord, PieceRecord, RandomRecord, ScalarRecord, StateRecord, Storage,
     TensorRecord,
 };
-pub use order::{Delegate, FileOrder};
+pub use order::{Delegate, FileOrder, PieceBytes};
 pub use run::Run;
 pub use safetensors::Dtype;
-pub use save::{Draft, Piece, PieceBytes};
+pub use save::{Draft, Piece};
 pub use validate::is_part_name;
 pub use weights::{
     INDEX_FILE, WEIGHTS_FILE, Weights, indexed_files, write_noted_weights, write_weights,

@@ -50,6 +50,18 @@ impl Manifest {
         let mut quantized = self.params.iter().filter(|param| param.is_quantized());
         quantized.find(|param| param.value.as_deref() == Some(key))
     }
+
+    /// Returns the shape and the dtype of the weight that the tensor with this key stands for.
+    pub(crate) fn stands_for<'a>(
+        &'a self,
+        key: &str,
+        own: &'a TensorRecord,
+    ) -> (&'a [usize], Dtype) {
+        match self.quantized(key) {
+            Some(param) => (&param.shape, param.dtype),
+            None => (&own.shape, own.dtype),
+        }
+    }
 }
 
 /// How a frozen weight that stands for `f32` is held in less.

@@ -5,7 +5,10 @@ use std::{ffi::OsString, io, path::Path};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Error, PieceBytes, disk::Disk, finite::Finite, sharing::FileWriter};
+use crate::{Error, disk::Disk, finite::Finite, sharing::FileWriter};
+
+/// A slice's bytes, in row-major order.
+pub type PieceBytes = Box<dyn std::ops::Deref<Target = [u8]>>;
 
 /// Has another process [carry out](FileOrder::carry_out) an order, and returns the result.
 pub type Delegate = Box<dyn FnOnce(&FileOrder) -> io::Result<Option<Vec<u64>>> + Send>;

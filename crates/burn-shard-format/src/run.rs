@@ -53,11 +53,7 @@ impl Run {
         for (_, path) in self.steps()?.into_iter().rev() {
             match open_intact(&path) {
                 Ok(checkpoint) => return Ok((Some(checkpoint), faults)),
-                Err(
-                    error @ Error::Newer {
-                        is_intact: true, ..
-                    },
-                ) => return Err(error),
+                Err(error @ Error::Newer { is_intact, .. }) if is_intact => return Err(error),
                 Err(error) => faults.push(error),
             }
         }

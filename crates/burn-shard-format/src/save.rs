@@ -16,16 +16,14 @@ use safetensors::Dtype;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
-    Delegate, Error, FileOrder, FileRecord, MANIFEST_FILE, Manifest, PieceRecord, TensorRecord,
+    Delegate, Error, FileOrder, FileRecord, MANIFEST_FILE, Manifest, PieceBytes, PieceRecord,
+    TensorRecord,
     disk::Disk,
     finite::Finite,
     header::{element_bytes, header},
     manifest::hexadecimal,
     order::PieceOrder,
 };
-
-/// A slice's bytes, in row-major order.
-pub type PieceBytes = Box<dyn std::ops::Deref<Target = [u8]>>;
 
 /// A slice of a tensor, which is read only when its turn to be written comes.
 pub struct Piece {
@@ -153,25 +151,19 @@ impl Draft {
 
     /// Writes the tensors, also those of the parts, and returns the finished manifest.
     fn write_files(
-        self,
+        mut self,
         prefix: &str,
         folder: &Path,
         earlier: Option<&Path>,
         disk: &Disk,
     ) -> Result<Manifest, Error> {
-        let Self {
-            mut manifest,
-            files,
-            mut delegates,
-            unchanging,
-            parts,
-        } = self;
-        let witness = (!delegates.is_empty()).then(|| leave_witness(folder, disk));
+        let mut manifest = self.manifest;
+        let witness = (!self.delegates.is_empty()).then(|| leave_witness(folder, disk));
         let witness = witness.transpose()?;
         let finite = &Finite::all_in(&manifest);
         let job = |(name, pending): (String, _)| {
-            let delegate = delegates.remove(&name);
-            let earlier = earlier.filter(|_| unchanging.contains(&name));
+            let delegate = self.delegates.remove(&name);
+            let earlier = earlier.filter(|_| self.unchanging.contains(&name));
             let name = format!("{prefix}{name}");
             FileJob {
                 earlier: earlier.map(|folder| folder.join(&name)),
@@ -181,7 +173,7 @@ impl Draft {
                 finite,
             }
         };
-        let files: Vec<_> = files.into_iter().map(job).collect();
+        let files: Vec<_> = self.files.into_iter().map(job).collect();
         // A pool of its own, because waiting for the disk must not hold up threads that compute.
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let pool = rayon::ThreadPoolBuilder::new().num_threads(files.len().clamp(1, 2 * cores));
@@ -205,7 +197,7 @@ impl Draft {
         for tensor in manifest.tensors.values_mut() {
             tensor.pieces.sort_by_key(|piece| piece.start);
         }
-        for (name, mut part) in parts {
+        for (name, mut part) in self.parts {
             part.manifest.step = manifest.step;
             let part = part.write_files(&format!("{name}."), folder, earlier, disk)?;
             manifest.parts.insert(name, part);
@@ -242,13 +234,8 @@ fn write_file(
     folder: &Path,
     disk: &Disk,
 ) -> Result<(FileRecord, Vec<(String, PieceRecord)>), Error> {
-    let FileJob {
-        name,
-        mut pending,
-        finite,
-        delegate,
-        earlier,
-    } = job;
+    let name = job.name;
+    let mut pending = job.pending;
     let path = &folder.join(&name);
     // Wider elements first, so that every tensor is aligned for readers that map the file.
     pending.sort_by_key(|pending| std::cmp::Reverse(element_bytes(pending.dtype)));
@@ -257,18 +244,21 @@ fn write_file(
     let piece_order = |p: &PendingPiece| PieceOrder {
         key: p.key.clone(),
         len: p.shape.iter().product::<usize>() * element_bytes(p.dtype),
-        finite: finite.get(&p.key).copied(),
+        finite: job.finite.get(&p.key).copied(),
     };
     let order = FileOrder {
         path: path.into(),
         witness: None,
-        earlier: earlier.map(PathBuf::into_os_string),
+        earlier: job.earlier.map(PathBuf::into_os_string),
         header: header(path, described, None)?,
         pieces: pending.iter().map(piece_order).collect(),
     };
     let rows: Vec<_> = pending.iter().map(|p| p.piece.rows.clone()).collect();
-    let delegated = delegate.map(|(delegate, witness)| hand_over(&order, &name, delegate, witness));
-    let checksums = match delegated.transpose()?.flatten() {
+    let delegated = match job.delegate {
+        Some((delegate, witness)) => hand_over(&order, &name, delegate, witness)?,
+        None => None,
+    };
+    let checksums = match delegated {
         Some(checksums) => checksums,
         None => order.write(pending.into_iter().map(|p| (p.piece.read)()), disk)?,
     };

@@ -179,10 +179,7 @@ fn check_export(manifest: &Manifest, export: &ExportRecord) -> Result<(), String
             continue;
         }
         let value = tensor(manifest, &exported.value)?;
-        let (shape, dtype) = match manifest.quantized(&exported.value) {
-            Some(param) => (&param.shape, param.dtype),
-            None => (&value.shape, value.dtype),
-        };
+        let (shape, dtype) = manifest.stands_for(&exported.value, value);
         if let Some(adapter) = &exported.adapter {
             let left = tensor(manifest, &adapter.left)?;
             let right = tensor(manifest, &adapter.right)?;

@@ -51,10 +51,8 @@ impl Weights {
     /// [`INDEX_FILE`].
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
-        let is_json = path
-            .extension()
-            .unwrap_or_default()
-            .eq_ignore_ascii_case("json");
+        let extension = path.extension().unwrap_or_default();
+        let is_json = extension.eq_ignore_ascii_case("json");
         let mut weights = Self {
             folder: path.to_owned(),
             tensors: BTreeMap::new(),

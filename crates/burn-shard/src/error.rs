@@ -213,6 +213,8 @@ impl From<ExecutionError> for Error {
 /// };
 /// # Ok::<(), burn_shard::Error>(())
 /// ```
+#[derive(thiserror::Error)]
+#[error("{error}")]
 pub struct Rejected<M> {
     module: Box<M>,
     error: Box<Error>,
@@ -252,11 +254,3 @@ impl<M> fmt::Debug for Rejected<M> {
         f.debug_tuple("Rejected").field(&self.error).finish()
     }
 }
-
-impl<M> fmt::Display for Rejected<M> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.error.fmt(f)
-    }
-}
-
-impl<M> std::error::Error for Rejected<M> {}

@@ -79,9 +79,8 @@ pub mod __private {
         ops::{
             adapted::{Adapted, Base, Input},
             attention::packed_attention,
-            compact::CompactWeight,
         },
-        params::hold_compact,
+        params::{CompactWeight, hold_compact},
         transfer::upload_from,
     };
 }

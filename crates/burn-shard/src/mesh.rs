@@ -1,13 +1,14 @@
 use std::{fmt, sync::Arc};
 
 use burn::{
-    backend::DispatchTensor,
     module::Module,
     tensor::{Device, Tensor, kind::Autodiff},
 };
 use burn_shard_backend::Target;
 
-use crate::{Error, Offload, Placement, Policy, Rejected, Report, bridge::Lease, params};
+use crate::{
+    Error, Offload, Placement, Policy, Rejected, Report, bridge::Lease, params, tensor::AnyTensor,
+};
 
 /// Several devices, its members, that act as one Burn device.
 ///
@@ -148,7 +149,7 @@ impl Mesh {
         &self,
         tensor: &Tensor<D, K>,
     ) -> Result<Placement, Error> {
-        self.link.placement(self.own(tensor)?)
+        Ok(self.own(tensor)?.placement()?.expect("it is on a mesh"))
     }
 
     /// Moves a tensor of this mesh, and with it its clones, to a placement. No value changes, and
@@ -158,7 +159,7 @@ impl Mesh {
         tensor: &Tensor<D, K>,
         placement: Placement,
     ) -> Result<(), Error> {
-        self.link.place(self.own(tensor)?, Target::Exact(placement))
+        self.own(tensor)?.place_now(Target::Exact(placement))
     }
 
     /// Waits for the ops so far, and reports bytes held, bytes moved and fallbacks.
@@ -198,8 +199,7 @@ impl Mesh {
         if !self.holds(&tensor) {
             tensor = tensor.to_device(&self.link.device);
         }
-        let plain = tensor.clone().without_autodiff().into_dispatch();
-        self.link.place_later(plain, Target::Batch);
+        AnyTensor::from(tensor.clone()).place(Target::Batch);
         tensor
     }
 
@@ -207,12 +207,9 @@ impl Mesh {
         tensor.device().without_autodiff() == self.link.device
     }
 
-    fn own<const D: usize, K: Autodiff>(
-        &self,
-        tensor: &Tensor<D, K>,
-    ) -> Result<DispatchTensor, Error> {
+    fn own<const D: usize, K: Autodiff>(&self, tensor: &Tensor<D, K>) -> Result<AnyTensor, Error> {
         if self.holds(tensor) {
-            return Ok(tensor.clone().without_autodiff().into_dispatch());
+            return Ok(tensor.clone().into());
         }
         let reason = format!("the tensor is on {:?}, not on this mesh", tensor.device());
         Err(Error::InvalidArgument(reason))

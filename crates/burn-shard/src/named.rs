@@ -254,16 +254,13 @@ pub trait NamedParams: Module {
     /// ```
     fn try_quantize_weights(&mut self, quantizer: &mut Quantizer) -> Result<(), Error> {
         let params = Params::of_fields(self);
-        for entry in params
-            .entries
-            .iter()
-            .filter(|e| e.role != EntryKind::Discrete)
-        {
-            if quantizer.group.matches(&entry.id, Some(entry.name()))
+        for entry in &params.entries {
+            if entry.role != EntryKind::Discrete
+                && quantizer.group.matches(&entry.id, Some(entry.name()))
                 && site::is_mesh(&entry.device())
             {
-                return Err(entry
-                    .error("a mesh holds no quantized tensors: `move_to` a plain device first"));
+                let problem = "a mesh holds no quantized tensors: `move_to` a plain device first";
+                return Err(entry.error(problem));
             }
         }
         *self = self.clone().quantize_weights(quantizer);

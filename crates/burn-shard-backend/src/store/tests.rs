@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use tempfile::{TempDir, tempdir};
 
 use super::Offload;
-use crate::{Group, Sharded, ShardedTensor, error::Error, layout::Target};
+use crate::{Control, Group, Sharded, ShardedTensor, error::Error, layout::Target};
 
 type Backend = Sharded<Flex>;
 type Tensor = ShardedTensor<Flex>;
@@ -79,7 +79,7 @@ impl Trainer {
         let values = (0..shape[0] * shape[1]).map(|index| scale * (index as f32).sin());
         let client = self.group.client();
         let tensor = client.register_tensor_data(TensorData::new(values.collect(), shape));
-        client.place(&tensor, target).map(|()| tensor)
+        client.place(tensor.id(), target).map(|()| tensor)
     }
 
     fn initial(&self) -> State {
@@ -133,7 +133,8 @@ impl Trainer {
 
     fn read(&self, state: &State) -> Result<Vec<TensorData>, Error> {
         let tensors = state.iter().flatten().cloned();
-        tensors.map(|t| self.group.client().read(t)).collect()
+        let client = self.group.client();
+        tensors.map(|t| client.read(&t.into_ir())).collect()
     }
 
     /// Whether it reports the fault, with its folder.
@@ -226,7 +227,7 @@ fn updates_that_have_begun_outlast_a_full_disk() {
         let client = trainer.group.client();
         let grads = trainer.gradients(&state, 1).unwrap();
         client.sync().unwrap();
-        client.begin_updates(&[], Vec::new()).unwrap();
+        client.begin_updates(Vec::new()).unwrap();
         trainer.with_disk(|disk| disk.is_full = true);
         // Nothing is written over, so a few of these pass any limit.
         let update = |_| trainer.update(state.clone(), grads.clone(), 1);

@@ -5,11 +5,10 @@ use burn::backend::{
     ops::IntTensorOps,
 };
 use burn_router::{RouterClient, RouterTensor};
-use burn_shard_backend::{MeshClient, Placement, Sharded, ShardedTensor};
+use burn_shard_backend::{Control, Error, MeshClient, Sharded, ShardedTensor};
 use burn_shard_kernels::MemberBackend;
 
-use super::mailbox::{Mailbox, MeshRequest, Reply};
-use crate::Error;
+use super::mailbox::{Mailbox, MeshRequest};
 
 type Handles<B> = HandleContainer<ShardedTensor<B>>;
 
@@ -20,7 +19,7 @@ fn take<B: MemberBackend>(
     input: &TensorIr,
 ) -> ShardedTensor<B> {
     if !handles.has_handle(&input.id) {
-        return client.register_failure(burn_shard_backend::Error::Foreign(input.shape.clone()));
+        return client.register_failure(Error::Foreign(input.shape.clone()));
     }
     handles.get_tensor_handle(input).handle
 }
@@ -42,8 +41,7 @@ pub(super) fn forward<B: MemberBackend>(
         handles.remove_handle(tensor.id);
         return;
     }
-    let mut renaming = Renaming { client, handles };
-    op.visit_mut(&mut renaming);
+    op.visit_mut(&mut Renaming { client, handles });
     client.register_op(op);
 }
 
@@ -74,80 +72,41 @@ pub(super) fn answer<B: MemberBackend>(
     // An input that stayed in `handles` would leak.
     let inputs = op.inputs.iter().map(|input| take(client, handles, input));
     let mut inputs: Vec<_> = inputs.collect();
-    let ticket = op.scalars[0].elem();
-    let Some(request) = mailbox.take(ticket) else {
+    let Some(request) = mailbox.take(op.scalars[0].elem()) else {
         return;
     };
-    let reply = match request {
-        MeshRequest::Upload(data, source) => {
-            let (tensor, placed) = client.upload(data, source);
-            handles.register_handle(op.outputs[0].id, tensor);
-            placed.map(|()| Reply::Done)
+    match request {
+        MeshRequest::Call(call) => {
+            // Through a clone, the call only borrows each input.
+            let mut tensors: Vec<_> = inputs.iter().map(|own| own.clone().into_ir()).collect();
+            for mut output in op.outputs.iter().cloned() {
+                Renaming { client, handles }.visit_tensor_mut(&mut output);
+                tensors.push(output);
+            }
+            call(client, &tensors);
         }
-        MeshRequest::Download => client.read(inputs.remove(0)).map(Reply::Data),
-        MeshRequest::Placement => client.placement(&inputs[0]).map(Reply::Placement),
-        MeshRequest::Place(target) => client.place(&inputs[0], target).map(|()| Reply::Done),
-        MeshRequest::Pieces => {
-            let pieces = inputs.iter().map(|input| Ok(client.pieces(input)?));
-            Ok(Reply::Pieces(pieces.collect()))
-        }
-        MeshRequest::StartPool => return mailbox.answer(ticket, start_pool()),
         MeshRequest::Run(ops) => {
             for op in ops {
                 forward(client, handles, op);
             }
             // CubeCL batches its launches too, and the next ops may be long in coming.
-            return client.start_queued();
+            client.start_queued();
         }
         MeshRequest::Register(id, data) => {
-            return handles.register_handle(id, client.register_tensor_data(data));
+            handles.register_handle(id, client.register_tensor_data(data));
         }
         MeshRequest::PrepareRead(id) => {
-            return handles.register_handle(id, client.download(inputs.remove(0)));
+            handles.register_handle(id, client.download(inputs.remove(0)));
         }
         MeshRequest::Send(handover) => {
-            handover.get_or_init(|| client.read(inputs.remove(0)));
-            return;
+            handover.get_or_init(|| client.read(&inputs.remove(0).into_ir()));
         }
         MeshRequest::Receive(id, handover) => {
             let tensor = match handover.wait() {
                 Ok(data) => client.register_tensor_data(data.clone()),
                 Err(error) => client.register_failure(error.clone()),
             };
-            return handles.register_handle(id, tensor);
+            handles.register_handle(id, tensor);
         }
-        MeshRequest::PlaceDeferredLater(targets) => {
-            for (tensor, target) in inputs.iter().zip(targets) {
-                if let Ok(Placement::Deferred) = client.placement(tensor) {
-                    let _ = client.place(tensor, target);
-                }
-            }
-            return;
-        }
-        MeshRequest::Taping(taping) => return client.set_taping(taping),
-        MeshRequest::BeginUpdates(uses) => {
-            client.begin_updates(&inputs, uses).map(|()| Reply::Done)
-        }
-        MeshRequest::EndUpdates => return client.end_updates(),
-        MeshRequest::PlaceLater(target) => {
-            // A tensor that has failed keeps its failure for whoever reads it.
-            let _ = client.place(&inputs[0], target);
-            return;
-        }
-    };
-    mailbox.answer(ticket, reply.map_err(Error::from));
-}
-
-/// Makes this thread the first of a new pool. Whoever waits for the mesh may be holding every thread
-/// of rayon's global one.
-fn start_pool() -> Result<Reply, Error> {
-    let pool = rayon::ThreadPoolBuilder::new()
-        .num_threads(rayon::current_num_threads())
-        .thread_name(|index| format!("burn-shard-member-{index}"))
-        .use_current_thread()
-        .build()
-        .map_err(|error| Error::Members(format!("no threads for its members: {error}")))?;
-    // A link is never freed, so neither is its pool.
-    std::mem::forget(pool);
-    Ok(Reply::Done)
+    }
 }

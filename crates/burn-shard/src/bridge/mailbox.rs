@@ -1,5 +1,5 @@
 //! The side channel. Both ends of the connection are in one process, so a custom op carries only a
-//! ticket, and the request and its reply stay in memory.
+//! ticket, and the request stays in memory.
 
 use std::{
     collections::HashMap,
@@ -7,14 +7,12 @@ use std::{
 };
 
 use burn::{
-    backend::ir::{OperationIr, TensorId},
+    backend::ir::{OperationIr, TensorId, TensorIr},
     tensor::TensorData,
 };
-use burn_shard_backend::{Pieces, Placement, Source, Taping, Target, Use};
+use burn_shard_backend::{Control, Error};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, SetOnce};
-
-use crate::Error;
 
 /// The id of the custom op that carries a [`MeshRequest`]'s ticket.
 pub(super) const REQUEST: &str = "Request";
@@ -22,26 +20,13 @@ pub(super) const REQUEST: &str = "Request";
 const MAX_BACKLOG: usize = 32;
 
 /// A tensor's value on its way from one mesh to another.
-pub(super) type Handover = Arc<OnceLock<Result<TensorData, burn_shard_backend::Error>>>;
+pub(super) type Handover = Arc<OnceLock<Result<TensorData, Error>>>;
+
+/// Gets the backend, and the inputs and outputs of its op under the backend's ids.
+type Call = Box<dyn FnOnce(&dyn Control, &[TensorIr]) + Send>;
 
 pub(super) enum MeshRequest {
-    // These are answered.
-    Upload(TensorData, Option<Source>),
-    Download,
-    Placement,
-    Place(Target),
-    Pieces,
-    /// Gives the thread that runs the ops a pool of its own.
-    StartPool,
-    /// Says what updates are to do with each input.
-    BeginUpdates(Vec<Use>),
-
-    // These are not.
-    EndUpdates,
-    Taping(Taping),
-    PlaceLater(Target),
-    /// For each input, where it goes if it is deferred.
-    PlaceDeferredLater(Vec<Target>),
+    Call(Call),
     /// Ops, taken out of their message.
     Run(Vec<OperationIr>),
     /// Burn's `from_data`, taken out of its message.
@@ -53,26 +38,18 @@ pub(super) enum MeshRequest {
     Receive(TensorId, Handover),
 }
 
-pub(super) enum Reply {
-    Done,
-    Data(TensorData),
-    Placement(Placement),
-    Pieces(Vec<Result<Pieces, Error>>),
-}
-
 #[derive(Clone, Default)]
 pub(super) struct Mailbox {
     slots: Arc<Mutex<Slots>>,
     taken: Arc<Notify>,
     /// Why the connection is to end.
-    breakage: Arc<SetOnce<String>>,
+    pub breakage: Arc<SetOnce<String>>,
 }
 
 #[derive(Default)]
 struct Slots {
     tickets: u64,
     requests: HashMap<u64, MeshRequest>,
-    replies: HashMap<u64, Result<Reply, Error>>,
 }
 
 impl Mailbox {
@@ -93,39 +70,21 @@ impl Mailbox {
     /// Waits while the server is far behind with the ops and the data that were taken out of messages.
     /// Those do not fill the socket, so nothing else would hold back a program that never reads.
     pub async fn until_there_is_room(&self) {
-        let is_taken_out =
-            |r: &&MeshRequest| matches!(r, MeshRequest::Run(_) | MeshRequest::Register(..));
-        let backlog = || {
-            self.slots
-                .lock()
-                .requests
-                .values()
-                .filter(is_taken_out)
-                .count()
-        };
-        while backlog() >= MAX_BACKLOG {
+        while self.backlog() >= MAX_BACKLOG {
             self.taken.notified().await;
         }
+    }
+
+    fn backlog(&self) -> usize {
+        let is_taken_out =
+            |r: &&MeshRequest| matches!(r, MeshRequest::Run(_) | MeshRequest::Register(..));
+        let slots = self.slots.lock();
+        slots.requests.values().filter(is_taken_out).count()
     }
 
     /// Has the relay close the connection, which fails every read and sync from now on.
     pub fn break_off(&self, cause: String) {
         let _ = self.breakage.set(cause);
-    }
-
-    pub fn breakage(&self) -> &SetOnce<String> {
-        &self.breakage
-    }
-
-    pub fn answer(&self, ticket: u64, reply: Result<Reply, Error>) {
-        self.slots.lock().replies.insert(ticket, reply);
-    }
-
-    /// Ends the ticket, whether or not it was answered.
-    pub fn collect(&self, ticket: u64) -> Option<Result<Reply, Error>> {
-        let mut slots = self.slots.lock();
-        slots.requests.remove(&ticket);
-        slots.replies.remove(&ticket)
     }
 }
 
@@ -141,7 +100,7 @@ mod tests {
         let post = |_| mailbox.post(MeshRequest::Run(Vec::new()));
         let tickets: Vec<_> = (0..MAX_BACKLOG).map(post).collect();
         // The relay has yet to see the op of this one.
-        mailbox.post(MeshRequest::Placement);
+        mailbox.post(MeshRequest::Call(Box::new(|_, _| {})));
 
         let mut waiting = Box::pin(mailbox.until_there_is_room());
         assert!(waiting.as_mut().now_or_never().is_none());

@@ -2,7 +2,7 @@
 //!
 //! Burn 0.22 reaches a third-party backend only as a remote device. So each mesh is served inside
 //! the process, on loopback and behind a random token, and whatever is not a tensor op travels as a
-//! custom op. Large tensors and queries stay in a [`mailbox`], and their op carries only a ticket. A
+//! custom op. Large tensors and calls stay in a [`mailbox`], and their op carries only a ticket. A
 //! [`relay`] between Burn's client and Burn's server [rewrites](rewrite) what the server cannot take.
 //! No public type mentions any of this.
 //!
@@ -21,7 +21,10 @@ mod relay;
 mod rewrite;
 mod server;
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{
+    atomic::{AtomicBool, Ordering::Relaxed},
+    mpsc,
+};
 
 use burn::{
     backend::{
@@ -31,12 +34,11 @@ use burn::{
     tensor::{DType, Device, TensorData},
 };
 use burn_remote::CustomOpClient;
-use burn_shard_backend::{Pieces, Placement, Source, Taping, Target, Use};
+use burn_shard_backend::{Control, Error as BackendError, Source, Use};
 use burn_shard_kernels::Kernel;
 
-use mailbox::{Mailbox, MeshRequest, REQUEST, Reply};
+use mailbox::{Mailbox, MeshRequest, REQUEST};
 pub(crate) use pool::{Lease, find};
-pub(crate) use server::Control;
 
 use crate::{Error, Offload};
 
@@ -62,7 +64,7 @@ impl Link {
 
     fn sync(&self) -> Result<(), Error> {
         let synced = self.device.sync();
-        synced.map_err(|error| match self.mailbox.breakage().get() {
+        synced.map_err(|error| match self.mailbox.breakage.get() {
             Some(cause) => Error::Execution(cause.clone()),
             None => error.into(),
         })
@@ -97,74 +99,30 @@ impl Link {
     ) -> Result<DispatchTensor, Error> {
         let id = self.client().create_empty_handle();
         let output = TensorIr::uninit(id, data.shape().clone(), data.dtype());
-        let (_, mut outputs) = self.ask(MeshRequest::Upload(data, source), &[], &[output])?;
+        let ((), mut outputs) = self.exchange([], &[output], |backend, made| {
+            backend.upload(made[0].id, data, source)
+        })?;
         Ok(outputs.remove(0))
-    }
-
-    pub fn download(&self, tensor: DispatchTensor) -> Result<TensorData, Error> {
-        match self.ask(MeshRequest::Download, &[into_ir(tensor)], &[])?.0 {
-            Reply::Data(data) => Ok(data),
-            _ => unreachable!("a download is answered with data"),
-        }
-    }
-
-    pub fn placement(&self, tensor: DispatchTensor) -> Result<Placement, Error> {
-        match self.ask(MeshRequest::Placement, &[into_ir(tensor)], &[])?.0 {
-            Reply::Placement(placement) => Ok(placement),
-            _ => unreachable!("a query is answered with a placement"),
-        }
-    }
-
-    /// Moves a tensor between members. That changes no value, so autodiff need not know of it.
-    pub fn place(&self, tensor: DispatchTensor, target: Target) -> Result<(), Error> {
-        self.ask(MeshRequest::Place(target), &[into_ir(tensor)], &[])?;
-        Ok(())
-    }
-
-    /// Like [`Link::place`], without waiting. A tensor that has failed keeps its failure.
-    pub fn place_later(&self, tensor: DispatchTensor, target: Target) {
-        self.send(MeshRequest::PlaceLater(target), &[into_ir(tensor)], &[]);
-    }
-
-    /// Like [`Link::place_later`], for those of these tensors that are deferred.
-    pub fn place_deferred_later(&self, tensors: Vec<(DispatchTensor, Target)>) {
-        let into_input = |(tensor, target)| (into_ir(tensor), target);
-        let (inputs, targets): (Vec<_>, _) = tensors.into_iter().map(into_input).unzip();
-        self.send(MeshRequest::PlaceDeferredLater(targets), &inputs, &[]);
-    }
-
-    /// Snapshots of tensors, to be read a slice at a time and on any thread.
-    pub fn pieces(
-        &self,
-        tensors: Vec<DispatchTensor>,
-    ) -> Result<Vec<Result<Pieces, Error>>, Error> {
-        let inputs: Vec<_> = tensors.into_iter().map(into_ir).collect();
-        match self.ask(MeshRequest::Pieces, &inputs, &[])?.0 {
-            Reply::Pieces(pieces) => Ok(pieces),
-            _ => unreachable!("a snapshot is answered with pieces"),
-        }
-    }
-
-    /// Takes effect in order with this thread's ops, without waiting for them.
-    pub fn set_taping(&self, taping: Taping) {
-        self.send(MeshRequest::Taping(taping), &[], &[]);
     }
 
     /// Finds room for these updates. If there is any, no op is refused room until [`Link::end_updates`].
     pub fn begin_updates(&self, uses: Vec<(DispatchTensor, Use)>) -> Result<(), Error> {
-        let into_input = |(tensor, using)| (into_ir(tensor), using);
-        let (inputs, uses): (Vec<_>, _) = uses.into_iter().map(into_input).unzip();
-        let (ticket, _) = self.send(MeshRequest::BeginUpdates(uses), &inputs, &[]);
+        let (tensors, uses): (Vec<_>, Vec<_>) = uses.into_iter().unzip();
+        let (sender, reply) = mpsc::channel();
+        self.tell(tensors, move |backend, tensors| {
+            let ids = tensors.iter().map(|tensor| tensor.id);
+            let _ = sender.send(backend.begin_updates(ids.zip(uses).collect()));
+        });
         let synced = self.sync();
-        match self.mailbox.collect(ticket) {
-            Some(Ok(_)) => synced.inspect_err(|_| self.end_updates()),
-            Some(Err(refusal)) => Err(refusal),
-            None => synced,
+        match reply.try_recv() {
+            Ok(Ok(())) => synced.inspect_err(|_| self.end_updates()),
+            Ok(Err(refusal)) => Err(refusal.into()),
+            Err(_) => synced,
         }
     }
 
     pub fn end_updates(&self) {
-        self.send(MeshRequest::EndUpdates, &[], &[]);
+        self.tell([], |backend, _| backend.end_updates());
     }
 
     pub fn run(&self, kernel: Kernel, inputs: Vec<DispatchTensor>) -> Vec<DispatchTensor> {
@@ -178,29 +136,53 @@ impl Link {
         let _ = self.device.flush();
     }
 
-    fn ask(
+    /// Has the backend run `call` in order with this thread's ops, without waiting for it. The call gets
+    /// the tensors, which must be without autodiff, under the backend's ids.
+    pub fn tell(
         &self,
-        request: MeshRequest,
-        inputs: &[TensorIr],
+        tensors: impl IntoIterator<Item = DispatchTensor>,
+        call: impl FnOnce(&dyn Control, &[TensorIr]) + Send + 'static,
+    ) {
+        self.send(tensors, &[], MeshRequest::Call(Box::new(call)));
+    }
+
+    /// Like [`Link::tell`], but waits for the result.
+    pub fn ask<R: Send + 'static>(
+        &self,
+        tensors: impl IntoIterator<Item = DispatchTensor>,
+        call: impl FnOnce(&dyn Control, &[TensorIr]) -> Result<R, BackendError> + Send + 'static,
+    ) -> Result<R, Error> {
+        Ok(self.exchange(tensors, &[], call)?.0)
+    }
+
+    /// Like [`Link::ask`], for a call that also makes tensors. It gets those after its inputs.
+    fn exchange<R: Send + 'static>(
+        &self,
+        inputs: impl IntoIterator<Item = DispatchTensor>,
         outputs: &[TensorIr],
-    ) -> Result<(Reply, Vec<DispatchTensor>), Error> {
-        let (ticket, outputs) = self.send(request, inputs, outputs);
+        call: impl FnOnce(&dyn Control, &[TensorIr]) -> Result<R, BackendError> + Send + 'static,
+    ) -> Result<(R, Vec<DispatchTensor>), Error> {
+        let (sender, reply) = mpsc::channel();
+        let request = MeshRequest::Call(Box::new(move |backend, tensors| {
+            let _ = sender.send(call(backend, tensors));
+        }));
+        let (ticket, outputs) = self.send(inputs, outputs, request);
         // Ops are sent in batches, and a dead device never answers: only a sync settles both.
-        let synced = self.sync();
-        let reply = self.mailbox.collect(ticket);
-        synced?;
-        let lost = || Error::Execution("the mesh did not answer".to_owned());
-        Ok((reply.ok_or_else(lost)??, outputs))
+        self.sync()
+            .inspect_err(|_| drop(self.mailbox.take(ticket)))?;
+        let lost = |_| Error::Execution("the mesh did not answer".to_owned());
+        Ok((reply.try_recv().map_err(lost)??, outputs))
     }
 
     fn send(
         &self,
-        request: MeshRequest,
-        inputs: &[TensorIr],
+        inputs: impl IntoIterator<Item = DispatchTensor>,
         outputs: &[TensorIr],
+        request: MeshRequest,
     ) -> (u64, Vec<DispatchTensor>) {
+        let inputs: Vec<_> = inputs.into_iter().map(into_ir).collect();
         let ticket = self.mailbox.post(request);
-        let op = CustomOpIr::with_scalars(REQUEST, inputs, outputs, vec![ScalarIr::UInt(ticket)]);
+        let op = CustomOpIr::with_scalars(REQUEST, &inputs, outputs, vec![ScalarIr::UInt(ticket)]);
         // Burn's fusion may reorder custom ops unless they are flushed alone.
         self.flush();
         let outputs = self.register(op);

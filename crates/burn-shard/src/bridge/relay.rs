@@ -37,7 +37,7 @@ async fn connect(client: TcpStream, server: SocketAddr, mailbox: Mailbox) -> io:
     let mut from_server = BufReader::with_capacity(1 << 16, from_server);
     tokio::select! {
         sent = requests(BufReader::new(from_client), to_server, mailbox.clone()) => sent,
-        _ = mailbox.breakage().wait() => Ok(()),
+        _ = mailbox.breakage.wait() => Ok(()),
         answered = tokio::io::copy_buf(&mut from_server, &mut to_client) => answered.map(drop),
     }
 }

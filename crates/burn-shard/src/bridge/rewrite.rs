@@ -76,11 +76,8 @@ pub(super) fn rewrite(message: &[u8], mailbox: &Mailbox) -> Option<Vec<u8>> {
                     status: TensorStatus::ReadWrite,
                     ..tensor.clone()
                 };
-                rewritten.push(request(
-                    stream,
-                    &[tensor],
-                    MeshRequest::PrepareRead(result.id),
-                ));
+                let prepare = MeshRequest::PrepareRead(result.id);
+                rewritten.push(request(stream, &[tensor], prepare));
                 messages::read_task(number, stream, &result)
             }
             ClientTask::Other(task) => task,
@@ -112,7 +109,7 @@ fn an_unknown_or_garbled_task_stops_the_mesh() {
     let stops = |task: &[u8]| {
         let mailbox = Mailbox::default();
         let rewritten = rewrite(&[b"\x91\x81\xa4Task\x81", task].concat(), &mailbox);
-        assert_eq!(rewritten.is_none(), mailbox.breakage().initialized());
+        assert_eq!(rewritten.is_none(), mailbox.breakage.initialized());
         rewritten.is_none()
     };
     assert!(!stops(b"\xa4Seed\x01"));

@@ -8,16 +8,13 @@ use std::{
 };
 
 use burn::{
-    backend::{
-        DispatchDevice, Flex,
-        ir::{OperationIr, TensorId},
-    },
+    backend::{DispatchDevice, Flex, ir::OperationIr},
     remote::RemoteHost,
     tensor::Device,
 };
 use burn_remote::server::{BackendServer, TokenAuthorizer, WebSocketTransport};
 use burn_router::RouterClient;
-use burn_shard_backend::{Generator, Group, Report, Sharded};
+use burn_shard_backend::{Group, Sharded};
 use burn_shard_kernels::{Kernel, MemberBackend};
 use tokio::runtime::{Builder, Runtime};
 
@@ -26,49 +23,17 @@ use super::{
     handlers::{answer, cast_ints, forward},
     inner::Inner,
     lazy::watched,
-    mailbox::{Mailbox, MeshRequest, REQUEST},
+    mailbox::{Mailbox, REQUEST},
     relay::relay,
     rewrite::MESHES,
 };
 use crate::{
-    Error, Offload,
+    Error,
     compat::{client::in_large_batches, messages::INT_CAST},
 };
 
 /// Burn's client drops the connection at an answer of more than 1 GiB, with its few bytes of framing.
 const MAX_READ_BYTES: usize = (1 << 30) - (1 << 10);
-
-/// Declares [`Control`], with methods that each pass a call on to a group's client.
-macro_rules! control {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $output:ty)?;)*) => {
-        /// What can be asked of a group without a tensor, whatever its backend.
-        pub(crate) trait Control: Send + Sync {
-            $(fn $name(&self, $($argument: $type),*) $(-> $output)?;)*
-        }
-
-        impl<B: MemberBackend> Control for Group<B> {
-            $(fn $name(&self, $($argument: $type),*) $(-> $output)? {
-                self.client().$name($($argument),*)
-            })*
-        }
-    };
-}
-
-control! {
-    fn report() -> Report;
-    fn is_idle() -> bool;
-    fn reset();
-    fn set_profiling(on: bool);
-    fn set_strict(strict: bool);
-    fn set_stress(seed: Option<u64>);
-    fn set_offload(offload: Offload) -> Result<(), burn_shard_backend::Error>;
-    fn set_memory_limit(bytes: u64) -> Result<(), burn_shard_backend::Error>;
-    fn set_hybrid() -> Result<(), burn_shard_backend::Error>;
-    fn generator() -> Generator;
-    fn set_generator(generator: Generator);
-    fn create_empty_handle() -> TensorId;
-    fn check_since(mark: TensorId) -> Result<(), burn_shard_backend::Error>;
-}
 
 pub(super) fn connect(members: Vec<Device>) -> Result<Link, Error> {
     match Inner::of(&members).map_err(Error::Members)? {
@@ -137,12 +102,25 @@ pub(super) fn serve<B: MemberBackend>(
         members,
         remote,
         mailbox,
-        control: Box::new(group),
+        control: Box::new(group.client().clone()),
         offloads: false.into(),
         is_limited: false.into(),
     };
-    link.ask(MeshRequest::StartPool, &[], &[])?;
+    let pool = link.ask([], |_, _| Ok(start_pool()))??;
+    // A link is never freed, so neither are its pool and its group.
+    std::mem::forget((pool, group));
     Ok(link)
+}
+
+/// Makes this thread, which runs the ops, the first of a new pool. Whoever waits for the mesh may be
+/// holding every thread of rayon's global one.
+fn start_pool() -> Result<rayon::ThreadPool, Error> {
+    rayon::ThreadPoolBuilder::new()
+        .num_threads(rayon::current_num_threads())
+        .thread_name(|index| format!("burn-shard-member-{index}"))
+        .use_current_thread()
+        .build()
+        .map_err(|error| Error::Members(format!("no threads for its members: {error}")))
 }
 
 /// An idle thread of Burn's client wakes every 150 µs, only to see whether it should end. The threads that

@@ -13,8 +13,7 @@ use serde::de::DeserializeOwned;
 use super::{
     convert::{loaded_data, loaded_dtype},
     flags::{adopt_flags, check_flags},
-    matching::{check_scale, match_up},
-    resume::{Resumed, install},
+    matching::{Resumed, check_scale, match_up},
     snapshot::generators,
 };
 use crate::{
@@ -69,6 +68,7 @@ pub enum FrozenSet {
     /// Those that are frozen in the module now.
     AsInModule,
 }
+
 /// Wraps a checkpoint whose bytes the caller has checked.
 pub fn verified(files: burn_shard_format::Checkpoint) -> Checkpoint {
     Checkpoint {
@@ -215,16 +215,15 @@ impl Checkpoint {
             self.files.verify_tensors(&keys)?;
         }
         let adopts = frozen == Some(FrozenSet::AsSaved);
-        let resumed = pairs.iter().map(|(index, record)| Resumed {
-            entry: *index,
-            saved_name: &record.name,
-            is_frozen: if adopts {
-                record.frozen
-            } else {
-                params.entries[*index].frozen
-            },
-        });
-        let resumed: Vec<_> = resumed.collect();
+        let mut resumed = Vec::new();
+        for &(entry, record) in &pairs {
+            let is_frozen_now = params.entries[entry].frozen;
+            resumed.push(Resumed {
+                entry,
+                saved_name: &record.name,
+                is_frozen: if adopts { record.frozen } else { is_frozen_now },
+            });
+        }
         let read_states = |optimizer| self.read_states(optimizer, params, &resumed);
         let states = optimizer.as_deref().map(read_states).transpose()?;
 
@@ -235,7 +234,7 @@ impl Checkpoint {
             self.load_entry(&mut params.entries[index], record, adopts)?;
         }
         if let Some((optimizer, states)) = optimizer.zip(states) {
-            install(states, optimizer, params);
+            optimizer.take_over(states, params);
             for (generator, saved) in generators(params).iter().zip(&self.manifest().random) {
                 let &RandomRecord { seed, drawn } = saved;
                 generator.set(Generator { seed, drawn })?;

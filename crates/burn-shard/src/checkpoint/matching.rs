@@ -11,6 +11,13 @@ use crate::{
     params::{Entry, EntryKind, Params},
 };
 
+/// A weight of the module, as the checkpoint knows it.
+pub(super) struct Resumed<'a> {
+    pub entry: usize,
+    pub saved_name: &'a str,
+    pub is_frozen: bool,
+}
+
 /// Pairs each entry with its record, if that fits, and lists what is left over. A record may lack its value.
 pub(super) fn match_up<'a>(
     params: &Params,

@@ -1,28 +1,16 @@
 //! An optimizer's state, out of a checkpoint.
 
-use std::collections::BTreeMap;
-
 use burn::{module::Module, tensor::Device};
 use burn_shard_backend::Target;
 use burn_shard_format::{OptimizerRecord, StateRecord};
 
-use super::{Checkpoint, convert::loaded_scalar};
+use super::{Checkpoint, convert::loaded_scalar, matching::Resumed};
 use crate::{
     Error, Mismatches, Optimizer,
-    optim::{NamedState, UpdateRule, WeightState},
+    optim::{NamedState, States, UpdateRule},
     params::Params,
     tensor::{AnyTensor, site},
 };
-
-/// By the first name of each weight.
-type States = BTreeMap<String, WeightState>;
-
-/// A weight of the module, as the checkpoint knows it.
-pub(super) struct Resumed<'a> {
-    pub entry: usize,
-    pub saved_name: &'a str,
-    pub is_frozen: bool,
-}
 
 impl Checkpoint {
     /// Loads an optimizer's state and nothing else, as for a second optimizer of one module. Every
@@ -66,7 +54,7 @@ impl Checkpoint {
                 return Err(Error::Mismatch(mismatches));
             }
             let states = self.read_states(optimizer, params, &weights)?;
-            install(states, optimizer, params);
+            optimizer.take_over(states, params);
             Ok(())
         })
     }
@@ -149,15 +137,4 @@ impl Checkpoint {
         }
         Ok(named)
     }
-}
-
-/// Makes these the optimizer's states, for this module's weights.
-pub(super) fn install(mut states: States, optimizer: &mut Optimizer, params: &mut Params) {
-    for entry in &mut params.entries {
-        if let Some(state) = states.get_mut(entry.name()) {
-            entry.keep_lasting_id();
-            state.owner = Some(entry.lasting_id());
-        }
-    }
-    optimizer.state = states;
 }

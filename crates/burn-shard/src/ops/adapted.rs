@@ -5,9 +5,10 @@
 use burn::tensor::Tensor;
 use burn_shard_kernels::{AddProduct, SwiGluBackward};
 
-use super::{compact::CompactWeight, operand, swiglu};
+use super::{operand, swiglu};
 use crate::{
     autodiff::{attach, can_attach},
+    params::CompactWeight,
     tensor::{AnyTensor, run},
 };
 

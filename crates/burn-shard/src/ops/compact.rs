@@ -1,4 +1,4 @@
-//! Ops on a [compact](crate::params::Compact) weight, which keep no widened copy for the backward pass.
+//! Ops on a [`CompactWeight`], which keep no widened copy for the backward pass.
 
 use burn::tensor::{DType, Int, Tensor};
 use burn_shard_format::Storage;
@@ -7,18 +7,9 @@ use burn_shard_kernels::Nf4Product;
 use super::{embedding, linear_cross_entropy, operand};
 use crate::{
     autodiff::{attach, can_attach},
-    params::Compact,
+    params::CompactWeight,
     tensor::run,
 };
-
-/// A frozen matrix as it is held, for one use.
-#[derive(Clone, Debug)]
-pub struct CompactWeight {
-    pub(crate) held: Tensor<2>,
-    pub(crate) compact: Compact,
-    /// What the module's view computes in.
-    pub(crate) dtype: DType,
-}
 
 impl CompactWeight {
     /// `x × weight`, or `x × weightᵀ`, in the dtype of `x`.

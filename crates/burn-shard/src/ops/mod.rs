@@ -27,7 +27,7 @@
 
 pub(crate) mod adapted;
 pub(crate) mod attention;
-pub(crate) mod compact;
+mod compact;
 mod recompute;
 
 use burn::{
@@ -128,18 +128,14 @@ pub fn rotary(x: Tensor<4>, cos: Tensor<2>, sin: Tensor<2>) -> Tensor<4> {
         !cos.is_tracked() && !sin.is_tracked(),
         "rotary: the tables get no gradient"
     );
-    fused(
-        Rotary { inverse: false },
-        vec![x.into(), cos.into(), sin.into()],
-        first,
-        |inputs, _| {
-            let tables = inputs[1..].to_vec();
-            move |dy, _: &[bool]| {
-                let dx = run(Rotary { inverse: true }, [dy].into_iter().chain(tables));
-                vec![dx.into_iter().next(), None, None]
-            }
-        },
-    )
+    let inputs = vec![x.into(), cos.into(), sin.into()];
+    fused(Rotary { inverse: false }, inputs, first, |inputs, _| {
+        let tables = inputs[1..].to_vec();
+        move |dy, _: &[bool]| {
+            let dx = run(Rotary { inverse: true }, [dy].into_iter().chain(tables));
+            vec![dx.into_iter().next(), None, None]
+        }
+    })
     .typed()
 }
 
@@ -176,29 +172,22 @@ pub fn linear_cross_entropy(
     let targets = targets.without_autodiff().cast(FloatDType::F32);
     let inputs = vec![hidden.into(), weight.into(), targets.clone().into()];
     let forward = CrossEntropy { first_class: 0 };
-    let losses = fused(
-        forward,
-        inputs,
-        |mut outputs| (outputs.remove(0).float() - outputs.remove(0).float()).into(),
-        |inputs, outputs| {
-            let saved = [inputs, &outputs[..1]].concat();
-            move |dloss, tracked: &[bool]| {
-                let kernel = CrossEntropyBackward {
-                    forward,
-                    wants_hidden: tracked[0],
-                    wants_weight: tracked[1],
-                };
-                let mut grads = run(kernel, saved.into_iter().chain([dloss])).into_iter();
-                tracked
-                    .iter()
-                    .map(|tracked| tracked.then(|| grads.next()).flatten())
-                    .collect()
-            }
-        },
-    );
-    let losses = losses
-        .float()
-        .mask_fill(targets.clone().lower_scalar(0), 0.0);
+    let loss = |mut both: Vec<AnyTensor>| (both.remove(0).float() - both.remove(0).float()).into();
+    let losses = fused(forward, inputs, loss, |inputs, outputs| {
+        let saved = [inputs, &outputs[..1]].concat();
+        move |dloss, tracked: &[bool]| {
+            let kernel = CrossEntropyBackward {
+                forward,
+                wants_hidden: tracked[0],
+                wants_weight: tracked[1],
+            };
+            let mut grads = run(kernel, saved.into_iter().chain([dloss])).into_iter();
+            let grad = |tracked: &bool| tracked.then(|| grads.next()).flatten();
+            tracked.iter().map(grad).collect()
+        }
+    });
+    let is_ignored = targets.clone().lower_scalar(0);
+    let losses = losses.float().mask_fill(is_ignored, 0.0);
     losses.mask_fill(targets.greater_equal_scalar(classes as f64), f32::NAN)
 }
 

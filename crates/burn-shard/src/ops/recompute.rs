@@ -40,18 +40,10 @@ where
 {
     let device = input.device();
     let input = AnyTensor::from(input);
-    let tracked = |params: &Params| {
-        let values = params
-            .weights()
-            .flat_map(|entry| &entry.fields)
-            .map(|field| field.param.value());
-        [input.clone()]
-            .into_iter()
-            .chain(values)
-            .collect::<Vec<_>>()
-    };
     let params = Params::of_fields(block);
-    let inputs = tracked(&params);
+    let mut inputs = vec![input.clone()];
+    let fields = params.weights().flat_map(|entry| &entry.fields);
+    inputs.extend(fields.map(|field| field.param.value()));
     let is_here = |tensor: &AnyTensor| tensor.device() == device;
     if !inputs.iter().any(AnyTensor::is_tracked)
         || !inputs.iter().all(is_here)
@@ -59,14 +51,8 @@ where
     {
         return forward(block, input.typed());
     }
-    let values: Vec<_> = inputs
-        .iter()
-        .map(|x| (x.clone().plain(), x.device()))
-        .collect();
-    let untracked: Vec<_> = values
-        .iter()
-        .map(|(value, context)| value.clone().in_context_of(context))
-        .collect();
+    let detached = |x: &AnyTensor| x.clone().plain().in_context_of(&x.device());
+    let untracked: Vec<_> = inputs.iter().map(detached).collect();
     let original = block;
     let block = with_weights(block, &untracked[1..]);
     let running = RunningStates::in_params(&params);
@@ -81,54 +67,38 @@ where
         "recompute: the block uses a tensor that needs a gradient, but is neither its own nor its input"
     );
 
-    let is_leaf: Vec<_> = inputs
-        .iter()
-        .map(|x| x.is_tracked() && x.clone().float().is_require_grad())
-        .collect();
-    attach(
-        &inputs,
-        AnyTensor::from(output).plain(),
-        move |dy, tracked| {
-            let leaf = |((value, context), tracked): (&(AnyTensor, Device), &bool)| {
-                let value = value.clone().in_context_of(context);
-                if *tracked {
-                    value.float().require_grad().into()
-                } else {
-                    value
-                }
-            };
-            let leaves: Vec<AnyTensor> = values.iter().zip(tracked).map(leaf).collect();
-            let running = RunningStates::of(&block);
-            let output = draws.replay(|| {
-                forward(
-                    &with_weights(&block, &leaves[1..]),
-                    leaves[0].clone().typed(),
-                )
-            });
-            running.restore(&mut block.clone());
+    let values = Vec::from_iter(inputs.iter().map(|x| (x.clone().plain(), x.device())));
+    let is_result = |x: &AnyTensor| x.is_tracked() && !x.clone().float().is_require_grad();
+    let are_results: Vec<_> = inputs.iter().map(is_result).collect();
+    let backward = move |dy: AnyTensor, tracked: &[bool]| {
+        let mut leaves = Vec::new();
+        for ((value, context), tracked) in values.iter().zip(tracked) {
+            let mut leaf = value.clone().in_context_of(context);
+            if *tracked {
+                leaf = leaf.float().require_grad().into();
+            }
+            leaves.push(leaf);
+        }
+        let running = RunningStates::of(&block);
+        let x = leaves[0].clone().typed();
+        let output = draws.replay(|| forward(&with_weights(&block, &leaves[1..]), x));
+        running.restore(&mut block.clone());
 
-            let mut grads = output
-                .is_tracked()
-                .then(|| (output * dy.typed()).backward());
-            let grad = |((leaf, tracked), is_leaf): ((AnyTensor, &bool), bool)| {
-                let zeros = || AnyTensor::zeros(&leaf.shape(), leaf.dtype(), &leaf.device());
-                let found = grads
-                    .as_mut()
-                    .filter(|_| *tracked)
-                    .and_then(|g| leaf.clone().float().grad_remove(g));
-                found
-                    .map(AnyTensor::from)
-                    .or_else(|| (*tracked && !is_leaf).then(zeros))
-            };
-            leaves
-                .into_iter()
-                .zip(tracked)
-                .zip(is_leaf)
-                .map(grad)
-                .collect()
-        },
-    )
-    .typed()
+        let mut grads = output
+            .is_tracked()
+            .then(|| (output * dy.typed()).backward());
+        let grad = |(index, leaf): (usize, AnyTensor)| {
+            let grads = grads.as_mut().filter(|_| tracked[index]);
+            let found = grads.and_then(|grads| leaf.clone().float().grad_remove(grads));
+            // Only a leaf may go without a gradient.
+            let zeros = || AnyTensor::zeros(&leaf.shape(), leaf.dtype(), &leaf.device());
+            found
+                .map(AnyTensor::from)
+                .or_else(|| are_results[index].then(zeros))
+        };
+        leaves.into_iter().enumerate().map(grad).collect()
+    };
+    attach(&inputs, AnyTensor::from(output).plain(), backward).typed()
 }
 
 /// A clone of the block with these tensors in the fields of its weights.
@@ -154,10 +124,8 @@ impl Draws {
         }
         // Burn cannot read a plain device's generator. But nothing has drawn from it during the run if
         // the draws before and after are two that follow each other.
-        let seed = draw(1, device)
-            .into_data()
-            .iter::<u64>()
-            .fold(0, |seed, part| seed << 16 | part);
+        let parts = draw(1, device).into_data();
+        let seed = parts.iter::<u64>().fold(0, |seed, part| seed << 16 | part);
         let expected = [(); 2].map(|()| {
             device.seed(seed);
             successive_draws(device).into_data()
@@ -167,10 +135,8 @@ impl Draws {
         let result = run();
         let after = draw(1, device);
         let found = Tensor::cat(vec![before, after], 0).into_data();
-        expected
-            .iter()
-            .all(|own| *own == found)
-            .then_some((result, Self(None)))
+        let drew_nothing = expected.iter().all(|own| *own == found);
+        drew_nothing.then_some((result, Self(None)))
     }
 
     fn replay<R>(&self, run: impl FnOnce() -> R) -> R {

@@ -1,5 +1,8 @@
-use burn_shard_kernels::AdamW;
+use std::sync::Arc;
 
+use burn_shard_kernels::{AdamW, Kernel};
+
+use super::{Optimizer, UpdateRule, rule::FusedRule};
 use crate::{Error, error::require};
 
 /// AdamW (Loshchilov and Hutter, 2019) as one fused kernel per weight, with PyTorch's arithmetic.
@@ -61,50 +64,53 @@ impl AdamWConfig {
     /// Sets the decoupled decay of weights with two or more dimensions. Biases and the scales of
     /// norms decay only in a [group](crate::GroupConfig::with_weight_decay) that says so.
     #[must_use]
-    pub fn with_weight_decay(self, weight_decay: f64) -> Self {
-        Self {
-            weight_decay,
-            ..self
-        }
+    pub fn with_weight_decay(mut self, weight_decay: f64) -> Self {
+        self.weight_decay = weight_decay;
+        self
     }
 
-    pub(super) fn decaying_all(self, weight_decay: f64) -> Self {
-        Self {
-            weight_decay,
-            decays_vectors: true,
-            ..self
-        }
+    /// An optimizer with no state yet and no clip.
+    pub fn init(&self) -> Optimizer {
+        Optimizer::with_rule(UpdateRule::Fused(Arc::new(*self)))
+    }
+}
+
+impl FusedRule for AdamWConfig {
+    fn kind(&self) -> &'static str {
+        "FusedAdamW"
     }
 
-    pub(super) fn validate(&self) -> Result<(), Error> {
+    fn moments(&self) -> &'static [&'static str] {
+        &["moment_1", "moment_2"]
+    }
+
+    fn validate(&self) -> Result<(), Error> {
         require("beta_1", self.beta_1, 0.0..1.0)?;
         require("beta_2", self.beta_2, 0.0..1.0)?;
         // With an epsilon of 0, an element whose gradient is 0 would become NaN.
-        require(
-            "epsilon",
-            self.epsilon,
-            f64::from(f32::MIN_POSITIVE)..f64::INFINITY,
-        )?;
+        let positive = f64::from(f32::MIN_POSITIVE)..f64::INFINITY;
+        require("epsilon", self.epsilon, positive)?;
         require("the weight decay", self.weight_decay, 0.0..f64::INFINITY)
     }
 
-    pub(super) fn step(&self, lr: f64, grad_scale: f64, rank: usize, time: u64) -> AdamW {
-        let Self {
-            beta_1,
-            beta_2,
-            epsilon,
-            ..
-        } = *self;
-        let decays = rank >= 2 || self.decays_vectors;
-        let weight_decay = if decays { self.weight_decay } else { 0.0 };
-        AdamW {
-            lr,
-            beta_1,
-            beta_2,
-            epsilon,
+    fn decaying_all(&self, weight_decay: f64) -> Arc<dyn FusedRule> {
+        Arc::new(Self {
             weight_decay,
+            decays_vectors: true,
+            ..*self
+        })
+    }
+
+    fn kernel(&self, lr: f64, grad_scale: f64, rank: usize, time: u64) -> Kernel {
+        let decays = rank >= 2 || self.decays_vectors;
+        Kernel::from(AdamW {
+            lr,
+            beta_1: self.beta_1,
+            beta_2: self.beta_2,
+            epsilon: self.epsilon,
+            weight_decay: if decays { self.weight_decay } else { 0.0 },
             grad_scale,
             time,
-        }
+        })
     }
 }

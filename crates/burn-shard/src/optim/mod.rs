@@ -1,4 +1,6 @@
 //! The optimizer driver: one global clip, one update per weight, and state kept by name.
+//!
+//! A fused optimizer is a kernel, and a config that implements [`rule::FusedRule`] as [`adamw`] does.
 
 mod adamw;
 mod gradients;
@@ -6,12 +8,14 @@ mod groups;
 mod rule;
 mod state;
 mod step;
+mod update;
 
-use std::{any::type_name, collections::BTreeMap, sync::Arc};
+use std::{any::type_name, sync::Arc};
 
 use burn::{
     grad_clipping::GradientClipping,
     module::{Module, ParamGroup},
+    optim::Optimizer as BurnOptimizer,
     tensor::TensorData,
 };
 
@@ -20,7 +24,7 @@ pub use gradients::Gradients;
 pub use groups::GroupConfig;
 pub(crate) use groups::Groups;
 pub(crate) use rule::UpdateRule;
-pub(crate) use state::{NamedState, WeightState};
+pub(crate) use state::{NamedState, States, WeightState};
 
 use crate::{
     Error, Part, Rejected,
@@ -66,18 +70,10 @@ pub struct Optimizer {
     /// The rule of the weights that are in no group.
     pub(crate) rule: UpdateRule,
     groups: Groups,
-    /// By the first name of each weight.
-    pub(crate) state: BTreeMap<String, WeightState>,
+    pub(crate) state: States,
     clip: Option<f64>,
     grad_norm: Option<f64>,
     loss: Option<f64>,
-}
-
-impl AdamWConfig {
-    /// An optimizer with no state yet and no clip.
-    pub fn init(&self) -> Optimizer {
-        Optimizer::with_rule(UpdateRule::Fused(*self))
-    }
 }
 
 macro_rules! from_configs {
@@ -99,14 +95,11 @@ from_configs! {
 impl Optimizer {
     /// Drives an optimizer of your own. For one of Burn's, take `Optimizer::from(config)`: a config's
     /// `build` leaves its gradient clipping out.
-    pub fn new<O: burn::optim::Optimizer>(optimizer: O) -> Self {
+    pub fn new<O: BurnOptimizer>(optimizer: O) -> Self {
         Self::clipped(optimizer, None)
     }
 
-    fn clipped<O: burn::optim::Optimizer>(
-        optimizer: O,
-        clipping: Option<GradientClipping>,
-    ) -> Self {
+    fn clipped<O: BurnOptimizer>(optimizer: O, clipping: Option<GradientClipping>) -> Self {
         let path = type_name::<O>().split('<').next().unwrap_or_default();
         let kind = path.rsplit("::").next().unwrap_or(path);
         Self::with_rule(UpdateRule::Burn {
@@ -120,7 +113,7 @@ impl Optimizer {
         Self {
             rule,
             groups: Groups::default(),
-            state: BTreeMap::new(),
+            state: States::new(),
             clip: None,
             grad_norm: None,
             loss: None,
@@ -282,7 +275,7 @@ impl Optimizer {
     }
 
     /// Checks the settings, and returns those of each entry.
-    pub(crate) fn settings(&self, params: &Params) -> Result<Vec<Setting>, Error> {
+    pub(crate) fn settings(&self, params: &Params) -> Result<Vec<WeightRule>, Error> {
         if let Some(clip) = self.clip {
             require("the clip", clip, f64::MIN_POSITIVE..=f64::INFINITY)?;
         }
@@ -293,7 +286,7 @@ impl Optimizer {
             let config = config.unwrap_or(&ungrouped);
             let rule = config.rule(&self.rule)?;
             let lr_scale = config.lr_scale;
-            settings.push(Setting { rule, lr_scale });
+            settings.push(WeightRule { rule, lr_scale });
         }
         Ok(settings)
     }
@@ -305,13 +298,24 @@ impl Optimizer {
         rules.find(|rule| rule.kind() == kind)
     }
 
+    /// Makes these its states, for this module's weights.
+    pub(crate) fn take_over(&mut self, states: States, params: &mut Params) {
+        self.state = states;
+        for entry in &mut params.entries {
+            if let Some(state) = self.state.get_mut(entry.name()) {
+                entry.keep_lasting_id();
+                state.owner = Some(entry.lasting_id());
+            }
+        }
+    }
+
     fn is_rule_alone(&self) -> bool {
         self.clip.is_none() && self.state.is_empty() && self.groups.configs().next().is_none()
     }
 }
 
 /// How one weight is updated.
-pub(crate) struct Setting {
+pub(crate) struct WeightRule {
     pub rule: UpdateRule,
     lr_scale: f64,
 }

@@ -1,28 +1,32 @@
-//! The update of one weight.
+//! The rules by which a weight can be updated.
 
 use std::{fmt, sync::Arc};
 
-use burn::{
-    grad_clipping::GradientClipping,
-    optim::{DynOptimizer, StateSource},
-    tensor::{Device, Tensor},
-};
-use burn_pack::Scalar;
-use burn_shard_backend::Target;
-use burn_shard_kernels::reference::accumulator;
+use burn::{grad_clipping::GradientClipping, optim::DynOptimizer};
+use burn_shard_kernels::Kernel;
 
-use super::{
-    AdamWConfig,
-    state::{MASTER, MOMENTS, NamedState, StateValues, TIME, WeightState},
-};
-use crate::{
-    Error,
-    tensor::{AnyTensor, by_rank, run},
-};
+use crate::Error;
+
+/// The config of an optimizer that is one kernel per weight. Steps and checkpoints need no more of it.
+pub(crate) trait FusedRule: fmt::Debug + Send + Sync {
+    /// Returns the name under which its state is saved.
+    fn kind(&self) -> &'static str;
+
+    /// Returns the names of its state's tensors. Each has the weight's shape, and starts at zero.
+    fn moments(&self) -> &'static [&'static str];
+
+    fn validate(&self) -> Result<(), Error>;
+
+    /// Returns the rule of a group that has this decay for all its weights.
+    fn decaying_all(&self, weight_decay: f64) -> Arc<dyn FusedRule>;
+
+    /// Returns the kernel from `[weight, gradient, moments..]` to `[weight, moments..]`. `time` counts from 1.
+    fn kernel(&self, lr: f64, grad_scale: f64, rank: usize, time: u64) -> Kernel;
+}
 
 #[derive(Clone)]
 pub(crate) enum UpdateRule {
-    Fused(AdamWConfig),
+    Fused(Arc<dyn FusedRule>),
     Burn {
         optimizer: Arc<dyn DynOptimizer>,
         kind: &'static str,
@@ -44,7 +48,7 @@ impl UpdateRule {
     /// Returns the name under which its state is saved.
     pub fn kind(&self) -> &'static str {
         match self {
-            Self::Fused(_) => "FusedAdamW",
+            Self::Fused(config) => config.kind(),
             Self::Burn { kind, .. } => kind,
         }
     }
@@ -54,147 +58,5 @@ impl UpdateRule {
             Self::Fused(config) => config.validate(),
             Self::Burn { .. } => Ok(()),
         }
-    }
-
-    /// Returns the state before the first step. Burn's optimizers make their own in that step.
-    pub fn initial(&self, weight: &AnyTensor) -> Option<WeightState> {
-        let Self::Fused(_) = self else { return None };
-        let dtype = accumulator(weight.dtype()).into();
-        let zeros = || AnyTensor::zeros(&weight.shape(), dtype, &weight.device());
-        let tensors = [zeros(), zeros()];
-        let values = StateValues::Moments { tensors, time: 0 };
-        Some(WeightState::new(
-            self,
-            weight.shape(),
-            weight.device(),
-            values,
-        ))
-    }
-
-    /// Takes tensors of one device without autodiff, and returns the new weight and state.
-    ///
-    /// In half precision a small update would round to nothing, so such a weight has a copy in `f32` in
-    /// its state. An element that the copy no longer rounds to has been edited, and its copy follows.
-    pub fn update(
-        &self,
-        lr: f64,
-        grad_scale: f64,
-        weight: AnyTensor,
-        grad: AnyTensor,
-        mut state: Option<WeightState>,
-    ) -> (AnyTensor, Option<WeightState>) {
-        let master = state.as_mut().and_then(|state| state.master.take());
-        if !weight.is_half() {
-            return self.update_wide(lr, grad_scale, weight, grad, state);
-        }
-        let shape = weight.shape();
-        let dtype = weight.dtype();
-        let device = weight.device();
-        let master = match master {
-            Some(master) => {
-                let is_edited = master.clone().cast(dtype).differs_from(weight.clone());
-                master.replace_where(&is_edited, weight.widened())
-            }
-            None => weight.widened(),
-        };
-        master.place(Target::OptimizerState);
-        let (master, state) = self.update_wide(lr, grad_scale, master, grad, state);
-        let mut state =
-            state.unwrap_or_else(|| WeightState::new(self, shape, device, StateValues::None));
-        state.master = Some(master.clone());
-        (master.cast(dtype), Some(state))
-    }
-
-    fn update_wide(
-        &self,
-        lr: f64,
-        grad_scale: f64,
-        weight: AnyTensor,
-        grad: AnyTensor,
-        state: Option<WeightState>,
-    ) -> (AnyTensor, Option<WeightState>) {
-        let shape = weight.shape();
-        let device = weight.device();
-        let grad = grad.cast(weight.dtype());
-        let values = state.map(|state| state.values);
-        let (weight, values) = match self {
-            Self::Fused(config) => {
-                let Some(StateValues::Moments { tensors, time }) = values else {
-                    unreachable!("a state is made by its rule");
-                };
-                let time = time + 1;
-                let kernel = config.step(lr, grad_scale, shape.len(), time);
-                let outputs = run(kernel, [weight, grad].into_iter().chain(tensors));
-                let [weight, tensors @ ..]: [_; 3] =
-                    outputs.try_into().expect("AdamW has three outputs");
-                (weight, Some(StateValues::Moments { tensors, time }))
-            }
-            Self::Burn {
-                optimizer,
-                clipping,
-                ..
-            } => {
-                let state = values.and_then(StateValues::into_burn);
-                let mut grad = grad.float();
-                if grad_scale != 1.0 {
-                    grad = grad * grad_scale;
-                }
-                if let Some(clipping) = clipping {
-                    let whole = AnyTensor::from(grad);
-                    grad = by_rank!(shape.len(), |RANK| {
-                        AnyTensor::from(clipping.clip_gradient::<RANK>(whole.typed())).float()
-                    });
-                }
-                let weight = weight.float().into_bridge();
-                let grad = grad.into_bridge();
-                let (weight, state) = optimizer.step_dyn(shape.len(), lr, weight, grad, state);
-                let weight = Tensor::<1>::from_bridge(weight).into();
-                (weight, state.map(StateValues::Burn))
-            }
-        };
-        let state = values.map(|values| WeightState::new(self, shape, device, values));
-        (weight, state)
-    }
-
-    /// Makes the state of a weight of this shape, on the device of the tensors.
-    pub fn state_from(&self, mut named: NamedState, shape: &[usize]) -> Result<WeightState, Error> {
-        let misfit = || Error::invalid(format!("its state is not one of {}", self.kind()));
-        let master = named.tensors.remove(MASTER);
-        if master.as_ref().is_some_and(|own| own.shape() != shape) {
-            return Err(misfit());
-        }
-        let mut device = Device::flex();
-        let values = match self {
-            Self::Fused(_) => {
-                let moment = |key| named.tensors.remove(key).filter(|m| m.shape() == shape);
-                let ([Some(first), Some(second)], Some(&Scalar::UInt(time))) =
-                    (MOMENTS.map(moment), named.scalars.get(TIME))
-                else {
-                    return Err(misfit());
-                };
-                device = first.device();
-                let tensors = [first, second];
-                StateValues::Moments { tensors, time }
-            }
-            Self::Burn { optimizer, .. } => {
-                let is_empty = named.tensors.is_empty() && named.scalars.is_empty();
-                let mut source = StateSource::new(named.scalars);
-                for (key, mut tensor) in named.tensors {
-                    if tensor.is_half() {
-                        tensor = tensor.widened();
-                    }
-                    source.insert_tensor(key, tensor.download()?);
-                }
-                match optimizer.state_unflatten(shape.len(), "", &mut source, &device) {
-                    Some(state) => StateValues::Burn(state),
-                    None if is_empty => StateValues::None,
-                    None => return Err(misfit()),
-                }
-            }
-        };
-        let master = master.map(|master| master.on(&device)).transpose()?;
-        let mut state = WeightState::new(self, shape.to_vec(), device, values);
-        state.master = master;
-        Ok(state)
     }
 }

@@ -16,9 +16,11 @@ use crate::{
     tensor::{AnyTensor, site},
 };
 
-pub(super) const MOMENTS: [&str; 2] = ["moment_1", "moment_2"];
 pub(super) const MASTER: &str = "master";
 pub(super) const TIME: &str = "time";
+
+/// By the first name of each weight.
+pub(crate) type States = BTreeMap<String, WeightState>;
 
 #[derive(Clone)]
 pub(crate) struct WeightState {
@@ -35,10 +37,9 @@ pub(crate) struct WeightState {
 }
 
 #[derive(Clone)]
-#[allow(clippy::large_enum_variant, reason = "the large one is the usual one")]
 pub(super) enum StateValues {
     Moments {
-        tensors: [AnyTensor; 2],
+        tensors: Vec<AnyTensor>,
         time: u64,
     },
     Burn(DynState),
@@ -76,7 +77,7 @@ impl WeightState {
         }
     }
 
-    /// Returns the moments of the fused AdamW, and none for another rule.
+    /// Returns the moments of a fused rule, and none for another rule.
     pub(super) fn moments(&self) -> &[AnyTensor] {
         match &self.values {
             StateValues::Moments { tensors, .. } => tensors,
@@ -93,10 +94,11 @@ impl WeightState {
         let master = master.transpose()?;
         self.values = match (&self.rule, &self.values) {
             (_, StateValues::None) => StateValues::None,
-            (_, StateValues::Moments { tensors, time }) => StateValues::Moments {
-                tensors: [tensors[0].on(&device)?, tensors[1].on(&device)?],
-                time: *time,
-            },
+            (_, &StateValues::Moments { ref tensors, time }) => {
+                let moved = tensors.iter().map(|moment| moment.on(&device));
+                let tensors = moved.collect::<Result<_, _>>()?;
+                StateValues::Moments { tensors, time }
+            }
             (UpdateRule::Burn { optimizer, .. }, StateValues::Burn(inner)) => {
                 self.check_size()?;
                 StateValues::Burn(optimizer.to_device_dyn(inner.clone(), &device))
@@ -113,9 +115,9 @@ impl WeightState {
         let mut named = NamedState::default();
         match (&self.rule, &self.values) {
             (_, StateValues::None) => {}
-            (_, StateValues::Moments { tensors, time }) => {
-                let keys = MOMENTS.map(str::to_owned);
-                named.tensors.extend(keys.into_iter().zip(tensors.clone()));
+            (UpdateRule::Fused(config), StateValues::Moments { tensors, time }) => {
+                let keys = config.moments().iter().map(ToString::to_string);
+                named.tensors.extend(keys.zip(tensors.clone()));
                 named.scalars.insert(TIME.to_owned(), Scalar::UInt(*time));
             }
             (UpdateRule::Burn { optimizer, .. }, StateValues::Burn(inner)) => {

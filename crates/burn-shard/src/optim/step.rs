@@ -1,6 +1,6 @@
 //! A step, in two halves: one that checks everything and changes no weight, and one that cannot fail.
 //!
-//! The fused AdamW writes over a weight, so in the first half each host works out the most that the updates
+//! A fused rule writes over a weight, so in the first half each host works out the most that the updates
 //! will add to each member, and makes that room or refuses. No op is then refused room until the last
 //! update, so an estimate that falls short exceeds the limit but loses no weight. Nothing tells what
 //! another rule needs or refuses, so the first half computes its results beside the old values.
@@ -11,7 +11,7 @@ use burn::tensor::{DType, Device, Tensor};
 use burn_shard_backend::{Cause, Target, Use};
 
 use super::{
-    Gradients, Optimizer, Setting, UpdateRule, WeightState,
+    Gradients, Optimizer, UpdateRule, WeightRule, WeightState,
     gradients::{check_none_foreign, fitted},
 };
 use crate::{
@@ -31,7 +31,7 @@ const SCRATCH_FOR_HALF: u64 = 6;
 struct Update {
     entry: usize,
     grad: AnyTensor,
-    setting: Setting,
+    setting: WeightRule,
     /// The placement that the weight must return to. `None` if the fused kernel keeps it there.
     home: Option<Placement>,
     /// The state to start from, if the optimizer has none yet.
@@ -243,7 +243,7 @@ impl Update {
             self.grad.place(Target::OptimizerState);
         }
         let kept = mask.map(|mask| (mask, weight.clone()));
-        let Setting { rule, lr_scale } = self.setting;
+        let WeightRule { rule, lr_scale } = self.setting;
         let lr = scales.lr * lr_scale;
         let (mut weight, state) = rule.update(lr, scales.grad, weight, self.grad, state);
         if let Some((mask, kept)) = kept {

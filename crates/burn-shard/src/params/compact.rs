@@ -9,21 +9,24 @@ use burn::{
 };
 use burn_shard_format::Storage;
 
-use super::{Entry, Params, PerUse, notes, overlay::Overlay};
-use crate::{
-    Error, compat::modules::visited_names, ops::compact::CompactWeight, tensor::AnyTensor,
+use super::{
+    Entry, Params, PerUse,
+    notes::{self, Compact},
+    overlay::Overlay,
 };
+use crate::{Error, compat::modules::visited_names, tensor::AnyTensor};
 
 /// Burn's own calls can unfreeze such a weight without widening it, and small updates would round away.
 const NOT_WIDENED: &str = "was loaded frozen, in half precision, and Burn's own calls do not widen it \
                            for training: call `unfreeze_matching` on it";
 
-/// What the notes say of such a weight. With [`Storage::Half`], its value may be `f32` all the same.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Compact {
-    pub storage: Storage,
-    /// The weight's shape, which packed words do not show.
-    pub shape: [usize; 2],
+/// A frozen matrix as it is held, for one use.
+#[derive(Clone, Debug)]
+pub struct CompactWeight {
+    pub(crate) held: Tensor<2>,
+    pub(crate) compact: Compact,
+    /// What the module's view computes in.
+    pub(crate) dtype: DType,
 }
 
 /// Sets how each frozen, lazy matrix will be held. `storage` is asked with its first name.

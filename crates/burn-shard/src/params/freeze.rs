@@ -64,10 +64,8 @@ impl Params {
 
     /// Burn's `apply_lora` freezes a matrix that has a mask, and drops the adapter that it made for it.
     pub fn check_none_lost_its_adapter(&self) -> Result<(), Error> {
-        if !self
-            .fields()
-            .any(|(_, field)| field.slot == ParamSlot::Lora)
-        {
+        let has_adapter = |(_, field): (_, &Field)| field.slot == ParamSlot::Lora;
+        if !self.fields().any(has_adapter) {
             return Ok(());
         }
         let was_passed_over = |entry: &&Entry| {

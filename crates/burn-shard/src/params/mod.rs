@@ -31,8 +31,7 @@ use burn::{
 };
 use burn_shard_backend::Use;
 
-pub(crate) use compact::Compact;
-pub use compact::hold_compact;
+pub use compact::{CompactWeight, hold_compact};
 pub(crate) use field::{AnyParam, Field};
 pub(crate) use flags::Flag;
 pub(crate) use moves::move_all;

@@ -10,8 +10,9 @@ use burn::{
     module::{Param, ParamId, ParamMapper, Parameter},
     tensor::{Device, Tensor, TensorData, kind::Basic},
 };
+use burn_shard_format::Storage;
 
-use super::{Compact, Policy, pins::SharedPins, running::Settled};
+use super::{Policy, pins::SharedPins, running::Settled};
 use crate::{compat::params as compat, tensor::AnyTensor};
 
 #[derive(Clone, Debug, Default)]
@@ -28,6 +29,14 @@ pub(crate) struct Notes {
     pub first_id: Option<ParamId>,
     /// The running statistics beside the weight, to which a rejected step goes back.
     pub(super) settled: Option<Settled>,
+}
+
+/// How a frozen matrix is [held in less](super::compact). With [`Storage::Half`], its value may be `f32` all the same.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Compact {
+    pub storage: Storage,
+    /// The weight's shape, which packed words do not show.
+    pub shape: [usize; 2],
 }
 
 /// A parameter's notes, and the mappers that it had before it got any.

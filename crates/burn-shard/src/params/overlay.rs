@@ -189,10 +189,8 @@ pub(super) fn install<M: Module>(
 
 /// Leaves every overlay in its slot, with nothing to do.
 pub(super) fn clear<M: Module>(module: M) -> M {
-    install(
-        module,
-        iter::repeat((ParamSlot::Overlay, Overlay::default())),
-    )
+    let empty = (ParamSlot::Overlay, Overlay::default());
+    install(module, iter::repeat(empty))
 }
 
 struct Installer<I>(I);

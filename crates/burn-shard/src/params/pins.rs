@@ -117,14 +117,11 @@ impl Pin {
             }
             _ => (None, false),
         };
+        let kept_edition = is_same.then_some(self.edition);
         self.siblings.add(Self {
             values,
             trained_from: Arc::default(),
-            edition: if is_same {
-                self.edition
-            } else {
-                ParamId::new()
-            },
+            edition: kept_edition.unwrap_or_else(ParamId::new),
             ..self.clone()
         })
     }

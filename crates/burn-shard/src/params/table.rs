@@ -107,10 +107,9 @@ impl ParamInfo {
     /// The number of its elements that an optimizer may change.
     pub fn trainable_elements(&self) -> usize {
         if self.is_buffer {
-            0
-        } else {
-            self.elements() - self.frozen_elements
+            return 0;
         }
+        self.elements() - self.frozen_elements
     }
 
     fn cells(&self) -> [String; 7] {

@@ -36,16 +36,13 @@ use crate::{
 /// # Ok::<(), burn_shard::Error>(())
 /// ```
 #[derive(Debug)]
-pub struct View<'a, M> {
-    module: M,
-    source: PhantomData<&'a M>,
-}
+pub struct View<'a, M>(M, PhantomData<&'a M>);
 
 impl<M> Deref for View<'_, M> {
     type Target = M;
 
     fn deref(&self) -> &M {
-        &self.module
+        &self.0
     }
 }
 
@@ -57,11 +54,6 @@ pub(crate) enum Constants {
 }
 
 impl<'a, M: Module> View<'a, M> {
-    fn new(module: M) -> Self {
-        let source = PhantomData;
-        Self { module, source }
-    }
-
     pub(crate) fn in_precision(
         module: &'a M,
         dtype: FloatDType,
@@ -108,7 +100,7 @@ impl<'a, M: Module> View<'a, M> {
                  other submodules, or cast it in the forward pass and use `weights_in_precision`"
             )));
         }
-        Ok(Self::new(params.into_clone_of(module)))
+        Ok(Self(params.into_clone_of(module), PhantomData))
     }
 
     pub(crate) fn on_device(module: &'a M, device: &Device) -> Result<Self, Error> {
@@ -136,7 +128,7 @@ impl<'a, M: Module> View<'a, M> {
         if fetches_adapted {
             view = slots::vacate(view, &mut params, FetchingAdapter);
         }
-        Ok(Self::new(walk::put(&mut params, view)))
+        Ok(Self(walk::put(&mut params, view), PhantomData))
     }
 }
 

@@ -59,9 +59,8 @@ pub(super) fn put<M: Module>(params: &mut Params, mut module: M) -> M {
     if params.fields().all(|(_, field)| field.overlay.is_empty()) {
         return module;
     }
-    let floats = params
-        .fields()
-        .filter(|(e, _)| e.role != EntryKind::Discrete);
+    let is_float = |(entry, _): &(&Entry, _)| entry.role != EntryKind::Discrete;
+    let floats = params.fields().filter(is_float);
     let overlays = floats.map(|(_, field)| (field.slot.clone(), field.overlay.clone()));
     overlay::install(module, overlays)
 }

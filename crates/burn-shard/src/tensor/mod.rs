@@ -67,11 +67,8 @@ impl AnyTensor {
     pub fn zeros(shape: &[usize], dtype: DType, device: &Device) -> Self {
         let device = device.clone().without_autodiff();
         let shape = shape.to_vec().into();
-        Self(Dispatch::float_zeros(
-            shape,
-            device.as_dispatch(),
-            dtype.into(),
-        ))
+        let zeros = Dispatch::float_zeros(shape, device.as_dispatch(), dtype.into());
+        Self(zeros)
     }
 
     pub fn typed<const D: usize, K: Basic>(self) -> Tensor<D, K> {

@@ -108,7 +108,7 @@ impl AnyTensor {
     pub fn download(&self) -> Result<TensorData, Error> {
         let tensor = self.clone().plain();
         match bridge::find(&tensor.device()) {
-            Some(link) => link.download(tensor.0),
+            Some(link) => link.ask([tensor.0], |backend, own| backend.read(&own[0])),
             None => Ok(by_kind!(tensor, |tensor| tensor.try_into_data())?),
         }
     }
@@ -155,22 +155,33 @@ impl AnyTensor {
 
     /// Where it is, if it is on a mesh.
     pub fn placement(&self) -> Result<Option<Placement>, Error> {
-        let link = bridge::find(&self.device());
-        link.map(|link| link.placement(self.clone().plain().0))
-            .transpose()
+        let Some(link) = bridge::find(&self.device()) else {
+            return Ok(None);
+        };
+        let tensor = self.clone().plain().0;
+        link.ask([tensor], |backend, own| {
+            backend.placement(own[0].id).map(Some)
+        })
     }
 
-    /// Moves it between the members, if it is on a mesh, without waiting for that.
+    /// Moves it between the members, if it is on a mesh, without waiting for that. No value changes, so
+    /// autodiff need not know. A tensor that has failed keeps its failure for whoever reads it.
     pub fn place(&self, target: Target) {
         if let Some(link) = bridge::find(&self.device()) {
-            link.place_later(self.clone().plain().0, target);
+            let tensor = self.clone().plain().0;
+            link.tell([tensor], |backend, own| {
+                drop(backend.place(own[0].id, target))
+            });
         }
     }
 
     /// Like [`Self::place`], but waits to see whether that can be done.
     pub fn place_now(&self, target: Target) -> Result<(), Error> {
-        let link = bridge::find(&self.device());
-        link.map_or(Ok(()), |link| link.place(self.clone().plain().0, target))
+        let Some(link) = bridge::find(&self.device()) else {
+            return Ok(());
+        };
+        let tensor = self.clone().plain().0;
+        link.ask([tensor], |backend, own| backend.place(own[0].id, target))
     }
 
     /// Puts it where the weight that it replaces was.
@@ -184,9 +195,17 @@ impl AnyTensor {
 
 /// Places those of a device's tensors that are deferred, without waiting for that.
 pub(crate) fn place_deferred(device: &Device, tensors: impl Iterator<Item = (AnyTensor, Target)>) {
-    if let Some(link) = bridge::find(device) {
-        link.place_deferred_later(tensors.map(|(tensor, target)| (tensor.0, target)).collect());
-    }
+    let Some(link) = bridge::find(device) else {
+        return;
+    };
+    let (tensors, targets): (Vec<_>, Vec<_>) = tensors.map(|(own, to)| (own.0, to)).unzip();
+    link.tell(tensors, |backend, tensors| {
+        for (tensor, target) in tensors.iter().zip(targets) {
+            if let Ok(Placement::Deferred) = backend.placement(tensor.id) {
+                let _ = backend.place(tensor.id, target);
+            }
+        }
+    });
 }
 
 /// Snapshots of a device's tensors, to be read a slice at a time. A plain device gives none.
@@ -194,10 +213,13 @@ pub(crate) fn pieces(
     device: &Device,
     tensors: impl Iterator<Item = AnyTensor>,
 ) -> Result<Vec<Result<Pieces, Error>>, Error> {
-    match bridge::find(device) {
-        Some(link) => link.pieces(tensors.map(|tensor| tensor.0).collect()),
-        None => Ok(Vec::new()),
-    }
+    let Some(link) = bridge::find(device) else {
+        return Ok(Vec::new());
+    };
+    link.ask(tensors.map(|tensor| tensor.0), |backend, tensors| {
+        let pieces = tensors.iter().map(|own| backend.pieces(own.id, own.dtype));
+        Ok(pieces.map(|own| own.map_err(Error::from)).collect())
+    })
 }
 
 /// The meshes among these devices, each once.
@@ -219,7 +241,7 @@ impl Watch {
     pub fn from_now(devices: impl Iterator<Item = Device>) -> Result<Self, Error> {
         let mut marks = Vec::new();
         for link in links(devices) {
-            let mark = link.control()?.create_empty_handle();
+            let mark = link.control()?.next_id();
             marks.push((link, mark));
         }
         Ok(Self(marks))
@@ -286,10 +308,11 @@ impl MeshGenerator {
         struct End<'a>(&'a Link);
         impl Drop for End<'_> {
             fn drop(&mut self) {
-                self.0.set_taping(Taping::End);
+                self.0
+                    .tell([], |backend, _| backend.set_taping(Taping::End));
             }
         }
-        self.0.set_taping(taping);
+        self.0.tell([], |backend, _| backend.set_taping(taping));
         let _end = End(&self.0);
         run()
     }
