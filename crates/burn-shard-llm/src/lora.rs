@@ -1,6 +1,6 @@
-//! LoRA on a language model's linear layers, and its export for PEFT.
+//! LoRA on a language model's linear layers.
 
-use std::{collections::HashMap, path::Path};
+use std::collections::HashMap;
 
 use burn::{
     module::{LoraAdapter, Param, ParamGroup, Reparameterizer},
@@ -9,14 +9,9 @@ use burn::{
 use burn_shard::{NamedParams, ParamInfo, upload};
 use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::{
-    CausalLm, Error, Pretrained, Setting,
-    family::WeightLayout,
-    hf::{AdaptedLayer, AdapterFiles},
-};
+use crate::{CausalLm, Error, Setting, family::WeightLayout};
 
 /// Low-rank adapters (Hu et al., 2021) on a frozen model.
 ///
@@ -65,9 +60,8 @@ impl Lora {
         for weight in self.adapted(&model)? {
             let [rows, columns] = [weight.shape[0], weight.shape[1]];
             let is_a_first = layouts[&weight.name] == WeightLayout::InOut;
-            let bound = (if is_a_first { rows } else { columns } as f64)
-                .sqrt()
-                .recip();
+            let inputs = if is_a_first { rows } else { columns };
+            let bound = (inputs as f64).sqrt().recip();
             let mut draws =
                 Xoshiro256PlusPlus::seed_from_u64(xxh3_64_with_seed(weight.name.as_bytes(), seed));
             // The factor that meets the input is random and the other is zero, so nothing changes yet.
@@ -81,68 +75,10 @@ impl Lora {
             };
             let a = factor([rows, self.rank], is_a_first)?;
             let b = factor([self.rank, columns], !is_a_first)?;
-            adapters.insert(
-                weight.name,
-                LoraAdapter {
-                    a,
-                    b,
-                    scale: self.scale(),
-                },
-            );
+            let scale = self.scale();
+            adapters.insert(weight.name, LoraAdapter { a, b, scale });
         }
         attach(model, adapters)
-    }
-
-    /// Writes the adapters that this added to a model from `base` into a new folder that PEFT loads.
-    ///
-    /// It also gets the tokenizer and the stop tokens. If `base` has [added
-    /// tokens](Pretrained::with_added_tokens), or if any row of the embedding or the output layer is trained,
-    /// it gets those tables whole, as when PEFT saves a resized model.
-    pub fn export(
-        &self,
-        model: &CausalLm,
-        base: &Pretrained,
-        folder: impl AsRef<Path>,
-    ) -> Result<(), Error> {
-        let folder = folder.as_ref();
-        let table = model.param_table()?;
-        let layouts = model.linear_weights();
-        let mut targets = Vec::new();
-        let mut has_other_rank = false;
-        for row in table.iter() {
-            if let Some(module) = row.name.strip_suffix(".weight.lora.a") {
-                let layout = layouts.get(&format!("{module}.weight")).copied();
-                targets.push(AdaptedLayer {
-                    module: module.to_owned(),
-                    layout: layout.or(Some(WeightLayout::OutIn)),
-                });
-                has_other_rank |= row.shape[1] != self.rank;
-            }
-        }
-        if targets.is_empty() || has_other_rank {
-            return Err(Error::Invalid(format!(
-                "the model has no adapters of rank {}",
-                self.rank
-            )));
-        }
-        let layers: Vec<_> = targets.iter().map(|target| &target.module).collect();
-        let config = json!({
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "r": self.rank,
-            "lora_alpha": self.alpha,
-            "lora_dropout": 0.0,
-            "target_modules": layers,
-            "fan_in_fan_out": targets.iter().all(AdaptedLayer::is_transposed),
-            "bias": "none",
-            "inference_mode": true,
-        });
-        let files = AdapterFiles {
-            config,
-            targets: targets.into_iter().map(|own| (own, self.scale())).collect(),
-            whole: Vec::new(),
-        };
-        files.write(model, base, folder)
     }
 
     pub(crate) fn scale(&self) -> f64 {
@@ -162,15 +98,10 @@ impl Lora {
         let layer = |row: &ParamInfo| format!(".{}", row.name.trim_end_matches(".weight"));
         let is_hit = |row: &ParamInfo, target: &String| layer(row).ends_with(&format!(".{target}"));
         let linears: Vec<_> = table.iter().filter(is_linear).collect();
-        if let Some(target) = self
-            .targets
-            .iter()
-            .find(|target| !linears.iter().any(|row| is_hit(row, target)))
-        {
-            let mut names: Vec<_> = linears
-                .iter()
-                .filter_map(|row| row.name.rsplit('.').nth(1))
-                .collect();
+        let is_found = |target: &String| linears.iter().any(|row| is_hit(row, target));
+        if let Some(target) = self.targets.iter().find(|target| !is_found(target)) {
+            let names = linears.iter().filter_map(|row| row.name.rsplit('.').nth(1));
+            let mut names: Vec<_> = names.collect();
             names.sort_unstable();
             names.dedup();
             return Err(Setting::LoraTargets.refuse(format!(
@@ -178,12 +109,8 @@ impl Lora {
                 names.join(", ")
             )));
         }
-        let widest = linears
-            .iter()
-            .flat_map(|row| &row.shape)
-            .max()
-            .copied()
-            .unwrap_or(0);
+        let sizes = linears.iter().flat_map(|row| &row.shape);
+        let widest = sizes.max().copied().unwrap_or(0);
         if !(1..=widest).contains(&self.rank) {
             return Err(Setting::LoraRank.refuse(format!(
                 "the LoRA rank must be from 1 to {widest}, not {}",
@@ -212,11 +139,8 @@ pub(crate) fn attach(
     // unfreezing would widen it.
     let table = model.param_table()?;
     let may_have_mask = |row: &&ParamInfo| row.trainable_elements() > 0 || row.dtype.size() > 2;
-    let ids: Vec<_> = table
-        .iter()
-        .filter(may_have_mask)
-        .map(|row| row.id)
-        .collect();
+    let rows = table.iter().filter(may_have_mask);
+    let ids: Vec<_> = rows.map(|row| row.id).collect();
     if !ids.is_empty() {
         model.unfreeze_matching(ParamGroup::from_ids(ids))?;
     }

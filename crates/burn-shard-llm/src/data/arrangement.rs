@@ -31,7 +31,7 @@ const MOST_TOKENS: usize = 1 << 24;
 pub(crate) struct Arrangement<'a> {
     rows: Vec<&'a Row>,
     mesh: Option<&'a Mesh>,
-    /// The indices of each one's rows.
+    /// For each sequence, the indices of its rows.
     sequences: Vec<Vec<usize>>,
     len: usize,
 }
@@ -115,14 +115,10 @@ impl<'a> Arrangement<'a> {
     /// The targets, with each row padded by itself.
     pub fn targets_by_row(&self, device: &Device) -> Tensor<2, Int> {
         let longest = self.longest_row();
-        let padded = |row: &&'a Row| {
-            row.targets
-                .iter()
-                .copied()
-                .chain(iter::repeat(IGNORED))
-                .take(longest)
-        };
-        let targets = self.rows.iter().flat_map(padded).collect();
+        let mut targets = vec![IGNORED; self.rows.len() * longest];
+        for (index, row) in self.rows.iter().enumerate() {
+            targets[index * longest..][..row.targets.len()].copy_from_slice(&row.targets);
+        }
         let targets = TensorData::new(targets, [self.rows.len(), longest]);
         self.split(Tensor::from_data(targets, device))
     }
@@ -136,23 +132,19 @@ impl<'a> Arrangement<'a> {
         lengths.max().unwrap_or(0)
     }
 
-    /// Every token's, in order. Padding is made of rows too, none longer than a real one.
+    /// Returns the place of every token, in order. Padding is made of rows too, none longer than a real one.
     fn places(&self) -> impl Iterator<Item = TokenPlace> {
-        let longest = self.longest_row();
+        let padding = (None, self.longest_row());
         self.sequences.iter().flat_map(move |rows| {
-            let rows = rows
-                .iter()
-                .map(|row| (Some(*row), self.rows[*row].inputs.len()));
-            let tokens = rows
-                .chain(iter::repeat((None, longest)))
-                .flat_map(|(row, len)| (0..len).map(move |position| (row, position)));
-            tokens
-                .zip(0..self.len)
-                .map(|((row, position), index)| TokenPlace {
-                    row,
-                    position,
-                    start: index - position,
-                })
+            let with_len = |row: &usize| (Some(*row), self.rows[*row].inputs.len());
+            let rows = rows.iter().map(with_len).chain(iter::repeat(padding));
+            let tokens = rows.flat_map(|(row, len)| (0..len).map(move |position| (row, position)));
+            let place = |((row, position), index)| TokenPlace {
+                row,
+                position,
+                start: index - position,
+            };
+            tokens.zip(0..self.len).map(place)
         })
     }
 
@@ -186,10 +178,8 @@ fn packed(lengths: &[usize], members: usize) -> Option<Vec<Vec<usize>>> {
     let longest_row = *lengths.iter().max()?;
     let mut best = None;
     let mut size = lengths.len() * longest_row;
-    for count in (1..lengths.len())
-        .rev()
-        .filter(|count| members.is_multiple_of(*count))
-    {
+    let divides_members = |count: &usize| members.is_multiple_of(*count);
+    for count in (1..lengths.len()).rev().filter(divides_members) {
         if size <= tokens + tokens / 20 {
             break;
         }

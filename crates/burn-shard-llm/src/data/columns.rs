@@ -29,7 +29,7 @@ pub struct Column {
 }
 
 impl Column {
-    /// Letter case and spacing make no difference to either.
+    /// Reads `field` from the column `name`. Letter case and spacing make no difference to either.
     pub fn new(field: &str, name: &str) -> Self {
         Self {
             field: field_name(field),
@@ -38,10 +38,8 @@ impl Column {
     }
 
     fn absence(&self) -> String {
-        format!(
-            "{} {self} names a column that is not there",
-            Setting::Columns
-        )
+        let setting = Setting::Columns;
+        format!("{setting} {self} names a column that is not there")
     }
 }
 
@@ -87,10 +85,8 @@ impl Columns {
             };
             return Err(setting.refuse(format!("{setting} {column}: {problem}")));
         }
-        let unseen = columns
-            .iter()
-            .map(|column| (column.clone(), AtomicBool::new(false)));
-        Ok(Self(unseen.collect()))
+        let unseen = |column: &Column| (column.clone(), AtomicBool::new(false));
+        Ok(Self(columns.iter().map(unseen).collect()))
     }
 
     /// The column that a field is read from, if that has another name.
@@ -114,10 +110,8 @@ impl Columns {
         }
         fields.retain(|name, _| !self.is_renamed(name));
         for (field, value) in renamed {
-            if fields
-                .insert(field.clone(), value)
-                .is_some_and(|own| !own.is_null())
-            {
+            let replaced = fields.insert(field.clone(), value);
+            if replaced.is_some_and(|own| !own.is_null()) {
                 remarks.note_unused(field);
             }
         }

@@ -5,20 +5,21 @@ use std::{
     fs::File,
     io::{self, BufWriter, Read, Seek, SeekFrom, Write},
     path::{Path, PathBuf},
+    slice,
 };
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
-use super::{Encoded, Row};
+use super::{Encoded, Row, record::no_temporary_file};
 use crate::{Error, Setting, error::InFile};
 
 pub(crate) struct Dataset {
     /// Its files, for messages.
     name: PathBuf,
     file: File,
-    /// In bytes and in file order. Examples without a target keep their place.
+    /// The byte at which each example starts, and the end of the last. Examples without a target keep their place.
     bounds: Vec<u64>,
     pub targets: usize,
     /// The most tokens in a row.
@@ -29,7 +30,7 @@ pub(crate) struct Dataset {
     pub fingerprint: u64,
     /// For each example. Equal for the pieces of a record, and for those of its copies.
     groups: Vec<u64>,
-    /// By the token's id.
+    /// By id, whether any row predicts the token.
     is_target: Vec<bool>,
 }
 
@@ -51,7 +52,7 @@ impl Dataset {
         self.is_target.get(token as usize) == Some(&true)
     }
 
-    /// Those of these examples that have a target in each row.
+    /// Reads these examples, and returns those that have a target in each row.
     pub fn examples(
         &self,
         indices: impl IntoIterator<Item = usize>,
@@ -88,10 +89,7 @@ impl Dataset {
             }
         }
 
-        let mut spools = [
-            Spool::new(self.name.clone())?,
-            Spool::new(self.name.clone())?,
-        ];
+        let mut spools = [Spool::new(&self.name)?, Spool::new(&self.name)?];
         for index in 0..self.len() {
             let is_held_out = drawn.contains(&group(index));
             spools[usize::from(is_held_out)].push(&self.example(index)?, self.groups[index])?;
@@ -124,44 +122,37 @@ impl Dataset {
 /// A dataset that is being written. An example is its number of rows, each row's length, inputs and
 /// targets, and the JSON of any data.
 pub(super) struct Spool {
-    name: PathBuf,
-    file: BufWriter<File>,
-    bounds: Vec<u64>,
-    targets: usize,
-    longest: usize,
-    most_rows: usize,
+    data: Dataset,
+    /// Appends to the dataset's file.
+    writer: BufWriter<File>,
     hash: Xxh3,
-    groups: Vec<u64>,
-    is_target: Vec<bool>,
 }
 
 impl Spool {
-    pub fn new(name: PathBuf) -> Result<Self, Error> {
-        let file = tempfile::tempfile().map_err(|error| no_room(&name, error))?;
-        Ok(Self {
-            name,
-            file: BufWriter::new(file),
+    pub fn new(name: &Path) -> Result<Self, Error> {
+        let file = tempfile::tempfile().map_err(|error| no_room(name, error))?;
+        let writer = BufWriter::new(file.try_clone().map_err(|error| no_room(name, error))?);
+        let data = Dataset {
+            name: name.to_owned(),
+            file,
             bounds: vec![0],
             targets: 0,
             longest: 0,
             most_rows: 1,
-            hash: Xxh3::new(),
+            fingerprint: 0,
             groups: Vec::new(),
             is_target: Vec::new(),
-        })
-    }
-
-    fn len(&self) -> usize {
-        self.bounds.len() - 1
+        };
+        let hash = Xxh3::new();
+        Ok(Self { data, writer, hash })
     }
 
     pub fn push_record(&mut self, examples: &[Encoded]) -> Result<(), Error> {
         let mut group = Xxh3::new();
         for row in examples.iter().flat_map(|example| &example.rows) {
             group.update(bytemuck::cast_slice(&row.inputs));
-            group.update(bytemuck::cast_slice(
-                row.targets.last().map_or(&[], std::slice::from_ref),
-            ));
+            let last_target = row.targets.last().map_or(&[][..], slice::from_ref);
+            group.update(bytemuck::cast_slice(last_target));
         }
         let group = group.digest();
         examples.iter().try_for_each(|own| self.push(own, group))
@@ -179,53 +170,41 @@ impl Spool {
         }
         // Stored runs have this hash, which leaves the number of rows out.
         self.hash.update(&bytes);
-        self.groups.push(group);
+        let data = &mut self.data;
         let count = (example.rows.len() as i32).to_le_bytes();
-        let written = self
-            .file
-            .write_all(&count)
-            .and_then(|()| self.file.write_all(&bytes));
-        written.map_err(|error| no_room(&self.name, error))?;
-        self.bounds
-            .push(self.bounds[self.len()] + (count.len() + bytes.len()) as u64);
+        for part in [&count[..], &bytes] {
+            let written = self.writer.write_all(part);
+            written.map_err(|error| no_room(&data.name, error))?;
+        }
+        let end = data.bounds[data.len()] + (count.len() + bytes.len()) as u64;
+        data.bounds.push(end);
+        data.groups.push(group);
 
         if example.is_usable() {
             let lengths = example.rows.iter().map(|row| row.inputs.len());
-            self.targets += example.target_count();
-            self.longest = lengths.fold(self.longest, usize::max);
-            self.most_rows = self.most_rows.max(example.rows.len());
+            data.targets += example.target_count();
+            data.longest = lengths.fold(data.longest, usize::max);
+            data.most_rows = data.most_rows.max(example.rows.len());
             let targets = example.rows.iter().flat_map(|row| &row.targets);
             for id in targets.filter_map(|id| usize::try_from(*id).ok()) {
-                self.is_target
-                    .resize(self.is_target.len().max(id + 1), false);
-                self.is_target[id] = true;
+                let len = data.is_target.len().max(id + 1);
+                data.is_target.resize(len, false);
+                data.is_target[id] = true;
             }
         }
         Ok(())
     }
 
-    pub fn finish(self) -> Result<Dataset, Error> {
-        let file = self.file.into_inner();
-        Ok(Dataset {
-            file: file.map_err(|error| no_room(&self.name, error.into_error()))?,
-            name: self.name,
-            bounds: self.bounds,
-            targets: self.targets,
-            longest: self.longest,
-            most_rows: self.most_rows,
-            fingerprint: self.hash.digest(),
-            groups: self.groups,
-            is_target: self.is_target,
-        })
+    pub fn finish(mut self) -> Result<Dataset, Error> {
+        let flushed = self.writer.flush();
+        flushed.map_err(|error| no_room(&self.data.name, error))?;
+        self.data.fingerprint = self.hash.digest();
+        Ok(self.data)
     }
 }
 
 fn no_room(name: &Path, error: io::Error) -> Error {
-    Error::caused(
-        name,
-        format!("its tokens need a temporary file: {error}"),
-        error,
-    )
+    no_temporary_file(name, "tokens", error)
 }
 
 fn read_example(mut bytes: impl Read) -> io::Result<Encoded> {

@@ -15,7 +15,7 @@ use super::{
     quoting::Quoting,
     record::{
         Bytes, MAX_ROW_BYTES, NOT_UTF8, Position, Record, Records, TOO_LONG, is_too_long,
-        until_error,
+        no_temporary_file, until_error,
     },
     row_format::{MASKS, RowFormat},
     suggestion,
@@ -41,8 +41,7 @@ pub(super) struct Header {
     pub separator: u8,
     /// Whether a space follows each separator, and so belongs to no cell.
     is_spaced: bool,
-    pub columns: usize,
-    names: Vec<String>,
+    pub names: Vec<String>,
     /// Whether each column holds JSON.
     holds_json: Vec<bool>,
 }
@@ -87,14 +86,11 @@ fn first_line(
     columns: &Columns,
     is_header: impl Fn(&[String]) -> bool,
 ) -> Option<Header> {
-    let lines = head
-        .split(|byte| *byte == b'\n')
-        .take(MAX_LINES_ABOVE)
-        .enumerate();
+    let lines = head.split(|byte| *byte == b'\n').take(MAX_LINES_ABOVE);
     let holds_json = |name: &String| {
         LISTS.iter().chain(&MASKS).any(|list| list == name) && !columns.is_renamed(name)
     };
-    lines.into_iter().find_map(|(lines_above, line)| {
+    lines.enumerate().find_map(|(lines_above, line)| {
         // The last of equals wins, so a lone column is taken to have commas.
         let candidates = b"|\t;,".iter().filter_map(|separator| {
             let cells = reader(line, *separator, true).records().next()?.ok()?;
@@ -103,26 +99,19 @@ fn first_line(
                 lines_above,
                 separator: *separator,
                 is_spaced: cells.iter().skip(1).all(|cell| cell.starts_with(' ')),
-                columns: names.len(),
                 holds_json: names.iter().map(holds_json).collect(),
                 names,
             })
         });
-        candidates.max_by_key(|header| header.columns)
+        candidates.max_by_key(|header| header.names.len())
     })
 }
 
 /// Copies the lines below the header into a temporary file, and says whether their cells are quoted.
 fn scan(text: Bytes, header: &Header, path: &Path) -> Result<(File, bool), Error> {
-    let no_room = |error| {
-        Error::caused(
-            path,
-            format!("its rows need a temporary file: {error}"),
-            error,
-        )
-    };
+    let no_room = |error| no_temporary_file(path, "rows", error);
     let mut copy = BufWriter::new(tempfile::tempfile().map_err(no_room)?);
-    let mut quoting = Quoting::new(header.separator, header.columns);
+    let mut quoting = Quoting::new(header.separator, header.names.len());
     let mut text = BufReader::new(text);
     let mut line = Vec::new();
     for number in 1.. {
@@ -141,30 +130,21 @@ fn scan(text: Bytes, header: &Header, path: &Path) -> Result<(File, bool), Error
     let is_quoted = quoting.is_used();
     let is_quoted =
         is_quoted.map_err(|(line, problem)| Position::Line(line).error(path, problem))?;
-    let mut copy = copy
-        .into_inner()
-        .map_err(|error| no_room(error.into_error()))?;
+    let copy = copy.into_inner();
+    let mut copy = copy.map_err(|error| no_room(error.into_error()))?;
     copy.rewind().map_err(no_room)?;
     Ok((copy, is_quoted))
 }
 
 pub(super) fn rows(text: Bytes, header: Header, path: PathBuf) -> Result<Records, Error> {
     let (text, is_quoted) = scan(text, &header, &path)?;
-    let Header {
-        lines_above,
-        separator,
-        is_spaced,
-        names,
-        holds_json,
-        ..
-    } = header;
-    let is_repeated =
-        |index: &usize| !names[*index].is_empty() && names[..*index].contains(&names[*index]);
-    if let Some(index) = (0..names.len()).find(is_repeated) {
-        return Err(Position::Line(lines_above + 1)
-            .error(&path, format!("two columns are named `{}`", names[index])));
+    for (index, name) in header.names.iter().enumerate() {
+        if !name.is_empty() && header.names[..index].contains(name) {
+            let place = Position::Line(header.lines_above + 1);
+            return Err(place.error(&path, format!("two columns are named `{name}`")));
+        }
     }
-    let mut reader = reader(text.take(0), separator, is_quoted);
+    let mut reader = reader(text.take(0), header.separator, is_quoted);
     let mut cells = ByteRecord::new();
 
     Ok(until_error(move || {
@@ -174,56 +154,39 @@ pub(super) fn rows(text: Bytes, header: Header, path: PathBuf) -> Result<Records
             if !reader.read_byte_record(&mut cells).in_file(&path)? {
                 return Ok(None);
             }
-            let breaks = cells
-                .as_slice()
-                .iter()
-                .filter(|byte| **byte == b'\n')
-                .count();
-            let place = Position::Line(lines_above + reader.position().line() as usize - breaks);
-            if is_too_long(cells.as_slice()) || reader.get_ref().limit() == 0 {
+            let bytes = cells.as_slice();
+            let breaks = bytes.iter().filter(|byte| **byte == b'\n').count();
+            let line = header.lines_above + reader.position().line() as usize - breaks;
+            let place = Position::Line(line);
+            if is_too_long(bytes) || reader.get_ref().limit() == 0 {
                 return Err(place.error(&path, TOO_LONG));
             }
-            if let Some(fields) = fields(&names, &holds_json, &cells, is_spaced)
-                .map_err(|problem| place.error(&path, problem))?
-            {
+            let fields = fields(&header, &cells).map_err(|problem| place.error(&path, problem))?;
+            if let Some(fields) = fields {
                 return Ok(Some(Record { place, fields }));
             }
         }
     }))
 }
 
-/// `None` for an empty row, or for the header again, as where files were joined.
-fn fields(
-    names: &[String],
-    holds_json: &[bool],
-    cells: &ByteRecord,
-    is_spaced: bool,
-) -> Result<Option<Map<String, Value>>, String> {
-    let mut cells: Vec<_> = cells
-        .iter()
-        .map(str::from_utf8)
-        .collect::<Result<_, _>>()
-        .map_err(|_| NOT_UTF8)?;
-    for cell in cells.iter_mut().skip(1).filter(|_| is_spaced) {
+/// Names the cells. Returns `None` for an empty row, or for the header again, as where files were joined.
+fn fields(header: &Header, cells: &ByteRecord) -> Result<Option<Map<String, Value>>, String> {
+    let names = &header.names;
+    let cells: Result<Vec<_>, _> = cells.iter().map(str::from_utf8).collect();
+    let mut cells = cells.map_err(|_| NOT_UTF8)?;
+    for cell in cells.iter_mut().skip(1).filter(|_| header.is_spaced) {
         if cell.starts_with(" \"") {
             return Err("a space stands between a separator and a quote: remove it".into());
         }
         *cell = cell.strip_prefix(' ').unwrap_or(cell);
     }
     let is_blank = |cell: &&str| cell.trim().is_empty();
-    if cells.iter().all(is_blank)
-        || names.len() > 1
-            && cells
-                .iter()
-                .map(|cell| field_name(cell))
-                .eq(names.iter().cloned())
-    {
+    let as_names = cells.iter().map(|cell| field_name(cell));
+    if cells.iter().all(is_blank) || names.len() > 1 && as_names.eq(names.iter().cloned()) {
         return Ok(None);
     }
-    let named = names
-        .iter()
-        .rposition(|name| !name.is_empty())
-        .map_or(0, |last| last + 1);
+    let last_named = names.iter().rposition(|name| !name.is_empty());
+    let named = last_named.map_or(0, |last| last + 1);
     if cells.len() < named || !cells[named..].iter().all(is_blank) {
         return Err(format!(
             "the row has {} cells, but the header {named}; a cell with the separator or a line break in it needs quotes",
@@ -236,7 +199,7 @@ fn fields(
         if name.is_empty() {
             continue;
         }
-        let value = match holds_json[index] {
+        let value = match header.holds_json[index] {
             true if is_blank(&cell) => Value::Null,
             true => serde_json::from_str(cell)
                 .map_err(|error| format!("the cell `{name}` is not JSON: {error}"))?,

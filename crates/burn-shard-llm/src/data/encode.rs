@@ -5,6 +5,7 @@ use std::{ops::Range, sync::OnceLock};
 use jiff::civil::DateTime;
 
 use super::{
+    labelled::LabelledRow,
     message,
     remarks::{Remark, Remarks},
     sample::{Chat, IGNORED, Sample},
@@ -14,30 +15,6 @@ use crate::{
     hf::{ChatTemplate, Conversation, Markup, Omission, Passage, Token, Tokenizer, end_of_turn},
 };
 
-/// With unshifted labels.
-#[derive(Debug, Default)]
-pub(super) struct LabelledRow {
-    pub ids: Vec<i32>,
-    pub labels: Vec<i32>,
-    /// How many of the first ids the tokenizer puts before every text.
-    pub bos: usize,
-    pub is_cut: bool,
-}
-
-impl LabelledRow {
-    pub fn new(ids: Vec<i32>, labels: Vec<i32>) -> Self {
-        Self {
-            ids,
-            labels,
-            ..Self::default()
-        }
-    }
-
-    pub fn has_target(&self) -> bool {
-        self.labels.iter().skip(1).any(|label| *label != IGNORED)
-    }
-}
-
 /// A template, and what it has been found to write.
 struct Template {
     inner: ChatTemplate,
@@ -46,7 +23,7 @@ struct Template {
     stop: Option<u32>,
 }
 
-/// It reads the tokenizer and the template at the first row that needs them.
+/// Turns samples into tokens. It reads the tokenizer and the template at the first row that needs them.
 pub(super) struct Encoder<'a> {
     model: &'a Pretrained,
     allow_dropped: bool,
@@ -142,13 +119,9 @@ impl<'a> Encoder<'a> {
         let ends = starts.iter().copied().skip(1).chain([ids.len()]);
         let mut rows = Vec::new();
         for (start, end) in starts.iter().copied().zip(ends) {
-            rows.push(LabelledRow::new(
-                ids[start..end].iter().map(id).collect::<Result<_, _>>()?,
-                labels[start..end]
-                    .iter()
-                    .map(label)
-                    .collect::<Result<_, _>>()?,
-            ));
+            let ids: Result<_, _> = ids[start..end].iter().map(id).collect();
+            let labels: Result<_, _> = labels[start..end].iter().map(label).collect();
+            rows.push(LabelledRow::new(ids?, labels?));
         }
         Ok(rows)
     }
@@ -179,25 +152,18 @@ impl<'a> Encoder<'a> {
         remarks.note(Remark::NoEndOfTurn, template.stop.is_none());
 
         let tokenizer = self.tokenizer()?;
-        if let Some(passage) =
-            self.templated_already(template, &chat.conversation, &learnt, count)?
-        {
+        let conversation = chat.conversation;
+        if let Some(passage) = self.templated_already(template, &conversation, &learnt, count)? {
             return Ok(vec![self.label_replies(template, passage)?]);
         }
-        let (passages, omitted) = (template.inner).passages(
-            chat.conversation,
-            &learnt,
-            self.allow_dropped,
-            tokenizer,
-            count,
-        )?;
+        let inner = &template.inner;
+        let (passages, omitted) =
+            inner.passages(conversation, &learnt, self.allow_dropped, tokenizer, count)?;
         for part in omitted {
             self.omit(part, remarks)?;
         }
-        let passages = passages.into_iter();
-        passages
-            .map(|own| self.label_replies(template, own))
-            .collect()
+        let label = |passage| self.label_replies(template, passage);
+        passages.into_iter().map(label).collect()
     }
 
     fn omit(&self, part: Omission, remarks: &mut Remarks) -> Result<(), String> {
@@ -221,7 +187,8 @@ impl<'a> Encoder<'a> {
         learnt: &[usize],
         count: usize,
     ) -> Result<Option<Passage>, String> {
-        let (Some(markup), tokenizer) = (&template.markup, self.tokenizer()?) else {
+        let tokenizer = self.tokenizer()?;
+        let Some(markup) = &template.markup else {
             return Ok(None);
         };
         let messages = &conversation.messages;
@@ -237,9 +204,9 @@ impl<'a> Encoder<'a> {
                 replies,
             }));
         }
-        match (0..messages.len())
-            .find(|index| is_question(*index) && markup.is_in(content(*index), tokenizer))
-        {
+        let is_marked_up =
+            |index: &usize| is_question(*index) && markup.is_in(content(*index), tokenizer);
+        match (0..messages.len()).find(is_marked_up) {
             Some(index) => Err(format!(
                 "message {} has been through the chat template already: give it as it was before",
                 index + 1
@@ -250,11 +217,9 @@ impl<'a> Encoder<'a> {
 
     /// A template may end earlier replies with another token than the last, which is learnt all the same.
     fn label_replies(&self, template: &Template, passage: Passage) -> Result<LabelledRow, String> {
-        let Passage {
-            text,
-            tokens,
-            mut replies,
-        } = passage;
+        let text = passage.text;
+        let tokens = passage.tokens;
+        let mut replies = passage.replies;
         let tokenizer = self.tokenizer()?;
         let ends_turn =
             |token: &Token| Some(token.id) == template.stop || tokenizer.is_special(token.id);
@@ -275,11 +240,8 @@ impl<'a> Encoder<'a> {
             }
         }
         let mut row = self.label(tokens.iter().copied(), replies)?;
-        let ids = tokens.iter().map(|token| token.id);
-        row.bos = ids
-            .zip(&tokenizer.prefix)
-            .take_while(|(id, bos)| id == *bos)
-            .count();
+        let pairs = tokens.iter().zip(&tokenizer.prefix);
+        row.bos = pairs.take_while(|(token, bos)| token.id == **bos).count();
         Ok(row)
     }
 
@@ -314,10 +276,9 @@ impl<'a> Encoder<'a> {
         if let Some(eos) = eos {
             let eos = self.token("the end-of-text token", eos.into())?;
             // The tokenizer may have added one to the text's own.
-            let repeated = tokens.ids.iter().rev().take_while(|id| **id == eos);
-            let repeated = repeated
-                .take(1 + usize::from(!tokenizer.suffix.is_empty()))
-                .count();
+            let most = 1 + usize::from(!tokenizer.suffix.is_empty());
+            let last_ids = tokens.ids.iter().rev().take(most);
+            let repeated = last_ids.take_while(|id| **id == eos).count();
             for list in [&mut tokens.ids, &mut tokens.labels] {
                 list.truncate(list.len() - repeated);
                 list.push(eos);

@@ -10,7 +10,7 @@ pub(super) fn field_name(name: &str) -> String {
         .replace([' ', '-'], "_")
 }
 
-/// An object with such names. Tables fill the fields that a row lacks with nulls.
+/// An object whose keys went through [`field_name`]. Tables fill the fields that a row lacks with nulls.
 pub(super) struct Fields(pub Map<String, Value>);
 
 impl Fields {
@@ -58,7 +58,7 @@ impl Fields {
         self.list(name)?.map(convert).transpose()
     }
 
-    /// Those that were not taken, and are not null.
+    /// Returns the fields that were not taken, and are not null.
     pub fn into_rest(self) -> impl Iterator<Item = (String, Value)> {
         self.0.into_iter().filter(|(_, value)| !value.is_null())
     }
@@ -81,14 +81,8 @@ pub(super) fn integer(name: &str, value: &Value) -> Result<i64, String> {
 }
 
 pub(super) fn flag(name: &str, value: &Value) -> Result<bool, String> {
-    let unquoted = value
-        .as_str()
-        .map(|text| text.trim().to_lowercase().parse());
-    match unquoted
-        .as_ref()
-        .and_then(|parsed| parsed.as_ref().ok())
-        .unwrap_or(value)
-    {
+    let unquote = |text: &str| text.trim().to_lowercase().parse::<Value>().ok();
+    match value.as_str().and_then(unquote).as_ref().unwrap_or(value) {
         Value::Bool(flag) => Ok(*flag),
         number if number.as_f64() == Some(0.0) => Ok(false),
         number if number.as_f64() == Some(1.0) => Ok(true),

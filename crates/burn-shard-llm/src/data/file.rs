@@ -21,75 +21,44 @@ use crate::{Error, error::InFile};
 /// How much of a file is looked at to tell its kind.
 const HEAD_BYTES: u64 = 1 << 16;
 
-/// Kinds of file that are not read. Each has these bytes at this offset.
-const OTHER_FORMATS: [(usize, &[u8], &str); 16] = [
-    (
-        0,
-        b"\x28\xb5\x2f\xfd",
-        "is compressed with zstd: unpack it with `zstd -d`",
-    ),
-    (
-        0,
-        b"\xfd7zXZ\0",
-        "is compressed with xz: unpack it with `xz -d`",
-    ),
-    (
-        4,
-        b"1AY&SY",
-        "is compressed with bzip2: unpack it with `bzip2 -d`",
-    ),
-    (
-        0,
-        b"\x04\x22\x4d\x18",
-        "is compressed with lz4: unpack it with `lz4 -d`",
-    ),
-    (
-        0,
-        b"7z\xbc\xaf",
-        "is a 7z archive: unpack it, and name the files in it",
-    ),
-    (257, b"ustar\0", TAR),
-    (257, b"ustar  \0", TAR),
-    (
-        0,
-        b"PK\x03\x04",
-        "is a zip archive or an Excel workbook: unpack it, or save the sheet as CSV",
-    ),
-    (
-        0,
-        b"\xd0\xcf\x11\xe0",
-        "is an Excel or Word file: save it as CSV or as text",
-    ),
-    (0, b"ARROW1", ARROW),
-    (0, b"\xff\xff\xff\xff", ARROW),
-    (
-        0,
-        b"SQLite format 3\0",
-        "is an SQLite database: export the table as CSV or JSON",
-    ),
-    (
-        0,
-        b"\x93NUMPY",
-        "is a NumPy array: write its rows as JSON lines with `input_ids`",
-    ),
-    (
-        0,
-        b"\x80",
-        "is a Python pickle, or is not UTF-8: save its rows as JSON lines or Parquet",
-    ),
-    (
-        0,
-        b"%PDF-",
-        "is a PDF: extract its text, for example with `pdftotext`",
-    ),
-    (
-        0,
-        b"version https://git-lfs",
-        "is a Git LFS pointer, not the data: run `git lfs pull`",
-    ),
-];
-const TAR: &str = "is a tar archive: unpack it, and name the files in it";
-const ARROW: &str = "is an Arrow file: convert it with `to_parquet` in datasets or pandas";
+/// Says what to do about a file that starts like this, if it is of a kind that is not read.
+fn other_format(head: &[u8]) -> Option<&'static str> {
+    let has = |offset, sign: &[u8]| {
+        head.get(offset..)
+            .is_some_and(|own: &[u8]| own.starts_with(sign))
+    };
+    Some(if has(0, b"\x28\xb5\x2f\xfd") {
+        "is compressed with zstd: unpack it with `zstd -d`"
+    } else if has(0, b"\xfd7zXZ\0") {
+        "is compressed with xz: unpack it with `xz -d`"
+    } else if has(4, b"1AY&SY") {
+        "is compressed with bzip2: unpack it with `bzip2 -d`"
+    } else if has(0, b"\x04\x22\x4d\x18") {
+        "is compressed with lz4: unpack it with `lz4 -d`"
+    } else if has(0, b"7z\xbc\xaf") {
+        "is a 7z archive: unpack it, and name the files in it"
+    } else if has(257, b"ustar\0") || has(257, b"ustar  \0") {
+        "is a tar archive: unpack it, and name the files in it"
+    } else if has(0, b"PK\x03\x04") {
+        "is a zip archive or an Excel workbook: unpack it, or save the sheet as CSV"
+    } else if has(0, b"\xd0\xcf\x11\xe0") {
+        "is an Excel or Word file: save it as CSV or as text"
+    } else if has(0, b"ARROW1") || has(0, b"\xff\xff\xff\xff") {
+        "is an Arrow file: convert it with `to_parquet` in datasets or pandas"
+    } else if has(0, b"SQLite format 3\0") {
+        "is an SQLite database: export the table as CSV or JSON"
+    } else if has(0, b"\x93NUMPY") {
+        "is a NumPy array: write its rows as JSON lines with `input_ids`"
+    } else if has(0, b"\x80") {
+        "is a Python pickle, or is not UTF-8: save its rows as JSON lines or Parquet"
+    } else if has(0, b"%PDF-") {
+        "is a PDF: extract its text, for example with `pdftotext`"
+    } else if has(0, b"version https://git-lfs") {
+        "is a Git LFS pointer, not the data: run `git lfs pull`"
+    } else {
+        return None;
+    })
+}
 
 /// The start of a stream, and the stream as it was.
 fn peek(mut bytes: Bytes) -> io::Result<(Vec<u8>, Bytes)> {
@@ -109,20 +78,14 @@ pub(super) fn open(path: &Path, fields: &[&str], columns: &Columns) -> Result<Re
         (head, bytes) = peek(Box::new(MultiGzDecoder::new(bytes))).in_file(path)?;
     }
     if head.starts_with(b"PAR1") {
-        let mut unpacked = || {
-            tempfile::tempfile().and_then(|mut file| io::copy(&mut bytes, &mut file).map(|_| file))
-        };
         let file = if is_gzip {
-            unpacked()
+            tempfile::tempfile().and_then(|mut file| io::copy(&mut bytes, &mut file).map(|_| file))
         } else {
             File::open(path)
         };
         return parquet::rows(file.in_file(path)?, path.to_owned());
     }
-    let is_it = |(offset, sign, _): &&(usize, &[u8], &str)| {
-        head.get(*offset..).is_some_and(|own| own.starts_with(sign))
-    };
-    if let Some((.., problem)) = OTHER_FORMATS.iter().find(is_it) {
+    if let Some(problem) = other_format(&head) {
         return Err(Error::file(path, problem));
     }
     let decoded = DecodeReaderBytesBuilder::new()
@@ -142,31 +105,26 @@ pub(super) fn open(path: &Path, fields: &[&str], columns: &Columns) -> Result<Re
              one of those, or remove that byte",
         ));
     }
-    let name = path
-        .file_name()
-        .unwrap_or_default()
-        .to_string_lossy()
-        .to_lowercase();
-    let extension = name
-        .trim_end_matches(".gz")
-        .rsplit_once('.')
-        .map_or("", |(_, extension)| extension);
-    let (path, start) = (path.to_owned(), head.trim_ascii_start());
-    let opens = |bracket: u8, next: &[u8]| {
-        start.first() == Some(&bracket)
-            && start[1..]
-                .trim_ascii_start()
-                .first()
-                .is_some_and(|c| next.contains(c))
+    let name = path.file_name().unwrap_or_default();
+    let name = name.to_string_lossy().to_lowercase();
+    let parts = name.trim_end_matches(".gz").rsplit_once('.');
+    let extension = parts.map_or("", |(_, extension)| extension);
+    let path = path.to_owned();
+    let start = head.trim_ascii_start();
+    let opens = |bracket: &[u8], next: &[u8]| {
+        let inside = start.strip_prefix(bracket);
+        inside.is_some_and(|inside| inside.trim_ascii_start().starts_with(next))
     };
-    if ["json", "jsonl", "ndjson"].contains(&extension) || opens(b'{', b"\"") || opens(b'[', b"{") {
+    if ["json", "jsonl", "ndjson"].contains(&extension) || opens(b"{", b"\"") || opens(b"[", b"{") {
         return Ok(json::objects(text, columns, path));
     }
     let is_named_text = ["txt", "md", "text"].contains(&extension);
     match delimited::find_header(&head, fields, columns) {
         // Prose may hold a line that reads like a header, which makes no table of it.
-        Some(mut header) if !is_named_text || (header.columns > 1 && header.lines_above == 0) => {
-            if header.columns == 1 && extension == "tsv" {
+        Some(mut header)
+            if !is_named_text || (header.names.len() > 1 && header.lines_above == 0) =>
+        {
+            if header.names.len() == 1 && extension == "tsv" {
                 header.separator = b'\t';
             }
             delimited::rows(text, header, path)
@@ -199,7 +157,8 @@ struct Newlines<R> {
 impl<R: Read> Read for Newlines<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
-            let (read, mut kept) = (self.inner.read(buffer)?, 0);
+            let read = self.inner.read(buffer)?;
+            let mut kept = 0;
             for index in 0..read {
                 let byte = buffer[index];
                 if !(byte == b'\n' && self.after_return) {
@@ -217,20 +176,18 @@ impl<R: Read> Read for Newlines<R> {
 
 /// Each line that is not blank is a text.
 fn lines(text: Bytes, path: PathBuf) -> Records {
-    let (mut text, mut number) = (BufReader::new(text), 0);
+    let mut text = BufReader::new(text);
+    let mut number = 0;
     until_error(move || {
         loop {
             number += 1;
-            let (place, mut line) = (Position::Line(number), Vec::new());
-            match text
-                .by_ref()
-                .take(MAX_ROW_BYTES + 1)
-                .read_until(b'\n', &mut line)
-                .in_file(&path)? as u64
-            {
-                0 => return Ok(None),
-                len if len > MAX_ROW_BYTES => return Err(place.error(&path, TOO_LONG)),
-                _ => {}
+            let place = Position::Line(number);
+            let mut line = Vec::new();
+            let mut limited = text.by_ref().take(MAX_ROW_BYTES + 1);
+            if limited.read_until(b'\n', &mut line).in_file(&path)? == 0 {
+                return Ok(None);
+            } else if limited.limit() == 0 {
+                return Err(place.error(&path, TOO_LONG));
             }
             let line = str::from_utf8(&line).map_err(|_| place.error(&path, NOT_UTF8))?;
             if !line.trim().is_empty() {

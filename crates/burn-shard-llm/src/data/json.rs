@@ -57,9 +57,7 @@ impl Read for Counted {
 
 /// Objects that follow one another, on one line each or not, or that are the items of arrays.
 pub(super) fn objects(text: Bytes, columns: &Columns, path: PathBuf) -> Records {
-    let renamed = ROW_TEXTS
-        .iter()
-        .filter_map(|field| columns.source_of(field));
+    let renamed = ROW_TEXTS.iter().filter_map(|own| columns.source_of(own));
     let texts: Vec<_> = renamed.chain(ROW_TEXTS).map(str::to_owned).collect();
     let mut text = Counted {
         inner: BufReader::new(text),
@@ -136,15 +134,13 @@ fn open_brackets(row: &[u8]) -> isize {
 /// Turns the numbers in text fields into their own spelling, which a float would not keep: `1.50`, or an
 /// integer of more than 64 bits.
 fn keep_spelling(fields: &mut Map<String, Value>, source: &[u8], texts: &[impl AsRef<str>]) {
-    let has_float = |item: &Value| {
-        item.as_object()
-            .is_some_and(|own| own.values().any(Value::is_f64))
+    let has_float = |item: &Value| match item {
+        Value::Object(fields) => fields.values().any(Value::is_f64),
+        _ => false,
     };
-    let may_change = |value: &Value| {
-        value.is_f64()
-            || value
-                .as_array()
-                .is_some_and(|own| own.iter().any(has_float))
+    let may_change = |value: &Value| match value {
+        Value::Array(items) => items.iter().any(has_float),
+        other => other.is_f64(),
     };
     if !fields.values().any(may_change) {
         return;

@@ -158,12 +158,7 @@ fn tool_call(mut call: Value) -> Result<Value, String> {
 
 fn has_rounded_integer(value: &Value) -> bool {
     match value {
-        Value::Number(number) => {
-            number.is_f64()
-                && number
-                    .as_f64()
-                    .is_some_and(|own| own.abs() >= i64::MAX as f64)
-        }
+        Value::Number(own) if own.is_f64() => own.as_f64().map(f64::abs) >= Some(i64::MAX as f64),
         Value::Array(items) => items.iter().any(has_rounded_integer),
         Value::Object(fields) => fields.values().any(has_rounded_integer),
         _ => false,

@@ -11,6 +11,7 @@ mod encode;
 mod fields;
 mod file;
 mod json;
+mod labelled;
 mod length;
 mod message;
 mod parquet;
@@ -33,9 +34,9 @@ pub use columns::Column;
 pub(crate) use columns::Columns;
 use dataset::Spool;
 pub(crate) use dataset::{Dataset, HoldOut};
-use encode::{Encoder, LabelledRow};
+use encode::Encoder;
 use fields::{Fields, field_name};
-use length::Limit;
+use labelled::LabelledRow;
 pub use length::LongRows;
 pub use preview::{Preview, PreviewRow, RowCounts};
 use record::{Record, Records};
@@ -60,10 +61,8 @@ pub(crate) struct Row {
 impl Row {
     fn new(tokens: &LabelledRow) -> Self {
         let labels = &tokens.labels;
-        let last = labels
-            .iter()
-            .rposition(|label| *label != IGNORED)
-            .unwrap_or(0);
+        let last = labels.iter().rposition(|label| *label != IGNORED);
+        let last = last.unwrap_or(0);
         Self {
             inputs: tokens.ids[..last].to_vec(),
             targets: labels.get(1..=last).unwrap_or_default().to_vec(),
@@ -71,10 +70,7 @@ impl Row {
     }
 
     pub fn target_count(&self) -> usize {
-        self.targets
-            .iter()
-            .filter(|target| **target != IGNORED)
-            .count()
+        self.targets.iter().filter(|id| **id != IGNORED).count()
     }
 }
 
@@ -112,9 +108,9 @@ pub(crate) struct RowReader<'a> {
 
 /// A record, once it is read.
 struct Read {
-    /// Several if it was split, and none if it was dropped.
+    /// Several if the record was split, and none if it was dropped.
     examples: Vec<Encoded>,
-    /// Those of all their rows.
+    /// The tokens of all the examples' rows.
     tokens: Vec<LabelledRow>,
     remarks: Remarks,
 }
@@ -124,37 +120,33 @@ impl RowReader<'_> {
     pub fn read(&self, paths: &[PathBuf], warn: &mut dyn FnMut(&str)) -> Result<Dataset, Error> {
         let name = name_of(paths);
         let max_tokens = self.max_tokens()?;
-        let mut spool = Spool::new(name.clone())?;
+        let mut spool = Spool::new(&name)?;
         let remarks = self.scan(paths, |read| spool.push_record(&read.examples))?;
 
         let data = spool.finish()?;
         let window = self.model.architecture().window_limit();
         if data.targets == 0 {
-            return Err(Error::file(
-                &name,
-                format!("no row has a token to predict within its first {max_tokens}"),
-            ));
+            let problem = format!("no row has a token to predict within its first {max_tokens}");
+            return Err(Error::file(&name, problem));
         } else if let Some(window) = window.filter(|window| data.longest > *window) {
-            return Err(Error::file(
-                &name,
-                format!(
-                    "rows are longer than the model's sliding window, which is not implemented for its family: set the sequence length to {window} or less"
-                ),
-            ));
+            let problem = format!(
+                "rows are longer than the model's sliding window, which is not implemented for its family: set the sequence length to {window} or less"
+            );
+            return Err(Error::file(&name, problem));
         }
-        for warning in remarks.warnings(max_tokens) {
-            warn(&format!("{}: {warning}", name.display()));
-        }
+        remarks.warn(&name, max_tokens, warn);
         Ok(data)
     }
 
     fn max_tokens(&self) -> Result<usize, Error> {
         let context = self.model.architecture().context;
-        match self.seq_len.unwrap_or(context) {
-            max_tokens if (2..=context).contains(&max_tokens) => Ok(max_tokens),
-            max_tokens => Err(Setting::SeqLen.refuse(format!("the sequence length must be from 2 to the model's {context} positions, not {max_tokens}"
-            ))),
+        let max_tokens = self.seq_len.unwrap_or(context);
+        if !(2..=context).contains(&max_tokens) {
+            return Err(Setting::SeqLen.refuse(format!(
+                "the sequence length must be from 2 to the model's {context} positions, not {max_tokens}"
+            )));
         }
+        Ok(max_tokens)
     }
 
     /// Gives `take` each record in order.
@@ -220,11 +212,10 @@ impl RowReader<'_> {
         };
         let rows = pieces.len();
         let is_dropped = pieces.iter().any(Vec::is_empty);
-        let tokens: Vec<_> = pieces
-            .into_iter()
-            .flatten()
-            .filter(|_| !is_dropped)
-            .collect();
+        if is_dropped {
+            pieces.clear();
+        }
+        let tokens: Vec<_> = pieces.into_iter().flatten().collect();
         let examples: Vec<_> = match rows {
             _ if is_dropped => Vec::new(),
             1 => tokens.chunks(1).map(example).collect(),
@@ -245,7 +236,7 @@ impl RowReader<'_> {
         })
     }
 
-    /// None is longer than the sequence.
+    /// Returns the rows that a sample becomes, none longer than `tokens`.
     fn rows_of(
         &self,
         sample: Sample,
@@ -258,15 +249,18 @@ impl RowReader<'_> {
             (_, Some(_)) => LongRows::Truncate,
             (_, None) => LongRows::Refuse,
         });
-        let limit = Limit { tokens, long_rows };
+        let needed = match long_rows {
+            LongRows::Split => usize::MAX,
+            _ => tokens,
+        };
         let mut rows = Vec::new();
-        for whole in encoder.encode(sample, limit.needed_tokens(), remarks)? {
-            rows.extend(limit.apply(whole, remarks)?);
+        for whole in encoder.encode(sample, needed, remarks)? {
+            rows.extend(whole.fit(tokens, long_rows, remarks)?);
         }
         // A row without a target keeps its place, but a piece of one has none.
         if rows.iter().any(LabelledRow::has_target) {
             rows.retain(LabelledRow::has_target);
-        } else if !remarks.has(Remark::Long(LongRows::Drop)) {
+        } else if remarks.count(Remark::Long(LongRows::Drop)) == 0 {
             rows.resize_with(1, LabelledRow::default);
         }
         Ok(rows)

@@ -152,11 +152,8 @@ fn each_run(
         let header = prost::encoding::decode_varint(&mut bytes).ok()?;
         let is_packed = header & 1 == 1;
         let count = header >> 1;
-        let run = left.min(if is_packed {
-            count.checked_mul(8)?
-        } else {
-            count
-        });
+        // Packed values come in groups of eight.
+        let run = left.min(count.checked_mul(if is_packed { 8 } else { 1 })?);
         if is_packed {
             let packed = bytes.split_off(..(run as usize * bits).div_ceil(8))?;
             (0..run as usize).for_each(|index| take(bits_at(packed, index * bits), 1));
@@ -178,34 +175,30 @@ fn fields(row: &Row) -> Map<String, Value> {
 fn value(field: &Field) -> Value {
     match field {
         // Each struct of a column has the keys of all, and nulls for those that it lacks.
-        Field::Group(row) => fields(row)
-            .into_iter()
-            .filter(|(_, own)| !own.is_null())
-            .collect(),
+        Field::Group(row) => without_nulls(fields(row)),
         Field::ListInternal(list) => list.elements().iter().map(value).collect(),
         Field::MapInternal(map) => {
             let key = |key: &Field| match value(key) {
                 Value::String(text) => text,
                 other => other.to_string(),
             };
-            let entries = map
-                .entries()
-                .iter()
-                .map(|(name, own)| (key(name), value(own)));
-            entries.filter(|(_, own)| !own.is_null()).collect()
+            let entries = map.entries().iter();
+            without_nulls(entries.map(|(name, own)| (key(name), value(own))))
         }
         // pandas writes text like this if it holds it as bytes.
         Field::Bytes(bytes) => bytes
             .as_utf8()
             .map_or_else(|_| json!({"bytes": bytes.len()}), Value::from),
         // Widening would give 0.1 more digits.
-        Field::Float(number) => number
-            .to_string()
-            .parse::<f64>()
-            .map_or(Value::Null, Value::from),
+        Field::Float(number) => json!(number.to_string().parse::<f64>().ok()),
         Field::Date(days) if i64::from(*days).abs() > DATED_SECONDS / 86_400 => json!(days),
         Field::TimestampMillis(time) if (time / 1_000).abs() > DATED_SECONDS => json!(time),
         Field::TimestampMicros(time) if (time / 1_000_000).abs() > DATED_SECONDS => json!(time),
         other => other.to_json_value(),
     }
+}
+
+fn without_nulls(entries: impl IntoIterator<Item = (String, Value)>) -> Value {
+    let entries = entries.into_iter();
+    entries.filter(|(_, own)| !own.is_null()).collect()
 }

@@ -153,9 +153,7 @@ impl Preview {
         counts.cut = remarks.count(Remark::Long(LongRows::Truncate));
         counts.split = remarks.count(Remark::Long(LongRows::Split));
         counts.dropped = remarks.count(Remark::NoTarget);
-        for warning in remarks.warnings(counts.seq_len) {
-            warn(&format!("{}: {warning}", name_of(&self.data).display()));
-        }
+        remarks.warn(&name_of(&self.data), counts.seq_len, &mut warn);
         Ok(counts)
     }
 }
@@ -169,11 +167,8 @@ impl PreviewRow<'_> {
         let mut runs: Vec<(String, bool)> = Vec::new();
         for (index, (id, label)) in self.input_ids.iter().zip(self.labels).enumerate() {
             let is_known = tokenizer.is_some_and(|own| own.id_to_token(*id as u32).is_some());
-            let decoded = stream
-                .as_mut()
-                .filter(|_| is_known)
-                .map(|own| own.step(*id as u32));
-            let piece = match decoded {
+            let stream = stream.as_mut().filter(|_| is_known);
+            let piece = match stream.map(|own| own.step(*id as u32)) {
                 // The first bytes of a character have no text until its last one comes.
                 Some(Ok(piece)) => piece.unwrap_or_default(),
                 _ => format!("<{id}>"),

@@ -1,6 +1,12 @@
 //! Whether the quotes in a table delimit cells, or are part of them. Spreadsheets quote a TSV file as they
 //! do a CSV file, but `awk` and `"\t".join` do not, so only the whole file can tell.
 
+const MALFORMED: &str = "text follows the closing quote of a cell that starts here: quote the whole \
+                         cell, and double the quotes in it";
+const UNCLOSED: &str = "a quote in the row that starts here is never closed";
+const AMBIGUOUS: &str = "it is ambiguous whether a quote here joins several rows into one cell, or \
+                         is part of the text: save the file as CSV or JSON";
+
 /// Where a quoting reader is within a cell.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum CellState {
@@ -76,32 +82,23 @@ impl Quoting {
         }
     }
 
-    /// Once all lines are scanned. It fails with a line and its problem.
+    /// Returns whether quotes delimit the cells of the scanned lines, or a line and its problem.
     pub fn is_used(&self) -> Result<bool, (usize, &'static str)> {
         let is_open = self.state == CellState::Quoted;
         let may_be_unquoted = self.separator == b'\t' && !self.has_ragged_line;
         // A writer that quotes never leaves a quote bare, and only such a writer doubles them.
         let is_careless = is_open || self.malformed.is_some();
+        let spanning = self
+            .spanning
+            .filter(|_| may_be_unquoted && self.columns > 1);
         if may_be_unquoted && (self.has_bare_quote || is_careless && !self.has_doubled_quote) {
             Ok(false)
         } else if let Some(line) = self.malformed {
-            Err((
-                line,
-                "text follows the closing quote of a cell that starts here: quote the whole cell, and double the quotes in it",
-            ))
+            Err((line, MALFORMED))
         } else if is_open {
-            Err((
-                self.opened,
-                "a quote in the row that starts here is never closed",
-            ))
-        } else if let Some(line) = self
-            .spanning
-            .filter(|_| may_be_unquoted && self.columns > 1)
-        {
-            Err((
-                line,
-                "it is ambiguous whether a quote here joins several rows into one cell, or is part of the text: save the file as CSV or JSON",
-            ))
+            Err((self.opened, UNCLOSED))
+        } else if let Some(line) = spanning {
+            Err((line, AMBIGUOUS))
         } else {
             Ok(true)
         }

@@ -1,6 +1,11 @@
 //! One row of a file, as named fields.
 
-use std::{fmt::Display, io::Read, iter, path::Path};
+use std::{
+    fmt::Display,
+    io::{self, Read},
+    iter,
+    path::Path,
+};
 
 use serde_json::{Map, Value};
 
@@ -27,6 +32,11 @@ pub(super) fn is_too_long(row: &[u8]) -> bool {
     row.len() as u64 > MAX_ROW_BYTES || values_in(row) > MAX_ROW_VALUES
 }
 
+pub(super) fn no_temporary_file(path: &Path, contents: &str, error: io::Error) -> Error {
+    let problem = format!("its {contents} need a temporary file: {error}");
+    Error::caused(path, problem, error)
+}
+
 pub(super) struct Record {
     pub place: Position,
     pub fields: Map<String, Value>,
@@ -48,7 +58,7 @@ impl Record {
     }
 }
 
-/// Both count from 1.
+/// Where a record is in its file, counted from 1.
 #[derive(Clone, Copy)]
 pub(super) enum Position {
     Line(usize),

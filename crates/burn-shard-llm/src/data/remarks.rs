@@ -1,6 +1,9 @@
 //! What the user should know about rows that are not refused.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+};
 
 use super::LongRows;
 use crate::hf::Omission;
@@ -22,7 +25,7 @@ pub(super) enum Remark {
     NoEndOfTurn,
 }
 
-/// Of one row, or of many.
+/// The remarks on one record, or their counts over many.
 #[derive(Default)]
 pub(super) struct Remarks {
     /// The rows of the files that have been added.
@@ -32,7 +35,7 @@ pub(super) struct Remarks {
 }
 
 impl Remarks {
-    /// For one row.
+    /// Notes a remark on one record, if it applies.
     pub fn note(&mut self, remark: Remark, applies: bool) {
         if applies {
             self.rows.insert(remark, 1);
@@ -45,7 +48,7 @@ impl Remarks {
         }
     }
 
-    /// Adds those of one row.
+    /// Counts the remarks on one more record.
     pub fn add(&mut self, other: Self) {
         self.records += 1;
         for (remark, count) in other.rows {
@@ -56,19 +59,16 @@ impl Remarks {
         }
     }
 
-    pub fn has(&self, remark: Remark) -> bool {
-        self.rows.contains_key(&remark)
-    }
-
     pub fn count(&self, remark: Remark) -> usize {
         self.rows.get(&remark).copied().unwrap_or(0)
     }
 
-    pub fn warnings(&self, max_tokens: usize) -> Vec<String> {
-        let mut warnings = Vec::new();
+    /// Gives `warn` each warning about the data of this name.
+    pub fn warn(&self, name: &Path, max_tokens: usize, warn: &mut dyn FnMut(&str)) {
+        let mut warn = |warning: String| warn(&format!("{}: {warning}", name.display()));
         for (remark, count) in &self.rows {
             let some = format!("{count} of {} rows", self.records);
-            warnings.push(match remark {
+            warn(match remark {
                 Remark::Long(LongRows::Truncate) => format!("{some} are truncated to {max_tokens} tokens"),
                 Remark::Long(LongRows::Drop) => format!("{some} are dropped for having more than {max_tokens} tokens"),
                 // Nothing is lost.
@@ -94,8 +94,7 @@ impl Remarks {
         }
         if !self.unused_fields.is_empty() {
             let fields = Vec::from_iter(&self.unused_fields);
-            warnings.push(format!("the fields {fields:?} are not used"));
+            warn(format!("the fields {fields:?} are not used"));
         }
-        warnings
     }
 }

@@ -157,10 +157,8 @@ fn tokens(row: &mut Fields) -> Result<Sample, String> {
         }
     }
     let seen = beside_ids(row, "attention_mask", ids.len(), flag)?.unwrap_or_default();
-    let len = seen
-        .iter()
-        .position(|is_seen| !is_seen)
-        .unwrap_or(ids.len());
+    let first_hidden = seen.iter().position(|is_seen| !is_seen);
+    let len = first_hidden.unwrap_or(ids.len());
     if seen.iter().skip(len).any(|is_seen| *is_seen) {
         return Err("`attention_mask` may hide only padding on the right".into());
     }
@@ -174,12 +172,9 @@ fn tokens(row: &mut Fields) -> Result<Sample, String> {
     })
 }
 
-/// In a row of `ids` tokens, of which the first `seen` are no padding.
+/// Returns where each packed sequence begins in a row of `ids` tokens, the first `seen` of them real.
 fn sequence_starts(row: &mut Fields, ids: usize, seen: usize) -> Result<Vec<usize>, String> {
-    if let Some(name) = OTHER_BOUNDS
-        .into_iter()
-        .find(|name| row.take(name).is_some())
-    {
+    if let Some(name) = OTHER_BOUNDS.iter().find(|name| row.take(name).is_some()) {
         return Err(format!(
             "`{name}` is not supported: mark packed sequences by `position_ids` that restart"
         ));
@@ -250,10 +245,9 @@ fn chat(row: &mut Fields, format: RowFormat) -> Result<Sample, String> {
                     .map_err(|_| "`history` is not a list of pairs of strings")?;
                 messages.extend([turn("user", &question), turn("assistant", &reply)]);
             }
-            let parts = [row.text("instruction")?, row.text("input")?]
-                .into_iter()
-                .filter(|part| !part.is_empty());
-            messages.push(turn("user", &parts.collect::<Vec<_>>().join("\n")));
+            let mut parts = vec![row.text("instruction")?, row.text("input")?];
+            parts.retain(|part| !part.is_empty());
+            messages.push(turn("user", &parts.join("\n")));
             messages.push(turn("assistant", &row.text("output")?));
         }
         RowFormat::ShareGpt => messages = listed(row, "conversations")?,
@@ -261,10 +255,7 @@ fn chat(row: &mut Fields, format: RowFormat) -> Result<Sample, String> {
     }
     let system = row.text("system")?;
     if !system.is_empty() && messages.first() != Some(&turn("system", &system)) {
-        if messages
-            .first()
-            .is_some_and(|first| first["role"] == "system")
-        {
+        if messages.first().is_some_and(|own| own["role"] == "system") {
             return Err(
                 "it is ambiguous: `system` and the first message are different system prompts"
                     .into(),
@@ -316,16 +307,9 @@ fn holds_messages(row: &Fields, name: &str) -> Result<bool, String> {
         return Ok(items.iter().any(is_message));
     }
     // pandas writes Python's spelling of a list.
-    let start: String = text
-        .chars()
-        .filter(|c| !c.is_whitespace())
-        .take(16)
-        .collect();
-    let start = start.replace('"', "'");
-    if ["[{'role':", "[{'content':"]
-        .iter()
-        .any(|sign| start.starts_with(sign))
-    {
+    let letters = text.chars().filter(|c| !c.is_whitespace());
+    let start = String::from_iter(letters.take(16)).replace('"', "'");
+    if start.starts_with("[{'role':") || start.starts_with("[{'content':") {
         return Err(format!(
             "`{name}` looks like a list of messages, but is not JSON"
         ));
@@ -337,10 +321,6 @@ fn listed(row: &mut Fields, name: &str) -> Result<Vec<Value>, String> {
     let numbered = |(item, number)| {
         message::parse(item).map_err(|problem| format!("message {number} of `{name}`: {problem}"))
     };
-    row.list(name)?
-        .unwrap_or_default()
-        .into_iter()
-        .zip(1..)
-        .map(numbered)
-        .collect()
+    let items = row.list(name)?.unwrap_or_default();
+    items.into_iter().zip(1..).map(numbered).collect()
 }

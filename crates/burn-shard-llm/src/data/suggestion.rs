@@ -46,11 +46,8 @@ pub(super) fn advice(row: &Map<String, Value>) -> String {
              prompt=NAME {setting} completion=NAME"
         );
     };
-    let is_plain = |name: &str| {
-        name.chars()
-            .all(|c| c.is_alphanumeric() || "_.".contains(c))
-    };
-    let spell = |(field, name): (&str, &str)| match is_plain(name) {
+    let is_plain = |c: char| c.is_alphanumeric() || "_.".contains(c);
+    let spell = |(field, name): (&str, &str)| match name.chars().all(is_plain) {
         true => format!("{setting} {field}={name}"),
         false => format!("{setting} '{field}={}'", name.replace('\'', r"'\''")),
     };
@@ -69,16 +66,11 @@ pub(super) fn by_name(row: &Map<String, Value>) -> Guess<'static> {
     let is_text = |value: &Value| value.is_string() || value.is_number();
     let is_list = |value: &Value| value.is_array() || value == "";
     if let (Some(prompt), Some(reply)) = (first(PROMPTS, is_text), first(REPLIES, is_text)) {
-        return Some(
-            match first(CONTEXTS, is_text).filter(|context| *context != prompt) {
-                Some(context) => vec![
-                    ("instruction", prompt),
-                    ("input", context),
-                    ("output", reply),
-                ],
-                None => vec![("prompt", prompt), ("completion", reply)],
-            },
-        );
+        let Some(input) = first(CONTEXTS, is_text).filter(|input| *input != prompt) else {
+            return Some(vec![("prompt", prompt), ("completion", reply)]);
+        };
+        let alpaca = [("instruction", prompt), ("input", input), ("output", reply)];
+        return Some(alpaca.to_vec());
     }
     let chat = first(CHATS, is_list).map(|name| ("messages", name));
     let text = first(TEXTS, Value::is_string).map(|name| ("text", name));

@@ -57,9 +57,8 @@ impl<'a> ConfigJson<'a> {
 
     /// A positive number.
     pub fn number(self, key: &str) -> Result<Option<f64>, ConfigError> {
-        self.typed(key, "a positive number", |value| {
-            value.as_f64().filter(|n| *n > 0.0)
-        })
+        let positive = |value: &Value| value.as_f64().filter(|number| *number > 0.0);
+        self.typed(key, "a positive number", positive)
     }
 
     /// True or false.
@@ -86,7 +85,7 @@ impl<'a> ConfigJson<'a> {
         }
     }
 
-    /// An empty object is missing too.
+    /// Like `get`, but an empty object counts as missing too.
     pub(crate) fn filled(self, key: &str) -> Option<&'a Value> {
         self.get(key).filter(|value| **value != json!({}))
     }

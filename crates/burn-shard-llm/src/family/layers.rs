@@ -24,7 +24,7 @@ pub struct Table {
 }
 
 impl Table {
-    /// With a lazy weight.
+    /// Makes a table with a lazy weight.
     pub fn new(rows: usize, width: usize, device: &Device) -> Self {
         Self {
             weight: matrix([rows, width], device),
@@ -51,7 +51,7 @@ pub struct Linear {
 }
 
 impl Linear {
-    /// With lazy parameters.
+    /// Makes a layer with lazy parameters.
     pub fn new(inputs: usize, outputs: usize, bias: bool, device: &Device) -> Self {
         Self {
             weight: matrix([outputs, inputs], device),
@@ -87,7 +87,7 @@ pub struct Conv1D {
 }
 
 impl Conv1D {
-    /// With lazy parameters.
+    /// Makes a layer with lazy parameters.
     pub fn new(inputs: usize, outputs: usize, device: &Device) -> Self {
         Self {
             weight: matrix([inputs, outputs], device),
@@ -109,7 +109,7 @@ pub(crate) enum WeightLayout {
 }
 
 impl WeightLayout {
-    /// That of the layer which a visitor knows by this name, if it is a linear one.
+    /// Returns the layout of a linear layer, given the name that Burn's derive tells a visitor.
     pub fn of_container(container: &str) -> Option<Self> {
         match container {
             "Struct:Linear" => Some(Self::OutIn),
@@ -177,6 +177,7 @@ pub struct Norm {
     weight: Param<Tensor<1>>,
     bias: Option<Param<Tensor<1>>>,
     epsilon: f64,
+    adds_one: bool,
 }
 
 impl Norm {
@@ -186,6 +187,16 @@ impl Norm {
             weight: Initializer::Ones.init([width], device),
             bias: None,
             epsilon,
+            adds_one: false,
+        }
+    }
+
+    /// Gemma's RMSNorm, which multiplies by one more than its `weight`.
+    pub(super) fn rms_plus_one(width: usize, epsilon: f64, device: &Device) -> Self {
+        Self {
+            weight: Initializer::Zeros.init([width], device),
+            adds_one: true,
+            ..Self::rms(width, epsilon, device)
         }
     }
 
@@ -199,6 +210,10 @@ impl Norm {
 
     /// The result has the input's shape and dtype.
     pub fn forward<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
+        if self.adds_one {
+            // In bf16, adding 1 would round a small weight away.
+            return ops::rms_norm(x, self.weight.val().cast(DType::F32) + 1.0, self.epsilon);
+        }
         let Some(bias) = &self.bias else {
             return ops::rms_norm(x, self.weight.val(), self.epsilon);
         };

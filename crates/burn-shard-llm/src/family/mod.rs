@@ -103,11 +103,13 @@
 
 mod built_in;
 mod config;
+mod erased;
 mod inputs;
 mod layers;
 mod pass;
 mod registry;
 mod rotary;
+mod visit;
 mod weight;
 mod yarn;
 
@@ -117,6 +119,7 @@ use burn::{module::ModuleDisplay, prelude::*};
 use serde_json::{Map, Value};
 
 pub use config::{ConfigError, ConfigJson};
+pub(crate) use erased::{AnyFamily, Backbone, Change};
 pub(crate) use inputs::{Inputs, Packing};
 pub(crate) use layers::WeightLayout;
 pub use layers::{Activation, Conv1D, Linear, Norm, Table};
@@ -125,6 +128,7 @@ pub(crate) use pass::{Cache, Mode};
 pub(crate) use registry::read_config;
 pub use registry::register;
 pub use rotary::{Rotary, RotaryConfig};
+pub(crate) use visit::{Mapper, Visitor, call_mapper, call_visitor};
 pub(crate) use weight::TableWeight;
 
 /// A family of decoder-only language models, implemented for the type that holds its config. The
@@ -199,7 +203,7 @@ pub struct Architecture {
 }
 
 impl Architecture {
-    /// With the defaults for all other fields, which can then be changed.
+    /// Makes one with the defaults for all other fields, which can then be changed.
     pub fn new(
         embedding: &'static str,
         vocab_size: usize,

@@ -2,22 +2,24 @@
 
 use std::{
     any::{TypeId, type_name},
-    sync::LazyLock,
+    sync::{Arc, LazyLock},
 };
 
 use parking_lot::Mutex;
 
 use super::{
-    ConfigError, ConfigJson, Family,
-    built_in::{gemma3, gpt2, llama},
+    AnyFamily, Architecture, ConfigError, ConfigJson, Family,
+    built_in::{gemma3::Gemma3Config, gpt2::Gpt2Config, llama::LlamaConfig},
 };
-use crate::{Error, model::ModelConfig};
+use crate::Error;
+
+type ReadResult = Result<(Architecture, Arc<dyn AnyFamily>), ConfigError>;
 
 struct Known {
     id: TypeId,
     name: &'static str,
     model_types: &'static [&'static str],
-    read: fn(ConfigJson<'_>, &str) -> Result<ModelConfig, ConfigError>,
+    read: fn(ConfigJson<'_>, &str) -> ReadResult,
     /// Whether a registered family may take its model types. A family that this crate gains must allow
     /// that, or it would break the programs that have written their own.
     gives_way: bool,
@@ -29,7 +31,7 @@ impl Known {
             id: TypeId::of::<F>(),
             name: type_name::<F>(),
             model_types: F::MODEL_TYPES,
-            read: ModelConfig::read::<F>,
+            read: read_as::<F>,
             gives_way: false,
         }
     }
@@ -37,13 +39,9 @@ impl Known {
     fn built_in() -> Vec<Self> {
         let gemma3 = Self {
             gives_way: true,
-            ..Self::of::<gemma3::Gemma3Config>()
+            ..Self::of::<Gemma3Config>()
         };
-        vec![
-            Self::of::<llama::LlamaConfig>(),
-            gemma3,
-            Self::of::<gpt2::Gpt2Config>(),
-        ]
+        vec![Self::of::<LlamaConfig>(), gemma3, Self::of::<Gpt2Config>()]
     }
 
     fn add_to(self, known: &mut Vec<Self>) -> Result<(), Error> {
@@ -62,12 +60,23 @@ impl Known {
         Ok(())
     }
 
-    /// The last to be added with this model type.
+    /// Returns the last family to be added with this model type.
     fn find<'a>(known: &'a [Self], model_type: &str) -> Option<&'a Self> {
-        known
-            .iter()
-            .rfind(|own| own.model_types.contains(&model_type))
+        let serves = |own: &&Self| own.model_types.contains(&model_type);
+        known.iter().rfind(serves)
     }
+}
+
+fn read_as<F: Family>(json: ConfigJson<'_>, model_type: &str) -> ReadResult {
+    let (architecture, family) = F::read(json)?;
+    if let Some(class) = json.get("architectures").and_then(|list| list[0].as_str())
+        && !F::has_class(model_type, class)
+    {
+        return Err(ConfigError::new(format!(
+            "the architecture `{class}` is not a causal `{model_type}` model"
+        )));
+    }
+    Ok((architecture, Arc::new(family)))
 }
 
 static KNOWN: LazyLock<Mutex<Vec<Known>>> = LazyLock::new(|| Mutex::new(Known::built_in()));
@@ -84,7 +93,7 @@ pub fn register<F: Family>() -> Result<(), Error> {
 }
 
 /// Has the family of the config's `model_type` read it.
-pub(crate) fn read_config(json: ConfigJson<'_>) -> Result<ModelConfig, ConfigError> {
+pub(crate) fn read_config(json: ConfigJson<'_>) -> ReadResult {
     let model_type = json.text("model_type")?;
     let model_type = model_type.ok_or_else(|| ConfigError::new("has no `model_type`"))?;
     let known = KNOWN.lock();
@@ -111,7 +120,7 @@ mod tests {
         let own = |id| Known {
             id,
             model_types: &["gemma3_text"],
-            ..Known::of::<llama::LlamaConfig>()
+            ..Known::of::<LlamaConfig>()
         };
         let (first, second) = (TypeId::of::<u8>(), TypeId::of::<u16>());
         let mut known = Known::built_in();

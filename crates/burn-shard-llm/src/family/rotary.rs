@@ -29,18 +29,20 @@ pub struct RotaryConfig {
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum RotaryScaling {
     None,
-    Linear {
-        factor: f64,
-    },
-    /// Slows the pairs that turn fewer than `low` times in the original context by `factor`, leaves
-    /// those that turn more than `high` times, and blends in between.
-    Llama3 {
-        factor: f64,
-        low: f64,
-        high: f64,
-        original_context: f64,
-    },
+    /// Slows every pair by this factor.
+    Linear(f64),
+    Llama3(Llama3),
     Yarn(Yarn),
+}
+
+/// Slows the pairs that turn fewer than `low` times in the original context by `factor`, leaves those
+/// that turn more than `high` times, and blends in between.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Llama3 {
+    factor: f64,
+    low: f64,
+    high: f64,
+    original_context: f64,
 }
 
 impl RotaryConfig {
@@ -72,7 +74,7 @@ impl RotaryConfig {
             let missing = || ConfigError::new(format!("the rotary settings lack `{key}`"));
             rope.number(key)?.ok_or_else(missing)
         };
-        // Here alone, the top level comes first.
+        // For this key alone, transformers prefers the top level to the rotary settings.
         let original_context = || {
             let key = "original_max_position_embeddings";
             let original = json.number(key)?.or(rope.number(key)?);
@@ -80,20 +82,19 @@ impl RotaryConfig {
         };
         let scaling = match rope.text("rope_type")?.or(rope.text("type")?) {
             None | Some("default") => RotaryScaling::None,
-            Some("linear") => RotaryScaling::Linear {
-                factor: required("factor")?,
-            },
+            Some("linear") => RotaryScaling::Linear(required("factor")?),
             Some("llama3") => {
-                let (low, high) = (required("low_freq_factor")?, required("high_freq_factor")?);
+                let low = required("low_freq_factor")?;
+                let high = required("high_freq_factor")?;
                 if high <= low {
                     return refused("`high_freq_factor` must be above `low_freq_factor`");
                 }
-                RotaryScaling::Llama3 {
+                RotaryScaling::Llama3(Llama3 {
                     factor: required("factor")?,
                     low,
                     high,
                     original_context: original_context()?,
-                }
+                })
             }
             Some("yarn") => RotaryScaling::Yarn(Yarn::read(rope, original_context()?, context)?),
             Some(other) => {
@@ -110,26 +111,19 @@ impl RotaryConfig {
     pub fn export(&self, config: &mut Map<String, Value>) {
         let mut parameters = match self.scaling {
             RotaryScaling::None => json!({"rope_type": "default"}),
-            RotaryScaling::Linear { factor } => json!({"rope_type": "linear", "factor": factor}),
-            RotaryScaling::Llama3 {
-                factor,
-                low,
-                high,
-                original_context,
-            } => json!({
+            RotaryScaling::Linear(factor) => json!({"rope_type": "linear", "factor": factor}),
+            RotaryScaling::Llama3(llama3) => json!({
                 "rope_type": "llama3",
-                "factor": factor,
-                "low_freq_factor": low,
-                "high_freq_factor": high,
-                "original_max_position_embeddings": original_context as u64,
+                "factor": llama3.factor,
+                "low_freq_factor": llama3.low,
+                "high_freq_factor": llama3.high,
+                "original_max_position_embeddings": llama3.original_context as u64,
             }),
             RotaryScaling::Yarn(yarn) => yarn.exported(),
         };
         let is_scaled = self.scaling != RotaryScaling::None;
-        config.insert(
-            "rope_scaling".into(),
-            json!(is_scaled.then_some(&parameters)),
-        );
+        let scaling = json!(is_scaled.then_some(&parameters));
+        config.insert("rope_scaling".into(), scaling);
         config.insert("rope_theta".into(), json!(self.theta));
         parameters["rope_theta"] = json!(self.theta);
         config.insert("rope_parameters".into(), parameters);
@@ -149,16 +143,11 @@ impl RotaryConfig {
         let base = self.theta.powf(-2.0 * pair as f64 / head_dim as f64);
         match self.scaling {
             RotaryScaling::None => base,
-            RotaryScaling::Linear { factor } => base / factor,
-            RotaryScaling::Llama3 {
-                factor,
-                low,
-                high,
-                original_context,
-            } => {
-                let turns = original_context * base / TAU;
-                let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
-                base * (kept + (1.0 - kept) / factor)
+            RotaryScaling::Linear(factor) => base / factor,
+            RotaryScaling::Llama3(llama3) => {
+                let turns = llama3.original_context * base / TAU;
+                let kept = ((turns - llama3.low) / (llama3.high - llama3.low)).clamp(0.0, 1.0);
+                base * (kept + (1.0 - kept) / llama3.factor)
             }
             RotaryScaling::Yarn(yarn) => base * yarn.slowing(pair, head_dim, self.theta),
         }
@@ -187,10 +176,8 @@ impl RotaryConfig {
             // A GPU waits for these at the start of a step.
             let rows = positions.clone().into_par_iter().with_min_len(256);
             let values = rows.flat_map_iter(row).collect();
-            Tensor::from_data(
-                TensorData::new(values, [positions.len(), head_dim / 2]),
-                (device, DType::F32),
-            )
+            let table = TensorData::new(values, [positions.len(), head_dim / 2]);
+            Tensor::from_data(table, (device, DType::F32))
         })
     }
 }

@@ -2,8 +2,6 @@
 
 use std::{ops::Range, sync::OnceLock};
 
-use tokenizers::AddedToken;
-
 use super::Pretrained;
 use crate::{Error, Setting};
 
@@ -15,12 +13,6 @@ pub(super) struct AddedTokens {
 }
 
 impl AddedTokens {
-    /// They are matched in the text as it is, and are kept when ids are decoded.
-    pub fn tokens(&self) -> impl Iterator<Item = AddedToken> {
-        let token = |text| AddedToken::from(text, false).normalized(false);
-        self.texts.iter().map(token)
-    }
-
     /// Gives a table from the files its new rows, which start at the mean of all its old ones.
     pub fn grow(&self, table: &mut Vec<f32>, width: usize) {
         let count = (table.len() / width) as f64;
@@ -59,6 +51,9 @@ impl Pretrained {
         if texts.is_empty() {
             return Ok(self);
         }
+        let refuse = |text: &str, problem: String| {
+            Err(Setting::AddTokens.refuse(format!("cannot add the token {text:?}: {problem}")))
+        };
         let known = self.tokenizer()?.inner;
         for (index, text) in texts.iter().enumerate() {
             let problem = match known.token_to_id(text) {
@@ -67,22 +62,18 @@ impl Pretrained {
                 None if texts[..index].contains(text) => "it is given twice".to_owned(),
                 None => continue,
             };
-            return Err(
-                Setting::AddTokens.refuse(format!("cannot add the token {text:?}: {problem}"))
-            );
+            return refuse(text, problem);
         }
         let is_first = self.added_tokens.texts.is_empty();
         self.added_tokens.texts.extend(texts.iter().cloned());
         let tokenizer = self.tokenizer()?.inner;
         let id = |text| tokenizer.token_to_id(text).expect("it was added") as usize;
         for text in &texts {
-            let decoded = tokenizer
-                .decode(&[id(text) as u32], false)
-                .unwrap_or_default();
+            let decoded = tokenizer.decode(&[id(text) as u32], false);
+            let decoded = decoded.unwrap_or_default();
             if decoded.trim() != text.trim() {
-                return Err(Setting::AddTokens.refuse(format!(
-                    "cannot add the token {text:?}: this model's tokenizer would decode it as {decoded:?}"
-                )));
+                let problem = format!("this model's tokenizer would decode it as {decoded:?}");
+                return refuse(text, problem);
             }
         }
 
@@ -93,10 +84,21 @@ impl Pretrained {
             rows.start = id(&texts[0]).min(vocab_size);
         }
         rows.end = id(&texts[texts.len() - 1]) + 1;
-        self.config.set_vocab_size(vocab_size.max(rows.end));
-        self.tensors.set_vocab_size(&self.config.model);
+        let needed = rows.end;
+        self.set_vocab_size(vocab_size.max(needed));
         self.exported_files = OnceLock::new();
         Ok(self)
+    }
+
+    /// Gives the config and the two tables this many rows, as an export is to have them.
+    pub(super) fn set_vocab_size(&mut self, size: usize) {
+        self.config.set_vocab_size(size);
+        let tables = self.architecture().tables();
+        for weight in &mut self.tensors.weights {
+            if tables.contains(&weight.param) {
+                weight.stored.iter_mut().for_each(|own| own.shape[0] = size);
+            }
+        }
     }
 
     /// The rows of the embedding and the output layer that are for added tokens.

@@ -1,7 +1,7 @@
 //! `config.json`, in the spellings of transformers 4 and 5. A missing key has transformers' default,
 //! and an option that would change the arithmetic is implemented or refused, never ignored.
 
-use std::{fs, path::Path};
+use std::{fs, path::Path, slice};
 
 use serde_json::{Map, Value, json};
 
@@ -45,14 +45,18 @@ impl Config {
         if json.filled("per_layer_config").is_some() {
             return refused("`per_layer_config` is not supported");
         }
+        let (architecture, family) = read_config(json)?;
         Ok(Self {
-            model: read_config(json)?,
+            model: ModelConfig {
+                architecture,
+                family,
+            },
             eos_tokens: json.get("eos_token_id").map(token_ids).unwrap_or_default(),
             source,
         })
     }
 
-    pub fn set_vocab_size(&mut self, size: usize) {
+    pub(super) fn set_vocab_size(&mut self, size: usize) {
         self.model.architecture.vocab_size = size;
         self.source.insert("vocab_size".into(), json!(size));
     }
@@ -82,18 +86,18 @@ impl Config {
         for key in ["dtype", "torch_dtype"] {
             config.insert(key.into(), json!("float32"));
         }
-        self.model.export(&mut config);
+        self.model.family.amend_export(&mut config);
         Value::Object(config)
     }
 }
 
 /// One id, or a list of them.
 pub(super) fn token_ids(value: &Value) -> Vec<u32> {
-    let listed = value
-        .as_array()
-        .map_or(std::slice::from_ref(value), Vec::as_slice);
-    listed
-        .iter()
-        .filter_map(|id| id.as_u64()?.try_into().ok())
-        .collect()
+    let id = |id: &Value| id.as_u64()?.try_into().ok();
+    one_or_more(value).iter().filter_map(id).collect()
+}
+
+/// The items of a list, or any other value by itself.
+pub(super) fn one_or_more(value: &Value) -> &[Value] {
+    value.as_array().map_or(slice::from_ref(value), |all| all)
 }

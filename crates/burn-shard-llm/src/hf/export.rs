@@ -1,34 +1,30 @@
 //! A model as a folder for transformers, by way of a checkpoint.
 
-use std::{
-    collections::BTreeSet,
-    fs::{self, File},
-    io::{self, Write},
-    path::Path,
-};
+use std::{borrow::Borrow, collections::BTreeSet, fs, io, path::Path};
 
 use burn::prelude::*;
 use burn_shard::{Checkpoint, Checkpoints, Consolidation, Export, NamedParams, Snapshot};
 use serde_json::Value;
+use tempfile::TempDir;
 
 use super::{
-    Adapter, CARD_FILE, COMPANION_FILES, CONFIG_FILE, GENERATION_FILE, Pretrained,
+    CARD_FILE, COMPANION_FILES, CONFIG_FILE, GENERATION_FILE, Pretrained,
     chat::{TEMPLATE_FILE, TEMPLATE_FOLDER},
     tokenizer_files::drop_local_paths,
+    write_synced,
 };
 use crate::{CausalLm, Error, Lora, error::InFile};
 
 impl Pretrained {
-    /// They are read once, so that a run does not need the model's folder for its saves.
+    /// Returns an export's files but the weights. They are read once, so that a run's saves do not
+    /// need the model's folder.
     pub(super) fn exported_files(&self) -> Result<&[(String, Vec<u8>)], Error> {
         if let Some(files) = self.exported_files.get() {
             return Ok(files);
         }
         let mut names = BTreeSet::from(COMPANION_FILES.map(str::to_owned));
-        for entry in fs::read_dir(self.tokenizer_folder.join(TEMPLATE_FOLDER))
-            .into_iter()
-            .flatten()
-        {
+        let templates = fs::read_dir(self.tokenizer_folder.join(TEMPLATE_FOLDER));
+        for entry in templates.into_iter().flatten() {
             let name = entry.in_file(&self.tokenizer_folder)?.file_name();
             let name = name.to_str().filter(|name| name.ends_with(".jinja"));
             names.extend(name.map(|name| format!("{TEMPLATE_FOLDER}/{name}")));
@@ -38,10 +34,9 @@ impl Pretrained {
         drop_local_paths(&mut config);
         let mut files = vec![as_file(CONFIG_FILE, config)];
         let mut amended = self.amended_tokenizer_files()?;
-        amended.extend(
-            self.amended_generation_config()
-                .map(|own| (GENERATION_FILE, own)),
-        );
+        if let Some(generation) = self.amended_generation_config() {
+            amended.insert(GENERATION_FILE, generation);
+        }
         if let Some(template) = &self.own_template {
             names.retain(|name| !name.contains("chat_template"));
             files.push((TEMPLATE_FILE.to_owned(), template.clone().into()));
@@ -77,11 +72,7 @@ impl Pretrained {
 
     /// The elements of an export's weights, and the bytes of its other files.
     pub(crate) fn export_size(&self) -> Result<[u64; 2], Error> {
-        let stored = self
-            .tensors
-            .weights
-            .iter()
-            .flat_map(|weight| &weight.stored);
+        let stored = self.tensors.weights.iter().flat_map(|own| &own.stored);
         let elements: usize = stored.map(|s| s.shape.iter().product::<usize>()).sum();
         let files = self.exported_files()?.iter();
         let files: usize = files.map(|(_, content)| content.len()).sum();
@@ -109,18 +100,15 @@ impl Pretrained {
         if let Some(card) = card {
             export.add_file(CARD_FILE, card.into());
         }
-        let scales = self.adapter.as_ref().map(Adapter::scales);
         for weight in &self.tensors.weights {
-            let scale = match &scales {
-                Some(scales) => scales.get(&weight.param).copied(),
+            let scale = match &self.adapter {
+                Some(adapter) => adapter.scale_of(&weight.param),
                 None => lora.map(Lora::scale),
             };
             let scale = scale.filter(|_| table.get(&format!("{}.lora.a", weight.param)).is_some());
+            let row = table.get(&weight.param);
             for stored in &weight.stored {
-                if let Some(row) = table
-                    .get(&weight.param)
-                    .filter(|row| row.shape != stored.shape)
-                {
+                if let Some(row) = row.filter(|row| row.shape != stored.shape) {
                     return Err(Error::Invalid(format!(
                         "`{}` has the shape {:?}, but the config gives {:?}: to export a larger \
                          vocabulary, use `Pretrained::with_added_tokens`",
@@ -139,28 +127,35 @@ impl Pretrained {
         }
         Ok(Snapshot::of(model)?.with_export(export)?)
     }
-}
 
-pub(super) fn export(source: &Pretrained, model: &CausalLm, folder: &Path) -> Result<(), Error> {
-    if folder.exists() {
-        return Err(Error::file(folder, "already exists"));
+    /// Writes a model that was loaded from here as a new folder for transformers, in `f32` and under
+    /// this folder's tensor names, with any adapters merged. The folder appears only once it is complete.
+    // Not `&CausalLm`, to which a perturbed model would coerce.
+    pub fn export(
+        &self,
+        model: &impl Borrow<CausalLm>,
+        folder: impl AsRef<Path>,
+    ) -> Result<(), Error> {
+        let model: &CausalLm = model.borrow();
+        let folder = folder.as_ref();
+        if folder.exists() {
+            return Err(Error::file(folder, "already exists"));
+        }
+        let table = model.param_table()?;
+        let is_adapted = |name: &String| table.get(&format!("{name}.lora.a")).is_some();
+        let mut tied = table.iter().filter(|row| !row.aliases.is_empty());
+        if let Some(row) =
+            tied.find(|row| is_adapted(&row.name) || row.aliases.iter().any(is_adapted))
+        {
+            return Err(Error::Invalid(format!(
+                "`{}` is tied, so its adapters cannot be merged",
+                row.name
+            )));
+        }
+        // The folder has no place for an adapter's factors, so they are merged into their weights.
+        let snapshot = self.snapshot(&model.valid().materialize(), None, None)?;
+        consolidate(snapshot, folder, Consolidation::new())
     }
-    let table = model.param_table()?;
-    let is_adapted = |name: &String| table.get(&format!("{name}.lora.a")).is_some();
-    let mut tied = table.iter().filter(|row| !row.aliases.is_empty());
-    if let Some(row) = tied.find(|row| is_adapted(&row.name) || row.aliases.iter().any(is_adapted))
-    {
-        return Err(Error::Invalid(format!(
-            "`{}` is tied, so its adapters cannot be merged",
-            row.name
-        )));
-    }
-    // The folder has no place for an adapter's factors, so they are merged into their weights.
-    consolidate(
-        source.snapshot(&model.valid().materialize(), None, None)?,
-        folder,
-        Consolidation::new(),
-    )
 }
 
 /// Writes a snapshot's folder through a checkpoint that is deleted afterwards.
@@ -173,18 +168,8 @@ pub(crate) fn consolidate(
     let parent = absolute.parent().unwrap_or(&absolute);
     fs::create_dir_all(parent).in_file(parent)?;
     let prefix = absolute.with_added_extension("staging-");
-    let mut builder = tempfile::Builder::new();
-    let staging = builder
-        .prefix(prefix.file_name().unwrap_or_default())
-        .tempdir_in(parent)
-        .in_file(parent)?;
+    let staging = TempDir::with_prefix_in(prefix.file_name().unwrap_or_default(), parent);
+    let staging = staging.in_file(parent)?;
     let saved = Checkpoints::new(staging.path()).write(0, snapshot)?;
     Ok(Checkpoint::open(saved)?.consolidate(folder, options)?)
-}
-
-pub(crate) fn write_synced(path: &Path, content: &[u8]) -> Result<(), Error> {
-    let mut file = File::create_new(path).in_file(path)?;
-    file.write_all(content)
-        .and_then(|()| file.sync_all())
-        .in_file(path)
 }

@@ -14,6 +14,7 @@ use hf_hub::{
     progress::{ProgressEvent, ProgressHandler},
     split_id,
 };
+use shellexpand::full_with_context_no_errors;
 
 use super::{COMPANION_FILES, CONFIG_FILE, Config, adapter};
 use crate::{Error, Setting};
@@ -22,11 +23,9 @@ use crate::{Error, Setting};
 const LONG_WAIT: Duration = Duration::from_secs(40);
 
 pub(super) fn is_hub_id(text: &str) -> bool {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     let is_name = |part: &str| {
-        part.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && part
-                .chars()
-                .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        part.starts_with(|c: char| c.is_ascii_alphanumeric()) && part.chars().all(is_allowed)
     };
     text.splitn(2, '/').all(is_name)
 }
@@ -34,10 +33,8 @@ pub(super) fn is_hub_id(text: &str) -> bool {
 /// The folder of a model's snapshot, whose name is its commit.
 pub(super) fn fetch(id: &str, revision: &str) -> Result<PathBuf, Error> {
     // A revision is also a path in the cache.
-    if revision
-        .split(['/', '\\'])
-        .any(|part| ["", ".", ".."].contains(&part))
-    {
+    let mut parts = revision.split(['/', '\\']);
+    if parts.any(|part| ["", ".", ".."].contains(&part)) {
         return Err(Setting::Revision.refuse(format!(
             "the revision `{revision}` is no branch, tag or commit"
         )));
@@ -93,13 +90,9 @@ fn is_true(value: Option<String>) -> bool {
 
 /// Unlike `huggingface_hub`, the crate expands neither `~` nor variables in its paths.
 fn client() -> HFResult<HFClientSync> {
+    let home = || env::home_dir()?.into_os_string().into_string().ok();
     let expand = |path: PathBuf| match path.to_str() {
-        Some(text) => {
-            let home = || env::home_dir()?.into_os_string().into_string().ok();
-            PathBuf::from(&*shellexpand::full_with_context_no_errors(
-                text, home, variable,
-            ))
-        }
+        Some(text) => PathBuf::from(&*full_with_context_no_errors(text, home, variable)),
         None => path,
     };
     let stored_token = || {
@@ -136,7 +129,7 @@ struct Hub<'a> {
 
 impl Hub<'_> {
     fn snapshot(&self, revision: &str) -> Result<PathBuf, Error> {
-        let required = |file: &str, revision| {
+        let required = |file: &str, revision: &str| {
             (self.download(file, revision)).map_err(|error| failed(self.id, file, error))
         };
         let config = required(CONFIG_FILE, revision)?;
@@ -159,8 +152,7 @@ impl Hub<'_> {
             && let Some(index) = optional(INDEX_FILE)?
         {
             for file in indexed_files(&index)? {
-                let fetched = self.download(&file, &commit);
-                fetched.map_err(|error| failed(self.id, &file, error))?;
+                required(&file, &commit)?;
             }
         }
         Ok(folder.to_owned())

@@ -75,18 +75,14 @@ impl Pretrained {
         let mut hasher = Xxh3::new();
         for weight in &self.tensors.weights {
             let name = &weight.tensors[0];
-            let is_finite = self.hash(weight, name, &mut hasher)?;
-            if !is_finite {
-                return Err(Error::file(
-                    &self.folder,
-                    format!("`{name}` holds a NaN or an infinity"),
-                ));
+            if !self.hash(weight, name, &mut hasher)? {
+                return Err(Error::file(&self.folder, not_finite(name)));
             }
         }
         Ok(hasher.digest())
     }
 
-    /// That of a weight in its file, if it is one of the usual three.
+    /// Returns a weight's dtype in its file, if that is `f32`, `f16` or `bf16`.
     pub(super) fn file_dtype(&self, weight: &MappedWeight) -> Option<DType> {
         match self.files(weight).dtype(&weight.tensors[0])? {
             Dtype::F32 => Some(DType::F32),
@@ -96,7 +92,7 @@ impl Pretrained {
         }
     }
 
-    /// Whether it gets rows for added tokens.
+    /// Whether a weight gets rows for added tokens.
     pub(super) fn grows(&self, weight: &MappedWeight) -> bool {
         !self.added_rows().is_empty() && self.architecture().tables().contains(&weight.param)
     }
@@ -107,7 +103,8 @@ impl Pretrained {
         let [embedding, head] = architecture.tables();
         let weight = self.weight(if architecture.tied { &embedding } else { &head });
         let weight = weight.expect("the model has an output layer");
-        let (mut index, mut pending) = (0, Vec::new());
+        let mut index = 0;
+        let mut pending = Vec::new();
         self.files(weight).stream_f32(&weight.tensors[0], |block| {
             pending.extend_from_slice(block);
             let whole = pending.len() - pending.len() % architecture.width;
@@ -126,14 +123,11 @@ impl Pretrained {
         name: &str,
         storage: Option<Storage>,
     ) -> Result<Option<TensorData>, Error> {
-        let read = |weight: &MappedWeight| {
-            self.read(weight, Shape::from(&weight.stored[0].shape), storage)
+        let Some(weight) = self.weight(name) else {
+            return Ok(None);
         };
-        Ok(self
-            .weight(name)
-            .map(read)
-            .transpose()?
-            .map(|(data, _)| data))
+        let (data, _) = self.read(weight, Shape::from(&weight.stored[0].shape), storage)?;
+        Ok(Some(data))
     }
 
     fn weight(&self, name: &str) -> Option<&MappedWeight> {
@@ -189,7 +183,8 @@ impl Pretrained {
         shape: Shape,
         storage: Option<Storage>,
     ) -> Result<(TensorData, bool), Error> {
-        let (files, name) = (self.files(weight), &weight.tensors[0]);
+        let files = self.files(weight);
+        let name = &weight.tensors[0];
         if let (Some(Storage::Half), Some(dtype)) = (storage, self.file_dtype(weight)) {
             let mut bytes = zeroed(&shape, dtype);
             files.read_into(name, &mut bytes)?;
@@ -208,16 +203,17 @@ impl Pretrained {
             let columns = (0..shape[1]).map(|column| values[column..].iter().step_by(shape[1]));
             values = columns.flatten().copied().collect();
         }
-        let data = match storage.is_some_and(Storage::is_quantized) {
-            true => TensorData::from_bytes_vec(
-                nf4::quantize(&values),
-                nf4::packed_shape(values.len()),
-                DType::F32,
-            ),
-            false => TensorData::new(values, shape),
-        };
+        if !storage.is_some_and(Storage::is_quantized) {
+            return Ok((TensorData::new(values, shape), is_finite));
+        }
+        let shape = nf4::packed_shape(values.len());
+        let data = TensorData::from_bytes_vec(nf4::quantize(&values), shape, DType::F32);
         Ok((data, is_finite))
     }
+}
+
+pub(super) fn not_finite(tensor: &str) -> String {
+    format!("`{tensor}` holds a NaN or an infinity")
 }
 
 /// Unlike `Iterator::all`, it has no early exit, so it is vectorised.
@@ -243,16 +239,11 @@ impl Loader<'_> {
         self.source.check_copies(weight)?;
         let is_as_in_file =
             !self.source.grows(weight) && !storage.is_some_and(Storage::is_quantized);
-        let source = self
-            .source
-            .source_of(weight, &shape)
-            .filter(|_| is_as_in_file);
+        let source = self.source.source_of(weight, &shape);
+        let source = source.filter(|_| is_as_in_file);
         let (data, is_finite) = self.source.read(weight, shape, storage)?;
         if !is_finite {
-            (self.warn)(&format!(
-                "`{}` holds a NaN or an infinity",
-                weight.tensors[0]
-            ));
+            (self.warn)(&not_finite(&weight.tensors[0]));
         }
         // Tied fields must share one leaf. The load turns this off again for a frozen weight.
         let is_leaf = device.is_autodiff() && storage.is_none();

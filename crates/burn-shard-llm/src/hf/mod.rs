@@ -15,8 +15,8 @@ mod tokenizer_files;
 mod tokens;
 
 use std::{
-    borrow::Borrow,
-    fs, io,
+    fs::{self, File},
+    io::{self, Write},
     path::{Path, PathBuf},
     sync::OnceLock,
 };
@@ -26,11 +26,11 @@ use burn_shard_format::Weights;
 use jiff::civil::DateTime;
 use serde_json::Value;
 
-pub(crate) use adapter::{AdaptedLayer, Adapter, AdapterFiles};
+pub(crate) use adapter::Adapter;
 use added_tokens::AddedTokens;
 pub(crate) use chat::{ChatTemplate, Conversation, Markup, Omission, Passage, REASONING_FIELDS};
 pub(crate) use config::Config;
-pub(crate) use export::{consolidate, write_synced};
+pub(crate) use export::consolidate;
 pub(crate) use stops::end_of_turn;
 pub(crate) use storage::Storages;
 use tensors::TensorMap;
@@ -107,7 +107,9 @@ impl Pretrained {
     }
 
     pub(crate) fn open_at(given: &Path, revision: Option<&str>) -> Result<Self, Error> {
-        let (folder, source, commit);
+        let folder;
+        let mut source = given.to_owned();
+        let mut commit = None;
         if given.exists() {
             if revision.is_some() {
                 let problem = "is on the disk, but a revision needs a hub id";
@@ -115,10 +117,8 @@ impl Pretrained {
             }
             folder = model_in(given)?;
             source = folder.clone();
-            commit = None;
         } else if let Some(id) = given.to_str().filter(|id| hub::is_hub_id(id)) {
             folder = hub::fetch(id, revision.unwrap_or("main"))?;
-            source = given.to_owned();
             commit = folder.file_name().map(|name| name.to_string_lossy().into());
         } else {
             return Err(Error::file(given, "is neither a folder nor a hub id"));
@@ -155,13 +155,10 @@ impl Pretrained {
         &self.config.model.architecture
     }
 
-    pub(crate) fn source(&self) -> &Path {
-        &self.source
-    }
-
     /// The number of weights' elements, counting a tied weight once.
     pub fn parameters(&self) -> usize {
-        self.tensors.parameters()
+        let stored = self.tensors.weights.iter().map(|own| &own.stored[0]);
+        stored.map(|own| own.shape.iter().product::<usize>()).sum()
     }
 
     /// Loads the model in `f32`, one weight at a time. On a mesh, each member keeps only its slices.
@@ -183,17 +180,6 @@ impl Pretrained {
     /// ```
     pub fn load_frozen(&self, device: &Device) -> Result<CausalLm, Error> {
         self.load_compact(device, None, &mut |_| ())
-    }
-
-    /// Writes a model that was loaded from here as a new folder for transformers, in `f32` and under
-    /// this folder's tensor names, with any adapters merged. The folder appears only once it is complete.
-    // Not `&CausalLm`, to which a perturbed model would coerce.
-    pub fn export(
-        &self,
-        model: &impl Borrow<CausalLm>,
-        folder: impl AsRef<Path>,
-    ) -> Result<(), Error> {
-        export::export(self, model.borrow(), folder.as_ref())
     }
 }
 
@@ -224,6 +210,13 @@ fn optional_json(path: &Path) -> Result<Value, Error> {
             serde_json::from_str(text.in_file(path)?.trim_start_matches('\u{feff}')).in_file(path)
         }
     }
+}
+
+pub(crate) fn write_synced(path: &Path, content: &[u8]) -> Result<(), Error> {
+    let mut file = File::create_new(path).in_file(path)?;
+    file.write_all(content)
+        .and_then(|()| file.sync_all())
+        .in_file(path)
 }
 
 /// The local time, which transformers gives to templates.

@@ -37,15 +37,14 @@ impl Pretrained {
             }
         }
         let mut config = self.generation_config().ok()?;
-        config
-            .as_object_mut()?
-            .insert("eos_token_id".into(), json!(stops));
+        let keys = config.as_object_mut()?;
+        keys.insert("eos_token_id".into(), json!(stops));
         // An adapter's folder has no other file that says where to stop.
         let is_missing = !self.generation_file().exists() && !stops.is_empty();
         (stops.len() > listed || is_missing).then_some(config)
     }
 
-    /// An adapter's, if it has one, or else the model's.
+    /// Returns the path of the adapter's generation config if it has one, or else of the model's.
     pub(super) fn generation_file(&self) -> PathBuf {
         let own = self.tokenizer_folder.join(GENERATION_FILE);
         if own.exists() {
@@ -117,14 +116,9 @@ impl Pretrained {
 
 /// The first special token after a reply, or else the last of the other added tokens.
 pub(crate) fn end_of_turn(template: &ChatTemplate, tokenizer: &Tokenizer) -> Option<u32> {
-    let encoding = tokenizer
-        .inner
-        .encode_fast(template.end_of_turn()?, false)
-        .ok()?;
-    let added = tokenizer
-        .inner
-        .get_added_vocabulary()
-        .get_added_tokens_decoder();
+    let inner = &tokenizer.inner;
+    let encoding = inner.encode_fast(template.end_of_turn()?, false).ok()?;
+    let added = inner.get_added_vocabulary().get_added_tokens_decoder();
     let mut last = None;
     for id in encoding.get_ids() {
         match added.get(id) {

@@ -31,7 +31,8 @@ impl Storages {
         quantization: Option<Quantization>,
         device: &Device,
     ) -> Result<Self, Error> {
-        let (table, layouts) = (model.param_table()?, model.linear_weights());
+        let table = model.param_table()?;
+        let layouts = model.linear_weights();
         let mut storages = HashMap::new();
         for weight in &source.tensors.weights {
             let row = table.get(&weight.param).expect("every weight was matched");

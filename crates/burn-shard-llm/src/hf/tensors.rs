@@ -1,6 +1,6 @@
 //! Which tensor of a folder is which parameter of the model.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, iter, path::Path};
 
 use burn::tensor::Device;
 use burn_shard::NamedParams;
@@ -42,10 +42,7 @@ impl FileTensor {
     /// The name that transformers can load.
     pub fn unwrapped_name(&self) -> &str {
         let mut name = self.name.as_str();
-        while let Some(rest) = WRAPPERS
-            .iter()
-            .find_map(|wrapper| name.strip_prefix(wrapper))
-        {
+        while let Some(rest) = WRAPPERS.iter().find_map(|own| name.strip_prefix(own)) {
             name = rest;
         }
         name
@@ -88,23 +85,16 @@ impl TensorMap {
         let mut found = Vec::new();
         let mut missing = Vec::new();
         for param in config.init(&Device::flex()).param_table()?.iter() {
-            let names = [std::slice::from_ref(&param.name), &param.aliases].concat();
-            let shape = &param.shape;
-            let stored: Vec<_> = names
-                .iter()
-                .filter_map(|name| unclaimed.remove(name))
-                .collect();
-            if let Some(FileTensor {
-                name,
-                shape: actual,
-            }) = stored.iter().find(|s| s.shape != *shape)
-            {
+            let names = iter::once(&param.name).chain(&param.aliases);
+            let stored: Vec<_> = names.filter_map(|name| unclaimed.remove(name)).collect();
+            if let Some(wrong) = stored.iter().find(|own| own.shape != param.shape) {
                 return fail(format!(
-                    "`{name}` has shape {actual:?}, but the config gives {shape:?}"
+                    "`{}` has shape {:?}, but the config gives {:?}",
+                    wrong.name, wrong.shape, param.shape
                 ));
             }
             if stored.is_empty() {
-                missing.push(names[0].clone());
+                missing.push(param.name.clone());
             }
             found.push(MappedWeight {
                 tensors: stored.iter().map(|own| own.name.clone()).collect(),
@@ -117,7 +107,7 @@ impl TensorMap {
             return fail(format!("missing from the weights: {}", listed(&missing)));
         }
 
-        unclaimed.retain(|name, _| !config.ignores(name));
+        unclaimed.retain(|name, _| !config.family.ignores_tensor(name));
         let (extras, unknown): (Vec<_>, Vec<_>) = (unclaimed.into_values())
             .partition(|stored| stored.name.ends_with("rotary_emb.inv_freq"));
         if !unknown.is_empty() {
@@ -128,11 +118,6 @@ impl TensorMap {
             weights: found,
             extras,
         })
-    }
-
-    pub fn parameters(&self) -> usize {
-        let elements = |weight: &MappedWeight| weight.stored[0].shape.iter().product::<usize>();
-        self.weights.iter().map(elements).sum()
     }
 
     /// Makes the output layer a weight of its own, which starts as the embedding.
@@ -146,38 +131,21 @@ impl TensorMap {
             let shape = shape.clone();
             tied.stored.push(FileTensor { name, shape });
         }
-        let weight = MappedWeight {
-            stored: vec![FileTensor {
-                name: head.clone(),
-                shape,
-            }],
-            tensors: tied.tensors.clone(),
+        let name = head.clone();
+        let tensors = tied.tensors.clone();
+        self.weights.push(MappedWeight {
+            stored: vec![FileTensor { name, shape }],
+            tensors,
             is_in_adapter: false,
             param: head,
-        };
-        self.weights.push(weight);
-    }
-
-    /// Gives the embedding and the output layer the config's number of rows, as an export is to have them.
-    pub fn set_vocab_size(&mut self, config: &ModelConfig) {
-        let tables = config.architecture.tables();
-        let weights = self
-            .weights
-            .iter_mut()
-            .filter(|own| tables.contains(&own.param));
-        for stored in weights.flat_map(|weight| &mut weight.stored) {
-            stored.shape[0] = config.architecture.vocab_size;
-        }
+        });
     }
 }
 
 pub(super) fn listed(names: &[String]) -> String {
     const SHOWN: usize = 5;
-    let shown: Vec<_> = names
-        .iter()
-        .take(SHOWN)
-        .map(|name| format!("`{name}`"))
-        .collect();
+    let quoted = names.iter().map(|name| format!("`{name}`"));
+    let shown: Vec<_> = quoted.take(SHOWN).collect();
     match names.len().saturating_sub(SHOWN) {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),

@@ -15,7 +15,7 @@ use tokenizers::{
 use super::{Pretrained, TOKENIZER_FILE, Tokenizer, optional_json};
 use crate::{Error, error::InFile};
 
-/// The order in which those that the vocabulary lacks get their ids.
+/// The usual special tokens, in the order in which they get ids if the vocabulary lacks them.
 const USUAL_TOKENS: [&str; 7] = ["bos", "eos", "unk", "sep", "pad", "cls", "mask"];
 
 /// How transformers' `Qwen2Tokenizer` splits a text into words.
@@ -63,9 +63,8 @@ impl TokenizerConfig {
         }
 
         let config = model.config.exported();
-        let name = keys
-            .get("tokenizer_class")
-            .unwrap_or(&config["tokenizer_class"]);
+        let own_class = keys.get("tokenizer_class");
+        let name = own_class.unwrap_or(&config["tokenizer_class"]);
         let name = name.as_str().map(|name| name.trim_end_matches("Fast"));
         let class = match (config["model_type"].as_str(), name) {
             (Some("mistral"), _) => Class::Other,
@@ -97,11 +96,11 @@ impl TokenizerConfig {
         for (key, value) in self.keys.iter().filter(|(key, _)| key.ends_with("_token")) {
             keys[key] = value.clone();
         }
-        let keys = keys.as_object().into_iter().flatten();
-        keys.filter_map(|(key, token)| {
+        let entry = |(key, token): (&String, &Value)| {
             Some((key.clone(), json!(added_token(token, true)?.content)))
-        })
-        .collect()
+        };
+        let keys = keys.as_object().into_iter().flatten();
+        keys.filter_map(entry).collect()
     }
 
     /// The tokens that are declared without an id.
@@ -110,10 +109,8 @@ impl TokenizerConfig {
         let usual = USUAL_TOKENS.map(|name| format!("{name}_token"));
         let names = usual.iter().chain(named.keys());
         let named = names.filter_map(|name| self.keys.get(name).or(named.get(name)));
-        let lists = ["extra_special_tokens", "additional_special_tokens"].into_iter();
-        let listed = lists
-            .filter_map(|key| self.keys.get(key)?.as_array())
-            .next();
+        let list = |key: &str| self.keys.get(key)?.as_array();
+        let listed = list("extra_special_tokens").or(list("additional_special_tokens"));
         let all = named.chain(listed.into_iter().flatten());
         all.filter_map(|token| added_token(token, true)).collect()
     }
@@ -256,9 +253,10 @@ impl Pretrained {
 
         let config = TokenizerConfig::read(self)?;
         config.amend(&mut inner).map_err(failed)?;
-        inner
-            .add_tokens(self.added_tokens.tokens())
-            .map_err(failed)?;
+        // They are matched in the text as it is, and are kept when ids are decoded.
+        let token = |text| AddedToken::from(text, false).normalized(false);
+        let added = self.added_tokens.texts.iter().map(token);
+        inner.add_tokens(added).map_err(failed)?;
         if !config.is_class_forced {
             for text in &self.added_tokens.texts {
                 respell_for_decoder(&mut inner, text).map_err(failed)?;

@@ -21,7 +21,7 @@ pub(super) fn drop_local_paths(config: &mut Value) {
 }
 
 impl Pretrained {
-    /// Those that differ from the model's own.
+    /// Returns the tokenizer's files that an export cannot copy as they are.
     pub(super) fn amended_tokenizer_files(&self) -> Result<BTreeMap<&'static str, Value>, Error> {
         let read = |name| optional_json(&self.tokenizer_folder.join(name));
         let mut files = BTreeMap::new();
@@ -34,7 +34,8 @@ impl Pretrained {
 
         // Rows of token ids need no tokenizer.
         if let Ok(tokenizer) = self.tokenizer() {
-            let (tokenizer, settings) = (tokenizer.inner, TokenizerConfig::read(self)?);
+            let tokenizer = tokenizer.inner;
+            let settings = TokenizerConfig::read(self)?;
             let needs_own_steps = settings.class_would_change(&tokenizer);
             if needs_own_steps {
                 // This class takes the file as it is, but has no special tokens by default.

@@ -1,21 +1,19 @@
 //! A language model: a family's backbone and an output layer. It knows nothing of sharding.
 //!
 //! [`CausalLm`] holds the family's module behind a `dyn`, so the loader, the trainer, LoRA and the export
-//! have no type parameter and are compiled once. Burn's visitors have generic methods, so each parameter
-//! crosses the `dyn` as `Any`, and gets its rank and kind back on the other side.
+//! have no type parameter and are compiled once.
 
-mod backbone;
 mod config;
 mod module;
-mod visit;
 
 use std::collections::HashMap;
 
 use burn::{module::ModuleVisitor, prelude::*};
 use burn_shard::NamedParams;
 
-use crate::family::{Architecture, Cache, Inputs, Mode, Pass, Table, TableWeight, WeightLayout};
-use backbone::Backbone;
+use crate::family::{
+    Architecture, Backbone, Cache, Inputs, Mode, Pass, Table, TableWeight, WeightLayout,
+};
 pub(crate) use config::ModelConfig;
 
 /// A decoder-only language model of any [family](crate::family). Those of this crate have no dropout.

@@ -7,19 +7,18 @@ use burn::{
     prelude::*,
 };
 
-use super::{
-    CausalLm,
-    backbone::Change,
-    visit::{Mapper, Visitor},
-};
+use super::CausalLm;
+use crate::family::{Change, Mapper, Visitor, call_mapper, call_visitor};
 
+/// Spelled as Burn's derive would spell it.
 const CONTAINER: &str = "Struct:CausalLm";
 
 impl Module for CausalLm {
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
         let (backbone, head) = (self.architecture().backbone(), self.architecture().head);
         visitor.enter_module(backbone, CONTAINER);
-        self.backbone.visit(&mut Visitor(visitor));
+        let mut relay = Visitor(&mut |call| call_visitor(visitor, call));
+        self.backbone.visit(&mut relay);
         visitor.exit_module(backbone, CONTAINER);
         visitor.enter_module(head, CONTAINER);
         self.head.visit(visitor);
@@ -29,7 +28,8 @@ impl Module for CausalLm {
     fn map<M: ModuleMapper>(mut self, mapper: &mut M) -> Self {
         let (backbone, head) = (self.architecture().backbone(), self.architecture().head);
         mapper.enter_module(backbone, CONTAINER);
-        self.backbone = self.backbone.changed(Change::Map(&mut Mapper(mapper)));
+        let mut relay = Mapper(&mut |call| call_mapper(mapper, call));
+        self.backbone = self.backbone.changed(Change::Map(&mut relay));
         mapper.exit_module(backbone, CONTAINER);
         mapper.enter_module(head, CONTAINER);
         self.head = self.head.map(mapper);

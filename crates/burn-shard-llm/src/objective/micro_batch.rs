@@ -72,12 +72,9 @@ impl<'a> MicroBatch<'a> {
     /// The cross-entropy of each target, as `[rows, tokens]`. It is 0 where there is none, so the sum of
     /// a row is minus the log-probability of its targets. The logits are never held all at once.
     pub fn token_losses(&self) -> Tensor<2> {
-        let losses = self
-            .arrangement
-            .by_row(self.arranged_losses().unsqueeze_dim(1));
-        losses
-            .squeeze_dim(2)
-            .mask_fill(self.targets().lower_scalar(0), 0.0)
+        let losses = self.arranged_losses().unsqueeze_dim(1);
+        let losses = self.arrangement.by_row(losses).squeeze_dim(2);
+        losses.mask_fill(self.targets().lower_scalar(0), 0.0)
     }
 
     /// The logits for each target, as `[rows, tokens, vocabulary]`. Those on padding mean nothing.
@@ -119,7 +116,7 @@ impl<'a> MicroBatch<'a> {
     }
 }
 
-/// It shares the model's tensors.
+/// Returns the model in the run's precision, which shares its tensors.
 fn in_precision(model: &CausalLm, hardware: &Hardware) -> CausalLm {
     let view = hardware.view(model);
     CausalLm::clone(&view.expect("the device was checked for the precision"))

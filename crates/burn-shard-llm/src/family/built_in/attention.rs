@@ -1,10 +1,82 @@
-//! What the configs of several families say about attention.
+//! The attention of Llama and Gemma: rotary, with grouped keys and an optional sliding window.
 
 use std::sync::Arc;
 
+use burn::prelude::*;
 use serde_json::Value;
 
-use crate::family::{Architecture, ConfigError, ConfigJson};
+use crate::family::{Architecture, BlockPass, ConfigError, ConfigJson, Linear, Norm, Rotary};
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct AttentionConfig {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    /// Multiplies the scores.
+    pub scale: f64,
+    pub qkv_bias: bool,
+    pub output_bias: bool,
+    pub windows: Windows,
+}
+
+#[derive(Module, Debug)]
+pub(super) struct Attention {
+    q_proj: Linear,
+    k_proj: Linear,
+    v_proj: Linear,
+    o_proj: Linear,
+    q_norm: Option<Norm>,
+    k_norm: Option<Norm>,
+}
+
+impl AttentionConfig {
+    pub fn describe(&self, architecture: &mut Architecture) {
+        architecture.attention_width = self.heads * self.head_dim;
+        architecture.window = self.windows.size;
+        architecture.applies_window = true;
+    }
+
+    /// `head_norm` makes the norm for each head of the queries or the keys, if they have one.
+    pub fn init(
+        &self,
+        width: usize,
+        head_norm: impl Fn() -> Option<Norm>,
+        device: &Device,
+    ) -> Attention {
+        let queries = self.heads * self.head_dim;
+        let keys = self.kv_heads * self.head_dim;
+        Attention {
+            q_proj: Linear::new(width, queries, self.qkv_bias, device),
+            k_proj: Linear::new(width, keys, self.qkv_bias, device),
+            v_proj: Linear::new(width, keys, self.qkv_bias, device),
+            o_proj: Linear::new(queries, width, self.output_bias, device),
+            q_norm: head_norm(),
+            k_norm: head_norm(),
+        }
+    }
+}
+
+impl Attention {
+    pub fn forward(
+        &self,
+        x: Tensor<2>,
+        config: &AttentionConfig,
+        rotary: &Rotary,
+        pass: BlockPass<'_>,
+    ) -> Tensor<2> {
+        let slides = config.windows.slides(pass.index());
+        let pass = pass.with_window(config.windows.size.filter(|_| slides));
+        let heads = |linear: &Linear| pass.split_heads(linear.forward(x.clone()), config.head_dim);
+        let turned = |linear, norm: &Option<Norm>| match norm {
+            Some(norm) => rotary.apply(norm.forward(heads(linear))),
+            None => rotary.apply(heads(linear)),
+        };
+        let q = turned(&self.q_proj, &self.q_norm);
+        let k = turned(&self.k_proj, &self.k_norm);
+        let v = heads(&self.v_proj);
+        self.o_proj.forward(pass.attend(q, k, v, config.scale))
+    }
+}
 
 /// Which layers have sliding attention.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -49,15 +121,6 @@ impl Windows {
 
     pub fn slides(&self, layer: usize) -> bool {
         self.slides.get(layer) == Some(&true)
-    }
-
-    pub fn of(&self, layer: usize) -> Option<usize> {
-        self.size.filter(|_| self.slides(layer))
-    }
-
-    pub fn describe(&self, architecture: &mut Architecture) {
-        architecture.window = self.size;
-        architecture.applies_window = true;
     }
 }
 

@@ -4,26 +4,21 @@ use burn::prelude::*;
 use serde_json::{Map, Value};
 
 use super::{
-    attention::{Windows, check_heads},
+    attention::{Attention, AttentionConfig, Windows, check_heads},
     mlp::GatedMlp,
 };
 use crate::family::{
-    Activation, Architecture, BlockPass, ConfigError, ConfigJson, Family, Linear, Norm, Pass,
-    Rotary, RotaryConfig, Table,
+    Activation, Architecture, BlockPass, ConfigError, ConfigJson, Family, Norm, Pass, RotaryConfig,
+    Table,
 };
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct LlamaConfig {
-    heads: usize,
-    kv_heads: usize,
-    head_dim: usize,
+    attention: AttentionConfig,
     inner_width: usize,
     norm_epsilon: f64,
     activation: Activation,
     rotary: RotaryConfig,
-    windows: Windows,
-    qkv_bias: bool,
-    output_bias: bool,
     mlp_bias: bool,
     /// Whether each head of the queries and keys is normalised.
     head_norms: bool,
@@ -44,16 +39,6 @@ struct Block {
     mlp: GatedMlp,
 }
 
-#[derive(Module, Debug)]
-struct Attention {
-    q_proj: Linear,
-    k_proj: Linear,
-    v_proj: Linear,
-    o_proj: Linear,
-    q_norm: Option<Norm>,
-    k_norm: Option<Norm>,
-}
-
 impl Family for LlamaConfig {
     const MODEL_TYPES: &[&str] = &["llama", "mistral", "qwen2", "qwen3"];
     type Backbone = Llama;
@@ -71,10 +56,8 @@ impl Family for LlamaConfig {
             Some(Value::Null) => heads,
             _ => json.size("num_key_value_heads", pick(heads, 8, 32))?,
         };
-        let head_dim = json.size(
-            "head_dim",
-            if kind == "qwen3" { 128 } else { width / heads },
-        )?;
+        let usual_head_dim = if kind == "qwen3" { 128 } else { width / heads };
+        let head_dim = json.size("head_dim", usual_head_dim)?;
         check_heads(heads, kv_heads, head_dim)?;
         let mut architecture = Architecture::new(
             "model.embed_tokens.weight",
@@ -83,26 +66,27 @@ impl Family for LlamaConfig {
             json.size("num_hidden_layers", 32)?,
             json.size("max_position_embeddings", pick(2048, 131_072, 32768))?,
         );
-        let attention_bias =
-            matches!(kind, "llama" | "qwen3") && json.flag("attention_bias", false)?;
+        let bias = matches!(kind, "llama" | "qwen3") && json.flag("attention_bias", false)?;
         let config = Self {
-            heads,
-            kv_heads,
-            head_dim,
+            attention: AttentionConfig {
+                heads,
+                kv_heads,
+                head_dim,
+                scale: (head_dim as f64).sqrt().recip(),
+                qkv_bias: kind == "qwen2" || bias,
+                output_bias: bias,
+                windows: windows(json, kind, architecture.layers)?,
+            },
             inner_width: json.size("intermediate_size", pick(11008, 14336, 22016))?,
             norm_epsilon: json.number("rms_norm_eps")?.unwrap_or(1e-6),
             activation: json.activation("hidden_act", "silu")?,
             rotary: RotaryConfig::read(json, architecture.context, 10_000.0)?,
-            windows: windows(json, kind, architecture.layers)?,
-            qkv_bias: kind == "qwen2" || attention_bias,
-            output_bias: attention_bias,
             mlp_bias: kind == "llama" && json.flag("mlp_bias", false)?,
             head_norms: kind == "qwen3",
         };
         architecture.tied = json.flag("tie_word_embeddings", false)?;
         architecture.context = config.rotary.context(architecture.context);
-        architecture.attention_width = heads * head_dim;
-        config.windows.describe(&mut architecture);
+        config.attention.describe(&mut architecture);
         architecture.activations =
             4 * width + 2 * (heads + kv_heads) * head_dim + 3 * config.inner_width;
         Ok((architecture, config))
@@ -110,19 +94,11 @@ impl Family for LlamaConfig {
 
     fn init(&self, architecture: &Architecture, device: &Device) -> Llama {
         let width = architecture.width;
-        let (queries, keys) = (self.heads * self.head_dim, self.kv_heads * self.head_dim);
-        let linear = |from, to, bias| Linear::new(from, to, bias, device);
         let norm = |width| Norm::rms(width, self.norm_epsilon, device);
+        let head_norm = || self.head_norms.then(|| norm(self.attention.head_dim));
         let block = |_| Block {
             input_layernorm: norm(width),
-            self_attn: Attention {
-                q_proj: linear(width, queries, self.qkv_bias),
-                k_proj: linear(width, keys, self.qkv_bias),
-                v_proj: linear(width, keys, self.qkv_bias),
-                o_proj: linear(queries, width, self.output_bias),
-                q_norm: self.head_norms.then(|| norm(self.head_dim)),
-                k_norm: self.head_norms.then(|| norm(self.head_dim)),
-            },
+            self_attn: self.attention.init(width, head_norm, device),
             post_attention_layernorm: norm(width),
             mlp: GatedMlp::new(width, self.inner_width, self.mlp_bias, device),
         };
@@ -136,46 +112,19 @@ impl Family for LlamaConfig {
     fn forward(&self, model: &Llama, pass: Pass<'_>) -> Tensor<2> {
         let config = self.clone();
         let embedded = pass.embed(&model.embed_tokens);
-        let rotary = pass.rotary(&config.rotary, config.head_dim);
+        let rotary = pass.rotary(&self.rotary, self.attention.head_dim);
         let forward = move |block: &Block, hidden: Tensor<2>, pass: BlockPass<'_>| {
-            let window = config.windows.of(pass.index());
-            let pass = pass.with_window(window);
             let x = block.input_layernorm.forward(hidden.clone());
-            let hidden = hidden + block.self_attn.forward(x, config.head_dim, &rotary, pass);
+            let hidden = hidden + block.self_attn.forward(x, &config.attention, &rotary, pass);
             let x = block.post_attention_layernorm.forward(hidden.clone());
             hidden + block.mlp.forward(x, config.activation)
         };
-        model
-            .norm
-            .forward(pass.blocks(&model.layers, embedded, forward))
+        let hidden = pass.blocks(&model.layers, embedded, forward);
+        model.norm.forward(hidden)
     }
 
     fn export(&self, json: &mut Map<String, Value>) {
         self.rotary.export(json);
-    }
-}
-
-impl Attention {
-    fn forward(
-        &self,
-        x: Tensor<2>,
-        head_dim: usize,
-        rotary: &Rotary,
-        pass: BlockPass<'_>,
-    ) -> Tensor<2> {
-        let heads = |linear: &Linear| pass.split_heads(linear.forward(x.clone()), head_dim);
-        let turned = |linear, norm: &Option<Norm>| {
-            let mut x = heads(linear);
-            if let Some(norm) = norm {
-                x = norm.forward(x);
-            }
-            rotary.apply(x)
-        };
-        let q = turned(&self.q_proj, &self.q_norm);
-        let k = turned(&self.k_proj, &self.k_norm);
-        let v = heads(&self.v_proj);
-        self.o_proj
-            .forward(pass.attend(q, k, v, (head_dim as f64).sqrt().recip()))
     }
 }
 

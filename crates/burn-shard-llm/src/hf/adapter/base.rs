@@ -37,18 +37,18 @@ impl BaseNote {
     pub fn of(
         model: &CausalLm,
         base: &Pretrained,
-        targets: &[(AdaptedLayer, f64)],
+        targets: &[AdaptedLayer],
         factors: &[[TensorData; 2]],
     ) -> Result<Self, Error> {
         let table = model.param_table()?;
         let layouts = model.linear_weights();
         let quantized = quantized_names(model)?;
         let is_trained = |factor: &TensorData| factor.iter::<f32>().any(|value| value != 0.0);
-        let changed = targets.iter().zip(factors).filter(|((target, _), pair)| {
+        let changed = targets.iter().zip(factors).filter(|(target, pair)| {
             layouts.contains_key(&target.weight()) && pair.iter().all(is_trained)
         });
         let mut samples = Vec::new();
-        for ((target, scale), [a, b]) in changed.take(SAMPLED_WEIGHTS) {
+        for (target, [a, b]) in changed.take(SAMPLED_WEIGHTS) {
             let weight = target.weight();
             let shape = &table.get(&weight).expect("it has factors").shape;
             let (stride, inputs) = match layouts[&weight] {
@@ -66,7 +66,7 @@ impl BaseNote {
                 let row = index * stride / shape[1];
                 let column = index * stride % shape[1];
                 let product = (0..rank).map(|k| a[row * rank + k] * b[k * shape[1] + column]);
-                value + *scale as f32 * product.sum::<f32>()
+                value + target.scale as f32 * product.sum::<f32>()
             };
             let merged = before.iter().enumerate().map(merge).collect();
             samples.push(Probe {
@@ -84,20 +84,16 @@ impl BaseNote {
 
     /// An adapter without a note may still lie in the folder of the run that made it.
     pub fn read(weights: &Weights, folder: &Path) -> Self {
-        let noted = weights
-            .note()
-            .and_then(|note| serde_json::from_str(note).ok());
-        noted.unwrap_or_else(|| {
-            let run = optional_json(&folder.join("../run.json")).unwrap_or_default();
-            // The second key is that of an identity without a version.
-            let is_nf4 = ["quantize", "--quantize"]
-                .iter()
-                .any(|key| run["fixed"][key] == "nf4");
-            Self {
-                is_nf4: is_nf4 && folder.ends_with("adapter"),
-                samples: Vec::new(),
-            }
-        })
+        if let Some(Ok(note)) = weights.note().map(serde_json::from_str) {
+            return note;
+        }
+        let run = optional_json(&folder.join("../run.json")).unwrap_or_default();
+        // The second key is that of an identity without a version.
+        let is_nf4 = run["fixed"]["quantize"] == "nf4" || run["fixed"]["--quantize"] == "nf4";
+        Self {
+            is_nf4: is_nf4 && folder.ends_with("adapter"),
+            samples: Vec::new(),
+        }
     }
 
     /// Whether the model has the adapter in its weights already, in whatever precision.
@@ -105,15 +101,9 @@ impl BaseNote {
         let mut from_before = 0.0;
         let mut from_merged = 0.0;
         let mut size = 0.0;
-        for Probe {
-            weight,
-            stride,
-            before,
-            merged,
-        } in &self.samples
-        {
-            let values = sample(model, weight, *stride, merged.len())?;
-            for ((value, before), merged) in values.iter().zip(before).zip(merged) {
+        for probe in &self.samples {
+            let values = sample(model, &probe.weight, probe.stride, probe.merged.len())?;
+            for ((value, before), merged) in values.iter().zip(&probe.before).zip(&probe.merged) {
                 from_before += (value - before).powi(2);
                 from_merged += (value - merged).powi(2);
                 size += merged.powi(2);

@@ -3,7 +3,10 @@
 use fancy_regex::{Regex, RegexBuilder};
 use serde_json::{Map, Value};
 
-use crate::family::{ConfigError, ConfigJson};
+use crate::{
+    family::{ConfigError, ConfigJson},
+    hf::config::one_or_more,
+};
 
 /// The keys that are read below.
 const HONOURED: [&str; 15] = [
@@ -78,18 +81,16 @@ impl AdapterConfig {
     pub fn parse(source: &Map<String, Value>) -> Result<Self, ConfigError> {
         let json = ConfigJson(source);
         check_supported(json)?;
-        let missing = |key| ConfigError::new(format!("has no `{key}`"));
-        json.get("target_modules")
-            .ok_or_else(|| missing("target_modules"))?;
-        let whole_numbers = |value| one_or_more(value).iter().map(Value::as_u64).collect();
+        if json.get("target_modules").is_none() {
+            return Err(ConfigError::new("has no `target_modules`"));
+        }
+        let numbers = |value| one_or_more(value).iter().map(Value::as_u64).collect();
+        let blocks = json.typed("layers_to_transform", "a list of whole numbers", numbers)?;
         let mut block_patterns = Vec::new();
         let lists = names(json, "layers_pattern")?;
         for list in lists.iter().filter(|list| !list.is_empty()) {
-            block_patterns.push(regex(
-                "layers_pattern",
-                &format!(r"(?:^|\.){list}\.(?P<block>\d+)\."),
-                lists.len(),
-            )?);
+            let pattern = format!(r"(?:^|\.){list}\.(?P<block>\d+)\.");
+            block_patterns.push(regex("layers_pattern", &pattern, lists.len())?);
         }
         if block_patterns.is_empty() {
             block_patterns.push(regex("layers_pattern", r"\.[^.]*\.(?P<block>\d+)\.", 1)?);
@@ -113,13 +114,7 @@ impl AdapterConfig {
             })?,
             targets,
             excluded: Modules::read(json, "exclude_modules")?,
-            blocks: json
-                .typed(
-                    "layers_to_transform",
-                    "a list of whole numbers",
-                    whole_numbers,
-                )?
-                .unwrap_or_default(),
+            blocks: blocks.unwrap_or_default(),
             block_patterns,
             saved,
             keeps_ties: json.flag("ensure_weight_tying", false)? && names_tied,
@@ -144,9 +139,8 @@ impl AdapterConfig {
     /// Whether the module is trained whole, by itself or as a part of another.
     pub fn saves(&self, module: &str) -> bool {
         let path = format!(".{module}.");
-        self.saved
-            .iter()
-            .any(|name| path.contains(&format!(".{name}.")))
+        let is_in_path = |name| path.contains(&format!(".{name}."));
+        self.saved.iter().any(is_in_path)
     }
 
     pub fn rank(&self, module: &str) -> usize {
@@ -156,12 +150,10 @@ impl AdapterConfig {
     pub fn scale(&self, module: &str) -> f64 {
         let rank = self.rank(module) as f64;
         let alpha = first_match(&self.alphas, module).unwrap_or(self.alpha);
-        alpha
-            / if self.is_rank_stabilised {
-                rank.sqrt()
-            } else {
-                rank
-            }
+        match self.is_rank_stabilised {
+            true => alpha / rank.sqrt(),
+            false => alpha / rank,
+        }
     }
 
     fn is_in_chosen_block(&self, module: &str) -> bool {
@@ -197,13 +189,8 @@ impl Modules {
 /// Every setting that we do not know must be off, since PEFT keeps adding kinds of adapter.
 fn check_supported(json: ConfigJson<'_>) -> Result<(), ConfigError> {
     for (key, value) in json.object().iter().filter(|(_, value)| is_set(value)) {
-        let is_one_of = |texts: &[&str]| {
-            texts.iter().any(|text| {
-                value
-                    .as_str()
-                    .is_some_and(|own| own.eq_ignore_ascii_case(text))
-            })
-        };
+        let text = value.as_str().unwrap_or_default();
+        let is_one_of = |known: &[&str]| known.iter().any(|own| text.eq_ignore_ascii_case(own));
         let is_supported = match key.as_str() {
             "peft_type" => is_one_of(&["lora"]),
             "task_type" => is_one_of(&["causal_lm"]),
@@ -232,12 +219,6 @@ fn is_set(value: &Value) -> bool {
     }
 }
 
-fn one_or_more(value: &Value) -> &[Value] {
-    value
-        .as_array()
-        .map_or(std::slice::from_ref(value), Vec::as_slice)
-}
-
 fn names(json: ConfigJson<'_>, key: &str) -> Result<Vec<String>, ConfigError> {
     let name = |name: &Value| name.as_str().map(str::to_owned);
     let names = json.typed(key, "a list of names", |all| {
@@ -246,7 +227,7 @@ fn names(json: ConfigJson<'_>, key: &str) -> Result<Vec<String>, ConfigError> {
     Ok(names.unwrap_or_default())
 }
 
-/// One of `count` patterns under a key.
+/// Compiles one of the `count` patterns under a key, within its share of their memory.
 fn regex(key: &str, pattern: &str, count: usize) -> Result<Regex, ConfigError> {
     if count > MAX_PATTERNS {
         return Err(ConfigError::new(format!(
@@ -258,16 +239,12 @@ fn regex(key: &str, pattern: &str, count: usize) -> Result<Regex, ConfigError> {
         .replace(r"\d", "[0-9]")
         .replace(r"\w", "[0-9A-Za-z_]");
     let bytes = (PATTERN_BYTES / count).max(8 << 10);
-    let mut builder = RegexBuilder::new(&pattern);
-    let built = builder
+    let invalid = |error| format!("`{key}` has an invalid pattern, or too large a one: {error}");
+    RegexBuilder::new(&pattern)
         .delegate_size_limit(bytes)
         .delegate_dfa_size_limit(bytes)
-        .build();
-    built.map_err(|error| {
-        ConfigError::new(format!(
-            "`{key}` has an invalid pattern, or too large a one: {error}"
-        ))
-    })
+        .build()
+        .map_err(|error| ConfigError::new(invalid(error)))
 }
 
 /// An object's values, each for the modules whose path ends with its key, which is a pattern.
@@ -286,10 +263,8 @@ fn by_pattern<T>(
             return Err(in_key(format!("`{pattern}` is null")));
         }
         let value = value(ConfigJson(all), pattern).map_err(|error| in_key(error.to_string()))?;
-        values.push((
-            regex(key, &format!(r"^(.*\.)?({pattern})$"), all.len())?,
-            value,
-        ));
+        let modules = regex(key, &format!(r"^(.*\.)?({pattern})$"), all.len())?;
+        values.push((modules, value));
     }
     Ok(values)
 }

@@ -9,11 +9,23 @@ pub(super) const PREFIX: &str = "base_model.model.";
 
 /// A module that has factors.
 #[derive(Clone, Debug)]
-pub(crate) struct AdaptedLayer {
+pub(super) struct AdaptedLayer {
     /// Its path, without `.weight`.
     pub module: String,
     /// `None` for the embedding. The output layer is a linear one.
     pub layout: Option<WeightLayout>,
+    /// Multiplies the product of the factors.
+    pub scale: f64,
+}
+
+/// A weight that an adapter holds whole.
+#[derive(Clone, Debug)]
+pub(super) struct Replaced {
+    pub param: String,
+    /// Its name in the adapter's file.
+    pub tensor: String,
+    /// Whether it is one of the `modules_to_save`. Otherwise it is a resized table, and stays frozen.
+    pub is_trained: bool,
 }
 
 impl AdaptedLayer {
@@ -22,7 +34,7 @@ impl AdaptedLayer {
     }
 
     /// PEFT's names for the factors `a` and `b`, whose product has the weight's shape.
-    pub(super) fn names(&self) -> [String; 2] {
+    pub fn names(&self) -> [String; 2] {
         let ends = match self.layout {
             Some(WeightLayout::OutIn) => ["lora_B.weight", "lora_A.weight"],
             Some(WeightLayout::InOut) => ["lora_A.weight", "lora_B.weight"],
@@ -37,12 +49,11 @@ impl AdaptedLayer {
     }
 
     /// From either side's layout of a factor to the other's.
-    pub(super) fn converted(&self, factor: TensorData) -> TensorData {
-        match self.is_transposed() {
-            true => Tensor::<2>::from_data(factor, &Device::flex())
-                .transpose()
-                .into_data(),
-            false => factor,
+    pub fn converted(&self, factor: TensorData) -> TensorData {
+        if !self.is_transposed() {
+            return factor;
         }
+        let factor = Tensor::<2>::from_data(factor, &Device::flex());
+        factor.transpose().into_data()
     }
 }

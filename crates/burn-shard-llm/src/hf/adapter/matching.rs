@@ -10,9 +10,8 @@ use burn_shard::NamedParams;
 use burn_shard_format::Weights;
 
 use super::{
-    LoadedLayer, Replaced,
     config::AdapterConfig,
-    factors::{AdaptedLayer, PREFIX},
+    factors::{AdaptedLayer, PREFIX, Replaced},
 };
 use crate::{Error, family::WeightLayout, hf::tensors::listed, model::ModelConfig};
 
@@ -42,7 +41,7 @@ pub(super) fn match_up(
     model: &ModelConfig,
     weights: &Weights,
     refuse: impl Fn(String) -> Error,
-) -> Result<(Vec<LoadedLayer>, Vec<Replaced>), Error> {
+) -> Result<(Vec<AdaptedLayer>, Vec<Replaced>), Error> {
     let lazy = model.untied(&Device::flex());
     let layouts = lazy.linear_weights();
     let [embedding, head] = model.architecture.tables();
@@ -58,7 +57,7 @@ pub(super) fn match_up(
     let mut replaced = Vec::new();
     let mut missing = Vec::new();
     for row in lazy.param_table()?.iter() {
-        let (module, _) = row.name.rsplit_once('.').unwrap_or_default();
+        let (module, field) = row.name.rsplit_once('.').unwrap_or_default();
         let [plain, in_base_layer] = whole_names(&row.name);
         let is_trained = config.saves(module);
         let mut tensor = None;
@@ -68,7 +67,6 @@ pub(super) fn match_up(
             }
         }
         // With a resized table, PEFT saves both of its wrapper's copies too.
-        let (_, field) = row.name.rsplit_once('.').unwrap_or_default();
         for copy in ["modules_to_save", "original_module"] {
             if is_trained && tensor.is_some() {
                 claim(&format!("{PREFIX}{module}.{copy}.{field}"), &row.shape)?;
@@ -93,8 +91,12 @@ pub(super) fn match_up(
         if !config.targets(module, layouts.contains_key(&row.name)) {
             continue;
         }
-        let (module, rank) = (module.to_owned(), config.rank(module));
-        let target = AdaptedLayer { module, layout };
+        let rank = config.rank(module);
+        let target = AdaptedLayer {
+            module: module.to_owned(),
+            layout,
+            scale: config.scale(module),
+        };
         let shapes = [[row.shape[0], rank], [rank, row.shape[1]]];
         for (name, mut shape) in target.names().into_iter().zip(shapes) {
             if target.is_transposed() {
@@ -104,30 +106,20 @@ pub(super) fn match_up(
                 missing.push(name);
             }
         }
-        let scale = config.scale(&target.module);
-        adapted.push(LoadedLayer {
-            target,
-            shapes,
-            scale,
-        });
+        adapted.push(target);
     }
 
     let unknown: Vec<_> = unclaimed.into_keys().map(str::to_owned).collect();
-    if !unknown.is_empty() {
+    let problem = if !unknown.is_empty() {
         let names = listed(&unknown);
-        Err(refuse(format!(
-            "the model and the adapter's config have no place for {names}"
-        )))
+        format!("the model and the adapter's config have no place for {names}")
     } else if !missing.is_empty() {
-        Err(refuse(format!(
-            "the adapter's config asks for {}, which it lacks",
-            listed(&missing)
-        )))
+        let names = listed(&missing);
+        format!("the adapter's config asks for {names}, which it lacks")
     } else if adapted.is_empty() {
-        Err(refuse(
-            "`target_modules` matches no layer of the model".to_owned(),
-        ))
+        "`target_modules` matches no layer of the model".to_owned()
     } else {
-        Ok((adapted, replaced))
-    }
+        return Ok((adapted, replaced));
+    };
+    Err(refuse(problem))
 }

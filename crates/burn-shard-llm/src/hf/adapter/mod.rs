@@ -20,12 +20,11 @@ use burn_shard_format::Weights;
 use serde_json::{Map, Value};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Pretrained, TOKENIZER_FILE, optional_json};
+use super::{Pretrained, TOKENIZER_FILE, load::not_finite, optional_json};
 use crate::{CausalLm, Error, Quantization, Setting, error::InFile, lora::attach};
 use base::BaseNote;
 use config::AdapterConfig;
-pub(crate) use factors::AdaptedLayer;
-pub(crate) use files::AdapterFiles;
+use factors::{AdaptedLayer, Replaced};
 
 const CONFIG_FILE: &str = "adapter_config.json";
 const WEIGHTS_FILE: &str = "adapter_model.safetensors";
@@ -36,29 +35,11 @@ pub(crate) struct Adapter {
     /// Its config as it was read.
     source: Map<String, Value>,
     pub(super) weights: Weights,
-    adapted: Vec<LoadedLayer>,
+    adapted: Vec<AdaptedLayer>,
     replaced: Vec<Replaced>,
     pub has_dropout: bool,
     /// How the model was held when the adapter was trained.
     quantization: Option<Quantization>,
-}
-
-#[derive(Debug)]
-struct LoadedLayer {
-    target: AdaptedLayer,
-    /// Those of the factors `a` and `b`.
-    shapes: [[usize; 2]; 2],
-    scale: f64,
-}
-
-/// A weight that the adapter holds whole.
-#[derive(Debug)]
-struct Replaced {
-    param: String,
-    /// Its name in the adapter's file.
-    tensor: String,
-    /// Whether it is one of the `modules_to_save`. Otherwise it is a resized table, and stays frozen.
-    is_trained: bool,
 }
 
 impl Pretrained {
@@ -90,8 +71,7 @@ impl Pretrained {
         let own_size = self.architecture().vocab_size;
         let size = matching::vocab_size(&self.config.model, &weights).unwrap_or(own_size);
         if size != own_size {
-            self.config.set_vocab_size(size);
-            self.tensors.set_vocab_size(&self.config.model);
+            self.set_vocab_size(size);
         }
         let (adapted, replaced) =
             matching::match_up(&config, &self.config.model, &weights, refuse)?;
@@ -106,13 +86,9 @@ impl Pretrained {
 
         let tables = self.architecture().tables();
         let was_tied = self.architecture().tied;
-        let has_factors = adapter
-            .adapted
-            .iter()
-            .any(|own| tables.contains(&own.target.weight()));
-        let is_trained = adapter
-            .trained()
-            .any(|param| tables.iter().any(|table| table == param));
+        let is_table = |param: &str| tables.iter().any(|table| table == param);
+        let has_factors = adapter.adapted.iter().any(|own| is_table(&own.weight()));
+        let is_trained = adapter.trained().any(is_table);
         if was_tied && config.keeps_ties && has_factors {
             let problem = "`ensure_weight_tying` is not supported with factors on the embedding or \
                            the output layer";
@@ -126,12 +102,12 @@ impl Pretrained {
         let is_tied = self.architecture().tied;
         for weight in &mut self.tensors.weights {
             let is_table = tables.contains(&weight.param);
-            let twin = tables
-                .iter()
-                .find(|table| is_table && was_tied && **table != weight.param);
+            let is_twin = |table: &&String| is_table && was_tied && **table != weight.param;
+            let twin = tables.iter().find(is_twin);
             let tensors = adapter.tensors_of(&weight.param, twin, is_tied);
             if !tensors.is_empty() {
-                (weight.is_in_adapter, weight.tensors) = (true, tensors);
+                weight.is_in_adapter = true;
+                weight.tensors = tensors;
             } else if is_table && size != own_size {
                 return Err(refuse(format!(
                     "has a vocabulary of {size} tokens in place of {own_size}, but no `{}`",
@@ -147,7 +123,7 @@ impl Pretrained {
         Ok(self)
     }
 
-    /// By default, as the adapter was trained.
+    /// Returns the quantization to use: the given one, or else the one that the adapter was trained on.
     pub(crate) fn quantization(&self, given: Option<Quantization>) -> Option<Quantization> {
         let chosen = given.or(self.adapter.as_ref().and_then(|own| own.quantization));
         chosen.filter(|own| *own != Quantization::Off)
@@ -187,33 +163,23 @@ impl Adapter {
     pub fn apply(&self, model: CausalLm) -> Result<CausalLm, Error> {
         let table = model.param_table()?;
         let mut adapters = HashMap::new();
-        for LoadedLayer {
-            target,
-            shapes,
-            scale,
-        } in &self.adapted
-        {
-            let device = &table.get(&target.weight()).expect("it was matched").device;
-            let factor = |name: &String, mut shape: [usize; 2]| {
-                if target.is_transposed() {
-                    shape.reverse();
-                }
-                let data = target.converted(TensorData::new(self.weights.read_f32(name)?, shape));
-                Ok::<_, Error>(Param::from_tensor(upload(data, device)?))
-            };
-            let [a, b] = &target.names();
+        let shapes: HashMap<_, _> = self.weights.shapes().collect();
+        for layer in &self.adapted {
+            let device = &table.get(&layer.weight()).expect("it was matched").device;
+            let [a, b] = layer.names().map(|name| {
+                let data = TensorData::new(self.weights.read_f32(&name)?, shapes[&*name].to_vec());
+                Ok::<_, Error>(Param::from_tensor(upload(layer.converted(data), device)?))
+            });
             let adapter = LoraAdapter {
-                a: factor(a, shapes[0])?,
-                b: factor(b, shapes[1])?,
-                scale: *scale,
+                a: a?,
+                b: b?,
+                scale: layer.scale,
             };
-            adapters.insert(target.weight(), adapter);
+            adapters.insert(layer.weight(), adapter);
         }
         let mut model = attach(model, adapters)?;
-        let trained: Vec<_> = self
-            .trained()
-            .filter_map(|param| Some(table.get(param)?.id))
-            .collect();
+        let id = |param| Some(table.get(param)?.id);
+        let trained: Vec<_> = self.trained().filter_map(id).collect();
         if !trained.is_empty() {
             model.unfreeze_matching(ParamGroup::from_ids(trained))?;
         }
@@ -222,22 +188,14 @@ impl Adapter {
 
     /// Writes it again with a model's values, into a folder that PEFT loads.
     pub fn export(&self, model: &CausalLm, base: &Pretrained, folder: &Path) -> Result<(), Error> {
-        let adapted = self.adapted.iter();
-        let replaced = self.replaced.iter();
-        let files = AdapterFiles {
-            config: Value::Object(self.source.clone()),
-            targets: adapted.map(|own| (own.target.clone(), own.scale)).collect(),
-            whole: replaced
-                .map(|own| (own.param.clone(), own.tensor.clone()))
-                .collect(),
-        };
-        files.write(model, base, folder)
+        let config = Value::Object(self.source.clone());
+        files::write(model, base, config, &self.adapted, &self.replaced, folder)
     }
 
     /// Equal for adapters that compute the same and train the same weights. It reads all the values.
     pub fn fingerprint(&self) -> Result<u64, Error> {
         let mut hasher = Xxh3::new();
-        for LoadedLayer { scale, .. } in &self.adapted {
+        for AdaptedLayer { scale, .. } in &self.adapted {
             hasher.update(&scale.to_le_bytes());
         }
         for param in self.trained() {
@@ -259,49 +217,43 @@ impl Adapter {
                 is_finite &= block.iter().all(|x| x.is_finite())
             })?;
             if !is_finite {
-                return Err(Error::NonFinite(format!(
-                    "the adapter's `{name}` holds a NaN or an infinity"
-                )));
+                return Err(not_finite_in_adapter(name));
             }
         }
         Ok(())
     }
 
-    /// What the product of the factors is multiplied by, for each weight that has any.
-    pub fn scales(&self) -> HashMap<String, f64> {
-        let adapted = self.adapted.iter();
-        adapted
-            .map(|own| (own.target.weight(), own.scale))
-            .collect()
+    /// Returns what the product of a weight's factors is multiplied by, if it has any.
+    pub fn scale_of(&self, weight: &str) -> Option<f64> {
+        let layer = self.adapted.iter().find(|own| own.weight() == weight)?;
+        Some(layer.scale)
     }
 
     /// The size of its weights in `f32`.
     pub fn bytes(&self) -> u64 {
-        let shapes = self.weights.shapes();
-        shapes
-            .map(|(_, shape)| 4 * shape.iter().product::<usize>() as u64)
-            .sum()
+        let elements = |(_, shape): (_, &[usize])| shape.iter().product::<usize>() as u64;
+        4 * self.weights.shapes().map(elements).sum::<u64>()
     }
 
     /// Its tensors that hold all of a weight. `twin` is the weight that the base model ties to it.
     fn tensors_of(&self, param: &str, twin: Option<&String>, stays_tied: bool) -> Vec<String> {
-        let own = self.replaced.iter().find(|own| own.param == param);
-        let other = self
-            .replaced
-            .iter()
-            .find(|other| Some(&other.param) == twin);
-        // A trained copy of the twin has gone its own way.
+        let find = |param: &str| self.replaced.iter().find(|own| own.param == param);
+        let own = find(param);
+        let other = twin.and_then(|twin| find(twin));
+        // Once the two are untied, the twin serves only if it is an untrained copy.
         let other = other.filter(|other| stays_tied || own.is_none() && !other.is_trained);
-        own.into_iter()
-            .chain(other)
-            .map(|found| found.tensor.clone())
-            .collect()
+        let found = own.into_iter().chain(other);
+        found.map(|found| found.tensor.clone()).collect()
     }
 
     fn trained(&self) -> impl Iterator<Item = &str> {
         let trained = self.replaced.iter().filter(|own| own.is_trained);
         trained.map(|own| own.param.as_str())
     }
+}
+
+fn not_finite_in_adapter(tensor: &str) -> Error {
+    Error::NonFinite(format!("the adapter's {}", not_finite(tensor)))
 }
 
 fn adapter_in(path: &Path) -> Result<PathBuf, Error> {

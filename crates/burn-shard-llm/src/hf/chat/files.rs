@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    io::Read,
+    io::{self, Read},
     path::Path,
 };
 
@@ -29,7 +29,7 @@ impl Pretrained {
         let Some(path) = path else {
             return Ok(self);
         };
-        let (mut bytes, mut source) = (Vec::new(), String::new());
+        let mut bytes = Vec::new();
         let file = File::open(path).in_file(path)?;
         file.take(MAX_TEMPLATE_BYTES + 1)
             .read_to_end(&mut bytes)
@@ -37,27 +37,24 @@ impl Pretrained {
         if bytes.len() as u64 > MAX_TEMPLATE_BYTES {
             return Err(Error::file(path, "a chat template may have at most 1 MiB"));
         }
-        let mut text = DecodeReaderBytesBuilder::new()
+        let text = DecodeReaderBytesBuilder::new()
             .utf8_passthru(true)
             .strip_bom(true)
             .build(&bytes[..]);
-        text.read_to_string(&mut source).in_file(path)?;
+        let mut source = io::read_to_string(text).in_file(path)?;
         if let Ok(json) = serde_json::from_str::<Map<String, Value>>(&source) {
-            let found = json
-                .get("chat_template")
-                .and_then(|all| named(all, DEFAULT));
-            let found =
-                found.ok_or_else(|| Error::file(path, "is JSON without a `chat_template`"))?;
+            let templates = json.get("chat_template");
+            let Some(found) = templates.and_then(|all| named(all, DEFAULT)) else {
+                return Err(Error::file(path, "is JSON without a `chat_template`"));
+            };
             source = found.to_owned();
         }
         ChatTemplate::new(Map::new(), None)
             .add(DEFAULT, &source)
             .in_file(path)?;
         if !source.contains("messages") {
-            return Err(Error::file(
-                path,
-                "is no chat template: it never reads `messages`",
-            ));
+            let problem = "is no chat template: it never reads `messages`";
+            return Err(Error::file(path, problem));
         }
         self.own_template = Some(source);
         Ok(self)
@@ -75,13 +72,8 @@ impl Pretrained {
             return Ok(Some(template));
         }
         let mut is_found = false;
-        for (name, path) in [
-            (DEFAULT, folder.join(TEMPLATE_FILE)),
-            (
-                TOOL_USE,
-                folder.join(TEMPLATE_FOLDER).join("tool_use.jinja"),
-            ),
-        ] {
+        let tool_use = folder.join(TEMPLATE_FOLDER).join("tool_use.jinja");
+        for (name, path) in [(DEFAULT, folder.join(TEMPLATE_FILE)), (TOOL_USE, tool_use)] {
             if path.exists() {
                 let source = fs::read_to_string(&path).in_file(&path)?;
                 template.add(name, &source).in_file(&path)?;

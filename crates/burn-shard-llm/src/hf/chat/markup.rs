@@ -8,7 +8,7 @@ use crate::hf::Tokenizer;
 /// A shorter cue would be found in ordinary text.
 const SHORTEST_CUE: usize = 4;
 
-/// Of a conversation of one question and its reply.
+/// What a template writes around one question and its reply.
 pub(crate) struct Markup {
     /// Before the question.
     opening: String,
@@ -34,10 +34,8 @@ impl ChatTemplate {
     /// `stop` is the text of the token that ends a reply.
     pub fn drop_trailing_header(&mut self, stop: Option<&str>) {
         let find = || {
-            let (last, followed) = (
-                self.end_of_turn()?,
-                self.around(&["?", MARK, "?"], false)?.1,
-            );
+            let last = self.end_of_turn()?;
+            let followed = self.around(&["?", MARK, "?"], false)?.1;
             let shared = shared_bytes(last.chars(), followed.chars());
             let cue = self.around(&[MARK], true)?.1;
             let is_always_cued = cue == self.around(&[MARK], false)?.1;
@@ -55,10 +53,9 @@ impl ChatTemplate {
     /// The text before the mark and after it, where the user and the assistant take turns.
     fn around(&self, contents: &[&str], prompts: bool) -> Option<(String, String)> {
         let turns = ["user", "assistant"].into_iter().cycle().zip(contents);
+        let message = |(role, content)| json!({"role": role, "content": content});
         let conversation = Conversation {
-            messages: turns
-                .map(|(role, content)| json!({"role": role, "content": content}))
-                .collect(),
+            messages: turns.map(message).collect(),
             ..Conversation::default()
         };
         let rendered = self.render(&conversation, prompts).ok()?;
@@ -94,9 +91,8 @@ impl Markup {
         text += question;
         let boundary = text.len();
         text += reply;
-        let cues = text
-            .match_indices(&self.cue)
-            .map(|(start, cue)| start..start + cue.len());
+        let found = text.match_indices(&self.cue);
+        let cues = found.map(|(start, cue)| start..start + cue.len());
         let across = cues.take_while(|cue| cue.start < boundary).last();
         let start = across.map_or(boundary, |cue| cue.end.max(boundary));
         if !self.is_in(&text[..start], tokenizer) {

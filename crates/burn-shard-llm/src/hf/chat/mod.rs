@@ -85,10 +85,8 @@ impl ChatTemplate {
         for (tag, inert) in [("generation", "if true"), ("endgeneration", "endif")] {
             for open in ["{%", "{% ", "{%-", "{%- "] {
                 for close in ["%}", " %}", "-%}", " -%}"] {
-                    source = source.replace(
-                        &format!("{open}{tag}{close}"),
-                        &format!("{open} {inert} {close}"),
-                    );
+                    let marked = format!("{open}{tag}{close}");
+                    source = source.replace(&marked, &format!("{open} {inert} {close}"));
                 }
             }
         }
@@ -133,13 +131,10 @@ impl ChatTemplate {
     }
 
     fn renderer(&self, conversation: &Conversation) -> Result<Renderer<'_>, String> {
-        let template = match self.environment.get_template(TOOL_USE) {
-            Ok(template) if !conversation.tools.is_null() => template,
-            _ => self
-                .environment
-                .get_template(DEFAULT)
-                .map_err(|_| format!("none of the model's chat templates is named `{DEFAULT}`"))?,
-        };
+        let named = |name| self.environment.get_template(name).ok();
+        let for_tools = named(TOOL_USE).filter(|_| !conversation.tools.is_null());
+        let missing = || format!("none of the model's chat templates is named `{DEFAULT}`");
+        let template = for_tools.or(named(DEFAULT)).ok_or_else(missing)?;
         let mut variables = self.special_tokens.clone();
         variables.insert("documents".into(), Value::Null);
         variables.extend(conversation.variables.clone());

@@ -77,9 +77,10 @@ impl Marks {
 }
 
 impl ChatTemplate {
-    /// Each comes with the index of its message. Tools count as the first message's.
+    /// Returns the parts that are left out, each with its message's index. Tools have the index 0.
     pub fn omissions(&self, conversation: &Conversation, prompts: bool) -> Vec<(usize, Omission)> {
-        let (mut conversation, mut marks) = (conversation.clone(), Marks::default());
+        let mut conversation = conversation.clone();
+        let mut marks = Marks::default();
         for (index, message) in conversation.messages.iter_mut().enumerate() {
             marks.message = index;
             let kind = match message["role"].as_str() {

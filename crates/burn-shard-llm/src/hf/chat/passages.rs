@@ -17,7 +17,7 @@ pub(crate) struct Passage {
     pub replies: Vec<Range<usize>>,
 }
 
-/// With what the template leaves out of them.
+/// Passages, and what the template leaves out of them.
 type Passages = (Vec<Passage>, BTreeSet<Omission>);
 
 impl ChatTemplate {
@@ -78,9 +78,8 @@ impl ChatTemplate {
         for index in learnt {
             let (text, reply) = self.as_last(conversation, *index, &mut omitted)?;
             let tokens = tokenizer.encode(&text, count)?;
-            let is_out_of_reach = tokens
-                .get(count)
-                .is_some_and(|token| token.end <= reply.start);
+            let first_unneeded = tokens.get(count);
+            let is_out_of_reach = first_unneeded.is_some_and(|token| token.end <= reply.start);
             let continued = passages.pop_if(|earlier| text.starts_with(&earlier.text));
             let mut replies = continued.map_or(Vec::new(), |earlier| earlier.replies);
             replies.push(reply);
@@ -145,13 +144,12 @@ impl ChatTemplate {
 
 /// The thoughts of a reply that is only context are missing when the model is in use too.
 fn that_matter(parts: Vec<(usize, Omission)>, learnt: &[usize]) -> BTreeSet<Omission> {
-    let matters = |(index, part): &(usize, Omission)| {
-        !matches!(part, Omission::Reasoning | Omission::TextOfCall)
-            || learnt.binary_search(index).is_ok()
-    };
-    parts
-        .into_iter()
-        .filter(matters)
-        .map(|(_, part)| part)
-        .collect()
+    let mut kept = BTreeSet::new();
+    for (index, part) in parts {
+        let is_thought = matches!(part, Omission::Reasoning | Omission::TextOfCall);
+        if !is_thought || learnt.binary_search(&index).is_ok() {
+            kept.insert(part);
+        }
+    }
+    kept
 }

@@ -23,12 +23,9 @@ pub(super) fn environment(date: Option<DateTime>) -> Environment<'static> {
     environment.set_formatter(emit);
     environment.add_filter("string", text);
     environment.add_filter("tojson", to_json);
-    environment.add_test("iterable", |value: &Value| {
-        !value.is_none() && value.try_iter().is_ok()
-    });
-    environment.add_test("sequence", |value: &Value| {
-        !value.is_none() && value.try_iter().is_ok()
-    });
+    let is_iterable = |value: &Value| !value.is_none() && value.try_iter().is_ok();
+    environment.add_test("iterable", is_iterable);
+    environment.add_test("sequence", is_iterable);
     environment.add_test("number", |value: &Value| {
         matches!(value.kind(), ValueKind::Number | ValueKind::Bool)
     });

@@ -1,19 +1,44 @@
-//! A backbone of any family, so that `CausalLm` and all that takes one need no type parameter.
+//! A family and its backbone behind a `dyn`, so that `CausalLm` and its users need no type parameter.
 
-use std::fmt::Debug;
+use std::{any::Any, fmt::Debug, panic::RefUnwindSafe};
 
 use burn::{
     module::{Content, Devices},
     prelude::*,
 };
+use serde_json::{Map, Value};
 
-use super::visit::{Mapper, Visitor};
-use crate::family::{Family, Pass};
+use super::{Architecture, Family, Mapper, Pass, Visitor};
 
-pub(super) type Backbone = Box<dyn AnyBackbone>;
+pub(crate) trait AnyFamily: Any + Debug + Send + Sync + RefUnwindSafe {
+    fn backbone(&self, architecture: &Architecture, device: &Device) -> Backbone;
+    fn ignores_tensor(&self, name: &str) -> bool;
+    fn amend_export(&self, json: &mut Map<String, Value>);
+    fn equals(&self, other: &dyn Any) -> bool;
+}
+
+impl<F: Family> AnyFamily for F {
+    fn backbone(&self, architecture: &Architecture, device: &Device) -> Backbone {
+        erased(self.clone(), self.init(architecture, device))
+    }
+
+    fn ignores_tensor(&self, name: &str) -> bool {
+        F::ignores(name)
+    }
+
+    fn amend_export(&self, json: &mut Map<String, Value>) {
+        self.export(json);
+    }
+
+    fn equals(&self, other: &dyn Any) -> bool {
+        other.downcast_ref() == Some(self)
+    }
+}
+
+pub(crate) type Backbone = Box<dyn AnyBackbone>;
 
 /// One of the methods of `Module` that give a module back.
-pub(super) enum Change<'a, 'b> {
+pub(crate) enum Change<'a, 'b> {
     Map(&'a mut Mapper<'b>),
     ToDevice(&'a Device),
     Fork(&'a Device),
@@ -21,7 +46,7 @@ pub(super) enum Change<'a, 'b> {
     Materialize,
 }
 
-pub(super) trait AnyBackbone: Debug + Send + Sync {
+pub(crate) trait AnyBackbone: Debug + Send + Sync {
     fn forward(&self, pass: Pass<'_>) -> Tensor<2>;
     fn visit(&self, visitor: &mut Visitor<'_>);
     fn changed(self: Box<Self>, change: Change<'_, '_>) -> Backbone;
@@ -31,7 +56,7 @@ pub(super) trait AnyBackbone: Debug + Send + Sync {
     fn boxed_clone(&self) -> Backbone;
 }
 
-pub(super) fn erased<F: Family>(config: F, module: F::Backbone) -> Backbone {
+fn erased<F: Family>(config: F, module: F::Backbone) -> Backbone {
     Box::new(FamilyBackbone { config, module })
 }
 
