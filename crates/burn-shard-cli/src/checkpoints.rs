@@ -13,9 +13,9 @@ pub fn verify(path: &Path) -> Exit {
     let faults = checkpoint.faults();
     let manifest = checkpoint.manifest();
     if !faults.is_empty() {
-        faults
-            .iter()
-            .for_each(|fault| note(&format!("error: {fault}")));
+        for fault in faults {
+            note(&format!("error: {fault}"));
+        }
         return Ok(ExitCode::FAILURE);
     }
     let all = || [manifest].into_iter().chain(manifest.parts.values());

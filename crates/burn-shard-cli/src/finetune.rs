@@ -42,9 +42,8 @@ pub fn run(args: FinetuneArgs) -> crate::Exit {
             Event::Started { .. } => {
                 signals.defer();
                 trace = trace_path.as_deref().map(Trace::start);
-                signals
-                    .stop
-                    .fetch_or(matches!(trace, Some(Err(_))), Relaxed);
+                let has_failed = matches!(trace, Some(Err(_)));
+                signals.stop.fetch_or(has_failed, Relaxed);
             }
             Event::Profiled(own) => profile = Some(own.to_string()),
             _ => {}
@@ -77,15 +76,10 @@ pub fn run(args: FinetuneArgs) -> crate::Exit {
             if let (Some(step), Some(loss)) = (summary.best_step, summary.best_eval_loss) {
                 say(format_args!("best     {loss:.4}, after step {step}"));
             }
-            say(format_args!(
-                "model    {}",
-                settings.out.join("model").display()
-            ));
+            let export = |name| say(format!("{name:8} {}", settings.out.join(name).display()));
+            export("model");
             if settings.lora.is_some() || settings.adapter.is_some() {
-                say(format_args!(
-                    "adapter  {}",
-                    settings.out.join("adapter").display()
-                ));
+                export("adapter");
             }
             Ok(ExitCode::SUCCESS)
         }

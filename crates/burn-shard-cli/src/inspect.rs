@@ -1,6 +1,10 @@
 //! The tensors of a checkpoint or of a model's files.
 
-use std::{error::Error, fs, path::Path};
+use std::{
+    error::Error,
+    fs,
+    path::{Path, PathBuf},
+};
 
 use burn_shard_format::{Checkpoint, INDEX_FILE, Manifest, ParamRecord, WEIGHTS_FILE, Weights};
 use serde_json::{Value, json};
@@ -8,28 +12,15 @@ use serde_json::{Value, json};
 use crate::terminal::say;
 
 pub fn run(path: &Path, as_json: bool) -> Result<(), Box<dyn Error>> {
-    let has_weights = |folder: &Path| {
-        [WEIGHTS_FILE, INDEX_FILE]
-            .iter()
-            .any(|file| folder.join(file).exists())
-    };
-    let adapter = path.join("adapter_model.safetensors");
-    let model = path.join("model");
-    let (source, step, params) =
-        if has_weights(path) || path.extension().is_some_and(|e| e == "safetensors") {
-            (path.to_owned(), None, weights(path)?)
-        } else if adapter.exists() {
-            (adapter.clone(), None, weights(&adapter)?)
-        } else if has_weights(&model) && !path.join("checkpoints").exists() {
-            (model.clone(), None, weights(&model)?)
-        } else {
+    let (source, step, params) = match weights_at(path) {
+        Some(source) => (source.clone(), None, weights(&source)?),
+        None => {
             let checkpoint = Checkpoint::open(path)?;
-            (
-                checkpoint.folder().to_owned(),
-                Some(checkpoint.manifest().step),
-                with_parts(checkpoint.manifest()),
-            )
-        };
+            let manifest = checkpoint.manifest();
+            let source = checkpoint.folder().to_owned();
+            (source, Some(manifest.step), with_parts(manifest))
+        }
+    };
 
     let elements = |param: &ParamRecord| param.shape.iter().product::<usize>() as u64;
     let weights = || params.iter().filter(|param| !param.buffer);
@@ -45,30 +36,33 @@ pub fn run(path: &Path, as_json: bool) -> Result<(), Box<dyn Error>> {
         return Ok(());
     }
     let titles = ["name", "shape", "dtype", "placement", "frozen", "tied to"].map(str::to_owned);
-    let rows: Vec<_> = [titles]
-        .into_iter()
-        .chain(params.iter().map(as_cells))
-        .collect();
-    let width = |column: usize| {
-        rows.iter()
-            .map(|row| row[column].chars().count())
-            .max()
-            .unwrap_or(0)
-    };
-    let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
+    let mut rows = vec![titles];
+    rows.extend(params.iter().map(as_cells));
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    let widths = Vec::from_iter((0..rows[0].len()).filter_map(width));
     for row in &rows {
-        say(row
-            .iter()
-            .zip(&widths)
-            .map(|(cell, width)| format!("{cell:width$}  "))
-            .collect::<String>()
-            .trim_end());
+        let padded = |(cell, width): (&String, &usize)| format!("{cell:width$}  ");
+        say(String::from_iter(row.iter().zip(&widths).map(padded)).trim_end());
     }
     say(format_args!(
         "{}: {parameters} parameters, {frozen} of them frozen",
         source.display()
     ));
     Ok(())
+}
+
+/// Returns the safetensors file or the model's folder that a path means, unless it means a checkpoint.
+fn weights_at(path: &Path) -> Option<PathBuf> {
+    let has_weights = |own: &Path| own.join(WEIGHTS_FILE).exists() || own.join(INDEX_FILE).exists();
+    let adapter = path.join("adapter_model.safetensors");
+    let model = path.join("model");
+    if has_weights(path) || path.extension().is_some_and(|e| e == "safetensors") {
+        Some(path.to_owned())
+    } else if adapter.exists() {
+        Some(adapter)
+    } else {
+        (has_weights(&model) && !path.join("checkpoints").exists()).then_some(model)
+    }
 }
 
 /// A part's parameters are named `PART/NAME`.
@@ -87,21 +81,15 @@ fn with_parts(manifest: &Manifest) -> Vec<ParamRecord> {
 
 fn weights(path: &Path) -> Result<Vec<ParamRecord>, burn_shard_format::Error> {
     let weights = Weights::open(path)?;
-    let config = fs::read(path.join("config.json"))
-        .ok()
-        .and_then(|bytes| serde_json::from_slice::<Value>(&bytes).ok());
+    let config = fs::read(path.join("config.json")).unwrap_or_default();
+    let config: Value = serde_json::from_slice(&config).unwrap_or_default();
+    let ties = config["tie_word_embeddings"].as_bool();
+    let ties = ties.unwrap_or(config["model_type"] == "gpt2");
     // A model with a head that its files lack has tied it to the embedding.
-    let is_tied = config.is_some_and(|config| {
-        config["tie_word_embeddings"]
-            .as_bool()
-            .unwrap_or(config["model_type"] == "gpt2")
-    }) && weights.dtype("lm_head.weight").is_none();
+    let is_tied = ties && weights.dtype("lm_head.weight").is_none();
     let record = |(name, shape): (&str, &[usize])| {
-        let mut record = ParamRecord::new(
-            name,
-            shape.to_vec(),
-            weights.dtype(name).expect("it is listed"),
-        );
+        let dtype = weights.dtype(name).expect("it is listed");
+        let mut record = ParamRecord::new(name, shape.to_vec(), dtype);
         record.placement = "whole".to_owned();
         if is_tied && (name.ends_with("embed_tokens.weight") || name.ends_with("wte.weight")) {
             record.aliases.push("lm_head.weight".to_owned());
@@ -139,12 +127,10 @@ fn as_cells(param: &ParamRecord) -> [String; 6] {
         0 => "no".to_owned(),
         count => format!("{count} elements"),
     };
-    let shape = format!("{:?}", param.shape);
-    let dtype = dtype(param);
     [
         param.name.clone(),
-        shape,
-        dtype,
+        format!("{:?}", param.shape),
+        dtype(param),
         param.placement.clone(),
         frozen,
         param.aliases.join(", "),

@@ -1,4 +1,4 @@
-use burn_shard_llm::{Error, PreviewRow, RowCounts};
+use burn_shard_llm::{Error, PreviewRow};
 use serde_json::json;
 
 use crate::{
@@ -11,9 +11,8 @@ const MARKS: [char; 2] = ['⟦', '⟧'];
 
 pub fn run(args: PreviewArgs) -> Result<(), Error> {
     let as_json = args.json;
-    let shown = args
-        .rows
-        .unwrap_or(if as_json { usize::MAX } else { USUAL_ROWS });
+    let by_default = if as_json { usize::MAX } else { USUAL_ROWS };
+    let shown = args.rows.unwrap_or(by_default);
     let show = |row: &PreviewRow<'_>| match as_json {
         _ if row.number > shown => {}
         true => say(json!({"input_ids": row.input_ids, "labels": row.labels})),
@@ -22,48 +21,40 @@ pub fn run(args: PreviewArgs) -> Result<(), Error> {
             say("");
         }
     };
-    let RowCounts {
-        rows,
-        cut,
-        split,
-        dropped,
-        seq_len,
-        tokens,
-        trained_tokens,
-        ..
-    } = args.into_settings().run(show, warn)?;
-    let split = match split {
+    let counts = args.into_settings().run(show, warn)?;
+    let split = match counts.split {
         0 => String::new(),
         count => format!(", once {count} long ones are split"),
     };
-    let counts = format!(
-        "{rows} rows{split}: {cut} cut to {seq_len} tokens, {dropped} dropped for having no trained token; \
-         {trained_tokens} of {tokens} tokens are trained"
+    let totals = format!(
+        "{} rows{split}: {} cut to {} tokens, {} dropped for having no trained token",
+        counts.rows, counts.cut, counts.seq_len, counts.dropped
     );
-    if as_json {
-        note(&counts);
-    } else {
-        say(format_args!(
-            "{counts}, and are shown between {} and {}",
-            MARKS[0], MARKS[1]
-        ));
+    let trained = counts.trained_tokens;
+    let totals = format!(
+        "{totals}; {trained} of {} tokens are trained",
+        counts.tokens
+    );
+    let [open, close] = MARKS;
+    match as_json {
+        true => note(&totals),
+        false => say(format!(
+            "{totals}, and are shown between {open} and {close}"
+        )),
     }
     Ok(())
 }
 
 /// A heading, and the text from the next line on.
 fn marked(row: &PreviewRow<'_>) -> String {
+    let is_dropped = row.trained_tokens == 0;
     let mut text = format!(
         "row {}: {} tokens, {} trained{}{}\n",
         row.number,
         row.input_ids.len(),
         row.trained_tokens,
         if row.is_cut { ", cut" } else { "" },
-        if row.trained_tokens == 0 {
-            ", dropped"
-        } else {
-            ""
-        },
+        if is_dropped { ", dropped" } else { "" },
     );
     for (mut run, is_trained) in row.text() {
         // The row's own text must not pass for a mark.

@@ -13,7 +13,6 @@ const LINES: usize = 20;
 #[derive(Default)]
 pub struct Progress {
     bar: Option<ProgressBar>,
-    steps: usize,
 }
 
 impl Progress {
@@ -33,16 +32,15 @@ impl Progress {
                     ProgressBar::new(steps as u64).with_style(style.expect("a valid template"));
                 bar.set_position(done as u64);
                 bar.reset_eta();
-                (self.bar, self.steps) = (Some(bar), steps);
+                self.bar = Some(bar);
             }
             Event::Step(metrics) => self.step(metrics),
             Event::Evaluated {
                 step, evaluation, ..
             } if self.bar.is_some() => {
-                self.above_bar(&format!(
-                    "after step {step}, the evaluation loss is {:.4}",
-                    evaluation.loss
-                ));
+                let loss = evaluation.loss;
+                let text = format!("after step {step}, the evaluation loss is {loss:.4}");
+                self.above_bar(&text);
             }
             _ => {}
         }
@@ -54,16 +52,14 @@ impl Progress {
     }
 
     fn step(&mut self, metrics: &StepMetrics) {
-        self.bar.iter().for_each(|bar| bar.inc(1));
-        let Some(loss) = metrics.loss else { return };
         let Some(bar) = &self.bar else { return };
+        bar.inc(1);
+        let Some(loss) = metrics.loss else { return };
 
         let step = metrics.step;
-        let steps = self.steps;
-        let status = format!(
-            "loss {loss:.4}  {:.0} tokens/s",
-            metrics.tokens as f64 / metrics.seconds
-        );
+        let steps = bar.length().unwrap_or(0) as usize;
+        let speed = metrics.tokens as f64 / metrics.seconds;
+        let status = format!("loss {loss:.4}  {speed:.0} tokens/s");
         if step == 1 || step == steps || step.is_multiple_of(steps.div_ceil(LINES)) {
             let width = steps.to_string().len();
             self.above_bar(&format!("step {step:>width$}/{steps}  {status}"));

@@ -39,10 +39,7 @@ impl Trace {
         } else {
             return check_replaceable(path);
         };
-        Err(format!(
-            "{}: {problem}: give --trace another file",
-            path.display()
-        ))
+        Err(refusal(path, problem))
     }
 
     /// Records from now on.
@@ -74,16 +71,10 @@ impl Trace {
         check_replaceable(&self.path)?;
         let array: Vec<u8> = self.chunks.try_iter().flatten().collect();
         let events = array.strip_prefix(b"[").unwrap_or(b"]");
-        let comma = if events.trim_ascii_start().starts_with(b"]") {
-            ""
-        } else {
-            ","
-        };
-        let written = fs::write(
-            &self.path,
-            [START.as_bytes(), comma.as_bytes(), events].concat(),
-        );
-        written.map_err(|error| format!("{}: {error}", self.path.display()))
+        let is_empty = events.trim_ascii_start().starts_with(b"]");
+        let comma = if is_empty { "" } else { "," };
+        let text = [START.as_bytes(), comma.as_bytes(), events].concat();
+        fs::write(&self.path, text).map_err(|error| format!("{}: {error}", self.path.display()))
     }
 }
 
@@ -96,10 +87,11 @@ fn check_replaceable(path: &Path) -> Result<(), String> {
     {
         return Ok(());
     }
-    Err(format!(
-        "{}: exists, and is not a trace of ours: give --trace another file",
-        path.display()
-    ))
+    Err(refusal(path, "exists, and is not a trace of ours"))
+}
+
+fn refusal(path: &Path, problem: &str) -> String {
+    format!("{}: {problem}: give --trace another file", path.display())
 }
 
 /// Such as `compute Matmul`.

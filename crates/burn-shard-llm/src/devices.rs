@@ -105,11 +105,9 @@ impl Hardware {
         limit: Option<u64>,
     ) -> Result<(), Error> {
         if self.mesh.is_none() && (offload.is_some() || limit.is_some()) {
-            return Err(Setting::Devices.refuse(format!(
-                "{} and {} need a mesh: use {} cpu:1 in place of plain",
-                Setting::Offload,
-                Setting::MemoryLimit,
-                Setting::Devices
+            use Setting::{Devices, MemoryLimit, Offload};
+            return Err(Devices.refuse(format!(
+                "{Offload} and {MemoryLimit} need a mesh: use {Devices} cpu:1 in place of plain"
             )));
         }
         Ok(())
@@ -246,11 +244,8 @@ impl FromStr for Devices {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let indices = |list: &str| {
-            list.split(',')
-                .map(|i| i.trim().parse().ok())
-                .collect::<Option<_>>()
-        };
+        let index = |text: &str| text.trim().parse().ok();
+        let indices = |list: &str| list.split(',').map(index).collect::<Option<_>>();
         let lower = text.trim().to_lowercase();
         let devices = match lower.split_once(':') {
             Some(("cpu", members)) => members.parse().ok().filter(|n| *n > 0).map(Self::Cpu),

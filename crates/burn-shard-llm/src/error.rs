@@ -1,7 +1,8 @@
 use std::{
     error,
     fmt::Display,
-    io, iter,
+    io::{self, ErrorKind},
+    iter,
     path::{Path, PathBuf},
 };
 
@@ -145,12 +146,7 @@ impl Error {
     pub(crate) fn is_disk_full(&self) -> bool {
         let causes = iter::successors(error::Error::source(self), |cause| cause.source());
         let mut kinds = causes.filter_map(|cause| Some(cause.downcast_ref::<io::Error>()?.kind()));
-        kinds.any(|kind| {
-            matches!(
-                kind,
-                io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
-            )
-        })
+        kinds.any(|kind| matches!(kind, ErrorKind::StorageFull | ErrorKind::QuotaExceeded))
     }
 }
 

@@ -127,18 +127,10 @@ impl Evaluate {
             date: Some(hf::now()),
         };
         let data = reader.read(&self.data, &mut warn)?;
-        evaluate(
-            &pretrained.load_compact(
-                &hardware.device,
-                pretrained.quantization(self.quantize),
-                &mut warn,
-            )?,
-            &CrossEntropy,
-            &data,
-            &hardware,
-            self.batch_size,
-            self.pack,
-        )
+        let quantization = pretrained.quantization(self.quantize);
+        let model = pretrained.load_compact(&hardware.device, quantization, &mut warn)?;
+        let rows = self.batch_size;
+        evaluate(&model, &CrossEntropy, &data, &hardware, rows, self.pack)
     }
 }
 
@@ -157,9 +149,8 @@ pub(crate) fn evaluate(
         let examples = data.examples(start..data.len().min(start.saturating_add(batch_size)))?;
         if !examples.is_empty() {
             let batch = MicroBatch::new(&model, &examples, hardware, pack, &hardware.device, None);
-            total += download(&objective.loss(&batch))?
-                .iter::<f64>()
-                .sum::<f64>();
+            let losses = download(&objective.loss(&batch))?;
+            total += losses.iter::<f64>().sum::<f64>();
             count += objective.mean().count(&examples);
         }
     }

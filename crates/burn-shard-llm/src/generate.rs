@@ -94,6 +94,7 @@ impl Generate {
     /// Gives `write` each piece of the reply as it comes, until that breaks off. It returns the ids of
     /// the reply's tokens.
     pub fn run(&self, mut write: impl FnMut(&str) -> ControlFlow<()>) -> Result<Vec<u32>, Error> {
+        use Setting::{ChatTemplate, Raw};
         if !(0.0..f64::INFINITY).contains(&self.temperature) {
             return Err(Setting::Temperature.refuse(format!(
                 "the temperature must be finite and not negative, not {}",
@@ -105,12 +106,7 @@ impl Generate {
                 self.top_p
             )));
         } else if self.raw && self.chat_template.is_some() {
-            let problem = format!(
-                "{} does nothing with {}",
-                Setting::ChatTemplate,
-                Setting::Raw
-            );
-            return Err(Setting::ChatTemplate.refuse(problem));
+            return Err(ChatTemplate.refuse(format!("{ChatTemplate} does nothing with {Raw}")));
         }
         let ranks = Ranks::new(self.mpi, self.hybrid)?;
         let hardware = Hardware::new(&self.devices, ranks, self.precision)?;
@@ -121,15 +117,10 @@ impl Generate {
         let tokenizer = pretrained.tokenizer()?;
         let config = pretrained.architecture();
         let (text, adds_special) = self.text(&pretrained, &tokenizer)?;
-        let mut pending = tokenizer
-            .inner
-            .encode_fast(text, adds_special)
-            .in_file(pretrained.folder())?
-            .get_ids()
-            .to_vec();
-        let limit = config
-            .context
-            .min(config.window_limit().unwrap_or(usize::MAX));
+        let encoded = tokenizer.inner.encode_fast(text, adds_special);
+        let mut pending = encoded.in_file(pretrained.folder())?.get_ids().to_vec();
+        let window = config.window_limit().unwrap_or(usize::MAX);
+        let limit = config.context.min(window);
         if !(1..=limit).contains(&pending.len()) {
             return Err(Setting::Prompt.refuse(format!(
                 "the prompt has {} tokens, but the model takes 1 to {limit}",
@@ -163,20 +154,14 @@ impl Generate {
         let held_back = |ids: &[u32]| tokenizer.inner.decode(ids, true).unwrap_or_default();
         let mut shown = 0;
         while reply.len() < self.max_tokens && cache.tokens + pending.len() <= limit {
-            let ids = Tensor::from_data(
-                TensorData::new(pending.clone(), [1, pending.len()]),
-                &hardware.device,
-            );
-            let logits: Vec<f64> = download(&model.next_logits(ids, &mut cache))?
-                .iter()
-                .collect();
+            let ids = TensorData::new(pending.clone(), [1, pending.len()]);
+            let logits = model.next_logits(Tensor::from_data(ids, &hardware.device), &mut cache);
+            let logits: Vec<f64> = download(&logits)?.iter().collect();
             if !logits.iter().all(|logit| logit.is_finite()) {
                 return Err(Error::NonFinite("the model's logits are not finite".into()));
             }
-            let token = self.choose(
-                &logits,
-                (draws.next_u64() >> 11) as f64 / (1u64 << 53) as f64,
-            );
+            let draw = (draws.next_u64() >> 11) as f64 / (1u64 << 53) as f64;
+            let token = self.choose(&logits, draw);
             if stops.contains(&token) {
                 break;
             }
@@ -203,10 +188,9 @@ impl Generate {
         pretrained: &Pretrained,
         tokenizer: &Tokenizer,
     ) -> Result<(String, bool), Error> {
-        let template = if self.raw {
-            None
-        } else {
-            pretrained.chat_template(Some(hf::now()))?
+        let template = match self.raw {
+            true => None,
+            false => pretrained.chat_template(Some(hf::now()))?,
         };
         let Some(template) = template else {
             return match self.system {
@@ -216,10 +200,8 @@ impl Generate {
                 None => Ok((tokenizer.without_bos(&self.prompt).to_owned(), true)),
             };
         };
-        let system = self
-            .system
-            .iter()
-            .map(|system| json!({"role": "system", "content": system}));
+        let system = self.system.iter();
+        let system = system.map(|text| json!({"role": "system", "content": text}));
         let user = json!({"role": "user", "content": self.prompt});
         let conversation = Conversation {
             messages: system.chain([user]).collect(),
@@ -228,11 +210,8 @@ impl Generate {
         let rendered = template
             .render(&conversation, true)
             .map_err(|problem| Setting::ChatTemplate.refuse(problem))?;
-        if template
-            .omissions(&conversation, true)
-            .iter()
-            .any(|(_, part)| *part == Omission::System)
-        {
+        let omissions = template.omissions(&conversation, true);
+        if omissions.iter().any(|(_, part)| *part == Omission::System) {
             return Err(Setting::System.refuse(format!(
                 "the model's chat template leaves the system message out: put it into {}, or give \
                  another {}",
@@ -250,19 +229,15 @@ impl Generate {
         if self.temperature == 0.0 {
             return ranked[0].0;
         }
-        let weights = ranked
-            .iter()
-            .map(|(_, logit)| ((logit - ranked[0].1) / self.temperature).exp());
-        let sums = weights.scan(0.0, |sum, weight| {
-            *sum += weight;
-            Some(*sum)
-        });
-        let sums: Vec<f64> = sums.collect();
+        let mut sums = Vec::new();
+        let mut sum = 0.0;
+        for (_, logit) in &ranked {
+            sum += ((logit - ranked[0].1) / self.temperature).exp();
+            sums.push(sum);
+        }
         let last = sums.partition_point(|sum| *sum < self.top_p * sums[sums.len() - 1]);
-        ranked[sums
-            .partition_point(|sum| *sum <= draw * sums[last])
-            .min(last)]
-        .0
+        let drawn = sums.partition_point(|sum| *sum <= draw * sums[last]);
+        ranked[drawn.min(last)].0
     }
 }
 

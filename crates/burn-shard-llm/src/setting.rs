@@ -18,7 +18,8 @@ static SPELLING: OnceLock<fn(Setting) -> String> = OnceLock::new();
 /// Setting::spell_with(|setting| setting.field().to_uppercase());
 /// assert_eq!(Setting::KeepBest.to_string(), "KEEP_BEST");
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, strum::IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each is documented at its field")]

@@ -160,11 +160,9 @@ pub struct FinetuneArgs {
 impl FinetuneArgs {
     pub fn into_settings(self) -> Result<Finetune, String> {
         // clap's `requires` would overlook a rank from the config file.
-        if self.lora_rank.is_none() && (self.lora_alpha.is_some() || !self.lora_targets.is_empty())
-        {
-            return Err(
-                "--lora-alpha and --lora-targets do nothing without --lora-rank".to_owned(),
-            );
+        let has_lora_options = self.lora_alpha.is_some() || !self.lora_targets.is_empty();
+        if has_lora_options && self.lora_rank.is_none() {
+            return Err("--lora-alpha and --lora-targets do nothing without --lora-rank".into());
         }
         let mut settings = Finetune::new(self.model.model, "", self.out);
         settings.revision = self.model.revision;

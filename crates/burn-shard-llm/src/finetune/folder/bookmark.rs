@@ -40,11 +40,9 @@ impl Bookmark {
 
     /// Returns the bookmarks of a folder's readable checkpoints, with their steps, from the latest back.
     pub fn all_in(folder: &Path) -> impl Iterator<Item = (u64, Self)> + use<> {
-        let steps = Run::new(folder)
-            .steps()
-            .unwrap_or_default()
-            .into_iter()
-            .rev();
-        steps.filter_map(|(step, path)| Some((step, Self::of(&Checkpoint::open(path).ok()?).ok()?)))
+        let steps = Run::new(folder).steps().unwrap_or_default();
+        let read = |path| Self::of(&Checkpoint::open(path).ok()?).ok();
+        let latest_first = steps.into_iter().rev();
+        latest_first.filter_map(move |(step, path)| Some((step, read(path)?)))
     }
 }

@@ -17,14 +17,8 @@ pub(crate) fn check_writable(folder: &Path) -> Result<(), Error> {
         return Err(Error::file(nearest, "is not a folder"));
     }
     // A file without a name, which leaves nothing behind.
-    match tempfile::tempfile_in(nearest) {
-        Ok(_) => Ok(()),
-        Err(error) => Err(Error::caused(
-            nearest,
-            format!("cannot be written to: {error}"),
-            error,
-        )),
-    }
+    let file = tempfile::tempfile_in(nearest).map(drop);
+    file.map_err(|error| Error::caused(nearest, format!("cannot be written to: {error}"), error))
 }
 
 /// Returns the folder, or the first above it that exists.
@@ -58,20 +52,17 @@ fn retry_for<T>(
 ) -> Result<T, Error> {
     let mut full_since: Option<Instant> = None;
     loop {
-        let error = match write() {
+        let source = match write() {
             Err(error) if error.is_disk_full() => error,
             result => return result,
         };
         let waited = full_since.map_or(Duration::ZERO, |since| since.elapsed());
         if waited >= patience {
-            return Err(error);
+            return Err(source);
         } else if full_since.is_none() {
             full_since = Some(Instant::now());
             let minutes = patience.as_secs() / 60;
-            notify(Event::Warning(Warning::DiskFull {
-                minutes,
-                source: error,
-            }));
+            notify(Event::Warning(Warning::DiskFull { minutes, source }));
         }
         let pause = (waited / 4).clamp(Duration::from_millis(200), LONGEST_PAUSE);
         thread::sleep(pause.min(patience - waited));

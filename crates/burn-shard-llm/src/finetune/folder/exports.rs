@@ -8,6 +8,7 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
+use serde::Serialize;
 use serde_json::json;
 use xxhash_rust::xxh3::Xxh3;
 
@@ -70,10 +71,8 @@ impl Exports {
             return files.get(file).is_some_and(is_listed);
         }
         // The checksums may be missing. The summary is written last, so a later change is not ours.
-        let modified = |path: &Path| path.symlink_metadata()?.modified();
-        let times = modified(&path)
-            .ok()
-            .zip(modified(&self.folder.join(SUMMARY_FILE)).ok());
+        let modified = |path: &Path| path.symlink_metadata().ok()?.modified().ok();
+        let times = modified(&path).zip(modified(&self.folder.join(SUMMARY_FILE)));
         times.is_some_and(|(own, summary)| own <= summary || file == weights_of(name))
     }
 
@@ -88,17 +87,15 @@ impl Exports {
         let folder = self.folder.join(name);
         // It may be a link to another disk.
         let beside = if folder.is_dir() {
-            folder
+            &folder
         } else {
-            self.folder.clone()
+            &self.folder
         };
-        in_scratch(
-            &beside.join(SCRATCH).with_added_extension(name),
-            |scratch| {
-                write(&scratch.join(name))?;
-                self.install(name, &scratch.join(name))
-            },
-        )
+        let scratch = beside.join(SCRATCH).with_added_extension(name);
+        in_scratch(&scratch, |scratch| {
+            write(&scratch.join(name))?;
+            self.install(name, &scratch.join(name))
+        })
     }
 
     fn install(&mut self, name: &str, staged: &Path) -> Result<Vec<PathBuf>, Error> {
@@ -122,15 +119,13 @@ impl Exports {
             listed.insert(file, sums);
         }
         let is_stale = |file: &&PathBuf| !listed.contains_key(*file) && self.is_ours(name, file);
-        let is_inside = |file: &&PathBuf| {
-            file.components()
-                .all(|part| matches!(part, Component::Normal(_)))
-        };
+        let is_name = |part: Component<'_>| matches!(part, Component::Normal(_));
+        let is_inside = |file: &&PathBuf| file.components().all(is_name);
         for file in earlier.keys().filter(is_inside).filter(is_stale) {
             fs::remove_file(folder.join(file)).in_file(&folder)?;
         }
         self.checksums.insert(name.to_owned(), listed);
-        self.record(CHECKSUMS_FILE, &format!("{:#}\n", json!(self.checksums)))?;
+        self.record_json(CHECKSUMS_FILE, &self.checksums)?;
 
         if !folder.is_dir() {
             return fs::rename(staged, &folder).in_file(&folder).map(|()| kept);
@@ -141,6 +136,10 @@ impl Exports {
             fs::rename(staged.join(file), &path).in_file(&path)?;
         }
         Ok(kept)
+    }
+
+    pub fn record_json(&self, name: &str, value: &impl Serialize) -> Result<(), Error> {
+        self.record(name, &format!("{:#}\n", json!(value)))
     }
 
     /// Replaces one of the run's own records, such as its summary.
@@ -198,9 +197,7 @@ fn files_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
 
 fn checksum(path: &Path) -> io::Result<String> {
     let mut hasher = Xxh3::new();
-    io::copy(
-        &mut io::BufReader::with_capacity(1 << 20, File::open(path)?),
-        &mut hasher,
-    )?;
+    let mut file = io::BufReader::with_capacity(1 << 20, File::open(path)?);
+    io::copy(&mut file, &mut hasher)?;
     Ok(format!("{:016x}", hasher.digest()))
 }

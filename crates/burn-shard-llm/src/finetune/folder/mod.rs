@@ -23,7 +23,7 @@ pub(crate) use exports::{ADAPTER, MODEL};
 use exports::{CHECKSUMS_FILE, Exports, SUMMARY_FILE, exists};
 pub(crate) use saved::Saved;
 
-use super::{identity::Identity, report::Notify, settings::Resume};
+use super::{identity::Identity, report::Notify};
 use crate::{Error, Event, Setting, StepMetrics, Summary, Warning, error::InFile};
 
 const METRICS_FILE: &str = "metrics.jsonl";
@@ -55,6 +55,7 @@ pub(crate) struct RunFolder {
     folder: PathBuf,
     /// Its lock is the claim. The system releases that when the process dies.
     metrics: File,
+    metrics_path: PathBuf,
     /// TensorBoard's file, once the run has begun.
     events: PathBuf,
     pub exports: Exports,
@@ -92,27 +93,20 @@ fn identity_in(folder: &Path) -> Option<Identity> {
         let text = fs::read(folder.join(IDENTITY_FILE)).ok()?;
         Identity::read(serde_json::from_slice::<Value>(&text).ok()?).ok()
     };
-    latest
-        .map(|(_, bookmark)| bookmark.identity)
-        .or_else(recorded)
+    latest.map(|(_, own)| own.identity).or_else(recorded)
 }
 
 fn check_free(folder: &Path, resume: bool) -> Result<(), Error> {
     let is_run = identity_in(folder).is_some();
-    let advice = match is_run {
-        true => format!(
-            "continue it with {}, or choose another output folder",
-            Setting::Resume
-        ),
-        false => "choose another output folder".to_owned(),
+    let Some(name) = first_result(folder, is_run).filter(|_| !(resume && is_run)) else {
+        return Ok(());
     };
-    match first_result(folder, is_run) {
-        Some(name) if !(resume && is_run) => Err(Error::file(
-            folder,
-            format!("holds another run's `{name}`: {advice}"),
-        )),
-        _ => Ok(()),
-    }
+    let other_way = match is_run {
+        true => format!("continue it with {}, or ", Setting::Resume),
+        false => String::new(),
+    };
+    let problem = format!("holds another run's `{name}`: {other_way}choose another output folder");
+    Err(Error::file(folder, problem))
 }
 
 fn lock_metrics(folder: &Path) -> Result<File, Error> {
@@ -120,14 +114,12 @@ fn lock_metrics(folder: &Path) -> Result<File, Error> {
     let mut options = File::options();
     let opened = options.read(true).append(true).create(true).open(&path);
     let metrics = opened.in_file(&path)?;
-    match metrics.try_lock() {
-        Err(TryLockError::WouldBlock) => Err(Error::file(
-            folder,
-            "is in use by another run, which is still going",
-        )),
-        // Some network file systems have no locks, which is no reason not to train.
-        _ => Ok(metrics),
+    // Some network file systems have no locks, which is no reason not to train.
+    if let Err(TryLockError::WouldBlock) = metrics.try_lock() {
+        let problem = "is in use by another run, which is still going";
+        return Err(Error::file(folder, problem));
     }
+    Ok(metrics)
 }
 
 /// Returns each whole line of the metrics, with where it ends.
@@ -136,12 +128,11 @@ fn lines(mut metrics: &File) -> io::Result<Vec<(usize, StepMetrics)>> {
     let mut end = 0;
     metrics.rewind()?;
     metrics.read_to_end(&mut bytes)?;
-    let lines = bytes
-        .split_inclusive(|byte| *byte == b'\n')
-        .filter_map(|line| {
-            end += line.len();
-            Some((end, serde_json::from_slice(line.strip_suffix(b"\n")?).ok()?))
-        });
+    let lines = bytes.split_inclusive(|byte| *byte == b'\n');
+    let lines = lines.filter_map(|line| {
+        end += line.len();
+        Some((end, serde_json::from_slice(line.strip_suffix(b"\n")?).ok()?))
+    });
     Ok(lines.collect())
 }
 
@@ -155,16 +146,16 @@ fn append(mut file: &File, bytes: &[u8]) -> io::Result<()> {
 }
 
 impl Reservation {
-    pub fn new(folder: &Path, resume: Resume) -> Result<Self, Error> {
-        check_free(folder, resume != Resume::Never)?;
+    pub fn new(folder: &Path, resume: bool) -> Result<Self, Error> {
+        check_free(folder, resume)?;
         let has_metrics = folder.join(METRICS_FILE).exists();
-        let reservation = Self {
-            folder: folder.to_owned(),
-            metrics: has_metrics.then(|| lock_metrics(folder)).transpose()?,
-            exports: Exports::of(folder),
-        };
+        let metrics = has_metrics.then(|| lock_metrics(folder)).transpose()?;
         disk::check_writable(folder)?;
-        Ok(reservation)
+        Ok(Self {
+            folder: folder.to_owned(),
+            metrics,
+            exports: Exports::of(folder),
+        })
     }
 
     pub fn checkpoints(&self) -> PathBuf {
@@ -209,6 +200,7 @@ impl Reservation {
         };
         Ok(RunFolder {
             events: folder.join(TENSORBOARD).join(tensorboard::file_name()),
+            metrics_path: folder.join(METRICS_FILE),
             folder,
             metrics,
             exports: self.exports,
@@ -224,24 +216,18 @@ impl RunFolder {
         identity: &Identity,
         notify: Notify<'_>,
     ) -> Result<(), Error> {
-        self.exports
-            .record(IDENTITY_FILE, &format!("{:#}\n", json!(identity)))?;
+        self.exports.record_json(IDENTITY_FILE, identity)?;
         let mut lines = self.lines()?;
         lines.retain(|(_, metrics)| metrics.step <= step && step > 0);
         let found = lines.iter().filter(|(_, metrics)| metrics.step > 0).count();
         if found < step {
-            notify(Event::Warning(Warning::MetricsMissing {
-                found,
-                steps: step,
-            }));
+            let warning = Warning::MetricsMissing { found, steps: step };
+            notify(Event::Warning(warning));
         }
         let end = lines.last().map_or(0, |(end, _)| *end);
-        self.metrics
-            .set_len(end as u64)
-            .in_file(&self.folder.join(METRICS_FILE))?;
-        self.begin_events(&Vec::from_iter(
-            lines.into_iter().map(|(_, metrics)| metrics),
-        ))
+        let cut = self.metrics.set_len(end as u64);
+        cut.in_file(&self.metrics_path)?;
+        self.begin_events(&Vec::from_iter(lines.into_iter().map(|(_, line)| line)))
     }
 
     /// Writes the steps so far anew, so that none which a resume takes again is there twice.
@@ -263,7 +249,7 @@ impl RunFolder {
 
     pub fn record(&mut self, metrics: &StepMetrics) -> Result<(), Error> {
         let line = format!("{}\n", json!(metrics));
-        append(&self.metrics, line.as_bytes()).in_file(&self.folder.join(METRICS_FILE))
+        append(&self.metrics, line.as_bytes()).in_file(&self.metrics_path)
     }
 
     /// Gives TensorBoard a step. Someone who has deleted its folder gets no more of them.
@@ -276,9 +262,7 @@ impl RunFolder {
     }
 
     pub fn sync(&self) -> Result<(), Error> {
-        self.metrics
-            .sync_data()
-            .in_file(&self.folder.join(METRICS_FILE))
+        self.metrics.sync_data().in_file(&self.metrics_path)
     }
 
     pub fn metrics(&self) -> Result<Vec<StepMetrics>, Error> {
@@ -291,11 +275,10 @@ impl RunFolder {
     }
 
     pub fn finish(&self, summary: &Summary) -> Result<(), Error> {
-        self.exports
-            .record(SUMMARY_FILE, &format!("{:#}\n", json!(summary)))
+        self.exports.record_json(SUMMARY_FILE, summary)
     }
 
     fn lines(&self) -> Result<Vec<(usize, StepMetrics)>, Error> {
-        lines(&self.metrics).in_file(&self.folder.join(METRICS_FILE))
+        lines(&self.metrics).in_file(&self.metrics_path)
     }
 }

@@ -4,43 +4,31 @@ use crate::StepMetrics;
 
 /// More points than this are averaged in runs.
 const MAX_POINTS: usize = 1000;
+const BLUE: RGBColor = RGBColor(0, 114, 178);
+const GREY: RGBColor = RGBColor(160, 160, 160);
+const ORANGE: RGBColor = RGBColor(213, 94, 0);
 
 /// An SVG of the losses by step, if there are any.
 pub(super) fn losses(metrics: &[StepMetrics]) -> Option<String> {
     let series = |loss: fn(&StepMetrics) -> Option<f64>| {
-        let points: Vec<_> = metrics
-            .iter()
-            .filter_map(|line| Some((line.step as f64, loss(line)?)))
-            .collect();
+        let point = |line: &StepMetrics| Some((line.step as f64, loss(line)?));
+        let points = Vec::from_iter(metrics.iter().filter_map(point));
         let mean = |run: &[(f64, f64)]| {
             let count = run.len() as f64;
             run.iter().fold((0.0, 0.0), |mean, point| {
                 (mean.0 + point.0 / count, mean.1 + point.1 / count)
             })
         };
-        points
-            .chunks(points.len().div_ceil(MAX_POINTS).max(1))
-            .map(mean)
-            .collect::<Vec<_>>()
+        let run = points.len().div_ceil(MAX_POINTS).max(1);
+        Vec::from_iter(points.chunks(run).map(mean))
     };
     let all = [
-        ("training", RGBColor(0, 114, 178), series(|line| line.loss)),
-        (
-            "perturbed",
-            RGBColor(160, 160, 160),
-            series(|line| line.perturbed_loss),
-        ),
-        (
-            "evaluation",
-            RGBColor(213, 94, 0),
-            series(|line| line.eval_loss),
-        ),
+        ("training", BLUE, series(|line| line.loss)),
+        ("perturbed", GREY, series(|line| line.perturbed_loss)),
+        ("evaluation", ORANGE, series(|line| line.eval_loss)),
     ];
-    let highest = all
-        .iter()
-        .flat_map(|(.., points)| points)
-        .map(|point| point.1)
-        .reduce(f64::max)?;
+    let points = all.iter().flat_map(|(.., points)| points);
+    let highest = points.map(|point| point.1).reduce(f64::max)?;
     let mut svg = String::new();
     {
         let area = SVGBackend::with_string(&mut svg, (800, 450)).into_drawing_area();
@@ -53,12 +41,9 @@ pub(super) fn losses(metrics: &[StepMetrics]) -> Option<String> {
             .x_label_area_size(40)
             .y_label_area_size(50);
         let mut chart = builder.build_cartesian_2d(steps, losses).ok()?;
-        let whole = |step: &f64| {
-            if step.fract() == 0.0 {
-                step.to_string()
-            } else {
-                String::new()
-            }
+        let whole = |step: &f64| match step.fract() == 0.0 {
+            true => step.to_string(),
+            false => String::new(),
         };
         chart
             .configure_mesh()

@@ -65,11 +65,8 @@ impl Saved {
 
 fn is_replaceable(key: &str, files: &Files, base: &Pretrained) -> Result<bool, Error> {
     let manifest = files.manifest();
-    if let Some(param) = manifest
-        .params
-        .iter()
-        .find(|own| own.value.as_deref() == Some(key))
-    {
+    let mut params = manifest.params.iter();
+    if let Some(param) = params.find(|own| own.value.as_deref() == Some(key)) {
         let held = base.held(&param.name, param.storage)?;
         return Ok(held.is_some_and(|data| files.was_saved_as(key, data.as_bytes())));
     }

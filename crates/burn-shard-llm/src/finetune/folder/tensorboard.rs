@@ -36,10 +36,8 @@ struct ScalarProto {
 
 /// Seconds since 1970.
 pub(super) fn now() -> f64 {
-    SystemTime::UNIX_EPOCH
-        .elapsed()
-        .unwrap_or_default()
-        .as_secs_f64()
+    let elapsed = SystemTime::UNIX_EPOCH.elapsed();
+    elapsed.unwrap_or_default().as_secs_f64()
 }
 
 /// The name of a file that begins now. TensorBoard reads a folder's files in the order of their names.
@@ -73,33 +71,28 @@ pub(super) fn record(metrics: &StepMetrics, wall_time: f64) -> Vec<u8> {
         ("train/seconds", Some(metrics.seconds)),
         ("eval/loss", metrics.eval_loss),
     ];
-    // Before the first step there is only an evaluation.
-    let measured = scalars
-        .into_iter()
-        .filter(|(tag, _)| metrics.step > 0 || *tag == "eval/loss");
-    let values = measured.filter_map(|(tag, value)| {
-        Some(ScalarProto {
-            tag: tag.to_owned(),
-            value: Some(value? as f32),
-        })
-    });
+    let mut values = Vec::new();
+    for (tag, value) in scalars {
+        // Before the first step there is only an evaluation.
+        if value.is_some() && (metrics.step > 0 || tag == "eval/loss") {
+            let tag = tag.to_owned();
+            let value = value.map(|value| value as f32);
+            values.push(ScalarProto { tag, value });
+        }
+    }
     framed(&EventProto {
         wall_time,
         step: metrics.step as i64,
         file_version: None,
-        summary: Some(SummaryProto {
-            values: values.collect(),
-        }),
+        summary: Some(SummaryProto { values }),
     })
 }
 
 /// A TFRecord: a length and a message, each followed by its masked checksum.
 fn framed(event: &EventProto) -> Vec<u8> {
     let checksum = |bytes: &[u8]| {
-        crc32c::crc32c(bytes)
-            .rotate_right(15)
-            .wrapping_add(0xa282_ead8)
-            .to_le_bytes()
+        let rotated = crc32c::crc32c(bytes).rotate_right(15);
+        rotated.wrapping_add(0xa282_ead8).to_le_bytes()
     };
     let message = event.encode_to_vec();
     let len = (message.len() as u64).to_le_bytes();

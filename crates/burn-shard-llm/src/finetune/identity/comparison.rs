@@ -1,12 +1,22 @@
 //! How two identities differ, in terms that a user knows.
+//!
+//! They are compared as they are stored, so a new field needs no line here. One that is not stored
+//! is unknown, and is not compared.
 
-use std::{collections::BTreeSet, path::Path};
+use serde::Serialize;
+use serde_json::{Value, json};
 
-use super::{Identity, Rates};
-use crate::{
-    Error, Setting, Warning,
-    finetune::settings::{Perturb, Resume},
-};
+use super::Identity;
+use crate::{Error, Finetune, Setting, Warning};
+
+/// What `has_only_eps` leaves unknown.
+const PERTURB_OPTIONS: [Setting; 4] = [
+    Setting::PerturbAlpha,
+    Setting::PerturbInit,
+    Setting::PerturbParams,
+    Setting::PerturbSteps,
+];
+const NONE: &str = "none";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Subject {
@@ -14,154 +24,89 @@ enum Subject {
     Input(&'static str),
 }
 
-/// A value as a message shows it, or `None` if it is unknown, and so is not compared.
-type Compared = (Subject, Option<String>);
-
-const MODEL_CONFIG: &str = "the model's config";
-const NONE: &str = "none";
-
 impl Identity {
     /// Returns a warning for each change since `earlier`, or an error if one makes it another run.
-    pub fn check_continues(
-        &self,
-        earlier: &Self,
-        resume: Resume,
-        out: &Path,
-    ) -> Result<Vec<Warning>, Error> {
-        if let Some(change) = self.changes(earlier.fixed_entries()).first() {
-            return Err(Error::file(out, format!("holds another run: {change}")));
+    pub fn check_continues(&self, earlier: &Self, run: &Finetune) -> Result<Vec<Warning>, Error> {
+        let refuse = |problem| Err(Error::file(&run.out, problem));
+        if let Some(change) = self.changes(&earlier.fixed).first() {
+            return refuse(format!("holds another run: {change}"));
         }
-        let mut changes = self.changes(earlier.read_entries());
-        if let Some(change) = changes.first()
-            && resume != Resume::WithAnyData
-        {
-            let problem = format!(
+        let mut changes = self.changes(&earlier.read);
+        if let Some(change) = changes.first().filter(|_| !run.allow_changed_data) {
+            return refuse(format!(
                 "holds a run on other data, or on data that was read otherwise: {change}; to go on \
                  all the same, add {}",
                 Setting::AllowChangedData
-            );
-            return Err(Error::file(out, problem));
+            ));
         }
-        changes.extend(self.changes(earlier.tunable_entries()));
+        changes.extend(self.changes(&earlier.tunable));
+        changes.retain(|change| match change {
+            Warning::SettingChanged { setting, .. } => {
+                !earlier.has_only_eps || !PERTURB_OPTIONS.contains(setting)
+            }
+            _ => true,
+        });
         Ok(changes)
     }
 
     /// Returns the settings that are in use, with their values.
     pub fn settings(&self) -> Vec<(Setting, String)> {
-        let entries = [self.fixed_entries(), self.tunable_entries()].concat();
-        let in_use = entries.into_iter().filter_map(|entry| match entry {
-            (Subject::Setting(setting), Some(value)) if ![NONE, "false", ""].contains(&&*value) => {
-                Some((setting, value))
+        let mut in_use = Vec::new();
+        for (subject, value) in [entries(&self.fixed), entries(&self.tunable)].concat() {
+            if let Subject::Setting(setting) = subject
+                && ![NONE, "false", ""].contains(&value.as_str())
+            {
+                in_use.push((setting, value));
             }
-            _ => None,
-        });
-        in_use.collect()
+        }
+        in_use
     }
 
-    fn changes(&self, earlier: Vec<Compared>) -> Vec<Warning> {
-        let entries = [
-            self.fixed_entries(),
-            self.read_entries(),
-            self.tunable_entries(),
-        ]
-        .concat();
-        let change = |(subject, was): Compared| {
-            let was = was?;
-            let mut alike = entries.iter().filter(|(other, _)| *other == subject);
-            let now = alike.find_map(|(_, now)| now.clone())?;
+    /// Returns the changes since one part of an earlier identity.
+    fn changes(&self, earlier: &impl Serialize) -> Vec<Warning> {
+        let mut present = entries(&self.fixed);
+        present.extend(entries(&self.read));
+        present.extend(entries(&self.tunable));
+        let change = |(subject, was)| {
+            let (_, now) = present.iter().find(|(own, _)| *own == subject)?.clone();
             (now != was).then_some(match subject {
                 Subject::Setting(setting) => Warning::SettingChanged { setting, was, now },
                 Subject::Input(input) => Warning::InputChanged { input, was, now },
             })
         };
-        earlier.into_iter().filter_map(change).collect()
-    }
-
-    fn fixed_entries(&self) -> Vec<Compared> {
-        use Setting::*;
-        let fixed = &self.fixed;
-        let lora = fixed.lora.as_ref();
-        // The order of the targets changes nothing.
-        let targets = lora.map(|lora| BTreeSet::from_iter(lora.targets.clone()));
-        let targets = targets.map(|targets| Vec::from_iter(targets).join(","));
-        let keep_best = fixed.keep_best.map(|keeps| keeps.to_string());
-        let adapter = or_none(fixed.adapter_weights.as_ref());
-        vec![
-            setting(AddTokens, listed(&fixed.add_tokens)),
-            setting(BatchSize, fixed.batch_size),
-            setting(EvalFraction, or_none(fixed.eval_fraction)),
-            (Subject::Setting(KeepBest), keep_best),
-            setting(LoraAlpha, or_none(lora.map(|lora| lora.alpha))),
-            setting(LoraRank, or_none(lora.map(|lora| lora.rank))),
-            setting(LoraTargets, or_none(targets)),
-            setting(NoShuffle, !fixed.shuffle),
-            setting(Quantize, or_none(fixed.quantize)),
-            setting(Seed, fixed.seed),
-            input("the adapter's hash", Some(adapter)),
-            input("the loss", Some(fixed.loss.clone())),
-            input(MODEL_CONFIG, fixed.model_config.clone()),
-            input("the model's weights' hash", fixed.model_weights.clone()),
-        ]
-    }
-
-    fn read_entries(&self) -> Vec<Compared> {
-        vec![
-            input("the data's tokens", Some(self.read.data.clone())),
-            input("the evaluation data's tokens", self.read.eval_data.clone()),
-            input(MODEL_CONFIG, self.read.model_config.clone()),
-        ]
-    }
-
-    fn tunable_entries(&self) -> Vec<Compared> {
-        let tunable = &self.tunable;
-        let Rates {
-            peak,
-            schedule,
-            warmup,
-        } = tunable.rates;
-        let perturb = tunable.perturb.as_ref();
-        let ascent = perturb.and_then(Perturb::ascent);
-        let alpha = ascent.and_then(|ascent| ascent.alpha);
-        let steps = ascent.and_then(|ascent| ascent.steps);
-        let params = perturb.and_then(Perturb::params);
-        let init = perturb.and_then(Perturb::init);
-        let eps = perturb.and_then(Perturb::eps);
-        let slices = tunable.freeze_slices.as_deref().map(listed);
-        let option = |name, value| {
-            let value = Some(value).filter(|_| !tunable.has_only_eps);
-            (Subject::Setting(name), value)
-        };
-        vec![
-            setting(Setting::Clip, tunable.clip),
-            setting(Setting::Lr, peak),
-            setting(Setting::LrScales, listed(&tunable.lr_scales)),
-            setting(Setting::Perturb, or_none(perturb.map(Perturb::method))),
-            option(Setting::PerturbAlpha, or_none(alpha)),
-            setting(Setting::PerturbEps, or_none(eps)),
-            option(Setting::PerturbInit, or_none(init)),
-            option(Setting::PerturbParams, or_none(params)),
-            option(Setting::PerturbSteps, or_none(steps)),
-            setting(Setting::Precision, tunable.precision),
-            setting(Setting::Schedule, schedule),
-            setting(Setting::Warmup, or_none(warmup)),
-            setting(Setting::WeightDecay, tunable.weight_decay),
-            input("the list of frozen slices", slices),
-        ]
+        entries(earlier).into_iter().filter_map(change).collect()
     }
 }
 
-fn setting(setting: Setting, value: impl ToString) -> Compared {
-    (Subject::Setting(setting), Some(value.to_string()))
+/// Returns what each field of a part is about, and its value as a message shows it.
+fn entries(part: &impl Serialize) -> Vec<(Subject, String)> {
+    let part = json!(part);
+    let fields = part.as_object().expect("a part is a struct");
+    let entry = |(name, value): (&String, _)| (subject(name), shown(value));
+    fields.iter().map(entry).collect()
 }
 
-fn input(name: &'static str, value: Option<String>) -> Compared {
-    (Subject::Input(name), value)
+fn subject(field: &str) -> Subject {
+    match field {
+        "adapter_weights" => Subject::Input("the adapter's hash"),
+        "data" => Subject::Input("the data's tokens"),
+        "eval_data" => Subject::Input("the evaluation data's tokens"),
+        "freeze_slices" => Subject::Input("the list of frozen slices"),
+        "loss" => Subject::Input("the loss"),
+        "model_config" => Subject::Input("the model's config"),
+        "model_weights" => Subject::Input("the model's weights' hash"),
+        _ => Subject::Setting(serde_json::from_value(json!(field)).expect("it names a setting")),
+    }
 }
 
-fn or_none(value: Option<impl ToString>) -> String {
-    value.map_or(NONE.to_owned(), |value| value.to_string())
-}
-
-fn listed(texts: &[String]) -> String {
-    or_none((!texts.is_empty()).then(|| format!("{texts:?}")))
+fn shown(value: &Value) -> String {
+    match value {
+        Value::Null => NONE.to_owned(),
+        Value::String(text) => text.clone(),
+        Value::Array(items) if items.is_empty() => NONE.to_owned(),
+        Value::Array(items) => format!("{:?}", Vec::from_iter(items.iter().map(shown))),
+        // JSON would write 1.0 and 5e-5, where a message has 1 and 0.00005.
+        Value::Number(number) if number.is_f64() => number.as_f64().unwrap_or(0.0).to_string(),
+        _ => value.to_string(),
+    }
 }

@@ -7,7 +7,7 @@ use std::str::Chars;
 
 use serde_json::{Value, json};
 
-use super::VERSION;
+use super::{VERSION, sorted};
 
 /// Returns the identity in its current form, or `None` if it has no known form.
 pub(super) fn to_current(stored: Value) -> Option<Value> {
@@ -42,20 +42,7 @@ fn from_unversioned(stored: &Value) -> Option<Value> {
     let origin = stored["origin"].as_object();
     let config = text("the model's config");
     let targets = text("--lora-targets").unwrap_or_default();
-    let lora = json!({
-        "rank": scalar("--lora-rank"),
-        "alpha": scalar("--lora-alpha"),
-        "targets": Vec::from_iter(targets.split_terminator(',')),
-    });
-    // Each method takes only the fields that it has.
-    let perturb = json!({
-        "method": word("--perturb"),
-        "params": word("--perturb-params"),
-        "eps": scalar("--perturb-eps"),
-        "init": scalar("--perturb-init"),
-        "weights": {"params": word("--perturb-params"), "eps": scalar("--perturb-eps")},
-        "ascent": {"alpha": scalar("--perturb-alpha"), "steps": scalar("--perturb-steps")},
-    });
+    let targets = sorted(targets.split_terminator(','));
     Some(json!({
         "version": 1,
         "fixed": {
@@ -66,8 +53,10 @@ fn from_unversioned(stored: &Value) -> Option<Value> {
             "add_tokens": list("--add-tokens")?,
             "batch_size": scalar("--batch-size"),
             "seed": scalar("--seed"),
-            "shuffle": text("--no-shuffle")? == "false",
-            "lora": word("--lora-rank").map(|_| lora),
+            "no_shuffle": text("--no-shuffle")? != "false",
+            "lora_rank": scalar("--lora-rank"),
+            "lora_alpha": word("--lora-rank").and(scalar("--lora-alpha")),
+            "lora_targets": word("--lora-rank").map(|_| targets),
             "quantize": word("--quantize"),
             "eval_fraction": scalar("--eval-fraction"),
             "keep_best": scalar("--keep-best").or((!has_choices).then_some(json!(false))),
@@ -78,19 +67,22 @@ fn from_unversioned(stored: &Value) -> Option<Value> {
             "model_config": config.filter(|_| origin.is_none()),
         },
         "tunable": {
-            "rates": {
-                "peak": scalar("--lr"),
-                "schedule": text("--schedule"),
-                "warmup": scalar("--warmup"),
-            },
+            "lr": scalar("--lr"),
+            "schedule": text("--schedule"),
+            "warmup": scalar("--warmup"),
             "lr_scales": list("--lr-scale")?,
             "weight_decay": scalar("--weight-decay"),
             "clip": scalar("--clip"),
             "precision": text("--precision"),
-            "perturb": word("--perturb").map(|_| perturb),
-            "has_only_eps": text("--perturb-steps").is_none(),
+            "perturb": word("--perturb"),
+            "perturb_alpha": scalar("--perturb-alpha"),
+            "perturb_eps": scalar("--perturb-eps"),
+            "perturb_init": scalar("--perturb-init"),
+            "perturb_params": word("--perturb-params"),
+            "perturb_steps": scalar("--perturb-steps"),
             "freeze_slices": text("the list of frozen slices").and_then(parse_list),
         },
+        "has_only_eps": text("--perturb-steps").is_none(),
         "origin": origin.cloned().unwrap_or_default(),
         "choices": choices,
     }))

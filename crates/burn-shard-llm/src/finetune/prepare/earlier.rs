@@ -38,11 +38,8 @@ impl EarlierRun {
         let regular = latest_in(&reservation.checkpoints(), base, &mut faults)?;
         let in_best = latest_in(&reservation.best(), base, &mut faults)?;
         // The last of equals wins.
-        let latest = in_best
-            .iter()
-            .chain(&regular)
-            .max_by_key(|own| own.step)
-            .cloned();
+        let usable = in_best.iter().chain(&regular);
+        let latest = usable.max_by_key(|own| own.step).cloned();
         if latest.is_none() && !faults.is_empty() {
             let faults = Vec::from_iter(faults.iter().map(Error::to_string));
             let problem = format!("has only damaged checkpoints: {}", faults.join("; "));
@@ -86,29 +83,22 @@ impl EarlierRun {
         in_best: Option<Saved>,
         base: &Pretrained,
     ) -> Result<(), Error> {
-        let metrics = self
-            .reservation
-            .metrics()
-            .into_iter()
-            .filter(|line| line.step > 0);
-        let evaluated = metrics.filter_map(|line| Some(Best::new(line.step, line.eval_loss?)));
+        let reservation = &self.reservation;
+        let metrics = reservation.metrics();
+        let steps = metrics.iter().filter(|line| line.step > 0);
+        let evaluated = steps.filter_map(|line| Some(Best::new(line.step, line.eval_loss?)));
         let (mut known, ahead): (Vec<_>, Vec<_>) =
             evaluated.partition(|own| own.step <= self.step());
-        known.extend(
-            self.latest
-                .iter()
-                .filter_map(|own| Best::of(&own.bookmark.summary)),
-        );
-        known.extend(
-            in_best
-                .iter()
-                .filter_map(|own| Some(Best::new(own.step, own.bookmark.summary.eval?.loss))),
-        );
-        let exported = self
-            .reservation
-            .summary()
-            .filter(|_| self.reservation.exports.are_there(recipe.has_adapters()));
-        let exported = exported.as_ref().and_then(Best::of);
+        if let Some(latest) = &self.latest {
+            known.extend(Best::of(&latest.bookmark.summary));
+        }
+        if let Some(saved) = &in_best {
+            let evaluation = saved.bookmark.summary.eval;
+            known.extend(evaluation.map(|own| Best::new(saved.step, own.loss)));
+        }
+        let is_exported = reservation.exports.are_there(recipe.has_adapters());
+        let summary = reservation.summary().filter(|_| is_exported);
+        let exported = summary.as_ref().and_then(Best::of);
         known.extend(exported.clone());
         let Some(mut best) = Best::among(known) else {
             return Ok(());
@@ -118,10 +108,8 @@ impl EarlierRun {
         if let Some(intact) = in_best.as_ref().filter(|own| own.damage.is_none()) {
             best.folder = Some(intact.checkpoint.folder().to_owned());
         } else {
-            let regular = self
-                .reservation
-                .checkpoints()
-                .join(format!("step-{}", best.step));
+            let name = format!("step-{}", best.step);
+            let regular = reservation.checkpoints().join(name);
             self.best_elsewhere = in_best.or_else(|| Saved::open(&regular, base).ok());
         }
         if best.folder.is_some()
@@ -129,7 +117,7 @@ impl EarlierRun {
             || exported.is_some_and(|own| own.step == best.step)
         {
             self.best = Some(best);
-        } else if !recipe.keeps_best() {
+        } else if !recipe.keep_best {
             if let Some(identity) = &mut self.identity {
                 identity.fixed.keep_best = None;
             }
@@ -150,9 +138,8 @@ impl EarlierRun {
     }
 
     pub fn rows_taken(&self) -> usize {
-        self.latest
-            .as_ref()
-            .map_or(0, |own| own.bookmark.rows_taken)
+        let latest = self.latest.as_ref();
+        latest.map_or(0, |own| own.bookmark.rows_taken)
     }
 
     /// Returns a warning if the model is frozen otherwise than the checkpoint.
@@ -188,12 +175,9 @@ impl EarlierRun {
     /// Returns a warning if another length of the run moves its schedule.
     pub fn jump_in_rate(&self, identity: &Identity, steps: usize) -> Option<Warning> {
         let step = self.step();
-        let was = self
-            .reservation
-            .metrics()
-            .iter()
-            .find(|line| line.step == step && step > 0)?
-            .lr;
+        let metrics = self.reservation.metrics();
+        let line = metrics.iter().find(|line| line.step == step && step > 0)?;
+        let was = line.lr;
         let is_moved = (identity.lr_at(step, steps) - was).abs() > 1e-6 * was;
         (is_moved && step < steps).then(|| Warning::RateJumps {
             step,

@@ -51,11 +51,10 @@ pub(crate) fn prepare(
     objective: &dyn Objective,
     notify: Notify<'_>,
 ) -> Result<(PreparedRun, Start), Error> {
-    let compute = &recipe.compute;
     // Before the folder is reserved, which is for rank 0 alone.
-    let hardware = Hardware::new(&compute.devices, compute.ranks, compute.precision)?;
-    let reservation = Reservation::new(&recipe.out, recipe.saving.resume)?;
-    hardware.check_residency(compute.offload.as_ref(), compute.memory_limit)?;
+    let hardware = Hardware::new(&recipe.devices, recipe.compute.ranks, recipe.precision)?;
+    let reservation = Reservation::new(&recipe.out, recipe.resume)?;
+    hardware.check_residency(recipe.offload.as_ref(), recipe.memory_limit)?;
     let status = format!("opening {}", recipe.model.display());
     notify(Event::Status(&status));
     let (pretrained, origin) = open_model(&recipe, reservation.identity())?;
@@ -64,12 +63,12 @@ pub(crate) fn prepare(
 
     let was = earlier.identity.as_ref();
     let mut choices = was.map(|own| own.choices.clone()).unwrap_or_default();
-    choices.long_rows = recipe.data.long_rows.or(choices.long_rows);
-    choices.allow_dropped |= recipe.data.allow_dropped;
+    choices.long_rows = recipe.long_rows.or(choices.long_rows);
+    choices.allow_dropped |= recipe.allow_dropped;
     let quantize = pretrained.quantization(match recipe.tuning {
-        Tuning::Full { .. } => None,
-        Tuning::Lora { quantize, .. } => quantize,
-        Tuning::Adapter { quantize, .. } => quantize.or(was.and_then(|was| was.fixed.quantize)),
+        Tuning::Full => None,
+        Tuning::Lora => recipe.quantize,
+        Tuning::Adapter => recipe.quantize.or(was.and_then(|was| was.fixed.quantize)),
     });
     let mut lazy = checked_model(&recipe, &pretrained, &choices)?;
     note_dropout(&pretrained, notify);
@@ -77,16 +76,23 @@ pub(crate) fn prepare(
     let reader = RowReader {
         model: &pretrained,
         objective,
-        format: recipe.data.format,
-        columns: Columns::new(&recipe.data.columns, objective.fields())?,
-        seq_len: recipe.data.seq_len,
+        format: recipe.data_format,
+        columns: Columns::new(&recipe.columns, objective.fields())?,
+        seq_len: recipe.seq_len,
         long_rows: choices.long_rows,
         allow_dropped: choices.allow_dropped,
         date: origin.date.as_ref().and_then(|date| date.parse().ok()),
     };
-    let (data, eval_data) = read_data(&recipe, &choices, &reader, &mut |text| {
-        notify(Event::Warning(Warning::Rows(text.to_owned())))
-    })?;
+    let warn = &mut |text: &str| notify(Event::Warning(Warning::Rows(text.to_owned())));
+    let data = reader.read(&recipe.data, warn)?;
+    let (data, eval_data) = match &recipe.eval_rows {
+        None => (data, None),
+        Some(EvalRows::Files(paths)) => (data, Some(reader.read(paths, warn)?)),
+        Some(EvalRows::HeldOut(fraction)) => {
+            let [data, held_out] = data.hold_out(*fraction, recipe.seed, choices.hold_out)?;
+            (data, Some(held_out))
+        }
+    };
     if choices.stop_rows.is_none() {
         let rows = stop_rows(&recipe, &pretrained, &lazy, &data, notify)?;
         if !choices.stop_rows.insert(rows).is_empty() {
@@ -94,7 +100,7 @@ pub(crate) fn prepare(
         }
     }
 
-    if recipe.keeps_best() && recipe.eval_every().is_none() {
+    if recipe.keep_best && recipe.eval_every.is_none() {
         notify(Event::Warning(Warning::OneEvaluation));
     }
     let sources = Sources {
@@ -106,7 +112,7 @@ pub(crate) fn prepare(
     };
     let mut identity = Identity::new(&recipe, &sources, origin, choices)?;
     if let Some(was) = was {
-        let mut changes = identity.check_continues(was, recipe.saving.resume, &recipe.out)?;
+        let mut changes = identity.check_continues(was, &recipe)?;
         changes.extend(earlier.change_in_freezing(&lazy)?);
         if earlier.latest.is_some() {
             for change in changes {
@@ -114,7 +120,7 @@ pub(crate) fn prepare(
             }
         }
     }
-    let has_same_rates = was.is_some_and(|was| was.tunable.rates == identity.tunable.rates);
+    let has_same_rates = was.is_some_and(|was| was.has_rates_of(&identity));
     let order = Order::new(&recipe, data.len(), earlier.step(), earlier.rows_taken())?;
     earlier.check_keeps_model(&recipe, order.steps())?;
     if has_same_rates && let Some(jump) = earlier.jump_in_rate(&identity, order.steps()) {
@@ -166,7 +172,7 @@ fn plan(recipe: &RunRecipe, work: &Workload<'_>, steps: usize) -> Plan {
         rows: work.data.len(),
         tokens: work.data.targets,
         steps,
-        devices: recipe.compute.devices.clone(),
+        devices: recipe.devices.clone(),
         state_bytes: needs.state(),
         working_bytes: needs.working,
         offload: needs.offload_plan(),
@@ -180,10 +186,9 @@ fn checked_model(
     choices: &Choices,
 ) -> Result<CausalLm, Error> {
     let lazy = recipe.set_up(base, choices, &Device::flex().autodiff())?;
-    recipe.update.check_lr_scales(&lazy)?;
-    recipe
-        .training(base.architecture(), choices)?
-        .check(&lazy)?;
+    recipe.check_lr_scales(&lazy)?;
+    let training = recipe.training(base.architecture(), choices)?;
+    training.check(&lazy)?;
     Ok(lazy)
 }
 
@@ -193,10 +198,8 @@ fn note_dropout(model: &Pretrained, notify: Notify<'_>) {
         keys.push("lora_dropout");
     }
     if !keys.is_empty() {
-        let status = format!(
-            "dropout is off, although the config sets {}",
-            keys.join(", ")
-        );
+        let keys = keys.join(", ");
+        let status = format!("dropout is off, although the config sets {keys}");
         notify(Event::Status(&status));
     }
 }
@@ -225,24 +228,6 @@ fn stop_rows(
     Ok(rows)
 }
 
-/// Returns the rows to train on, and any to evaluate.
-fn read_data(
-    recipe: &RunRecipe,
-    choices: &Choices,
-    reader: &RowReader<'_>,
-    warn: &mut dyn FnMut(&str),
-) -> Result<(Dataset, Option<Dataset>), Error> {
-    let data = reader.read(&recipe.data.files, warn)?;
-    match recipe.validation.as_ref().map(|own| &own.rows) {
-        None => Ok((data, None)),
-        Some(EvalRows::Files(paths)) => Ok((data, Some(reader.read(paths, warn)?))),
-        Some(EvalRows::HeldOut(fraction)) => {
-            let [data, held_out] = data.hold_out(*fraction, recipe.seed, choices.hold_out)?;
-            Ok((data, Some(held_out)))
-        }
-    }
-}
-
 /// Opens the model. A resume keeps the commit and the date with which its run began.
 fn open_model(
     recipe: &RunRecipe,
@@ -259,9 +244,9 @@ fn open_model(
     let pinned = (was.revision).filter(|_| was.model == model && !recipe.model.exists());
     let revision = recipe.revision.as_ref().or(pinned.as_ref());
     let pretrained = Pretrained::open_at(&recipe.model, revision.map(String::as_str))?
-        .with_adapter(recipe.tuning.adapter())?
+        .with_adapter(recipe.adapter.as_deref())?
         .with_chat_template(recipe.chat_template.as_deref())?
-        .with_added_tokens(recipe.tuning.add_tokens())?;
+        .with_added_tokens(&recipe.add_tokens)?;
     let origin = Provenance {
         model,
         revision: pretrained.commit().map(str::to_owned),

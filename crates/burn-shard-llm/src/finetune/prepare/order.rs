@@ -20,23 +20,20 @@ pub(crate) struct Order {
 impl Order {
     /// Returns the order that follows `done` steps, which took `taken` rows.
     pub fn new(recipe: &RunRecipe, rows: usize, done: usize, taken: usize) -> Result<Self, Error> {
-        let batch_size = recipe.batching.batch_size;
-        let (setting, left) = match recipe.length {
-            Length::Steps(steps) => (
-                Setting::Steps,
-                (steps as i128 - done as i128) * batch_size as i128,
-            ),
-            Length::Epochs(epochs) => (
-                Setting::Epochs,
-                epochs as i128 * rows as i128 - taken as i128,
-            ),
+        let batch_size = recipe.batch_size;
+        let (setting, total) = match recipe.length {
+            Length::Steps(steps) => {
+                let left = (steps as i128 - done as i128) * batch_size as i128;
+                (Setting::Steps, taken as i128 + left)
+            }
+            Length::Epochs(epochs) => (Setting::Epochs, epochs as i128 * rows as i128),
         };
-        if left < 0 {
+        if total < taken as i128 {
             let problem = format!("the checkpoint of step {done} is past the end of this run");
             return Err(setting.refuse(problem));
         }
-        let total = usize::try_from(left + taken as i128)
-            .map_err(|_| setting.refuse("the run is too long to count"))?;
+        let total =
+            usize::try_from(total).map_err(|_| setting.refuse("the run is too long to count"))?;
         let shuffler = Xoshiro256PlusPlus::seed_from_u64(recipe.seed);
         let mut order = Self {
             batch_size,
@@ -44,7 +41,7 @@ impl Order {
             total,
             taken: 0,
             pass: (0..rows).collect(),
-            shuffler: recipe.data.shuffle.then_some(shuffler),
+            shuffler: recipe.shuffle.then_some(shuffler),
         };
         while order.taken < taken {
             order.next_row();
@@ -62,17 +59,15 @@ impl Order {
     }
 
     pub fn next_rows(&mut self) -> Vec<usize> {
-        (0..self.batch_size.min(self.total - self.taken))
-            .map(|_| self.next_row())
-            .collect()
+        let count = self.batch_size.min(self.total - self.taken);
+        (0..count).map(|_| self.next_row()).collect()
     }
 
     fn next_row(&mut self) -> usize {
         let position = self.taken % self.pass.len();
         if let (0, Some(shuffler)) = (position, &mut self.shuffler) {
-            let mut keyed: Vec<_> = (0..self.pass.len())
-                .map(|row| (shuffler.next_u64(), row))
-                .collect();
+            let with_key = |row| (shuffler.next_u64(), row);
+            let mut keyed = Vec::from_iter((0..self.pass.len()).map(with_key));
             keyed.sort_unstable();
             self.pass = keyed.into_iter().map(|(_, row)| row).collect();
         }

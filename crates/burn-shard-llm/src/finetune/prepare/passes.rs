@@ -33,21 +33,16 @@ pub(crate) fn fit(
     let all = candidates(given, work.members);
     // Other programs need some too.
     let roomy = all.iter().find(|own| need(own) <= room / 10 * 9);
-    let best = roomy
-        .or(all.iter().min_by_key(|own| need(own)))
-        .filter(|own| need(own) <= room);
+    let smallest = all.iter().min_by_key(|own| need(own));
+    let best = roomy.or(smallest).filter(|own| need(own) <= room);
 
-    if given.micro_batch.is_none() && recipe.compute.memory_limit.is_none() {
-        let kept = choices
-            .passes
-            .filter(|own| !given.recompute || own.recompute);
-        let chosen = kept.filter(|own| need(own) <= room).or(best.copied());
+    if given.micro_batch.is_none() && recipe.memory_limit.is_none() {
+        let is_usable = |own: &Passes| (own.recompute || !given.recompute) && need(own) <= room;
+        let chosen = choices.passes.filter(is_usable).or(best.copied());
         if let Some(chosen) = chosen.filter(|own| *own != all[0]) {
-            let status = format!(
-                "using {}, to fit this machine's {} of memory",
-                describe(chosen),
-                ByteSize(memory)
-            );
+            let passes = describe(chosen);
+            let memory = ByteSize(memory);
+            let status = format!("using {passes}, to fit this machine's {memory} of memory");
             notify(Event::Status(&status));
             choices.passes = Some(chosen);
             recipe.batching = with(given, chosen);

@@ -29,14 +29,14 @@ pub(crate) fn check_room(
     earlier: &EarlierRun,
     plan: &Plan,
 ) -> Result<(), Error> {
+    use Setting::{Keep, MemoryLimit, SaveMinutes};
     let mut needed = needed_bytes(recipe, pretrained, work, earlier, plan.steps)?;
     if let Some(offload) = &plan.offload
         && let Offload::Folder(folder) = &offload.to
     {
         check_writable(folder)?;
         let advice = format!(
-            ", or raise {}, or {} to another disk",
-            Setting::MemoryLimit,
+            ", or raise {MemoryLimit}, or {} to another disk",
             Setting::Offload
         );
         check_space(folder, offload.space_bytes, &advice)?;
@@ -44,15 +44,10 @@ pub(crate) fn check_room(
             needed = needed.saturating_add(offload.space_bytes);
         }
     }
-    let advice = match (recipe.saving.every, recipe.saving.keep) {
-        (Some(_), None | Some(2..)) => {
-            format!(", or keep fewer checkpoints with {}", Setting::Keep)
-        }
-        _ if recipe.saving.minutes > 0.0 => {
-            format!(
-                ", or do without saves by the clock with {} 0",
-                Setting::SaveMinutes
-            )
+    let advice = match (recipe.save_every, recipe.keep) {
+        (Some(_), None | Some(2..)) => format!(", or keep fewer checkpoints with {Keep}"),
+        _ if recipe.save_minutes > 0.0 => {
+            format!(", or do without saves by the clock with {SaveMinutes} 0")
         }
         _ => String::new(),
     };
@@ -102,11 +97,8 @@ fn needed_bytes(
     let tensors = work.table.len() as u64;
     let members = work.members as u64;
     let [exported_elements, files] = pretrained.export_size()?;
-    let element = if recipe.saving.export_dtype == ExportDtype::F32 {
-        4
-    } else {
-        2
-    };
+    let is_wide = recipe.export_dtype == ExportDtype::F32;
+    let element = if is_wide { 4 } else { 2 };
     let export = element * exported_elements + files + 200 * tensors;
     let trained = bytes(|row| row.trainable_elements() > 0);
     let mut adapter = 0;
@@ -114,16 +106,13 @@ fn needed_bytes(
         let given = pretrained.adapter.as_ref().map_or(0, |own| own.bytes());
         // A tied table is saved under both its names.
         let tied = bytes(|row| row.trainable_elements() > 0 && !row.aliases.is_empty());
-        let added = 4 * 2 * (work.architecture.vocab_size * work.architecture.width) as u64;
-        let added = if recipe.tuning.add_tokens().is_empty() {
-            tied
-        } else {
-            added
-        };
+        let tables = 4 * 2 * (work.architecture.vocab_size * work.architecture.width) as u64;
+        let adds_tokens = !recipe.add_tokens.is_empty();
+        let added = if adds_tokens { tables } else { tied };
         let factors = bytes(|row| row.name.contains(".lora.") || row.trainable_elements() > 0);
         adapter = given + factors + added + files + 200 * tensors;
     }
-    let moments = match recipe.method() {
+    let moments = match recipe.perturb {
         Some(Method::Mezo) => 0,
         _ => 2 * trained,
     };
@@ -138,32 +127,31 @@ fn needed_bytes(
     let done = earlier.step();
     let records = RECORDS + STEP_BYTES * (steps - done).min(COUNTED_STEPS) as u64;
     // The best step is replaced only once the next best is complete, and each has its own card.
-    let best = u64::from(recipe.keeps_best()) * (shared + 2 * (checkpoint + files));
+    let best = u64::from(recipe.keep_best) * (shared + 2 * (checkpoint + files));
 
-    let saves = match recipe.saving.every {
-        _ if done == steps || !recipe.saving.keeps_checkpoints() => 0,
+    let saves = match recipe.save_every {
+        _ if done == steps || !recipe.keeps_checkpoints() => 0,
         Some(every) => steps.div_ceil(every) - done / every,
         None => 1,
     };
-    let present = Checkpoints::new(earlier.reservation.checkpoints())
-        .steps()?
-        .len();
+    let checkpoints = Checkpoints::new(earlier.reservation.checkpoints());
+    let present = checkpoints.steps()?.len();
     // A save makes room only once it is complete.
-    let (at_peak, at_end) = match recipe.saving.keep {
+    let (at_peak, at_end) = match recipe.keep {
         Some(keep) => {
             let added = keep.saturating_sub(present);
             (saves.min(added.saturating_add(1)), saves.min(added))
         }
         None => (saves, saves),
     };
-    let by_clock = match recipe.saving.every {
-        _ if recipe.saving.minutes == 0.0 => 0,
+    let by_clock = match recipe.save_every {
+        _ if recipe.save_minutes == 0.0 => 0,
         Some(1) => 0,
         _ => (steps - done).saturating_sub(1),
     };
     let at_peak = at_peak.saturating_add(by_clock.min(1)).max(by_clock.min(2));
     let size = |count: usize| checkpoint.saturating_mul(count as u64);
-    let at_end = match recipe.saving.keeps_checkpoints() {
+    let at_end = match recipe.keeps_checkpoints() {
         true => size(at_end).saturating_add(export + adapter + files),
         // The export goes through a checkpoint of the weights, which is gone before the adapter comes.
         false => size(by_clock.min(1)) + export + (shared + checkpoint - moments).max(adapter),

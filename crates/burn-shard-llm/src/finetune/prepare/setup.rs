@@ -12,12 +12,9 @@ use burn_shard::{
 };
 
 use crate::{
-    CausalLm, Error, FrozenSlice, Precision, Pretrained, Setting,
+    CausalLm, Error, FrozenSlice, Method, Precision, Pretrained, Setting,
     family::Architecture,
-    finetune::{
-        identity::Choices,
-        settings::{Perturb, RunRecipe, UpdateRule},
-    },
+    finetune::{identity::Choices, settings::RunRecipe},
 };
 
 /// How a step gets its gradient or, for MeZO, does without.
@@ -66,7 +63,7 @@ impl RunRecipe {
         device: &Device,
     ) -> Result<CausalLm, Error> {
         let mut model = base.lazy(device)?.with_recompute(self.batching.recompute);
-        if let Some(lora) = self.tuning.lora() {
+        if let Some(lora) = &self.lora {
             model = lora.apply(model, self.seed)?;
             if !base.added_rows().is_empty() {
                 for table in base.architecture().tables() {
@@ -94,7 +91,9 @@ impl RunRecipe {
         }
         for FrozenSlice { name, dim, range } in &self.freeze_slices {
             if table.get(&format!("{name}.lora.a")).is_some() {
-                return Err(Setting::FreezeSlices.refuse(format!("a slice of `{name}` cannot be frozen, because its adapter changes all of it: leave it out of the LoRA targets"
+                return Err(Setting::FreezeSlices.refuse(format!(
+                    "a slice of `{name}` cannot be frozen, because its adapter changes all of it: \
+                     leave it out of the LoRA targets"
                 )));
             }
             model.freeze_part(Part::of(name).slice(*dim, range.clone()))?;
@@ -107,26 +106,24 @@ impl RunRecipe {
         architecture: &Architecture,
         choices: &Choices,
     ) -> Result<Training, Error> {
-        let Some(perturb) = &self.update.perturb else {
+        let Some(perturb) = self.perturb else {
             return Ok(Training::Plain);
         };
-        let params = perturb
-            .params()
-            .map(|pattern| group(Setting::PerturbParams, pattern))
-            .transpose()?;
-        let eps = perturb.eps();
-        let alpha = perturb.ascent().and_then(|ascent| ascent.alpha);
-        let steps = perturb.ascent().and_then(|ascent| ascent.steps);
+        let to_group = |pattern| group(Setting::PerturbParams, pattern);
+        let params = self.perturb_params.as_deref().map(to_group).transpose()?;
+        let eps = self.perturb_eps;
+        let alpha = self.perturb_alpha;
+        let steps = self.perturb_steps;
         let has_default_eps = eps.is_none() && !choices.has_fixed_eps;
         let embedding = ParamGroup::from_path(architecture.embedding);
         let method = match perturb {
-            Perturb::FreeLb { init, .. } => {
+            Method::FreeLb => {
                 let freelb = with(FreeLb::new(), eps, FreeLb::with_eps);
                 let freelb = with(freelb, alpha, FreeLb::with_alpha);
-                let freelb = with(freelb, *init, FreeLb::with_init);
+                let freelb = with(freelb, self.perturb_init, FreeLb::with_init);
                 return Ok(Training::FreeLb(with(freelb, steps, FreeLb::with_steps)));
             }
-            Perturb::Mezo(_) if has_default_eps && self.compute.precision == Precision::Bf16 => {
+            Method::Mezo if has_default_eps && self.precision == Precision::Bf16 => {
                 return Err(Setting::Precision.refuse(format!(
                     "in bf16, MeZO's default move is mostly lost to rounding: use {} f32, or choose \
                      a size with {}",
@@ -134,38 +131,33 @@ impl RunRecipe {
                     Setting::PerturbEps
                 )));
             }
-            Perturb::Mezo(_) => {
-                let mut mezo = Mezo::new(self.seed).with_weight_decay(self.update.weight_decay);
-                for (group, config) in self.update.groups()? {
+            Method::Mezo => {
+                let mut mezo = Mezo::new(self.seed).with_weight_decay(self.weight_decay);
+                for (group, config) in self.groups()? {
                     mezo = mezo.with_group(group, config);
                 }
                 let mezo = with(mezo, params, Mezo::with_params);
                 return Ok(Training::Mezo(with(mezo, eps, Mezo::with_eps)));
             }
-            Perturb::Fgm(_) => Perturbation::fgm(embedding),
-            Perturb::Pgd { .. } => Perturbation::pgd(embedding),
-            Perturb::Awp(_) => Perturbation::awp(),
-            Perturb::Sam(_) => Perturbation::sam(),
-            Perturb::Asam(_) => Perturbation::asam(),
+            Method::Fgm => Perturbation::fgm(embedding),
+            Method::Pgd => Perturbation::pgd(embedding),
+            Method::Awp => Perturbation::awp(),
+            Method::Sam => Perturbation::sam(),
+            Method::Asam => Perturbation::asam(),
         };
         let method = with(method, params, Perturbation::with_params);
         let method = with(method, eps, Perturbation::with_eps);
         let method = with(method, alpha, Perturbation::with_alpha);
         let method = with(method, steps, Perturbation::with_steps);
         Ok(match perturb {
-            Perturb::Fgm(_) | Perturb::Pgd { .. } if has_default_eps => {
-                Training::Shrinking { method, alpha }
-            }
+            Method::Fgm | Method::Pgd if has_default_eps => Training::Shrinking { method, alpha },
             _ => Training::Weights(method),
         })
     }
-}
 
-impl UpdateRule {
     pub(crate) fn optimizer(&self) -> Result<Optimizer, Error> {
-        let mut optimizer = AdamWConfig::new()
-            .with_weight_decay(self.weight_decay)
-            .init();
+        let config = AdamWConfig::new().with_weight_decay(self.weight_decay);
+        let mut optimizer = config.init();
         if self.clip > 0.0 {
             optimizer = optimizer.with_clip(self.clip);
         }
@@ -176,27 +168,21 @@ impl UpdateRule {
     }
 
     fn groups(&self) -> Result<Vec<(ParamGroup, GroupConfig)>, Error> {
-        let config = |factor| GroupConfig::new().with_lr_scale(factor);
-        let scales = self.lr_scales.iter();
-        scales
-            .map(|scale| {
-                Ok((
-                    group(Setting::LrScales, &scale.pattern)?,
-                    config(scale.factor),
-                ))
-            })
-            .collect()
+        let mut groups = Vec::new();
+        for scale in &self.lr_scales {
+            let config = GroupConfig::new().with_lr_scale(scale.factor);
+            groups.push((group(Setting::LrScales, &scale.pattern)?, config));
+        }
+        Ok(groups)
     }
 
     /// Refuses scales that overlap or that match no trained weight of the model, which must be set up.
     pub(crate) fn check_lr_scales(&self, model: &CausalLm) -> Result<(), Error> {
         let setting = Setting::LrScales;
-        let checked = self.optimizer()?.check(model);
-        checked.map_err(|error| {
-            setting
-                .refuse(format!("{setting}: {error}"))
-                .with_source(error)
-        })?;
+        if let Err(error) = self.optimizer()?.check(model) {
+            let problem = format!("{setting}: {error}");
+            return Err(setting.refuse(problem).with_source(error));
+        }
         let table = model.param_table()?;
         for scale in &self.lr_scales {
             let group = group(Setting::LrScales, &scale.pattern)?;

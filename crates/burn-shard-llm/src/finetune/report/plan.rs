@@ -59,20 +59,10 @@ pub struct OffloadPlan {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            parameters,
-            trainable,
-            rows,
-            tokens,
-            steps,
-            devices,
-            ..
-        } = self;
-        let share = 100.0 * *trainable as f64 / *parameters as f64;
-        writeln!(
-            f,
-            "train   {trainable} of {parameters} parameters ({share:.1}%)"
-        )?;
+        let trainable = self.trainable;
+        let all = self.parameters;
+        let share = 100.0 * trainable as f64 / all as f64;
+        writeln!(f, "train   {trainable} of {all} parameters ({share:.1}%)")?;
         let some = |names: &[String]| match names {
             [] => "nothing".to_owned(),
             [first, second, _, _, ..] => format!("{first}, {second} and {} more", names.len() - 2),
@@ -85,12 +75,14 @@ impl fmt::Display for Plan {
         }
         writeln!(
             f,
-            "data    {rows} rows with {tokens} target tokens, for {steps} steps"
+            "data    {} rows with {} target tokens, for {} steps",
+            self.rows, self.tokens, self.steps
         )?;
         let [state, working] = [self.state_bytes, self.working_bytes].map(ByteSize);
         write!(
             f,
-            "memory  {state} of state and about {working} of activations on each member of {devices}"
+            "memory  {state} of state and about {working} of activations on each member of {}",
+            self.devices
         )?;
         match &self.offload {
             Some(offload) => write!(f, "\n{offload}"),

@@ -2,8 +2,8 @@
 
 use super::{
     Finetune, Method,
-    perturb::{Ascent, Perturb, WeightMove},
-    recipe::*,
+    perturb::{Ascent, Perturb},
+    recipe::{Batching, Compute, EvalRows, Length, RunRecipe, Tuning, UpdateRule},
 };
 use crate::{Devices, Error, Quantization, Setting, devices::Ranks};
 
@@ -16,21 +16,8 @@ impl Finetune {
             let needs = format!("a mesh, such as {} cpu:1", Setting::Devices);
             return Err(unused(Setting::Profile, needs));
         }
-        Ok(RunRecipe {
-            model: self.model.clone(),
-            revision: self.revision.clone(),
-            chat_template: self.chat_template.clone(),
-            out: self.out.clone(),
-            seed: self.seed,
-            data: Data {
-                files: self.data.clone(),
-                format: self.data_format,
-                columns: self.columns.clone(),
-                seq_len: self.seq_len,
-                long_rows: self.long_rows,
-                allow_dropped: self.allow_dropped,
-                shuffle: self.shuffle,
-            },
+        let recipe = RunRecipe {
+            settings: self.clone(),
             compute: Compute {
                 devices: self.devices.clone(),
                 ranks: Ranks::new(self.mpi, self.hybrid)?,
@@ -38,7 +25,6 @@ impl Finetune {
                 precision: self.precision,
                 offload: self.offload.clone(),
                 memory_limit: self.memory_limit,
-                profile: self.profile,
             },
             batching: Batching {
                 batch_size: self.batch_size,
@@ -48,26 +34,15 @@ impl Finetune {
             },
             length: self.length()?,
             tuning: self.tuning()?,
-            freeze: self.freeze.clone(),
-            freeze_slices: self.freeze_slices.clone(),
             update: UpdateRule {
-                lr: self.lr,
-                lr_scales: self.lr_scales.clone(),
-                schedule: self.schedule,
-                warmup: self.warmup,
-                weight_decay: self.weight_decay,
-                clip: self.clip,
                 perturb: self.perturbation()?,
             },
-            validation: self.validation()?,
-            saving: SavePolicy {
-                every: self.save_every,
-                minutes: self.save_minutes,
-                keep: self.keep,
-                resume: self.resumption()?,
-                export_dtype: self.export_dtype,
-            },
-        })
+            eval_rows: self.eval_rows()?,
+        };
+        if self.allow_changed_data && !self.resume {
+            return Err(unused(Setting::AllowChangedData, Setting::Resume));
+        }
+        Ok(recipe)
     }
 
     fn check_ranges(&self) -> Result<(), Error> {
@@ -89,15 +64,12 @@ impl Finetune {
                 return Err(setting.refuse(format!("{what} must be at least 1, not 0")));
             }
         }
+        let minutes = self.save_minutes;
         for (setting, what, value) in [
             (Lr, "the learning rate", self.lr.unwrap_or_default()),
             (WeightDecay, "the weight decay", self.weight_decay),
             (Clip, "the clip", self.clip),
-            (
-                SaveMinutes,
-                "the minutes between checkpoints",
-                self.save_minutes,
-            ),
+            (SaveMinutes, "the minutes between checkpoints", minutes),
         ] {
             if !(0.0..=f64::from(f32::MAX)).contains(&value) {
                 let problem = format!("{what} must be finite and not negative, not {value:?}");
@@ -123,93 +95,58 @@ impl Finetune {
 
     fn tuning(&self) -> Result<Tuning, Error> {
         use Setting::{Adapter, AddTokens, LoraRank, Quantize};
-        let add_tokens = self.add_tokens.clone();
-        let quantize = self.quantize;
-        match (self.adapter.clone(), self.lora.clone()) {
+        match (&self.adapter, &self.lora) {
             (Some(_), Some(_)) => Err(Error::Conflict(Adapter, LoraRank)),
-            (Some(_), None) if !add_tokens.is_empty() => Err(Error::Conflict(Adapter, AddTokens)),
-            (Some(folder), None) => Ok(Tuning::Adapter { folder, quantize }),
-            (None, Some(lora)) => Ok(Tuning::Lora { lora, add_tokens, quantize }),
-            (None, None) if quantize == Some(Quantization::Nf4) => Err(Quantize.refuse(format!(
+            (Some(_), None) if self.add_tokens.is_empty() => Ok(Tuning::Adapter),
+            (Some(_), None) => Err(Error::Conflict(Adapter, AddTokens)),
+            (None, Some(_)) => Ok(Tuning::Lora),
+            (None, None) if self.quantize == Some(Quantization::Nf4) => Err(Quantize.refuse(format!(
                 "{Quantize} needs {LoraRank} or {Adapter}, because quantized weights cannot be trained"
             ))),
-            (None, None) => Ok(Tuning::Full { add_tokens }),
+            (None, None) => Ok(Tuning::Full),
         }
     }
 
+    /// Refuses an option that the method does not take.
     fn perturbation(&self) -> Result<Option<Perturb>, Error> {
-        let eps = self.perturb_eps;
-        let init = self.perturb_init;
-        let params = self.perturb_params.clone();
-        let weights = WeightMove { params, eps };
-        let ascent = Ascent {
-            alpha: self.perturb_alpha,
-            steps: self.perturb_steps,
-        };
-        let perturb = self.perturb.map(|method| match method {
-            Method::Fgm => Perturb::Fgm(weights),
-            Method::Pgd => Perturb::Pgd { weights, ascent },
-            Method::Awp => Perturb::Awp(weights),
-            Method::Sam => Perturb::Sam(weights),
-            Method::Asam => Perturb::Asam(weights),
-            Method::FreeLb => Perturb::FreeLb { eps, init, ascent },
-            Method::Mezo => Perturb::Mezo(weights),
-        });
-
-        // An option that the method has no place for would do nothing.
-        let kept = perturb.as_ref();
+        use Setting::{PerturbAlpha, PerturbEps, PerturbInit, PerturbParams, PerturbSteps};
         let method = Setting::Perturb;
-        let climbs = kept.and_then(Perturb::ascent).is_some();
-        let (setting, needs) = if self.perturb_params.as_deref() != kept.and_then(Perturb::params) {
-            (
-                Setting::PerturbParams,
-                format!("a {method} that moves weights"),
-            )
-        } else if eps.is_some() && kept.is_none() {
-            (Setting::PerturbEps, method.to_string())
-        } else if ascent.alpha.is_some() && !climbs {
-            (Setting::PerturbAlpha, format!("{method} pgd or freelb"))
-        } else if ascent.steps.is_some() && !climbs {
-            (Setting::PerturbSteps, format!("{method} pgd or freelb"))
-        } else if init.is_some() && kept.and_then(Perturb::init).is_none() {
-            (Setting::PerturbInit, format!("{method} freelb"))
-        } else {
-            return Ok(perturb);
-        };
-        Err(unused(setting, needs))
-    }
-
-    fn validation(&self) -> Result<Option<Validation>, Error> {
-        use Setting::{EvalData, EvalEvery, EvalFraction, KeepBest};
-        let needs_rows = |setting| Err(unused(setting, format!("{EvalData} or {EvalFraction}")));
-        let rows = match (&self.eval_data[..], self.eval_fraction) {
-            ([], Some(fraction)) => EvalRows::HeldOut(fraction),
-            ([], None) if self.eval_every.is_some() => return needs_rows(EvalEvery),
-            ([], None) if self.keep_best => return needs_rows(KeepBest),
-            ([], None) => return Ok(None),
-            (files, None) => EvalRows::Files(files.to_vec()),
-            (_, Some(_)) => return Err(Error::Conflict(EvalFraction, EvalData)),
-        };
-        Ok(Some(Validation {
-            rows,
-            every: self.eval_every,
-            keep_best: self.keep_best,
+        let is_freelb = self.perturb == Some(Method::FreeLb);
+        let climbs = is_freelb || self.perturb == Some(Method::Pgd);
+        if self.perturb_params.is_some() && (self.perturb.is_none() || is_freelb) {
+            let needs = format!("a {method} that moves weights");
+            return Err(unused(PerturbParams, needs));
+        } else if self.perturb_eps.is_some() && self.perturb.is_none() {
+            return Err(unused(PerturbEps, method));
+        } else if self.perturb_alpha.is_some() && !climbs {
+            return Err(unused(PerturbAlpha, format!("{method} pgd or freelb")));
+        } else if self.perturb_steps.is_some() && !climbs {
+            return Err(unused(PerturbSteps, format!("{method} pgd or freelb")));
+        } else if self.perturb_init.is_some() && !is_freelb {
+            return Err(unused(PerturbInit, format!("{method} freelb")));
+        }
+        let steps = self.perturb_steps;
+        Ok(self.perturb.map(|_| Perturb {
+            params: self.perturb_params.clone(),
+            ascent: climbs.then_some(Ascent { steps }),
         }))
     }
 
-    fn resumption(&self) -> Result<Resume, Error> {
-        match (self.resume, self.allow_changed_data) {
-            (false, false) => Ok(Resume::Never),
-            (true, false) => Ok(Resume::WithSameData),
-            (true, true) => Ok(Resume::WithAnyData),
-            (false, true) => Err(unused(
-                Setting::AllowChangedData,
-                Setting::Resume.to_string(),
-            )),
+    fn eval_rows(&self) -> Result<Option<EvalRows>, Error> {
+        use Setting::{EvalData, EvalEvery, EvalFraction, KeepBest};
+        let needs_rows = |setting| Err(unused(setting, format!("{EvalData} or {EvalFraction}")));
+        match (&self.eval_data[..], self.eval_fraction) {
+            ([], Some(fraction)) => Ok(Some(EvalRows::HeldOut(fraction))),
+            ([], None) if self.eval_every.is_some() => needs_rows(EvalEvery),
+            ([], None) if self.keep_best => needs_rows(KeepBest),
+            ([], None) => Ok(None),
+            (files, None) => Ok(Some(EvalRows::Files(files.to_vec()))),
+            (_, Some(_)) => Err(Error::Conflict(EvalFraction, EvalData)),
         }
     }
 }
 
-fn unused(setting: Setting, needs: String) -> Error {
+fn unused(setting: Setting, needs: impl ToString) -> Error {
+    let needs = needs.to_string();
     Error::Unused { setting, needs }
 }

@@ -1,5 +1,5 @@
 //! What the caller asks for. [`Finetune`] has a field for each of the command's flags, and so can
-//! contradict itself. It is checked once, into a [`RunRecipe`], which is all that the run reads.
+//! contradict itself. It is checked once, into a [`RunRecipe`], through which the run reads it.
 
 mod check;
 mod frozen_slice;
@@ -15,9 +15,7 @@ pub use frozen_slice::FrozenSlice;
 pub use lr_scale::LrScale;
 pub use perturb::Method;
 pub(crate) use perturb::Perturb;
-pub(crate) use recipe::{
-    Batching, EvalRows, Length, Resume, RunRecipe, SavePolicy, Tuning, UpdateRule,
-};
+pub(crate) use recipe::{Batching, EvalRows, Length, RunRecipe, Tuning};
 pub use schedule::Schedule;
 pub use shard::Shard;
 

@@ -22,52 +22,42 @@ impl Card {
         let recipe = &prepared.recipe;
         let base = &prepared.pretrained;
         let plan = &prepared.plan;
-        // A card is published, so it has only the last part of any local path.
-        let name = |path: &Path| {
-            path.file_name()
-                .unwrap_or_default()
-                .to_string_lossy()
-                .into_owned()
-        };
-        let model = match base.commit() {
-            Some(_) => recipe.model.to_string_lossy().into_owned(),
-            None => name(&recipe.model),
-        };
-        let mut facts = vec![("base model", model.clone())];
-        facts.extend(base.commit().map(|commit| ("revision", commit.to_owned())));
-        if identity.fixed.quantize.is_some() {
-            facts.push((
-                "base weights",
-                "quantized; a merged model has them expanded again".into(),
-            ));
+        let mut model = name(&recipe.model);
+        let mut base_model = String::new();
+        let mut facts = Vec::new();
+        if let Some(commit) = base.commit() {
+            model = recipe.model.to_string_lossy().into_owned();
+            // A hub id has no character that YAML would act on, and the hub refuses a folder's name.
+            base_model = format!("base_model: \"{model}\"\n");
+            facts.push(("revision", commit.to_owned()));
         }
-        facts.extend([
-            ("loss", objective.name()),
-            (
-                "rows",
-                format!("{}, with {} target tokens", plan.rows, plan.tokens),
-            ),
-            (
-                "trained",
-                format!("{} of {} parameters", plan.trainable, plan.parameters),
-            ),
-        ]);
+        facts.insert(0, ("base model", model));
+        if identity.fixed.quantize.is_some() {
+            let weights = "quantized; a merged model has them expanded again";
+            facts.push(("base weights", weights.to_owned()));
+        }
+        let rows = format!("{}, with {} target tokens", plan.rows, plan.tokens);
+        let trained = format!("{} of {} parameters", plan.trainable, plan.parameters);
+        facts.push(("loss", objective.name()));
+        facts.push(("rows", rows));
+        facts.push(("trained", trained));
+        facts.push(("steps", plan.steps.to_string()));
 
         let mut used = Vec::new();
         let mut list = |setting: Setting, value: String| used.push((setting.to_string(), value));
-        for path in &recipe.data.files {
+        for path in &recipe.data {
             list(Setting::Data, name(path));
         }
-        for column in &recipe.data.columns {
+        for column in &recipe.columns {
             list(Setting::Columns, column.to_string());
         }
         if let Some(path) = &recipe.chat_template {
             list(Setting::ChatTemplate, name(path));
         }
-        if let Some(path) = recipe.tuning.adapter() {
+        if let Some(path) = &recipe.adapter {
             list(Setting::Adapter, name(path));
         }
-        if let Some(tokens) = recipe.data.seq_len {
+        if let Some(tokens) = recipe.seq_len {
             list(Setting::SeqLen, tokens.to_string());
         }
         for pattern in &recipe.freeze {
@@ -87,10 +77,7 @@ impl Card {
         }
 
         Self {
-            // A hub id has no character that YAML would act on, and the hub refuses a folder's name.
-            base_model: base
-                .commit()
-                .map_or(String::new(), |_| format!("base_model: \"{model}\"\n")),
+            base_model,
             facts,
             steps: plan.steps,
             settings: code_block(&used),
@@ -107,17 +94,12 @@ impl Card {
     }
 
     fn text(&self, library: &str, title: &str, step: Option<usize>) -> String {
-        let Self {
-            base_model,
-            steps,
-            settings,
-            ..
-        } = self;
+        let base_model = &self.base_model;
+        let settings = &self.settings;
         let mut facts = self.facts.clone();
-        facts.push(("steps", steps.to_string()));
         match step {
             None => facts.push(("weights", "from a checkpoint before the last step".into())),
-            Some(step) if step < *steps => {
+            Some(step) if step < self.steps => {
                 facts.push(("weights", format!("from step {step}, which evaluated best")))
             }
             Some(_) => {}
@@ -131,16 +113,18 @@ impl Card {
     }
 }
 
+/// Returns the last part of a path. A card is published, so it has no more of any local one.
+fn name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().display().to_string()
+}
+
 /// Returns an indented block, which Markdown shows as it is. Without line breaks, no value can leave it.
 fn code_block(lines: &[(impl AsRef<str>, String)]) -> String {
     let widths = lines.iter().map(|(name, _)| name.as_ref().len());
     let width = widths.max().unwrap_or(0);
-    let spelled = |c: char| {
-        if c.is_control() {
-            c.escape_default().to_string()
-        } else {
-            c.into()
-        }
+    let spelled = |c: char| match c.is_control() {
+        true => c.escape_default().to_string(),
+        false => c.into(),
     };
     let mut block = String::new();
     for (name, value) in lines {

@@ -15,7 +15,7 @@ impl Session<'_> {
     pub(crate) fn finish(&mut self) -> Result<Outcome, Error> {
         let model = self.recipe.out.join(MODEL);
         (self.notify)(Event::Status(&format!("writing {}", model.display())));
-        let checkpoint = (self.recipe.saving.keeps_checkpoints())
+        let checkpoint = (self.recipe.keeps_checkpoints())
             .then(|| self.save_now(Reason::Asked))
             .transpose()?;
         match self.state.best.clone() {
@@ -29,15 +29,13 @@ impl Session<'_> {
 
         let metrics = self.state.output.metrics()?;
         let losses = Vec::from_iter(metrics.iter().filter_map(|line| line.loss));
+        let ends = losses.first().zip(losses.last());
         let summary = Summary {
             steps: self.state.step,
             parameters: self.prepared.plan.parameters,
             trainable_parameters: self.prepared.plan.trainable,
             revision: self.prepared.pretrained.commit().map(str::to_owned),
-            losses: losses
-                .first()
-                .zip(losses.last())
-                .map(|(first, last)| [*first, *last]),
+            losses: ends.map(|(first, last)| [*first, *last]),
             first_eval_loss: metrics.iter().find_map(|line| line.eval_loss),
             ..self.state.summary()
         };
@@ -49,7 +47,7 @@ impl Session<'_> {
 
     /// Exports a step from its checkpoint, or else from the weights as they are.
     fn export(&mut self, step: usize, checkpoint: Option<PathBuf>) -> Result<(), Error> {
-        let options = Consolidation::new().with_precision(self.recipe.saving.export_dtype);
+        let options = Consolidation::new().with_precision(self.recipe.export_dtype);
         self.write(MODEL, |state, folder| {
             let Some(checkpoint) = &checkpoint else {
                 return consolidate(state.weights(Some(step))?, folder, options);
@@ -65,7 +63,7 @@ impl Session<'_> {
             self.has_gone_back = true;
             self.state.trainer.go_back_to(&Checkpoint::open(earlier)?)?;
         }
-        let lora = self.recipe.tuning.lora();
+        let lora = &self.recipe.lora;
         let base = &self.prepared.pretrained;
         self.write(ADAPTER, |state, folder| {
             match (lora, &base.adapter) {

@@ -50,17 +50,13 @@ impl<'a> Session<'a> {
         notify: Notify<'a>,
     ) -> Result<Self, Error> {
         let recipe = &prepared.recipe;
-        let Start {
-            earlier,
-            order,
-            identity,
-        } = start;
+        let earlier = start.earlier;
         let step = earlier.step();
         let checkpoints = earlier.reservation.checkpoints();
         let output = earlier.reservation.open()?;
 
         let device = prepared.hardware.device.clone().autodiff();
-        let mut model = recipe.set_up(&prepared.pretrained, &identity.choices, &device)?;
+        let mut model = recipe.set_up(&prepared.pretrained, &start.identity.choices, &device)?;
         prepared.storages.mark(&mut model)?;
         let mut to_load = earlier.best_elsewhere.iter().chain(&earlier.latest);
         if earlier.latest.is_none() || to_load.any(|saved| saved.damage.is_some()) {
@@ -72,17 +68,16 @@ impl<'a> Session<'a> {
         let mut folders = intact.map(|saved| saved.checkpoint.folder().to_owned());
         let saved = folders.find(|folder| folder.starts_with(&checkpoints));
         let saved = saved.map(|folder| (step as u64, folder));
-        let hardware = &prepared.hardware;
         let mut state = RunState {
             prepared,
             output,
-            card: Card::new(objective, prepared, &identity),
+            card: Card::new(objective, prepared, &start.identity),
             best: earlier.best,
-            trainer: Trainer::new(recipe, &identity.choices, objective, hardware, model)?,
-            identity,
+            trainer: Trainer::new(prepared, &start.identity.choices, objective, model)?,
+            identity: start.identity,
             step,
-            rows_taken: order.taken(),
-            saver: Saver::new(&recipe.saving, checkpoints, saved),
+            rows_taken: start.order.taken(),
+            saver: Saver::new(recipe, checkpoints, saved),
         };
         if let Some((saved, best)) = earlier.best_elsewhere.zip(state.best.clone()) {
             state.trainer.resume(&saved)?;
@@ -100,7 +95,7 @@ impl<'a> Session<'a> {
             prepared,
             notify,
             state,
-            order,
+            order: start.order,
             reason: Reason::Asked,
             has_exploded: false,
             has_gone_back: false,
@@ -134,7 +129,7 @@ impl<'a> Session<'a> {
             }
             let start = Instant::now();
             self.take_step(step + 1, steps)?;
-            self.reason = if is_due(self.recipe.saving.every, step + 1) {
+            self.reason = if is_due(self.recipe.save_every, step + 1) {
                 Reason::Asked
             } else if step + 1 < steps && self.state.saver.is_due(start.elapsed()) {
                 Reason::Clock
@@ -158,7 +153,7 @@ impl<'a> Session<'a> {
         };
         let is_export = self.state.step == self.order.steps()
             && matches!(error, Error::Mesh(burn_shard::Error::Checkpoint(_)));
-        let is_narrow = self.recipe.saving.export_dtype != ExportDtype::F32;
+        let is_narrow = self.recipe.export_dtype != ExportDtype::F32;
         let step = self.state.step;
         (self.notify)(Event::Warning(match saved {
             Ok(folder) if is_export && is_narrow => Warning::SavedAfterFailedExport(folder),
@@ -189,12 +184,12 @@ impl<'a> Session<'a> {
         let examples = self.prepared.data.examples(self.order.next_rows())?;
         let lr = self.state.identity.lr_at(step, steps);
         let halvings = self.state.trainer.halvings;
-        let mut metrics = match self.state.train(step == steps, &examples, lr) {
+        let mut metrics = match self.state.train(&examples, lr) {
             // The save of the step before has failed, and the weights are still that step's.
             Err(error) if error.is_disk_full() && !matches!(error, Error::Step { .. }) => {
                 self.save_now(self.reason)?;
                 start = Instant::now();
-                self.state.train(step == steps, &examples, lr)?
+                self.state.train(&examples, lr)?
             }
             result => result?,
         };
@@ -209,17 +204,16 @@ impl<'a> Session<'a> {
             (self.notify)(Event::Status(&status));
         }
         self.warn_about(&metrics);
-        let is_evaluated = step == steps || is_due(self.recipe.eval_every(), step);
-        let evaluation = if is_evaluated {
-            self.evaluate()
-        } else {
-            Ok(None)
+        let is_evaluated = step == steps || is_due(self.recipe.eval_every, step);
+        let evaluation = match is_evaluated {
+            true => self.evaluate(),
+            false => Ok(None),
         };
         // The step is taken, even if its evaluation has failed.
         metrics.eval_loss = evaluation.iter().flatten().map(|own| own.loss).next();
         self.record(&metrics)?;
         evaluation?;
-        if let Some(loss) = metrics.eval_loss.filter(|_| self.recipe.keeps_best()) {
+        if let Some(loss) = metrics.eval_loss.filter(|_| self.recipe.keep_best) {
             patiently(self.notify, || self.state.keep_if_best(loss))?;
         }
         (self.notify)(Event::Step(&metrics));
@@ -258,12 +252,10 @@ impl<'a> Session<'a> {
             data,
             &self.prepared.hardware,
             self.recipe.batching.rows_per_pass(),
-            self.recipe.batching.pack,
+            self.recipe.pack,
         )?;
-        (self.notify)(Event::Evaluated {
-            step: self.state.step,
-            evaluation,
-        });
+        let step = self.state.step;
+        (self.notify)(Event::Evaluated { step, evaluation });
         self.state.trainer.summary.eval = Some(evaluation);
         Ok(Some(evaluation))
     }

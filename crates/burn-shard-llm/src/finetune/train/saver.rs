@@ -9,10 +9,7 @@ use std::{
 use burn_shard::{Checkpoints, Saving, Snapshot};
 use burn_shard_format::Run;
 
-use crate::{
-    Error,
-    finetune::{folder::Bookmark, settings::SavePolicy},
-};
+use crate::{Error, Finetune, finetune::folder::Bookmark};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Reason {
@@ -38,14 +35,14 @@ pub(crate) struct Saver {
 }
 
 impl Saver {
-    pub fn new(saving: &SavePolicy, folder: PathBuf, latest: Option<(u64, PathBuf)>) -> Self {
+    pub fn new(settings: &Finetune, folder: PathBuf, latest: Option<(u64, PathBuf)>) -> Self {
         let interim = Bookmark::all_in(&folder).filter(|(_, bookmark)| bookmark.is_interim);
-        let interval = Duration::try_from_secs_f64(60.0 * saving.minutes).ok();
+        let interval = Duration::try_from_secs_f64(60.0 * settings.save_minutes).ok();
         Self {
             interim: interim.map(|(step, _)| step).collect(),
             folder,
-            keep: saving.keep,
-            interval: interval.filter(|_| saving.minutes > 0.0),
+            keep: settings.keep,
+            interval: interval.filter(|_| settings.save_minutes > 0.0),
             last_time: Instant::now(),
             pending: None,
             latest,
@@ -70,11 +67,8 @@ impl Saver {
             checkpoints = checkpoints.with_keep(keep.saturating_add(interim));
         }
         self.last_time = Instant::now();
-        self.pending = Some((
-            step,
-            reason,
-            checkpoints.write_in_background(step, snapshot),
-        ));
+        let saving = checkpoints.write_in_background(step, snapshot);
+        self.pending = Some((step, reason, saving));
     }
 
     /// Waits for any save that is under way, and returns the latest checkpoint.

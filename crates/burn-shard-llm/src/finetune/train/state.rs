@@ -34,24 +34,20 @@ pub(crate) struct RunState<'a> {
 
 impl RunState<'_> {
     /// Takes the next step. If it fails, it can be taken again.
-    pub fn train(
-        &mut self,
-        is_last: bool,
-        examples: &[Encoded],
-        lr: f64,
-    ) -> Result<StepMetrics, Error> {
+    pub fn train(&mut self, examples: &[Encoded], lr: f64) -> Result<StepMetrics, Error> {
+        let step = self.step + 1;
+        let is_last = step == self.prepared.plan.steps;
         // A save overlaps the passes. Waiting for it before the update means that nothing is copied.
         let mut before_update = || self.saver.wait().map(drop);
-        let metrics =
-            (self.trainer).step(self.step + 1, is_last, examples, lr, &mut before_update)?;
-        self.step += 1;
+        let metrics = (self.trainer).step(step, is_last, examples, lr, &mut before_update)?;
+        self.step = step;
         Ok(metrics)
     }
 
     /// Returns a snapshot of the weights, whose card names `step`.
     pub fn weights(&self, step: Option<usize>) -> Result<Snapshot, Error> {
         let base = &self.prepared.pretrained;
-        let lora = self.prepared.recipe.tuning.lora();
+        let lora = self.prepared.recipe.lora.as_ref();
         base.snapshot(self.trainer.model(), lora, Some(&self.card.of_model(step)))
     }
 
@@ -78,9 +74,8 @@ impl RunState<'_> {
     fn snapshot(&self, bookmark: &Bookmark, named_step: Option<usize>) -> Result<Snapshot, Error> {
         // A resume cuts the metrics back to the checkpoint, so they must not be behind it.
         self.output.sync()?;
-        let snapshot = self
-            .weights(named_step)?
-            .with_optimizer(&self.trainer.optimizer)?;
+        let weights = self.weights(named_step)?;
+        let snapshot = weights.with_optimizer(&self.trainer.optimizer)?;
         Ok(snapshot.with_state(bookmark)?)
     }
 
@@ -105,7 +100,7 @@ impl RunState<'_> {
         if let Some(best) = &self.best {
             Run::new(self.output.best()).clean_up(best.step as u64, NonZero::new(1))?;
         }
-        let keeps_last = self.prepared.recipe.saving.keeps_checkpoints();
+        let keeps_last = self.prepared.recipe.keeps_checkpoints();
         self.saver.clean_up(self.step as u64, keeps_last)
     }
 

@@ -13,7 +13,12 @@ use crate::{
     CausalLm, Error, MemberSummary, Objective, Shard, StepMetrics, Summary,
     data::Encoded,
     devices::Hardware,
-    finetune::{folder::Saved, identity::Choices, prepare::Training, settings::RunRecipe},
+    finetune::{
+        folder::Saved,
+        identity::Choices,
+        prepare::{PreparedRun, Training},
+        settings::RunRecipe,
+    },
 };
 
 /// The most times that the default size of FGM or PGD is halved.
@@ -44,19 +49,19 @@ pub(crate) struct Trainer<'a> {
 
 impl<'a> Trainer<'a> {
     pub fn new(
-        recipe: &'a RunRecipe,
+        prepared: &'a PreparedRun,
         choices: &Choices,
         objective: &'a dyn Objective,
-        hardware: &'a Hardware,
         model: CausalLm,
     ) -> Result<Self, Error> {
+        let recipe = &prepared.recipe;
         Ok(Self {
             recipe,
             objective,
-            hardware,
+            hardware: &prepared.hardware,
             training: recipe.training(model.architecture(), choices)?,
             model: Some(model),
-            optimizer: recipe.update.optimizer()?,
+            optimizer: recipe.optimizer()?,
             summary: Summary::default(),
             earlier_fallbacks: BTreeMap::new(),
             halvings: 0,
@@ -83,7 +88,7 @@ impl<'a> Trainer<'a> {
     }
 
     pub fn set_policy(&mut self) -> Result<(), Error> {
-        if let (Shard::Optimizer, Some(model)) = (self.recipe.compute.shard, &mut self.model) {
+        if let (Shard::Optimizer, Some(model)) = (self.recipe.shard, &mut self.model) {
             model.set_policy(ParamGroup::all(), Policy::Whole)?;
         }
         Ok(())
@@ -109,7 +114,7 @@ impl<'a> Trainer<'a> {
             if is_last {
                 // The peaks and the fallbacks, for the steps since the last report.
                 let report = self.hardware.report()?;
-                self.measure([report.clone(), report.clone(), report]);
+                self.measure(&report, &report, &report);
             }
             return before_update().map(|()| metrics);
         }
@@ -119,11 +124,10 @@ impl<'a> Trainer<'a> {
             examples,
             count: self.objective.mean().count(examples),
             micro_batch: self.recipe.batching.rows_per_pass(),
-            pack: self.recipe.batching.pack,
+            pack: self.recipe.pack,
         };
         let failed = |error: Error| Error::Step {
             step,
-
             source: Box::new(error),
         };
 
@@ -135,10 +139,8 @@ impl<'a> Trainer<'a> {
         let report = || is_measured.then(|| hardware.report()).transpose();
 
         let before = report()?;
-        let profiled = hardware
-            .mesh
-            .as_ref()
-            .filter(|_| is_last && self.recipe.compute.profile);
+        let is_profiled = is_last && self.recipe.profile;
+        let profiled = hardware.mesh.as_ref().filter(|_| is_profiled);
         if let Some(mesh) = profiled {
             mesh.set_profiling(true)?;
         }
@@ -150,7 +152,7 @@ impl<'a> Trainer<'a> {
         if let (Some(before), Some(with_grads), Some(after)) = (before, with_grads, report()?) {
             self.summary.collectives_per_step = after.collectives - before.collectives;
             self.profile = after.profile.clone();
-            self.measure([before, with_grads, after]);
+            self.measure(&before, &with_grads, &after);
         }
         if let Some(mesh) = profiled {
             mesh.set_profiling(false)?;
@@ -234,8 +236,7 @@ impl<'a> Trainer<'a> {
     }
 
     /// The ledger holds weights and moments after a step, and grew by the gradients during it.
-    fn measure(&mut self, reports: [Report; 3]) {
-        let [before, with_grads, after] = &reports;
+    fn measure(&mut self, before: &Report, with_grads: &Report, after: &Report) {
         let summary = &mut self.summary;
         if summary.members.len() != after.members.len() {
             summary.members = vec![MemberSummary::default(); after.members.len()];
@@ -244,17 +245,14 @@ impl<'a> Trainer<'a> {
             let held = |report: &Report| {
                 report.members[index].held_bytes + report.members[index].offloaded_bytes
             };
-            member.state_bytes = member
-                .state_bytes
-                .max(held(after) + held(with_grads).saturating_sub(held(before)));
-            member.peak_bytes = member.peak_bytes.max(after.members[index].peak_bytes);
-            member.offloaded_bytes = member
-                .offloaded_bytes
-                .max(after.members[index].peak_offloaded_bytes);
+            let state = held(after) + held(with_grads).saturating_sub(held(before));
+            let peaks = &after.members[index];
+            member.state_bytes = member.state_bytes.max(state);
+            member.peak_bytes = member.peak_bytes.max(peaks.peak_bytes);
+            member.offloaded_bytes = member.offloaded_bytes.max(peaks.peak_offloaded_bytes);
         }
-        summary.bytes_moved_per_step = summary
-            .bytes_moved_per_step
-            .max(after.moved_bytes() - before.moved_bytes());
+        let moved = after.moved_bytes() - before.moved_bytes();
+        summary.bytes_moved_per_step = summary.bytes_moved_per_step.max(moved);
         summary.fallbacks = self.earlier_fallbacks.clone();
         for (op, count) in &after.fallbacks {
             *summary.fallbacks.entry(op.clone()).or_default() += count;
@@ -266,8 +264,6 @@ impl<'a> Trainer<'a> {
 /// Returns FGM or PGD with a size of 1, halved this often.
 fn halved(method: &Perturbation, times: i32, alpha: Option<f64>) -> Perturbation {
     let eps = 0.5f64.powi(times);
-    method
-        .clone()
-        .with_eps(eps)
-        .with_alpha(alpha.unwrap_or(PGD_STEP * eps))
+    let alpha = alpha.unwrap_or(PGD_STEP * eps);
+    method.clone().with_eps(eps).with_alpha(alpha)
 }
