@@ -11,7 +11,7 @@ use crate::{
     family::Architecture,
     finetune::{
         report::rounded_up,
-        settings::{Batching, Perturb, RunRecipe},
+        settings::{Batching, RunRecipe},
     },
     hf::Storages,
 };
@@ -64,11 +64,11 @@ impl<'a> Needs<'a> {
             members,
             ..
         } = *work;
-        let has_gradients = recipe.method() != Some(Method::Mezo);
+        let has_gradients = recipe.perturb != Some(Method::Mezo);
         let mesh = Footprint {
             members,
-            on_cpu: is_on_cpu(&recipe.compute.devices),
-            replicates_weights: recipe.compute.shard != Shard::Full,
+            on_cpu: is_on_cpu(&recipe.devices),
+            replicates_weights: recipe.shard != Shard::Full,
         };
         let share = |row: &ParamInfo| F32 * mesh.state(&row.shape);
         let weight = |row: &ParamInfo| {
@@ -103,7 +103,7 @@ impl<'a> Needs<'a> {
         let largest = in_blocks.max_by_key(|row| row.elements());
         let [from, to] =
             largest.map_or([1; 2], |row| [row.shape[0], row.elements() / row.shape[0]]);
-        let size = match recipe.compute.precision {
+        let size = match recipe.precision {
             Precision::F32 => 4,
             Precision::Bf16 => 2,
         };
@@ -117,11 +117,10 @@ impl<'a> Needs<'a> {
         // update is not taken in chunks.
         let has_mask = |row: &ParamInfo| row.frozen_elements > 0 && row.trainable_elements() > 0;
         let has_third_input = table.iter().any(has_mask)
-            || recipe.method().is_some()
-            || recipe.compute.shard == Shard::Optimizer;
-        let shards = 3
-            + u64::from(has_third_input)
-            + u64::from(matches!(recipe.compute.devices, Devices::Wgpu(_)));
+            || recipe.perturb.is_some()
+            || recipe.shard == Shard::Optimizer;
+        let shards =
+            3 + u64::from(has_third_input) + u64::from(matches!(recipe.devices, Devices::Wgpu(_)));
         let output_layer =
             mesh.output_layer(most_tokens as usize, [config.vocab_size, config.width]);
         let on_weight = output_layer
@@ -145,9 +144,8 @@ impl<'a> Needs<'a> {
         let per_token = F32 * config.activations.max(5 * widest) as u64;
         let in_block = most_tokens.saturating_mul(per_token).max(in_attention);
         let in_block = in_block.saturating_add(mesh.linear([from, to]));
-        let on_this_host = recipe.compute.devices.count() as u64;
-        let has_mirrors =
-            recipe.compute.ranks == Ranks::Hybrid && recipe.compute.shard == Shard::Full;
+        let on_this_host = recipe.devices.count() as u64;
+        let has_mirrors = recipe.ranks == Ranks::Hybrid && recipe.shard == Shard::Full;
         let mirrored = table
             .iter()
             .filter(|_| has_mirrors && members as u64 > on_this_host);
@@ -179,9 +177,8 @@ impl<'a> Needs<'a> {
     /// The forward and backward passes of a step.
     fn passes(&self) -> u64 {
         let recipe = self.recipe;
-        let ascent = recipe.update.perturb.as_ref().and_then(Perturb::ascent);
-        let inner = ascent.and_then(|own| own.steps).unwrap_or(INNER_STEPS);
-        let each = match recipe.method() {
+        let inner = recipe.perturb_steps.unwrap_or(INNER_STEPS);
+        let each = match recipe.perturb {
             None | Some(Method::Mezo) => 1,
             Some(Method::Pgd) => inner.saturating_add(1),
             Some(Method::FreeLb) => inner,
@@ -197,13 +194,13 @@ impl<'a> Needs<'a> {
     /// The state at its largest: with a later pass's gradients, perturbed weights and saved casts.
     fn peak_state(&self) -> u64 {
         let recipe = self.recipe;
-        let params = recipe.update.perturb.as_ref().and_then(Perturb::params);
-        let perturbed = match recipe.method() {
+        let params = &recipe.perturb_params;
+        let perturbed = match recipe.perturb {
             None | Some(Method::Mezo | Method::FreeLb) => 0,
             Some(Method::Fgm | Method::Pgd) if params.is_none() => 2 * self.largest_shard,
             Some(_) => 2 * self.gradients,
         };
-        let has_casts = recipe.compute.precision != Precision::F32 && !self.batching.recompute;
+        let has_casts = recipe.precision != Precision::F32 && !self.batching.recompute;
         let casts = if has_casts { self.weights / 2 } else { 0 };
         self.state() + self.gradients * u64::from(self.passes() > 1) + perturbed + casts
     }
@@ -231,7 +228,7 @@ impl<'a> Needs<'a> {
     /// The most that is offloaded at any time. What has come back to a member keeps its copy, and an
     /// update's results lie beside its inputs.
     fn offload_space(&self) -> u64 {
-        let activations = match self.recipe.compute.memory_limit {
+        let activations = match self.recipe.memory_limit {
             Some(limit) if limit >= self.limit_without_offload() => return 0,
             Some(limit) if limit < self.limit_for(self.peak_working()) => self.peak_working(),
             _ => 0,
@@ -249,9 +246,9 @@ impl<'a> Needs<'a> {
         let all = self.peak_working().saturating_add(self.peak_state());
         let all = all.saturating_mul(self.members);
         let tensors = match (
-            &recipe.compute.offload,
-            recipe.compute.memory_limit,
-            is_on_cpu(&recipe.compute.devices),
+            &recipe.offload,
+            recipe.memory_limit,
+            is_on_cpu(&recipe.devices),
         ) {
             (Some(Offload::Folder(_)), Some(limit), true) => all.min(limit),
             (Some(Offload::Folder(_)), None, true) => {
@@ -269,7 +266,7 @@ impl<'a> Needs<'a> {
     pub fn offload_plan(&self) -> Option<OffloadPlan> {
         let state = self.members * self.state();
         let working = self.members.saturating_mul(self.working);
-        let room = self.recipe.compute.memory_limit.unwrap_or(0);
+        let room = self.recipe.memory_limit.unwrap_or(0);
         let resident = room.saturating_sub(working).min(state);
         let offloaded = state - resident;
 
@@ -278,7 +275,7 @@ impl<'a> Needs<'a> {
         let passes = self.passes() as f64;
         // A pass reads the weights twice and writes gradients, which are added to the earlier ones.
         // The norm reads them again, and the update reads four tensors and writes three.
-        let [read, written] = match self.recipe.method() {
+        let [read, written] = match self.recipe.perturb {
             Some(Method::Mezo) => [(3.0 * passes + 1.0) * weights, weights],
             _ => [
                 2.0 * passes * weights + (2.0 * passes + 3.0) * gradients,
@@ -287,7 +284,7 @@ impl<'a> Needs<'a> {
         };
         let moved = |bytes: f64| (bytes * offloaded as f64 / self.state() as f64) as u64;
         Some(OffloadPlan {
-            to: self.recipe.compute.offload.clone()?,
+            to: self.recipe.offload.clone()?,
             resident_bytes: resident,
             offloaded_bytes: offloaded,
             space_bytes: self.offload_space(),
@@ -300,11 +297,11 @@ impl<'a> Needs<'a> {
     /// Refuses a run that cannot keep its limit.
     pub fn check_limit(&self) -> Result<(), Error> {
         use Setting::{MemoryLimit, Offload};
-        let Some(limit) = self.recipe.compute.memory_limit else {
+        let Some(limit) = self.recipe.memory_limit else {
             return Ok(());
         };
         let least = self.least_limit();
-        let problem = match self.recipe.compute.offload {
+        let problem = match self.recipe.offload {
             Some(_) if limit < least => format!(
                 "is too low for the run's largest op: the least that would do is {MemoryLimit} {}",
                 rounded_up(least)
@@ -330,7 +327,7 @@ impl<'a> Needs<'a> {
         if self.host_bytes() <= room {
             return Ok(());
         }
-        let mesh = match self.recipe.compute.devices {
+        let mesh = match self.recipe.devices {
             Devices::Plain => format!("{} cpu:1 ", Setting::Devices),
             _ => String::new(),
         };

@@ -52,7 +52,7 @@ pub(crate) fn prepare(
     notify: Notify<'_>,
 ) -> Result<(PreparedRun, Start), Error> {
     // Before the folder is reserved, which is for rank 0 alone.
-    let hardware = Hardware::new(&recipe.devices, recipe.compute.ranks, recipe.precision)?;
+    let hardware = Hardware::new(&recipe.devices, recipe.ranks, recipe.precision)?;
     let reservation = Reservation::new(&recipe.out, recipe.resume)?;
     hardware.check_residency(recipe.offload.as_ref(), recipe.memory_limit)?;
     let status = format!("opening {}", recipe.model.display());

@@ -2,8 +2,7 @@
 
 use super::{
     Finetune, Method,
-    perturb::{Ascent, Perturb},
-    recipe::{Batching, Compute, EvalRows, Length, RunRecipe, Tuning, UpdateRule},
+    recipe::{Batching, EvalRows, Length, RunRecipe, Tuning},
 };
 use crate::{Devices, Error, Quantization, Setting, devices::Ranks};
 
@@ -16,33 +15,27 @@ impl Finetune {
             let needs = format!("a mesh, such as {} cpu:1", Setting::Devices);
             return Err(unused(Setting::Profile, needs));
         }
-        let recipe = RunRecipe {
+        let ranks = Ranks::new(self.mpi, self.hybrid)?;
+        let length = self.length()?;
+        let tuning = self.tuning()?;
+        self.check_perturbation()?;
+        let eval_rows = self.eval_rows()?;
+        if self.allow_changed_data && !self.resume {
+            return Err(unused(Setting::AllowChangedData, Setting::Resume));
+        }
+        Ok(RunRecipe {
             settings: self.clone(),
-            compute: Compute {
-                devices: self.devices.clone(),
-                ranks: Ranks::new(self.mpi, self.hybrid)?,
-                shard: self.shard,
-                precision: self.precision,
-                offload: self.offload.clone(),
-                memory_limit: self.memory_limit,
-            },
+            ranks,
             batching: Batching {
                 batch_size: self.batch_size,
                 micro_batch: self.micro_batch,
                 recompute: self.recompute,
                 pack: self.pack,
             },
-            length: self.length()?,
-            tuning: self.tuning()?,
-            update: UpdateRule {
-                perturb: self.perturbation()?,
-            },
-            eval_rows: self.eval_rows()?,
-        };
-        if self.allow_changed_data && !self.resume {
-            return Err(unused(Setting::AllowChangedData, Setting::Resume));
-        }
-        Ok(recipe)
+            length,
+            tuning,
+            eval_rows,
+        })
     }
 
     fn check_ranges(&self) -> Result<(), Error> {
@@ -108,7 +101,7 @@ impl Finetune {
     }
 
     /// Refuses an option that the method does not take.
-    fn perturbation(&self) -> Result<Option<Perturb>, Error> {
+    fn check_perturbation(&self) -> Result<(), Error> {
         use Setting::{PerturbAlpha, PerturbEps, PerturbInit, PerturbParams, PerturbSteps};
         let method = Setting::Perturb;
         let is_freelb = self.perturb == Some(Method::FreeLb);
@@ -125,11 +118,7 @@ impl Finetune {
         } else if self.perturb_init.is_some() && !is_freelb {
             return Err(unused(PerturbInit, format!("{method} freelb")));
         }
-        let steps = self.perturb_steps;
-        Ok(self.perturb.map(|_| Perturb {
-            params: self.perturb_params.clone(),
-            ascent: climbs.then_some(Ascent { steps }),
-        }))
+        Ok(())
     }
 
     fn eval_rows(&self) -> Result<Option<EvalRows>, Error> {

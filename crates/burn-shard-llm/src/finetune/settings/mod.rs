@@ -14,7 +14,6 @@ use std::path::PathBuf;
 pub use frozen_slice::FrozenSlice;
 pub use lr_scale::LrScale;
 pub use perturb::Method;
-pub(crate) use perturb::Perturb;
 pub(crate) use recipe::{Batching, EvalRows, Length, RunRecipe, Tuning};
 pub use schedule::Schedule;
 pub use shard::Shard;

@@ -26,26 +26,3 @@ pub enum Method {
     /// See [`burn_shard::Mezo`]. It takes the place of AdamW and the clip.
     Mezo,
 }
-
-/// The options that decide how much a perturbation costs. One that is `None` has the method's default.
-pub(crate) struct Perturb {
-    /// A regular expression for the weights that move.
-    pub params: Option<String>,
-    pub ascent: Option<Ascent>,
-}
-
-/// The inner steps of a method that climbs the loss.
-#[derive(Clone, Copy)]
-pub(crate) struct Ascent {
-    pub steps: Option<usize>,
-}
-
-impl Perturb {
-    pub fn params(&self) -> Option<&str> {
-        self.params.as_deref()
-    }
-
-    pub fn ascent(&self) -> Option<Ascent> {
-        self.ascent
-    }
-}

@@ -2,29 +2,19 @@
 
 use std::{ops::Deref, path::PathBuf};
 
-use super::{Finetune, Method, Perturb, Shard};
-use crate::{Devices, Offload, Precision, devices::Ranks};
+use super::Finetune;
+use crate::devices::Ranks;
 
 /// Settings that agree with each other. It dereferences to them, and adds what the check made of them:
-/// an enum for choices that exclude each other, and the groups that the estimate of memory reads.
+/// an enum for choices that exclude each other.
 pub(crate) struct RunRecipe {
     pub(super) settings: Finetune,
-    pub compute: Compute,
+    pub ranks: Ranks,
     /// As given, until the run has fitted it into the memory.
     pub batching: Batching,
     pub length: Length,
     pub tuning: Tuning,
-    pub update: UpdateRule,
     pub eval_rows: Option<EvalRows>,
-}
-
-pub(crate) struct Compute {
-    pub devices: Devices,
-    pub ranks: Ranks,
-    pub shard: Shard,
-    pub precision: Precision,
-    pub offload: Option<Offload>,
-    pub memory_limit: Option<u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -49,11 +39,6 @@ pub(crate) enum Tuning {
     Adapter,
 }
 
-/// What a step does beyond one pass and AdamW.
-pub(crate) struct UpdateRule {
-    pub perturb: Option<Perturb>,
-}
-
 pub(crate) enum EvalRows {
     Files(Vec<PathBuf>),
     /// This share of the training data.
@@ -71,10 +56,6 @@ impl Deref for RunRecipe {
 impl RunRecipe {
     pub fn has_adapters(&self) -> bool {
         self.tuning != Tuning::Full
-    }
-
-    pub fn method(&self) -> Option<Method> {
-        self.perturb
     }
 
     /// Whether the last step is saved too, and its checkpoint outlasts the export.
