@@ -48,10 +48,8 @@ impl Footprint {
     }
 
     fn elements(&self, shape: &[usize], target: Target) -> u64 {
-        let elements = match target
-            .placement(shape, DType::F32, self.members)
-            .partition()
-        {
+        let placement = target.placement(shape, DType::F32, self.members);
+        let elements = match placement.partition() {
             Some(slices) => slices.elements(shape).max().unwrap_or(0),
             None => shape.iter().product(),
         };
@@ -84,11 +82,8 @@ impl Footprint {
         let vectors = &[rows, len, 1, width][..];
         let sums = &[rows, len, 1][..];
         let inputs = [vectors, vectors, vectors, vectors, sums, vectors];
-        self.op(
-            rule_of("CausalAttentionBackward"),
-            &inputs.map(|shape| (shape, Target::Batch)),
-            &[vectors; 3],
-        )
+        let inputs = inputs.map(|shape| (shape, Target::Batch));
+        self.op(rule_of("CausalAttentionBackward"), &inputs, &[vectors; 3])
     }
 
     /// Returns the size of the output layer's backward pass on this many tokens a member.
@@ -120,15 +115,9 @@ impl Footprint {
     }
 
     fn op(&self, rule: Rule, inputs: &[(&[usize], Target)], outputs: &[&[usize]]) -> u64 {
-        let elements = |shape: &[usize]| {
-            shape
-                .iter()
-                .fold(1, |all: usize, len| all.saturating_mul(*len))
-        };
-        if inputs
-            .iter()
-            .any(|(shape, _)| elements(shape) > MAX_ELEMENTS)
-        {
+        let elements = |shape: &[usize]| shape.iter().copied().fold(1, usize::saturating_mul);
+        let mut sizes = inputs.iter().map(|(shape, _)| elements(shape));
+        if sizes.any(|size| size > MAX_ELEMENTS) {
             return u64::MAX;
         }
         let dtype = DType::F32;
@@ -165,8 +154,7 @@ impl Footprint {
         let mut arriving = 0;
         let mut peak = held;
         for instruction in &program.instructions {
-            let outputs = instruction.outputs.iter().map(|id| &program.values[*id]);
-            let made = growth.regions(outputs);
+            let made = growth.regions(program.values_of(&instruction.outputs));
             let output = &program.values[instruction.outputs[0]];
             match &instruction.action {
                 Action::Collective(collective) => {

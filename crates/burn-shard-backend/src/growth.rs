@@ -28,23 +28,19 @@ impl Growth {
     /// Returns the size of the member's regions of these values.
     pub fn regions<'a>(&self, values: impl IntoIterator<Item = &'a Value>) -> u64 {
         let size = |value: &Value| {
-            let region = value.layout.region(self.member)?;
-            Some((self.allocated_bytes)(
-                &region.shape(&value.shape),
-                value.dtype,
-            ))
+            let shape = value.layout.region(self.member)?.shape(&value.shape);
+            Some((self.allocated_bytes)(&shape, value.dtype))
         };
         values.into_iter().filter_map(size).sum()
     }
 
     /// Returns the growth of a computation that makes `made` bytes, and joins `arriving` bytes of inputs.
     pub fn of_work(work: &Work, made: u64, arriving: u64) -> u64 {
-        let copies = if let Work::ByRow(_) = work {
-            RECIPE_COPIES
-        } else {
-            1
-        };
-        copies * made + JOINED_COPIES * arriving
+        let joins = JOINED_COPIES * arriving;
+        match work {
+            Work::ByRow(_) => RECIPE_COPIES * made + joins,
+            _ => made + joins,
+        }
     }
 
     /// On the CPU a sum is made when it starts. A GPU gets a buffer for what it receives.
@@ -73,11 +69,8 @@ impl Growth {
     /// A value in rows may be joined from a sum or a join for each.
     fn assembled(&self, value: &Value) -> u64 {
         let is_slice = matches!(value.layout.region(self.member), Some(Region::Slice(..)));
-        let copies = if is_slice && value.layout.is_state() {
-            1
-        } else {
-            JOINED_COPIES
-        };
+        let is_one_copy = is_slice && value.layout.is_state();
+        let copies = if is_one_copy { 1 } else { JOINED_COPIES };
         copies * self.regions([value])
     }
 }

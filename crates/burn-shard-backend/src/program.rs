@@ -3,6 +3,7 @@
 use std::{fmt, ops::Range};
 
 use burn_backend::{DType, Shape};
+use strum::IntoStaticStr;
 
 use crate::{
     layout::{Mirror, Partition, Placement, Region},
@@ -11,7 +12,7 @@ use crate::{
 
 /// Instructions on values. Each value is made once and used at most once, so an instruction may
 /// write over its inputs.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Program {
     /// The op's inputs come first.
     pub values: Vec<Value>,
@@ -23,6 +24,25 @@ pub(crate) struct Program {
     pub regroups: bool,
     /// The ops in the recipe that it makes, with those of its inputs.
     pub steps: usize,
+}
+
+impl Program {
+    /// Appends an instruction, and returns the ids of the values that it makes.
+    pub fn push(&mut self, action: Action, inputs: &[ValueId], made: Vec<Value>) -> Vec<ValueId> {
+        let first = self.values.len();
+        self.values.extend(made);
+        let outputs: Vec<_> = (first..self.values.len()).collect();
+        self.instructions.push(Instruction {
+            action,
+            inputs: inputs.to_vec(),
+            outputs: outputs.clone(),
+        });
+        outputs
+    }
+
+    pub fn values_of(&self, ids: &[ValueId]) -> impl Iterator<Item = &Value> {
+        ids.iter().map(|id| &self.values[*id])
+    }
 }
 
 /// An index into [`Program::values`].
@@ -99,7 +119,8 @@ pub(crate) struct Instruction {
     pub outputs: Vec<ValueId>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
 pub(crate) enum Action {
     /// Makes a recipe of the op's random numbers.
     Draw,
@@ -127,7 +148,8 @@ pub(crate) enum Action {
 }
 
 /// An instruction in which members send to each other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
 pub(crate) enum Collective {
     /// From slices to the whole.
     AllGather,
@@ -140,23 +162,16 @@ pub(crate) enum Collective {
 }
 
 impl Collective {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::AllGather => "all-gather",
-            Self::Exchange => "exchange",
-            Self::ReduceScatter(_) => "reduce-scatter",
-            Self::AllReduce(_) => "all-reduce",
-        }
-    }
-
     pub fn reduces(self) -> bool {
         matches!(self, Self::ReduceScatter(_) | Self::AllReduce(_))
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
 pub(crate) enum Work {
     /// The op itself. A member that has no region of an input takes zeros.
+    #[strum(serialize = "compute")]
     Op,
     /// The op, once for each row of the member's span.
     ByRow(Box<ByRow>),
@@ -207,21 +222,9 @@ impl fmt::Display for Program {
 impl Action {
     fn name(&self) -> &'static str {
         match self {
-            Self::Draw => "draw",
-            Self::Blank => "blank",
-            Self::Defer { .. } => "defer",
-            Self::Round => "round",
-            Self::CheckIds { .. } => "check-ids",
-            Self::Keep => "keep",
-            Self::Build => "build",
-            Self::Cut => "cut",
-            Self::Compute(Work::Op) => "compute",
-            Self::Compute(Work::ByRow(_)) => "by-row",
-            Self::Compute(Work::Assign { .. }) => "assign",
-            Self::Compute(Work::Join { .. }) => "join",
-            Self::Compute(Work::LookUp) => "look-up",
-            Self::Compute(Work::AddUp) => "add-up",
-            Self::Collective(collective) => collective.name(),
+            Self::Compute(work) => work.into(),
+            Self::Collective(collective) => collective.into(),
+            other => other.into(),
         }
     }
 }

@@ -84,12 +84,8 @@ impl Kernel {
         });
         let outputs = self.outputs(&specs.collect::<Vec<_>>()).into_iter();
         let outputs = outputs.map(|spec| TensorIr::uninit(new_id(), spec.shape, spec.dtype));
-        CustomOpIr::with_scalars(
-            self.name(),
-            inputs,
-            &outputs.collect::<Vec<_>>(),
-            self.scalars(),
-        )
+        let outputs: Vec<_> = outputs.collect();
+        CustomOpIr::with_scalars(self.name(), inputs, &outputs, self.scalars())
     }
 
     /// Encodes the options as the scalars of the custom op: MessagePack, in words of eight bytes.
@@ -97,10 +93,8 @@ impl Kernel {
         let mut bytes = with_options!(self, |options| rmp_serde::to_vec(options))
             .expect("options are plain data");
         bytes.resize(bytes.len().next_multiple_of(8), 0);
-        let words = bytes.as_chunks().0.iter();
-        words
-            .map(|word| ScalarIr::UInt(u64::from_le_bytes(*word)))
-            .collect()
+        let scalar = |word: &[u8; 8]| ScalarIr::UInt(u64::from_le_bytes(*word));
+        bytes.as_chunks().0.iter().map(scalar).collect()
     }
 
     /// Returns the call that `op` describes, if it is one of ours.

@@ -1,14 +1,22 @@
-use std::fmt;
-
 /// Why a member's tensor has no value.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {
     /// The device had no room for it, or for something that it was computed from.
+    #[error(
+        "is out of memory: it wanted {wanted} more bytes. Try fewer rows in a pass (--micro-batch), \
+         recomputation (--recompute), bf16 (--precision bf16), LoRA (--lora-rank), offloading \
+         (--offload) or more devices, and see that nothing else uses this one"
+    )]
     OutOfMemory {
         /// The bytes of the allocation that failed.
         wanted: u64,
     },
     /// The device's allocator takes no tensor of this size, however much memory is free.
+    #[error(
+        "cannot hold a tensor of {wanted} bytes: its allocator takes at most {limit} at once, however \
+         much memory is free. Try fewer rows in a pass (--micro-batch), bf16 (--precision bf16) or \
+         more devices"
+    )]
     TooLarge {
         /// The bytes of the allocation that failed.
         wanted: u64,
@@ -16,26 +24,6 @@ pub enum Fault {
         limit: u64,
     },
     /// Anything else, in the backend's words.
+    #[error("failed: {0}")]
     Other(String),
-}
-
-impl fmt::Display for Fault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::OutOfMemory { wanted } => write!(
-                f,
-                "is out of memory: it wanted {wanted} more bytes. Try fewer rows in a pass \
-                 (--micro-batch), recomputation (--recompute), bf16 (--precision bf16), LoRA \
-                 (--lora-rank), offloading (--offload) or more devices, and see that nothing else \
-                 uses this one"
-            ),
-            Self::TooLarge { wanted, limit } => write!(
-                f,
-                "cannot hold a tensor of {wanted} bytes: its allocator takes at most {limit} at once, \
-                 however much memory is free. Try fewer rows in a pass (--micro-batch), bf16 \
-                 (--precision bf16) or more devices"
-            ),
-            Self::Other(reason) => write!(f, "failed: {reason}"),
-        }
-    }
 }

@@ -27,7 +27,7 @@ pub enum Combine {
 /// | Sign | Meaning |
 /// |---|---|
 /// | `m` | A factor. If an output lacks it, that output is a sum over it. |
-/// | `M` | The same, but only if the call is op's options allow it. |
+/// | `M` | The same, but only if the op's options allow it. |
 /// | `_` | A dimension that stays whole. |
 /// | `..` | Leading dimensions, each a factor, matched from the right. |
 /// | `*` | Trailing dimensions that stay whole. |

@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use burn_backend::{Bytes, DType, Shape, TensorData};
+use burn_backend::{Bytes, DType, Shape, TensorData, TensorMetadata};
 use burn_flex::{FlexTensor, Layout};
 use burn_ir::{BackendIr, HandleKind};
 
@@ -59,16 +59,16 @@ impl Strided {
         let first = self.window.start / self.dtype.size();
         Layout::new(self.shape.clone(), self.strides.clone(), first)
     }
+}
 
-    /// Gives a tensor its kind, on a backend with one type for all three.
-    pub(crate) fn handle<B, T>(&self, tensor: T) -> HandleKind<B>
-    where
-        B: BackendIr<FloatTensorPrimitive = T, IntTensorPrimitive = T, BoolTensorPrimitive = T>,
-    {
-        match self.dtype {
-            DType::Bool(_) => HandleKind::Bool(tensor),
-            dtype if dtype.is_float() => HandleKind::Float(tensor),
-            _ => HandleKind::Int(tensor),
-        }
+/// Gives a tensor the kind of its dtype, on a backend with one type for all three.
+pub(crate) fn as_handle<B, T: TensorMetadata>(tensor: T) -> HandleKind<B>
+where
+    B: BackendIr<FloatTensorPrimitive = T, IntTensorPrimitive = T, BoolTensorPrimitive = T>,
+{
+    match tensor.dtype() {
+        DType::Bool(_) => HandleKind::Bool(tensor),
+        dtype if dtype.is_float() => HandleKind::Float(tensor),
+        _ => HandleKind::Int(tensor),
     }
 }

@@ -16,7 +16,7 @@
 //! The order of an element's sum follows from the length of that sum alone. So its bits depend
 //! neither on the number of threads, nor on the operands' layout, nor on the other rows and columns.
 //!
-//! This crate is an internal portion of `burn-shard`, which is the one to depend on. It is a crate of its
+//! This crate is an internal part of `burn-shard`, which is the one to depend on. It is a crate of its
 //! own, with no generic entry, so that a debug build can optimise it in seconds.
 
 mod blocks;

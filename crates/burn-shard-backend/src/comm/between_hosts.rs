@@ -7,7 +7,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use burn_shard_kernels::MemberBackend;
+use burn_shard_kernels::{MemberBackend, Peers};
 use parking_lot::Mutex;
 
 use super::{
@@ -38,7 +38,7 @@ impl BetweenHosts {
 
     /// Sends a parcel to each host that needs any part of this one's.
     fn send<B: MemberBackend>(&self, request: &Request<B>, pack: impl Fn(&[Fragment]) -> Parcel) {
-        let own = self.hosts.members_of(self.hosts.rank());
+        let own = self.hosts.own();
         for rank in self.hosts.others() {
             let mut parts = request.needs(self.hosts.members_of(rank));
             parts.retain(|part| own.contains(&part.member));
@@ -85,10 +85,6 @@ impl BetweenHosts {
 }
 
 impl<B: MemberBackend> Communicator<B> for BetweenHosts {
-    fn overlaps(&self) -> bool {
-        true
-    }
-
     fn start(&self, requests: Vec<Request<B>>, members: &Members<B>) -> Started<B> {
         let start = |request: Request<B>| -> Result<Arrival<B>, Cause> {
             self.send(&request, |parts| {

@@ -209,12 +209,12 @@ impl<'a, B: MemberBackend> DeviceCall<'a, B> {
                 let copies = member.adopt_received(tensors);
                 member.ledger.receive(copies.iter().map(Shard::bytes).sum());
                 let mut copies = copies.into_iter();
-                for ((routes, request), parts) in routes.iter_mut().zip(&self.requests).zip(&parts)
-                {
-                    let own = parts.iter().filter(|(_, to)| to.contains(&member.index));
+                for (nth, request) in self.requests.iter().enumerate() {
+                    let parts = parts[nth].iter();
+                    let own = parts.filter(|(_, to)| to.contains(&member.index));
                     let own = own.map(|(part, _)| part.clone());
                     let received: Vec<_> = own.zip(&mut copies).collect();
-                    routes[member.index] = request.route(member.index, &received);
+                    routes[nth][member.index] = request.route(member.index, &received);
                 }
             }
             let transfer = |routes| waits.assembling(routes);

@@ -15,10 +15,6 @@ use crate::{error::Error, hosts::Hosts, member::Members};
 pub(super) struct BetweenDevices<B: MemberBackend>(pub Option<Box<dyn Collectives<B>>>);
 
 impl<B: MemberBackend> Communicator<B> for BetweenDevices<B> {
-    fn overlaps(&self) -> bool {
-        true
-    }
-
     fn start(&self, requests: Vec<Request<B>>, members: &Members<B>) -> Started<B> {
         let mut transfers = vec![None; requests.len()];
         for call in DeviceCall::all(&requests) {
@@ -62,14 +58,11 @@ impl<B: MemberBackend> OnHosts<B> {
     /// `None` on every host, or on none.
     fn begin(&self, requests: &[Request<B>], members: &Members<B>) -> Option<Vec<Transfer<B>>> {
         let calls = DeviceCall::all(requests);
-        let prepare = || {
-            let calls = calls.iter();
-            let prepared = calls.map(|call| call.prepare(&*self.collectives, members));
-            prepared.collect::<Option<Vec<_>>>()
-        };
+        let prepare = |call| DeviceCall::prepare(call, &*self.collectives, members);
+        let prepare_all = || calls.iter().map(prepare).collect::<Option<Vec<_>>>();
         let prepared = match self.has_abandoned.take() {
             true => None,
-            false => members.guard(prepare).ok().flatten(),
+            false => members.guard(prepare_all).ok().flatten(),
         };
         if !self.hosts.all(prepared.is_some()) {
             return None;
@@ -83,10 +76,6 @@ impl<B: MemberBackend> OnHosts<B> {
 }
 
 impl<B: MemberBackend> Communicator<B> for OnHosts<B> {
-    fn overlaps(&self) -> bool {
-        true
-    }
-
     fn start(&self, requests: Vec<Request<B>>, members: &Members<B>) -> Started<B> {
         match self.begin(&requests, members) {
             Some(transfers) => transfers.into_iter().map(|t| Ok(t.at_hand())).collect(),

@@ -1,8 +1,8 @@
 //! The communicator of members that share the host's memory.
 //!
 //! Copying takes the cores that would compute, so nothing is gained by doing it beside other work.
-//! Each collective copies at whichever of its two ends holds less memory. A product reads a weight's
-//! shards without any copy where it can.
+//! To hold least memory, a reduction is summed as soon as it starts, and a gather is copied only when a
+//! member needs it. A product reads a weight's shards without any copy, if each holds whole rows of it.
 
 use burn_shard_kernels::MemberBackend;
 

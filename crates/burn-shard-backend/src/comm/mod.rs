@@ -47,7 +47,9 @@ impl<B: MemberBackend> Request<B> {
 /// Carries out collectives. It starts them, and each member later finishes its own part.
 pub(crate) trait Communicator<B: MemberBackend>: Send {
     /// Whether transfers travel while the members compute, so that it pays to start them early.
-    fn overlaps(&self) -> bool;
+    fn overlaps(&self) -> bool {
+        true
+    }
 
     /// Starts collectives that do not depend on each other, as one call.
     fn start(&self, requests: Vec<Request<B>>, members: &Members<B>) -> Started<B>;
@@ -66,7 +68,7 @@ pub(crate) fn communicator<B: MemberBackend>(members: &Members<B>) -> Box<dyn Co
     let connect = || B::collectives(&devices, peers);
     let collectives = match members.count() {
         1 => None,
-        _ => members.stream().executes(connect),
+        _ => members.stream.executes(connect),
     };
     match (hosts.cloned(), collectives) {
         (Some(hosts), Some(collectives)) => Box::new(devices::OnHosts::new(collectives, hosts)),
@@ -114,10 +116,6 @@ impl<B: MemberBackend> Transfer<B> {
         route: impl Fn(&Member<B>) -> Option<Route<Shard<B>>> + Send + Sync + 'static,
     ) -> Self {
         Self(Arc::new(move |member| Some(route(member)?.arrive(member))))
-    }
-
-    fn assembling(routes: Vec<Option<Route<Shard<B>>>>) -> Self {
-        Self::routed(move |member| routes[member.index].clone())
     }
 
     /// Returns an arrival that waits for no other host.

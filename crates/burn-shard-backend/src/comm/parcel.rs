@@ -30,7 +30,7 @@ pub(super) struct Packed {
 
 impl Packed {
     pub fn new<B: MemberBackend>(shard: Shard<B>) -> Result<Self, Cause> {
-        let member = shard.member();
+        let member = shard.member;
         let tensor = shard.into_tensor();
         let (tensor, is_transposed) = match tensor {
             HandleKind::Float(float) if B::take_apart(tensor.clone()).1.is_transposed() => {

@@ -80,14 +80,11 @@ impl<B: MemberBackend> Request<B> {
 
     /// How the input is divided among the members, or else the turns that made it.
     fn held(&self) -> &Partition {
-        match &self.input.layout {
-            Layout::Partial(turns) => turns,
-            _ => self
-                .input
-                .placement()
-                .partition()
-                .expect("only slices move"),
+        if let Layout::Partial(turns) = &self.input.layout {
+            return turns;
         }
+        let slices = self.input.placement().partition();
+        slices.expect("only slices move")
     }
 
     fn route_of(&self, wanted: &Extent, senders: &Range<usize>) -> Route<Fragment> {
@@ -176,16 +173,11 @@ impl<B: MemberBackend> Route<Shard<B>> {
         })
     }
 
-    /// Puts the parts, which must all be on this member, together in a new allocation.
-    pub fn assemble(self, member: &Member<B>) -> Shard<B> {
-        self.arrive(member).join(member)
-    }
-
-    /// Like [`Route::assemble`], but leaves the last join to the caller.
+    /// Puts the parts, which must all be on this member, together. The last join is left to the caller.
     pub fn arrive(self, member: &Member<B>) -> Arrived<B> {
         let part = |route: Self| match route {
             Self::Take(view) => view,
-            route => route.assemble(member),
+            route => route.arrive(member).join(member),
         };
         match self {
             Self::Take(view) => Arrived::Whole(member.copy(view)),
@@ -210,5 +202,6 @@ pub(super) fn start_copies<B: MemberBackend>(
         route.map(|route| route.send_to(member))
     };
     let routes = members.each(0, send).into_iter().map(Option::transpose);
-    Ok(Transfer::assembling(routes.collect::<Result<_, _>>()?))
+    let routes = routes.collect::<Result<Vec<_>, _>>()?;
+    Ok(Transfer::routed(move |own| routes[own.index].clone()))
 }

@@ -90,14 +90,13 @@ impl Decomposed {
                     && op.update == IndexingUpdateOp::Add
                     && self.zeros == Some(op.tensor.id) =>
             {
-                OperationIr::Module(ModuleOperationIr::EmbeddingBackward(
-                    EmbeddingBackwardOpIr {
-                        weights: op.tensor,
-                        out_grad: reshaped(op.value, vectors, sink),
-                        indices: reshaped(op.indices, batch, sink),
-                        out: op.out,
-                    },
-                ))
+                let gradient = EmbeddingBackwardOpIr {
+                    weights: op.tensor,
+                    out_grad: reshaped(op.value, vectors, sink),
+                    indices: reshaped(op.indices, batch, sink),
+                    out: op.out,
+                };
+                OperationIr::Module(ModuleOperationIr::EmbeddingBackward(gradient))
             }
             op => {
                 if let BaseOperationIr::Zeros(zeros) = &op {
@@ -149,9 +148,8 @@ impl Decomposed {
                     lhs: x,
                     ..product.clone()
                 };
-                return Some(OperationIr::Activation(
-                    ActivationOperationIr::GeluBackward(gradient),
-                ));
+                let gradient = ActivationOperationIr::GeluBackward(gradient);
+                return Some(OperationIr::Activation(gradient));
             }
             (Term::Linear(done, x), _) if done == stage => {
                 self.terms.insert(out.id, Term::Linear(done + 1, x));
@@ -166,16 +164,13 @@ impl Decomposed {
 /// A new tensor, for one use.
 fn reshaped(input: TensorIr, shape: Shape, sink: &mut impl Sink) -> TensorIr {
     let out = TensorIr::uninit(sink.new_id(), shape, input.dtype);
-    let kind = if out.dtype.is_float() {
-        OperationIr::BaseFloat
-    } else {
-        OperationIr::BaseInt
-    };
-    sink.register(kind(BaseOperationIr::Reshape(ShapeOpIr {
-        input,
-        out: out.clone(),
-    })));
-    last_use(out)
+    let result = last_use(out.clone());
+    let reshape = BaseOperationIr::Reshape(ShapeOpIr { input, out });
+    sink.register(match result.dtype.is_float() {
+        true => OperationIr::BaseFloat(reshape),
+        false => OperationIr::BaseInt(reshape),
+    });
+    result
 }
 
 fn last_use(tensor: TensorIr) -> TensorIr {

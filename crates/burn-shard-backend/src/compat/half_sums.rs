@@ -3,7 +3,6 @@
 use burn_backend::DType;
 use burn_ir::{BaseOperationIr, ModuleOperationIr, NumericOperationIr, OperationIr};
 
-/// Whether the op is in half precision, and Burn's backends would round each of its partial sums.
 /// Returns whether Burn's backends keep this op's sums in half precision, where 256 + 1 is 256.
 pub(crate) fn adds_in_its_own_dtype(op: &OperationIr) -> bool {
     use ModuleOperationIr::*;

@@ -26,10 +26,8 @@ pub(crate) fn repaired(op: OperationIr) -> OperationIr {
         OperationIr::BaseFloat(BaseOperationIr::NotEqual(op)) if op.lhs.id == op.rhs.id => {
             let is_last_use = op.lhs.status == TensorStatus::ReadWrite;
             let input = if is_last_use { op.lhs } else { op.rhs };
-            OperationIr::Float(
-                input.dtype,
-                FloatOperationIr::IsNan(UnaryOpIr { input, out: op.out }),
-            )
+            let is_nan = UnaryOpIr { input, out: op.out };
+            OperationIr::Float(is_nan.input.dtype, FloatOperationIr::IsNan(is_nan))
         }
         op => op,
     }

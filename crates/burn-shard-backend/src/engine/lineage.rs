@@ -1,9 +1,9 @@
 //! Hybrid sharding: each host keeps a *mirror* of a weight that it has gathered, in slices among its own
 //! members, and gathers from that for as long as the weight lives.
 //!
-//! Tensors never change, so a mirror cannot be stale. What an op gathers is seldom the weight itself,
-//! but a cast or a view of it that was made for this use. Those remember the weight, and their views are
-//! repeated on its mirror.
+//! Tensors never change, and an update makes a new one, so a mirror cannot be stale.
+//! What an op gathers is seldom the weight itself, but a cast or a view of it that was made for this use.
+//! Those remember the weight, and their views are repeated on its mirror.
 
 use std::sync::Arc;
 
@@ -133,13 +133,7 @@ impl<B: MemberBackend> Engine<B> {
     }
 
     fn run_on(&mut self, input: Promise<B>, program: Program, origin: Origin) -> Promise<B> {
-        let program = Arc::new(program);
-        let roles = [Role::Weights].into_iter().collect();
-        let job = Arc::new(Job {
-            program,
-            origin,
-            roles,
-        });
+        let job = Job::new(Arc::new(program), origin, Role::Weights);
         self.runtime.submit(job, vec![input]).remove(0)
     }
 }

@@ -76,7 +76,7 @@ impl<B: MemberBackend> Planned<B> {
     fn on_host(data: TensorData) -> Self {
         let shape = data.shape().clone();
         let dtype = data.dtype();
-        Self::deferred(shape, dtype, Recipe::Host(data, Uploads::new()))
+        Self::deferred(shape, dtype, Recipe::Host(data, Uploads::default()))
     }
 
     fn deferred(shape: Shape, dtype: DType, recipe: Recipe<B>) -> Self {
@@ -214,12 +214,15 @@ impl<B: MemberBackend> Engine<B> {
 
     fn sync_own_members(&mut self) -> Result<(), Error> {
         self.runtime.settle();
-        if let Some(store) = self.runtime.store() {
-            store.check().map_err(Error::Device)?;
-        }
-        let members = &self.runtime.members;
-        let sync = || members.own().iter().try_for_each(|member| member.wait());
-        members.guard(sync).flatten().map_err(Error::Device)
+        self.check_store()?;
+        let waited = self.runtime.members.wait();
+        waited.flatten().map_err(Error::Device)
+    }
+
+    /// Reports a write or a load of the store that has failed.
+    fn check_store(&mut self) -> Result<(), Error> {
+        let checked = self.runtime.store().map_or(Ok(()), Store::check);
+        checked.map_err(Error::Device)
     }
 
     pub fn write(&mut self, id: TensorId, data: TensorData) {
@@ -307,9 +310,8 @@ impl<B: MemberBackend> Engine<B> {
                 }
             }
             Err(error) => {
-                for id in ids {
-                    self.tensors.insert(id, Err(error.clone()));
-                }
+                let failed = ids.into_iter().map(|id| (id, Err(error.clone())));
+                self.tensors.extend(failed);
             }
         }
     }
@@ -391,11 +393,8 @@ impl<B: MemberBackend> Engine<B> {
         origin: Origin,
         inputs: Vec<Planned<B>>,
     ) -> Vec<Planned<B>> {
-        let job = Arc::new(Job {
-            program: program.clone(),
-            origin,
-            roles: inputs.iter().map(|input| input.role).collect(),
-        });
+        let role = inputs.iter().map(|input| input.role).max();
+        let job = Job::new(program.clone(), origin, role.unwrap_or(Role::Weights));
         let content = |(input, value): (Planned<B>, &Value)| match value.layout {
             Layout::Mirror(_) => self.mirror_of(&input),
             _ => input.content,
@@ -457,10 +456,8 @@ impl<B: MemberBackend> Engine<B> {
     }
 
     fn get(&self, id: TensorId) -> Result<Planned<B>, Arc<Error>> {
-        match self.tensors.get(&id) {
-            Some(tensor) => tensor.clone(),
-            None => Err(Arc::new(Error::Missing(id))),
-        }
+        let tensor = self.tensors.get(&id).cloned();
+        tensor.unwrap_or_else(|| Err(Arc::new(Error::Missing(id))))
     }
 
     /// Lets go of a tensor if this is its last use.

@@ -8,17 +8,14 @@ use burn_ir::{TensorId, TensorIr};
 use burn_shard_kernels::MemberBackend;
 use serde::de::DeserializeOwned;
 
-use super::{Counts, Engine, Planned, command::Command};
+use super::{Engine, Planned, command::Command};
 use crate::{
     error::Error,
     hosts::Hosts,
     layout::Placement,
     member::ledger,
     observe::{MemberReport, Report},
-    tensor::{
-        MeshTensor,
-        read::{self, Pieces},
-    },
+    tensor::read::{self, Pieces},
     wide,
 };
 
@@ -41,7 +38,8 @@ impl<B: MemberBackend> Engine<B> {
         let is_in_slices = planned.placement.partition().is_some();
         let tensor = self.wait_for(planned);
         let of_other_hosts = is_in_slices.then(|| self.answers()).transpose();
-        let tensor = self.checked(tensor?)?;
+        let tensor = tensor?;
+        self.check_store()?;
         let of_other_hosts = of_other_hosts?;
 
         let members = &self.runtime.members;
@@ -64,7 +62,7 @@ impl<B: MemberBackend> Engine<B> {
             return;
         }
         let shards = self.wait_for(planned).and_then(|tensor| {
-            let tensor = self.checked(tensor)?;
+            self.check_store()?;
             let shards = self.runtime.members.guard(|| read::shards(tensor));
             shards.flatten().map_err(Error::Device)
         });
@@ -79,7 +77,7 @@ impl<B: MemberBackend> Engine<B> {
             tensor = self.moved(tensor, at_rest);
         }
         let placement = tensor.placement.clone();
-        let stream = self.runtime.members.stream();
+        let stream = self.runtime.members.stream;
         let tensor = self.wait_for(tensor);
         let mut pieces = tensor.map(|tensor| read::pieces(tensor, dtype, stream));
         if let Some(snapshots) = &mut self.snapshots {
@@ -92,14 +90,11 @@ impl<B: MemberBackend> Engine<B> {
         self.announce(|| Command::Report);
         let ledgers = || self.runtime.members.own().iter().map(|m| &*m.ledger);
         let others: Vec<MemberReport> = self.answers().expect("a report cannot fail");
-        let owned = |counts: &Counts| {
-            let counts = counts.iter();
-            counts.map(|(op, n)| ((*op).to_owned(), *n)).collect()
-        };
+        let entry = |(op, count): (&&str, &u64)| ((*op).to_owned(), *count);
         Report {
             members: ledgers().map(|own| own.report()).chain(others).collect(),
-            fallbacks: owned(&self.fallbacks),
-            calls: owned(&self.calls),
+            fallbacks: self.fallbacks.iter().map(entry).collect(),
+            calls: self.calls.iter().map(entry).collect(),
             collectives: self.runtime.collectives,
             kernels: ledger::kernels(ledgers()),
             profile: self.runtime.members.profile(),
@@ -116,14 +111,6 @@ impl<B: MemberBackend> Engine<B> {
         let planned = self.get(ir.id);
         self.release(ir);
         planned.map_err(Arc::unwrap_or_clone)
-    }
-
-    /// A read also reports a write or a load that has failed.
-    fn checked(&mut self, tensor: MeshTensor<B>) -> Result<MeshTensor<B>, Error> {
-        if let Some(store) = self.runtime.store() {
-            store.check().map_err(Error::Device)?;
-        }
-        Ok(tensor)
     }
 
     /// What the other hosts answer for their members, in member order.

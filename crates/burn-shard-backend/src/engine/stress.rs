@@ -24,10 +24,8 @@ pub(crate) fn scramble(
         let lens = lens(draws, shape[dim] * shape[second], members);
         return Some(sliced(Partition::spans(dim, second, shape[second], lens)));
     }
-    Some(sliced(Partition::new(
-        dim,
-        lens(draws, shape[dim], members),
-    )))
+    let lens = lens(draws, shape[dim], members);
+    Some(sliced(Partition::new(dim, lens)))
 }
 
 /// Lengths that add up to `total`.

@@ -60,15 +60,15 @@ impl<B: MemberBackend> Engine<B> {
         let peak = |member| self.peak_growth(uses, member);
         let peaks = (0..self.runtime.members.count()).map(peak);
         let peaks = peaks.collect::<Result<Vec<_>, _>>()?;
-        self.runtime.make_room(&peaks).map_err(Error::Update)
+        let store = self.runtime.store();
+        let has_room = store.map_or(Ok(()), |store| store.take_step(&peaks));
+        has_room.map_err(Error::Update)
     }
 
     /// The most that the updates add to what a member holds now.
     fn peak_growth(&self, uses: &[(TensorId, Use)], member: usize) -> Result<u64, Error> {
-        let store = self
-            .runtime
-            .store_ref()
-            .filter(|store| store.residency.offload.is_some());
+        let store = self.runtime.store_ref();
+        let store = store.filter(|store| store.residency.offload.is_some());
         let mut peak = 0;
         let mut grown = 0;
         let mut freed = 0;
@@ -77,10 +77,7 @@ impl<B: MemberBackend> Engine<B> {
             let tensor = self.intact(*id)?;
             let size =
                 |region: Region| B::allocated_bytes(&region.shape(&tensor.shape), tensor.dtype);
-            let bytes = match tensor.placement {
-                Placement::Deferred => 0,
-                _ => tensor.placement.region(member).map_or(0, size),
-            };
+            let bytes = tensor.placement.region(member).map_or(0, size);
             let is_alone = tensor.content.is_alone_on(member);
             match using {
                 Use::Overwritten if is_alone => {}

@@ -5,6 +5,8 @@
 //! collectives, and no message describes a transfer. Nothing that only one host knows, such as a
 //! failure or the bytes that it holds, may therefore decide a placement, a bucket's size or the order
 //! of a window.
+//!
+//! The backend sees only a [`Network`], and does not depend on MPI.
 
 mod greeting;
 mod network;
@@ -197,11 +199,6 @@ impl Hosts {
     /// Waits for a message that is due.
     pub(crate) fn receive<T: DeserializeOwned>(&self, from: usize, lane: Lane) -> T {
         decode(&self.receive_bytes(from, lane))
-    }
-
-    /// Waits for whatever the user's program does next, which may take any time.
-    fn wait_for_rank_0<T: DeserializeOwned>(&self, lane: Lane) -> T {
-        decode(&self.network.receive(0, lane, false))
     }
 }
 

@@ -14,7 +14,7 @@ use burn_shard_format::{FileOrder, PieceBytes};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{Hosts, Lane};
+use super::{Hosts, Lane, decode};
 use crate::error::{Cause, Error};
 
 /// What one member holds of a tensor. It keeps that value alive and unchanged until it is read.
@@ -30,7 +30,11 @@ impl Piece {
     pub fn read(self) -> Result<TensorData, ExecutionError> {
         match self {
             Self::Here(read) => read(),
-            Self::Elsewhere(claim) => Ok(claim.fetch()?),
+            Self::Elsewhere(claim) => {
+                let Claim { holder, number } = &*claim;
+                let data: Result<_, String> = holder.ask(&Wish::Fetch(*number));
+                Ok(data.map_err(|message| holder.failure(message))?)
+            }
         }
     }
 }
@@ -152,11 +156,6 @@ pub struct Claim {
 }
 
 impl Claim {
-    pub(crate) fn fetch(&self) -> Result<TensorData, Error> {
-        let data: Result<_, String> = self.holder.ask(&Wish::Fetch(self.number));
-        data.map_err(|message| self.holder.failure(message))
-    }
-
     /// Has the host of these pieces [carry out](FileOrder::carry_out) the order for their file.
     pub fn write(claims: &[&Self], order: &FileOrder) -> io::Result<Option<Vec<u64>>> {
         let numbers = claims.iter().map(|claim| claim.number).collect();
@@ -164,10 +163,8 @@ impl Claim {
         let written: Result<_, WriteFailure> = holder.ask(&Wish::Write(order.clone(), numbers));
         written.map_err(|WriteFailure { message, code }| {
             let kind = code.map(|code| io::Error::from_raw_os_error(code).kind());
-            io::Error::new(
-                kind.unwrap_or(io::ErrorKind::Other),
-                holder.failure(message),
-            )
+            let kind = kind.unwrap_or(io::ErrorKind::Other);
+            io::Error::new(kind, holder.failure(message))
         })
     }
 }
@@ -194,7 +191,8 @@ fn grant_wishes(hosts: &Hosts, held: &Mutex<HashMap<u64, Piece>>) {
         }
     };
     loop {
-        match hosts.wait_for_rank_0(Lane::Pieces) {
+        // The next wish is up to the user's program, so it may take any time.
+        match decode(&hosts.network.receive(0, Lane::Pieces, false)) {
             Wish::Release(number) => drop(held.lock().remove(&number)),
             Wish::Fetch(number) => hosts.send(0, Lane::Pieces, &read(number)),
             Wish::Write(order, numbers) => {

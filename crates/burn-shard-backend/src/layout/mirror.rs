@@ -8,14 +8,10 @@ pub(crate) struct Mirror {
     /// Where the tensor itself is. The same dimension is cut.
     pub home: Placement,
     /// The number of each host's members.
-    hosts: Arc<[usize]>,
+    pub hosts: Arc<[usize]>,
 }
 
 impl Mirror {
-    pub fn new(home: Placement, hosts: Arc<[usize]>) -> Self {
-        Self { home, hosts }
-    }
-
     /// The members that have one copy together with this one.
     pub fn host_of(&self, member: usize) -> Range<usize> {
         let mut host = 0..0;

@@ -1,8 +1,6 @@
 //! Where a tensor's elements are. Whether it is split or stored also tells an activation from state,
 //! and results inherit that.
 
-use std::fmt;
-
 use burn_backend::DType;
 use serde::{Deserialize, Serialize};
 
@@ -24,15 +22,18 @@ const MAX_IMBALANCE: f64 = 1.15;
 /// assert_eq!(placement.to_string(), "stored on dim 0 as [3, 2, 2]");
 /// assert_eq!(placement.partition().map(Partition::dim), Some(0));
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Placement {
     /// Every member holds the whole value.
     Replicated,
     /// Every member holds a slice, and work follows the slices. Typical of activations.
+    #[strum(to_string = "split {0}")]
     Split(Partition),
     /// Every member holds a slice, and an op that needs more gathers it and drops it again.
     /// Typical of weights, gradients and optimizer state.
+    #[strum(to_string = "stored {0}")]
     Stored(Partition),
     /// No member holds anything yet: the value is built where its consumer wants it.
     Deferred,
@@ -113,17 +114,6 @@ impl Placement {
                 Self::Split(Partition::even(dim, shape[dim], members))
             }
             _ => Self::Replicated,
-        }
-    }
-}
-
-impl fmt::Display for Placement {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Replicated => f.write_str("replicated"),
-            Self::Split(partition) => write!(f, "split {partition}"),
-            Self::Stored(partition) => write!(f, "stored {partition}"),
-            Self::Deferred => f.write_str("deferred"),
         }
     }
 }

@@ -66,14 +66,13 @@ impl Region {
             Self::Whole => vec![(in_whole, in_shard)],
             Self::Slice(dim, range) => vec![(in_whole.with(*dim, range.clone()), in_shard)],
             Self::Span(span) => {
-                let extents = span.segments().map(|segment| {
+                let extents = |segment: Segment| {
+                    let dim = span.sequence.dim;
                     let row = in_whole.with(span.dim, segment.row..segment.row + 1);
-                    (
-                        row.with(span.sequence.dim, segment.tokens),
-                        in_shard.with(span.sequence.dim, segment.in_span),
-                    )
-                });
-                extents.collect()
+                    let in_whole = row.with(dim, segment.tokens);
+                    (in_whole, in_shard.with(dim, segment.in_span))
+                };
+                span.segments().map(extents).collect()
             }
         }
     }
@@ -167,10 +166,8 @@ impl Extent {
             let start = in_shard.0[dim].start;
             Some(start + common.start..start + common.end)
         };
-        (0..self.0.len())
-            .map(range)
-            .collect::<Option<_>>()
-            .map(Self)
+        let ranges = (0..self.0.len()).map(range);
+        ranges.collect::<Option<_>>().map(Self)
     }
 
     /// The runs of row-major indices that it covers in a tensor of shape `whole`.

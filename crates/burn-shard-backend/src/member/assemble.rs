@@ -70,11 +70,6 @@ impl<B: MemberBackend> Member<B> {
         })
     }
 
-    fn unwrap(&self, shard: Shard<B>) -> HandleKind<B> {
-        assert_eq!(shard.member(), self.index, "a shard must be received first");
-        shard.into_tensor()
-    }
-
     fn by_kind(&self, shards: Vec<Shard<B>>) -> Tensors<B> {
         let mut floats = Vec::new();
         let mut ints = Vec::new();

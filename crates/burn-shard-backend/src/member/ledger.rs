@@ -1,4 +1,4 @@
-//! Bytes held and moved, counted from the tensors that exist.
+//! Bytes held and moved, counted from the allocations that exist, and never estimated from a formula.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,6 +10,7 @@ use std::{
 
 use burn_shard_kernels::Buffer;
 use parking_lot::Mutex;
+use strum::VariantArray;
 
 use crate::observe::{MemberReport, MemoryByRole, Role};
 
@@ -17,7 +18,7 @@ use crate::observe::{MemberReport, MemoryByRole, Role};
 #[derive(Debug, Default)]
 pub(crate) struct Ledger {
     held: AtomicU64,
-    held_by_role: [AtomicU64; Role::ALL.len()],
+    held_by_role: [AtomicU64; Role::VARIANTS.len()],
     is_profiled: AtomicBool,
     /// Since the profile began.
     peak_by_role: Mutex<MemoryByRole>,
@@ -33,9 +34,7 @@ pub(crate) struct Ledger {
 
 /// The [`Report::kernels`](crate::Report::kernels) of all members.
 pub(crate) fn kernels<'a>(ledgers: impl Iterator<Item = &'a Ledger>) -> BTreeMap<String, String> {
-    let pairs: BTreeSet<_> = ledgers
-        .flat_map(|ledger| ledger.kernels.lock().clone())
-        .collect();
+    let pairs = BTreeSet::from_iter(ledgers.flat_map(|ledger| ledger.kernels.lock().clone()));
     let mut kernels = BTreeMap::<String, String>::new();
     for [op, name] in pairs {
         let names = kernels.entry(op.to_owned()).or_default();
@@ -109,14 +108,10 @@ impl Ledger {
     pub fn reset(&self) {
         self.kernels.lock().clear();
         self.peak.store(self.held.load(Relaxed), Relaxed);
-        for counter in [
-            &self.received,
-            &self.peak_offloaded,
-            &self.written,
-            &self.read,
-        ] {
-            counter.store(0, Relaxed);
-        }
+        self.received.store(0, Relaxed);
+        self.peak_offloaded.store(0, Relaxed);
+        self.written.store(0, Relaxed);
+        self.read.store(0, Relaxed);
     }
 
     pub fn report(&self) -> MemberReport {
@@ -136,14 +131,14 @@ impl Ledger {
 #[derive(Debug)]
 pub(crate) struct Allocation {
     pub buffer: Buffer,
-    /// An index into [`Role::ALL`].
+    /// The discriminant of its [`Role`].
     role: AtomicU8,
     ledger: Arc<Ledger>,
 }
 
 impl Allocation {
     pub fn role(&self) -> Role {
-        Role::ALL[usize::from(self.role.load(Relaxed))]
+        Role::VARIANTS[usize::from(self.role.load(Relaxed))]
     }
 
     /// An op may write its result over an input, so the role can change.

@@ -37,32 +37,12 @@ macro_rules! map_kind {
 /// a missing transfer would go unnoticed until it met two GPUs.
 #[derive(Clone)]
 pub(crate) struct Shard<B: MemberBackend> {
-    tensor: HandleKind<B>,
-    member: usize,
-    allocation: Arc<Allocation>,
+    pub tensor: HandleKind<B>,
+    pub member: usize,
+    pub allocation: Arc<Allocation>,
 }
 
 impl<B: MemberBackend> Shard<B> {
-    pub fn new(tensor: HandleKind<B>, member: usize, allocation: Arc<Allocation>) -> Self {
-        Self {
-            tensor,
-            member,
-            allocation,
-        }
-    }
-
-    pub fn into_parts(self) -> (HandleKind<B>, Arc<Allocation>) {
-        (self.tensor, self.allocation)
-    }
-
-    pub fn member(&self) -> usize {
-        self.member
-    }
-
-    pub fn set_role(&self, role: Role) {
-        self.allocation.set_role(role);
-    }
-
     pub fn shape(&self) -> Shape {
         metadata(&self.tensor).0
     }
@@ -208,11 +188,9 @@ impl<B: MemberBackend> Member<B> {
         dim: usize,
         dtype: DType,
     ) -> Option<Shard<B>> {
-        let own = |shard: &Shard<B>| {
-            assert_eq!(shard.member, self.index, "an op must not mix members");
-            shard.clone().into_float()
-        };
-        let (lhs, slices): (_, Vec<_>) = (own(lhs), slices.iter().map(own).collect());
+        let own = |shard: &Shard<B>| float(self.unwrap(shard.clone()));
+        let lhs = own(lhs);
+        let slices: Vec<_> = slices.iter().map(own).collect();
         let product = B::matmul_in_place(&lhs, &slices, dim, dtype)?;
         self.ledger.ran("matmul", B::matmul_name(&lhs, &slices[0]));
         Some(self.adopt(HandleKind::Float(product)))
@@ -245,16 +223,17 @@ impl<B: MemberBackend> Member<B> {
     /// Runs an op on this member's own shards. The op's shapes and slices become the local ones:
     /// the shapes of `inputs`, and `outputs`.
     pub fn run(&self, op: &OperationIr, inputs: Vec<Shard<B>>, outputs: &[Shape]) -> Vec<Shard<B>> {
-        let (tensors, sources): (Vec<_>, Vec<_>) = (inputs.into_iter())
-            .map(|shard| {
-                assert_eq!(shard.member, self.index, "an op must not mix members");
-                (shard.tensor, shard.allocation)
-            })
-            .unzip();
-        let results = self.interpret(op, tensors, outputs).into_iter();
-        results
-            .map(|tensor| self.adopt_view(tensor, &sources))
-            .collect()
+        let sources: Vec<_> = inputs.iter().map(|own| own.allocation.clone()).collect();
+        let tensors = inputs.into_iter().map(|shard| self.unwrap(shard));
+        let results = self.interpret(op, tensors.collect(), outputs);
+        let adopt = |tensor| self.adopt_view(tensor, &sources);
+        results.into_iter().map(adopt).collect()
+    }
+
+    /// Returns the tensor of a shard, which must be this member's.
+    fn unwrap(&self, shard: Shard<B>) -> HandleKind<B> {
+        assert_eq!(shard.member, self.index, "an op must not mix members");
+        shard.tensor
     }
 }
 

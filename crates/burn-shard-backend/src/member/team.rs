@@ -30,8 +30,8 @@ pub(crate) struct Members<B: MemberBackend> {
     own: Range<usize>,
     hosts: Option<Arc<Hosts>>,
     /// Stream ids are per thread. One id for the mesh keeps each device's work in one queue.
-    stream: StreamId,
-    profiler: Option<Profiler>,
+    pub stream: StreamId,
+    pub profiler: Option<Profiler>,
 }
 
 impl<B: MemberBackend> Members<B> {
@@ -77,10 +77,6 @@ impl<B: MemberBackend> Members<B> {
         self.members.len()
     }
 
-    pub fn stream(&self) -> StreamId {
-        self.stream
-    }
-
     /// Whether all can give a product of this dtype in `f32`.
     pub fn have_wide_matmul(&self, dtype: DType) -> bool {
         let mut members = self.members.iter();
@@ -93,6 +89,11 @@ impl<B: MemberBackend> Members<B> {
             .map_err(|panic| Cause::of_panic(&*panic))
     }
 
+    /// Waits for this host's members. The outer error is a panic, and the inner one a device's fault.
+    pub fn wait(&self) -> Result<Result<(), Cause>, Cause> {
+        self.guard(|| self.own().iter().try_for_each(Member::wait))
+    }
+
     /// Starts a new profile, or ends the present one.
     pub fn set_profiling(&mut self, on: bool) {
         self.profiler = on.then(Profiler::new);
@@ -101,16 +102,10 @@ impl<B: MemberBackend> Members<B> {
         }
     }
 
-    pub fn profiler(&self) -> Option<&Profiler> {
-        self.profiler.as_ref()
-    }
-
     pub fn profile(&self) -> Option<Profile> {
         let peaks = self.own().iter().map(|own| own.ledger.peak_by_role());
-        Some(
-            self.profiler()?
-                .profile(peaks.max_by_key(|peak| peak.total())?),
-        )
+        let peak = peaks.max_by_key(|peak| peak.total())?;
+        Some(self.profiler.as_ref()?.profile(peak))
     }
 
     /// Does some of the engine's work, and counts its time if there is a profile.
@@ -121,12 +116,11 @@ impl<B: MemberBackend> Members<B> {
         let _span = activity.enter();
         let start = Instant::now();
         let result = work();
-        if !B::SYNCHRONOUS {
-            // A GPU has only queued the work.
-            let sync = || self.own().iter().try_for_each(Member::wait);
-            if let Ok(Err(fault)) = self.guard(sync) {
-                log::error!("a device failed while it was profiled: {fault}");
-            }
+        // A GPU has only queued the work.
+        if !B::SYNCHRONOUS
+            && let Ok(Err(fault)) = self.wait()
+        {
+            log::error!("a device failed while it was profiled: {fault}");
         }
         profiler.add(activity, start.elapsed());
         result

@@ -7,4 +7,4 @@ mod role;
 pub(crate) use profile::{Activity, Profiler};
 pub use profile::{MemoryByRole, OpTime, Profile};
 pub use report::{MemberReport, Report};
-pub(crate) use role::{Role, Roles};
+pub(crate) use role::Role;

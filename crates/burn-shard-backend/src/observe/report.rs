@@ -63,10 +63,7 @@ pub struct MemberReport {
 impl Report {
     /// Bytes that have moved between members.
     pub fn moved_bytes(&self) -> u64 {
-        self.members
-            .iter()
-            .map(|member| member.received_bytes)
-            .sum()
+        self.members.iter().map(|own| own.received_bytes).sum()
     }
 }
 
@@ -83,10 +80,8 @@ impl fmt::Display for Report {
             let now = ByteSize(total(|member| member.offloaded_bytes));
             let written = ByteSize(total(|member| member.written_bytes));
             let read = ByteSize(total(|member| member.read_bytes));
-            writeln!(
-                f,
-                "offloaded: {now}, with {written} written and {read} read"
-            )?;
+            write!(f, "offloaded: {now}, ")?;
+            writeln!(f, "with {written} written and {read} read")?;
         }
         writeln!(f, "collectives: {}", self.collectives)?;
         for (op, names) in &self.kernels {

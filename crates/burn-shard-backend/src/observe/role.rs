@@ -2,25 +2,18 @@
 
 use crate::layout::{Placement, Target};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// An op's result takes after the input whose role comes last here.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::VariantArray)]
 pub(crate) enum Role {
-    Weights,
-    Gradients,
-    OptimizerState,
-    Activations,
     /// Memory that is no op's result yet.
     Buffers,
+    Weights,
+    Activations,
+    Gradients,
+    OptimizerState,
 }
 
 impl Role {
-    pub const ALL: [Self; 5] = [
-        Self::Weights,
-        Self::Gradients,
-        Self::OptimizerState,
-        Self::Activations,
-        Self::Buffers,
-    ];
-
     /// Returns the role of a tensor that a caller has placed.
     pub fn of_target(target: &Target) -> Self {
         match target {
@@ -30,32 +23,13 @@ impl Role {
         }
     }
 
-    /// Returns the role of an op's result, given the roles of its inputs.
-    pub fn of_result(inputs: Roles, placement: &Placement) -> Self {
+    /// Returns the role of an op's result, given the greatest role of its inputs.
+    pub fn of_result(inputs: Self, placement: &Placement) -> Self {
         match placement {
             Placement::Split(_) | Placement::Deferred => Self::Activations,
-            _ if inputs.has(Self::OptimizerState) => Self::OptimizerState,
-            _ if inputs.has(Self::Gradients) => Self::Gradients,
             // Only the backward pass sums a batch into stored slices.
-            Placement::Stored(_) if inputs.has(Self::Activations) => Self::Gradients,
-            _ if inputs.has(Self::Activations) => Self::Activations,
-            _ => Self::Weights,
+            Placement::Stored(_) if inputs == Self::Activations => Self::Gradients,
+            _ => inputs,
         }
-    }
-}
-
-/// A set of roles.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Roles(u8);
-
-impl Roles {
-    fn has(self, role: Role) -> bool {
-        self.0 & 1 << role as u8 != 0
-    }
-}
-
-impl FromIterator<Role> for Roles {
-    fn from_iter<I: IntoIterator<Item = Role>>(roles: I) -> Self {
-        Self(roles.into_iter().fold(0, |set, role| set | 1 << role as u8))
     }
 }

@@ -5,25 +5,22 @@ use std::ops::Index;
 use super::signature::{Output, Signature};
 use crate::{
     layout::{Placement, Region},
-    program::{Action, Collective, Instruction, Layout, Program, Value, ValueId},
+    program::{Action, Collective, Layout, Program, Value, ValueId},
     rules::Combine,
 };
 
 pub(super) struct Builder<'a> {
     pub signature: &'a Signature,
     pub members: usize,
-    pub falls_back: bool,
-    pub regroups: bool,
-    pub steps: usize,
-    values: Vec<Value>,
-    instructions: Vec<Instruction>,
+    /// What has been written so far, without outputs.
+    pub program: Program,
 }
 
 impl Index<ValueId> for Builder<'_> {
     type Output = Value;
 
     fn index(&self, id: ValueId) -> &Value {
-        &self.values[id]
+        &self.program.values[id]
     }
 }
 
@@ -49,47 +46,22 @@ impl<'a> Builder<'a> {
             dtype: input.dtype,
             layout: Layout::Placed(input.placement.clone()),
         });
+        let mut program = Program::default();
+        program.values.extend(inputs);
         Self {
             signature,
             members,
-            falls_back: false,
-            regroups: false,
-            steps: 0,
-            values: inputs.collect(),
-            instructions: Vec::new(),
+            program,
         }
     }
 
-    pub fn finish(self, outputs: Vec<ValueId>) -> Program {
-        Program {
-            values: self.values,
-            instructions: self.instructions,
-            outputs,
-            falls_back: self.falls_back,
-            regroups: self.regroups,
-            steps: self.steps,
-        }
+    pub fn finish(mut self, outputs: Vec<ValueId>) -> Program {
+        self.program.outputs = outputs;
+        self.program
     }
 
     pub fn push(&mut self, action: Action, inputs: &[ValueId], output: Value) -> ValueId {
-        self.push_all(action, inputs, vec![output])[0]
-    }
-
-    pub fn push_all(
-        &mut self,
-        action: Action,
-        inputs: &[ValueId],
-        outputs: Vec<Value>,
-    ) -> Vec<ValueId> {
-        let first = self.values.len();
-        self.values.extend(outputs);
-        let outputs: Vec<_> = (first..self.values.len()).collect();
-        self.instructions.push(Instruction {
-            action,
-            inputs: inputs.to_vec(),
-            outputs: outputs.clone(),
-        });
-        outputs
+        self.program.push(action, inputs, vec![output])[0]
     }
 
     /// A value with the shape and the dtype of another.

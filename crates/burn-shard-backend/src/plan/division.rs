@@ -5,7 +5,8 @@
 //! 3. Otherwise it is the factor for which the fewest elements travel.
 //!
 //! The output layer, like an [embedding](super::embedding), skips the first rule: its weight is usually
-//! larger than the batch. If the op sums over the factor, partial results are reduced in `f32`.
+//! larger than the batch. If the op sums over the factor, partial results are reduced in `f32`: by a
+//! reduce-scatter if the result is a matrix, and otherwise by an all-reduce.
 
 use crate::{
     layout::{Partition, Placement, overlap},
@@ -44,12 +45,8 @@ impl Division {
 
     /// Elements that members would receive.
     fn cost(&self, inputs: &[Operand<'_>], outputs: &[&[usize]]) -> usize {
-        let members = self.turns.ranges().len();
-        let working = self
-            .turns
-            .ranges()
-            .filter(|turns| !turns.is_empty())
-            .count();
+        let members = self.turns.members();
+        let working = self.turns.ranges().filter(|own| !own.is_empty()).count();
         let elements = |shape: &[usize]| shape.iter().product::<usize>();
 
         let fetched = inputs.iter().zip(&self.factor.inputs).map(|(input, dim)| {
@@ -58,11 +55,9 @@ impl Division {
                 (None, _) => 0,
                 (Some(_), None) => size * working - size * working / members,
                 (Some(held), Some(wanted)) if held.dim() == wanted.dim() => {
-                    let kept = held
-                        .ranges()
-                        .zip(wanted.ranges())
-                        .map(|(held, wanted)| overlap(&wanted, &held).map_or(0, |rows| rows.len()));
-                    size - size / held.len() * kept.sum::<usize>()
+                    let pairs = held.ranges().zip(wanted.ranges());
+                    let kept = pairs.filter_map(|(held, wanted)| overlap(&wanted, &held));
+                    size - size / held.len() * kept.map(|rows| rows.len()).sum::<usize>()
                 }
                 (Some(_), Some(_)) => size - size / members,
             }
@@ -95,10 +90,7 @@ pub(super) fn choose(
     let following = |chosen: &dyn Fn(&Operand<'_>) -> bool| {
         let mut divisions = Vec::new();
         for (index, input) in inputs.iter().enumerate().filter(|(_, input)| chosen(input)) {
-            let held = input
-                .placement
-                .partition()
-                .expect("chosen inputs are sliced");
+            let held = input.placement.partition().expect("it is sliced");
             let factor = factors.iter().find(|f| f.inputs[index] == Some(held.dim()));
             divisions.extend(factor.map(|factor| Division {
                 factor: factor.clone(),
@@ -117,9 +109,8 @@ pub(super) fn choose(
         divisions.extend(factors.iter().map(|factor| evenly(factor, split)));
         cheapest(divisions)
     };
-    let mut passing = factors
-        .iter()
-        .filter(|factor| factor.outputs.iter().all(Option::is_some));
+    let sums_nothing = |factor: &&Factor| factor.outputs.iter().all(Option::is_some);
+    let mut passing = factors.iter().filter(sums_nothing);
 
     if matches!(call.rule, Rule::Head(..)) && inputs.iter().any(is_sliced) {
         // The weight's gradient is stored, and whatever follows the batch is split.

@@ -53,10 +53,8 @@ fn has_few_tokens(builder: &Builder<'_>, table: ValueId, ids: ValueId) -> bool {
 }
 
 fn by_rows(placement: &Placement) -> Option<Partition> {
-    placement
-        .partition()
-        .filter(|held| held.dim() == 0 && held.sequence().is_none())
-        .cloned()
+    let held = placement.partition()?;
+    (held.dim() == 0 && held.sequence().is_none()).then(|| held.clone())
 }
 
 /// Fetches a whole value to each member that holds rows of the table.

@@ -8,7 +8,7 @@ use burn_backend::DType;
 use super::Planner;
 use crate::{
     layout::{Mirror, Placement},
-    program::{Action, Collective, Instruction, Layout, Program, Value, Work},
+    program::{Action, Collective, Layout, Program, Value, Work},
 };
 
 /// Whether a value is one of which hosts can keep a mirror.
@@ -72,8 +72,9 @@ impl Planner {
 
     fn as_mirror(&self, value: &Value) -> Value {
         let hosts = self.hosts.clone().expect("the mesh has mirrors");
+        let home = value.placement().clone();
         Value {
-            layout: Layout::Mirror(Mirror::new(value.placement().clone(), hosts)),
+            layout: Layout::Mirror(Mirror { home, hosts }),
             ..value.clone()
         }
     }
@@ -81,22 +82,12 @@ impl Planner {
 
 /// A program in which each action makes a value of the one before.
 fn chain(input: Value, steps: impl IntoIterator<Item = (Action, Value)>) -> Program {
-    let mut values = vec![input];
-    let mut instructions = Vec::new();
+    let mut program = Program::default();
+    program.values.push(input);
+    let mut last = vec![0];
     for (action, value) in steps {
-        instructions.push(Instruction {
-            action,
-            inputs: vec![values.len() - 1],
-            outputs: vec![values.len()],
-        });
-        values.push(value);
+        last = program.push(action, &last, vec![value]);
     }
-    Program {
-        outputs: vec![values.len() - 1],
-        values,
-        instructions,
-        falls_back: false,
-        regroups: false,
-        steps: 0,
-    }
+    program.outputs = last;
+    program
 }

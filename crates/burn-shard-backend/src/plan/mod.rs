@@ -21,7 +21,11 @@ pub(crate) use hybrid::{keeps_slices, mirrored};
 use rustc_hash::FxHashMap;
 pub(crate) use signature::{Input, OpKind, Output, Signature};
 
-use crate::{layout::Placement, program::Program};
+use crate::{
+    layout::Placement,
+    program::Program,
+    rules::{BoundRule, Rule},
+};
 use builder::Builder;
 
 /// Batches of ever new lengths must not fill memory.
@@ -63,7 +67,12 @@ impl Planner {
 
 /// The program that gives a tensor another placement.
 pub(crate) fn placing(input: Input, placement: Placement, members: usize) -> Program {
-    let signature = Signature::of_identity(input);
+    let signature = Signature {
+        call: BoundRule::new("Identity", Rule::Pointwise),
+        kind: OpKind::Other,
+        inputs: vec![input],
+        outputs: Vec::new(),
+    };
     let mut builder = Builder::new(&signature, members);
     let placed = builder.place(0, placement);
     builder.finish(vec![placed])

@@ -124,7 +124,7 @@ fn divide(builder: &mut Builder<'_>, inputs: &[ValueId], outputs: &[Output]) -> 
 
     if let Some(steps) = steps_if_deferred(builder, inputs, &outputs[0].shape) {
         let output = outputs[0].placed(Placement::Deferred);
-        builder.steps = steps;
+        builder.program.steps = steps;
         return vec![builder.push(Action::Defer { factors }, inputs, output)];
     }
     if let Some(output) = embedding::plan(builder, inputs, &outputs[0]) {
@@ -156,12 +156,13 @@ fn divide(builder: &mut Builder<'_>, inputs: &[ValueId], outputs: &[Output]) -> 
         if let Some(output) = windows::plan(builder, inputs, &outputs[0]) {
             return vec![output];
         }
-        builder.falls_back = true;
+        builder.program.falls_back = true;
     }
     let whole = |id: &ValueId| builder.fetch(*id, |_| Some(Region::Whole));
     let operands: Vec<_> = inputs.iter().map(whole).collect();
     let outputs = outputs.iter().map(|out| out.placed(Placement::Replicated));
-    builder.push_all(Action::Compute(Work::Op), &operands, outputs.collect())
+    let action = Action::Compute(Work::Op);
+    builder.program.push(action, &operands, outputs.collect())
 }
 
 /// The size of the op's recipe, if it is better deferred than run.
@@ -203,7 +204,8 @@ fn divided(
             None => output.in_layout(Layout::Partial(turns.clone())),
         }
     });
-    let mut results = builder.push_all(Action::Compute(Work::Op), &operands, results.collect());
+    let action = Action::Compute(Work::Op);
+    let mut results = builder.program.push(action, &operands, results.collect());
     for (index, result) in results.iter_mut().enumerate() {
         if factor.outputs[index].is_none() {
             let combine = builder.signature.call.combine(index);

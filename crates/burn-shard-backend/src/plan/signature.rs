@@ -4,10 +4,7 @@ use burn_backend::{DType, Shape, Slice};
 use burn_ir::{BaseOperationIr, FloatOperationIr, ModuleOperationIr, OperationIr};
 use burn_shard_kernels::KernelKind;
 
-use crate::{
-    layout::Placement,
-    rules::{BoundRule, Rule},
-};
+use crate::{layout::Placement, rules::BoundRule, wide::is_half};
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Signature {
@@ -58,7 +55,7 @@ impl Signature {
         op: &OperationIr,
         call: BoundRule,
         inputs: Vec<Input>,
-        can_widen: impl FnOnce(DType) -> bool,
+        can_widen: impl Fn(DType) -> bool,
     ) -> Self {
         let outputs = op.outputs().map(|ir| Output {
             shape: ir.shape.clone(),
@@ -71,23 +68,10 @@ impl Signature {
             outputs: outputs.collect(),
         }
     }
-
-    /// An op that gives its input back.
-    pub(super) fn of_identity(input: Input) -> Self {
-        Self {
-            call: BoundRule::new("Identity", Rule::Pointwise),
-            kind: OpKind::Other,
-            outputs: vec![Output {
-                shape: input.shape.clone(),
-                dtype: input.dtype,
-            }],
-            inputs: vec![input],
-        }
-    }
 }
 
 impl OpKind {
-    fn of(op: &OperationIr, can_widen: impl FnOnce(DType) -> bool) -> Self {
+    fn of(op: &OperationIr, can_widen: impl Fn(DType) -> bool) -> Self {
         use OperationIr::{BaseBool, BaseFloat, BaseInt, Custom, Float, Module};
         match op {
             BaseFloat(BaseOperationIr::Cast(cast)) if cast.out.dtype == DType::F32 => {
@@ -99,12 +83,8 @@ impl OpKind {
                 BaseOperationIr::SliceAssign(assign) => Self::SliceAssign(assign.ranges.clone()),
                 _ => Self::Other,
             },
-            Float(dtype @ (DType::BF16 | DType::F16), FloatOperationIr::Matmul(_)) => {
-                if can_widen(*dtype) {
-                    Self::WideProduct
-                } else {
-                    Self::Other
-                }
+            Float(dtype, FloatOperationIr::Matmul(_)) if is_half(*dtype) && can_widen(*dtype) => {
+                Self::WideProduct
             }
             Module(ModuleOperationIr::Embedding(_)) => Self::Embedding,
             Module(ModuleOperationIr::EmbeddingBackward(_)) => Self::EmbeddingGradient,

@@ -73,7 +73,7 @@ pub(super) fn plan(
 /// The inputs, with whole rows in the place of spans.
 pub(super) fn regroup(builder: &mut Builder<'_>, inputs: &[ValueId]) -> Vec<ValueId> {
     let regroup = |id: &ValueId| {
-        builder.regroups |= builder[*id].placement().is_in_spans();
+        builder.program.regroups |= builder[*id].placement().is_in_spans();
         let by_rows = builder[*id].placement().by_rows(&builder[*id].shape);
         builder.place(*id, by_rows)
     };
@@ -100,9 +100,8 @@ fn reshaped(input: &Value, output: &[usize]) -> Option<Partition> {
         len: *output.get(dim + 1)?,
     };
     let tokens = output[dim] * sequence.len;
-    let cuts_a_row = held
-        .ranges()
-        .any(|own| !own.end.is_multiple_of(sequence.len));
+    let mut ends = held.ranges().map(|own| own.end);
+    let cuts_a_row = ends.any(|end| !end.is_multiple_of(sequence.len));
     let is_worth_it = Placement::is_better_in_spans(output[dim], sequence.len, held.members());
     (held.len() == tokens && cuts_a_row && is_worth_it)
         .then(|| held.scaled(dim, tokens).along(sequence))
@@ -126,9 +125,8 @@ fn loops(
     let input_shapes = inputs.iter().map(|id| &builder[*id].shape);
     let shapes = input_shapes.chain(outputs.iter().map(|output| &output.shape));
     let is_simple = |factor: &Factor| {
-        let mut dims = shapes
-            .clone()
-            .zip(factor.inputs.iter().chain(&factor.outputs));
+        let dims = factor.inputs.iter().chain(&factor.outputs);
+        let mut dims = shapes.clone().zip(dims);
         !factor.first_input_is_addend
             && dims.all(|(shape, dim)| dim.is_none_or(|dim| shape[dim] == factor.len))
     };
@@ -139,16 +137,12 @@ fn loops(
         rows: *rows,
         tokens: *tokens,
     };
+    let inputs = rows.inputs.iter().zip(&tokens.inputs).map(indexed);
     let outputs = rows.outputs.iter().zip(&tokens.outputs).map(indexed);
     let combines = (0..).map(|output| builder.signature.call.combine(output));
     let loops = ByRow {
         spans: spans.clone(),
-        inputs: rows
-            .inputs
-            .iter()
-            .zip(&tokens.inputs)
-            .map(indexed)
-            .collect(),
+        inputs: inputs.collect(),
         outputs: outputs.zip(combines).collect(),
     };
     // A member takes zeros for the tokens that it lacks, which changes no sum.
@@ -190,16 +184,14 @@ fn divided(
     let results = results.map(|(output, (indexed, _))| output.in_layout(layout(*indexed)));
 
     let is_by_token = |operand: &Indexed| operand.rows.is_some() == operand.tokens.is_some();
-    let mut indexed = loops
-        .inputs
-        .iter()
-        .chain(made.iter().map(|(output, _)| output));
-    let work = if indexed.all(is_by_token) {
+    let indexed = made.iter().map(|(output, _)| output);
+    let work = if indexed.chain(&loops.inputs).all(is_by_token) {
         Work::Op
     } else {
         Work::ByRow(Box::new(loops))
     };
-    let mut results = builder.push_all(Action::Compute(work), &operands, results.collect());
+    let action = Action::Compute(work);
+    let mut results = builder.program.push(action, &operands, results.collect());
 
     for ((result, output), (indexed, combine)) in results.iter_mut().zip(outputs).zip(made) {
         let home = match (indexed.rows, indexed.tokens) {

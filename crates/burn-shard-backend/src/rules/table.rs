@@ -27,7 +27,7 @@ macro_rules! rules {
         }
     };
     (@call $name:expr, $rule:expr, $value:ident, {}) => {
-        call($name, $rule, [], true)
+        BoundRule::new($name, $rule)
     };
     (@call $name:expr, $rule:expr, $value:ident, { $op:ident $(if $free:expr)? $(=> $axes:expr)? }) => {{
         let $op = $value;
@@ -144,12 +144,14 @@ rules! { module, MODULE, ModuleOperationIr;
     DeformableConv2d | DeformableConv2dBackward => Fallback, {};
 }
 
-fn kernel(op: &CustomOpIr) -> Option<BoundRule> {
-    let kernel = Kernel::from_ir(op)?;
-    Some(match kernel.rule() {
+fn kernel(op: &CustomOpIr) -> BoundRule {
+    let Some(kernel) = Kernel::from_ir(op) else {
+        return BoundRule::new("Custom", Refused("a mesh has no such op"));
+    };
+    match kernel.rule() {
         rule @ Reduce(_) => call(kernel.name(), rule, all(&op.inputs[0]), true),
-        rule => call(kernel.name(), rule, [], true),
-    })
+        rule => BoundRule::new(kernel.name(), rule),
+    }
 }
 
 pub(super) const ROWS: [(&str, &[(&str, Rule)]); 7] = [
@@ -181,12 +183,10 @@ pub(crate) fn lookup(op: &OperationIr) -> BoundRule {
         OperationIr::Bool(op) => boolean(op),
         OperationIr::Activation(op) => activation(op),
         OperationIr::Module(op) => module(op),
-        OperationIr::Custom(op) => {
-            kernel(op).unwrap_or_else(|| call("Custom", Refused("a mesh has no such op"), [], true))
-        }
+        OperationIr::Custom(op) => kernel(op),
         OperationIr::Distributed(_) => {
             let reason = "a mesh is one device, and reduces its own gradients";
-            call("AllReduce", Refused(reason), [], true)
+            BoundRule::new("AllReduce", Refused(reason))
         }
         OperationIr::Init(_) | OperationIr::Drop(_) => unreachable!("the engine keeps these"),
     }

@@ -9,7 +9,7 @@ use std::{
 
 use burn_backend::Shape;
 use burn_ir::{BaseOperationIr, FloatOperationIr, OperationIr};
-use burn_shard_kernels::{InputSlice, Kernel, MemberBackend};
+use burn_shard_kernels::{InputSlice, MemberBackend};
 
 use super::{embedding, execution::Execution, promise::Slot};
 use crate::{
@@ -17,7 +17,7 @@ use crate::{
     layout::{Placement, Region, overlap},
     member::{Member, Shard},
     observe::Activity,
-    program::{Instruction, Layout, Value, ValueId, Work},
+    program::{Layout, Value, Work},
     wide,
 };
 
@@ -57,15 +57,19 @@ impl<B: MemberBackend> Execution<'_, B> {
         };
         let run = |member: &Member<B>, operands| {
             let mut gathering = Duration::ZERO;
-            let clock = self.members.profiler().map(|own| (own, Instant::now()));
+            let profiler = self.members.profiler.as_ref();
+            let clock = profiler.map(|own| (own, Instant::now()));
             let results = work_of(member, operands, &mut gathering);
             if let Some((profiler, start)) = clock {
                 profiler.add_member(start.elapsed(), gathering);
             }
             results
         };
-        let elements = self.elements();
-        let results = if self.is_alike_on_all() && self.members.share_work_of(elements) {
+        let sizes = self.values().map(|value| value.shape.num_elements());
+        let elements = sizes.max().unwrap_or(0);
+        // Every member would then do the same work on replicas that it holds.
+        let is_replica = |own: &Value| matches!(own.layout, Layout::Placed(Placement::Replicated));
+        let results = if self.values().all(is_replica) && self.members.share_work_of(elements) {
             let first = &self.members.own()[0];
             let made = run(first, mem::take(&mut held[first.index]));
             self.shared(made, &held)
@@ -79,7 +83,7 @@ impl<B: MemberBackend> Execution<'_, B> {
 
     /// Does a member's part of a collective, and adds its time to `total` if there is a profile.
     fn gather<R>(&self, total: &mut Duration, work: impl FnOnce() -> R) -> R {
-        if self.members.profiler().is_none() {
+        if self.members.profiler.is_none() {
             return work();
         }
         let _span = Activity::Collective("copy").enter();
@@ -91,7 +95,8 @@ impl<B: MemberBackend> Execution<'_, B> {
 
     /// The results of this host's members, from the first one's and the others' operands.
     fn shared(&self, made: Vec<Shard<B>>, operands: &[Operands<B>]) -> Vec<Vec<Shard<B>>> {
-        let (mut results, own) = (vec![Vec::new(); operands.len()], self.members.own());
+        let mut results = vec![Vec::new(); operands.len()];
+        let own = self.members.own();
         for member in &own[1..] {
             let share = |result| member.share(result, operands[member.index].iter().flatten());
             results[member.index] = made.iter().map(share).collect();
@@ -100,23 +105,10 @@ impl<B: MemberBackend> Execution<'_, B> {
         results
     }
 
-    /// Whether every member would do the same work on replicas that it holds.
-    fn is_alike_on_all(&self) -> bool {
-        let Instruction {
-            inputs, outputs, ..
-        } = self.instruction;
-        let layout = |id: &ValueId| &self.job.program.values[*id].layout;
-        let mut layouts = inputs.iter().chain(outputs).map(layout);
-        layouts.all(|layout| matches!(layout, Layout::Placed(Placement::Replicated)))
-    }
-
-    /// The size of the largest value involved.
-    fn elements(&self) -> usize {
-        let Instruction {
-            inputs, outputs, ..
-        } = self.instruction;
-        let size = |id: &ValueId| self.job.program.values[*id].shape.num_elements();
-        inputs.iter().chain(outputs).map(size).max().unwrap_or(0)
+    /// Returns the instruction's inputs and outputs.
+    fn values(&self) -> impl Iterator<Item = &Value> {
+        let inputs = self.job.program.values_of(&self.instruction.inputs);
+        inputs.chain(self.job.program.values_of(&self.instruction.outputs))
     }
 
     fn work(&self, work: &Work, member: &Member<B>, operands: Operands<B>) -> Vec<Shard<B>> {
@@ -188,10 +180,9 @@ impl<B: MemberBackend> Execution<'_, B> {
         if wide::is_wider(self.output(0).dtype, declared.dtype) {
             return Cow::Owned(wide::with_result_in_f32(op));
         }
-        let OperationIr::Custom(custom) = op else {
+        let (OperationIr::Custom(custom), Some(mut kernel)) = (op, self.job.kernel) else {
             return Cow::Borrowed(op);
         };
-        let mut kernel = Kernel::from_ir(custom).expect("other custom ops are refused");
         for (input, dim, range) in slices {
             let whole = &self.input(input).shape;
             kernel.narrow(&InputSlice {
@@ -200,6 +191,9 @@ impl<B: MemberBackend> Execution<'_, B> {
                 dim,
                 range,
             });
+        }
+        if Some(kernel) == self.job.kernel {
+            return Cow::Borrowed(op);
         }
         let mut custom = custom.clone();
         custom.scalars = kernel.scalars();

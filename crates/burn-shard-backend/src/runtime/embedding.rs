@@ -47,10 +47,9 @@ impl<B: MemberBackend> Tokens<B> {
         };
         // An id outside the table goes to the first or the last slice, so that it fares as it would
         // on one device.
-        let low = if own.start == 0 {
-            i32::MIN.into()
-        } else {
-            own.start as i64
+        let low = match own.start {
+            0 => i32::MIN.into(),
+            start => start as i64,
         };
         let flag = member.device.defaults().bool_dtype;
         let mut is_foreign = B::int_lower_elem(ids.clone(), Scalar::Int(low), flag);

@@ -23,15 +23,7 @@ pub(super) struct Execution<'a, B: MemberBackend> {
     pub members: &'a Members<B>,
 }
 
-impl<'a, B: MemberBackend> Execution<'a, B> {
-    pub fn new(job: &'a Job, instruction: usize, members: &'a Members<B>) -> Self {
-        Self {
-            job,
-            instruction: &job.program.instructions[instruction],
-            members,
-        }
-    }
-
+impl<B: MemberBackend> Execution<'_, B> {
     pub fn input(&self, index: usize) -> &Value {
         &self.job.program.values[self.instruction.inputs[index]]
     }

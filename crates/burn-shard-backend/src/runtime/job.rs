@@ -2,20 +2,22 @@
 
 use std::sync::Arc;
 
-use burn_ir::{CustomOpIr, OperationIr};
+use burn_ir::OperationIr;
 use burn_shard_kernels::{Kernel, KernelKind, Rule};
 
 use crate::{
     error::{Cause, Description, Error},
-    observe::{Role, Roles},
+    observe::Role,
     program::{Program, Value},
 };
 
 pub(crate) struct Job {
     pub program: Arc<Program>,
     pub origin: Origin,
-    /// The roles of its inputs.
-    pub roles: Roles,
+    /// The op as a kernel, if it is one. It is decoded once, for all members and instructions.
+    pub(super) kernel: Option<Kernel>,
+    /// The greatest role of its inputs.
+    role: Role,
 }
 
 #[allow(clippy::large_enum_variant, reason = "nearly every job is an op")]
@@ -31,6 +33,22 @@ pub(crate) enum Origin {
 }
 
 impl Job {
+    pub fn new(program: Arc<Program>, origin: Origin, role: Role) -> Arc<Self> {
+        let kernel = match &origin {
+            Origin::Op {
+                ir: OperationIr::Custom(custom),
+                ..
+            } => Kernel::from_ir(custom),
+            _ => None,
+        };
+        Arc::new(Self {
+            program,
+            origin,
+            kernel,
+            role,
+        })
+    }
+
     pub(super) fn name(&self) -> &'static str {
         match self.origin {
             Origin::Op { name, .. } => name,
@@ -41,24 +59,10 @@ impl Job {
     /// The role of one of the program's outputs, by its place among them.
     pub fn role_of(&self, output: usize) -> Role {
         let value = &self.program.values[self.program.outputs[output]];
-        match self.custom().and_then(|op| KernelKind::named(&op.id)) {
+        match self.kernel.and_then(|own| KernelKind::named(own.name())) {
             Some(kind) if kind.returns_weight && output == 0 => Role::Weights,
             Some(kind) if kind.rule == Rule::Update => Role::OptimizerState,
-            _ => Role::of_result(self.roles, value.placement()),
-        }
-    }
-
-    pub(super) fn kernel(&self) -> Option<Kernel> {
-        Kernel::from_ir(self.custom()?)
-    }
-
-    fn custom(&self) -> Option<&CustomOpIr> {
-        match &self.origin {
-            Origin::Op {
-                ir: OperationIr::Custom(custom),
-                ..
-            } => Some(custom),
-            _ => None,
+            _ => Role::of_result(self.role, value.placement()),
         }
     }
 
@@ -70,9 +74,7 @@ impl Job {
     }
 
     pub(super) fn error(&self, cause: Cause) -> Arc<Error> {
-        let Program {
-            values, outputs, ..
-        } = &*self.program;
+        let values = &self.program.values;
         let describe = |value: &Value| Description {
             shape: value.shape.clone(),
             placement: value.placement().clone(),
@@ -85,7 +87,7 @@ impl Job {
             },
             Origin::Place => Error::Place {
                 tensor: Box::new(describe(&values[0])),
-                placement: values[outputs[0]].placement().clone(),
+                placement: values[self.program.outputs[0]].placement().clone(),
                 cause,
             },
         })

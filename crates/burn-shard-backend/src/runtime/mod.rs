@@ -23,10 +23,10 @@ use std::{
 use burn_shard_kernels::MemberBackend;
 pub(crate) use job::{Job, Origin};
 pub(crate) use promise::Promise;
+use rustc_hash::FxHashMap;
 
 use crate::{
     comm::{self, Communicator},
-    error::Cause,
     hosts::Hosts,
     member::Members,
     observe::Activity,
@@ -149,11 +149,6 @@ impl<B: MemberBackend> Runtime<B> {
         Some(&self.offloading.as_ref()?.store)
     }
 
-    /// Makes room for this many more bytes on each member, if there is a limit.
-    pub fn make_room(&mut self, growth: &[u64]) -> Result<(), Cause> {
-        self.store().map_or(Ok(()), |store| store.take_step(growth))
-    }
-
     /// Waits until all that need not stay on the members has left.
     pub fn settle(&mut self) {
         if let Some(offloading) = &mut self.offloading {
@@ -165,7 +160,10 @@ impl<B: MemberBackend> Runtime<B> {
     /// Replaces the store. The mesh must have no tensors.
     pub fn set_store(&mut self, store: Option<Store<B>>) {
         self.flush();
-        self.offloading = store.map(Offloading::new);
+        self.offloading = store.map(|store| Offloading {
+            store,
+            uses: FxHashMap::default(),
+        });
     }
 
     fn budget(&self) -> usize {
@@ -176,16 +174,13 @@ impl<B: MemberBackend> Runtime<B> {
         };
         if let Some(hosts) = self.members.hosts() {
             // All must schedule alike, and none knows what the others hold.
-            let limit = self
-                .offloading
-                .as_ref()
-                .and_then(|o| o.store.residency.limit);
+            let limit = self.store_ref().and_then(|store| store.residency.limit);
             let least_share = limit.unwrap_or(u64::MAX) / hosts.most_members() as u64;
             return (least_share / BUDGET_DIVISOR).min(most) as usize;
         }
         let reports = self.members.all().iter().map(|m| m.ledger.report());
         let total: u64 = reports.map(|r| r.held_bytes + r.offloaded_bytes).sum();
-        let share = self.offloading.as_ref().and_then(|o| o.store.share());
+        let share = self.store_ref().and_then(Store::share);
         let within_limit = share.unwrap_or(u64::MAX) / BUDGET_DIVISOR;
         (total / BUDGET_DIVISOR)
             .clamp(MIN_BUDGET, most)
@@ -222,7 +217,7 @@ impl<B: MemberBackend> Runtime<B> {
         }
         self.collectives += 1;
         let members = &self.members;
-        let name = requests.first().map_or("none", |own| own.collective.name());
+        let name = requests.first().map_or("none", |own| own.collective.into());
         let start = || members.guard(|| self.communicator.start(requests, members));
         let transfers = members.timed(Activity::Collective(name), start);
         let transfers =

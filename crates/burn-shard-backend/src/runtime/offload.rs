@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use burn_backend::DType;
-use burn_shard_kernels::{Kernel, MemberBackend, Rule};
+use burn_shard_kernels::MemberBackend;
 use rustc_hash::FxHashMap;
 
 use super::{Pending, Promise, promise::Slot, room::on_each};
@@ -11,7 +11,7 @@ use crate::{
     error::{Cause, Error},
     member::Members,
     observe::Activity,
-    program::Action,
+    program::Value,
     schedule::Step,
     store::{ParkedShards, Store},
     tensor::Content,
@@ -20,17 +20,10 @@ use crate::{
 pub(super) struct Offloading<B: MemberBackend> {
     pub store: Store<B>,
     /// The steps that use each value that the window is yet to make, by the id of its promise.
-    uses: FxHashMap<usize, Vec<u64>>,
+    pub uses: FxHashMap<usize, Vec<u64>>,
 }
 
 impl<B: MemberBackend> Offloading<B> {
-    pub fn new(store: Store<B>) -> Self {
-        Self {
-            store,
-            uses: FxHashMap::default(),
-        }
-    }
-
     /// Tells the store what each step will need.
     pub fn begin(&mut self, steps: &[Step], window: &[Pending<B>], members: &Members<B>) {
         self.uses.clear();
@@ -114,13 +107,10 @@ impl<B: MemberBackend> Offloading<B> {
         };
         let inputs: Vec<ParkedShards<B>> = inputs.into_iter().map(shards).collect();
         let outputs = members.timed(Activity::Offload, || {
-            self.store.update(&optimizer, inputs, members)
+            self.store.update(optimizer, inputs, members)
         })?;
-        Ok(outputs
-            .into_iter()
-            .map(Content::Parked)
-            .map(Slot::Held)
-            .collect())
+        let outputs = outputs.into_iter().map(Content::Parked);
+        Ok(outputs.map(Slot::Held).collect())
     }
 
     /// Takes a step in which collectives start, before they take their inputs.
@@ -153,7 +143,7 @@ impl<B: MemberBackend> Offloading<B> {
     fn keep_promises(&mut self, pending: Pending<B>, outputs: Result<Vec<Slot<B>>, Arc<Error>>) {
         let outputs = outputs.map(|slots| {
             let outputs = pending.output_values().zip(&pending.outputs).zip(slots);
-            let park = |((value, promise), slot): ((&crate::program::Value, _), _)| {
+            let park = |((value, promise), slot): ((&Value, _), _)| {
                 self.park(slot, promise, value.layout.is_state())
             };
             outputs.map(park).collect()
@@ -171,17 +161,5 @@ impl<B: MemberBackend> Offloading<B> {
             self.store.expect(&shards, step);
         }
         Slot::Held(Content::Parked(shards))
-    }
-}
-
-impl<B: MemberBackend> Pending<B> {
-    /// Returns the fused optimizer, if that is what it computes.
-    pub(super) fn optimizer(&self) -> Option<Kernel> {
-        let Action::Compute(_) = self.instruction().action else {
-            return None;
-        };
-        self.job
-            .kernel()
-            .filter(|kernel| kernel.rule() == Rule::Update)
     }
 }

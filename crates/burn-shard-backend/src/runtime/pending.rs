@@ -2,7 +2,7 @@
 
 use std::{mem, sync::Arc};
 
-use burn_shard_kernels::MemberBackend;
+use burn_shard_kernels::{Kernel, MemberBackend, Rule};
 
 use super::{Job, Promise, execution::Execution, promise::Slot};
 use crate::{
@@ -29,13 +29,22 @@ impl<B: MemberBackend> Pending<B> {
     }
 
     pub fn input_values(&self) -> impl Iterator<Item = &Value> {
-        let ids = self.instruction().inputs.iter();
-        ids.map(|id| &self.job.program.values[*id])
+        self.job.program.values_of(&self.instruction().inputs)
     }
 
     pub fn output_values(&self) -> impl Iterator<Item = &Value> {
-        let ids = self.instruction().outputs.iter();
-        ids.map(|id| &self.job.program.values[*id])
+        self.job.program.values_of(&self.instruction().outputs)
+    }
+
+    /// Returns the fused optimizer, if that is what it computes.
+    pub fn optimizer(&self) -> Option<&Kernel> {
+        let computes = matches!(self.instruction().action, Action::Compute(_));
+        let kernel = self.job.kernel.as_ref()?;
+        (computes && kernel.rule() == Rule::Update).then_some(kernel)
+    }
+
+    pub fn collective_output(&self) -> &Value {
+        &self.job.program.values[self.instruction().outputs[0]]
     }
 
     pub fn collective(&self) -> Collective {
@@ -63,21 +72,27 @@ impl<B: MemberBackend> Pending<B> {
         self.keep_promises(outputs);
     }
 
+    fn on<'a>(&'a self, members: &'a Members<B>) -> Execution<'a, B> {
+        Execution {
+            job: &self.job,
+            instruction: self.instruction(),
+            members,
+        }
+    }
+
     pub fn call(&self, inputs: Vec<Slot<B>>, members: &Members<B>) -> Result<Vec<Slot<B>>, Cause> {
-        let call = Execution::new(&self.job, self.index, members);
+        let call = self.on(members);
         let run = || members.guard(|| call.run(inputs)).flatten();
         members.timed(Activity::Compute(self.job.name()), run)
     }
 
     pub fn request(&self, number: u64, shards: Vec<Option<Shard<B>>>) -> Request<B> {
-        let values = &self.job.program.values;
-        let instruction = self.instruction();
         Request {
             number,
             collective: self.collective(),
-            input: values[instruction.inputs[0]].clone(),
+            input: self.job.program.values[self.instruction().inputs[0]].clone(),
             shards,
-            output: values[instruction.outputs[0]].layout.clone(),
+            output: self.collective_output().layout.clone(),
         }
     }
 
@@ -89,9 +104,9 @@ impl<B: MemberBackend> Pending<B> {
     /// The output of a collective that has started.
     pub fn deliver(&mut self, members: &Members<B>) -> Result<Vec<Slot<B>>, Arc<Error>> {
         let arrive = self.transfer.take().expect("it was started")?;
-        let call = Execution::new(&self.job, self.index, members);
+        let call = self.on(members);
         let deliver = || members.guard(|| Ok(vec![call.deliver(arrive(members)?)]));
-        let outputs = members.timed(Activity::Collective(self.collective().name()), deliver);
+        let outputs = members.timed(Activity::Collective(self.collective().into()), deliver);
         outputs.flatten().map_err(|cause| self.job.error(cause))
     }
 

@@ -8,7 +8,7 @@ use crate::{
     comm::Transfer,
     error::Error,
     member::Shard,
-    store::{Parked, ParkedShards, Store},
+    store::{Parked, ParkedShards},
     tensor::Content,
 };
 
@@ -106,7 +106,10 @@ impl<B: MemberBackend> Slot<B> {
     /// Turns parked shards, which the store has brought to their devices, into ordinary ones.
     pub fn unparked(self) -> Self {
         match self {
-            Self::Held(Content::Parked(shards)) => Self::shards(Store::unpark(shards)),
+            Self::Held(Content::Parked(shards)) => {
+                let shards = shards.into_iter().map(|shard| shard.map(Parked::unpark));
+                Self::shards(shards.collect())
+            }
             other => other,
         }
     }

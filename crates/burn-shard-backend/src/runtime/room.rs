@@ -8,7 +8,8 @@ use crate::{
     growth::{Growth, RECIPE_COPIES},
     layout::Region,
     member::Members,
-    program::{Action, Value},
+    program::Action,
+    store::Parked,
     tensor::{Content, Recipe},
 };
 
@@ -31,11 +32,9 @@ impl<B: MemberBackend> Pending<B> {
         let made = growth.regions(self.output_values());
         match &self.instruction().action {
             Action::Compute(_) if self.optimizer().is_some() => {
-                let is_overwritten = |input: usize| match &inputs[input] {
-                    Slot::Held(Content::Parked(shards)) => shards[growth.member]
-                        .as_ref()
-                        .is_none_or(|s| s.is_writable()),
-                    _ => false,
+                let is_overwritten = |input: usize| {
+                    let shard = inputs[input].parked().map(|shards| &shards[growth.member]);
+                    shard.is_some_and(|shard| shard.as_ref().is_none_or(Parked::is_writable))
                 };
                 // Each input but the gradient becomes an output.
                 let outputs = [0].into_iter().chain(2..).zip(self.output_values());
@@ -46,7 +45,7 @@ impl<B: MemberBackend> Pending<B> {
                 let operands = self.input_values().zip(inputs);
                 let arriving = operands.filter(|(_, slot)| matches!(slot, Slot::Arriving(_)));
                 let arriving = growth.regions(arriving.map(|(value, _)| value));
-                let scratch = self.job.kernel().and_then(|kernel| kernel.scratch());
+                let scratch = self.job.kernel.and_then(|kernel| kernel.scratch());
                 let scratch = scratch.map_or(0, |shape| B::allocated_bytes(&shape, DType::F32));
                 Growth::of_work(work, made, arriving) + scratch
             }
@@ -65,9 +64,5 @@ impl<B: MemberBackend> Pending<B> {
             matches!(recipe, Slot::Held(Content::Recipe(r)) if matches!(**r, Recipe::Op { .. }));
         let mut regions = self.output_values().map(|v| v.layout.region(member));
         !is_op && !regions.any(|region| matches!(region, Some(Region::Span(_))))
-    }
-
-    pub(super) fn collective_output(&self) -> &Value {
-        &self.job.program.values[self.instruction().outputs[0]]
     }
 }

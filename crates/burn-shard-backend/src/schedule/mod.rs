@@ -40,15 +40,8 @@ pub(crate) fn schedule(tasks: &[Task], budget: usize, prefetch: bool) -> Vec<Ste
         budget,
         prefetch,
         states: vec![State::Waiting; tasks.len()],
-        steps: Vec::new(),
         gathers: (0..tasks.len()).filter(is_gather).collect(),
-        latest_gathers: 0,
-        queued_sums: Vec::new(),
-        queued_bytes: 0,
-        started_sums: Vec::new(),
-        postponed: Vec::new(),
-        postponed_bytes: 0,
-        has_new_sums: false,
+        ..Scheduler::default()
     };
     for task in 0..tasks.len() {
         scheduler.visit(task);
@@ -74,6 +67,7 @@ enum State {
     Done,
 }
 
+#[derive(Default)]
 struct Scheduler<'a> {
     tasks: &'a [Task],
     budget: usize,

@@ -44,18 +44,14 @@ impl Task {
         instruction: &Instruction,
         producers: impl Iterator<Item = Option<usize>>,
     ) -> Self {
-        let input = |(id, producer): (&ValueId, _)| TaskInput {
+        let inputs = program.values_of(&instruction.inputs).zip(producers);
+        let inputs = inputs.map(|(value, producer)| TaskInput {
             producer,
-            bytes: bytes_held(&program.values[*id]),
-        };
+            bytes: bytes_held(value),
+        });
         Self {
             kind: TaskKind::of(program, instruction),
-            inputs: instruction
-                .inputs
-                .iter()
-                .zip(producers)
-                .map(input)
-                .collect(),
+            inputs: inputs.collect(),
             bytes: program.values[instruction.outputs[0]].bytes(),
         }
     }
@@ -67,17 +63,14 @@ impl Task {
 
 impl TaskKind {
     fn of(program: &Program, instruction: &Instruction) -> Self {
-        let Instruction {
-            action,
-            inputs,
-            outputs,
-        } = instruction;
+        let inputs = &instruction.inputs;
+        let outputs = &instruction.outputs;
         let layout = |id: &ValueId| &program.values[*id].layout;
         let is_split = |id| matches!(layout(id), Layout::Placed(Placement::Split(_)));
         let is_mirror = |id| matches!(layout(id), Layout::Mirror(_));
         let is_stored =
             |id| matches!(layout(id), Layout::Placed(Placement::Stored(_))) || is_mirror(id);
-        match action {
+        match &instruction.action {
             Action::Collective(Collective::AllGather) if is_stored(&inputs[0]) => Self::Gather,
             Action::Collective(_) if is_mirror(&outputs[0]) => Self::Gather,
             Action::Collective(sum) if sum.reduces() && !is_split(&outputs[0]) => Self::Sum,

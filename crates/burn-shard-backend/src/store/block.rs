@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use burn_backend::{DType, Shape, TensorData};
+use burn_backend::{DType, TensorData};
 use burn_shard_kernels::{MemberBackend, Strided};
 use parking_lot::{Mutex, MutexGuard};
 
@@ -78,6 +78,15 @@ impl<B: MemberBackend> Block<B> {
         })
     }
 
+    /// Returns its copy on the device and its copy in the tier, of which it has one at least.
+    pub fn copies(&self) -> (Option<B::Memory>, Option<Spill>) {
+        let status = self.status();
+        match &status.place {
+            Place::Device(memory, _) => (Some(memory.clone()), status.spill.clone()),
+            Place::Away(_) => (None, status.spill.clone()),
+        }
+    }
+
     pub fn status(&self) -> MutexGuard<'_, Status<B>> {
         self.status.lock()
     }
@@ -105,22 +114,11 @@ impl<B: MemberBackend> Status<B> {
         let later = self.uses.iter().copied().filter(|step| *step >= now);
         later.min().unwrap_or(u64::MAX)
     }
-
-    pub fn memory(&self) -> Option<B::Memory> {
-        match &self.place {
-            Place::Device(memory, _) => Some(memory.clone()),
-            Place::Away(_) => None,
-        }
-    }
 }
 
 impl<B: MemberBackend> Parked<B> {
     pub fn member(&self) -> usize {
         self.block.member.index
-    }
-
-    pub fn shape(&self) -> &Shape {
-        &self.strided.shape
     }
 
     pub fn set_role(&self, role: Role) {
@@ -150,22 +148,23 @@ impl<B: MemberBackend> Parked<B> {
     }
 
     /// Returns the shard, whose block must be on its device. An op may write over a block's last shard.
-    pub(super) fn unpark(self) -> Shard<B> {
+    pub fn unpark(self) -> Shard<B> {
         let member = &self.block.member;
         let Place::Device(memory, allocation) = &self.block.status().place else {
             unreachable!("the inputs of a step are brought first");
         };
         let tensor = B::put_together(memory.clone(), &self.strided, &member.device);
-        Shard::new(tensor, member.index, allocation.clone())
+        Shard {
+            tensor,
+            member: member.index,
+            allocation: allocation.clone(),
+        }
     }
 
     /// Reads the elements wherever they are, on any thread, and takes no room on the device.
     pub fn read(&self, fetch: Fetch<B>) -> Result<TensorData, Cause> {
         let member = &self.block.member;
-        let status = self.block.status();
-        let memory = status.memory();
-        let spill = status.spill.clone();
-        drop(status);
+        let (memory, spill) = self.block.copies();
         if let Some(memory) = memory {
             let tensor = B::put_together(memory, &self.strided, &member.device);
             return fetch(tensor, member.index);

@@ -66,12 +66,8 @@ impl<B: MemberBackend> Store<B> {
         let mut crew = None;
         let mut can_update_on_cpu = false;
         if let Some(offload) = &residency.offload {
-            let tier = Tier::open(offload)?;
-            crew = Some(Arc::new(Crew::new(
-                tier,
-                members.stream(),
-                members.own().len(),
-            )?));
+            let threads = Crew::new(Tier::open(offload)?, members.stream, members.own().len())?;
+            crew = Some(Arc::new(threads));
             can_update_on_cpu = B::SYNCHRONOUS || all_agree_with_cpu(members)?;
         }
         let own = members.own_indices();
@@ -153,12 +149,6 @@ impl<B: MemberBackend> Store<B> {
         self.now += 1;
     }
 
-    /// Turns shards that the last step has brought to their devices into ordinary ones.
-    pub fn unpark(shards: ParkedShards<B>) -> Vec<Option<Shard<B>>> {
-        let shards = shards.into_iter();
-        shards.map(|shard| shard.map(Parked::unpark)).collect()
-    }
-
     /// Lets go of what need not stay, and waits until it has left.
     pub fn settle(&mut self) {
         self.now += 1;
@@ -197,15 +187,10 @@ impl<B: MemberBackend> Store<B> {
         members: &Members<B>,
     ) -> Result<Vec<ParkedShards<B>>, Cause> {
         let tier = &self.crew.as_ref().expect("the store offloads").tier;
-        let elements = inputs[0].iter().flatten().map(|s| s.shape().num_elements());
-        let elements = elements.sum();
+        let weights = inputs[0].iter().flatten();
+        let elements = weights.map(|own| own.strided.shape.num_elements()).sum();
         let mut outputs = vec![vec![None; members.count()]; inputs.len() - 1];
-        let of_member = |member: usize| {
-            inputs
-                .iter_mut()
-                .map(|shards| shards[member].take())
-                .collect()
-        };
+        let of_member = |member: usize| inputs.iter_mut().map(|all| all[member].take()).collect();
         let own = (0..members.count()).map(of_member).collect();
         let update = |_: &_, own: Option<_>| own.map(|own| update::update(tier, optimizer, own));
         let results = members.guard(|| members.each_with(own, elements, update))?;

@@ -31,9 +31,8 @@ impl Crew {
         let pool = |name: &'static str| {
             let builder = ThreadPoolBuilder::new().num_threads(members.clamp(2, 8));
             let builder = builder.thread_name(move |index| format!("burn-shard-{name}-{index}"));
-            builder
-                .build()
-                .map_err(|_| Cause::Refused("there are no threads for offloading"))
+            let refused = Cause::Refused("there are no threads for offloading");
+            builder.build().map_err(|_| refused)
         };
         Ok(Self {
             tier,
@@ -119,7 +118,8 @@ impl<B: MemberBackend> Movers<B> {
     ) -> impl FnOnce() + Send + use<B, F> {
         let sender = self.sender.clone();
         let stream = crew.stream;
-        let (block, bytes) = (Arc::downgrade(block), block.bytes);
+        let bytes = block.bytes;
+        let block = Arc::downgrade(block);
         move || {
             let result = catch_unwind(AssertUnwindSafe(|| stream.executes(work)));
             let result = result.unwrap_or_else(|panic| Err(Cause::of_panic(&*panic)));

@@ -73,8 +73,8 @@ impl<B: MemberBackend> Residents<B> {
 
     /// Takes a shard in. A view of a parked shard joins that one's block.
     pub fn park(&mut self, shard: Shard<B>, is_state: bool) -> Parked<B> {
-        let (tensor, allocation) = shard.into_parts();
-        let (memory, strided) = B::take_apart(tensor);
+        let allocation = shard.allocation;
+        let (memory, strided) = B::take_apart(shard.tensor);
         let key = address(&allocation);
         let viewed = self.blocks.get(&key).and_then(Weak::upgrade);
         let block = viewed.unwrap_or_else(|| {
@@ -287,10 +287,8 @@ impl<B: MemberBackend> Residents<B> {
                 }
             }
             Ok(Delivery::OnDevice(memory)) => {
-                let allocation = self
-                    .member
-                    .ledger
-                    .allocate(B::buffer_of(&memory), status.role);
+                let buffer = B::buffer_of(&memory);
+                let allocation = self.member.ledger.allocate(buffer, status.role);
                 let key = address(&allocation);
                 self.blocks.insert(key, Arc::downgrade(&block));
                 status.place = Place::Device(memory, allocation);

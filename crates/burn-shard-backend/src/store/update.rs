@@ -1,6 +1,8 @@
 //! Runs a fused optimizer on the CPU, for state that is not on the device. That is the only op that may
 //! run where its inputs are: it does so for any state that has left a GPU, and for a CPU member's large
 //! shards. From a file it takes a chunk at a time.
+//!
+//! The GPU's kernel rounds each product as the CPU's does. A mesh checks that before it relies on it.
 
 use std::sync::Arc;
 
@@ -26,7 +28,7 @@ pub(super) fn update<B: MemberBackend>(
     inputs: Vec<Parked<B>>,
 ) -> Result<(Vec<Parked<B>>, Option<Cause>), Cause> {
     let member = inputs[0].block.member.clone();
-    let shape = inputs[0].shape().clone();
+    let shape = inputs[0].strided.shape.clone();
     let len = shape.num_elements() * DType::F32.size();
     let mut failure = None;
     // Each input is dropped once it is read, so that the update may write over its bytes.
@@ -74,10 +76,8 @@ fn in_chunks<B: MemberBackend>(
             chunks.push(file.write(&bytes)?);
         }
     }
-    Ok(outputs
-        .into_iter()
-        .map(|chunks| Spill::File(chunks.into()))
-        .collect())
+    let spill = |chunks: Vec<_>| Spill::File(chunks.into());
+    Ok(outputs.into_iter().map(spill).collect())
 }
 
 /// Returns a shard's elements in row-major order, where the CPU can get at them.
@@ -86,11 +86,7 @@ fn dense<B: MemberBackend>(shard: &Parked<B>) -> Result<Spill, Cause> {
         let data = shard.read(download)?;
         return Ok(Spill::Host(Arc::new(data.into_bytes())));
     }
-    let status = shard.block.status();
-    let memory = status.memory();
-    let spill = status.spill.clone();
-    drop(status);
-    match (memory, spill) {
+    match shard.block.copies() {
         (_, Some(spill @ Spill::Host(_))) | (None, Some(spill)) => Ok(spill),
         (Some(memory), _) => shard.block.member.to_host(memory).map(Spill::Host),
         (None, None) => unreachable!("a block that is away has a spill"),

@@ -34,7 +34,11 @@ pub(crate) enum Content<B: MemberBackend> {
 impl<B: MemberBackend> Content<B> {
     pub fn set_role(&self, role: Role) {
         match self {
-            Self::Shards(shards) => shards.iter().flatten().for_each(|own| own.set_role(role)),
+            Self::Shards(shards) => {
+                for shard in shards.iter().flatten() {
+                    shard.allocation.set_role(role);
+                }
+            }
             Self::Parked(shards) => shards.iter().flatten().for_each(|own| own.set_role(role)),
             Self::Recipe(_) => {}
         }

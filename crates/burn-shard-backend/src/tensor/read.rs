@@ -46,10 +46,8 @@ pub(crate) fn pieces<B: MemberBackend>(
 /// This host's shards of a tensor that is in slices.
 pub(crate) fn shards<B: MemberBackend>(tensor: MeshTensor<B>) -> Result<Vec<ShardData>, Cause> {
     let read = |(member, read): (usize, Reader)| Ok((member, read()?));
-    readers(tensor.content, view)
-        .into_iter()
-        .map(read)
-        .collect()
+    let readers = readers(tensor.content, view);
+    readers.into_iter().map(read).collect()
 }
 
 /// Reads the whole value. Slices are joined on the host, so that no member gathers them.
@@ -59,13 +57,11 @@ pub(crate) fn read<B: MemberBackend>(
     of_other_hosts: Vec<ShardData>,
 ) -> Result<TensorData, Cause> {
     if let Content::Recipe(recipe) = &tensor.content {
-        return match &**recipe {
-            Recipe::Host(data, _) => Ok(data.clone()),
-            _ => download(
-                tensor.make(first, &Region::Whole).into_tensor(),
-                first.index,
-            ),
-        };
+        if let Recipe::Host(data, _) = &**recipe {
+            return Ok(data.clone());
+        }
+        let whole = tensor.make(first, &Region::Whole);
+        return download(whole.into_tensor(), first.index);
     }
     let Some(partition) = tensor.placement.partition() else {
         // The caller may keep this one, so it must not share the shard's memory.
@@ -88,11 +84,8 @@ pub(crate) fn read<B: MemberBackend>(
             }
         }
     }
-    Ok(TensorData::from_bytes(
-        bytes,
-        tensor.shape.clone(),
-        tensor.dtype,
-    ))
+    let shape = tensor.shape.clone();
+    Ok(TensorData::from_bytes(bytes, shape, tensor.dtype))
 }
 
 /// A reader for each member that has a shard, with its index.
@@ -101,7 +94,8 @@ fn readers<B: MemberBackend>(content: Content<B>, fetch: Fetch<B>) -> Vec<(usize
     match content {
         Content::Shards(shards) => {
             for shard in shards.into_iter().flatten() {
-                let member = shard.member();
+                let member = shard.member;
+                // It takes the whole shard, which so stays on the ledger until it is read.
                 let read = move || fetch(shard.into_tensor(), member);
                 readers.push((member, Box::new(read)));
             }

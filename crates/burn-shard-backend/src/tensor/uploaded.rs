@@ -12,13 +12,10 @@ use crate::{
 };
 
 /// By member, the region that it last asked for.
+#[derive(Default)]
 pub(crate) struct Uploads<B: MemberBackend>(Mutex<HashMap<usize, (Region, Shard<B>)>>);
 
 impl<B: MemberBackend> Uploads<B> {
-    pub fn new() -> Self {
-        Self(Mutex::default())
-    }
-
     pub fn get(&self, data: &TensorData, member: &Member<B>, region: &Region) -> Shard<B> {
         let upload = || member.upload(region.cut(data));
         // On the CPU an upload is a copy, which the op that it is for can write over.

@@ -15,6 +15,7 @@ use crate::{
         matmul, memory, random, strides, sums, transfer, unwrap,
     },
     kernels::{Kernel, with_options},
+    strided::as_handle,
 };
 #[cfg(feature = "cuda")]
 use crate::{
@@ -86,7 +87,7 @@ impl MemberBackend for CubeBackend {
     }
 
     fn put_together(memory: Handle, strided: &Strided, device: &CubeDevice) -> HandleKind<Self> {
-        strided.handle(memory::put_together(memory, strided, device))
+        as_handle(memory::put_together(memory, strided, device))
     }
 
     fn to_host(memory: Handle, device: &CubeDevice) -> Result<Arc<Bytes>, Fault> {

@@ -12,6 +12,7 @@ use crate::{
     cpu::{self, CHUNK, casts::cast, dense, matmul, shards, sums},
     kernels::{Kernel, with_options},
     lent::lent,
+    strided::as_handle,
 };
 
 impl Kernels for Flex {
@@ -60,11 +61,8 @@ impl MemberBackend for Flex {
     }
 
     fn put_together(memory: Arc<Bytes>, strided: &Strided, _: &FlexDevice) -> HandleKind<Self> {
-        strided.handle(FlexTensor::from_arc(
-            memory,
-            strided.layout(),
-            strided.dtype,
-        ))
+        let tensor = FlexTensor::from_arc(memory, strided.layout(), strided.dtype);
+        as_handle(tensor)
     }
 
     fn to_host(memory: Arc<Bytes>, _: &FlexDevice) -> Result<Arc<Bytes>, Fault> {

@@ -124,9 +124,7 @@ pub trait MemberBackend: Kernels + BackendIr {
     fn copy(tensor: HandleKind<Self>) -> HandleKind<Self>;
 
     /// Adds two or more tensors of one shape, in order and in at least `f32`.
-    fn sum_shards(shards: Vec<FloatTensor<Self>>) -> FloatTensor<Self> {
-        reference::sum_shards::<Self>(shards)
-    }
+    fn sum_shards(shards: Vec<FloatTensor<Self>>) -> FloatTensor<Self>;
 
     /// Joins two or more slices along `dim`.
     fn join_shards(shards: Vec<FloatTensor<Self>>, dim: usize) -> FloatTensor<Self> {

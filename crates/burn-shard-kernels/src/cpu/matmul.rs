@@ -34,11 +34,8 @@ pub fn side_by_side<R>(work: impl FnOnce() -> R) -> R {
 /// The product in at least `f32`.
 pub(crate) fn matmul(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
     let has_kernel = |x: &FlexTensor| x.rank() == 2 && x.layout().num_elements() > 0;
-    match (
-        lhs.dtype(),
-        rhs.dtype(),
-        has_kernel(&lhs) && has_kernel(&rhs),
-    ) {
+    let are_matrices = has_kernel(&lhs) && has_kernel(&rhs);
+    match (lhs.dtype(), rhs.dtype(), are_matrices) {
         (DType::F32, DType::F32, true) => product::<f32>(lhs, rhs),
         (DType::BF16, DType::BF16, true) => product::<bf16>(lhs, rhs),
         (DType::BF16, DType::BF16, _) | (DType::F16, DType::F16, _) => {

@@ -78,9 +78,6 @@ pub(crate) fn dense(tensor: FlexTensor) -> FlexTensor {
 }
 
 pub(crate) fn from_values<T: Value>(values: Vec<T>, shape: Shape) -> FlexTensor {
-    FlexTensor::new(
-        Bytes::from_elems(values),
-        Layout::contiguous(shape),
-        T::dtype(),
-    )
+    let layout = Layout::contiguous(shape);
+    FlexTensor::new(Bytes::from_elems(values), layout, T::dtype())
 }

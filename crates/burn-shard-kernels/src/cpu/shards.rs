@@ -20,10 +20,8 @@ pub(crate) fn join(shards: Vec<FlexTensor>, dim: usize) -> FlexTensor {
         2 => rank - 1,
         _ => dim,
     };
-    transpose(&Flex::float_cat(
-        shards.iter().map(transpose).collect(),
-        dim,
-    ))
+    let transposed = shards.iter().map(transpose).collect();
+    transpose(&Flex::float_cat(transposed, dim))
 }
 
 /// Adds the shards row by row, reading a slice of a matrix where it lies.

@@ -40,9 +40,10 @@ pub(crate) fn of(client: &Client, error: &ServerError) -> Fault {
             | IoError::StorageMappingFailed { size, .. }),
         ) => Fault::OutOfMemory { wanted: size },
         _ if error.is_device_poisoned() => Fault::Other(format!(
-            "{} crashed, and is lost until the process ends. BURN_SHARD_DISABLE=all shows whether a \
+            "{}:{} crashed, and is lost until the process ends. BURN_SHARD_DISABLE=all shows whether a \
              fast path is the cause: {error}",
-            name(client)
+            client.name(),
+            client.service_id().device.index_id
         )),
         _ => Fault::Other(without_source(error)),
     }
@@ -53,10 +54,6 @@ fn without_source(error: &impl Display) -> String {
     let text = error.to_string();
     let complaint = text.split("[Source]").next().unwrap_or_default();
     complaint.trim().to_owned()
-}
-
-fn name(client: &Client) -> String {
-    format!("{}:{}", client.name(), client.service_id().device.index_id)
 }
 
 fn allocation_error(error: &ServerError) -> Option<&IoError> {

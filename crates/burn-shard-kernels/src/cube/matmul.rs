@@ -87,16 +87,9 @@ fn cubecl_matmul(lhs: CubeTensor, rhs: CubeTensor) -> CubeTensor {
         out: f32,
     });
     let [lhs, rhs] = [lhs, rhs].map(|operand| InputBinding::new(operand.binding(), f32));
-    let strategy = Strategy::SimpleUnit(Default::default());
+    let strategy = Strategy::SimpleUnit(Default::default()).into();
     let binding = out.clone().binding();
-    launch_ref(
-        &strategy.into(),
-        &out.client,
-        lhs,
-        rhs,
-        binding,
-        &mut dtypes,
-    )
-    .expect("this strategy asks nothing of the device");
+    launch_ref(&strategy, &out.client, lhs, rhs, binding, &mut dtypes)
+        .expect("this strategy asks nothing of the device");
     out
 }

@@ -36,13 +36,8 @@ pub(crate) fn put_together(
     handle.offset_end = offset(handle.size() - strided.window.end as u64);
     let strides: Vec<_> = strided.strides.iter().map(|s| *s as usize).collect();
     let metadata = Metadata::new(strided.shape.clone(), &strides[..]);
-    CubeTensor::new(
-        device.client(),
-        handle,
-        metadata,
-        device.clone(),
-        strided.dtype,
-    )
+    let client = device.client();
+    CubeTensor::new(client, handle, metadata, device.clone(), strided.dtype)
 }
 
 pub(crate) fn to_host(handle: Handle, device: &CubeDevice) -> Result<Arc<Bytes>, Fault> {

@@ -99,11 +99,8 @@ fn add_shard_kernel<S: Float, E: Float, O: Float, N: Size>(
 pub(crate) fn sum_shards(shards: Vec<CubeTensor>) -> CubeTensor {
     let mut sum = shards[0].clone();
     for (index, shard) in shards.iter().enumerate().skip(1) {
-        let dtype = if index + 1 == shards.len() {
-            shard.dtype
-        } else {
-            DType::F32
-        };
+        let is_last = index + 1 == shards.len();
+        let dtype = if is_last { shard.dtype } else { DType::F32 };
         let (grid, vectors) = Grid::elementwise(shard);
         let output = empty(shard, shard.shape(), dtype);
         launch!(

@@ -12,13 +12,8 @@ pub(crate) fn send(tensor: CubeTensor, to: &CubeDevice) -> Result<CubeTensor, Fa
     }
     if tensor.shape().num_elements() == 0 {
         let shape = tensor.shape();
-        let dtype = tensor.dtype;
-        return Ok(empty_device_contiguous_dtype(
-            to.client(),
-            to.clone(),
-            shape,
-            dtype,
-        ));
+        let empty = empty_device_contiguous_dtype(to.client(), to.clone(), shape, tensor.dtype);
+        return Ok(empty);
     }
     // A view would be sent with all that lies between its rows.
     let source = dense_copy(tensor);

@@ -1,6 +1,6 @@
 //! Checks each fast path once, on a small input and against the CPU, before it gets any real work.
 //!
-//! A verdict holds for one device, dtype and head width.
+//! A verdict holds for one device, dtype and head width. The usual ones are checked when a mesh is made.
 
 use std::{
     collections::HashMap,
@@ -54,11 +54,8 @@ impl fmt::Display for FastPath {
         match self {
             Self::Cublas(dtype) => write!(f, "cuBLAS in {}", dtype.name()),
             Self::Flash { dtype, width } => {
-                write!(
-                    f,
-                    "flash attention in {} with heads of up to {width}",
-                    dtype.name()
-                )
+                let dtype = dtype.name();
+                write!(f, "flash attention in {dtype} with heads of up to {width}")
             }
             Self::Collectives(devices) => write!(f, "NCCL's group of {devices:?}"),
             Self::Pool => f.write_str("CUDA's memory pool"),

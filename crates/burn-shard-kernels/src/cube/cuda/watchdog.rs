@@ -113,10 +113,8 @@ fn count_seconds(patience: u32) {
         let mut gpus = GPUS.lock();
         gpus.values_mut().for_each(|gpu| gpu.silent_seconds += 1);
         if gpus.values().any(|gpu| gpu.silent_seconds > patience) {
-            end_process(&format!(
-                "{}. {PATIENCE} sets that limit",
-                blame(&gpus, patience)
-            ));
+            let blame = blame(&gpus, patience);
+            end_process(&format!("{blame}. {PATIENCE} sets that limit"));
         }
     }
 }

@@ -99,10 +99,8 @@ impl Descriptor for AdamW {
             grad_scale: 0.7,
             time: 3,
         };
-        Some((
-            step,
-            vec![input(0, 1), input(1, 1), input(2, 1), input(3, 2)],
-        ))
+        let inputs = vec![input(0, 1), input(1, 1), input(2, 1), input(3, 2)];
+        Some((step, inputs))
     }
 
     fn plain<B: Backend>(&self, inputs: Vec<FloatTensor<B>>) -> Vec<FloatTensor<B>> {

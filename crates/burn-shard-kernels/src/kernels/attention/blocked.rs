@@ -46,10 +46,8 @@ pub(super) trait Steps<B: Backend> {
         let dtype = probs.dtype();
         let [probs, grad] = [probs, grad].map(widen::<B>);
         let mean = B::float_sum_dim(B::float_mul(probs.clone(), grad.clone()), 3);
-        cast::<B>(
-            times::<B>(B::float_mul(probs, B::float_sub(grad, mean)), scale),
-            dtype,
-        )
+        let dscores = B::float_mul(probs, B::float_sub(grad, mean));
+        cast::<B>(times::<B>(dscores, scale), dtype)
     }
 }
 
@@ -62,11 +60,8 @@ impl Heads {
     fn by_group<B: Backend>(&self, x: &FloatTensor<B>, tokens: Range<usize>) -> FloatTensor<B> {
         let len = tokens.len();
         let group = x.shape()[2] / self.groups;
-        let x = narrow::<B>(x, 1, tokens);
-        let x = B::float_reshape(
-            x,
-            Shape::new([self.rows, len, self.groups, group * self.width]),
-        );
+        let shape = Shape::new([self.rows, len, self.groups, group * self.width]);
+        let x = B::float_reshape(narrow::<B>(x, 1, tokens), shape);
         let shape = Shape::new([self.rows, self.groups, len * group, self.width]);
         B::float_reshape(B::float_swap_dims(x, 1, 2), shape)
     }
@@ -153,10 +148,8 @@ pub(super) fn forward<B: Backend, S: Steps<B>>(
     };
     let (y, log_sums) = QueryBlock::all(causal, heads).map::<(_, _), _>(run).unzip();
     let shape = Shape::new([heads.rows, heads.queries, heads.groups * heads.group]);
-    vec![
-        join::<B>(y, 1),
-        B::float_reshape(join::<B>(log_sums, 1), shape),
-    ]
+    let y = join::<B>(y, 1);
+    vec![y, B::float_reshape(join::<B>(log_sums, 1), shape)]
 }
 
 /// A block has whole rows of scores, so it needs neither result of the forward pass.

@@ -3,7 +3,7 @@ use crate::cube::{prelude::*, sums::in_passes};
 
 impl OnCube for SumSquares {
     fn on_cube(&self, inputs: Vec<CubeTensor>) -> Vec<CubeTensor> {
-        let [x] = dense(inputs);
+        let [x] = fixed(inputs);
         vec![in_passes(x, true)]
     }
 }

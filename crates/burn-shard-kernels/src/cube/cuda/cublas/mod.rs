@@ -1,4 +1,4 @@
-//! MatrixLayout products through cuBLAS, which is loaded at run time.
+//! Matrix products through cuBLAS, which is loaded at run time.
 //!
 //! It reads transposed, padded and broadcast operands in place, accumulates in `f32`, and never rounds
 //! `f32` operands.
@@ -119,12 +119,8 @@ pub(crate) fn multiply(lhs: CubeTensor, rhs: CubeTensor, out: &CubeTensor, mode:
             let outcome = product.run(stream, addresses);
             outcome.map_err(|error| format!("cuBLAS failed with {:?}", error.0))
         };
-        enqueue(
-            &out.client,
-            &[&lhs.handle, &rhs.handle],
-            Some(&out.handle),
-            call,
-        );
+        let inputs = [&lhs.handle, &rhs.handle];
+        enqueue(&out.client, &inputs, Some(&out.handle), call);
     };
     match OBSERVER.get() {
         None => launch(),
@@ -241,10 +237,8 @@ struct Product {
 impl Product {
     fn run(&self, stream: CUstream, addresses: Addresses) -> Result<(), CublasError> {
         let handle = handle_for(stream)?;
-        let (inner, outer) = self
-            .batches
-            .split_first()
-            .unwrap_or((&BatchLoop::ONCE, &[]));
+        let loops = self.batches.split_first();
+        let (inner, outer) = loops.unwrap_or((&BatchLoop::ONCE, &[]));
         let output = addresses.output.expect("a product has an output");
         let starts = [addresses.inputs[0], addresses.inputs[1], output];
         for mut turn in 0..outer.iter().map(|batch| batch.len).product() {

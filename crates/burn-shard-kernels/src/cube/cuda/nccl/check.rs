@@ -4,11 +4,10 @@
 use std::ops::Range;
 
 use burn_backend::{DType, ops::FloatTensorOps};
-use burn_cubecl::{CubeBackend, tensor::CubeTensor};
+use burn_cubecl::{CubeBackend, CubeDevice};
 use burn_flex::FlexTensor;
 use burn_ir::HandleKind;
 
-use super::Group;
 use crate::{
     Collectives, Incoming, Outgoing, Peers, Prepared,
     cube::{
@@ -57,56 +56,51 @@ impl TestTensor {
     fn on_host(self) -> FlexTensor {
         guard::on_host(&self.shape(), DType::F32, self.seed())
     }
-
-    fn on_device(self, group: &Group) -> Option<CubeTensor> {
-        let device = group
-            .devices
-            .get(self.sender.checked_sub(group.own.start)?)?;
-        Some(guard::input(device, &self.shape(), DType::F32, self.seed()).0)
-    }
-
-    fn outgoing(self, group: &Group) -> Outgoing<CubeBackend> {
-        Outgoing {
-            sender: self.sender,
-            shape: self.shape().into(),
-            dtype: DType::F32,
-            tensor: self.on_device(group).map(HandleKind::Float),
-        }
-    }
 }
 
 /// Checks all three collectives. Every host makes every call before it looks at a result, so that a
 /// wrong result on one host leaves no other waiting.
-pub(super) fn check(group: &Group, peers: &dyn Peers) -> Result<(), String> {
-    let members = group.members;
+pub(super) fn check(
+    group: &dyn Collectives<CubeBackend>,
+    devices: &[CubeDevice],
+    peers: &dyn Peers,
+) -> Result<(), String> {
+    let on_device = |tensor: TestTensor| {
+        let device = devices.get(tensor.sender.checked_sub(peers.own().start)?)?;
+        Some(guard::input(device, &tensor.shape(), DType::F32, tensor.seed()).0)
+    };
+    let to_send = |tensor: TestTensor| Outgoing {
+        sender: tensor.sender,
+        shape: tensor.shape().into(),
+        dtype: DType::F32,
+        tensor: on_device(tensor).map(HandleKind::Float),
+    };
+    let members = peers.members();
     let of_two = |sender| [sender, sender + 1].map(|index| TestTensor { sender, index });
     let tensors = || (0..members).flat_map(of_two);
 
-    let outgoing = tensors().map(|tensor| tensor.outgoing(group));
-    let gathered = begin(group.all_gather(outgoing.collect()), peers)?;
+    let gathered = begin(group.all_gather(tensors().map(to_send).collect()), peers)?;
 
     let slices_of = |sender| {
         let slices = (0..members).map(|index| TestTensor { sender, index });
-        slices.filter_map(|slice| slice.on_device(group)).collect()
+        slices.filter_map(on_device).collect()
     };
-    let slices = group.own.clone().map(slices_of).collect();
+    let slices = peers.own().map(slices_of).collect();
     let sums = begin(group.reduce_scatter(slices), peers)?;
 
     let next = |tensor: &TestTensor| (tensor.sender + 1) % members;
-    let outgoing = tensors().map(|tensor| (tensor.outgoing(group), vec![next(&tensor)]));
+    let outgoing = tensors().map(|tensor| (to_send(tensor), vec![next(&tensor)]));
     let passed_on = begin(group.exchange(outgoing.collect()), peers)?;
 
     for copies in gathered {
         compare(copies, tensors())?;
     }
-    for (index, sum) in group.own.clone().zip(sums) {
+    for (index, sum) in peers.own().zip(sums) {
         let terms = (0..members).map(|sender| TestTensor { sender, index }.on_host());
-        guard::compare(
-            sum,
-            terms.reduce(Host::float_add).expect("there are members"),
-        )?;
+        let want = terms.reduce(Host::float_add).expect("there are members");
+        guard::compare(sum, want)?;
     }
-    for (member, copies) in group.own.clone().zip(passed_on) {
+    for (member, copies) in peers.own().zip(passed_on) {
         compare(copies, tensors().filter(|tensor| next(tensor) == member))?;
     }
     Ok(())

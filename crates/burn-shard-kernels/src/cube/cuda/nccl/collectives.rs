@@ -8,11 +8,11 @@ use burn_ir::HandleKind;
 
 use super::{
     Group,
-    device_call::{CallArgs, DeviceCall},
-    library,
+    device_call::DeviceCall,
+    library::{self, CallArgs},
     packing::{Packer, Segment, buffer},
 };
-use crate::{Collectives, Outgoing, Prepared, cube::inner};
+use crate::{Collectives, Outgoing, Prepared, cube::inner, strided::as_handle};
 
 type Copies = Vec<HandleKind<CubeBackend>>;
 
@@ -24,20 +24,15 @@ impl Collectives<CubeBackend> for Group {
             input,
             output_bytes: part * self.members,
             // SAFETY: the input holds one part, and the output one for each member.
-            call: move |at: CallArgs| unsafe {
-                at.communicator
-                    .all_gather(at.input, at.output, part, at.stream)
-            },
+            call: move |at: CallArgs| unsafe { at.all_gather(part) },
         };
         let inputs = self.pack(tensors.iter().zip(&segments), |_| part);
         let in_output =
             |(tensor, segment): (&Outgoing<_>, Segment)| segment.after(tensor.sender * part);
         let segments: Vec<_> = tensors.iter().zip(segments).map(in_output).collect();
         self.prepare(inputs.into_iter().map(call).collect(), move |_, output| {
-            segments
-                .iter()
-                .map(|segment| segment.handle_in(output))
-                .collect()
+            let views = segments.iter().map(|segment| segment.view(output));
+            views.map(as_handle).collect()
         })
     }
 
@@ -55,14 +50,8 @@ impl Collectives<CubeBackend> for Group {
             DeviceCall {
                 input,
                 output_bytes: part,
-                call: move |at: CallArgs| {
-                    let len = part / size_of::<f32>();
-                    // SAFETY: the output holds one part, and the input one for each member.
-                    unsafe {
-                        at.communicator
-                            .reduce_scatter(at.input, at.output, len, at.stream)
-                    }
-                },
+                // SAFETY: the output holds one part, and the input one for each member.
+                call: move |at: CallArgs| unsafe { at.reduce_scatter(part / size_of::<f32>()) },
             }
         };
         let calls = slices.iter().map(call).collect();
@@ -84,17 +73,11 @@ impl Collectives<CubeBackend> for Group {
             let mut packer = Packer::default();
             for ((tensor, receivers), segment) in tensors.iter().zip(&segments) {
                 if tensor.sender == member {
-                    sends.extend(
-                        receivers
-                            .iter()
-                            .map(|receiver| (*receiver, segment.clone())),
-                    );
+                    sends.extend(receivers.iter().map(|to| (*to, segment.clone())));
                 }
                 if receivers.contains(&member) {
-                    receives.push((
-                        tensor.sender,
-                        packer.add(tensor.shape.clone(), tensor.dtype),
-                    ));
+                    let segment = packer.add(tensor.shape.clone(), tensor.dtype);
+                    receives.push((tensor.sender, segment));
                 }
             }
             arriving.push(receives.clone());
@@ -108,9 +91,8 @@ impl Collectives<CubeBackend> for Group {
         let first = self.own.start;
         self.prepare(calls, move |member, output| {
             let segments = arriving[member - first].iter();
-            segments
-                .map(|(_, segment)| segment.handle_in(output))
-                .collect()
+            let views = segments.map(|(_, segment)| segment.view(output));
+            views.map(as_handle).collect()
         })
     }
 }
@@ -152,20 +134,12 @@ fn send_and_receive(
 ) -> Result<(), String> {
     library::grouped(|| {
         for (peer, segment) in sends {
-            let start = at.input + segment.start as u64;
             // SAFETY: the segment lies within the input.
-            unsafe {
-                at.communicator
-                    .send(start, segment.bytes(), *peer, at.stream)
-            }?;
+            unsafe { at.send(segment.start, segment.bytes(), *peer) }?;
         }
         for (peer, segment) in receives {
-            let start = at.output + segment.start as u64;
             // SAFETY: the segment lies within the output.
-            unsafe {
-                at.communicator
-                    .receive(start, segment.bytes(), *peer, at.stream)
-            }?;
+            unsafe { at.receive(segment.start, segment.bytes(), *peer) }?;
         }
         Ok(())
     })

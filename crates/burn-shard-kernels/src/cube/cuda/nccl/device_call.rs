@@ -3,9 +3,9 @@
 use std::sync::{Arc, Barrier};
 
 use burn_cubecl::tensor::CubeTensor;
-use cudarc::{driver::sys::CUstream, nccl::sys::cudaStream_t};
+use cudarc::driver::sys::CUstream;
 
-use super::library::NcclComm;
+use super::library::{CallArgs, NcclComm};
 use crate::cube::cuda::{
     side_stream::{InFlight, SideStream},
     stream::{Addresses, index},
@@ -18,14 +18,6 @@ pub(super) struct DeviceCall<F> {
     pub output_bytes: usize,
     /// Calls NCCL on the device's thread.
     pub call: F,
-}
-
-/// The arguments of an NCCL call that are known only on the device's thread.
-pub(super) struct CallArgs {
-    pub input: u64,
-    pub output: u64,
-    pub communicator: NcclComm,
-    pub stream: cudaStream_t,
 }
 
 impl<F: FnOnce(CallArgs) -> Result<(), String> + Send + 'static> DeviceCall<F> {
@@ -64,13 +56,9 @@ impl<F: FnOnce(CallArgs) -> Result<(), String> + Send + 'static> DeviceCall<F> {
             let health = Arc::new(move || communicator.health());
             watchdog::follow(device, QueuedCollective { interval, health });
         };
-        SideStream::Collectives.transfer(
-            &output.client,
-            &[&input.handle],
-            Some(&output.handle),
-            call,
-            queued,
-        )
+        let inputs = [&input.handle];
+        let side = SideStream::Collectives;
+        side.transfer(&output.client, &inputs, Some(&output.handle), call, queued)
     }
 }
 

@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 
 use super::{
     check::{Alone, check},
-    device_call::{CallArgs, DeviceCall},
-    library::{self, NcclComm},
+    device_call::DeviceCall,
+    library::{self, CallArgs, NcclComm},
     packing::buffer,
 };
 use crate::{
@@ -93,7 +93,7 @@ impl Group {
                 watchdog::in_nccl(indices[0], || NcclComm::of_devices(&indices))
             })?;
             GROUPS.lock().insert(indices.clone(), communicators);
-            check(&group(), &alone)
+            check(&group(), devices, &alone)
         });
         passes.then(group)
     }
@@ -124,7 +124,7 @@ impl Group {
             joined.map(|own| own.unwrap_or_else(panicked)).collect()
         });
         let group = Self::of(devices, peers, agreed(joined, peers)?);
-        agreed(check(&group, peers), peers).map(|()| group)
+        agreed(check(&group, devices, peers), peers).map(|()| group)
     }
 
     fn of(devices: &[CubeDevice], peers: &dyn Peers, communicators: Vec<NcclComm>) -> Self {

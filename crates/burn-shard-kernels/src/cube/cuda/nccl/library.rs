@@ -25,8 +25,8 @@ static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(|| {
 ///
 /// The branch that never runs has the compiler check the arguments against cudarc's declaration.
 macro_rules! call {
-    (@inferred $argument:ident) => { _ };
-    ($name:ident($($argument:ident),*)) => {
+    (@inferred $argument:expr) => { _ };
+    ($name:ident($($argument:expr),*)) => {
         if false {
             sys::$name($($argument),*)
         } else {
@@ -49,9 +49,8 @@ pub(super) fn is_present() -> bool {
 /// Returns the id of a new group of several processes.
 pub(super) fn unique_id() -> Result<Vec<u8>, String> {
     let mut id = ncclUniqueId { internal: [0; _] };
-    let target = &raw mut id;
     // SAFETY: it writes one id.
-    succeeded(unsafe { call!(ncclGetUniqueId(target)) })?;
+    succeeded(unsafe { call!(ncclGetUniqueId(&raw mut id)) })?;
     Ok(bytemuck::cast_slice(&id.internal).to_vec())
 }
 
@@ -94,100 +93,78 @@ impl NcclComm {
             internal: internal.expect("all hosts run one build"),
         };
         let mut handle = ptr::null_mut();
-        let target = &raw mut handle;
         let member = member as c_int;
         let members = members as c_int;
         // SAFETY: it writes one handle.
-        succeeded(unsafe { call!(ncclCommInitRank(target, members, id, member)) })?;
+        succeeded(unsafe { call!(ncclCommInitRank(&raw mut handle, members, id, member)) })?;
         Ok(Self(handle))
     }
 
     /// Fails if a call has failed after it was queued, as when a link is lost.
     pub fn health(self) -> Result<(), String> {
         let mut status = ncclResult_t::ncclSuccess;
-        let Self(comm) = self;
-        let target = &raw mut status;
         // SAFETY: it writes one status.
-        succeeded(unsafe { call!(ncclCommGetAsyncError(comm, target)) })?;
+        succeeded(unsafe { call!(ncclCommGetAsyncError(self.0, &raw mut status)) })?;
         match status {
             ncclResult_t::ncclInProgress => Ok(()),
             status => succeeded(status),
         }
     }
+}
 
+/// The arguments of an NCCL call that are known only on the device's thread.
+pub(super) struct CallArgs {
+    pub input: u64,
+    pub output: u64,
+    pub communicator: NcclComm,
+    pub stream: cudaStream_t,
+}
+
+impl CallArgs {
     /// # Safety
     ///
-    /// `input` holds `len` bytes, and `output` as many for each member, until the stream has done this.
-    pub unsafe fn all_gather(
-        self,
-        input: u64,
-        output: u64,
-        len: usize,
-        stream: cudaStream_t,
-    ) -> Result<(), String> {
-        let input = input as *const c_void;
-        let output = output as *mut c_void;
-        let Self(comm) = self;
+    /// The input holds `len` bytes, and the output as many for each member, until the stream has done this.
+    pub unsafe fn all_gather(&self, len: usize) -> Result<(), String> {
+        let input = self.input as *const c_void;
+        let output = self.output as *mut c_void;
+        let comm = self.communicator.0;
         // SAFETY: the caller keeps the buffers alive.
-        succeeded(unsafe { call!(ncclAllGather(input, output, len, BYTES, comm, stream)) })
+        succeeded(unsafe { call!(ncclAllGather(input, output, len, BYTES, comm, self.stream)) })
     }
 
     /// # Safety
     ///
-    /// `output` holds `len` values in `f32`, and `input` as many for each member, until the stream has
+    /// The output holds `len` values in `f32`, and the input as many for each member, until the stream has
     /// done this.
-    pub unsafe fn reduce_scatter(
-        self,
-        input: u64,
-        output: u64,
-        len: usize,
-        stream: cudaStream_t,
-    ) -> Result<(), String> {
+    pub unsafe fn reduce_scatter(&self, len: usize) -> Result<(), String> {
         const F32: ncclDataType_t = ncclDataType_t::ncclFloat32;
         const SUM: ncclRedOp_t = ncclRedOp_t::ncclSum;
-        let input = input as *const c_void;
-        let output = output as *mut c_void;
-        let Self(comm) = self;
+        let from = self.input as *const c_void;
+        let to = self.output as *mut c_void;
+        let comm = self.communicator.0;
+        let stream = self.stream;
         // SAFETY: the caller keeps the buffers alive.
-        succeeded(unsafe {
-            call!(ncclReduceScatter(
-                input, output, len, F32, SUM, comm, stream
-            ))
-        })
+        succeeded(unsafe { call!(ncclReduceScatter(from, to, len, F32, SUM, comm, stream)) })
     }
 
     /// # Safety
     ///
-    /// `input` holds `len` bytes until the stream has done this.
-    pub unsafe fn send(
-        self,
-        input: u64,
-        len: usize,
-        peer: usize,
-        stream: cudaStream_t,
-    ) -> Result<(), String> {
-        let input = input as *const c_void;
-        let peer = peer as c_int;
-        let Self(comm) = self;
+    /// The input holds `len` bytes from `start` on, until the stream has done this.
+    pub unsafe fn send(&self, start: usize, len: usize, peer: usize) -> Result<(), String> {
+        let from = (self.input + start as u64) as *const c_void;
+        let comm = self.communicator.0;
         // SAFETY: the caller keeps the buffers alive.
-        succeeded(unsafe { call!(ncclSend(input, len, BYTES, peer, comm, stream)) })
+        succeeded(unsafe { call!(ncclSend(from, len, BYTES, peer as c_int, comm, self.stream)) })
     }
 
     /// # Safety
     ///
-    /// `output` holds `len` bytes until the stream has done this.
-    pub unsafe fn receive(
-        self,
-        output: u64,
-        len: usize,
-        peer: usize,
-        stream: cudaStream_t,
-    ) -> Result<(), String> {
-        let output = output as *mut c_void;
-        let peer = peer as c_int;
-        let Self(comm) = self;
+    /// The output holds `len` bytes from `start` on, until the stream has done this.
+    pub unsafe fn receive(&self, start: usize, len: usize, peer: usize) -> Result<(), String> {
+        let to = (self.output + start as u64) as *mut c_void;
+        let comm = self.communicator.0;
         // SAFETY: the caller keeps the buffers alive.
-        succeeded(unsafe { call!(ncclRecv(output, len, BYTES, peer, comm, stream)) })
+        succeeded(unsafe { call!(ncclRecv(to, len, BYTES, peer as c_int, comm, self.stream)) })
     }
 }
 

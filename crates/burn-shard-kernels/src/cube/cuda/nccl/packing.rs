@@ -1,8 +1,7 @@
 //! Several tensors in one buffer, as a collective takes and gives them.
 
 use burn_backend::{DType, Shape};
-use burn_cubecl::{CubeBackend, CubeDevice, tensor::CubeTensor};
-use burn_ir::HandleKind;
+use burn_cubecl::{CubeDevice, tensor::CubeTensor};
 use cubecl::std::tensor::copy_into;
 
 use crate::cube::launch::element;
@@ -14,13 +13,8 @@ const ALIGNMENT: usize = 256;
 pub(super) fn buffer(device: &CubeDevice, bytes: usize) -> CubeTensor {
     let client = device.client();
     let handle = client.empty(bytes);
-    CubeTensor::new_contiguous(
-        client,
-        device.clone(),
-        Shape::new([bytes]),
-        handle,
-        DType::U8,
-    )
+    let shape = Shape::new([bytes]);
+    CubeTensor::new_contiguous(client, device.clone(), shape, handle, DType::U8)
 }
 
 /// Hands out the aligned segments of a buffer, one after another.
@@ -76,15 +70,6 @@ impl Segment {
             handle.offset_end(buffer.handle.size_in_used() - end as u64),
             self.dtype,
         )
-    }
-
-    /// Returns the [view](Self::view) as a float, int or bool handle.
-    pub fn handle_in(&self, buffer: &CubeTensor) -> HandleKind<CubeBackend> {
-        match self.dtype {
-            DType::Bool(_) => HandleKind::Bool(self.view(buffer)),
-            dtype if dtype.is_float() => HandleKind::Float(self.view(buffer)),
-            _ => HandleKind::Int(self.view(buffer)),
-        }
     }
 
     /// Copies a tensor into a buffer of its device.
