@@ -8,7 +8,6 @@ use burn::{
 };
 use burn_shard::{NamedParams, ParamInfo, upload};
 use rand::{Rng, SeedableRng, rngs::Xoshiro256PlusPlus};
-use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::{CausalLm, Error, Setting, family::WeightLayout};
@@ -30,7 +29,7 @@ use crate::{CausalLm, Error, Setting, family::WeightLayout};
 /// lora.export(&model, &base, "runs/adapter")?;
 /// # Ok::<(), burn_shard_llm::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Lora {
     /// The inner dimension of the factors.

@@ -7,7 +7,10 @@ use burn::{
 use burn_shard_backend::Target;
 
 use crate::{
-    Error, Offload, Placement, Policy, Rejected, Report, bridge::Lease, params, tensor::AnyTensor,
+    Error, Offload, Placement, Policy, Rejected, Report,
+    bridge::{self, Lease},
+    params,
+    tensor::AnyTensor,
 };
 
 /// Several devices, its members, that act as one Burn device.
@@ -40,7 +43,7 @@ pub struct Mesh {
 
 impl Mesh {
     /// The most members that a mesh can have.
-    pub const MAX_MEMBERS: usize = 1024;
+    pub const MAX_MEMBERS: usize = bridge::MAX_MEMBERS;
 
     /// A mesh of these devices, which are all Flex or all GPUs. A device may repeat.
     pub fn new(members: impl IntoIterator<Item = Device>) -> Result<Self, Error> {
@@ -72,14 +75,7 @@ impl Mesh {
     fn counted(members: impl IntoIterator<Item = Device>) -> Result<Vec<Device>, String> {
         let members = members.into_iter().take(Self::MAX_MEMBERS + 1);
         let members: Vec<_> = members.map(Device::without_autodiff).collect();
-        Self::check_count(members.len()).map(|()| members)
-    }
-
-    pub(crate) fn check_count(members: usize) -> Result<(), String> {
-        match members {
-            1..=Self::MAX_MEMBERS => Ok(()),
-            _ => Err(format!("it takes 1 to {} members", Self::MAX_MEMBERS)),
-        }
+        bridge::check_count(members.len()).map(|()| members)
     }
 
     /// A mesh of members that share the CPU, and run in parallel.

@@ -223,3 +223,12 @@ fn into_ir(tensor: DispatchTensor) -> TensorIr {
         _ => unreachable!("callers pass plain tensors of this mesh"),
     }
 }
+
+pub(crate) const MAX_MEMBERS: usize = 1024;
+
+pub(crate) fn check_count(members: usize) -> Result<(), String> {
+    match members {
+        1..=MAX_MEMBERS => Ok(()),
+        _ => Err(format!("it takes 1 to {MAX_MEMBERS} members")),
+    }
+}

@@ -5,7 +5,7 @@ use burn_shard_backend::Group;
 use burn_shard_kernels::MemberBackend;
 
 use super::{Link, inner::Inner, server};
-use crate::{Error, Mesh, mpi};
+use crate::{Error, mpi};
 
 /// Takes this rank's members.
 pub(super) fn connect(own: Vec<Device>) -> Result<Link, Error> {
@@ -21,7 +21,7 @@ fn lead_or_serve<B: MemberBackend>(
     mut members: Vec<Device>,
 ) -> Result<Link, Error> {
     let hosts = mpi::join::<B>(Ok(&devices))?;
-    Mesh::check_count(hosts.members()).map_err(Error::Members)?;
+    super::check_count(hosts.members()).map_err(Error::Members)?;
     if hosts.rank() > 0 {
         burn_shard_backend::serve::<B>(hosts, devices);
     }
