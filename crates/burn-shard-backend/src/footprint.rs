@@ -16,7 +16,7 @@ use crate::{
     store::PAGE_BYTES,
 };
 
-/// Two buckets of gathers and two of sums may be in flight. One more of each is being filled.
+/// Two buckets of gathers and two of sums may be in flight, and two more are allowed as a margin.
 const BUCKETS: u64 = 6;
 /// No memory holds an operand of more elements, and its size might overflow.
 const MAX_ELEMENTS: usize = 1 << 48;
@@ -90,14 +90,9 @@ impl Footprint {
     pub fn output_layer(&self, tokens: usize, weight @ [_, width]: [usize; 2]) -> u64 {
         let rows = tokens.saturating_mul(self.members);
         let hidden = &[rows, width][..];
-        let column = || (std::slice::from_ref(&rows), Target::Batch);
-        let inputs = [
-            (hidden, Target::Batch),
-            (&weight[..], self.weights()),
-            column(),
-            column(),
-            column(),
-        ];
+        let column = [rows];
+        let mut inputs = vec![(hidden, Target::Batch), (&weight[..], self.weights())];
+        inputs.resize(5, (&column[..], Target::Batch));
         self.op(rule_of("CrossEntropyBackward"), &inputs, &[hidden, &weight])
     }
 
@@ -163,8 +158,8 @@ impl Footprint {
                     arriving += made;
                 }
                 Action::Compute(work) => {
-                    peak =
-                        peak.max(held + Growth::of_work(work, made, std::mem::take(&mut arriving)));
+                    peak = peak.max(held + Growth::of_work(work, made, arriving));
+                    arriving = 0;
                     held += made;
                 }
                 Action::Keep => {}

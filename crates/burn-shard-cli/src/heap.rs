@@ -3,6 +3,9 @@
 //! A step frees its activations while it makes gradients of other sizes. The usual allocators either
 //! return those pages to the kernel, which clears them again a second later, or keep them for blocks of
 //! their old size. Here free neighbours merge, so the heap grows little past the most ever in use.
+//!
+//! On two EPYC cores, mimalloc alone takes a tenth more memory for a step of SmolLM2-135M, however it
+//! purges. glibc with one arena that it never trims takes no more, but tokenises half as fast.
 #![allow(unsafe_code, reason = "an allocator cannot be written without")]
 
 use std::{
@@ -22,7 +25,7 @@ const CHUNK: usize = 256 << 20;
 /// A cache line. Every size is rounded up to it, so that every block starts at one.
 const ALIGN: usize = 64;
 
-/// An allocator for programs that train.
+/// An allocator for programs that train. Its lock is the standard one, since `parking_lot`'s allocates.
 pub struct TensorHeap(Mutex<Holes>);
 
 /// The free blocks, each as its start and its size, in two orders.

@@ -18,7 +18,7 @@ use crate::{
 
 /// The bytes of an element of a trained weight, a gradient or a moment.
 const F32: u64 = 4;
-/// Those of PGD and FreeLB, unless they are set.
+/// The default number of PGD's and FreeLB's inner steps.
 const INNER_STEPS: usize = 3;
 
 /// What a run's memory depends on, beside its settings.
@@ -31,17 +31,17 @@ pub(crate) struct Workload<'a> {
     pub members: usize,
 }
 
-/// The sizes are in bytes, and for the member that has the most.
+/// What a run needs, in bytes, on the member that has the most.
 pub(crate) struct Needs<'a> {
     recipe: &'a RunRecipe,
     batching: Batching,
-    /// Those on this host, which share its memory and its limit.
+    /// The members on this host, which share its memory and its limit.
     members: u64,
     weights: u64,
     gradients: u64,
     /// Its share of its host's copy of the weights, under hybrid sharding.
     mirrors: u64,
-    /// Of one weight.
+    /// The largest shard of one weight.
     largest_shard: u64,
     /// Activations and gathered weights, in a pass of the longest rows.
     pub working: u64,
@@ -80,13 +80,9 @@ impl<'a> Needs<'a> {
         let is_trained = |row: &&ParamInfo| has_gradients && row.trainable_elements() > 0;
         let largest_shard = table.iter().map(widened).max().unwrap_or(0);
 
-        // A pass has fewer rows at the end of a batch, or if some have no target. Members may then share
-        // rows, or one of them may have more tokens.
         let busiest = |data: &Dataset| {
             let rows = batching.rows_per_pass() * data.most_rows;
-            let counts = rows.saturating_sub(members).max(1)..=rows;
-            let tokens = counts.map(|rows| mesh.tokens(rows, data.longest));
-            tokens.max().unwrap_or(0) as u64
+            most(rows, members, |rows| mesh.tokens(rows, data.longest) as u64)
         };
         let both = || [data].into_iter().chain(work.eval_data);
         let most_tokens = both().map(busiest).max().unwrap_or(0);
@@ -109,9 +105,8 @@ impl<'a> Needs<'a> {
         };
         let working = busiest(data).saturating_mul(per_token as u64);
         let working = working.max(most_tokens.saturating_mul(config.activations as u64));
-        let working = working
-            .saturating_add(2 * (from * to) as u64)
-            .saturating_mul(size);
+        let gathered = 2 * (from * to) as u64;
+        let working = working.saturating_add(gathered).saturating_mul(size);
 
         // An op on a weight has two inputs and a result. A mask or a move is a third input. Under wgpu an
         // update is not taken in chunks.
@@ -121,24 +116,15 @@ impl<'a> Needs<'a> {
             || recipe.shard == Shard::Optimizer;
         let shards =
             3 + u64::from(has_third_input) + u64::from(matches!(recipe.devices, Devices::Wgpu(_)));
-        let output_layer =
-            mesh.output_layer(most_tokens as usize, [config.vocab_size, config.width]);
-        let on_weight = output_layer
-            .saturating_add(largest_shard)
-            .max(shards * largest_shard);
+        let head = mesh.output_layer(most_tokens as usize, [config.vocab_size, config.width]);
+        let on_weight = (shards * largest_shard).max(head.saturating_add(largest_shard));
 
-        let attention =
-            |rows, len| mesh.attention(rows, len, config.attention_width.max(config.width));
-        let counts = rows.saturating_sub(members).max(1)..=rows;
-        let mut in_attention = counts
-            .map(|rows| attention(rows, longest))
-            .max()
-            .unwrap_or(0);
+        let width = config.attention_width.max(config.width);
+        let mut in_attention = most(rows, members, |rows| mesh.attention(rows, longest, width));
         if batching.pack {
-            in_attention = in_attention.max(attention(
-                rows.div_ceil(MOST_SHARED_ROWS),
-                longest * rows.min(MOST_SHARED_ROWS),
-            ));
+            let len = longest * rows.min(MOST_SHARED_ROWS);
+            let packed = mesh.attention(rows.div_ceil(MOST_SHARED_ROWS), len, width);
+            in_attention = in_attention.max(packed);
         }
         // In the backward pass, a gate has five tensors of its width.
         let per_token = F32 * config.activations.max(5 * widest) as u64;
@@ -184,10 +170,7 @@ impl<'a> Needs<'a> {
             Some(Method::FreeLb) => inner,
             Some(_) => 2,
         };
-        let micro_batches = self
-            .batching
-            .batch_size
-            .div_ceil(self.batching.rows_per_pass());
+        let micro_batches = recipe.batch_size.div_ceil(self.batching.rows_per_pass());
         micro_batches.saturating_mul(each) as u64
     }
 
@@ -233,31 +216,24 @@ impl<'a> Needs<'a> {
             Some(limit) if limit < self.limit_for(self.peak_working()) => self.peak_working(),
             _ => 0,
         };
-        let state =
-            self.peak_state() + 3 * self.largest_shard + 6 * Footprint::SPILL_PAGE * self.tensors;
-        state
-            .saturating_add(activations)
-            .saturating_mul(self.members)
+        let padding = 6 * Footprint::SPILL_PAGE * self.tensors;
+        let state = self.peak_state() + 3 * self.largest_shard + padding;
+        self.members
+            .saturating_mul(state.saturating_add(activations))
     }
 
     /// The most bytes of tensors and tokens that this host's memory holds.
     pub fn host_bytes(&self) -> u64 {
         let recipe = self.recipe;
-        let all = self.peak_working().saturating_add(self.peak_state());
-        let all = all.saturating_mul(self.members);
-        let tensors = match (
-            &recipe.offload,
-            recipe.memory_limit,
-            is_on_cpu(&recipe.devices),
-        ) {
+        let on_cpu = is_on_cpu(&recipe.devices);
+        let working = self.peak_working().saturating_mul(self.members);
+        let state = self.members * self.peak_state();
+        let all = working.saturating_add(state);
+        let tensors = match (&recipe.offload, recipe.memory_limit, on_cpu) {
             (Some(Offload::Folder(_)), Some(limit), true) => all.min(limit),
-            (Some(Offload::Folder(_)), None, true) => {
-                self.peak_working().saturating_mul(self.members)
-            }
+            (Some(Offload::Folder(_)), None, true) => working,
             (_, _, true) => all,
-            (Some(Offload::Host), limit, false) => {
-                (self.members * self.peak_state()).saturating_sub(limit.unwrap_or(0))
-            }
+            (Some(Offload::Host), limit, false) => state.saturating_sub(limit.unwrap_or(0)),
             (_, _, false) => 0,
         };
         tensors.saturating_add(self.batch)
@@ -341,12 +317,19 @@ impl<'a> Needs<'a> {
                 rounded_up(limit)
             ),
         };
-        Err(MemoryLimit.refuse(format!("the run would need {} of memory for its state and activations, but this machine has {}, \
-             of which the program needs some: {advice}",
-            ByteSize(self.host_bytes()),
-            ByteSize(memory),
-        )))
+        let [needed, memory] = [self.host_bytes(), memory].map(ByteSize);
+        Err(MemoryLimit.refuse(format!(
+            "the run would need {needed} of memory for its state and activations, but this machine has \
+             {memory}, of which the program needs some: {advice}"
+)))
     }
+}
+
+/// Returns the largest size of a pass of up to `rows` rows. It has fewer at the end of a batch, or if some
+/// have no target. Members may then share rows, or one of them may have more tokens.
+fn most(rows: usize, members: usize, size: impl Fn(usize) -> u64) -> u64 {
+    let counts = rows.saturating_sub(members).max(1)..=rows;
+    counts.map(size).max().unwrap_or(0)
 }
 
 fn is_on_cpu(devices: &Devices) -> bool {
@@ -378,10 +361,8 @@ mod tests {
             tensors: 100,
             batch: MIB,
         };
-        needs
-            .check_host(10 * GIB, 10 * GIB, None)
-            .err()
-            .map(|e| e.to_string())
+        let checked = needs.check_host(10 * GIB, 10 * GIB, None);
+        checked.err().map(|error| error.to_string())
     }
 
     #[test]
