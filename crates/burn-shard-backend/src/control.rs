@@ -9,7 +9,6 @@ use burn_shard_kernels::MemberBackend;
 
 use crate::{
     Error, Generator, MeshClient, Offload, Pieces, Placement, Report, Source, Taping, Target, Use,
-    engine::Engine,
 };
 
 /// Declares [`Control`], with methods that each call the engine's method of the same name.
@@ -83,14 +82,4 @@ control! {
     fn set_offload(offload: Offload) -> Result<(), Error>;
     /// Limits what the members hold together. The group must have no tensor.
     fn set_memory_limit(bytes: u64) -> Result<(), Error>;
-}
-
-impl<B: MemberBackend> Engine<B> {
-    fn set_offload(&mut self, offload: Offload) -> Result<(), Error> {
-        self.change_residency(|residency| residency.offload = Some(offload))
-    }
-
-    fn set_memory_limit(&mut self, bytes: u64) -> Result<(), Error> {
-        self.change_residency(|residency| residency.limit = Some(bytes))
-    }
 }

@@ -103,12 +103,6 @@ pub enum Cause {
     Panic(String),
 }
 
-impl From<ExecutionError> for Cause {
-    fn from(error: ExecutionError) -> Self {
-        Self::Backend(Box::new(error))
-    }
-}
-
 impl Cause {
     /// Returns the cause for what `catch_unwind` has caught.
     pub fn of_panic(panic: &(dyn Any + Send)) -> Self {

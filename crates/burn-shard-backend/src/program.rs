@@ -93,6 +93,14 @@ impl Layout {
 }
 
 impl Value {
+    /// Returns a value with this one's shape and dtype.
+    pub fn in_layout(&self, layout: Layout) -> Self {
+        Self {
+            layout,
+            ..self.clone()
+        }
+    }
+
     /// The size of the whole.
     pub fn bytes(&self) -> usize {
         self.shape.num_elements() * self.dtype.size()
@@ -127,15 +135,11 @@ pub(crate) enum Action {
     /// Makes a recipe of zeros, for an input of which the op reads only the shape.
     Blank,
     /// Makes a recipe of the op on the inputs.
-    Defer {
-        factors: Vec<Factor>,
-    },
+    Defer { factors: Vec<Factor> },
     /// Rounds a tensor that was kept in `f32` to the output's dtype.
     Round,
     /// Passes ids on, or fails if one is outside a table of this many rows.
-    CheckIds {
-        rows: usize,
-    },
+    CheckIds { rows: usize },
     /// Each member keeps its shard, which is its region of the output already, or lets go of it.
     Keep,
     /// Each member builds its region from a recipe.
@@ -143,7 +147,9 @@ pub(crate) enum Action {
     /// Each member cuts its region from its own replica.
     Cut,
     /// Each member that has a region of the outputs makes it from its regions of the inputs.
+    #[strum(transparent)]
     Compute(Work),
+    #[strum(transparent)]
     Collective(Collective),
 }
 
@@ -208,7 +214,7 @@ impl fmt::Display for Program {
         for (id, value) in self.values.iter().enumerate() {
             let mut instructions = self.instructions.iter();
             let source = match instructions.find(|instruction| instruction.outputs.contains(&id)) {
-                Some(made) => format!("{}{}", made.action.name(), names(&made.inputs)),
+                Some(made) => format!("{}{}", <&str>::from(&made.action), names(&made.inputs)),
                 None => "input".to_owned(),
             };
             let dtype = value.dtype.name();
@@ -219,21 +225,11 @@ impl fmt::Display for Program {
     }
 }
 
-impl Action {
-    fn name(&self) -> &'static str {
-        match self {
-            Self::Compute(work) => work.into(),
-            Self::Collective(collective) => collective.into(),
-            other => other.into(),
-        }
-    }
-}
-
 impl fmt::Display for Layout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let regions = match self {
             Self::Placed(placement) => return placement.fmt(f),
-            Self::Mirror(mirror) => return mirror.fmt(f),
+            Self::Mirror(mirror) => return write!(f, "mirrored on hosts of {:?}", mirror.hosts),
             Self::Partial(_) => return f.write_str("partial"),
             Self::Regions(regions) => regions.iter(),
         };

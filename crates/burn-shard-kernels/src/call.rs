@@ -67,9 +67,8 @@ impl Kernel {
         fn probe<K: Descriptor + Into<Kernel>>() -> Option<(Kernel, Vec<TensorData>)> {
             K::rounding_probe().map(|(options, inputs)| (options.into(), inputs))
         }
-        for_each_kernel!(probe)
-            .into_iter()
-            .filter_map(|probe| probe())
+        let probes = for_each_kernel!(probe).into_iter();
+        probes.filter_map(|probe| probe())
     }
 
     pub(crate) fn outputs(&self, inputs: &[TensorSpec]) -> Vec<TensorSpec> {

@@ -6,12 +6,7 @@ use burn_backend::{DType, TensorData};
 use burn_ir::{OperationIr, TensorId, TensorIr};
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    hosts::Offer,
-    layout::Target,
-    random::Generator,
-    store::{Offload, Residency},
-};
+use crate::{hosts::Offer, layout::Target, random::Generator};
 
 /// A call of the [`Engine`](super::Engine)'s method of the same name.
 #[derive(Serialize, Deserialize)]
@@ -41,24 +36,9 @@ pub(crate) enum Command {
     ForgetMirrors,
     SetStrict(bool),
     SetStress(Option<u64>),
-    SetResidency {
-        offloads: bool,
-        folder: Option<OsString>,
-        limit: Option<u64>,
-    },
-}
-
-impl Command {
-    pub fn set_residency(residency: &Residency) -> Self {
-        Self::SetResidency {
-            offloads: residency.offload.is_some(),
-            folder: match &residency.offload {
-                Some(Offload::Folder(folder)) => Some(folder.into()),
-                Some(Offload::Host) | None => None,
-            },
-            limit: residency.limit,
-        }
-    }
+    /// The folder, or `None` for the host's memory. Serde would refuse a path that is not UTF-8.
+    SetOffload(Option<OsString>),
+    SetMemoryLimit(u64),
 }
 
 /// What an update does with a tensor. [`Use::Weight`] is the last of each update.

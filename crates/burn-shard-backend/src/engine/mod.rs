@@ -32,7 +32,7 @@ use crate::{
     random::Generator,
     rules::{self, Rule},
     runtime::{Job, Origin, Promise, Runtime},
-    store::{Residency, Store},
+    store::{Offload, Residency, Store},
     tensor::{Content, MeshTensor, Recipe, Uploads},
 };
 use command::Command;
@@ -165,15 +165,32 @@ impl<B: MemberBackend> Engine<B> {
         self.stress = seed.map(Generator::new);
     }
 
+    pub fn set_offload(&mut self, offload: Offload) -> Result<(), Error> {
+        let command = Command::SetOffload(match &offload {
+            Offload::Folder(folder) => Some(folder.into()),
+            Offload::Host => None,
+        });
+        self.change_residency(command, |now| now.offload = Some(offload))
+    }
+
+    pub fn set_memory_limit(&mut self, bytes: u64) -> Result<(), Error> {
+        let command = Command::SetMemoryLimit(bytes);
+        self.change_residency(command, |now| now.limit = Some(bytes))
+    }
+
     /// Changes where shards may be kept. Those that exist would not follow, so there must be none.
-    pub fn change_residency(&mut self, change: impl FnOnce(&mut Residency)) -> Result<(), Error> {
+    fn change_residency(
+        &mut self,
+        command: Command,
+        change: impl FnOnce(&mut Residency),
+    ) -> Result<(), Error> {
         if !self.is_idle() {
             return Err(Error::HasTensors("offloading and the memory limit"));
         }
         let store = self.runtime.store();
         let mut residency = store.map(|s| s.residency.clone()).unwrap_or_default();
         change(&mut residency);
-        self.announce(|| Command::set_residency(&residency));
+        self.announce(|| command);
         let store = Store::new(residency, &self.runtime.members).map_err(Error::Device);
         let store = self.agree(store)?;
         self.runtime.set_store(Some(store));

@@ -5,11 +5,7 @@ use std::sync::Arc;
 use burn_shard_kernels::MemberBackend;
 
 use super::{Engine, command::Command};
-use crate::{
-    error::Error,
-    hosts::Hosts,
-    store::{Offload, Residency},
-};
+use crate::{error::Error, hosts::Hosts, store::Offload};
 
 /// Makes these devices members of rank 0's mesh, until the network ends the process.
 pub fn serve<B: MemberBackend>(hosts: Hosts, devices: Vec<B::Device>) -> ! {
@@ -46,15 +42,9 @@ impl Command {
             Self::ForgetMirrors => engine.forget_mirrors(),
             Self::SetStrict(strict) => engine.set_strict(strict),
             Self::SetStress(seed) => engine.set_stress(seed),
-            Self::SetResidency {
-                offloads,
-                folder,
-                limit,
-            } => {
-                let tier = folder.map_or(Offload::Host, |folder| Offload::Folder(folder.into()));
-                let offload = offloads.then_some(tier);
-                drop(engine.change_residency(|now| *now = Residency { offload, limit }));
-            }
+            Self::SetOffload(None) => drop(engine.set_offload(Offload::Host)),
+            Self::SetOffload(Some(path)) => drop(engine.set_offload(Offload::Folder(path.into()))),
+            Self::SetMemoryLimit(bytes) => drop(engine.set_memory_limit(bytes)),
         }
     }
 }

@@ -1,4 +1,4 @@
-use std::{fmt, ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc};
 
 use super::{partition::Partition, placement::Placement, region::Region};
 
@@ -27,11 +27,5 @@ impl Mirror {
         let home = self.home.partition()?;
         let host = self.host_of(member);
         Partition::even(home.dim(), home.len(), host.len()).region(member - host.start)
-    }
-}
-
-impl fmt::Display for Mirror {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "mirrored on hosts of {:?}", self.hosts)
     }
 }

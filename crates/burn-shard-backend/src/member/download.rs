@@ -32,5 +32,5 @@ pub(crate) fn download<B: MemberBackend>(
     };
     let data = data.and_then(fetched);
     // The device has more to say if it has crashed.
-    data.map_err(|error| B::wait(&device).map_or_else(blame, |()| error.into()))
+    data.map_err(|error| B::wait(&device).map_or_else(blame, |()| Cause::Backend(error.into())))
 }

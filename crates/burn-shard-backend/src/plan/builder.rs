@@ -64,14 +64,6 @@ impl<'a> Builder<'a> {
         self.program.push(action, inputs, vec![output])[0]
     }
 
-    /// A value with the shape and the dtype of another.
-    pub fn like(&self, id: ValueId, layout: Layout) -> Value {
-        Value {
-            layout,
-            ..self[id].clone()
-        }
-    }
-
     /// Whether running an op on the whole of a value would take a gather worth the name.
     pub fn is_spread(&self, id: ValueId) -> bool {
         self[id].placement().partition().is_some() && self[id].shape.num_elements() > 1
@@ -106,7 +98,8 @@ impl<'a> Builder<'a> {
             Placement::Replicated => Action::Collective(Collective::AllReduce(combine)),
             _ => Action::Collective(Collective::ReduceScatter(combine)),
         };
-        self.push(action, &[id], self.like(id, Layout::Placed(placement)))
+        let combined = self[id].in_layout(Layout::Placed(placement));
+        self.push(action, &[id], combined)
     }
 
     fn move_to(&mut self, id: ValueId, layout: Layout) -> ValueId {
@@ -120,7 +113,7 @@ impl<'a> Builder<'a> {
             }
             _ => Action::Collective(Collective::Exchange),
         };
-        self.push(action, &[id], self.like(id, layout))
+        self.push(action, &[id], self[id].in_layout(layout))
     }
 
     /// Whether a member's shard is this region. A lone member has everything, however that is said.

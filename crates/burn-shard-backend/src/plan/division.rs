@@ -10,14 +10,9 @@
 
 use crate::{
     layout::{Partition, Placement, overlap},
+    program::Value,
     rules::{BoundRule, Factor, Rule},
 };
-
-/// An input, as far as planning goes.
-pub(super) struct Operand<'a> {
-    pub shape: &'a [usize],
-    pub placement: &'a Placement,
-}
 
 /// A factor, and each member's turns of it.
 #[derive(Debug, PartialEq, Eq)]
@@ -44,14 +39,15 @@ impl Division {
     }
 
     /// Elements that members would receive.
-    fn cost(&self, inputs: &[Operand<'_>], outputs: &[&[usize]]) -> usize {
+    fn cost(&self, inputs: &[&Value], outputs: &[&[usize]]) -> usize {
         let members = self.turns.members();
         let working = self.turns.ranges().filter(|own| !own.is_empty()).count();
         let elements = |shape: &[usize]| shape.iter().product::<usize>();
 
         let fetched = inputs.iter().zip(&self.factor.inputs).map(|(input, dim)| {
-            let size = elements(input.shape);
-            match (input.placement.partition(), self.apply(*dim, input.shape)) {
+            let size = elements(&input.shape);
+            let wanted = self.apply(*dim, &input.shape);
+            match (input.placement().partition(), wanted) {
                 (None, _) => 0,
                 (Some(_), None) => size * working - size * working / members,
                 (Some(held), Some(wanted)) if held.dim() == wanted.dim() => {
@@ -73,12 +69,12 @@ impl Division {
 pub(super) fn choose(
     call: &BoundRule,
     factors: &[Factor],
-    inputs: &[Operand<'_>],
+    inputs: &[&Value],
     outputs: &[&[usize]],
     members: usize,
 ) -> Option<Division> {
-    let is_split = |input: &Operand<'_>| matches!(input.placement, Placement::Split(_));
-    let is_sliced = |input: &Operand<'_>| input.placement.partition().is_some();
+    let is_split = |input: &&Value| matches!(input.placement(), Placement::Split(_));
+    let is_sliced = |input: &&Value| input.placement().partition().is_some();
     let split = inputs.iter().any(is_split);
 
     let evenly = |factor: &Factor, split: bool| Division {
@@ -87,10 +83,10 @@ pub(super) fn choose(
         split,
     };
     // The divisions that leave one of the chosen inputs where it is.
-    let following = |chosen: &dyn Fn(&Operand<'_>) -> bool| {
+    let following = |chosen: &dyn Fn(&&Value) -> bool| {
         let mut divisions = Vec::new();
         for (index, input) in inputs.iter().enumerate().filter(|(_, input)| chosen(input)) {
-            let held = input.placement.partition().expect("it is sliced");
+            let held = input.placement().partition().expect("it is sliced");
             let factor = factors.iter().find(|f| f.inputs[index] == Some(held.dim()));
             divisions.extend(factor.map(|factor| Division {
                 factor: factor.clone(),
@@ -145,25 +141,27 @@ pub(super) fn choose(
 
 #[cfg(test)]
 mod tests {
+    use burn_backend::DType;
+
     use super::*;
+    use crate::{
+        plan::tests::{split, stored},
+        program::Layout,
+    };
 
     const MATMUL: Rule = Rule::Contraction("..mk ..kn -> ..mn");
-
-    fn split(dim: usize, lens: [usize; 3]) -> Placement {
-        Placement::Split(Partition::new(dim, lens))
-    }
-
-    fn stored(dim: usize, lens: [usize; 3]) -> Placement {
-        Placement::Stored(Partition::new(dim, lens))
-    }
 
     /// The output's placement on three members, or `None` for partial results.
     fn outcome(rule: Rule, inputs: &[(&[usize], Placement)], out: &[usize]) -> Option<Placement> {
         let call = BoundRule::new("test", rule);
         let shapes: Vec<_> = inputs.iter().map(|(shape, _)| *shape).collect();
-        let operands: Vec<_> = (inputs.iter())
-            .map(|(shape, placement)| Operand { shape, placement })
-            .collect();
+        let value = |(shape, placement): &(&[usize], Placement)| Value {
+            shape: shape.to_vec().into(),
+            dtype: DType::F32,
+            layout: Layout::Placed(placement.clone()),
+        };
+        let values: Vec<_> = inputs.iter().map(value).collect();
+        let operands: Vec<_> = values.iter().collect();
         match choose(&call, &call.factors(&shapes, &[out]), &operands, &[out], 3) {
             None => Some(Placement::Replicated),
             Some(division) => {
@@ -208,10 +206,8 @@ mod tests {
     fn flattening_and_unflattening_keep_uneven_rows() {
         let rows = (&[5, 7, 2][..], split(0, [2, 2, 1]));
         let flat = split(0, [14, 14, 7]);
-        assert_eq!(
-            outcome(Rule::Reshape, &[rows], &[35, 2]),
-            Some(flat.clone())
-        );
+        let flattened = outcome(Rule::Reshape, &[rows], &[35, 2]);
+        assert_eq!(flattened, Some(flat.clone()));
         let back = outcome(Rule::Reshape, &[(&[35, 2], flat)], &[5, 7, 2]);
         assert_eq!(back, Some(split(0, [2, 2, 1])));
     }

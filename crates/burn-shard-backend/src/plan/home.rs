@@ -10,7 +10,7 @@ use crate::{
 /// An activation's gradient goes where the activation is. A contraction's sum is a weight's.
 pub(super) fn of_sum(builder: &Builder<'_>, inputs: &[ValueId], shape: &[usize]) -> Placement {
     let is_contraction = matches!(builder.signature.call.rule, Rule::Contraction(_));
-    let mut inputs = inputs.iter().map(|id| &builder[*id]);
+    let mut inputs = builder.program.values_of(inputs);
     let activation = inputs.find(|input| {
         input.shape.as_slice() == shape && matches!(input.placement(), Placement::Split(_))
     });
@@ -27,7 +27,7 @@ pub(super) fn of_rows(
     shape: &[usize],
     dim: usize,
 ) -> Placement {
-    let mut inputs = inputs.iter().map(|id| &builder[*id]);
+    let mut inputs = builder.program.values_of(inputs);
     match inputs.find(|input| input.shape.as_slice() == shape && input.placement().is_in_spans()) {
         Some(activation) => activation.placement().clone(),
         None => Placement::Split(Partition::even(dim, shape[dim], builder.members)),

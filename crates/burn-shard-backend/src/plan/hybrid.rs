@@ -73,10 +73,7 @@ impl Planner {
     fn as_mirror(&self, value: &Value) -> Value {
         let hosts = self.hosts.clone().expect("the mesh has mirrors");
         let home = value.placement().clone();
-        Value {
-            layout: Layout::Mirror(Mirror { home, hosts }),
-            ..value.clone()
-        }
+        value.in_layout(Layout::Mirror(Mirror { home, hosts }))
     }
 }
 

@@ -4,7 +4,7 @@ use burn_backend::{DType, Shape};
 
 use super::{
     builder::Builder,
-    division::{self, Division, Operand},
+    division::{self, Division},
     embedding, home,
     signature::{OpKind, Output, Signature},
     spans, windows,
@@ -134,11 +134,7 @@ fn divide(builder: &mut Builder<'_>, inputs: &[ValueId], outputs: &[Output]) -> 
         return outputs;
     }
     let inputs = &spans::regroup(builder, inputs);
-    let operand = |id: &ValueId| Operand {
-        shape: &builder[*id].shape,
-        placement: builder[*id].placement(),
-    };
-    let operands: Vec<_> = inputs.iter().map(operand).collect();
+    let operands: Vec<_> = builder.program.values_of(inputs).collect();
     if let Some(division) = division::choose(call, &factors, &operands, &to, builder.members) {
         return divided(builder, &division, inputs, outputs);
     }
@@ -168,7 +164,7 @@ fn divide(builder: &mut Builder<'_>, inputs: &[ValueId], outputs: &[Output]) -> 
 /// The size of the op's recipe, if it is better deferred than run.
 fn steps_if_deferred(builder: &Builder<'_>, inputs: &[ValueId], output: &Shape) -> Option<usize> {
     let Signature { call, .. } = builder.signature;
-    let values = || inputs.iter().map(|id| &builder[*id]);
+    let values = || builder.program.values_of(inputs);
     let is_cheap = matches!(call.rule, Rule::Pointwise | Rule::Permute | Rule::Reshape);
     let is_sliced = values().any(|input| input.placement().partition().is_some());
     let saves_memory = values().any(|input| *input.placement() == Placement::Deferred)

@@ -13,11 +13,11 @@ use crate::{
     rules,
 };
 
-fn split(dim: usize, lens: [usize; 3]) -> Placement {
+pub(super) fn split(dim: usize, lens: [usize; 3]) -> Placement {
     Placement::Split(Partition::new(dim, lens))
 }
 
-fn stored(dim: usize, lens: [usize; 3]) -> Placement {
+pub(super) fn stored(dim: usize, lens: [usize; 3]) -> Placement {
     Placement::Stored(Partition::new(dim, lens))
 }
 
@@ -280,8 +280,6 @@ fn programs_are_kept_by_signature_and_up_to_a_limit() {
         planner.programs.len()
     };
     assert_eq!([7, 7, 8, 7].map(&mut plan), [1, 1, 2, 2]);
-    assert_eq!(
-        (9..9 + 2 * MAX_PROGRAMS).map(plan).max(),
-        Some(MAX_PROGRAMS)
-    );
+    let most = (9..9 + 2 * MAX_PROGRAMS).map(plan).max();
+    assert_eq!(most, Some(MAX_PROGRAMS));
 }

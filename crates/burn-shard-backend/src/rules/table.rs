@@ -31,7 +31,12 @@ macro_rules! rules {
     };
     (@call $name:expr, $rule:expr, $value:ident, { $op:ident $(if $free:expr)? $(=> $axes:expr)? }) => {{
         let $op = $value;
-        call($name, $rule, [].into_iter()$(.chain($axes))?, [$($free)?].into_iter().all(|free| free))
+        BoundRule {
+            name: $name,
+            rule: $rule,
+            axes: [].into_iter()$(.chain($axes))?.collect(),
+            unrestricted: [$($free)?].into_iter().all(|free| free),
+        }
     }};
 }
 
@@ -148,10 +153,11 @@ fn kernel(op: &CustomOpIr) -> BoundRule {
     let Some(kernel) = Kernel::from_ir(op) else {
         return BoundRule::new("Custom", Refused("a mesh has no such op"));
     };
-    match kernel.rule() {
-        rule @ Reduce(_) => call(kernel.name(), rule, all(&op.inputs[0]), true),
-        rule => BoundRule::new(kernel.name(), rule),
+    let mut call = BoundRule::new(kernel.name(), kernel.rule());
+    if let Reduce(_) = call.rule {
+        call.axes.extend(all(&op.inputs[0]));
     }
+    call
 }
 
 pub(super) const ROWS: [(&str, &[(&str, Rule)]); 7] = [
@@ -189,20 +195,6 @@ pub(crate) fn lookup(op: &OperationIr) -> BoundRule {
             BoundRule::new("AllReduce", Refused(reason))
         }
         OperationIr::Init(_) | OperationIr::Drop(_) => unreachable!("the engine keeps these"),
-    }
-}
-
-fn call(
-    name: &'static str,
-    rule: Rule,
-    axes: impl IntoIterator<Item = usize>,
-    unrestricted: bool,
-) -> BoundRule {
-    BoundRule {
-        name,
-        rule,
-        axes: axes.into_iter().collect(),
-        unrestricted,
     }
 }
 

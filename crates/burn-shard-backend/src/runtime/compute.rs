@@ -11,7 +11,7 @@ use burn_backend::Shape;
 use burn_ir::{BaseOperationIr, FloatOperationIr, OperationIr};
 use burn_shard_kernels::{InputSlice, MemberBackend};
 
-use super::{embedding, execution::Execution, promise::Slot};
+use super::{embedding::Tokens, execution::Execution, promise::Slot};
 use crate::{
     comm::Arrived,
     layout::{Placement, Region, overlap},
@@ -116,6 +116,10 @@ impl<B: MemberBackend> Execution<'_, B> {
             Ok([Some(first), second]) => (first, second),
             _ => unreachable!("this work has two inputs, and a region of the first"),
         };
+        let tokens = |ids: Option<Shard<B>>, table: &Value| {
+            let ids = ids.expect("a member with rows has the ids");
+            Tokens::new(ids, member, rows(table, member), table.shape[0])
+        };
         match work {
             Work::Op => {
                 let or_zeros = |(index, operand): (usize, Option<_>)| {
@@ -148,13 +152,11 @@ impl<B: MemberBackend> Execution<'_, B> {
             }
             Work::LookUp => {
                 let (table, ids) = pair(operands);
-                let tokens = tokens(ids, self.input(0), member);
-                vec![member.adopt(tokens.look_up(table))]
+                vec![member.adopt(tokens(ids, self.input(0)).look_up(table))]
             }
             Work::AddUp => {
                 let (grad, ids) = pair(operands);
-                let tokens = tokens(ids, self.output(0), member);
-                vec![member.adopt(tokens.add_up(grad))]
+                vec![member.adopt(tokens(ids, self.output(0)).add_up(grad))]
             }
         }
     }
@@ -205,15 +207,6 @@ impl<B: MemberBackend> Execution<'_, B> {
 fn rows<B: MemberBackend>(value: &Value, member: &Member<B>) -> Range<usize> {
     let slices = value.placement().partition();
     slices.expect("it is in slices").range(member.index)
-}
-
-fn tokens<B: MemberBackend>(
-    ids: Option<Shard<B>>,
-    table: &Value,
-    member: &Member<B>,
-) -> embedding::Tokens<B> {
-    let ids = ids.expect("a member with rows has the ids");
-    embedding::Tokens::new(ids, member, rows(table, member), table.shape[0])
 }
 
 /// The assignment, to `rows` of a target that is `len` long on `dim`.

@@ -55,10 +55,8 @@ impl<B: MemberBackend> Block<B> {
     /// A block of state that has never been on the device.
     pub fn away(member: &Member<B>, bytes: u64, spill: Spill) -> Arc<Self> {
         let block = Self::new(member, bytes, Place::Away(member.ledger.offload(bytes)));
-        let mut status = block.status();
-        status.spill = Some(spill);
-        status.is_state = true;
-        drop(status);
+        block.status().spill = Some(spill);
+        block.status().is_state = true;
         block
     }
 

@@ -99,10 +99,8 @@ impl<B: MemberBackend> Store<B> {
 
     pub fn park(&mut self, shards: Vec<Option<Shard<B>>>, is_state: bool) -> ParkedShards<B> {
         let shards = shards.into_iter().zip(&mut self.members);
-        let park = |(shard, member): (Option<_>, &mut Residents<B>)| {
-            shard.map(|shard| member.park(shard, is_state))
-        };
-        shards.map(park).collect()
+        let parked = shards.map(|(shard, member)| Some(member.park(shard?, is_state)));
+        parked.collect()
     }
 
     /// Notes that a step will need these shards on their devices.

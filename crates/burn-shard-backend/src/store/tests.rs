@@ -238,10 +238,8 @@ fn updates_that_have_begun_outlast_a_full_disk() {
         trainer.with_disk(|disk| disk.is_full = false);
         trainer.reports_fault();
         for updated in updated {
-            assert!(
-                trainer.read(&updated).unwrap() == *want.as_ref().unwrap(),
-                "{limit:?}"
-            );
+            let got = trainer.read(&updated).unwrap();
+            assert!(got == *want.as_ref().unwrap(), "{limit:?}");
         }
     }
 }

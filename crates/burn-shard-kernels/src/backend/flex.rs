@@ -81,13 +81,7 @@ impl MemberBackend for Flex {
 
     fn copy(tensor: HandleKind<Self>) -> HandleKind<Self> {
         // `into_data` copies when the buffer is shared, which the clone ensures.
-        let copy = |tensor: FlexTensor| FlexTensor::from_data(tensor.clone().into_data());
-        match tensor {
-            HandleKind::Float(tensor) => HandleKind::Float(copy(tensor)),
-            HandleKind::Int(tensor) => HandleKind::Int(copy(tensor)),
-            HandleKind::Bool(tensor) => HandleKind::Bool(copy(tensor)),
-            HandleKind::Quantized(_) => unreachable!("a mesh holds no quantized tensors"),
-        }
+        as_handle(FlexTensor::from_data(inner(&tensor).clone().into_data()))
     }
 
     fn sum_shards(shards: Vec<FlexTensor>) -> FlexTensor {

@@ -23,10 +23,8 @@ fn layouts(shape: [usize; 2], phase: usize) -> [FloatTensor<Flex>; 4] {
 #[test]
 fn the_tiled_matmul_matches_flex() {
     for [rows, inner, columns] in [[1, 1, 1], [1, 70, 999], [5, 33, 7], [1027, 9, 1601]] {
-        let pairs = layouts([rows, inner], 0)
-            .into_iter()
-            .zip(layouts([inner, columns], 1).into_iter().rev());
-        for (lhs, rhs) in pairs {
+        let right = layouts([inner, columns], 1).into_iter().rev();
+        for (lhs, rhs) in layouts([rows, inner], 0).into_iter().zip(right) {
             let want = Flex::float_matmul(lhs.to_contiguous(), rhs.to_contiguous());
             let got = Flex::member_matmul(lhs, rhs, DType::F32);
             assert_close(&values::<Flex>(got), &values::<Flex>(want), 1e-5);
@@ -93,10 +91,8 @@ fn shards_of_any_layout_add_up_and_join() {
 #[test]
 fn a_large_sum_has_the_same_bits_on_any_number_of_threads() {
     let terms = Flex::float_exp(tensor::<Flex>([2500, 2001], 0, &FlexDevice));
-    let want: f64 = values::<Flex>(terms.clone())
-        .into_iter()
-        .map(f64::from)
-        .sum();
+    let each = values::<Flex>(terms.clone());
+    let want: f64 = each.into_iter().map(f64::from).sum();
     let sums = [1, 2, 7].map(|threads| {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
         values::<Flex>(pool.unwrap().install(|| Flex::member_sum(terms.clone())))

@@ -46,20 +46,16 @@ fn four_bit_weights_keep_their_bits_through_a_gather<B: MemberBackend>(device: &
         .collect();
     let make = Maker::<B>::new(device, DType::F32);
     let shards = weight.chunks(4 * 64).map(|part| make.nf4(part));
-    let identity: Vec<f32> = (0..12 * 12)
-        .map(|at| u8::from(at % 13 == 0).into())
-        .collect();
-    let identity = B::float_from_data(TensorData::new(identity, [12, 12]), device);
+    let ones = (0..12 * 12).map(|at| f32::from(at % 13 == 0));
+    let identity = make.exact(ones.collect(), &[12, 12]);
     let product = Nf4Product {
         shape: [12, 32],
         transposed: false,
     };
     let inputs = vec![identity, B::join_shards(shards.collect(), 0)];
     let want: Vec<_> = nf4::expand(&nf4::quantize(&weight), weight.len());
-    assert_eq!(
-        values::<B>(B::run_kernel(&Kernel::Nf4Product(product), inputs).remove(0)),
-        want
-    );
+    let got = B::run_kernel(&product.into(), inputs).remove(0);
+    assert_eq!(values::<B>(got), want);
 }
 
 fn a_narrow_output_layer_gives_the_bits_of_a_widened_one<B: MemberBackend>(device: &B::Device) {
@@ -71,11 +67,8 @@ fn a_narrow_output_layer_gives_the_bits_of_a_widened_one<B: MemberBackend>(devic
             if is_frozen || matches!(kernel, Kernel::CrossEntropy(_)) {
                 let results = [half, DType::F32].map(|dtype| {
                     inputs[1] = B::float_cast(inputs[1].clone(), dtype.into());
-                    Vec::from_iter(
-                        B::run_kernel(&kernel, inputs.clone())
-                            .into_iter()
-                            .map(values::<B>),
-                    )
+                    let outputs = B::run_kernel(&kernel, inputs.clone());
+                    Vec::from_iter(outputs.into_iter().map(values::<B>))
                 });
                 assert_eq!(results[0], results[1]);
             }
@@ -148,11 +141,8 @@ fn noise_is_standard_normal_and_independent() {
 fn a_nan_reaches_the_outputs_of_every_cpu_kernel() {
     for (kernel, mut inputs) in Maker::<Flex>::new(&FlexDevice, DType::F32).calls() {
         inputs[0] = Flex::float_mul_scalar(inputs[0].clone(), f32::NAN.into());
-        let first = Flex::run_kernel(&kernel, inputs).remove(0);
-        assert!(
-            values::<Flex>(first).iter().any(|value| value.is_nan()),
-            "{kernel:?}"
-        );
+        let first = values::<Flex>(Flex::run_kernel(&kernel, inputs).remove(0));
+        assert!(first.iter().any(|value| value.is_nan()), "{kernel:?}");
     }
 }
 
@@ -170,13 +160,9 @@ fn every_kernel_has_samples_that_survive_the_ir() {
 
 #[test]
 fn every_optimizer_has_a_rounding_probe() {
-    let probed: Vec<_> = Kernel::rounding_probes()
-        .map(|(call, _)| call.name())
-        .collect();
+    let probed = Vec::from_iter(Kernel::rounding_probes().map(|(call, _)| call.name()));
     for (kernel, _) in Maker::<Flex>::new(&FlexDevice, DType::F32).calls() {
-        assert_eq!(
-            probed.contains(&kernel.name()),
-            kernel.rule() == Rule::Update
-        );
+        let is_optimizer = kernel.rule() == Rule::Update;
+        assert_eq!(probed.contains(&kernel.name()), is_optimizer);
     }
 }

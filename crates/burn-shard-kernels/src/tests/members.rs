@@ -18,17 +18,13 @@ on_every_backend!(
 
 fn shards_are_added_in_f32<B: MemberBackend>(device: &B::Device) {
     let shard = |value: f32| {
-        B::float_from_data(
-            TensorData::new(vec![value; 12], [3, 4]).convert_dtype(DType::F16),
-            device,
-        )
+        let data = TensorData::new(vec![value; 12], [3, 4]);
+        B::float_from_data(data.convert_dtype(DType::F16), device)
     };
     // In `f16`, 2048 + 1 is 2048.
     let sum = B::sum_shards([2048.0, 1.0, 1.0, 1.0, 1.0].map(shard).into());
-    assert_eq!(
-        (sum.dtype(), values::<B>(sum)),
-        (DType::F16, vec![2052.0; 12])
-    );
+    assert_eq!(sum.dtype(), DType::F16);
+    assert_eq!(values::<B>(sum), vec![2052.0; 12]);
 }
 
 fn a_product_keeps_every_bit_of_f32<B: MemberBackend>(device: &B::Device) {
@@ -70,10 +66,8 @@ fn an_embedding_gradient_is_added_up_in_f32<B: MemberBackend>(device: &B::Device
         let ids = B::int_from_data(TensorData::new(ids, [3, 1001]), device);
         let terms = TensorData::new(terms, [3, 1001, width]).convert_dtype(DType::F16);
         let got = B::embedding_gradient(rows, B::float_from_data(terms, device), ids);
-        assert_eq!(
-            (got.dtype(), got.shape()),
-            (DType::F32, [rows, width].into())
-        );
+        assert_eq!(got.dtype(), DType::F32);
+        assert_eq!(got.shape(), [rows, width].into());
         assert_eq!(values::<B>(got), want);
     }
 }

@@ -105,9 +105,8 @@ pub(super) fn forward<B: Backend, S: Steps<B>>(
         .unzip();
     let total = log_sum_exp::<B>(join::<B>(totals, 1), 1);
     let picked = B::float_sum_dim(join::<B>(picked, 1), 1);
-    [total, picked]
-        .map(|column| B::float_reshape(column, targets.shape()))
-        .into()
+    let as_vector = |column| B::float_reshape(column, targets.shape());
+    vec![as_vector(total), as_vector(picked)]
 }
 
 pub(super) fn backward<B: Backend, S: Steps<B>>(

@@ -37,20 +37,18 @@ impl<'a, T: Value> OutputLayer<'a, T> {
     }
 
     fn classes_per_task(&self) -> usize {
-        self.weight.shape()[0]
-            .div_ceil(TASKS)
-            .next_multiple_of(TILE[1])
+        let classes = self.weight.shape()[0];
+        classes.div_ceil(TASKS).next_multiple_of(TILE[1])
     }
 
     fn tasks(&self) -> Vec<Range<usize>> {
         blocks(self.weight.shape()[0], self.classes_per_task()).collect()
     }
 
-    fn matrix(&self, values: &'a [T], rows: &Range<usize>) -> Matrix<'a> {
-        Matrix::dense(
-            &values[rows.start * self.width..rows.end * self.width],
-            self.width,
-        )
+    /// Returns these rows of the hidden states.
+    fn hidden_rows(&self, rows: &Range<usize>) -> Matrix<'a> {
+        let values = &self.hidden[rows.start * self.width..rows.end * self.width];
+        Matrix::dense(values, self.width)
     }
 
     /// Gives `work` the rows, the classes, their weights and the logits of each tile of a task.
@@ -65,15 +63,11 @@ impl<'a, T: Value> OutputLayer<'a, T> {
             let weight = cast(narrow::<Flex>(self.weight, 0, classes.clone()), T::dtype());
             let values = &weight.storage::<T>()[weight.layout().start_offset()..];
             let weight = Matrix::dense(&values[..classes.len() * self.width], self.width);
+            let transposed = weight.clone().transposed();
             for rows in blocks(self.targets.len(), TILE[0]) {
                 logits.resize(rows.len() * classes.len(), 0.0);
-                let hidden = self.matrix(self.hidden, &rows);
-                hidden.multiply(
-                    &weight.clone().transposed(),
-                    1.0,
-                    Write::Replace,
-                    &mut logits,
-                );
+                let hidden = self.hidden_rows(&rows);
+                hidden.multiply(&transposed, 1.0, Write::Replace, &mut logits);
                 work(rows, classes.clone(), &weight, &mut logits);
             }
         }
@@ -148,16 +142,13 @@ impl OnCpu for CrossEntropy {
         };
         let mut totals = vec![Total::ZERO; head.targets.len()];
         for part in head.tasks().into_par_iter().map(run).collect::<Vec<_>>() {
-            totals
-                .iter_mut()
-                .zip(part)
-                .for_each(|(total, part)| total.add(part));
+            for (total, part) in totals.iter_mut().zip(part) {
+                total.add(part);
+            }
         }
         let column = |value: fn(&Total) -> f32| {
-            from_values(
-                totals.iter().map(value).collect(),
-                Shape::new([totals.len()]),
-            )
+            let values = totals.iter().map(value).collect();
+            from_values(values, Shape::new([totals.len()]))
         };
         vec![
             column(|total| (f64::from(total.max) + total.sum.ln()) as f32),
@@ -181,11 +172,8 @@ impl OnCpu for CrossEntropyBackward {
         let mut dweight =
             vec![T::round(0.0); weight.shape().num_elements() * usize::from(self.wants_weight)];
         let mut parts = dweight.chunks_mut(head.classes_per_task() * width);
-        let tasks: Vec<_> = head
-            .tasks()
-            .into_iter()
-            .map(|task| (task, parts.next()))
-            .collect();
+        let with_part = |task| (task, parts.next());
+        let tasks: Vec<_> = head.tasks().into_iter().map(with_part).collect();
 
         let run = |(task, mut dweight): (Range<usize>, Option<&mut [T]>)| {
             let mut dhidden = vec![0.0; head.hidden.len() * usize::from(self.wants_hidden)];
@@ -218,7 +206,7 @@ impl OnCpu for CrossEntropyBackward {
                         _ => Write::Add,
                     };
                     sums.resize(classes.len() * width, 0.0);
-                    let hidden = head.matrix(head.hidden, &rows);
+                    let hidden = head.hidden_rows(&rows);
                     dlogits.transposed().multiply(&hidden, 1.0, mode, &mut sums);
                     if rows.end == head.targets.len() {
                         let out = &mut dweight[(classes.start - task.start) * width..];
@@ -231,10 +219,8 @@ impl OnCpu for CrossEntropyBackward {
         let mut parts: Vec<Vec<f32>> = tasks.into_par_iter().map(run).collect();
         let mut gradients = Vec::new();
         if self.wants_hidden {
-            gradients.push(from_values(
-                add_in_order(parts.remove(0), parts),
-                hidden.shape(),
-            ));
+            let dhidden = add_in_order(parts.remove(0), parts);
+            gradients.push(from_values(dhidden, hidden.shape()));
         }
         if self.wants_weight {
             gradients.push(from_values(dweight, weight.shape()));

@@ -20,18 +20,17 @@ impl OnCpu for RmsNorm {
         let [mut x, weight] = fixed(inputs);
         let epsilon = self.epsilon;
         let weight = weight.storage::<f32>();
-        x.storage_mut::<T>()
-            .par_chunks_mut(whole_rows(weight.len()))
-            .for_each(|rows| {
-                vectorised!({
-                    for row in rows.chunks_exact_mut(weight.len()) {
-                        let inverse = inverse_rms(row, epsilon);
-                        for (x, weight) in row.iter_mut().zip(weight) {
-                            *x = T::round(x.widen() * inverse * weight);
-                        }
+        let chunk = whole_rows(weight.len());
+        x.storage_mut::<T>().par_chunks_mut(chunk).for_each(|rows| {
+            vectorised!({
+                for row in rows.chunks_exact_mut(weight.len()) {
+                    let inverse = inverse_rms(row, epsilon);
+                    for (x, weight) in row.iter_mut().zip(weight) {
+                        *x = T::round(x.widen() * inverse * weight);
                     }
-                });
+                }
             });
+        });
         vec![x]
     }
 }
