@@ -8,10 +8,10 @@ use std::{
 
 use crate::Error;
 
-#[derive(Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Disk {
     #[cfg(test)]
-    pub fault: crate::tests::Fault,
+    pub fault: std::sync::Arc<crate::tests::Fault>,
 }
 
 impl Disk {

@@ -24,6 +24,7 @@ const DELETED: &str = "deleted";
 #[derive(Clone, Debug)]
 pub struct Run {
     folder: PathBuf,
+    pub(crate) disk: Disk,
 }
 
 impl Run {
@@ -31,6 +32,7 @@ impl Run {
     pub fn new(folder: impl Into<PathBuf>) -> Self {
         Self {
             folder: folder.into(),
+            disk: Disk::default(),
         }
     }
 
@@ -82,8 +84,7 @@ impl Run {
     /// Opens the checkpoint of this step and, if it has no fault, moves all later ones into a new
     /// folder `abandoned-N`.
     pub fn roll_back(&self, step: u64) -> Result<Checkpoint, Error> {
-        let disk = Disk::default();
-        let _lock = self.lock_and_tidy(&disk)?;
+        let _lock = self.lock_and_tidy()?;
         let steps = BTreeMap::from_iter(self.steps()?);
         let Some(path) = steps.get(&step) else {
             let others = Vec::from_iter(steps.keys());
@@ -94,10 +95,11 @@ impl Run {
         let aside = first_free(|number| self.folder.join(format!("abandoned-{number}")));
         // The latest goes last, so that a resume sees all of this call or none of it.
         for (later, path) in self.later_than(step)? {
-            disk.create_folder(&aside)?;
-            disk.rename(&path, &aside.join(format!("step-{later}")))?;
-            disk.sync_folder(&aside)?;
-            disk.sync_folder(&self.folder)?;
+            self.disk.create_folder(&aside)?;
+            let moved = aside.join(format!("step-{later}"));
+            self.disk.rename(&path, &moved)?;
+            self.disk.sync_folder(&aside)?;
+            self.disk.sync_folder(&self.folder)?;
         }
         Ok(checkpoint)
     }
@@ -113,26 +115,17 @@ impl Run {
     pub fn save(
         &self,
         step: u64,
-        draft: Draft,
-        keep: Option<NonZero<usize>>,
-    ) -> Result<PathBuf, Error> {
-        self.save_on(&Disk::default(), step, draft, keep)
-    }
-
-    pub(crate) fn save_on(
-        &self,
-        disk: &Disk,
-        step: u64,
         mut draft: Draft,
         keep: Option<NonZero<usize>>,
     ) -> Result<PathBuf, Error> {
+        let disk = &self.disk;
         let is_new = |path: &&Path| *path != Path::new("") && !path.exists();
         let new: Vec<_> = self.folder.ancestors().take_while(is_new).collect();
         disk.create_folder(&self.folder)?;
         for parent in new.iter().filter_map(|path| path.parent()) {
             disk.sync_folder(parent)?;
         }
-        let _lock = self.lock_and_tidy(disk)?;
+        let _lock = self.lock_and_tidy()?;
 
         let path = self.folder.join(format!("step-{step}"));
         let partial = path.with_extension(PARTIAL);
@@ -151,10 +144,10 @@ impl Run {
         };
         if let Err(error) = commit() {
             // Gives a full disk its space back. The first error is the one to report.
-            let _ = self.tidy(disk);
+            let _ = self.tidy();
             return Err(error);
         }
-        self.prune(disk, step, keep)?;
+        self.prune(step, keep)?;
         Ok(path)
     }
 
@@ -163,9 +156,8 @@ impl Run {
         if !self.folder.exists() {
             return Ok(());
         }
-        let disk = Disk::default();
-        let _lock = self.lock_and_tidy(&disk)?;
-        self.prune(&disk, step, keep)
+        let _lock = self.lock_and_tidy()?;
+        self.prune(step, keep)
     }
 
     /// Deletes the checkpoint of this step, if there is one.
@@ -174,23 +166,22 @@ impl Run {
         if !path.exists() {
             return Ok(());
         }
-        let disk = Disk::default();
-        let _lock = self.lock_and_tidy(&disk)?;
-        disk.rename(&path, &path.with_extension(DELETED))?;
-        self.tidy(&disk)
+        let _lock = self.lock_and_tidy()?;
+        self.disk.rename(&path, &path.with_extension(DELETED))?;
+        self.tidy()
     }
 
-    fn prune(&self, disk: &Disk, step: u64, keep: Option<NonZero<usize>>) -> Result<(), Error> {
+    fn prune(&self, step: u64, keep: Option<NonZero<usize>>) -> Result<(), Error> {
         let latest_first = self.steps()?.into_iter().rev();
         let earlier = latest_first.filter(|(other, _)| *other <= step);
         for (_, old) in earlier.skip(keep.map_or(usize::MAX, NonZero::get)) {
-            disk.rename(&old, &old.with_extension(DELETED))?;
+            self.disk.rename(&old, &old.with_extension(DELETED))?;
         }
-        self.tidy(disk)
+        self.tidy()
     }
 
     /// Waits until no other save is at work here, in any process, and tidies up after the last.
-    fn lock_and_tidy(&self, disk: &Disk) -> Result<File, Error> {
+    fn lock_and_tidy(&self) -> Result<File, Error> {
         let lock = || {
             let file = match cfg!(unix) {
                 true => File::open(&self.folder)?,
@@ -203,24 +194,24 @@ impl Run {
             }
         };
         let lock = lock().map_err(Error::io(&self.folder))?;
-        self.tidy(disk)?;
+        self.tidy()?;
         Ok(lock)
     }
 
     /// Finishes or undoes whatever a save left half done.
-    fn tidy(&self, disk: &Disk) -> Result<(), Error> {
+    fn tidy(&self) -> Result<(), Error> {
         for (_, state, path) in self.entries()? {
             match state.as_str() {
                 REPLACED if !path.with_extension("").exists() => {
-                    disk.rename(&path, &path.with_extension(""))?;
+                    self.disk.rename(&path, &path.with_extension(""))?;
                 }
                 PARTIAL | REPLACED | DELETED => {
                     // The rename that put it out of use must be durable before its files go.
-                    disk.sync_folder(&self.folder)?;
+                    self.disk.sync_folder(&self.folder)?;
                     if state == PARTIAL || path.is_symlink() {
-                        disk.remove_folder(&path)?;
+                        self.disk.remove_folder(&path)?;
                     } else {
-                        remove_own_files(&path, disk)?;
+                        remove_own_files(&path, &self.disk)?;
                     }
                 }
                 _ => {}

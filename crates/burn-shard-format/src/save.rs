@@ -270,9 +270,7 @@ fn write_file(
     };
     let mut offset = file.header_bytes;
     let mut pieces = Vec::new();
-    for ((PieceOrder { key, len, .. }, rows), checksum) in
-        order.pieces.into_iter().zip(rows).zip(checksums)
-    {
+    for ((ordered, rows), checksum) in order.pieces.into_iter().zip(rows).zip(checksums) {
         let piece = PieceRecord {
             start: rows.start,
             end: rows.end,
@@ -280,8 +278,8 @@ fn write_file(
             offset,
             checksum: hexadecimal(checksum),
         };
-        pieces.push((key, piece));
-        offset += len as u64;
+        pieces.push((ordered.key, piece));
+        offset += ordered.len as u64;
     }
     Ok((file, pieces))
 }

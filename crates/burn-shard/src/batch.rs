@@ -1,6 +1,7 @@
 use burn::tensor::{Tensor, kind::Autodiff};
+use burn_shard_backend::Target;
 
-use crate::Mesh;
+use crate::{Mesh, tensor::AnyTensor};
 
 impl Mesh {
     /// Puts a batch on the mesh, divided among the members along its first dimension that is longer
@@ -39,8 +40,13 @@ pub trait Batch {
 }
 
 impl<const D: usize, K: Autodiff> Batch for Tensor<D, K> {
-    fn split_over(self, mesh: &Mesh) -> Self {
-        mesh.split_tensor(self)
+    fn split_over(mut self, mesh: &Mesh) -> Self {
+        // Even a move to the same device would turn a leaf into an intermediate result.
+        if !mesh.holds(&self) {
+            self = self.to_device(&mesh.device());
+        }
+        AnyTensor::from(self.clone()).place(Target::Batch);
+        self
     }
 }
 

@@ -103,27 +103,22 @@ impl<M: Module> Ema<M> {
 }
 
 fn check_alike(average: &Params, current: &Params) -> Result<(), Error> {
-    let count = average.entries.len().max(current.entries.len());
-    for index in 0..count {
-        match (average.entries.get(index), current.entries.get(index)) {
-            (Some(own), Some(entry)) if own.names().eq(entry.names()) => {
-                if own.shape != entry.shape {
-                    return Err(entry.error(format!(
-                        "its shape is {:?}, but its average has {:?}: resize `Ema::module_mut` too",
-                        entry.shape, own.shape
-                    )));
-                }
-            }
-            (_, Some(entry)) | (Some(entry), _) => {
-                return Err(entry.error(
-                    "the module and its average no longer have the same parameters and ties: make \
-                     a new `Ema`",
-                ));
-            }
-            (None, None) => unreachable!("one of them has this many"),
+    let unlike = "the module and its average no longer have the same parameters and ties: make \
+                  a new `Ema`";
+    for (own, entry) in average.entries.iter().zip(&current.entries) {
+        if !own.names().eq(entry.names()) {
+            return Err(entry.error(unlike));
+        }
+        if own.shape != entry.shape {
+            return Err(entry.error(format!(
+                "its shape is {:?}, but its average has {:?}: resize `Ema::module_mut` too",
+                entry.shape, own.shape
+            )));
         }
     }
-    Ok(())
+    let added = current.entries.get(average.entries.len());
+    let unpaired = added.or(average.entries.get(current.entries.len()));
+    unpaired.map_or(Ok(()), |entry| Err(entry.error(unlike)))
 }
 
 fn follow(own: &mut Entry, entry: &Entry, decay: f64) -> Result<(), Error> {

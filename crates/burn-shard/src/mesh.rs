@@ -187,19 +187,7 @@ impl Mesh {
         Ok(())
     }
 
-    pub(crate) fn split_tensor<const D: usize, K: Autodiff>(
-        &self,
-        mut tensor: Tensor<D, K>,
-    ) -> Tensor<D, K> {
-        // Even a move to the same device would turn a leaf into an intermediate result.
-        if !self.holds(&tensor) {
-            tensor = tensor.to_device(&self.link.device);
-        }
-        AnyTensor::from(tensor.clone()).place(Target::Batch);
-        tensor
-    }
-
-    fn holds<const D: usize, K: Autodiff>(&self, tensor: &Tensor<D, K>) -> bool {
+    pub(crate) fn holds<const D: usize, K: Autodiff>(&self, tensor: &Tensor<D, K>) -> bool {
         tensor.device().without_autodiff() == self.link.device
     }
 

@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use super::{draft, saved, seed_of};
+use super::{assert_fails, draft, saved, seed_of};
 use crate::{Delegate, Draft, FileOrder, PieceBytes, Run};
 
 fn delegated(delegate: Delegate) -> Draft {
@@ -51,8 +51,7 @@ fn a_file_that_is_missing_or_short_leaves_no_checkpoint() {
     for (delegate, cause) in [(fails, "disk is full"), (is_cut_short, "this one sees")] {
         let folder = tempfile::tempdir().unwrap();
         let saving = Run::new(folder.path()).save(1, delegated(delegate), None);
-        let error = saving.unwrap_err().to_string();
-        assert!(error.contains(cause), "{error}");
+        assert_fails(saving, cause);
         assert!(!folder.path().join("step-1").exists());
     }
 }

@@ -2,13 +2,12 @@
 
 use std::{fs, num::NonZero, path::Path, sync::atomic::Ordering::SeqCst};
 
-use super::{Fault, draft, saved, seed_of};
-use crate::{Checkpoint, Consolidation, Draft, Dtype, Piece, Run, disk::Disk};
+use super::{assert_fails, damage_last_byte, draft, faulty_run, piece, saved, seed_of};
+use crate::{Checkpoint, Consolidation, Draft, Dtype, Run};
 
 fn names(folder: &Path) -> Vec<String> {
-    let names = fs::read_dir(folder)
-        .unwrap()
-        .map(|entry| entry.unwrap().file_name());
+    let entries = fs::read_dir(folder).unwrap();
+    let names = entries.map(|entry| entry.unwrap().file_name());
     let mut names: Vec<_> = names.map(|name| name.into_string().unwrap()).collect();
     names.sort();
     names
@@ -24,15 +23,9 @@ fn a_failure_or_a_kill_at_any_operation_leaves_a_whole_checkpoint() {
             run.save(1, draft(1.0), None).unwrap();
             run.save(2, draft(2.0), None).unwrap();
 
-            let disk = Disk {
-                fault: Fault {
-                    at: Some(at),
-                    kills,
-                    ..Fault::default()
-                },
-            };
-            let result = run.save_on(&disk, step, draft(9.0), NonZero::new(1));
-            let was_struck = disk.fault.operations.load(SeqCst) > at;
+            let faulty = faulty_run(folder.path(), at, kills);
+            let result = faulty.save(step, draft(9.0), NonZero::new(1));
+            let was_struck = faulty.disk.fault.operations.load(SeqCst) > at;
             assert_eq!(result.is_err(), was_struck, "operation {at}");
 
             let seeds = run.steps().unwrap().into_iter();
@@ -68,12 +61,7 @@ fn a_kill_at_any_operation_leaves_all_parts_of_one_save() {
         let folder = tempfile::tempdir().unwrap();
         let run = Run::new(folder.path());
         run.save(1, in_parts(1.0), None).unwrap();
-        let fault = Fault {
-            at: Some(at),
-            kills: true,
-            ..Fault::default()
-        };
-        let result = run.save_on(&Disk { fault }, 1, in_parts(9.0), None);
+        let result = faulty_run(folder.path(), at, true).save(1, in_parts(9.0), None);
 
         let latest = Checkpoint::open(folder.path()).unwrap();
         let seeds = ["actor", "critic"].map(|name| seed_of(&latest.part(name).unwrap()));
@@ -92,24 +80,10 @@ fn a_kill_at_any_operation_leaves_all_parts_of_one_save() {
 fn a_tensor_that_cannot_be_read_fails_the_save() {
     let folder = tempfile::tempdir().unwrap();
     let mut broken = draft(1.0);
-    let read = Box::new(|| Err("the device is gone".to_owned()));
-    broken.add_tensor(
-        "lost",
-        Dtype::F32,
-        &[1],
-        0,
-        vec![Piece {
-            file: "model-0".into(),
-            rows: 0..1,
-            read,
-        }],
-    );
-    let error = Run::new(folder.path()).save(1, broken, None).unwrap_err();
-    assert!(
-        error
-            .to_string()
-            .contains("`lost` could not be read: the device is gone")
-    );
+    let lost = piece("model-0", 0..1, Err("the device is gone".to_owned()));
+    broken.add_tensor("lost", Dtype::F32, &[1], 0, vec![lost]);
+    let saving = Run::new(folder.path()).save(1, broken, None);
+    assert_fails(saving, "`lost` could not be read: the device is gone");
     assert!(names(folder.path()).is_empty());
 }
 
@@ -117,10 +91,9 @@ fn a_tensor_that_cannot_be_read_fails_the_save() {
 fn keeping_counts_by_number_and_spares_later_steps_and_other_folders() {
     let folder = tempfile::tempdir().unwrap();
     fs::create_dir(folder.path().join("step-1.mine")).unwrap();
+    let run = Run::new(folder.path());
     for step in [100, 8, 9, 10, 11] {
-        Run::new(folder.path())
-            .save(step, draft(0.0), NonZero::new(2))
-            .unwrap();
+        run.save(step, draft(0.0), NonZero::new(2)).unwrap();
     }
     assert_eq!(
         names(folder.path()),
@@ -160,34 +133,20 @@ fn a_damaged_checkpoint_is_passed_over_but_never_for_nothing() {
     let folder = tempfile::tempdir().unwrap();
     let run = Run::new(folder.path().join("run"));
     assert!(run.latest_intact().unwrap().0.is_none());
-    let damage = |path: &Path| {
-        let mut bytes = fs::read(path.join("model-1.safetensors")).unwrap();
-        *bytes.last_mut().unwrap() ^= 1;
-        fs::write(path.join("model-1.safetensors"), bytes).unwrap();
-    };
+    let damage = |step: &Path| damage_last_byte(&step.join("model-1.safetensors"));
     let [first, second] = [1, 2].map(|step| run.save(step, draft(step as f32), None).unwrap());
     damage(&second);
     let (checkpoint, faults) = run.latest_intact().unwrap();
     assert_eq!(seed_of(&checkpoint.unwrap()), 1.0);
-    assert!(
-        faults[0]
-            .to_string()
-            .contains("step-2/model-1.safetensors: is damaged: `middle`")
-    );
+    let fault = faults[0].to_string();
+    assert!(fault.contains("step-2/model-1.safetensors: is damaged: `middle`"));
 
     let out = folder.path().join("out");
-    let error = Checkpoint::open(&second)
-        .unwrap()
-        .consolidate(out, Consolidation::new())
-        .unwrap_err();
-    assert!(error.to_string().contains("model-1.safetensors"));
+    let damaged = Checkpoint::open(&second).unwrap();
+    let consolidating = damaged.consolidate(out, Consolidation::new());
+    assert_fails(consolidating, "model-1.safetensors");
     assert_eq!(names(folder.path()), ["run"]);
 
     damage(&first);
-    assert!(
-        run.latest_intact()
-            .unwrap_err()
-            .to_string()
-            .contains("has only damaged checkpoints")
-    );
+    assert_fails(run.latest_intact(), "has only damaged checkpoints");
 }

@@ -7,15 +7,21 @@ mod sharing;
 mod weights;
 
 use std::{
-    io,
+    fs, io,
+    ops::Range,
     path::Path,
-    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
 };
 
-use crate::{Checkpoint, Draft, Dtype, OptimizerRecord, ParamRecord, Piece, Run, StateRecord};
+use crate::{
+    Checkpoint, Draft, Dtype, Error, OptimizerRecord, ParamRecord, Piece, Run, StateRecord,
+};
 
 /// Fails the file operation with a given number, and for a kill, all that follow it.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub(crate) struct Fault {
     at: Option<usize>,
     kills: bool,
@@ -31,6 +37,37 @@ impl Fault {
             }
             _ => Ok(()),
         }
+    }
+}
+
+/// Returns a run on a disk that has such a [`Fault`].
+fn faulty_run(folder: &Path, at: usize, kills: bool) -> Run {
+    let mut run = Run::new(folder);
+    run.disk.fault = Arc::new(Fault {
+        at: Some(at),
+        kills,
+        operations: AtomicUsize::new(0),
+    });
+    run
+}
+
+#[track_caller]
+fn assert_fails<T>(result: Result<T, Error>, expected: &str) {
+    let error = result.err().expect("it fails").to_string();
+    assert!(error.contains(expected), "{error}");
+}
+
+fn damage_last_byte(file: &Path) {
+    let mut bytes = fs::read(file).unwrap();
+    *bytes.last_mut().unwrap() ^= 1;
+    fs::write(file, bytes).unwrap();
+}
+
+fn piece(file: &str, rows: Range<usize>, bytes: Result<Vec<u8>, String>) -> Piece {
+    Piece {
+        file: file.to_owned(),
+        rows,
+        read: Box::new(|| Ok(Box::new(bytes?))),
     }
 }
 
@@ -52,25 +89,16 @@ fn add(
 ) {
     let inner: usize = shape[dim + 1..].iter().product();
     let mut start = 0;
-    let piece = |(member, len): (usize, &usize)| {
+    let mut pieces = Vec::new();
+    for (member, len) in lens.iter().enumerate() {
         let rows = start..start + len;
         start += len;
         let own = values(shape, seed).into_iter().enumerate();
         let own = own.filter(|(index, _)| rows.contains(&(index / inner % shape[dim])));
-        let bytes: Vec<u8> = own.flat_map(|(_, value)| value.to_le_bytes()).collect();
-        Piece {
-            file: format!("{file}-{member}"),
-            rows,
-            read: Box::new(|| Ok(Box::new(bytes))),
-        }
-    };
-    draft.add_tensor(
-        key,
-        Dtype::F32,
-        shape,
-        dim,
-        lens.iter().enumerate().map(piece).collect(),
-    );
+        let bytes = own.flat_map(|(_, value)| value.to_le_bytes()).collect();
+        pieces.push(piece(&format!("{file}-{member}"), rows, Ok(bytes)));
+    }
+    draft.add_tensor(key, Dtype::F32, shape, dim, pieces);
 }
 
 const PARAMS: [(&str, &[usize], usize, &[usize]); 3] = [
@@ -119,11 +147,8 @@ fn seed_of(checkpoint: &Checkpoint) -> f32 {
     let seed = f32::from_le_bytes(checkpoint.read("bias").unwrap().1.try_into().unwrap());
     for (name, shape, ..) in PARAMS {
         let bytes = checkpoint.read(name).unwrap().1;
-        assert_eq!(
-            bytes,
-            bytemuck::cast_slice::<f32, u8>(&values(shape, seed)),
-            "{name}"
-        );
+        let want = values(shape, seed);
+        assert_eq!(bytes, bytemuck::cast_slice::<f32, u8>(&want), "{name}");
     }
     seed
 }

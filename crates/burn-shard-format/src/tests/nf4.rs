@@ -1,8 +1,8 @@
 //! NF4 against its definition in the QLoRA paper.
 
-use super::saved;
+use super::{assert_fails, piece, saved};
 use crate::{
-    Consolidation, Draft, Dtype, ParamRecord, Piece, Run, Storage, Weights,
+    Consolidation, Draft, Dtype, ParamRecord, Run, Storage, Weights,
     nf4::{LEVELS, expand, packed_shape, quantize},
 };
 
@@ -81,13 +81,8 @@ fn a_value_that_is_not_finite_is_not_lost() {
 
 fn quantized(storage: Storage, shape: [usize; 2], values: &[f32]) -> Draft {
     let mut draft = Draft::default();
-    let bytes = quantize(values);
     let words = packed_shape(values.len());
-    let piece = Piece {
-        file: "frozen-0".into(),
-        rows: 0..words[0],
-        read: Box::new(|| Ok(Box::new(bytes))),
-    };
+    let piece = piece("frozen-0", 0..words[0], Ok(quantize(values)));
     draft.add_tensor("words", Dtype::U32, &words, 0, vec![piece]);
     let mut param = ParamRecord::new("weight", shape.to_vec(), Dtype::F32);
     param.value = Some("words".into());
@@ -121,9 +116,6 @@ fn consolidation_expands_either_layout() {
 fn words_that_are_too_few_for_their_weight_are_refused() {
     let folder = tempfile::tempdir().unwrap();
     let draft = quantized(Storage::Nf4, [7, 23], &wave(100));
-    let error = Run::new(folder.path()).save(1, draft, None).unwrap_err();
-    assert!(
-        error.to_string().contains("differs from its tensor"),
-        "{error}"
-    );
+    let saving = Run::new(folder.path()).save(1, draft, None);
+    assert_fails(saving, "differs from its tensor");
 }

@@ -6,16 +6,16 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
-use super::{PARAMS, add, draft, saved, values};
+use super::{PARAMS, add, assert_fails, draft, saved, values};
 use crate::{
-    AdapterRecord, Checkpoint, Consolidation, Draft, Dtype, ExportRecord, ExportTensor,
+    AdapterRecord, Checkpoint, Consolidation, Draft, Dtype, Error, ExportRecord, ExportTensor,
     MANIFEST_FILE, Manifest, Precision, WEIGHTS_FILE, Weights,
 };
 
 /// Opens the checkpoint with another manifest, whose own checksum is right.
-fn resealed(checkpoint: &Checkpoint, manifest: &Manifest) -> Result<Checkpoint, String> {
+fn resealed(checkpoint: &Checkpoint, manifest: &Manifest) -> Result<Checkpoint, Error> {
     fs::write(checkpoint.folder().join(MANIFEST_FILE), manifest.to_text()).unwrap();
-    Checkpoint::open(checkpoint.folder()).map_err(|error| error.to_string())
+    Checkpoint::open(checkpoint.folder())
 }
 
 #[test]
@@ -23,74 +23,43 @@ fn a_manifest_that_makes_no_sense_is_refused() {
     let folder = tempfile::tempdir().unwrap();
     let checkpoint = saved(folder.path(), draft(1.0));
     let file = json!(checkpoint.manifest().files["model-0.safetensors"]);
-    for (place, value, expected) in [
-        (
-            "/tensors/rows/shape",
-            json!([1u64 << 40, 1u64 << 40]),
-            "absurd shape",
-        ),
-        (
-            "/tensors/rows/shape",
-            json!([7, 1u64 << 30]),
-            "overlap, or do not fill",
-        ),
-        ("/tensors/rows/dim", json!(2), "no dimension 2"),
-        (
-            "/tensors/rows/pieces/1/start",
-            json!(2),
-            "overlapping or missing slices",
-        ),
-        (
-            "/tensors/rows/pieces",
-            json!([]),
-            "overlapping or missing slices",
-        ),
-        (
-            "/tensors/rows/pieces/1/offset",
-            json!(u64::MAX),
-            "overlap, or do not fill",
-        ),
-        (
-            "/tensors/rows/pieces/0/file",
-            json!("../other"),
-            "not one of its files",
-        ),
-        (
-            "/files",
-            json!({"../other": file}),
-            "outside the checkpoint's folder",
-        ),
-        (
-            "/files",
-            json!({"/other": file}),
-            "outside the checkpoint's folder",
-        ),
-        ("/params/0/value", Value::Null, "`rows` has no value"),
-        ("/params/1/name", json!("tied"), "shares a name"),
-        (
-            "/optimizer/state/rows/tensors/moment_1",
-            json!("gone"),
-            "`gone` is missing",
-        ),
-        (
-            "/export",
-            json!({"tensors": [], "files": {"../config": "bias"}}),
-            "outside its folder",
-        ),
-    ] {
+    let refusal = |place: &str, value: Value| {
         let mut manifest = json!(checkpoint.manifest());
         *manifest.pointer_mut(place).unwrap() = value;
-        let error = resealed(&checkpoint, &serde_json::from_value(manifest).unwrap()).unwrap_err();
-        assert!(error.contains(expected), "{place}: {error}");
-    }
+        resealed(&checkpoint, &serde_json::from_value(manifest).unwrap())
+    };
+    let of_rows = |field: &str, value| refusal(&format!("/tensors/rows/{field}"), value);
+    assert_fails(
+        of_rows("shape", json!([1u64 << 40, 1u64 << 40])),
+        "absurd shape",
+    );
+    assert_fails(of_rows("dim", json!(2)), "no dimension 2");
+    let unfilled = "overlap, or do not fill";
+    assert_fails(of_rows("shape", json!([7, 1u64 << 30])), unfilled);
+    assert_fails(of_rows("pieces/1/offset", json!(u64::MAX)), unfilled);
+    let uncovered = "overlapping or missing slices";
+    assert_fails(of_rows("pieces/1/start", json!(2)), uncovered);
+    assert_fails(of_rows("pieces", json!([])), uncovered);
+    assert_fails(
+        of_rows("pieces/0/file", json!("../other")),
+        "not one of its files",
+    );
+    let outside = "outside the checkpoint's folder";
+    assert_fails(refusal("/files", json!({"../other": file})), outside);
+    assert_fails(refusal("/files", json!({"/other": file})), outside);
+    assert_fails(
+        refusal("/params/0/value", Value::Null),
+        "`rows` has no value",
+    );
+    assert_fails(refusal("/params/1/name", json!("tied")), "shares a name");
+    let moment = "/optimizer/state/rows/tensors/moment_1";
+    assert_fails(refusal(moment, json!("gone")), "`gone` is missing");
+    let export = json!({"tensors": [], "files": {"../config": "bias"}});
+    assert_fails(refusal("/export", export), "outside its folder");
+
     let newer = r#"{"format": "burn-shard checkpoint", "version": 99, "params": "of a new kind"}"#;
     fs::write(checkpoint.folder().join(MANIFEST_FILE), newer).unwrap();
-    assert!(
-        Checkpoint::open(folder.path())
-            .unwrap_err()
-            .to_string()
-            .contains("version 99")
-    );
+    assert_fails(Checkpoint::open(folder.path()), "version 99");
 }
 
 fn leaves(value: &mut Value) -> Vec<&mut Value> {
@@ -152,24 +121,15 @@ fn consolidation_needs_no_moments_and_writes_every_alias() {
     let folder = tempfile::tempdir().unwrap();
     let checkpoint = saved(folder.path(), draft(1.0));
     for member in 0..2 {
-        fs::remove_file(
-            checkpoint
-                .folder()
-                .join(format!("optimizer-{member}.safetensors")),
-        )
-        .unwrap();
+        let name = format!("optimizer-{member}.safetensors");
+        fs::remove_file(checkpoint.folder().join(name)).unwrap();
     }
     let one_file = Consolidation::new();
+    let half = one_file.with_precision(Precision::F16);
     for (name, options, files) in [
         ("f32", one_file, 1),
         ("bf16", one_file.with_precision(Precision::Bf16), 1),
-        (
-            "f16",
-            one_file
-                .with_precision(Precision::F16)
-                .with_max_file_bytes(150),
-            4,
-        ),
+        ("f16", half.with_max_file_bytes(150), 4),
     ] {
         let out = folder.path().join(name);
         checkpoint.consolidate(&out, options).unwrap();
@@ -184,13 +144,7 @@ fn consolidation_needs_no_moments_and_writes_every_alias() {
             assert_eq!(weights.read_f32(name).unwrap(), values(shape, 1.0));
         }
         assert_eq!(weights.read_f32("tied").unwrap(), values(&[7, 5], 1.0));
-        assert!(
-            checkpoint
-                .consolidate(&out, options)
-                .unwrap_err()
-                .to_string()
-                .contains("already exists")
-        );
+        assert_fails(checkpoint.consolidate(&out, options), "already exists");
     }
 }
 
@@ -198,14 +152,9 @@ fn consolidation_needs_no_moments_and_writes_every_alias() {
 fn a_value_that_f16_cannot_hold_is_an_error() {
     let folder = tempfile::tempdir().unwrap();
     let options = Consolidation::new().with_precision(Precision::F16);
-    let error =
-        saved(folder.path(), draft(70_000.0)).consolidate(folder.path().join("out"), options);
-    assert!(
-        error
-            .unwrap_err()
-            .to_string()
-            .contains("`rows` holds 70000, which F16 cannot")
-    );
+    let checkpoint = saved(folder.path(), draft(70_000.0));
+    let consolidating = checkpoint.consolidate(folder.path().join("out"), options);
+    assert_fails(consolidating, "`rows` holds 70000, which F16 cannot");
 }
 
 #[test]
@@ -225,9 +174,8 @@ fn an_export_renames_and_merges() {
         ..ExportRecord::default()
     });
     let out = folder.path().join("out");
-    saved(folder.path(), draft)
-        .consolidate(&out, Consolidation::new())
-        .unwrap();
+    let checkpoint = saved(folder.path(), draft);
+    checkpoint.consolidate(&out, Consolidation::new()).unwrap();
 
     let (base, left, right) = (values(&[35], 1.0), values(&[14], 0.0), values(&[10], -1.0));
     let product =
@@ -246,12 +194,8 @@ fn an_export_renames_and_merges() {
 #[test]
 fn a_members_file_is_plain_safetensors() {
     let folder = tempfile::tempdir().unwrap();
-    let bytes = fs::read(
-        saved(folder.path(), draft(1.0))
-            .folder()
-            .join("model-2.safetensors"),
-    )
-    .unwrap();
+    let checkpoint = saved(folder.path(), draft(1.0));
+    let bytes = fs::read(checkpoint.folder().join("model-2.safetensors")).unwrap();
     let file = SafeTensors::deserialize(&bytes).unwrap();
     assert_eq!(file.tensor("middle").unwrap().shape(), [3, 3, 2]);
     assert_eq!(

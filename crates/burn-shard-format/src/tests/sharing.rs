@@ -4,8 +4,8 @@ use std::{
     fs, num::NonZero, os::unix::fs::MetadataExt, path::Path, sync::atomic::Ordering::SeqCst,
 };
 
-use super::{Fault, add, draft, seed_of, values};
-use crate::{Checkpoint, Draft, Run, disk::Disk};
+use super::{add, damage_last_byte, draft, faulty_run, seed_of, values};
+use crate::{Checkpoint, Draft, Run};
 
 const FILE: &str = "frozen-0.safetensors";
 const PART: &str = "base";
@@ -64,9 +64,7 @@ fn damage_is_not_passed_on() {
     let folder = tempfile::tempdir().unwrap();
     let run = Run::new(folder.path());
     let path = run.save(1, with_frozen(1.0, 5.0), None).unwrap().join(FILE);
-    let mut bytes = fs::read(&path).unwrap();
-    *bytes.last_mut().unwrap() ^= 1;
-    fs::write(path, bytes).unwrap();
+    damage_last_byte(&path);
     let second = run.save(2, with_frozen(2.0, 5.0), None).unwrap();
     assert_eq!(seeds(&second), [2.0, 5.0]);
 }
@@ -79,20 +77,11 @@ fn a_failure_at_any_operation_leaves_a_whole_checkpoint_and_a_failed_link_become
             let folder = tempfile::tempdir().unwrap();
             let run = Run::new(folder.path());
             run.save(1, with_frozen_part(1.0, 5.0), None).unwrap();
-            let fault = Fault {
-                at: Some(at),
-                ..Fault::default()
-            };
-            let disk = Disk { fault };
-            let result = run.save_on(
-                &disk,
-                2,
-                with_frozen_part(2.0, frozen_seed),
-                NonZero::new(1),
-            );
+            let faulty = faulty_run(folder.path(), at, false);
+            let result = faulty.save(2, with_frozen_part(2.0, frozen_seed), NonZero::new(1));
             let latest = seeds(folder.path());
             assert!(latest == [2.0, frozen_seed] || result.is_err() && latest == [1.0, 5.0]);
-            if disk.fault.operations.load(SeqCst) <= at {
+            if faulty.disk.fault.operations.load(SeqCst) <= at {
                 break;
             }
             survived += usize::from(result.is_ok());

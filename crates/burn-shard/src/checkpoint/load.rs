@@ -14,12 +14,11 @@ use super::{
     convert::{loaded_data, loaded_dtype},
     flags::{adopt_flags, check_flags},
     matching::{Resumed, check_scale, match_up},
-    snapshot::generators,
 };
 use crate::{
     Error, Mismatches, Optimizer,
     params::{Entry, EntryKind, Params, checked_data, lora_scales},
-    tensor::AnyTensor,
+    tensor::{AnyTensor, site::MeshGenerator},
 };
 
 /// One saved step, which loads on any mesh or plain device.
@@ -54,7 +53,7 @@ use crate::{
 /// ```
 #[derive(Clone, Debug)]
 pub struct Checkpoint {
-    files: burn_shard_format::Checkpoint,
+    pub(super) files: burn_shard_format::Checkpoint,
     frozen: Option<FrozenSet>,
     is_verified: bool,
 }
@@ -105,11 +104,8 @@ impl Checkpoint {
     /// One part, as a checkpoint of its own that loads or consolidates without reading the others.
     /// [`Snapshot`](crate::Snapshot) has an example.
     pub fn part(&self, name: &str) -> Result<Self, Error> {
-        Ok(Self {
-            files: self.files.part(name)?,
-            frozen: self.frozen,
-            is_verified: self.is_verified,
-        })
+        let files = self.files.part(name)?;
+        Ok(Self { files, ..*self })
     }
 
     /// The caller's state, from [`Snapshot::with_state`](crate::Snapshot::with_state).
@@ -169,10 +165,6 @@ impl Checkpoint {
         self.files.error(problem).into()
     }
 
-    pub(super) fn lacks(&self, what: &str) -> Error {
-        self.files.lacks(what).into()
-    }
-
     fn load_module<M: Module>(
         &self,
         module: &mut M,
@@ -193,7 +185,7 @@ impl Checkpoint {
         partial: bool,
     ) -> Result<Mismatches, Error> {
         if self.manifest().params.is_empty() && !params.entries.is_empty() {
-            return Err(self.lacks("module"));
+            return Err(self.files.lacks("module").into());
         }
         let (pairs, mismatches) = match_up(params, self.manifest());
         if !mismatches.is_empty() && (!partial || pairs.is_empty()) {
@@ -235,7 +227,8 @@ impl Checkpoint {
         }
         if let Some((optimizer, states)) = optimizer.zip(states) {
             optimizer.take_over(states, params);
-            for (generator, saved) in generators(params).iter().zip(&self.manifest().random) {
+            let generators = MeshGenerator::of_all(params.entries.iter().map(Entry::device));
+            for (generator, saved) in generators.zip(&self.manifest().random) {
                 let &RandomRecord { seed, drawn } = saved;
                 generator.set(Generator { seed, drawn })?;
             }

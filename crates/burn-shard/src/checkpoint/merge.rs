@@ -36,14 +36,16 @@ impl Merge {
         merges
     }
 
-    pub fn add_to(self, draft: &mut Draft, key: &str, scale: f64) {
-        let shape = self.weight.to_saved(self.weight.value().plain()).shape();
+    pub fn add_to(&self, draft: &mut Draft, key: &str, scale: f64) {
+        let param = self.weight.boxed_clone();
+        let factors = self.factors.clone();
+        let shape = param.to_saved(param.value().plain()).shape();
         let read = move || {
-            let [a, b] = self.factors.map(|factor| factor.cast(DType::F32));
-            let weight: Tensor<2> = self.weight.value().plain().typed();
+            let [a, b] = factors.map(|factor| factor.cast(DType::F32));
+            let weight: Tensor<2> = param.value().plain().typed();
             let update = (a.matmul(b) * scale).to_device(&weight.device());
             let merged = AnyTensor::from(weight.cast(DType::F32) + update);
-            match self.weight.to_saved(merged).download() {
+            match param.to_saved(merged).download() {
                 Ok(data) => Ok(Box::new(data.convert::<f32>().into_bytes()) as PieceBytes),
                 Err(error) => Err(error.to_string()),
             }
@@ -54,15 +56,6 @@ impl Merge {
             read: Box::new(read),
         };
         draft.add_tensor(key, Dtype::F32, &shape, 0, vec![piece]);
-    }
-}
-
-impl Clone for Merge {
-    fn clone(&self) -> Self {
-        Self {
-            weight: self.weight.boxed_clone(),
-            factors: self.factors.clone(),
-        }
     }
 }
 

@@ -120,7 +120,7 @@ impl Checkpoint {
             Some(saved) => {
                 Err(self.error(format!("holds the state of {}, not of {own}", saved.kind)))
             }
-            None if self.manifest().params.is_empty() => Err(self.lacks("optimizer")),
+            None if self.manifest().params.is_empty() => Err(self.files.lacks("optimizer").into()),
             None => Err(self.error("holds no optimizer's state: use `load_weights`".into())),
         }
     }

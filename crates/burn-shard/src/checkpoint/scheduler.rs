@@ -32,7 +32,7 @@ impl Checkpoint {
     /// [`Snapshot`] has an example.
     pub fn load_scheduler(&self, scheduler: &mut ModuleLrScheduler) -> Result<(), Error> {
         let Some(saved) = &self.manifest().scheduler else {
-            return Err(self.lacks("scheduler"));
+            return Err(self.files.lacks("scheduler").into());
         };
         let own = numbers(scheduler)?;
         if !saved.keys().eq(own.keys()) {

@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     Error, Optimizer, Placement,
-    params::{Params, lora_scales},
+    params::{Entry, Params, lora_scales},
     tensor::{
         AnyTensor,
         site::{self, MeshGenerator},
@@ -73,19 +73,6 @@ pub struct Snapshot {
     /// By the name of the weight.
     merges: HashMap<String, Merge>,
     claims: Claims,
-}
-
-/// Returns the generators of the meshes that a module is on, in the order of its parameters.
-pub(super) fn generators(params: &Params) -> Vec<MeshGenerator> {
-    let mut generators = Vec::new();
-    for entry in &params.entries {
-        if let Some(generator) = MeshGenerator::of(&entry.device())
-            && !generators.contains(&generator)
-        {
-            generators.push(generator);
-        }
-    }
-    generators
 }
 
 fn value_key(name: &str) -> String {
@@ -154,7 +141,7 @@ impl Snapshot {
             let key = value_key(entry.name());
             snapshot.draft.reinterpret(&key, Dtype::U32);
         }
-        for generator in generators(params) {
+        for generator in MeshGenerator::of_all(params.entries.iter().map(Entry::device)) {
             let Generator { seed, drawn } = generator.get()?;
             let record = RandomRecord { seed, drawn };
             snapshot.draft.manifest.random.push(record);
@@ -274,7 +261,7 @@ impl Snapshot {
                     let right = key_of(&format!("{param}.lora.b"))?;
                     if let Some(merge) = self.merges.get(&param) {
                         tensor.value = format!("merged/{name}");
-                        merged.push((tensor.value.clone(), merge.clone(), scale));
+                        merged.push((tensor.value.clone(), merge, scale));
                     } else {
                         tensor.adapter = Some(AdapterRecord { left, right, scale });
                     }

@@ -177,13 +177,3 @@ impl WeightState {
         Ok(())
     }
 }
-
-impl StateValues {
-    pub(super) fn into_burn(self) -> Option<DynState> {
-        match self {
-            Self::Burn(state) => Some(state),
-            Self::None => None,
-            Self::Moments { .. } => unreachable!("a state is made by its rule"),
-        }
-    }
-}

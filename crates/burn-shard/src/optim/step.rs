@@ -11,7 +11,7 @@ use burn::tensor::{DType, Device, Tensor};
 use burn_shard_backend::{Cause, Target, Use};
 
 use super::{
-    Gradients, Optimizer, UpdateRule, WeightRule, WeightState,
+    Gradients, Optimizer, UpdateRule, WeightState,
     gradients::{check_none_foreign, fitted},
 };
 use crate::{
@@ -31,18 +31,12 @@ const SCRATCH_FOR_HALF: u64 = 6;
 struct Update {
     entry: usize,
     grad: AnyTensor,
-    setting: WeightRule,
+    rule: UpdateRule,
+    lr: f64,
     /// The placement that the weight must return to. `None` if the fused kernel keeps it there.
     home: Option<Placement>,
     /// The state to start from, if the optimizer has none yet.
     initial: Option<WeightState>,
-}
-
-/// What is common to the updates of a step.
-#[derive(Clone, Copy)]
-struct Scales {
-    lr: f64,
-    grad: f64,
 }
 
 /// A new weight and its state.
@@ -58,16 +52,13 @@ impl Optimizer {
         let terms = std::mem::take(&mut grads.loss);
         params.check_none_lost_its_adapter()?;
         params.store_deferred();
-        let updates = self.survey(params, grads)?;
+        let updates = self.survey(lr, params, grads)?;
         let (norm, loss) = measure(params, &updates, terms)?;
         let clipped = |clip: f64| (clip / (norm + 1e-6)).min(1.0);
-        let scales = Scales {
-            lr,
-            grad: self.clip.map_or(1.0, clipped),
-        };
-        let is_fused = |update: &Update| matches!(update.setting.rule, UpdateRule::Fused(_));
+        let grad_scale = self.clip.map_or(1.0, clipped);
+        let is_fused = |update: &Update| matches!(update.rule, UpdateRule::Fused(_));
         let (in_place, others): (Vec<_>, _) = updates.into_iter().partition(is_fused);
-        let computed = self.compute_beside(scales, params, others)?;
+        let computed = self.compute_beside(grad_scale, params, others)?;
         place_initial_states(params, &in_place)?;
         let _room = self.find_room(params, &in_place)?;
 
@@ -75,7 +66,7 @@ impl Optimizer {
             let entry = &mut params.entries[index];
             self.install(entry, &entry.device(), updated);
         }
-        self.update_in_place(scales, params, in_place);
+        self.update_in_place(grad_scale, params, in_place);
         self.grad_norm = Some(norm);
         self.loss = loss;
         params.settle_statistics(|_| true);
@@ -92,7 +83,12 @@ impl Optimizer {
         Ok(())
     }
 
-    fn survey(&mut self, params: &Params, mut grads: Gradients) -> Result<Vec<Update>, Error> {
+    fn survey(
+        &mut self,
+        lr: f64,
+        params: &Params,
+        mut grads: Gradients,
+    ) -> Result<Vec<Update>, Error> {
         let mut updates = Vec::new();
         let entries = params.entries.iter().zip(self.settings(params)?);
         for (index, (entry, setting)) in entries.enumerate() {
@@ -135,7 +131,8 @@ impl Optimizer {
             updates.push(Update {
                 entry: index,
                 grad,
-                setting,
+                rule: setting.rule,
+                lr: lr * setting.lr_scale,
                 home,
                 initial,
             });
@@ -151,7 +148,7 @@ impl Optimizer {
     /// Holds the old weights and state until all the new ones are known to be there, and finite.
     fn compute_beside(
         &self,
-        scales: Scales,
+        grad_scale: f64,
         params: &Params,
         updates: Vec<Update>,
     ) -> Result<Vec<(usize, Updated)>, Error> {
@@ -159,10 +156,10 @@ impl Optimizer {
         let mut computed = Vec::new();
         for update in updates {
             let index = update.entry;
-            let kind = update.setting.rule.kind();
+            let kind = update.rule.kind();
             let entry = &params.entries[index];
             let state = self.state.get(entry.name()).cloned();
-            let compute = || update.compute(scales, entry.value(), entry.mask(), state);
+            let compute = || update.compute(grad_scale, entry.value(), entry.mask(), state);
             // Burn's optimizers panic at a weight that they do not take.
             let updated = catch_unwind(AssertUnwindSafe(compute)).map_err(|panic| {
                 let cause = Cause::of_panic(&*panic);
@@ -201,13 +198,13 @@ impl Optimizer {
         Room::find(devices, || updates.iter().flat_map(uses_of).collect())
     }
 
-    fn update_in_place(&mut self, scales: Scales, params: &mut Params, updates: Vec<Update>) {
+    fn update_in_place(&mut self, grad_scale: f64, params: &mut Params, updates: Vec<Update>) {
         let count = updates.len();
         for (done, mut update) in (1..).zip(updates) {
             let entry = &mut params.entries[update.entry];
             let state = self.state.remove(entry.name()).or(update.initial.take());
             let (weight, context) = entry.take();
-            let updated = update.compute(scales, weight, entry.mask(), state);
+            let updated = update.compute(grad_scale, weight, entry.mask(), state);
             self.install(entry, &context, updated);
             // The read has left the members idle, so the first batches are small. After the last, the
             // caller may send no ops for a while.
@@ -233,7 +230,7 @@ impl Optimizer {
 impl Update {
     fn compute(
         self,
-        scales: Scales,
+        grad_scale: f64,
         weight: AnyTensor,
         mask: Option<&AnyTensor>,
         state: Option<WeightState>,
@@ -243,9 +240,8 @@ impl Update {
             self.grad.place(Target::OptimizerState);
         }
         let kept = mask.map(|mask| (mask, weight.clone()));
-        let WeightRule { rule, lr_scale } = self.setting;
-        let lr = scales.lr * lr_scale;
-        let (mut weight, state) = rule.update(lr, scales.grad, weight, self.grad, state);
+        let rule = self.rule;
+        let (mut weight, state) = rule.update(self.lr, grad_scale, weight, self.grad, state);
         if let Some((mask, kept)) = kept {
             weight = weight.replace_where(mask, kept);
         }

@@ -93,7 +93,11 @@ impl UpdateRule {
                 clipping,
                 ..
             } => {
-                let state = values.and_then(StateValues::into_burn);
+                let state = match values {
+                    Some(StateValues::Burn(state)) => Some(state),
+                    Some(StateValues::None) | None => None,
+                    Some(_) => unreachable!("a state is made by its rule"),
+                };
                 let mut grad = grad.float();
                 if grad_scale != 1.0 {
                     grad = grad * grad_scale;

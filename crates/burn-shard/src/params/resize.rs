@@ -74,13 +74,12 @@ impl Entry {
                 "it cannot get the shape {shape:?}: a parameter has 1 to 2^40 elements"
             )));
         }
-        for field in &self.fields {
-            if matches!(field.slot, ParamSlot::Lora | ParamSlot::Other(_)) {
-                return Err(self.error(
-                    "it has an adapter or another reparameterization, which would no longer fit: \
-                     resize it before adding that",
-                ));
-            }
+        let mut slots = self.fields.iter().map(|field| &field.slot);
+        if slots.any(|slot| matches!(slot, ParamSlot::Lora | ParamSlot::Other(_))) {
+            return Err(self.error(
+                "it has an adapter or another reparameterization, which would no longer fit: \
+                 resize it before adding that",
+            ));
         }
         match self.dtype() {
             DType::QFloat(_) => Err(self.error("it is quantized")),

@@ -293,6 +293,12 @@ impl MeshGenerator {
         bridge::find(device).map(Self)
     }
 
+    /// Returns the generators of the meshes among these devices, each once and in their order.
+    pub fn of_all(devices: impl Iterator<Item = Device>) -> impl Iterator<Item = Self> {
+        let devices = devices.map(Device::without_autodiff);
+        links(devices).into_iter().map(Self)
+    }
+
     pub fn get(&self) -> Result<Generator, Error> {
         Ok(self.0.control()?.generator())
     }
@@ -315,12 +321,6 @@ impl MeshGenerator {
         self.0.tell([], |backend, _| backend.set_taping(taping));
         let _end = End(&self.0);
         run()
-    }
-}
-
-impl PartialEq for MeshGenerator {
-    fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
     }
 }
 
