@@ -79,6 +79,7 @@ fn no_export_is_not_finite() {
 
 #[cfg(target_os = "linux")]
 #[test]
+#[ignore = "mounts a small disk, which many containers refuse"]
 fn a_run_waits_for_a_disk_that_cannot_even_make_a_folder() {
     const FILL_AND_FREE: &str = r#"
         "$@" 2>log &

@@ -72,6 +72,7 @@ fn a_disk_that_cannot_hold_the_run_is_refused_at_the_start() {
 
 #[cfg(target_os = "linux")]
 #[test]
+#[ignore = "mounts a small disk, which many containers refuse"]
 fn a_run_waits_for_room_on_a_disk_that_has_filled() {
     const FILL_AND_FREE: &str = r#"
         "$@" 2>log &

@@ -207,6 +207,7 @@ mod the_spill_file {
     }
 
     #[test]
+    #[ignore = "mounts a small disk, which many containers refuse"]
     fn may_find_its_disk_too_small_or_full() {
         let scratch = Scratch::new();
         scratch.run(&format!("{RUN} --steps 2 --out out --resume"));

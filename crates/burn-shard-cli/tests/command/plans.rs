@@ -63,6 +63,7 @@ fn random_run(scratch: &Scratch, seed: u64) -> String {
 
 #[cfg(target_os = "linux")]
 #[test]
+#[ignore = "mounts a small disk, which many containers refuse"]
 fn random_runs_keep_the_limits_and_fit_the_disks_that_their_plans_name() {
     for seed in 0..12 {
         let scratch = Scratch::new();
