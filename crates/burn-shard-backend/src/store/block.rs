@@ -19,13 +19,13 @@ use crate::{
 /// A shard between the instruction that made it and those that use it.
 #[derive(Clone)]
 pub(crate) struct Parked<B: MemberBackend> {
-    pub(super) block: Arc<Block<B>>,
+    pub(super) block: Arc<MemoryBlock<B>>,
     pub(super) strided: Strided,
 }
 
 /// Its bytes never change: an op can write over them only after the block is gone. So a block is
 /// written to its tier once at most.
-pub(super) struct Block<B: MemberBackend> {
+pub(super) struct MemoryBlock<B: MemberBackend> {
     pub member: Member<B>,
     pub bytes: u64,
     status: Mutex<Status<B>>,
@@ -51,7 +51,7 @@ pub(super) enum Place<B: MemberBackend> {
     Away(#[expect(dead_code, reason = "it is held for its drop")] Absence),
 }
 
-impl<B: MemberBackend> Block<B> {
+impl<B: MemberBackend> MemoryBlock<B> {
     /// A block of state that has never been on the device.
     pub fn away(member: &Member<B>, bytes: u64, spill: Spill) -> Arc<Self> {
         let block = Self::new(member, bytes, Place::Away(member.ledger.offload(bytes)));

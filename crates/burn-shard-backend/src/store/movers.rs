@@ -13,7 +13,7 @@ use burn_shard_kernels::MemberBackend;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::{
-    block::{Block, Place},
+    block::{MemoryBlock, Place},
     tier::{Spill, Tier},
 };
 use crate::{error::Cause, member::ledger::Allocation};
@@ -53,7 +53,7 @@ pub(super) struct Movers<B: MemberBackend> {
 
 /// A write or a load that has ended. Its block may be gone by then.
 pub(super) struct Move<B: MemberBackend> {
-    pub block: Weak<Block<B>>,
+    pub block: Weak<MemoryBlock<B>>,
     pub result: Result<Delivery<B>, Cause>,
     bytes: u64,
     /// What a write reads stays on the ledger until then.
@@ -77,7 +77,7 @@ impl<B: MemberBackend> Movers<B> {
     }
 
     /// Begins to copy a block from its device to the tier.
-    pub fn write(&mut self, crew: &Crew, block: &Arc<Block<B>>) {
+    pub fn write(&mut self, crew: &Crew, block: &Arc<MemoryBlock<B>>) {
         let mut status = block.status();
         let Place::Device(memory, allocation) = &status.place else {
             unreachable!("only what is on the device is written");
@@ -96,7 +96,7 @@ impl<B: MemberBackend> Movers<B> {
     }
 
     /// Begins to copy a block that is away to its device.
-    pub fn load(&mut self, crew: &Crew, block: &Arc<Block<B>>) {
+    pub fn load(&mut self, crew: &Crew, block: &Arc<MemoryBlock<B>>) {
         let mut status = block.status();
         let spill = status.spill.clone().expect("it is away");
         status.is_moving = true;
@@ -112,7 +112,7 @@ impl<B: MemberBackend> Movers<B> {
     fn job<F: FnOnce() -> Result<Delivery<B>, Cause> + Send + 'static>(
         &self,
         crew: &Crew,
-        block: &Arc<Block<B>>,
+        block: &Arc<MemoryBlock<B>>,
         source: Option<Arc<Allocation>>,
         work: F,
     ) -> impl FnOnce() + Send + use<B, F> {

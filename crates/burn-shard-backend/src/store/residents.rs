@@ -15,7 +15,7 @@ use burn_shard_kernels::MemberBackend;
 use rustc_hash::FxHashMap;
 
 use super::{
-    block::{Block, Parked, Place},
+    block::{MemoryBlock, Parked, Place},
     movers::{Crew, Delivery, Move, Movers},
 };
 use crate::{
@@ -39,9 +39,9 @@ pub(super) struct Residents<B: MemberBackend> {
     crew: Option<Arc<Crew>>,
     movers: Movers<B>,
     /// The blocks on the device, by the address of their entry in the ledger.
-    blocks: FxHashMap<usize, Weak<Block<B>>>,
+    blocks: FxHashMap<usize, Weak<MemoryBlock<B>>>,
     /// The blocks that each coming step uses.
-    agenda: BTreeMap<u64, Vec<Weak<Block<B>>>>,
+    agenda: BTreeMap<u64, Vec<Weak<MemoryBlock<B>>>>,
     now: u64,
     /// The last step whose blocks are wanted on the device already.
     horizon: u64,
@@ -79,7 +79,7 @@ impl<B: MemberBackend> Residents<B> {
         let viewed = self.blocks.get(&key).and_then(Weak::upgrade);
         let block = viewed.unwrap_or_else(|| {
             let bytes = allocation.buffer.bytes;
-            let block = Block::new(&self.member, bytes, Place::Device(memory, allocation));
+            let block = MemoryBlock::new(&self.member, bytes, Place::Device(memory, allocation));
             self.blocks.insert(key, Arc::downgrade(&block));
             block
         });
@@ -90,7 +90,7 @@ impl<B: MemberBackend> Residents<B> {
         Parked { block, strided }
     }
 
-    pub fn expect(&mut self, block: &Arc<Block<B>>, step: u64) {
+    pub fn expect(&mut self, block: &Arc<MemoryBlock<B>>, step: u64) {
         let mut status = block.status();
         status.uses.retain(|step| *step >= self.now);
         if !status.uses.contains(&step) {
@@ -189,7 +189,7 @@ impl<B: MemberBackend> Residents<B> {
     }
 
     /// Moves the horizon, and gives the blocks to load before it, in the order of their uses.
-    fn look_ahead(&mut self) -> Vec<Arc<Block<B>>> {
+    fn look_ahead(&mut self) -> Vec<Arc<MemoryBlock<B>>> {
         let ahead = self.ahead();
         let mut wanted = Vec::new();
         let mut bytes = 0;
@@ -261,7 +261,7 @@ impl<B: MemberBackend> Residents<B> {
     }
 
     /// Frees the memory of a block that has a spill.
-    fn release(&mut self, block: &Block<B>) {
+    fn release(&mut self, block: &MemoryBlock<B>) {
         let away = Place::Away(self.member.ledger.offload(block.bytes));
         if let Place::Device(_, allocation) = std::mem::replace(&mut block.status().place, away) {
             self.blocks.remove(&address(&allocation));

@@ -11,7 +11,7 @@ use burn_ir::HandleKind;
 use burn_shard_kernels::{Kernel, MemberBackend, Strided, update_on_host};
 
 use super::{
-    block::{Block, Parked},
+    block::{MemoryBlock, Parked},
     file::{CHUNK_BYTES, SpillFile},
     tier::{Spill, Tier},
 };
@@ -52,7 +52,7 @@ pub(super) fn update<B: MemberBackend>(
         },
     };
     let outputs = spills.into_iter().map(|spill| Parked {
-        block: Block::away(&member, len as u64, spill),
+        block: MemoryBlock::away(&member, len as u64, spill),
         strided: Strided::dense(shape.clone(), DType::F32),
     });
     Ok((outputs.collect(), failure))

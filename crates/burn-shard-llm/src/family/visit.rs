@@ -25,18 +25,18 @@ macro_rules! for_each_type {
 const RANKS: &str = "a language model's parameters have 1 to 8 dimensions";
 
 /// One call of a visitor or a mapper.
-pub(crate) enum Call<'a, P> {
+pub(crate) enum VisitorCall<'a, P> {
     /// With the module's name and its container's.
     Enter(&'a str, &'a str),
     Exit(&'a str, &'a str),
     Param(P),
 }
 
-pub(crate) fn call_visitor(visitor: &mut impl ModuleVisitor, call: Call<'_, &dyn Any>) {
+pub(crate) fn call_visitor(visitor: &mut impl ModuleVisitor, call: VisitorCall<'_, &dyn Any>) {
     let param = match call {
-        Call::Enter(name, container) => return visitor.enter_module(name, container),
-        Call::Exit(name, container) => return visitor.exit_module(name, container),
-        Call::Param(param) => param,
+        VisitorCall::Enter(name, container) => return visitor.enter_module(name, container),
+        VisitorCall::Exit(name, container) => return visitor.exit_module(name, container),
+        VisitorCall::Param(param) => param,
     };
     macro_rules! visit {
         ($method:ident, $value:ty) => {
@@ -50,40 +50,40 @@ pub(crate) fn call_visitor(visitor: &mut impl ModuleVisitor, call: Call<'_, &dyn
     panic!("{RANKS}");
 }
 
-pub(crate) struct Visitor<'a>(pub &'a mut dyn FnMut(Call<'_, &dyn Any>));
+pub(crate) struct Visitor<'a>(pub &'a mut dyn FnMut(VisitorCall<'_, &dyn Any>));
 
 impl ModuleVisitor for Visitor<'_> {
     fn enter_module(&mut self, name: &str, container: &str) {
-        self.0(Call::Enter(name, container));
+        self.0(VisitorCall::Enter(name, container));
     }
 
     fn exit_module(&mut self, name: &str, container: &str) {
-        self.0(Call::Exit(name, container));
+        self.0(VisitorCall::Exit(name, container));
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        self.0(Call::Param(param));
+        self.0(VisitorCall::Param(param));
     }
 
     fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
-        self.0(Call::Param(param));
+        self.0(VisitorCall::Param(param));
     }
 
     fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
-        self.0(Call::Param(param));
+        self.0(VisitorCall::Param(param));
     }
 
     fn visit_flag(&mut self, flag: &Param<Flag>) {
-        self.0(Call::Param(flag));
+        self.0(VisitorCall::Param(flag));
     }
 }
 
 /// The parameter comes in an `Option`, in which it is replaced.
-pub(crate) fn call_mapper(mapper: &mut impl ModuleMapper, call: Call<'_, &mut dyn Any>) {
+pub(crate) fn call_mapper(mapper: &mut impl ModuleMapper, call: VisitorCall<'_, &mut dyn Any>) {
     let slot = match call {
-        Call::Enter(name, container) => return mapper.enter_module(name, container),
-        Call::Exit(name, container) => return mapper.exit_module(name, container),
-        Call::Param(slot) => slot,
+        VisitorCall::Enter(name, container) => return mapper.enter_module(name, container),
+        VisitorCall::Exit(name, container) => return mapper.exit_module(name, container),
+        VisitorCall::Param(slot) => slot,
     };
     macro_rules! map {
         ($method:ident, $value:ty) => {
@@ -98,23 +98,23 @@ pub(crate) fn call_mapper(mapper: &mut impl ModuleMapper, call: Call<'_, &mut dy
     panic!("{RANKS}");
 }
 
-pub(crate) struct Mapper<'a>(pub &'a mut dyn FnMut(Call<'_, &mut dyn Any>));
+pub(crate) struct Mapper<'a>(pub &'a mut dyn FnMut(VisitorCall<'_, &mut dyn Any>));
 
 impl Mapper<'_> {
     fn mapped<T: 'static>(&mut self, param: T) -> T {
         let mut slot = Some(param);
-        self.0(Call::Param(&mut slot));
+        self.0(VisitorCall::Param(&mut slot));
         slot.expect("a mapper leaves a parameter")
     }
 }
 
 impl ModuleMapper for Mapper<'_> {
     fn enter_module(&mut self, name: &str, container: &str) {
-        self.0(Call::Enter(name, container));
+        self.0(VisitorCall::Enter(name, container));
     }
 
     fn exit_module(&mut self, name: &str, container: &str) {
-        self.0(Call::Exit(name, container));
+        self.0(VisitorCall::Exit(name, container));
     }
 
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {

@@ -23,10 +23,10 @@ const MAX_BACKLOG: usize = 32;
 pub(super) type Handover = Arc<OnceLock<Result<TensorData, Error>>>;
 
 /// Gets the backend, and the inputs and outputs of its op under the backend's ids.
-type Call = Box<dyn FnOnce(&dyn Control, &[TensorIr]) + Send>;
+type EngineCall = Box<dyn FnOnce(&dyn Control, &[TensorIr]) + Send>;
 
 pub(super) enum MeshRequest {
-    Call(Call),
+    Call(EngineCall),
     /// Ops, taken out of their message.
     Run(Vec<OperationIr>),
     /// Burn's `from_data`, taken out of its message.
