@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use burn_shard_llm::{ExportDtype, Finetune, FrozenSlice, Lora, LrScale, Method, Schedule, Shard};
 use clap::Args;
 
-use super::{BatchArgs, DataArgs, DeviceArgs, ModelArgs, choice, defaults, path, trimmed};
+use super::{BatchArgs, DataArgs, DeviceArgs, ModelArgs, apply, choice, defaults, path, trimmed};
 
 #[derive(Args)]
 pub struct FinetuneArgs {
@@ -165,24 +165,10 @@ impl FinetuneArgs {
             return Err("--lora-alpha and --lora-targets do nothing without --lora-rank".into());
         }
         let mut settings = Finetune::new(self.model.model, "", self.out);
-        settings.revision = self.model.revision;
-        settings.adapter = self.model.adapter;
-        settings.chat_template = self.model.chat_template;
-        settings.devices = self.devices.devices;
-        settings.mpi = self.devices.mpi;
-        settings.hybrid = self.devices.hybrid;
-        settings.precision = self.devices.precision;
-        settings.quantize = self.devices.quantize;
-        settings.offload = self.devices.offload;
-        settings.memory_limit = self.devices.memory_limit;
-        settings.data = self.data.data;
-        settings.data_format = self.data.data_format;
-        settings.columns = self.data.columns;
-        settings.seq_len = self.data.seq_len;
-        settings.long_rows = self.data.long_rows;
-        settings.allow_dropped = self.data.allow_dropped;
-        settings.batch_size = self.batch.batch_size;
-        settings.pack = self.batch.pack;
+        apply!(settings, model: self.model);
+        apply!(settings, devices: self.devices);
+        apply!(settings, data: self.data);
+        apply!(settings, batch: self.batch);
         settings.shard = self.shard;
         settings.recompute = self.recompute;
         settings.steps = self.steps;

@@ -206,6 +206,38 @@ pub struct ConsolidateArgs {
     pub max_shard_size: Option<u64>,
 }
 
+/// Gives a command's settings a group of shared flags. This is a macro because the settings are of
+/// unrelated types, which only have fields of the same names.
+macro_rules! apply {
+    ($settings:ident, model: $args:expr) => {
+        $settings.revision = $args.revision;
+        $settings.adapter = $args.adapter;
+        $settings.chat_template = $args.chat_template;
+    };
+    ($settings:ident, devices: $args:expr) => {
+        $settings.devices = $args.devices;
+        $settings.mpi = $args.mpi;
+        $settings.hybrid = $args.hybrid;
+        $settings.precision = $args.precision;
+        $settings.quantize = $args.quantize;
+        $settings.offload = $args.offload;
+        $settings.memory_limit = $args.memory_limit;
+    };
+    ($settings:ident, data: $args:expr) => {
+        $settings.data = $args.data;
+        $settings.data_format = $args.data_format;
+        $settings.columns = $args.columns;
+        $settings.seq_len = $args.seq_len;
+        $settings.long_rows = $args.long_rows;
+        $settings.allow_dropped = $args.allow_dropped;
+    };
+    ($settings:ident, batch: $args:expr) => {
+        $settings.batch_size = $args.batch_size;
+        $settings.pack = $args.pack;
+    };
+}
+use apply;
+
 fn defaults() -> Finetune {
     Finetune::new("", "", "")
 }
@@ -217,24 +249,10 @@ fn reply() -> Generate {
 impl EvalArgs {
     pub fn into_settings(self) -> Evaluate {
         let mut settings = Evaluate::new(self.model.model, "");
-        settings.revision = self.model.revision;
-        settings.adapter = self.model.adapter;
-        settings.chat_template = self.model.chat_template;
-        settings.devices = self.devices.devices;
-        settings.mpi = self.devices.mpi;
-        settings.hybrid = self.devices.hybrid;
-        settings.precision = self.devices.precision;
-        settings.quantize = self.devices.quantize;
-        settings.offload = self.devices.offload;
-        settings.memory_limit = self.devices.memory_limit;
-        settings.data = self.data.data;
-        settings.data_format = self.data.data_format;
-        settings.columns = self.data.columns;
-        settings.seq_len = self.data.seq_len;
-        settings.long_rows = self.data.long_rows;
-        settings.allow_dropped = self.data.allow_dropped;
-        settings.batch_size = self.batch.batch_size;
-        settings.pack = self.batch.pack;
+        apply!(settings, model: self.model);
+        apply!(settings, devices: self.devices);
+        apply!(settings, data: self.data);
+        apply!(settings, batch: self.batch);
         settings
     }
 }
@@ -242,15 +260,8 @@ impl EvalArgs {
 impl PreviewArgs {
     pub fn into_settings(self) -> Preview {
         let mut settings = Preview::new(self.model.model, "");
-        settings.revision = self.model.revision;
-        settings.adapter = self.model.adapter;
-        settings.chat_template = self.model.chat_template;
-        settings.data = self.data.data;
-        settings.data_format = self.data.data_format;
-        settings.columns = self.data.columns;
-        settings.seq_len = self.data.seq_len;
-        settings.long_rows = self.data.long_rows;
-        settings.allow_dropped = self.data.allow_dropped;
+        apply!(settings, model: self.model);
+        apply!(settings, data: self.data);
         settings.add_tokens = trimmed(&self.add_tokens);
         settings
     }
@@ -259,16 +270,8 @@ impl PreviewArgs {
 impl GenerateArgs {
     pub fn into_settings(self) -> Generate {
         let mut settings = Generate::new(self.model.model, self.prompt);
-        settings.revision = self.model.revision;
-        settings.adapter = self.model.adapter;
-        settings.chat_template = self.model.chat_template;
-        settings.devices = self.devices.devices;
-        settings.mpi = self.devices.mpi;
-        settings.hybrid = self.devices.hybrid;
-        settings.precision = self.devices.precision;
-        settings.quantize = self.devices.quantize;
-        settings.offload = self.devices.offload;
-        settings.memory_limit = self.devices.memory_limit;
+        apply!(settings, model: self.model);
+        apply!(settings, devices: self.devices);
         settings.system = self.system;
         settings.raw = self.raw;
         settings.max_tokens = self.max_tokens;
