@@ -4,14 +4,16 @@
 //! a memory limit leaves room. So an estimate follows any change to the planner.
 
 use burn_backend::DType;
-use burn_shard_kernels::KernelKind;
+use burn_shard_kernels::{
+    CausalAttention, CausalAttentionBackward, CrossEntropy, CrossEntropyBackward, Kernel,
+};
 
 use crate::{
     growth::Growth,
-    layout::{Placement, Target},
+    layout::{Partition, Placement, Target},
     plan::{Input, OpKind, Output, Planner, Signature},
     program::{Action, Program},
-    rules::{BoundRule, Rule},
+    rules::{BoundRule, MATMUL, Rule},
     runtime::BUDGET_DIVISOR,
     store::PAGE_BYTES,
 };
@@ -70,9 +72,10 @@ impl Footprint {
     pub fn linear(&self, weight @ [from, to]: [usize; 2]) -> u64 {
         let x = (&[self.members, from][..], Target::Batch);
         let y = (&[self.members, to][..], Target::Batch);
-        let inputs = [x.clone(), (&weight[..], self.weights())];
-        let forward = self.op(Rule::Contraction("mk kn -> mn"), &inputs, &[y.0]);
-        let gradient = self.op(Rule::Contraction("mk mn -> kn"), &[x, y], &[&weight]);
+        let forward = self.op(MATMUL, &[x, (&weight, self.weights())], &[y.0]);
+        let tokens = Placement::Split(Partition::new(1, vec![1; self.members]));
+        let x_transposed = (&[from, self.members][..], Target::Exact(tokens));
+        let gradient = self.op(MATMUL, &[x_transposed, y], &[&weight]);
         let weights = if self.on_cpu { 1 } else { 2 };
         forward.saturating_mul(weights).saturating_add(gradient)
     }
@@ -83,7 +86,12 @@ impl Footprint {
         let sums = &[rows, len, 1][..];
         let inputs = [vectors, vectors, vectors, vectors, sums, vectors];
         let inputs = inputs.map(|shape| (shape, Target::Batch));
-        self.op(rule_of("CausalAttentionBackward"), &inputs, &[vectors; 3])
+        let kernel = Kernel::from(CausalAttentionBackward(CausalAttention {
+            scale: 1.0,
+            offset: 0,
+            reach: None,
+        }));
+        self.op(kernel.rule(), &inputs, &[vectors; 3])
     }
 
     /// Returns the size of the output layer's backward pass on this many tokens a member.
@@ -93,7 +101,12 @@ impl Footprint {
         let column = [rows];
         let mut inputs = vec![(hidden, Target::Batch), (&weight[..], self.weights())];
         inputs.resize(5, (&column[..], Target::Batch));
-        self.op(rule_of("CrossEntropyBackward"), &inputs, &[hidden, &weight])
+        let kernel = Kernel::from(CrossEntropyBackward {
+            forward: CrossEntropy { first_class: 0 },
+            wants_hidden: true,
+            wants_weight: true,
+        });
+        self.op(kernel.rule(), &inputs, &[hidden, &weight])
     }
 
     /// Returns the share of a memory limit that leaves these bytes beside the buckets of collectives.
@@ -168,8 +181,4 @@ impl Footprint {
         }
         peak.max(held)
     }
-}
-
-fn rule_of(kernel: &str) -> Rule {
-    KernelKind::named(kernel).expect("it is a kernel").rule
 }

@@ -10,37 +10,18 @@ use crate::{
     rule::Rule,
 };
 
-/// The facts about a kernel that do not depend on its options.
-#[derive(Clone, Copy, Debug)]
-pub struct KernelKind {
-    /// Its rule, unless an option changes that.
-    pub rule: Rule,
-    /// Whether a result depends on its element's index in the whole tensor.
-    pub uses_indices: bool,
-    /// Whether a profile counts the first output as a weight.
-    pub returns_weight: bool,
-    decode: fn(&[u8]) -> Option<Kernel>,
-}
-
-impl KernelKind {
-    /// Returns the kind whose custom op has this id, if it is one of ours.
-    pub fn named(id: &str) -> Option<Self> {
-        fn kind<K: Descriptor + Into<Kernel>>() -> KernelKind {
-            KernelKind {
-                rule: K::RULE,
-                uses_indices: K::USES_INDICES,
-                returns_weight: K::RETURNS_WEIGHT,
-                decode: |bytes| rmp_serde::from_slice(bytes).ok().map(K::into),
-            }
-        }
-        let index = Kernel::NAMES.iter().position(|name| *name == id)?;
-        Some(for_each_kernel!(kind)[index]())
-    }
-}
-
 impl Kernel {
     /// The name of every kernel.
     pub const NAMES: &[&str] = Self::VARIANTS;
+
+    /// Returns the name of every kernel, with the rule that it has unless an option changes that.
+    pub fn rules() -> impl Iterator<Item = (&'static str, Rule)> {
+        fn rule<K: Descriptor>() -> Rule {
+            K::RULE
+        }
+        let rules = for_each_kernel!(rule).map(|rule| rule());
+        Self::NAMES.iter().copied().zip(rules)
+    }
 
     /// Returns the id of its custom op, which is also its name in a report.
     pub fn name(&self) -> &'static str {
@@ -50,6 +31,16 @@ impl Kernel {
     /// Returns how members may divide this call.
     pub fn rule(&self) -> Rule {
         with_options!(self, |options| options.rule())
+    }
+
+    /// Returns whether a result depends on its element's index in the whole tensor.
+    pub fn uses_indices(&self) -> bool {
+        with_options!(self, |options| options.uses_indices())
+    }
+
+    /// Returns whether a profile counts the first output as a weight.
+    pub fn returns_weight(&self) -> bool {
+        with_options!(self, |options| options.returns_weight())
     }
 
     /// Adapts the call to a member that has only a slice of one input.
@@ -88,7 +79,7 @@ impl Kernel {
     }
 
     /// Encodes the options as the scalars of the custom op: MessagePack, in words of eight bytes.
-    pub fn scalars(&self) -> Vec<ScalarIr> {
+    pub(crate) fn scalars(&self) -> Vec<ScalarIr> {
         let mut bytes = with_options!(self, |options| rmp_serde::to_vec(options))
             .expect("options are plain data");
         bytes.resize(bytes.len().next_multiple_of(8), 0);
@@ -98,7 +89,10 @@ impl Kernel {
 
     /// Returns the call that `op` describes, if it is one of ours.
     pub fn from_ir(op: &CustomOpIr) -> Option<Self> {
-        let kind = KernelKind::named(&op.id)?;
+        fn decode<K: Descriptor + Into<Kernel>>(bytes: &[u8]) -> Option<Kernel> {
+            rmp_serde::from_slice(bytes).ok().map(K::into)
+        }
+        let index = Self::NAMES.iter().position(|name| *name == op.id)?;
         let mut bytes = Vec::with_capacity(8 * op.scalars.len());
         for scalar in &op.scalars {
             let ScalarIr::UInt(word) = scalar else {
@@ -106,6 +100,6 @@ impl Kernel {
             };
             bytes.extend(word.to_le_bytes());
         }
-        (kind.decode)(&bytes)
+        for_each_kernel!(decode)[index](&bytes)
     }
 }

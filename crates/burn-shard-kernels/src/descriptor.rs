@@ -33,10 +33,6 @@ pub(crate) trait Descriptor: Copy + Debug + Serialize + DeserializeOwned {
     /// Whether it multiplies matrices. The plain version then gets the inputs in their own dtypes, in
     /// which products are fastest, and not in at least `f32`.
     const HAS_PRODUCTS: bool = false;
-    /// Whether a result depends on its element's index in the whole tensor.
-    const USES_INDICES: bool = false;
-    /// Whether a profile counts the first output as a weight.
-    const RETURNS_WEIGHT: bool = matches!(Self::RULE, Rule::Update);
 
     /// Returns the shape and dtype of each output. By default there is one, like the first input.
     fn outputs(&self, inputs: &[TensorSpec]) -> Vec<TensorSpec> {
@@ -46,6 +42,16 @@ pub(crate) trait Descriptor: Copy + Debug + Serialize + DeserializeOwned {
     /// Returns the rule of this call, for options that change it.
     fn rule(&self) -> Rule {
         Self::RULE
+    }
+
+    /// Returns whether a result depends on its element's index in the whole tensor.
+    fn uses_indices(&self) -> bool {
+        false
+    }
+
+    /// Returns whether a profile counts the first output as a weight.
+    fn returns_weight(&self) -> bool {
+        Self::RULE == Rule::Update
     }
 
     /// Adapts the options to a member that has only a slice of one input.

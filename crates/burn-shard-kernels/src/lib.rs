@@ -26,7 +26,6 @@ mod strided;
 #[cfg(feature = "cube")]
 pub use backend::open_gpu::open_gpu;
 pub use backend::{Buffer, Kernels, MemberBackend, reference, update_on_host};
-pub use call::KernelKind;
 pub use collectives::{Collectives, Incoming, Outgoing, Peers, Prepared, Wait};
 pub use cpu::matmul::side_by_side;
 #[cfg(feature = "cuda")]

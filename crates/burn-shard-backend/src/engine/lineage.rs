@@ -114,6 +114,7 @@ impl<B: MemberBackend> Engine<B> {
             let origin = Origin::Op {
                 name,
                 ir: op.clone(),
+                kernel: None,
                 key: None,
             };
             mirror = self.run_on(mirror, self.planner.view_of_mirror(program), origin);

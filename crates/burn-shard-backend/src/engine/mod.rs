@@ -1,38 +1,33 @@
-//! The state of a mesh: its tensors by id, and the path that every op takes.
+//! The state of a mesh: its tensors by id, and where they are.
 
 pub(crate) mod command;
 pub(crate) mod draws;
 mod lineage;
+mod modes;
+mod ops;
 mod reads;
 pub(crate) mod serve;
 mod stress;
 pub(crate) mod updates;
 mod uploads;
 
-use std::{
-    collections::BTreeMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use burn_backend::{DType, Shape, TensorData};
-use burn_ir::{OperationIr, TensorId, TensorIr, TensorStatus};
+use burn_ir::{TensorId, TensorIr, TensorStatus};
 use burn_shard_kernels::MemberBackend;
 use burn_std::id::{IdGenerator, StreamId};
 use rustc_hash::FxHashMap;
 
 use crate::{
-    compat,
     error::{Cause, Description, Error},
     hosts::{Hosts, Snapshots},
     layout::{Placement, Target},
     observe::Role,
-    plan::{self, Input, Planner, Signature},
-    program::{Layout, Program, Value},
+    plan::{Input, Planner},
     random::Generator,
-    rules::{self, Rule},
-    runtime::{Job, Origin, Promise, Runtime},
-    store::{Offload, Residency, Store},
+    runtime::{Promise, Runtime},
+    store::Store,
     tensor::{Content, MeshTensor, Recipe, Uploads},
 };
 use command::Command;
@@ -135,77 +130,6 @@ impl<B: MemberBackend> Engine<B> {
         self.tensors.is_empty()
     }
 
-    /// Forgets the counts, the seed and the modes of an earlier use. The mesh must have one host.
-    pub fn reset(&mut self) {
-        self.runtime.set_store(None);
-        for member in self.runtime.members.all() {
-            member.ledger.reset();
-        }
-        self.runtime.members.set_profiling(false);
-        self.runtime.collectives = 0;
-        self.calls.clear();
-        self.fallbacks.clear();
-        self.keys = Generator::new(IdGenerator::generate());
-        self.strict = false;
-        self.stress = None;
-    }
-
-    /// Starts or ends a profile. No plan depends on that, so the other hosts are not told.
-    pub fn set_profiling(&mut self, on: bool) {
-        self.runtime.members.set_profiling(on);
-    }
-
-    pub fn set_strict(&mut self, strict: bool) {
-        self.announce(|| Command::SetStrict(strict));
-        self.strict = strict;
-    }
-
-    pub fn set_stress(&mut self, seed: Option<u64>) {
-        self.announce(|| Command::SetStress(seed));
-        self.stress = seed.map(Generator::new);
-    }
-
-    pub fn set_offload(&mut self, offload: Offload) -> Result<(), Error> {
-        let command = Command::SetOffload(match &offload {
-            Offload::Folder(folder) => Some(folder.into()),
-            Offload::Host => None,
-        });
-        self.change_residency(command, |now| now.offload = Some(offload))
-    }
-
-    pub fn set_memory_limit(&mut self, bytes: u64) -> Result<(), Error> {
-        let command = Command::SetMemoryLimit(bytes);
-        self.change_residency(command, |now| now.limit = Some(bytes))
-    }
-
-    /// Changes where shards may be kept. Those that exist would not follow, so there must be none.
-    fn change_residency(
-        &mut self,
-        command: Command,
-        change: impl FnOnce(&mut Residency),
-    ) -> Result<(), Error> {
-        if !self.is_idle() {
-            return Err(Error::HasTensors("offloading and the memory limit"));
-        }
-        let store = self.runtime.store();
-        let mut residency = store.map(|s| s.residency.clone()).unwrap_or_default();
-        change(&mut residency);
-        self.announce(|| command);
-        let store = Store::new(residency, &self.runtime.members).map_err(Error::Device);
-        let store = self.agree(store)?;
-        self.runtime.set_store(Some(store));
-        Ok(())
-    }
-
-    pub fn generator(&self) -> Generator {
-        self.keys
-    }
-
-    pub fn set_generator(&mut self, keys: Generator) {
-        self.announce(|| Command::SetGenerator(keys));
-        self.keys = keys;
-    }
-
     pub fn planning_time(&self) -> Duration {
         self.planning_time + self.runtime.scheduling_time
     }
@@ -303,147 +227,6 @@ impl<B: MemberBackend> Engine<B> {
         Ok(())
     }
 
-    /// Plans an op, and has it run. If it fails, its outputs carry the error, and the mesh goes on.
-    pub fn register(&mut self, op: OperationIr) {
-        self.announce(|| Command::Register(Box::new(op.clone())));
-        match &op {
-            OperationIr::Init(_) => return,
-            OperationIr::Drop(ir) => {
-                self.tensors.remove(&ir.id);
-                return;
-            }
-            _ => {}
-        }
-        let op = compat::repaired(op);
-        let ids: Vec<_> = op.outputs().map(|ir| ir.id).collect();
-        let inputs: Result<Vec<_>, _> = op.inputs().map(|ir| self.get(ir.id)).collect();
-        for ir in op.inputs() {
-            self.release(ir);
-        }
-        match inputs.and_then(|inputs| self.submit_op(op, inputs)) {
-            Ok(outputs) => {
-                for (id, output) in ids.into_iter().zip(outputs) {
-                    self.insert(id, output);
-                }
-            }
-            Err(error) => {
-                let failed = ids.into_iter().map(|id| (id, Err(error.clone())));
-                self.tensors.extend(failed);
-            }
-        }
-    }
-
-    fn submit_op(
-        &mut self,
-        ir: OperationIr,
-        mut inputs: Vec<Planned<B>>,
-    ) -> Result<Vec<Planned<B>>, Arc<Error>> {
-        let call = rules::lookup(&ir);
-        let name = call.name;
-        let rule = call.rule;
-        *self.calls.entry(name).or_default() += 1;
-        let mut program = self.plan(&ir, call, &inputs);
-        if program.as_ref().is_ok_and(|program| program.regroups) {
-            self.regroup(&ir, &mut inputs);
-            program = self.plan(&ir, rules::lookup(&ir), &inputs);
-        }
-        let program = program.map_err(|cause| Error::Op {
-            name,
-            operands: inputs.iter().map(Planned::describe).collect(),
-            cause,
-        })?;
-        if program.falls_back {
-            *self.fallbacks.entry(name).or_default() += 1;
-        }
-        let key = (rule == Rule::Random).then(|| self.keys.next());
-        let lineage = inputs.first().and_then(|input| input.lineage.as_ref());
-        let lineage = lineage.and_then(|lineage| lineage.after(name, rule, &ir, &program));
-        let mut outputs = self.submit(program, Origin::Op { name, ir, key }, inputs);
-        if lineage.is_some() {
-            outputs[0].lineage = lineage;
-        }
-        Ok(outputs)
-    }
-
-    /// Gives an op's inputs whole rows for good. The next op on them is likely to need that too, as
-    /// when a loop takes one token after another.
-    fn regroup(&mut self, op: &OperationIr, inputs: &mut [Planned<B>]) {
-        for (input, ir) in inputs.iter_mut().zip(op.inputs()) {
-            if input.placement.is_in_spans() {
-                *input = self.moved(input.clone(), input.placement.by_rows(&input.shape));
-                if let Some(kept) = self.tensors.get_mut(&ir.id) {
-                    *kept = Ok(input.clone());
-                }
-            }
-        }
-    }
-
-    fn plan(
-        &mut self,
-        op: &OperationIr,
-        call: rules::BoundRule,
-        inputs: &[Planned<B>],
-    ) -> Result<Arc<Program>, Cause> {
-        if let Rule::Refused(reason) = call.rule {
-            return Err(Cause::Refused(reason));
-        }
-        let start = Instant::now();
-        let inputs = inputs.iter().zip(op.inputs());
-        let inputs = inputs.map(|(input, ir)| input.as_input(ir.dtype));
-        let members = &self.runtime.members;
-        // Shapes that do not fit the op reach the planner too, if the caller has not checked them.
-        let program = members.guard(|| {
-            let can_widen = |dtype| members.have_wide_matmul(dtype);
-            let signature = Signature::new(op, call, inputs.collect(), can_widen);
-            self.planner.plan(signature)
-        })?;
-        self.planning_time += start.elapsed();
-        if program.falls_back && self.strict {
-            return Err(Cause::Strict);
-        }
-        Ok(program)
-    }
-
-    fn submit(
-        &mut self,
-        program: Arc<Program>,
-        origin: Origin,
-        inputs: Vec<Planned<B>>,
-    ) -> Vec<Planned<B>> {
-        let role = inputs.iter().map(|input| input.role).max();
-        let job = Job::new(program.clone(), origin, role.unwrap_or(Role::Weights));
-        let content = |(input, value): (Planned<B>, &Value)| match value.layout {
-            Layout::Mirror(_) => self.mirror_of(&input),
-            _ => input.content,
-        };
-        let inputs = inputs.into_iter().zip(&program.values);
-        let inputs = inputs.map(content).collect();
-        let has_mirrors = self.planner.has_mirrors();
-        let promises = self.runtime.submit(job.clone(), inputs);
-        let planned = |(index, content): (usize, _)| {
-            let value = &program.values[program.outputs[index]];
-            let lineage = has_mirrors.then(|| Lineage::of_own(value, &content));
-            Planned {
-                shape: value.shape.clone(),
-                dtype: value.dtype,
-                placement: value.placement().clone(),
-                steps: program.steps,
-                content,
-                role: job.role_of(index),
-                lineage: lineage.flatten(),
-            }
-        };
-        promises.into_iter().enumerate().map(planned).collect()
-    }
-
-    /// Returns a tensor with the same value in another placement, which must not be deferred.
-    fn moved(&mut self, tensor: Planned<B>, placement: Placement) -> Planned<B> {
-        let input = tensor.as_input(tensor.dtype);
-        let program = plan::placing(input, placement, self.runtime.members.count());
-        self.submit(Arc::new(program), Origin::Place, vec![tensor])
-            .remove(0)
-    }
-
     fn wait_for(&mut self, tensor: Planned<B>) -> Result<MeshTensor<B>, Error> {
         if tensor.content.is_pending() {
             self.flush();
@@ -495,7 +278,7 @@ impl<B: MemberBackend> Engine<B> {
     }
 }
 
-/// Whether a tensor of this shape can be moved to the placement.
+/// Fails if a tensor of this shape cannot be moved to the placement.
 fn check(placement: &Placement, shape: &[usize], members: usize) -> Result<(), Cause> {
     match placement.partition() {
         None if *placement == Placement::Deferred => Err(Cause::NotNew),

@@ -6,7 +6,7 @@ use burn_ir::{
     NumericOperationIr, OperationIr, TensorId, TensorIr, TensorStatus,
 };
 use burn_router::TensorInterpreter;
-use burn_shard_kernels::{Kernel, MemberBackend};
+use burn_shard_kernels::MemberBackend;
 
 use super::{Member, float, metadata, reshape};
 use crate::{
@@ -26,15 +26,6 @@ impl<B: MemberBackend> Member<B> {
         let floats = |inputs: Vec<HandleKind<B>>| inputs.into_iter().map(float).collect::<Vec<_>>();
         match op {
             _ if compat::adds_in_its_own_dtype(op) => self.in_f32(op, inputs, outputs),
-            OperationIr::Custom(custom) => {
-                let kernel = Kernel::from_ir(custom).expect("other custom ops are refused");
-                let inputs = floats(inputs);
-                if let Kernel::CausalAttention(_) = kernel {
-                    self.ledger.ran("attention", B::attention_name(&inputs[0]));
-                }
-                let outputs = B::run_kernel(&kernel, inputs);
-                outputs.into_iter().map(HandleKind::Float).collect()
-            }
             OperationIr::Float(_, FloatOperationIr::Matmul(product)) => {
                 let mut inputs = floats(inputs);
                 let lhs = inputs.remove(0);

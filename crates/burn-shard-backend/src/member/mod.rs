@@ -13,7 +13,7 @@ use std::{ops::Range, sync::Arc};
 
 use burn_backend::{Bytes, DType, Shape, Slice, TensorData, TensorMetadata};
 use burn_ir::{HandleKind, OperationIr};
-use burn_shard_kernels::{Fault, MemberBackend};
+use burn_shard_kernels::{Fault, Kernel, MemberBackend};
 
 pub(crate) use download::{Fetch, download, view};
 use ledger::{Allocation, Ledger};
@@ -223,9 +223,30 @@ impl<B: MemberBackend> Member<B> {
     /// Runs an op on this member's own shards. The op's shapes and slices become the local ones:
     /// the shapes of `inputs`, and `outputs`.
     pub fn run(&self, op: &OperationIr, inputs: Vec<Shard<B>>, outputs: &[Shape]) -> Vec<Shard<B>> {
+        self.on_tensors(inputs, |inputs| self.interpret(op, inputs, outputs))
+    }
+
+    /// Runs a kernel on this member's own shards.
+    pub fn run_kernel(&self, kernel: &Kernel, inputs: Vec<Shard<B>>) -> Vec<Shard<B>> {
+        self.on_tensors(inputs, |inputs| {
+            let inputs: Vec<_> = inputs.into_iter().map(float).collect();
+            if let Kernel::CausalAttention(_) = kernel {
+                self.ledger.ran("attention", B::attention_name(&inputs[0]));
+            }
+            let outputs = B::run_kernel(kernel, inputs);
+            outputs.into_iter().map(HandleKind::Float).collect()
+        })
+    }
+
+    /// Computes with the tensors of shards, and books the results, which may be views of them.
+    fn on_tensors(
+        &self,
+        inputs: Vec<Shard<B>>,
+        compute: impl FnOnce(Vec<HandleKind<B>>) -> Vec<HandleKind<B>>,
+    ) -> Vec<Shard<B>> {
         let sources: Vec<_> = inputs.iter().map(|own| own.allocation.clone()).collect();
         let tensors = inputs.into_iter().map(|shard| self.unwrap(shard));
-        let results = self.interpret(op, tensors.collect(), outputs);
+        let results = compute(tensors.collect());
         let adopt = |tensor| self.adopt_view(tensor, &sources);
         results.into_iter().map(adopt).collect()
     }

@@ -163,9 +163,10 @@ fn divide(builder: &mut Builder<'_>, inputs: &[ValueId], outputs: &[Output]) -> 
 
 /// The size of the op's recipe, if it is better deferred than run.
 fn steps_if_deferred(builder: &Builder<'_>, inputs: &[ValueId], output: &Shape) -> Option<usize> {
-    let Signature { call, .. } = builder.signature;
+    let Signature { call, kind, .. } = builder.signature;
     let values = || builder.program.values_of(inputs);
-    let is_cheap = matches!(call.rule, Rule::Pointwise | Rule::Permute | Rule::Reshape);
+    let is_cheap = matches!(call.rule, Rule::Pointwise | Rule::Permute | Rule::Reshape)
+        && !matches!(kind, OpKind::Kernel { .. });
     let is_sliced = values().any(|input| input.placement().partition().is_some());
     let saves_memory = values().any(|input| *input.placement() == Placement::Deferred)
         || values().all(|input| input.shape.num_elements() < output.num_elements());

@@ -2,7 +2,7 @@
 
 use burn_backend::{DType, Shape, Slice};
 use burn_ir::{BaseOperationIr, FloatOperationIr, ModuleOperationIr, OperationIr};
-use burn_shard_kernels::KernelKind;
+use burn_shard_kernels::Kernel;
 
 use crate::{layout::Placement, rules::BoundRule, wide::is_half};
 
@@ -39,8 +39,9 @@ pub(crate) enum OpKind {
     WideProduct,
     Embedding,
     EmbeddingGradient,
-    /// Its values depend on the index of each element in the whole.
-    UsesIndices,
+    Kernel {
+        uses_indices: bool,
+    },
     Cat {
         dim: usize,
     },
@@ -53,6 +54,7 @@ impl Signature {
     /// `can_widen` says whether the members have such a [product](OpKind::WideProduct) of a dtype.
     pub fn new(
         op: &OperationIr,
+        kernel: Option<&Kernel>,
         call: BoundRule,
         inputs: Vec<Input>,
         can_widen: impl Fn(DType) -> bool,
@@ -63,7 +65,10 @@ impl Signature {
         });
         Self {
             call,
-            kind: OpKind::of(op, can_widen),
+            kind: match kernel.map(Kernel::uses_indices) {
+                Some(uses_indices) => OpKind::Kernel { uses_indices },
+                None => OpKind::of(op, can_widen),
+            },
             inputs,
             outputs: outputs.collect(),
         }
@@ -72,7 +77,7 @@ impl Signature {
 
 impl OpKind {
     fn of(op: &OperationIr, can_widen: impl Fn(DType) -> bool) -> Self {
-        use OperationIr::{BaseBool, BaseFloat, BaseInt, Custom, Float, Module};
+        use OperationIr::{BaseBool, BaseFloat, BaseInt, Float, Module};
         match op {
             BaseFloat(BaseOperationIr::Cast(cast)) if cast.out.dtype == DType::F32 => {
                 Self::CastToF32
@@ -88,11 +93,6 @@ impl OpKind {
             }
             Module(ModuleOperationIr::Embedding(_)) => Self::Embedding,
             Module(ModuleOperationIr::EmbeddingBackward(_)) => Self::EmbeddingGradient,
-            Custom(custom)
-                if KernelKind::named(&custom.id).is_some_and(|kind| kind.uses_indices) =>
-            {
-                Self::UsesIndices
-            }
             _ => Self::Other,
         }
     }

@@ -130,7 +130,8 @@ fn loops(
         !factor.first_input_is_addend
             && dims.all(|(shape, dim)| dim.is_none_or(|dim| shape[dim] == factor.len))
     };
-    if !is_simple(rows) || !is_simple(tokens) || builder.signature.kind == OpKind::UsesIndices {
+    let uses_indices = builder.signature.kind == OpKind::Kernel { uses_indices: true };
+    if !is_simple(rows) || !is_simple(tokens) || uses_indices {
         return None;
     }
     let indexed = |(rows, tokens): (&Option<usize>, &Option<usize>)| Indexed {

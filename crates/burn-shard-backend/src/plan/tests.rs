@@ -57,7 +57,7 @@ fn signature(op: &OperationIr, placements: &[Placement]) -> Signature {
         placement: placement.clone(),
         steps: 0,
     });
-    Signature::new(op, rules::lookup(op), inputs.collect(), |_| true)
+    Signature::new(op, None, rules::lookup(op), inputs.collect(), |_| true)
 }
 
 #[track_caller]

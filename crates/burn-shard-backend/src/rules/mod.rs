@@ -7,11 +7,11 @@ mod factors;
 mod notation;
 mod table;
 
+use burn_shard_kernels::Kernel;
 pub(crate) use burn_shard_kernels::{Combine, Rule};
-use burn_shard_kernels::{Kernel, KernelKind};
 
 pub(crate) use factors::Factor;
-pub(crate) use table::lookup;
+pub(crate) use table::{MATMUL, lookup, of_kernel};
 
 /// A rule with the details of one call.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -60,8 +60,7 @@ pub fn rule_table() -> impl Iterator<Item = (&'static str, &'static str, String)
     let ops = table::ROWS
         .iter()
         .flat_map(|(family, rows)| rows.iter().map(move |(name, rule)| (*family, *name, *rule)));
-    let kernels = Kernel::NAMES.iter();
-    let kernels = kernels.filter_map(|name| Some(("Kernel", *name, KernelKind::named(name)?.rule)));
+    let kernels = Kernel::rules().map(|(name, rule)| ("Kernel", name, rule));
     ops.chain(kernels)
         .map(|(family, name, rule)| (family, name, rule.to_string()))
 }

@@ -3,8 +3,8 @@
 
 use burn_backend::{Slice, tensor::IndexingUpdateOp};
 use burn_ir::{
-    ActivationOperationIr, BaseOperationIr, BoolOperationIr, CustomOpIr, FloatOperationIr,
-    IntOperationIr, ModuleOperationIr, NumericOperationIr, OperationIr, TensorIr,
+    ActivationOperationIr, BaseOperationIr, BoolOperationIr, FloatOperationIr, IntOperationIr,
+    ModuleOperationIr, NumericOperationIr, OperationIr, TensorIr,
 };
 use burn_shard_kernels::Kernel;
 
@@ -13,6 +13,8 @@ use super::{
     Combine::*,
     Rule::{self, *},
 };
+
+pub(crate) const MATMUL: Rule = Contraction("..mk ..kn -> ..mn");
 
 /// Declares rows of `Op | Op => rule, { details };` for one enum of the IR. The details are
 /// `op => axes`, `op if unrestricted`, both as `op if unrestricted => axes`, or nothing.
@@ -89,7 +91,7 @@ rules! { float, FLOAT, FloatOperationIr;
     ArcCos | ArcSin | ArcTan | ArcCosh | ArcSinh | ArcTanh | ArcTan2 => Pointwise, {};
     Round | Floor | Ceil | Trunc | IntoInt | IsNan | IsInf => Pointwise, {};
     Random => Random, {};
-    Matmul => Contraction("..mk ..kn -> ..mn"), {};
+    Matmul => MATMUL, {};
     Cross => Along, { op => [op.dim] };
     GridSample2d => Factors("nc* n* -> nc*"), {};
     Quantize | Dequantize => Refused("a mesh holds no quantized tensors"), {};
@@ -100,7 +102,7 @@ rules! { int, INT, IntOperationIr;
     BitwiseAndScalar | BitwiseOrScalar | BitwiseXorScalar => Pointwise, {};
     BitwiseLeftShift | BitwiseLeftShiftScalar => Pointwise, {};
     BitwiseRightShift | BitwiseRightShiftScalar => Pointwise, {};
-    Matmul => Contraction("..mk ..kn -> ..mn"), {};
+    Matmul => MATMUL, {};
 }
 
 rules! { boolean, BOOL, BoolOperationIr;
@@ -149,17 +151,6 @@ rules! { module, MODULE, ModuleOperationIr;
     DeformableConv2d | DeformableConv2dBackward => Fallback, {};
 }
 
-fn kernel(op: &CustomOpIr) -> BoundRule {
-    let Some(kernel) = Kernel::from_ir(op) else {
-        return BoundRule::new("Custom", Refused("a mesh has no such op"));
-    };
-    let mut call = BoundRule::new(kernel.name(), kernel.rule());
-    if let Reduce(_) = call.rule {
-        call.axes.extend(all(&op.inputs[0]));
-    }
-    call
-}
-
 pub(super) const ROWS: [(&str, &[(&str, Rule)]); 7] = [
     ("Base", BASE),
     ("Numeric", NUMERIC),
@@ -170,6 +161,16 @@ pub(super) const ROWS: [(&str, &[(&str, Rule)]); 7] = [
     ("Module", MODULE),
 ];
 
+/// Returns the rule of a kernel that is called as this op.
+pub(crate) fn of_kernel(kernel: &Kernel, op: &OperationIr) -> BoundRule {
+    let mut call = BoundRule::new(kernel.name(), kernel.rule());
+    if let Reduce(_) = call.rule {
+        call.axes.extend(op.inputs().take(1).flat_map(all));
+    }
+    call
+}
+
+/// Returns the rule of an op that is no kernel.
 pub(crate) fn lookup(op: &OperationIr) -> BoundRule {
     match op {
         OperationIr::BaseFloat(op) | OperationIr::BaseInt(op) | OperationIr::BaseBool(op) => {
@@ -189,7 +190,7 @@ pub(crate) fn lookup(op: &OperationIr) -> BoundRule {
         OperationIr::Bool(op) => boolean(op),
         OperationIr::Activation(op) => activation(op),
         OperationIr::Module(op) => module(op),
-        OperationIr::Custom(op) => kernel(op),
+        OperationIr::Custom(_) => BoundRule::new("Custom", Refused("a mesh has no such op")),
         OperationIr::Distributed(_) => {
             let reason = "a mesh is one device, and reduces its own gradients";
             BoundRule::new("AllReduce", Refused(reason))

@@ -39,12 +39,12 @@ impl<B: MemberBackend> Execution<'_, B> {
                     slices.push((index, dim, segment.tokens.clone()));
                 }
             }
-            let op = self.op_on(slices.into_iter());
             let outputs = loops.outputs.iter().enumerate();
             let shapes: Vec<_> = outputs
                 .map(|(index, (indexed, _))| shape_of(self.output(index), *indexed, segment))
                 .collect();
-            for (parts, part) in results.iter_mut().zip(member.run(&op, inputs, &shapes)) {
+            let made = self.run_op(member, inputs, slices, &shapes);
+            for (parts, part) in results.iter_mut().zip(made) {
                 parts.push(part);
             }
         }

@@ -1,7 +1,6 @@
 //! The instructions in which each member works on its own regions.
 
 use std::{
-    borrow::Cow,
     mem,
     ops::Range,
     time::{Duration, Instant},
@@ -133,7 +132,7 @@ impl<B: MemberBackend> Execution<'_, B> {
                         _ => None,
                     }
                 });
-                member.run(&self.op_on(slices), operands, &self.shapes(member))
+                self.run_op(member, operands, slices, &self.shapes(member))
             }
             Work::ByRow(loops) => {
                 self.by_row(loops, member, operands.into_iter().flatten().collect())
@@ -171,35 +170,33 @@ impl<B: MemberBackend> Execution<'_, B> {
         (0..self.instruction.outputs.len()).map(shape).collect()
     }
 
-    /// The op with the planned dtype of its result, or a kernel with the offsets of its inputs.
-    /// Each of the `slices` is an input, a dimension along which it is cut, and its indices there.
-    pub fn op_on(
+    /// Runs the job's op on a member, whose results have these `shapes`. Each of the `slices` is an input,
+    /// a dimension along which the member's operand is cut from it, and the operand's indices there.
+    pub fn run_op(
         &self,
-        slices: impl Iterator<Item = (usize, usize, Range<usize>)>,
-    ) -> Cow<'_, OperationIr> {
+        member: &Member<B>,
+        operands: Vec<Shard<B>>,
+        slices: impl IntoIterator<Item = (usize, usize, Range<usize>)>,
+        shapes: &[Shape],
+    ) -> Vec<Shard<B>> {
+        if let Some(mut kernel) = self.job.kernel().copied() {
+            for (input, dim, range) in slices {
+                let whole = &self.input(input).shape;
+                kernel.narrow(&InputSlice {
+                    input,
+                    whole,
+                    dim,
+                    range,
+                });
+            }
+            return member.run_kernel(&kernel, operands);
+        }
         let op = self.job.op();
         let declared = op.outputs().next().expect("a ruled op has an output");
         if wide::is_wider(self.output(0).dtype, declared.dtype) {
-            return Cow::Owned(wide::with_result_in_f32(op));
+            return member.run(&wide::with_result_in_f32(op), operands, shapes);
         }
-        let (OperationIr::Custom(custom), Some(mut kernel)) = (op, self.job.kernel) else {
-            return Cow::Borrowed(op);
-        };
-        for (input, dim, range) in slices {
-            let whole = &self.input(input).shape;
-            kernel.narrow(&InputSlice {
-                input,
-                whole,
-                dim,
-                range,
-            });
-        }
-        if Some(kernel) == self.job.kernel {
-            return Cow::Borrowed(op);
-        }
-        let mut custom = custom.clone();
-        custom.scalars = kernel.scalars();
-        Cow::Owned(OperationIr::Custom(custom))
+        member.run(op, operands, shapes)
     }
 }
 

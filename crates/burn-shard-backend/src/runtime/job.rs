@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use burn_ir::OperationIr;
-use burn_shard_kernels::{Kernel, KernelKind, Rule};
+use burn_shard_kernels::{Kernel, Rule};
 
 use crate::{
     error::{Cause, Description, Error},
@@ -14,8 +14,6 @@ use crate::{
 pub(crate) struct Job {
     pub program: Arc<Program>,
     pub origin: Origin,
-    /// The op as a kernel, if it is one. It is decoded once, for all members and instructions.
-    pub(super) kernel: Option<Kernel>,
     /// The greatest role of its inputs.
     role: Role,
 }
@@ -25,6 +23,8 @@ pub(crate) enum Origin {
     Op {
         name: &'static str,
         ir: OperationIr,
+        /// The op as a kernel, if it is one. It is decoded once, for all members and instructions.
+        kernel: Option<Kernel>,
         /// The key of its random numbers, if it draws any. Keys are taken in the order of the ops.
         key: Option<u64>,
     },
@@ -34,17 +34,9 @@ pub(crate) enum Origin {
 
 impl Job {
     pub fn new(program: Arc<Program>, origin: Origin, role: Role) -> Arc<Self> {
-        let kernel = match &origin {
-            Origin::Op {
-                ir: OperationIr::Custom(custom),
-                ..
-            } => Kernel::from_ir(custom),
-            _ => None,
-        };
         Arc::new(Self {
             program,
             origin,
-            kernel,
             role,
         })
     }
@@ -56,12 +48,19 @@ impl Job {
         }
     }
 
+    pub(super) fn kernel(&self) -> Option<&Kernel> {
+        match &self.origin {
+            Origin::Op { kernel, .. } => kernel.as_ref(),
+            Origin::Place => None,
+        }
+    }
+
     /// The role of one of the program's outputs, by its place among them.
     pub fn role_of(&self, output: usize) -> Role {
         let value = &self.program.values[self.program.outputs[output]];
-        match self.kernel.and_then(|own| KernelKind::named(own.name())) {
-            Some(kind) if kind.returns_weight && output == 0 => Role::Weights,
-            Some(kind) if kind.rule == Rule::Update => Role::OptimizerState,
+        match self.kernel() {
+            Some(kernel) if kernel.returns_weight() && output == 0 => Role::Weights,
+            Some(kernel) if kernel.rule() == Rule::Update => Role::OptimizerState,
             _ => Role::of_result(self.role, value.placement()),
         }
     }

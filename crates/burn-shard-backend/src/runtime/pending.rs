@@ -39,7 +39,7 @@ impl<B: MemberBackend> Pending<B> {
     /// Returns the fused optimizer, if that is what it computes.
     pub fn optimizer(&self) -> Option<&Kernel> {
         let computes = matches!(self.instruction().action, Action::Compute(_));
-        let kernel = self.job.kernel.as_ref()?;
+        let kernel = self.job.kernel()?;
         (computes && kernel.rule() == Rule::Update).then_some(kernel)
     }
 

@@ -45,7 +45,7 @@ impl<B: MemberBackend> Pending<B> {
                 let operands = self.input_values().zip(inputs);
                 let arriving = operands.filter(|(_, slot)| matches!(slot, Slot::Arriving(_)));
                 let arriving = growth.regions(arriving.map(|(value, _)| value));
-                let scratch = self.job.kernel.and_then(|kernel| kernel.scratch());
+                let scratch = self.job.kernel().and_then(|kernel| kernel.scratch());
                 let scratch = scratch.map_or(0, |shape| B::allocated_bytes(&shape, DType::F32));
                 Growth::of_work(work, made, arriving) + scratch
             }

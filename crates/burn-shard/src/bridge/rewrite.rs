@@ -19,7 +19,7 @@ use std::{
 };
 
 use burn::backend::ir::{CustomOpIr, OperationIr, ScalarIr, TensorId, TensorIr, TensorStatus};
-use burn_shard_kernels::KernelKind;
+use burn_shard_kernels::Kernel;
 use burn_std::id::StreamId;
 use parking_lot::Mutex;
 use rmpv::Value;
@@ -91,7 +91,7 @@ pub(super) fn rewrite(message: &[u8], mailbox: &Mailbox) -> Option<Vec<u8>> {
 fn backend_takes(op: &OperationIr) -> bool {
     match op {
         OperationIr::Init(_) | OperationIr::Distributed(_) => false,
-        OperationIr::Custom(custom) => KernelKind::named(&custom.id).is_some(),
+        OperationIr::Custom(custom) => Kernel::NAMES.contains(&custom.id.as_str()),
         _ => true,
     }
 }

@@ -61,7 +61,10 @@ impl AddNoise {
 
 impl Descriptor for AddNoise {
     const RULE: Rule = Rule::Along;
-    const USES_INDICES: bool = true;
+
+    fn uses_indices(&self) -> bool {
+        true
+    }
 
     fn narrow(&mut self, slice: &InputSlice<'_>) {
         let inner: usize = slice.whole[slice.dim + 1..].iter().product();

@@ -20,7 +20,10 @@ pub struct Perturb {
 
 impl Descriptor for Perturb {
     const RULE: Rule = Rule::Along;
-    const RETURNS_WEIGHT: bool = true;
+
+    fn returns_weight(&self) -> bool {
+        true
+    }
 
     fn plain<B: Backend>(&self, inputs: Vec<FloatTensor<B>>) -> Vec<FloatTensor<B>> {
         let [base, mut direction] = fixed(inputs);
