@@ -16,6 +16,7 @@ mod lora;
 mod model;
 mod objective;
 mod quantization;
+mod rows;
 mod setting;
 
 pub use burn_shard::{Offload, Precision as ExportDtype};

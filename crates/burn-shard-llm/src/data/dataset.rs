@@ -12,8 +12,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
-use super::{Encoded, Row, record::no_temporary_file};
-use crate::{Error, Setting, error::InFile};
+use super::record::no_temporary_file;
+use crate::{
+    Error, Setting,
+    error::InFile,
+    rows::{Encoded, Row},
+};
 
 pub(crate) struct Dataset {
     /// Its files, for messages.

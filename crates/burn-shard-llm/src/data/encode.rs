@@ -8,11 +8,12 @@ use super::{
     labelled::LabelledRow,
     message,
     remarks::{Remark, Remarks},
-    sample::{Chat, IGNORED, Sample},
+    sample::{Chat, Sample},
 };
 use crate::{
     Pretrained, Setting,
     hf::{ChatTemplate, Conversation, Markup, Omission, Passage, Token, Tokenizer, end_of_turn},
+    rows::IGNORED,
 };
 
 /// A template, and what it has been found to write.

@@ -3,9 +3,11 @@
 use super::{
     LongRows,
     remarks::{Remark, Remarks},
-    sample::IGNORED,
 };
-use crate::Setting;
+use crate::{
+    Setting,
+    rows::{IGNORED, Row},
+};
 
 /// Each label stands beside its own token, as in transformers.
 #[derive(Debug, Default)]
@@ -28,6 +30,16 @@ impl LabelledRow {
 
     pub fn has_target(&self) -> bool {
         self.labels.iter().skip(1).any(|label| *label != IGNORED)
+    }
+
+    /// Returns it as the model sees it, with each label beside the token before its own.
+    pub fn shifted(&self) -> Row {
+        let last = self.labels.iter().rposition(|label| *label != IGNORED);
+        let last = last.unwrap_or(0);
+        Row {
+            inputs: self.ids[..last].to_vec(),
+            targets: self.labels.get(1..=last).unwrap_or_default().to_vec(),
+        }
     }
 
     /// Returns the rows that it becomes, none of which has more than `max_tokens`.

@@ -3,7 +3,6 @@
 //! A file gives records, the objective makes rows of each, a row's fields say what kind of sample it is,
 //! and a sample becomes tokens.
 
-mod arrangement;
 mod columns;
 mod dataset;
 mod delimited;
@@ -29,7 +28,6 @@ use jiff::civil::DateTime;
 use rayon::prelude::*;
 use serde_json::{Map, Value};
 
-pub(crate) use arrangement::{Arrangement, MOST_SHARED_ROWS};
 pub use columns::Column;
 pub(crate) use columns::Columns;
 use dataset::Spool;
@@ -42,55 +40,13 @@ pub use preview::{Preview, PreviewRow, RowCounts};
 use record::{Record, Records};
 use remarks::{Remark, Remarks};
 pub use row_format::RowFormat;
-use sample::{IGNORED, Sample};
+use sample::Sample;
 
-use crate::{Error, Example, Objective, Pretrained, Setting};
+use crate::{Error, Example, Objective, Pretrained, Setting, rows::Encoded};
 
 /// The most records that are tokenized side by side, and the size at which no more are added.
 const CHUNK_RECORDS: usize = 64;
 const CHUNK_BYTES: usize = 4 << 20;
-
-/// A row as the model sees it: `targets[i]` should follow `inputs[..=i]`, unless it is negative. It
-/// ends at its last target.
-#[derive(Debug, Default)]
-pub(crate) struct Row {
-    pub inputs: Vec<i32>,
-    pub targets: Vec<i32>,
-}
-
-impl Row {
-    fn new(tokens: &LabelledRow) -> Self {
-        let labels = &tokens.labels;
-        let last = labels.iter().rposition(|label| *label != IGNORED);
-        let last = last.unwrap_or(0);
-        Self {
-            inputs: tokens.ids[..last].to_vec(),
-            targets: labels.get(1..=last).unwrap_or_default().to_vec(),
-        }
-    }
-
-    pub fn target_count(&self) -> usize {
-        self.targets.iter().filter(|id| **id != IGNORED).count()
-    }
-}
-
-/// An [`Example`] in tokens.
-#[derive(Debug)]
-pub(crate) struct Encoded {
-    pub rows: Vec<Row>,
-    pub data: Value,
-}
-
-impl Encoded {
-    pub fn target_count(&self) -> usize {
-        self.rows.iter().map(Row::target_count).sum()
-    }
-
-    /// Whether each of its rows has a target.
-    fn is_usable(&self) -> bool {
-        !self.rows.is_empty() && self.rows.iter().all(|row| !row.inputs.is_empty())
-    }
-}
 
 /// How files become rows.
 pub(crate) struct RowReader<'a> {
@@ -207,7 +163,7 @@ impl RowReader<'_> {
             pieces.push(self.rows_of(sample, encoder, max_tokens, &mut remarks)?);
         }
         let example = |tokens: &[LabelledRow]| Encoded {
-            rows: tokens.iter().map(Row::new).collect(),
+            rows: tokens.iter().map(LabelledRow::shifted).collect(),
             data: data.clone(),
         };
         let rows = pieces.len();

@@ -2,11 +2,12 @@
 
 use std::{fmt, path::PathBuf};
 
-use super::{Column, Columns, IGNORED, LongRows, Remark, RowFormat, RowReader, name_of};
+use super::{Column, Columns, LongRows, Remark, RowFormat, RowReader, name_of};
 use crate::{
     Error, Pretrained,
     hf::{self, Tokenizer},
     objective::CrossEntropy,
+    rows::IGNORED,
 };
 
 /// The settings of a look at a dataset. Its fields mean what they do in [`Finetune`](crate::Finetune).

@@ -11,10 +11,7 @@ use super::{
     row_format::{MASKS, RowFormat},
     suggestion,
 };
-use crate::{Setting, hf::Conversation};
-
-/// The label of a token that is not to be predicted.
-pub(super) const IGNORED: i32 = -100;
+use crate::{Setting, hf::Conversation, rows::IGNORED};
 
 /// Other ways to mark the sequences in a packed row.
 const OTHER_BOUNDS: [&str; 4] = ["cu_seqlens", "sequence_ids", "segment_ids", "document_ids"];

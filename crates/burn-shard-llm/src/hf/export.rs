@@ -100,9 +100,10 @@ impl Pretrained {
         if let Some(card) = card {
             export.add_file(CARD_FILE, card.into());
         }
+        let scales = self.adapter.as_ref().map(|adapter| adapter.scales());
         for weight in &self.tensors.weights {
-            let scale = match &self.adapter {
-                Some(adapter) => adapter.scale_of(&weight.param),
+            let scale = match &scales {
+                Some(scales) => scales.get(&weight.param).copied(),
                 None => lora.map(Lora::scale),
             };
             let scale = scale.filter(|_| table.get(&format!("{}.lora.a", weight.param)).is_some());

@@ -5,8 +5,8 @@ use serde_json::Value;
 
 use crate::{
     CausalLm,
-    data::{Arrangement, Encoded},
     devices::Hardware,
+    rows::{Arrangement, Encoded},
 };
 
 /// The examples of one pass, and the model that is to be run on them.

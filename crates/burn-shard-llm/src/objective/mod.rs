@@ -5,7 +5,7 @@ mod micro_batch;
 use burn::prelude::*;
 use serde_json::Value;
 
-use crate::{Error, Pretrained, data::Encoded};
+use crate::{Error, Pretrained, rows::Encoded};
 pub use micro_batch::MicroBatch;
 
 /// A loss of your own for [`Finetune::run_with`](crate::Finetune::run_with), and the rows that it needs.

@@ -6,7 +6,7 @@ use bytesize::{ByteSize, KIB, MIB};
 
 use crate::{
     Devices, Error, Method, OffloadPlan, Precision, Setting, Shard,
-    data::{Dataset, MOST_SHARED_ROWS},
+    data::Dataset,
     devices::Ranks,
     family::Architecture,
     finetune::{
@@ -14,6 +14,7 @@ use crate::{
         settings::{Batching, RunRecipe},
     },
     hf::Storages,
+    rows::MOST_SHARED_ROWS,
 };
 
 /// The bytes of an element of a trained weight, a gradient or a moment.
@@ -121,7 +122,7 @@ impl<'a> Needs<'a> {
 
         let width = config.attention_width.max(config.width);
         let mut in_attention = most(rows, members, |rows| mesh.attention(rows, longest, width));
-        if batching.pack {
+        if recipe.pack {
             let len = longest * rows.min(MOST_SHARED_ROWS);
             let packed = mesh.attention(rows.div_ceil(MOST_SHARED_ROWS), len, width);
             in_attention = in_attention.max(packed);
@@ -321,7 +322,7 @@ impl<'a> Needs<'a> {
         Err(MemoryLimit.refuse(format!(
             "the run would need {needed} of memory for its state and activations, but this machine has \
              {memory}, of which the program needs some: {advice}"
-)))
+        )))
     }
 }
 
@@ -350,7 +351,7 @@ mod tests {
         let recipe = settings.check().unwrap();
         let needs = Needs {
             recipe: &recipe,
-            batching: recipe.batching,
+            batching: recipe.batching(),
             members: 2,
             weights: 2 * GIB,
             gradients: 2 * GIB,

@@ -23,7 +23,7 @@ pub(crate) fn fit(
     work: &Workload<'_>,
     notify: Notify<'_>,
 ) -> Result<(), Error> {
-    let given = recipe.batching;
+    let given = recipe.batching();
     Needs::new(recipe, given, work).check_limit()?;
     let Some(memory) = host_memory() else {
         return Ok(());
@@ -45,7 +45,7 @@ pub(crate) fn fit(
             let status = format!("using {passes}, to fit this machine's {memory} of memory");
             notify(Event::Status(&status));
             choices.passes = Some(chosen);
-            recipe.batching = with(given, chosen);
+            recipe.set_passes(chosen.micro_batch, chosen.recompute);
             return Ok(());
         }
     }

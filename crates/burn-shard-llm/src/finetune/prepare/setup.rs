@@ -62,7 +62,7 @@ impl RunRecipe {
         choices: &Choices,
         device: &Device,
     ) -> Result<CausalLm, Error> {
-        let mut model = base.lazy(device)?.with_recompute(self.batching.recompute);
+        let mut model = base.lazy(device)?.with_recompute(self.recompute);
         if let Some(lora) = &self.lora {
             model = lora.apply(model, self.seed)?;
             if !base.added_rows().is_empty() {

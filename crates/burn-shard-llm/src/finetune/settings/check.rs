@@ -2,7 +2,7 @@
 
 use super::{
     Finetune, Method,
-    recipe::{Batching, EvalRows, Length, RunRecipe, Tuning},
+    recipe::{EvalRows, Length, RunRecipe, Tuning},
 };
 use crate::{Devices, Error, Quantization, Setting, devices::Ranks};
 
@@ -26,12 +26,6 @@ impl Finetune {
         Ok(RunRecipe {
             settings: self.clone(),
             ranks,
-            batching: Batching {
-                batch_size: self.batch_size,
-                micro_batch: self.micro_batch,
-                recompute: self.recompute,
-                pack: self.pack,
-            },
             length,
             tuning,
             eval_rows,

@@ -10,8 +10,6 @@ use crate::devices::Ranks;
 pub(crate) struct RunRecipe {
     pub(super) settings: Finetune,
     pub ranks: Ranks,
-    /// As given, until the run has fitted it into the memory.
-    pub batching: Batching,
     pub length: Length,
     pub tuning: Tuning,
     pub eval_rows: Option<EvalRows>,
@@ -22,7 +20,6 @@ pub(crate) struct Batching {
     pub batch_size: usize,
     pub micro_batch: Option<usize>,
     pub recompute: bool,
-    pub pack: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -56,6 +53,20 @@ impl Deref for RunRecipe {
 impl RunRecipe {
     pub fn has_adapters(&self) -> bool {
         self.tuning != Tuning::Full
+    }
+
+    pub fn batching(&self) -> Batching {
+        Batching {
+            batch_size: self.batch_size,
+            micro_batch: self.micro_batch,
+            recompute: self.recompute,
+        }
+    }
+
+    /// Takes the passes that fit the memory in place of those that were asked for.
+    pub fn set_passes(&mut self, micro_batch: usize, recompute: bool) {
+        self.settings.micro_batch = Some(micro_batch);
+        self.settings.recompute = recompute;
     }
 
     /// Whether the last step is saved too, and its checkpoint outlasts the export.

@@ -5,8 +5,8 @@ use burn_shard::{FreeLb, Gradients, download};
 
 use crate::{
     CausalLm, Error, MicroBatch, Objective,
-    data::{Arrangement, Encoded},
     devices::Hardware,
+    rows::{Arrangement, Encoded},
 };
 
 pub(crate) struct StepBatch<'a> {

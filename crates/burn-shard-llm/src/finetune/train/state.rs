@@ -12,12 +12,12 @@ use super::{
 };
 use crate::{
     Error, StepMetrics, Summary,
-    data::Encoded,
     finetune::{
         folder::{Best, Bookmark, RunFolder},
         identity::Identity,
         prepare::PreparedRun,
     },
+    rows::Encoded,
 };
 
 pub(crate) struct RunState<'a> {

@@ -11,7 +11,6 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::batch::{StepBatch, read};
 use crate::{
     CausalLm, Error, MemberSummary, Objective, Shard, StepMetrics, Summary,
-    data::Encoded,
     devices::Hardware,
     finetune::{
         folder::Saved,
@@ -19,6 +18,7 @@ use crate::{
         prepare::{PreparedRun, Training},
         settings::RunRecipe,
     },
+    rows::Encoded,
 };
 
 /// The most times that the default size of FGM or PGD is halved.
@@ -123,7 +123,7 @@ impl<'a> Trainer<'a> {
             objective: self.objective,
             examples,
             count: self.objective.mean().count(examples),
-            micro_batch: self.recipe.batching.rows_per_pass(),
+            micro_batch: self.recipe.batching().rows_per_pass(),
             pack: self.recipe.pack,
         };
         let failed = |error: Error| Error::Step {

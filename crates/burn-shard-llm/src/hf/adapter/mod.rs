@@ -223,10 +223,10 @@ impl Adapter {
         Ok(())
     }
 
-    /// Returns what the product of a weight's factors is multiplied by, if it has any.
-    pub fn scale_of(&self, weight: &str) -> Option<f64> {
-        let layer = self.adapted.iter().find(|own| own.weight() == weight)?;
-        Some(layer.scale)
+    /// Returns what the product of the factors is multiplied by, for each weight that has any.
+    pub fn scales(&self) -> HashMap<String, f64> {
+        let entry = |layer: &AdaptedLayer| (layer.weight(), layer.scale);
+        self.adapted.iter().map(entry).collect()
     }
 
     /// The size of its weights in `f32`.

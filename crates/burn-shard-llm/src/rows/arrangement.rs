@@ -17,7 +17,7 @@ use burn::{
 };
 use burn_shard::Mesh;
 
-use super::{Encoded, Row, sample::IGNORED};
+use super::{Encoded, IGNORED, Row};
 use crate::family::{Inputs, Packing};
 
 /// Members that share a sequence each hold all its keys, so it is at most as long as this many of the
