@@ -150,3 +150,16 @@ fn a_weight_in_spans_is_listed_and_saved_but_has_no_shard_to_name() {
     checkpoint.load_weights(&mut loaded).unwrap();
     assert_eq!(weights(&loaded), want);
 }
+
+#[test]
+fn a_stored_partition_is_read_back_unless_it_would_lose_elements() {
+    let read = |bounds: &[usize]| {
+        let mut stored = serde_json::json!(Partition::new(0, [3, 2]));
+        stored["bounds"] = bounds.into();
+        serde_json::from_value::<Partition>(stored).ok()
+    };
+    assert_eq!(read(&[0, 3, 5]), Some(Partition::new(0, [3, 2])));
+    for bounds in [&[2, 3, 5][..], &[0, 7, 5], &[]] {
+        assert_eq!(read(bounds), None, "{bounds:?}");
+    }
+}

@@ -1,6 +1,6 @@
 use std::{fmt, ops::Range, sync::Arc};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de::Error};
 
 use super::region::{Region, Sequence, Span};
 
@@ -23,8 +23,18 @@ use super::region::{Region, Sequence, Span};
 pub struct Partition {
     dim: usize,
     /// Member `i` has `bounds[i]..bounds[i + 1]`. In spans, these count the tokens of all rows.
+    #[serde(deserialize_with = "rising_from_zero")]
     bounds: Arc<[usize]>,
     sequence: Option<Sequence>,
+}
+
+/// Other bounds would leave elements that no member holds.
+fn rising_from_zero<'de, D: Deserializer<'de>>(input: D) -> Result<Arc<[usize]>, D::Error> {
+    let bounds = Vec::deserialize(input)?;
+    if bounds.first() != Some(&0) || !bounds.is_sorted() {
+        return Err(D::Error::custom("a partition's bounds must rise from 0"));
+    }
+    Ok(bounds.into())
 }
 
 impl Partition {
