@@ -72,11 +72,9 @@ fn a_device_that_is_not_there_is_refused() {
 
 #[test]
 fn without_nvrtc_nothing_is_trained() {
-    // Not a `refusal`: cudarc panics on CubeCL's thread before the error is reported.
-    let run = Machine::new().with("--without=nvrtc").finetune("");
-    assert_eq!(run.ended.code, Some(1), "{}", run.ended.stderr);
-    assert!(!run.scratch.path("out/metrics.jsonl").exists());
-    assert_says(run.ended.stderr.lines().last().unwrap(), "needs NVRTC");
+    let said = Machine::new().with("--without=nvrtc").refusal("");
+    assert_eq!(said.lines().count(), 1, "{said}");
+    assert_says(&said, "needs NVRTC");
 }
 
 #[test]

@@ -60,6 +60,8 @@ fn open_cuda(device: &CubeDevice) -> Result<(), String> {
     watchdog::watch(device).map_err(cannot_start)?;
     // This starts the driver, which can hang as well.
     stream::check_exists(device).map_err(cannot_start)?;
+    // cudarc would panic at the first kernel.
+    versions::nvrtc().ok_or_else(|| cannot_start(versions::advice()))?;
     run_kernels(device, || format!(" ({})", versions::advice()))?;
 
     // Asking whether a path serves a device checks it.

@@ -10,7 +10,7 @@ use cudarc::{driver, nvrtc};
 const _: () = assert!(driver::sys::CUDA_VERSION >= 13000);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Version {
+pub(crate) struct Version {
     major: i32,
     minor: i32,
 }
@@ -22,7 +22,7 @@ impl fmt::Display for Version {
 }
 
 /// Returns NVRTC's version, or `None` if it is not on the library path.
-pub(super) fn nvrtc() -> Option<Version> {
+pub(crate) fn nvrtc() -> Option<Version> {
     let mut major = 0;
     let mut minor = 0;
     // SAFETY: NVIDIA's library is safe to load, and the call writes two integers.
