@@ -1,8 +1,6 @@
 //! What the features `cuda`, `wgpu` and `fusion` change: their own tests, and those modules of `suite`
 //! that CI repeats with them.
 
-#![cfg(any(feature = "cuda", feature = "wgpu", feature = "fusion"))]
-
 #[allow(dead_code, reason = "other targets share it")]
 #[path = "../suite/conformance/mod.rs"]
 mod conformance;

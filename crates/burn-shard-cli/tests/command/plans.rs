@@ -61,25 +61,37 @@ fn random_run(scratch: &Scratch, seed: u64) -> String {
     args
 }
 
+/// Returns a random run under the least limit without offloading, and under the least with it.
+fn runs_at_their_limits(scratch: &Scratch, seed: u64) -> [String; 2] {
+    let run = random_run(scratch, seed);
+    println!("{seed}: {run}");
+    let mut command = scratch.command(&format!("{run} --out out --memory-limit 1"));
+    let refusal = String::from_utf8(command.output().unwrap().stderr).unwrap();
+    let resident = size_after(&refusal, "raise it to ");
+    let least = size_after(&refusal, "--memory-limit ");
+    [
+        format!("{run} --memory-limit {resident} --out disk/resident"),
+        format!("{run} --memory-limit {least} --out offloaded --offload disk"),
+    ]
+}
+
+#[test]
+fn random_runs_keep_the_limits_that_their_plans_name() {
+    for seed in 12..24 {
+        let scratch = Scratch::new();
+        for args in runs_at_their_limits(&scratch, seed) {
+            scratch.run(&args);
+        }
+    }
+}
+
 #[cfg(target_os = "linux")]
 #[test]
 #[ignore = "mounts a small disk, which many containers refuse"]
-fn random_runs_keep_the_limits_and_fit_the_disks_that_their_plans_name() {
+fn random_runs_fit_the_disks_that_their_plans_name() {
     for seed in 0..12 {
         let scratch = Scratch::new();
-        let run = random_run(&scratch, seed);
-        println!("{seed}: {run}");
-        let stderr = |args: String| {
-            String::from_utf8(scratch.command(&args).output().unwrap().stderr).unwrap()
-        };
-        let refusal = stderr(format!("{run} --out out --memory-limit 1"));
-        let [resident, least] =
-            ["raise it to ", "--memory-limit "].map(|words| size_after(&refusal, words));
-        for flags in [
-            format!("--memory-limit {resident} --out disk/resident"),
-            format!("--memory-limit {least} --out offloaded --offload disk"),
-        ] {
-            let args = format!("{run} {flags}");
+        for args in runs_at_their_limits(&scratch, seed) {
             let on_disk = |bytes: u64, args: &str| {
                 scratch.on_small_disk(&format!("size={bytes}"), r#""$@""#, args)
             };
@@ -88,7 +100,7 @@ fn random_runs_keep_the_limits_and_fit_the_disks_that_their_plans_name() {
             let needed =
                 size_after(&String::from_utf8(refusal).unwrap(), "will need ") + (52 << 10);
             let output = on_disk(needed, &args);
-            assert!(output.status.success(), "{flags}: {output:?}");
+            assert!(output.status.success(), "{args}: {output:?}");
         }
     }
 }

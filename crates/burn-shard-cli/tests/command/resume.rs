@@ -59,10 +59,7 @@ fn a_resume_with_no_step_left_clears_up_after_a_killed_save() {
 
 #[test]
 fn a_run_resumed_on_other_devices_matches_pytorch() {
-    for recorded in recordings::cases()
-        .iter()
-        .filter(|case| ["freeze-slice-decay", "pgd"].contains(&case["name"].as_str().unwrap()))
-    {
+    for recorded in &["freeze-slice-decay", "pgd"].map(recordings::named) {
         let scratch = Scratch::new();
         for (steps, devices) in [
             (2, "cpu:4"),

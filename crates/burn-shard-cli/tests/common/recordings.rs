@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use burn_shard_format::{Dtype, Weights};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -63,6 +64,7 @@ pub fn metric(case: &Value, key: &str) -> Vec<f64> {
 pub fn assert_matches(scratch: &Scratch, recorded: &Value) {
     println!("{}", recorded["name"]);
     for (key, tolerance) in [
+        ("step", 0.0),
         ("loss", LOSS),
         ("perturbed_loss", LOSS),
         ("grad_norm", GRAD_NORM),
@@ -75,6 +77,11 @@ pub fn assert_matches(scratch: &Scratch, recorded: &Value) {
     let before = tensors(case(recorded["model"].as_str().unwrap()));
     let after = scratch.weights("out");
     assert!(after.keys().eq(before.keys()));
+    let exported = Weights::open(scratch.path("out/model")).unwrap();
+    for (name, (_, values)) in &after {
+        assert_eq!(exported.dtype(name), Some(Dtype::F32), "{name}");
+        assert!(values.iter().all(|value| value.is_finite()), "{name}");
+    }
     for (name, change) in recorded["final"].as_object().unwrap() {
         let (shape, old) = &before[name];
         let (new_shape, new) = &after[name];
