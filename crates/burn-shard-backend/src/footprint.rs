@@ -1,7 +1,7 @@
 //! What a mesh would hold, answered without a device or a tensor.
 //!
 //! An op is planned as the engine would plan it, and its instructions are priced with the [`Growth`] for which
-//! a memory limit leaves room. So an estimate follows any change to the planner.
+//! a memory limit leaves room. So an op's estimate follows any change to the planner.
 
 use burn_backend::DType;
 use burn_shard_kernels::{
@@ -23,8 +23,8 @@ const BUCKETS: u64 = 6;
 /// No memory holds an operand of more elements, and its size might overflow.
 const MAX_ELEMENTS: usize = 1 << 48;
 
-/// Sizes on the member of a mesh that has the most. An op's size is in bytes, for operands in `f32`, and counts
-/// all that cannot be offloaded while it runs.
+/// Estimates for the member of a mesh that holds the most. An op's size is the bytes that must stay on the
+/// device while it runs, for operands in `f32`.
 #[derive(Clone, Copy, Debug)]
 pub struct Footprint {
     /// The members of the mesh.
@@ -39,12 +39,12 @@ impl Footprint {
     /// A tensor in a spill file takes whole pages of this size.
     pub const SPILL_PAGE: u64 = PAGE_BYTES as u64;
 
-    /// Returns the elements of a weight.
+    /// Returns how many elements of a weight that member holds.
     pub fn weight(&self, shape: &[usize]) -> u64 {
         self.elements(shape, self.weights())
     }
 
-    /// Returns the elements of a gradient, or of a tensor of optimizer state.
+    /// Returns how many it holds of a gradient, or of a tensor of optimizer state.
     pub fn state(&self, shape: &[usize]) -> u64 {
         self.elements(shape, Target::OptimizerState)
     }
@@ -109,7 +109,7 @@ impl Footprint {
         self.op(kernel.rule(), &inputs, &[hidden, &weight])
     }
 
-    /// Returns the share of a memory limit that leaves these bytes beside the buckets of collectives.
+    /// Adds room for the collectives' buckets, which take a fraction of the limit, to these bytes.
     pub fn with_buckets(bytes: u64) -> u64 {
         bytes.saturating_add(bytes / (BUDGET_DIVISOR / BUCKETS))
     }

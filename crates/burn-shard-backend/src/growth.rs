@@ -13,7 +13,7 @@ pub(crate) const RECIPE_COPIES: u64 = 3;
 /// A join holds the parts that were made for it beside its result.
 const JOINED_COPIES: u64 = 2;
 
-/// Reckons that for one member, without its device.
+/// Computes an instruction's growth for one member, without a device.
 #[derive(Clone, Copy)]
 pub(crate) struct Growth {
     pub member: usize,
@@ -43,7 +43,7 @@ impl Growth {
         }
     }
 
-    /// On the CPU a sum is made when it starts. A GPU gets a buffer for what it receives.
+    /// Returns the growth when a collective starts: a sum on the CPU, and a buffer to receive into on a GPU.
     pub fn of_start(&self, collective: Collective, output: &Value) -> u64 {
         let whole = (self.allocated_bytes)(&output.shape, output.dtype);
         match collective {
@@ -66,7 +66,7 @@ impl Growth {
         }
     }
 
-    /// A value in rows may be joined from a sum or a join for each.
+    /// Returns the bytes needed to assemble the member's region, which may be joined from parts.
     fn assembled(&self, value: &Value) -> u64 {
         let is_slice = matches!(value.layout.region(self.member), Some(Region::Slice(..)));
         let is_one_copy = is_slice && value.layout.is_state();

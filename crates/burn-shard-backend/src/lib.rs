@@ -42,7 +42,9 @@ pub use engine::{
 };
 pub use error::{Cause, Description, Error};
 pub use footprint::Footprint;
-pub use hosts::{Claim, Greeting, Hosts, Lane, Message, Network, Piece, Source, launched_ranks};
+pub use hosts::{
+    Claim, Greeting, HeldPiece, Hosts, Lane, Message, Network, Source, launched_ranks,
+};
 pub use layout::{Partition, Placement, Target, weight_placement, zeroed};
 pub use observe::{MemberReport, MemoryByRole, OpTime, Profile, Report};
 pub use random::Generator;

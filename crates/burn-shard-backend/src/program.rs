@@ -71,7 +71,7 @@ pub(crate) enum Layout {
 }
 
 impl Layout {
-    /// Whether it is that of weights, gradients and optimizer state.
+    /// Whether it is a layout of weights, gradients or optimizer state.
     pub fn is_state(&self) -> bool {
         matches!(
             self,

@@ -72,7 +72,7 @@ pub enum Storage {
     Half,
     /// In [four bits](crate::nf4), with blocks that run along its rows.
     Nf4,
-    /// The same for its transpose.
+    /// In four bits, with blocks that run along the rows of its transpose.
     Nf4Transposed,
 }
 

@@ -62,7 +62,8 @@ impl Manifest {
             let problem = "is not the manifest of a burn-shard checkpoint";
             return Err(Error::invalid(path, problem));
         }
-        let is_intact = unseal(&mut text) == Some(hexadecimal(xxh3_64(text.as_bytes())));
+        let recorded = unseal(&mut text);
+        let is_intact = recorded == Some(hexadecimal(xxh3_64(text.as_bytes())));
         if version > VERSION {
             return Err(Error::Newer {
                 path: path.to_owned(),
@@ -80,7 +81,7 @@ impl Manifest {
     }
 }
 
-/// Puts zeros in the place of the checksum, and returns it.
+/// Replaces the checksum in the text with zeros, and returns the checksum that was there.
 fn unseal(text: &mut String) -> Option<String> {
     let start = text.find(CHECKSUM_KEY)? + CHECKSUM_KEY.len();
     let place = start..start + UNSEALED.len();

@@ -3,9 +3,8 @@
 pub enum Fault {
     /// The device had no room for it, or for something that it was computed from.
     #[error(
-        "is out of memory: it wanted {wanted} more bytes. Try fewer rows in a pass (--micro-batch), \
-         recomputation (--recompute), bf16 (--precision bf16), LoRA (--lora-rank), offloading \
-         (--offload) or more devices, and see that nothing else uses this one"
+        "is out of memory: it wanted {wanted} more bytes. Try fewer rows in a pass, recomputation, \
+         bf16, LoRA, offloading or more devices, and see that nothing else uses this one"
     )]
     OutOfMemory {
         /// The bytes of the allocation that failed.
@@ -14,8 +13,7 @@ pub enum Fault {
     /// The device's allocator takes no tensor of this size, however much memory is free.
     #[error(
         "cannot hold a tensor of {wanted} bytes: its allocator takes at most {limit} at once, however \
-         much memory is free. Try fewer rows in a pass (--micro-batch), bf16 (--precision bf16) or \
-         more devices"
+         much memory is free. Try fewer rows in a pass, bf16 or more devices"
     )]
     TooLarge {
         /// The bytes of the allocation that failed.

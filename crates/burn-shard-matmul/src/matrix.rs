@@ -102,25 +102,25 @@ impl<'a> Matrix<'a> {
     }
 
     /// Joins views of one dtype and layout along `dim`, unless that would cut the contiguous runs.
-    pub fn join(portions: Vec<Self>, dim: usize) -> Option<Self> {
-        let mut portions = portions.into_iter();
-        let first = portions.next()?;
-        portions.try_fold(first, |mut whole, portion| {
+    pub fn join(parts: Vec<Self>, dim: usize) -> Option<Self> {
+        let mut parts = parts.into_iter();
+        let first = parts.next()?;
+        parts.try_fold(first, |mut whole, part| {
             let keeps_lines = |x: &Self| usize::from(x.is_transposed) == dim;
-            if !keeps_lines(&whole) || !keeps_lines(&portion) {
+            if !keeps_lines(&whole) || !keeps_lines(&part) {
                 return None;
             }
             assert_eq!(
                 whole.shape[1 - dim],
-                portion.shape[1 - dim],
-                "join: the portions must fit"
+                part.shape[1 - dim],
+                "join: the parts must fit"
             );
-            match (&mut whole.lines, portion.lines) {
+            match (&mut whole.lines, part.lines) {
                 (Lines::F32(lines), Lines::F32(more)) => lines.extend(more),
                 (Lines::Bf16(lines), Lines::Bf16(more)) => lines.extend(more),
                 _ => return None,
             }
-            whole.shape[dim] += portion.shape[dim];
+            whole.shape[dim] += part.shape[dim];
             Some(whole)
         })
     }

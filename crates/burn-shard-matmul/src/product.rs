@@ -110,7 +110,7 @@ mod tests {
     use super::portion_size;
 
     #[test]
-    fn every_thread_gets_a_part_unless_they_would_be_tiny() {
+    fn every_thread_gets_a_portion_unless_they_would_be_tiny() {
         assert_eq!(portion_size([504, 576], 1), [504, 576]);
         assert_eq!(portion_size([504, 576], 2), [504, 288]);
         assert_eq!(portion_size([504, 576], 4), [252, 288]);

@@ -196,7 +196,7 @@ impl Mesh {
             return Ok(tensor.clone().into());
         }
         let reason = format!("the tensor is on {:?}, not on this mesh", tensor.device());
-        Err(Error::InvalidArgument(reason))
+        Err(Error::invalid(reason))
     }
 }
 

@@ -230,7 +230,7 @@ pub trait NamedParams: Module {
     }
 
     /// Like [`NamedParams::in_precision`], for a module that sees to the dtype of its plain `Tensor`
-    /// fields itself.
+    /// fields itself. It is also faster, since only the module's `Debug` text shows such fields.
     ///
     /// [`View`] has an example.
     fn weights_in_precision(&self, dtype: FloatDType) -> Result<View<'_, Self>, Error> {
@@ -255,7 +255,7 @@ pub trait NamedParams: Module {
     fn try_quantize_weights(&mut self, quantizer: &mut Quantizer) -> Result<(), Error> {
         let params = Params::of_fields(self);
         for entry in &params.entries {
-            if entry.role != EntryKind::Discrete
+            if entry.kind != EntryKind::Discrete
                 && quantizer.group.matches(&entry.id, Some(entry.name()))
                 && site::is_mesh(&entry.device())
             {
@@ -288,7 +288,7 @@ pub trait NamedParams: Module {
 
 impl<M: Module> NamedParams for M {}
 
-/// Unlike [`Params::edit`], this accepts a mask that does not fit its weight, since it is how one is removed.
+/// Unlike [`Params::edit`], this accepts a mask that no longer fits its weight, which unfreezing removes.
 fn set_group_frozen<M: Module>(
     module: &mut M,
     group: &ParamGroup,

@@ -5,7 +5,7 @@ use std::{cell::Cell, sync::Arc};
 use burn_shard_kernels::{Collectives, MemberBackend, Peers};
 
 use super::{
-    Communicator, Request, Started, Transfer, between_hosts::BetweenHosts, device_call::DeviceCall,
+    Communicator, Request, Started, Transfer, between_hosts::BetweenHosts, fused_call::FusedCall,
     route::start_copies,
 };
 use crate::{error::Error, hosts::Hosts, member::Members};
@@ -17,7 +17,7 @@ pub(super) struct BetweenDevices<B: MemberBackend>(pub Option<Box<dyn Collective
 impl<B: MemberBackend> Communicator<B> for BetweenDevices<B> {
     fn start(&self, requests: Vec<Request<B>>, members: &Members<B>) -> Started<B> {
         let mut transfers = vec![None; requests.len()];
-        for call in DeviceCall::all(&requests) {
+        for call in FusedCall::all(&requests) {
             if let Some(collectives) = self.0.as_deref()
                 && let Some(begin) = call.prepare(collectives, members)
             {
@@ -57,8 +57,8 @@ impl<B: MemberBackend> OnHosts<B> {
 
     /// `None` on every host, or on none.
     fn begin(&self, requests: &[Request<B>], members: &Members<B>) -> Option<Vec<Transfer<B>>> {
-        let calls = DeviceCall::all(requests);
-        let prepare = |call| DeviceCall::prepare(call, &*self.collectives, members);
+        let calls = FusedCall::all(requests);
+        let prepare = |call| FusedCall::prepare(call, &*self.collectives, members);
         let prepare_all = || calls.iter().map(prepare).collect::<Option<Vec<_>>>();
         let prepared = match self.has_abandoned.take() {
             true => None,

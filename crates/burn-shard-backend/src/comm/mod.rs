@@ -1,8 +1,8 @@
 //! Collectives: all that moves between members.
 
 mod between_hosts;
-mod device_call;
 mod devices;
+mod fused_call;
 mod memory;
 mod parcel;
 mod route;
@@ -10,7 +10,7 @@ mod route;
 use std::sync::Arc;
 
 use burn_shard_kernels::{MemberBackend, Peers};
-pub(crate) use device_call::SMALL_BYTES;
+pub(crate) use fused_call::SMALL_BYTES;
 
 use crate::{
     error::{Cause, Error},

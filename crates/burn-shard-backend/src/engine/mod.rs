@@ -8,7 +8,7 @@ mod ops;
 mod reads;
 pub(crate) mod serve;
 mod stress;
-pub(crate) mod updates;
+mod updates;
 mod uploads;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};

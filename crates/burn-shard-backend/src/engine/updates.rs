@@ -1,6 +1,8 @@
 //! What a step needs to be whole. An update in place that failed would take its weight with it, so the
 //! room for all of them is found before the first, and none is refused afterwards.
 
+use std::mem;
+
 use burn_ir::TensorId;
 use burn_shard_kernels::MemberBackend;
 
@@ -15,8 +17,6 @@ use crate::{
 
 /// A replicated weight is updated in slices, which are then gathered and joined.
 const GATHERED_COPIES: u64 = 2;
-/// The weight, its gradient and its two moments.
-const SHARDS_IN_UPDATE: u64 = 4;
 
 impl<B: MemberBackend> Engine<B> {
     /// Fails if a tensor has failed, or if the memory limit has no room for the updates. Otherwise no
@@ -73,12 +73,15 @@ impl<B: MemberBackend> Engine<B> {
         let mut grown = 0;
         let mut freed = 0;
         let mut freed_after = 0;
+        // The tensors of the present update: its weight and its moments.
+        let mut written = 0;
         for (id, using) in uses {
             let tensor = self.intact(*id)?;
             let size =
                 |region: Region| B::allocated_bytes(&region.shape(&tensor.shape), tensor.dtype);
             let bytes = tensor.placement.region(member).map_or(0, size);
             let is_alone = tensor.content.is_alone_on(member);
+            written += u64::from(matches!(using, Use::Overwritten | Use::Copied));
             match using {
                 Use::Overwritten if is_alone => {}
                 Use::Overwritten | Use::Copied => grown += bytes,
@@ -86,13 +89,14 @@ impl<B: MemberBackend> Engine<B> {
                 Use::Weight { scratch } => {
                     let gathered = u64::from(tensor.placement == Placement::Replicated);
                     let scratch = (scratch + gathered * GATHERED_COPIES) * bytes;
+                    let with_gradient = mem::take(&mut written) + 1;
                     peak = peak.max(match store {
-                        // What is done with can leave.
+                        // Earlier updates can be offloaded again, so only this one counts.
                         Some(store) if store.updates_away(bytes) => scratch,
-                        Some(_) => scratch + SHARDS_IN_UPDATE * bytes,
+                        Some(_) => scratch + with_gradient * bytes,
                         None => (grown + scratch).saturating_sub(freed),
                     });
-                    freed += std::mem::take(&mut freed_after);
+                    freed += mem::take(&mut freed_after);
                 }
             }
         }

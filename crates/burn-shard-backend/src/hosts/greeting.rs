@@ -15,8 +15,7 @@ pub struct Greeting {
 }
 
 impl Greeting {
-    /// Takes the name of its machine, a number that tells builds apart, and its members or the reason for
-    /// which it has none.
+    /// Makes one of a machine's name, a number that identifies the build, and its devices or why it has none.
     pub fn new<B: MemberBackend>(
         name: String,
         build: u64,

@@ -14,7 +14,7 @@ mod offer;
 mod pieces;
 mod source;
 
-use std::{fmt::Display, mem, ops::Range, sync::Arc};
+use std::{fmt::Display, iter, mem, ops::Range, sync::Arc};
 
 use burn_shard_kernels::Peers;
 pub use greeting::Greeting;
@@ -22,8 +22,8 @@ pub use network::{Lane, Message, Network, launched_ranks};
 pub(crate) use offer::Offer;
 use parking_lot::Mutex;
 pub(crate) use pieces::Snapshots;
-pub use pieces::{Claim, Piece};
-use serde::{Serialize, de::DeserializeOwned};
+pub use pieces::{Claim, HeldPiece};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 pub use source::Source;
 
 use crate::error::{Cause, Error};
@@ -114,7 +114,8 @@ impl Hosts {
             return;
         }
         let mut batch = self.batch.lock();
-        rmp_serde::encode::write(&mut batch.bytes, &command()).expect("a command is plain data");
+        rmp_serde::encode::write(&mut batch.bytes, &Some(command()))
+            .expect("a command is plain data");
         batch.count += 1;
         if batch.count >= COMMANDS_IN_A_BATCH {
             drop(batch);
@@ -124,8 +125,9 @@ impl Hosts {
 
     /// Sends the queued commands. Call it before any work in which the others have a part.
     pub(crate) fn send_commands(&self) {
-        let batch = mem::take(&mut *self.batch.lock());
+        let mut batch = mem::take(&mut *self.batch.lock());
         if batch.count > 0 {
+            rmp_serde::encode::write(&mut batch.bytes, &None::<()>).expect("this ends the batch");
             self.broadcast_bytes(Lane::Commands, &(Arc::new(batch.bytes) as Message));
         }
     }
@@ -133,12 +135,9 @@ impl Hosts {
     /// On any other rank, waits for the next batch of commands, which may take any time.
     pub(crate) fn wait_for_commands<C: DeserializeOwned>(&self) -> Vec<C> {
         let batch = self.network.receive(0, Lane::Commands, false);
-        let mut rest = &batch[..];
-        let mut commands = Vec::new();
-        while !rest.is_empty() {
-            commands.push(rmp_serde::from_read(&mut rest).expect("all hosts run one build"));
-        }
-        commands
+        let mut decoder = rmp_serde::Deserializer::from_read_ref(&batch[..]);
+        let next = || Option::deserialize(&mut decoder).expect("all hosts run one build");
+        iter::from_fn(next).collect()
     }
 
     /// On rank 0, the others' answers to a command, in the order of their ranks.

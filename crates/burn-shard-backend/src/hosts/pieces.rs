@@ -18,14 +18,14 @@ use super::{Hosts, Lane, decode};
 use crate::error::{Cause, Error};
 
 /// What one member holds of a tensor. It keeps that value alive and unchanged until it is read.
-pub enum Piece {
+pub enum HeldPiece {
     /// A piece that a member of this process holds.
     Here(Box<dyn FnOnce() -> Result<TensorData, ExecutionError> + Send>),
     /// A piece that a member on another host holds.
     Elsewhere(Arc<Claim>),
 }
 
-impl Piece {
+impl HeldPiece {
     /// Reads it, on any thread and while the mesh works on. Booleans come as one byte each.
     pub fn read(self) -> Result<TensorData, ExecutionError> {
         match self {
@@ -68,7 +68,7 @@ impl From<burn_shard_format::Error> for WriteFailure {
 pub(crate) struct Snapshots {
     hosts: Arc<Hosts>,
     /// This host's pieces that rank 0 has a claim to.
-    held: Arc<Mutex<HashMap<u64, Piece>>>,
+    held: Arc<Mutex<HashMap<u64, HeldPiece>>>,
     next_number: u64,
     /// On rank 0, the other hosts.
     holders: Vec<Arc<Holder>>,
@@ -96,7 +96,7 @@ impl Snapshots {
     }
 
     /// Takes this host's pieces of a tensor. Rank 0 gets those of all hosts, in member order.
-    pub fn join(&mut self, own: Result<Vec<Piece>, Error>) -> Result<Vec<Piece>, Error> {
+    pub fn join(&mut self, own: Result<Vec<HeldPiece>, Error>) -> Result<Vec<HeldPiece>, Error> {
         if self.hosts.rank() > 0 {
             let numbers =
                 own.map(|pieces| Vec::from_iter(pieces.into_iter().map(|p| self.hold(p))));
@@ -111,7 +111,7 @@ impl Snapshots {
         for (holder, numbers) in self.holders.iter().zip(answers.map_err(Error::Device)?) {
             let claim = |number| {
                 let holder = holder.clone();
-                Piece::Elsewhere(Arc::new(Claim { holder, number }))
+                HeldPiece::Elsewhere(Arc::new(Claim { holder, number }))
             };
             match numbers {
                 Ok(numbers) => others.extend(numbers.into_iter().map(claim)),
@@ -122,7 +122,7 @@ impl Snapshots {
         failure.map_or(Ok(pieces), |cause| Err(Error::Device(cause)))
     }
 
-    fn hold(&mut self, piece: Piece) -> u64 {
+    fn hold(&mut self, piece: HeldPiece) -> u64 {
         self.next_number += 1;
         self.held.lock().insert(self.next_number, piece);
         self.next_number
@@ -182,7 +182,7 @@ impl fmt::Debug for Claim {
     }
 }
 
-fn grant_wishes(hosts: &Hosts, held: &Mutex<HashMap<u64, Piece>>) {
+fn grant_wishes(hosts: &Hosts, held: &Mutex<HashMap<u64, HeldPiece>>) {
     let read = |number| {
         let piece = held.lock().remove(&number).expect("a piece is taken once");
         match catch_unwind(AssertUnwindSafe(|| piece.read())) {

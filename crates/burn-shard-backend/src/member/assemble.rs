@@ -31,7 +31,7 @@ impl<B: MemberBackend> Member<B> {
     }
 
     pub fn copy(&self, shard: Shard<B>) -> Shard<B> {
-        self.adopt(B::copy(self.unwrap(shard)))
+        self.adopt(B::copy(self.own_tensor(shard)))
     }
 
     /// Joins slices along `dim`.
@@ -75,7 +75,7 @@ impl<B: MemberBackend> Member<B> {
         let mut ints = Vec::new();
         let mut bools = Vec::new();
         for shard in shards {
-            match self.unwrap(shard) {
+            match self.own_tensor(shard) {
                 HandleKind::Float(tensor) => floats.push(tensor),
                 HandleKind::Int(tensor) => ints.push(tensor),
                 HandleKind::Bool(tensor) => bools.push(tensor),

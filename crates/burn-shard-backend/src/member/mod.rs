@@ -120,8 +120,8 @@ impl<B: MemberBackend> Member<B> {
         }
     }
 
-    /// Takes in another member's result, in the memory that they share, in the place of its own result
-    /// from these operands. Flex copies a tensor before it writes to one that is shared.
+    /// Gives this member another member's result, in shared memory, instead of computing it again from
+    /// these operands. Flex copies a tensor before it writes to one that is shared.
     pub fn share<'a>(
         &self,
         result: &Shard<B>,
@@ -188,7 +188,7 @@ impl<B: MemberBackend> Member<B> {
         dim: usize,
         dtype: DType,
     ) -> Option<Shard<B>> {
-        let own = |shard: &Shard<B>| float(self.unwrap(shard.clone()));
+        let own = |shard: &Shard<B>| float(self.own_tensor(shard.clone()));
         let lhs = own(lhs);
         let slices: Vec<_> = slices.iter().map(own).collect();
         let product = B::matmul_in_place(&lhs, &slices, dim, dtype)?;
@@ -245,14 +245,14 @@ impl<B: MemberBackend> Member<B> {
         compute: impl FnOnce(Vec<HandleKind<B>>) -> Vec<HandleKind<B>>,
     ) -> Vec<Shard<B>> {
         let sources: Vec<_> = inputs.iter().map(|own| own.allocation.clone()).collect();
-        let tensors = inputs.into_iter().map(|shard| self.unwrap(shard));
+        let tensors = inputs.into_iter().map(|shard| self.own_tensor(shard));
         let results = compute(tensors.collect());
         let adopt = |tensor| self.adopt_view(tensor, &sources);
         results.into_iter().map(adopt).collect()
     }
 
     /// Returns the tensor of a shard, which must be this member's.
-    fn unwrap(&self, shard: Shard<B>) -> HandleKind<B> {
+    fn own_tensor(&self, shard: Shard<B>) -> HandleKind<B> {
         assert_eq!(shard.member, self.index, "an op must not mix members");
         shard.tensor
     }

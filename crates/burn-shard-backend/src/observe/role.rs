@@ -2,7 +2,7 @@
 
 use crate::layout::{Placement, Target};
 
-/// An op's result takes after the input whose role comes last here.
+/// Ordered by precedence: an op's result gets the greatest role among its inputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::VariantArray)]
 pub(crate) enum Role {
     /// Memory that is no op's result yet.

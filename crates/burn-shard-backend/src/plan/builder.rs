@@ -116,7 +116,7 @@ impl<'a> Builder<'a> {
         self.push(action, &[id], self[id].in_layout(layout))
     }
 
-    /// Whether a member's shard is this region. A lone member has everything, however that is said.
+    /// Whether a member's shard is exactly this region. A lone member's shard is always the whole tensor.
     fn holds(&self, id: ValueId, member: usize, region: &Region) -> bool {
         let Value { shape, layout, .. } = &self[id];
         let is_all = |region: &Region| self.members == 1 && region.shape(shape) == shape.as_slice();

@@ -1,4 +1,4 @@
-//! The programs of [hybrid sharding](crate::engine::lineage). An op is planned as ever, and then takes
+//! The programs of [hybrid sharding](crate::engine::lineage). An op is planned as usual, and then takes
 //! the mirrors of the weights that it would gather, so no placement and no order of a sum changes.
 
 use std::sync::Arc;

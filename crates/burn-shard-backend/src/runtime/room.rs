@@ -13,7 +13,7 @@ use crate::{
     tensor::{Content, Recipe},
 };
 
-/// Returns these bytes for each member.
+/// Calls `bytes` with each member's [`Growth`], and returns the results in member order.
 pub(super) fn on_each<B: MemberBackend>(
     members: &Members<B>,
     bytes: impl Fn(Growth) -> u64,

@@ -24,7 +24,7 @@ pub(crate) struct Parked<B: MemberBackend> {
 }
 
 /// Its bytes never change: an op can write over them only after the block is gone. So a block is
-/// written to its tier once at most.
+/// written to its tier at most once, and can then be evicted without a write.
 pub(super) struct MemoryBlock<B: MemberBackend> {
     pub member: Member<B>,
     pub bytes: u64,

@@ -4,8 +4,7 @@
 //! and is brought back for the instruction that uses it. Whole allocations move, and views keep their
 //! strides, so an op cannot tell where its inputs have been.
 //!
-//! A backend's order of additions can depend on the strides, which is why they are kept. A block never
-//! changes, so it is written to the tier at most once, and can then be evicted without a write.
+//! A backend's order of additions can depend on the strides, which is why they are kept.
 
 mod block;
 mod file;

@@ -6,13 +6,13 @@ use burn_shard_kernels::MemberBackend;
 use super::{Content, MeshTensor, Recipe};
 use crate::{
     error::{Cause, Error},
-    hosts::Piece,
+    hosts::HeldPiece,
     layout::{Placement, Region, zeroed},
     member::{Fetch, Member, download, view},
 };
 
 /// A tensor's placement, with a piece for each slice that is not empty, or else one for all of it.
-pub type Pieces = (Placement, Vec<Piece>);
+pub type Pieces = (Placement, Vec<HeldPiece>);
 
 /// Reads one shard, wherever it is.
 type Reader = Box<dyn FnOnce() -> Result<TensorData, Cause> + Send>;
@@ -25,7 +25,7 @@ pub(crate) fn pieces<B: MemberBackend>(
     tensor: MeshTensor<B>,
     dtype: DType,
     stream: StreamId,
-) -> Vec<Piece> {
+) -> Vec<HeldPiece> {
     let mut readers = readers(tensor.content, view);
     if tensor.placement == Placement::Replicated {
         readers.retain(|(member, _)| *member == 0);
@@ -35,7 +35,7 @@ pub(crate) fn pieces<B: MemberBackend>(
         dtype => dtype,
     };
     let piece = |(_, read): (usize, Reader)| {
-        Piece::Here(Box::new(move || {
+        HeldPiece::Here(Box::new(move || {
             let data = stream.executes(read);
             Ok(data.map_err(Error::Device)?.convert_dtype(dtype))
         }))
@@ -95,7 +95,7 @@ fn readers<B: MemberBackend>(content: Content<B>, fetch: Fetch<B>) -> Vec<(usize
         Content::Shards(shards) => {
             for shard in shards.into_iter().flatten() {
                 let member = shard.member;
-                // It takes the whole shard, which so stays on the ledger until it is read.
+                // The closure owns the shard, so the ledger counts it until it is read.
                 let read = move || fetch(shard.into_tensor(), member);
                 readers.push((member, Box::new(read)));
             }

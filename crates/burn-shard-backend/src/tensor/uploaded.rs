@@ -11,7 +11,7 @@ use crate::{
     member::{Member, Shard},
 };
 
-/// By member, the region that it last asked for.
+/// The last region that each member uploaded, with its shard.
 #[derive(Default)]
 pub(crate) struct Uploads<B: MemberBackend>(Mutex<HashMap<usize, (Region, Shard<B>)>>);
 

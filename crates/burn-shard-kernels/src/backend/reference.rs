@@ -18,7 +18,7 @@ pub fn run<B: Backend>(kernel: &Kernel, inputs: Vec<FloatTensor<B>>) -> Vec<Floa
 }
 
 /// Adds tensors of one shape, in order and in at least `f32`.
-pub fn sum_shards<B: Backend>(shards: Vec<FloatTensor<B>>) -> FloatTensor<B> {
+pub(crate) fn sum_shards<B: Backend>(shards: Vec<FloatTensor<B>>) -> FloatTensor<B> {
     let dtype = shards[0].dtype();
     let sum = shards.into_iter().map(widen::<B>).reduce(B::float_add);
     B::float_cast(sum.expect("there is a first shard"), dtype.into())

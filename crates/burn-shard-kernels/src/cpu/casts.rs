@@ -28,7 +28,7 @@ fn convert<From: Value, To: Value>(tensor: FlexTensor) -> FlexTensor {
 
 /// `Vec::extend` would be compiled apart from its caller, without the wider vectors.
 #[inline(always)]
-pub(crate) fn append<From: Value, To: Value>(from: &[From], to: &mut Vec<To>) {
+fn append<From: Value, To: Value>(from: &[From], to: &mut Vec<To>) {
     let mut block = [To::round(0.0); 1024];
     for from in from.chunks(block.len()) {
         write(from, &mut block);

@@ -1,7 +1,8 @@
 //! The fused operations, one in each folder, together with its backward pass.
 //!
-//! To add one, write its folder and list it below. The rule table, the IR, the dispatch to each backend
-//! and the tests against the plain version all follow from that list.
+//! To add one, write its folder, declare its module, and list its types in `kernels!` below. The rule
+//! table, the IR, the dispatch to each backend and the tests against the plain version all follow from that
+//! list. To time it, and to check it on a GPU at a real size, add a call to `benches/calls.rs`.
 //!
 //! | File | Implements | Has |
 //! |---|---|---|

@@ -42,12 +42,12 @@ impl<B: Kernels> Maker<B> {
         B::float_from_data(data.convert_dtype(self.dtype), &self.device)
     }
 
-    /// Returns such a matrix in column-major order.
+    /// Like [`Self::wave`], in column-major order.
     pub fn transposed(&self, [rows, columns]: [usize; 2], phase: usize) -> FloatTensor<B> {
         B::float_transpose(self.wave(&[columns, rows], phase))
     }
 
-    /// Returns such values in `f32`.
+    /// Like [`Self::wave`], always in `f32`.
     pub fn wide(&self, shape: &[usize], phase: usize) -> FloatTensor<B> {
         self.exact(wave(shape.iter().product(), phase), shape)
     }

@@ -109,7 +109,7 @@ impl Link {
     pub fn begin_updates(&self, uses: Vec<(DispatchTensor, Use)>) -> Result<(), Error> {
         let (tensors, uses): (Vec<_>, Vec<_>) = uses.into_iter().unzip();
         let (sender, reply) = mpsc::channel();
-        self.tell(tensors, move |backend, tensors| {
+        let ticket = self.tell(tensors, move |backend, tensors| {
             let ids = tensors.iter().map(|tensor| tensor.id);
             let _ = sender.send(backend.begin_updates(ids.zip(uses).collect()));
         });
@@ -117,7 +117,7 @@ impl Link {
         match reply.try_recv() {
             Ok(Ok(())) => synced.inspect_err(|_| self.end_updates()),
             Ok(Err(refusal)) => Err(refusal.into()),
-            Err(_) => synced,
+            Err(_) => synced.inspect_err(|_| drop(self.mailbox.take(ticket))),
         }
     }
 
@@ -142,8 +142,8 @@ impl Link {
         &self,
         tensors: impl IntoIterator<Item = DispatchTensor>,
         call: impl FnOnce(&dyn Control, &[TensorIr]) + Send + 'static,
-    ) {
-        self.send(tensors, &[], MeshRequest::Call(Box::new(call)));
+    ) -> u64 {
+        self.send(tensors, &[], MeshRequest::Call(Box::new(call))).0
     }
 
     /// Like [`Link::tell`], but waits for the result.

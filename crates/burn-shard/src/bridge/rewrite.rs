@@ -39,9 +39,9 @@ pub(super) fn rewrite(message: &[u8], mailbox: &Mailbox) -> Option<Vec<u8>> {
     let is_mesh = |address| MESHES.lock().contains(&address);
     let Some(tasks) = messages::decode(message, backend_takes, is_mesh) else {
         let cause = "the mesh has stopped, since Burn sent a message that burn-shard does not know";
+        mailbox.break_off(cause.to_owned());
         // Burn's own calls report only that the connection has closed.
         eprintln!("burn-shard: {cause}");
-        mailbox.break_off(cause.to_owned());
         return None;
     };
     let request = |stream: StreamId, inputs: &[TensorIr], request| {

@@ -242,7 +242,7 @@ impl Checkpoint {
         record: &ParamRecord,
         frozen: Option<FrozenSet>,
     ) -> Result<(), Error> {
-        if entry.role == EntryKind::Discrete && record.value.is_some() {
+        if entry.kind == EntryKind::Discrete && record.value.is_some() {
             self.read_value(entry, record)?;
         }
         AnyTensor::check_dtype(self.dtype_for(entry, record), &entry.device())

@@ -101,7 +101,7 @@ fn misfit(entry: &Entry, records: &[&ParamRecord], known: &HashSet<&str>) -> Opt
         return Some(how.to_owned());
     }
     let saved = loaded_dtype(record.dtype);
-    let fits = match entry.role {
+    let fits = match entry.kind {
         EntryKind::Discrete => {
             !saved.is_float() && (saved.is_bool() == own.is_bool() || !entry.is_initialized())
         }

@@ -7,7 +7,7 @@ use burn::{
     module::Module,
     tensor::{Device, ExecutionError, TensorData},
 };
-use burn_shard_backend::{Generator, Piece as Held, Pieces};
+use burn_shard_backend::{Generator, HeldPiece, Pieces};
 use burn_shard_format::{
     AdapterRecord, Draft, Dtype, ExportRecord, ExportTensor, OptimizerRecord, ParamRecord, Piece,
     PieceBytes, RandomRecord, StateRecord, is_part_name,
@@ -345,7 +345,7 @@ impl Snapshot {
             let whole = tensor.clone();
             let failed = |error: Error| ExecutionError::with_context(error.to_string());
             let read = move || whole.view().map_err(failed);
-            (Placement::Replicated, vec![Held::Here(Box::new(read))])
+            (Placement::Replicated, vec![HeldPiece::Here(Box::new(read))])
         });
         let dim = placement.partition().map_or(0, |slices| slices.dim());
         let mut owners = Vec::new();
@@ -360,7 +360,7 @@ impl Snapshot {
         let mut pieces = Vec::new();
         for ((member, rows), held) in owners.iter().cloned().zip(held) {
             let file = format!("{group}-{member}");
-            if let Held::Elsewhere(claim) = &held {
+            if let HeldPiece::Elsewhere(claim) = &held {
                 self.claims.add(&file, key, claim.clone());
             }
             file_sizes[member] += shape.iter().product::<usize>() / owners.len();

@@ -49,7 +49,7 @@ pub fn decode(
     let mut tasks = Vec::new();
     for remaining in (0..rmp::decode::read_array_len(&mut bytes).ok()?).rev() {
         if let Some(mut fields) = bytes.strip_prefix(b"\x81\xa4Task\x81\xb1RegisterOperation") {
-            // Reading it from `fields` in one pass would compile a second decoder of every op.
+            // The op is parsed twice, because `from_read` would compile a second decoder for every op.
             let (stream, op) = rmp_serde::from_slice(fields).ok()?;
             if takes_op(&op) {
                 rmp_serde::from_read::<_, IgnoredAny>(&mut fields).ok()?;

@@ -152,7 +152,7 @@ mod tests {
         assert_eq!(first_float_constant(&norm), None);
         let encoding = PositionalEncodingConfig::new(4).init(&Device::flex());
         assert_eq!(first_float_constant(&encoding).unwrap(), "sinusoids");
-        // `tests/suite/burn_optimizers.rs` needs `is_optimizer` to hold for each of Burn's optimizers.
+        // `tests/suite/burn_optimizers.rs` covers the other case: Burn's optimizers.
         assert!(!is_optimizer(
             &mut Trail::default(),
             DType::F32,

@@ -8,12 +8,12 @@ use burn::{
     tensor::{Device, Shape, Tensor},
 };
 
-/// Takes a `Param` or its `ParamMapper`. It formats text, so keep it out of passes and steps.
+/// Whether a `Param` or a `ParamMapper` has a save mapper. It formats text, so keep it out of passes.
 pub fn has_save_mapper(param: &impl Debug) -> bool {
     format!("{param:?}").contains("save: true")
 }
 
-/// It formats text, so keep it out of passes and steps.
+/// Whether it has a load mapper. It formats text, so keep it out of passes.
 pub fn has_load_mapper<T: Parameter>(param: &Param<T>) -> bool {
     format!("{param:?}").contains("load: true")
 }

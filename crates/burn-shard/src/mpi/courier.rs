@@ -1,6 +1,6 @@
 //! The one thread that calls MPI. It carries messages while the members compute, sends a heartbeat every
 //! second, notices a rank that has fallen silent, and ends MPI with the program. The backend sees only its
-//! [`Network`] trait, and does not depend on MPI.
+//! [`Network`] trait, and does not depend on MPI. Polling less often, or pinning ranks to cores, gains nothing.
 
 use std::{
     fmt,

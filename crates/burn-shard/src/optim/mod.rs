@@ -298,7 +298,7 @@ impl Optimizer {
         rules.find(|rule| rule.kind() == kind)
     }
 
-    /// Makes these its states, for this module's weights.
+    /// Replaces all state by `states`, and marks each as belonging to this module's weight of its name.
     pub(crate) fn take_over(&mut self, states: States, params: &mut Params) {
         self.state = states;
         for entry in &mut params.entries {

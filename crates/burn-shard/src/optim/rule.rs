@@ -12,7 +12,8 @@ pub(crate) trait FusedRule: fmt::Debug + Send + Sync {
     /// Returns the name under which its state is saved.
     fn kind(&self) -> &'static str;
 
-    /// Returns the names of its state's tensors. Each has the weight's shape, and starts at zero.
+    /// Returns the names of its state's tensors. Each has the weight's shape, and starts at zero. Name one
+    /// whose root is taken `moment_2`, so that `write_state` refuses negative values for it.
     fn moments(&self) -> &'static [&'static str];
 
     fn validate(&self) -> Result<(), Error>;

@@ -110,7 +110,7 @@ impl WeightState {
         Ok(())
     }
 
-    /// The state of one of Burn's optimizers is returned as a copy.
+    /// Returns the tensors and numbers by name. Those of Burn's optimizers are copies.
     pub fn to_named(&self) -> Result<NamedState, Error> {
         let mut named = NamedState::default();
         match (&self.rule, &self.values) {

@@ -2,8 +2,8 @@
 //!
 //! A fused rule writes over a weight, so in the first half each host works out the most that the updates
 //! will add to each member, and makes that room or refuses. No op is then refused room until the last
-//! update, so an estimate that falls short exceeds the limit but loses no weight. Nothing tells what
-//! another rule needs or refuses, so the first half computes its results beside the old values.
+//! update, so an estimate that falls short exceeds the limit but loses no weight. The needs and panics of
+//! Burn's optimizers cannot be predicted, so the first half computes their results beside the old values.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -124,17 +124,15 @@ impl Optimizer {
             } else {
                 entry.value().placement()?
             };
-            let mut initial = None;
-            if !self.state.contains_key(entry.name()) {
-                initial = setting.rule.initial(&entry.value());
-            }
+            let is_new = !self.state.contains_key(entry.name());
+            let initial = is_new.then(|| setting.rule.initial(&entry.value()));
             updates.push(Update {
                 entry: index,
                 grad,
                 rule: setting.rule,
                 lr: lr * setting.lr_scale,
                 home,
-                initial,
+                initial: initial.flatten(),
             });
         }
         check_none_foreign(grads.sums.len())?;

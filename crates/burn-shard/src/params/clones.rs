@@ -9,7 +9,7 @@ use super::{Field, Params};
 use crate::Error;
 
 impl Params {
-    /// The ties must have been joined.
+    /// Refuses a submodule that is an undeclared clone of another. The ties must have been joined.
     pub(super) fn check_clones_are_declared(&self) -> Result<(), Error> {
         if self.order.len() == self.entries.len() {
             return Ok(());

@@ -129,7 +129,7 @@ impl Entry {
         }
     }
 
-    /// Gives it pins of its own, in place of those that it shared with its clones. It needs the notes.
+    /// Gives each field new pins, which its clones do not share. The notes must have been read.
     pub(super) fn pin_anew(&mut self) {
         let has_had_mask =
             |field: &&mut Field| field.notes.mask.is_some() || field.notes.pins.is_some();

@@ -76,7 +76,7 @@ pub(crate) enum EntryKind {
 /// A weight or a buffer, with every field that holds it.
 pub(crate) struct Entry {
     pub id: ParamId,
-    pub role: EntryKind,
+    pub kind: EntryKind,
     pub shape: Vec<usize>,
     pub frozen: bool,
     /// Whether it is the result of an op, such as `to_device`, and so gets no gradient.
@@ -220,11 +220,11 @@ impl Entry {
     }
 
     pub fn is_weight(&self) -> bool {
-        self.role == EntryKind::Weight
+        self.kind == EntryKind::Weight
     }
 
     pub fn is_running(&self) -> bool {
-        self.role == EntryKind::Running
+        self.kind == EntryKind::Running
     }
 
     pub fn is_trainable(&self) -> bool {
@@ -247,7 +247,7 @@ impl Entry {
 
     /// A lazy parameter is taken to have its device's default.
     pub fn dtype(&self) -> DType {
-        match (self.is_initialized(), self.role) {
+        match (self.is_initialized(), self.kind) {
             (true, _) => self.fields[0].param.value().dtype(),
             (false, EntryKind::Discrete) => self.device().settings().int_dtype.into(),
             (false, _) => self.device().settings().float_dtype.into(),

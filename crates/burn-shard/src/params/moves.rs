@@ -14,7 +14,7 @@ use crate::{
 };
 
 impl Entry {
-    /// Returns `Whole` for a matrix that is replicated on a mesh. A vector is so under either policy.
+    /// Returns `Whole` for a matrix that is replicated on a mesh. A vector counts as `Stored`.
     pub(crate) fn policy(&self) -> Result<Policy, Error> {
         if self.shape.iter().filter(|len| **len > 1).count() < 2 {
             return Ok(Policy::Stored);

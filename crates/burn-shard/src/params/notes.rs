@@ -31,7 +31,7 @@ pub(crate) struct Notes {
     pub(super) settled: Option<Settled>,
 }
 
-/// How a frozen matrix is [held in less](super::compact). With [`Storage::Half`], its value may be `f32` all the same.
+/// The [compact storage](super::compact) of a frozen matrix. With [`Storage::Half`], it may still be `f32`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Compact {
     pub storage: Storage,

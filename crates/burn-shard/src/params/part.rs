@@ -98,7 +98,7 @@ impl Part {
         self.locate(entry, shape, placement.partition())
     }
 
-    /// Asking waits for the device, so only a member's shard does.
+    /// Returns the weight's placement only if the part names a member, since the query waits for the device.
     fn placement_of(&self, entry: &Entry) -> Result<Option<Placement>, Error> {
         match self.member {
             Some(_) => entry.value().placement(),

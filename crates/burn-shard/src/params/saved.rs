@@ -10,7 +10,7 @@ impl Entry {
     /// Returns its shape in files. It initialises nothing.
     pub(crate) fn saved_shape(&self) -> Vec<usize> {
         let is_quantized = self.is_quantized() || matches!(self.dtype(), DType::QFloat(_));
-        if is_quantized || self.role == EntryKind::Discrete && !self.is_initialized() {
+        if is_quantized || self.kind == EntryKind::Discrete && !self.is_initialized() {
             return self.shape.clone();
         }
         let value = if self.is_initialized() {

@@ -38,7 +38,7 @@ impl Params {
         self.narrow(self.select(group)?, Entry::is_weight, problem)
     }
 
-    /// Keeps the selected entries for which `keep` holds. If none is left, the first has the `problem`.
+    /// Keeps the selected entries for which `keep` holds. If none is left, it fails with `problem`.
     pub fn narrow(
         &self,
         mut selected: Vec<usize>,

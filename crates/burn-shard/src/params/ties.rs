@@ -15,7 +15,7 @@ use super::{Entry, Field, Params, walk};
 use crate::{Error, compat::groups::Selector};
 
 impl Params {
-    /// Turns an entry for each field into one for each tie.
+    /// Merges the entries of tied fields, so that each tied weight is one entry.
     pub fn join_ties(self) -> Result<Self, Error> {
         let mut joined = Self {
             flags: self.flags,
@@ -42,7 +42,7 @@ impl Params {
         Ok(joined)
     }
 
-    /// The ties must not have been joined.
+    /// Ties `other` to `source`. Call it before [`Params::join_ties`].
     pub(crate) fn tie(&mut self, source: &str, other: &str) -> Result<(), Error> {
         let mut pairs = self.counterparts(source, other)?;
         for [source, other] in &pairs {
@@ -190,7 +190,7 @@ impl Entry {
         let own = &self.fields[0];
         let field = &other.fields[0];
         let differs_in = |what| Err(shared_id(own, field, what));
-        if self.shape != other.shape || self.role != other.role {
+        if self.shape != other.shape || self.kind != other.kind {
             return differs_in("shape or kind");
         }
         if self.device() != other.device() {

@@ -62,7 +62,7 @@ impl<'a, M: Module> View<'a, M> {
         let mut params = Params::of_fields(module);
         let mut casts = false;
         for entry in &mut params.entries {
-            if entry.role == EntryKind::Discrete {
+            if entry.kind == EntryKind::Discrete {
                 continue;
             }
             if entry.dtype() == DType::from(dtype) {
@@ -112,7 +112,7 @@ impl<'a, M: Module> View<'a, M> {
             if entry.device() == *device {
                 continue;
             }
-            match entry.role {
+            match entry.kind {
                 EntryKind::Weight if entry.fields[0].slot == ParamSlot::Lora && can_vacate => {
                     fetches_adapted = true;
                 }

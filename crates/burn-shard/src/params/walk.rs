@@ -59,7 +59,7 @@ pub(super) fn put<M: Module>(params: &mut Params, mut module: M) -> M {
     if params.fields().all(|(_, field)| field.overlay.is_empty()) {
         return module;
     }
-    let is_float = |(entry, _): &(&Entry, _)| entry.role != EntryKind::Discrete;
+    let is_float = |(entry, _): &(&Entry, _)| entry.kind != EntryKind::Discrete;
     let floats = params.fields().filter(is_float);
     let overlays = floats.map(|(_, field)| (field.slot.clone(), field.overlay.clone()));
     overlay::install(module, overlays)
@@ -77,7 +77,7 @@ impl Collector {
         &mut self,
         param: &Param<Tensor<D, K>>,
         shape: &[usize],
-        role: EntryKind,
+        kind: EntryKind,
     ) -> &mut Entry
     where
         Tensor<D, K>: Parameter,
@@ -94,7 +94,7 @@ impl Collector {
         };
         self.params.push(Entry {
             id: param.id,
-            role,
+            kind,
             shape: shape.to_vec(),
             frozen: false,
             stranded: false,
@@ -140,13 +140,13 @@ impl ModuleVisitor for Collector {
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        let role = if self.running.contains(&param.id) {
+        let kind = if self.running.contains(&param.id) {
             EntryKind::Running
         } else {
             EntryKind::Weight
         };
-        let entry = self.add(param, &true_shape(param), role);
-        entry.frozen = role == EntryKind::Weight && !is_trainable(param);
+        let entry = self.add(param, &true_shape(param), kind);
+        entry.frozen = kind == EntryKind::Weight && !is_trainable(param);
         entry.stranded = param.is_initialized() && param.is_tracked() && !param.is_require_grad();
     }
 

@@ -96,7 +96,7 @@ impl AnyTensor {
         self.dtype().is_float() && self.clone().float().is_tracked()
     }
 
-    /// Returns it with what an update in place does to it, which must copy a tensor that has a clone.
+    /// Returns a clone, and whether an update may write over this tensor or must copy it.
     pub fn overwritten(&self) -> (Self, Use) {
         let using = if self.0.can_mut() {
             Use::Overwritten
@@ -135,8 +135,8 @@ impl AnyTensor {
             return self;
         };
         by_kind!(self, |tensor| {
-            let tracked = tensor.autodiff();
-            tracked
+            tensor
+                .autodiff()
                 .with_gradient_checkpointing_strategy(strategy)
                 .into()
         })

@@ -102,7 +102,7 @@ impl AnyTensor {
             _ if dtype.is_bool() || supports_dtype(device, dtype) => return Ok(()),
             _ => format!("the device does not support {dtype:?}"),
         };
-        Err(Error::InvalidArgument(reason))
+        Err(Error::invalid(reason))
     }
 
     pub fn download(&self) -> Result<TensorData, Error> {

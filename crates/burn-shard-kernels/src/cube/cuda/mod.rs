@@ -3,7 +3,7 @@
 //! | Fast path | Plain path |
 //! |---|---|
 //! | [`cublas`]: matrix products | CubeCL's matmul |
-//! | Flash attention, which is in its kernel's folder, in bf16 or f16, with heads up to 256 wide | Products and row-wise kernels, 512 queries at a time |
+//! | Flash attention (`kernels/attention/flash`), for bf16 or f16 heads up to 256 wide | Products and row-wise kernels, 512 queries at a time |
 //! | [`nccl`]: collectives | Copies between pairs of members, through host memory |
 //! | [`pool`]: allocation from CUDA's stream-ordered pool | CubeCL's pages |
 //!

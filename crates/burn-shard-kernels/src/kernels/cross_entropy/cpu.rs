@@ -120,13 +120,13 @@ impl OnCpu for CrossEntropy {
 
     fn on_cpu<T: Value>(&self, inputs: Vec<FlexTensor>) -> Vec<FlexTensor> {
         let inputs: [_; 3] = fixed(inputs);
-        let head = OutputLayer::<T>::new(self.first_class, inputs.each_ref());
+        let layer = OutputLayer::<T>::new(self.first_class, inputs.each_ref());
         let run = |task: Range<usize>| {
-            let mut totals = vec![Total::ZERO; head.targets.len()];
-            head.each_tile(&task, |rows, classes, _, logits| {
+            let mut totals = vec![Total::ZERO; layer.targets.len()];
+            layer.each_tile(&task, |rows, classes, _, logits| {
                 vectorised!({
                     for (row, logits) in rows.zip(logits.chunks_exact_mut(classes.len())) {
-                        let picked = head
+                        let picked = layer
                             .target(row, &classes)
                             .map_or(0.0, |column| logits[column]);
                         let (max, sum) = exponentiate(logits);
@@ -140,8 +140,8 @@ impl OnCpu for CrossEntropy {
             });
             totals
         };
-        let mut totals = vec![Total::ZERO; head.targets.len()];
-        for part in head.tasks().into_par_iter().map(run).collect::<Vec<_>>() {
+        let mut totals = vec![Total::ZERO; layer.targets.len()];
+        for part in layer.tasks().into_par_iter().map(run).collect::<Vec<_>>() {
             for (total, part) in totals.iter_mut().zip(part) {
                 total.add(part);
             }
@@ -166,20 +166,20 @@ impl OnCpu for CrossEntropyBackward {
 
     fn on_cpu<T: Value>(&self, inputs: Vec<FlexTensor>) -> Vec<FlexTensor> {
         let [hidden, weight, targets, totals, dloss] = fixed(inputs);
-        let head = OutputLayer::<T>::new(self.forward.first_class, [&hidden, &weight, &targets]);
+        let layer = OutputLayer::<T>::new(self.forward.first_class, [&hidden, &weight, &targets]);
         let [totals, dloss] = [&totals, &dloss].map(FlexTensor::storage::<f32>);
-        let width = head.width;
+        let width = layer.width;
         let mut dweight =
             vec![T::round(0.0); weight.shape().num_elements() * usize::from(self.wants_weight)];
-        let mut parts = dweight.chunks_mut(head.classes_per_task() * width);
+        let mut parts = dweight.chunks_mut(layer.classes_per_task() * width);
         let with_part = |task| (task, parts.next());
-        let tasks: Vec<_> = head.tasks().into_iter().map(with_part).collect();
+        let tasks: Vec<_> = layer.tasks().into_iter().map(with_part).collect();
 
         let run = |(task, mut dweight): (Range<usize>, Option<&mut [T]>)| {
-            let mut dhidden = vec![0.0; head.hidden.len() * usize::from(self.wants_hidden)];
+            let mut dhidden = vec![0.0; layer.hidden.len() * usize::from(self.wants_hidden)];
             let mut dlogits = Vec::new();
             let mut sums = Vec::new();
-            head.each_tile(&task, |rows, classes, weight, logits| {
+            layer.each_tile(&task, |rows, classes, weight, logits| {
                 dlogits.resize(logits.len(), T::round(0.0));
                 let by_row = logits.chunks_exact(classes.len()).zip(rows.clone());
                 vectorised!({
@@ -191,7 +191,7 @@ impl OnCpu for CrossEntropyBackward {
                         for (grad, logit) in grads.iter_mut().zip(logits) {
                             *grad = T::round(exp(logit - total) * dloss);
                         }
-                        if let Some(column) = head.target(row, &classes) {
+                        if let Some(column) = layer.target(row, &classes) {
                             grads[column] = T::round(exp(logits[column] - total) * dloss - dloss);
                         }
                     }
@@ -206,9 +206,9 @@ impl OnCpu for CrossEntropyBackward {
                         _ => Write::Add,
                     };
                     sums.resize(classes.len() * width, 0.0);
-                    let hidden = head.hidden_rows(&rows);
+                    let hidden = layer.hidden_rows(&rows);
                     dlogits.transposed().multiply(&hidden, 1.0, mode, &mut sums);
-                    if rows.end == head.targets.len() {
+                    if rows.end == layer.targets.len() {
                         let out = &mut dweight[(classes.start - task.start) * width..];
                         vectorised!({ write(&sums, out) });
                     }

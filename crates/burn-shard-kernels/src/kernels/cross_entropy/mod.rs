@@ -8,8 +8,8 @@ mod cube;
 use crate::descriptor::prelude::*;
 
 /// `[hidden, weight, targets]` to the log-sum-exp of each row of `hidden × weightᵀ`, and its target's logit,
-/// which is 0 if that class is not here. Both are `[rows]`, like the targets. A weight that is narrower
-/// than `hidden` is widened a block at a time.
+/// which is 0 if that class is not here. Both are `[rows]`, like the targets. A weight of a smaller dtype
+/// than `hidden` is cast a block at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CrossEntropy {
     /// The class of the weight's first row.

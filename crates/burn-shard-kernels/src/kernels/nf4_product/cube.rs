@@ -45,7 +45,7 @@ impl OnCube for Nf4Product {
         let [x, packed] = fixed(inputs);
         let packed = &into_contiguous(packed);
         let dtype = x.dtype;
-        // CUDA would pad the rows of a matrix.
+        // The weight is allocated as a vector, since CUDA would pad the rows of a matrix.
         let len = self.shape[0] * self.shape[1];
         let weight = empty(packed, Shape::new([len]), dtype);
         let size = vector_size(&weight, CODES.min(1 << len.trailing_zeros()));

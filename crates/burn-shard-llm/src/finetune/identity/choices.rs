@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{LongRows, data::HoldOut};
+use crate::{LongRows, data::HoldOut, finetune::settings::Passes};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Choices {
@@ -45,10 +45,4 @@ pub(crate) struct DefaultLr {
     pub full: f64,
     pub adapters: f64,
     pub mezo: f64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Passes {
-    pub micro_batch: usize,
-    pub recompute: bool,
 }

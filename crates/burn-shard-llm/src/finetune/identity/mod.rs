@@ -3,7 +3,8 @@
 //! It holds resolved values, and the [`Choices`] that stood in for missing settings, so that a new
 //! default cannot change a stopped run. A field of its three compared parts has the name of its
 //! [`Setting`](crate::Setting), unless [`comparison`] calls it otherwise. To change what it stores,
-//! raise [`VERSION`] and extend [`migration`].
+//! raise [`VERSION`] and extend [`migration`]. The perturbations' default sizes are not stored, so a
+//! change to one of them needs that too.
 
 mod choices;
 mod comparison;
@@ -15,7 +16,7 @@ use serde::{Deserialize, Deserializer, Serialize, de::Error as _};
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
-pub(crate) use choices::{Choices, Passes};
+pub(crate) use choices::Choices;
 
 use super::settings::{Method, RunRecipe, Schedule};
 use crate::{Error, Objective, Precision, Pretrained, Quantization, data::Dataset, hf::Adapter};

@@ -11,7 +11,7 @@ use crate::{
     family::Architecture,
     finetune::{
         report::rounded_up,
-        settings::{Batching, RunRecipe},
+        settings::{Passes, RunRecipe},
     },
     hf::Storages,
     rows::MOST_SHARED_ROWS,
@@ -35,7 +35,7 @@ pub(crate) struct Workload<'a> {
 /// What a run needs, in bytes, on the member that has the most.
 pub(crate) struct Needs<'a> {
     recipe: &'a RunRecipe,
-    batching: Batching,
+    passes: Passes,
     /// The members on this host, which share its memory and its limit.
     members: u64,
     weights: u64,
@@ -55,8 +55,8 @@ pub(crate) struct Needs<'a> {
 }
 
 impl<'a> Needs<'a> {
-    /// Estimates a run of the recipe with this batching in place of its own.
-    pub fn new(recipe: &'a RunRecipe, batching: Batching, work: &Workload<'_>) -> Self {
+    /// Estimates a run of the recipe with these passes in place of its own.
+    pub fn new(recipe: &'a RunRecipe, passes: Passes, work: &Workload<'_>) -> Self {
         let Workload {
             table,
             architecture: config,
@@ -82,15 +82,15 @@ impl<'a> Needs<'a> {
         let largest_shard = table.iter().map(widened).max().unwrap_or(0);
 
         let busiest = |data: &Dataset| {
-            let rows = batching.rows_per_pass() * data.most_rows;
+            let rows = passes.micro_batch * data.most_rows;
             most(rows, members, |rows| mesh.tokens(rows, data.longest) as u64)
         };
         let both = || [data].into_iter().chain(work.eval_data);
         let most_tokens = both().map(busiest).max().unwrap_or(0);
         let longest = both().map(|own| own.longest).max().unwrap_or(0);
-        let rows = batching.rows_per_pass() * both().map(|own| own.most_rows).max().unwrap_or(1);
+        let rows = passes.micro_batch * both().map(|own| own.most_rows).max().unwrap_or(1);
         let per_token = match has_gradients {
-            true if batching.recompute => config.layers * config.width + 2 * config.activations,
+            true if passes.recompute => config.layers * config.width + 2 * config.activations,
             true => (config.layers + 1) * config.activations,
             false => config.activations,
         };
@@ -143,7 +143,7 @@ impl<'a> Needs<'a> {
         let mirrored: u64 = mirrored.map(gathered_bytes).sum();
         Self {
             recipe,
-            batching,
+            passes,
             members: on_this_host,
             weights: table.iter().map(weight).sum(),
             gradients: table.iter().filter(is_trained).map(share).sum(),
@@ -152,7 +152,7 @@ impl<'a> Needs<'a> {
             working,
             largest_op: on_weight.max(in_block),
             tensors: table.len() as u64,
-            batch: (batching.batch_size * data.most_rows) as u64 * (8 * data.longest as u64 + 256),
+            batch: (recipe.batch_size * data.most_rows) as u64 * (8 * data.longest as u64 + 256),
         }
     }
 
@@ -161,8 +161,8 @@ impl<'a> Needs<'a> {
         self.weights + self.mirrors + 3 * self.gradients
     }
 
-    /// The forward and backward passes of a step.
-    fn passes(&self) -> u64 {
+    /// Returns the number of forward and backward passes in a step.
+    fn pass_count(&self) -> u64 {
         let recipe = self.recipe;
         let inner = recipe.perturb_steps.unwrap_or(INNER_STEPS);
         let each = match recipe.perturb {
@@ -171,7 +171,7 @@ impl<'a> Needs<'a> {
             Some(Method::FreeLb) => inner,
             Some(_) => 2,
         };
-        let micro_batches = recipe.batch_size.div_ceil(self.batching.rows_per_pass());
+        let micro_batches = recipe.batch_size.div_ceil(self.passes.micro_batch);
         micro_batches.saturating_mul(each) as u64
     }
 
@@ -184,9 +184,9 @@ impl<'a> Needs<'a> {
             Some(Method::Fgm | Method::Pgd) if params.is_none() => 2 * self.largest_shard,
             Some(_) => 2 * self.gradients,
         };
-        let has_casts = recipe.precision != Precision::F32 && !self.batching.recompute;
+        let has_casts = recipe.precision != Precision::F32 && !self.passes.recompute;
         let casts = if has_casts { self.weights / 2 } else { 0 };
-        self.state() + self.gradients * u64::from(self.passes() > 1) + perturbed + casts
+        self.state() + self.gradients * u64::from(self.pass_count() > 1) + perturbed + casts
     }
 
     /// Returns a limit for all members that leaves each of them these bytes.
@@ -249,7 +249,7 @@ impl<'a> Needs<'a> {
 
         let weights = self.weights as f64;
         let gradients = self.gradients as f64;
-        let passes = self.passes() as f64;
+        let passes = self.pass_count() as f64;
         // A pass reads the weights twice and writes gradients, which are added to the earlier ones.
         // The norm reads them again, and the update reads four tensors and writes three.
         let [read, written] = match self.recipe.perturb {
@@ -351,7 +351,7 @@ mod tests {
         let recipe = settings.check().unwrap();
         let needs = Needs {
             recipe: &recipe,
-            batching: recipe.batching(),
+            passes: recipe.passes(),
             members: 2,
             weights: 2 * GIB,
             gradients: 2 * GIB,

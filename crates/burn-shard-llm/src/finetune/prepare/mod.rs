@@ -159,7 +159,7 @@ pub(crate) fn prepare(
 }
 
 fn plan(recipe: &RunRecipe, work: &Workload<'_>, steps: usize) -> Plan {
-    let needs = Needs::new(recipe, recipe.batching(), work);
+    let needs = Needs::new(recipe, recipe.passes(), work);
     let names = |keep: fn(&ParamInfo) -> bool| {
         let kept = work.table.iter().filter(|row| keep(row));
         kept.map(|row| row.name.clone()).collect()

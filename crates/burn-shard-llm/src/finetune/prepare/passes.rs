@@ -7,9 +7,9 @@ use super::memory::{Needs, Workload};
 use crate::{
     Error, Event, Setting,
     finetune::{
-        identity::{Choices, Passes},
+        identity::Choices,
         report::Notify,
-        settings::{Batching, RunRecipe},
+        settings::{Passes, RunRecipe},
     },
 };
 
@@ -23,20 +23,20 @@ pub(crate) fn fit(
     work: &Workload<'_>,
     notify: Notify<'_>,
 ) -> Result<(), Error> {
-    let given = recipe.batching();
+    let given = recipe.passes();
     Needs::new(recipe, given, work).check_limit()?;
     let Some(memory) = host_memory() else {
         return Ok(());
     };
     let room = memory - OVERHEAD.min(memory / 4);
-    let need = |passes: &Passes| Needs::new(recipe, with(given, *passes), work).host_bytes();
-    let all = candidates(given, work.members);
+    let need = |passes: &Passes| Needs::new(recipe, *passes, work).host_bytes();
+    let all = candidates(recipe, work.members);
     // Other programs need some too.
     let roomy = all.iter().find(|own| need(own) <= room / 10 * 9);
     let smallest = all.iter().min_by_key(|own| need(own));
     let best = roomy.or(smallest).filter(|own| need(own) <= room);
 
-    if given.micro_batch.is_none() && recipe.memory_limit.is_none() {
+    if recipe.micro_batch.is_none() && recipe.memory_limit.is_none() {
         let is_usable = |own: &Passes| (own.recompute || !given.recompute) && need(own) <= room;
         let chosen = choices.passes.filter(is_usable).or(best.copied());
         if let Some(chosen) = chosen.filter(|own| *own != all[0]) {
@@ -45,7 +45,7 @@ pub(crate) fn fit(
             let status = format!("using {passes}, to fit this machine's {memory} of memory");
             notify(Event::Status(&status));
             choices.passes = Some(chosen);
-            recipe.set_passes(chosen.micro_batch, chosen.recompute);
+            recipe.set_passes(chosen);
             return Ok(());
         }
     }
@@ -55,8 +55,8 @@ pub(crate) fn fit(
 
 /// Returns the ways to divide a batch, the fastest first. Recomputation costs a third more arithmetic,
 /// and a smaller micro-batch costs little until members have no rows of their own.
-fn candidates(given: Batching, members: usize) -> Vec<Passes> {
-    let mut sizes = vec![given.batch_size];
+fn candidates(recipe: &RunRecipe, members: usize) -> Vec<Passes> {
+    let mut sizes = vec![recipe.batch_size];
     while let Some(rows @ 2..) = sizes.last().copied() {
         let half = rows.div_ceil(2);
         let even = half.next_multiple_of(members);
@@ -68,17 +68,9 @@ fn candidates(given: Batching, members: usize) -> Vec<Passes> {
             recompute,
         }
     };
-    let is_plain = |rows: &&usize| !given.recompute && **rows >= members.min(given.batch_size);
+    let is_plain = |rows: &&usize| !recipe.recompute && **rows >= members.min(recipe.batch_size);
     let plain = sizes.iter().filter(is_plain).map(passes(false));
     plain.chain(sizes.iter().map(passes(true))).collect()
-}
-
-fn with(given: Batching, passes: Passes) -> Batching {
-    Batching {
-        micro_batch: Some(passes.micro_batch),
-        recompute: passes.recompute,
-        ..given
-    }
 }
 
 fn describe(passes: Passes) -> String {

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 pub use frozen_slice::FrozenSlice;
 pub use lr_scale::LrScale;
 pub use perturb::Method;
-pub(crate) use recipe::{Batching, EvalRows, Length, RunRecipe, Tuning};
+pub(crate) use recipe::{EvalRows, Length, Passes, RunRecipe, Tuning};
 pub use schedule::Schedule;
 pub use shard::Shard;
 

@@ -2,6 +2,8 @@
 
 use std::{ops::Deref, path::PathBuf};
 
+use serde::{Deserialize, Serialize};
+
 use super::Finetune;
 use crate::devices::Ranks;
 
@@ -15,10 +17,10 @@ pub(crate) struct RunRecipe {
     pub eval_rows: Option<EvalRows>,
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct Batching {
-    pub batch_size: usize,
-    pub micro_batch: Option<usize>,
+/// How a step's batch goes through the model.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Passes {
+    pub micro_batch: usize,
     pub recompute: bool,
 }
 
@@ -55,28 +57,21 @@ impl RunRecipe {
         self.tuning != Tuning::Full
     }
 
-    pub fn batching(&self) -> Batching {
-        Batching {
-            batch_size: self.batch_size,
-            micro_batch: self.micro_batch,
+    pub fn passes(&self) -> Passes {
+        Passes {
+            micro_batch: self.micro_batch.unwrap_or(usize::MAX).min(self.batch_size),
             recompute: self.recompute,
         }
     }
 
     /// Takes the passes that fit the memory in place of those that were asked for.
-    pub fn set_passes(&mut self, micro_batch: usize, recompute: bool) {
-        self.settings.micro_batch = Some(micro_batch);
-        self.settings.recompute = recompute;
+    pub fn set_passes(&mut self, passes: Passes) {
+        self.settings.micro_batch = Some(passes.micro_batch);
+        self.settings.recompute = passes.recompute;
     }
 
     /// Whether the last step is saved too, and its checkpoint outlasts the export.
     pub fn keeps_checkpoints(&self) -> bool {
         self.save_every.is_some() || self.resume
-    }
-}
-
-impl Batching {
-    pub fn rows_per_pass(self) -> usize {
-        self.micro_batch.unwrap_or(usize::MAX).min(self.batch_size)
     }
 }

@@ -251,7 +251,7 @@ impl<'a> Session<'a> {
             self.state.trainer.objective,
             data,
             &self.prepared.hardware,
-            self.recipe.batching().rows_per_pass(),
+            self.recipe.passes().micro_batch,
             self.recipe.pack,
         )?;
         let step = self.state.step;

@@ -123,7 +123,7 @@ impl<'a> Trainer<'a> {
             objective: self.objective,
             examples,
             count: self.objective.mean().count(examples),
-            micro_batch: self.recipe.batching().rows_per_pass(),
+            micro_batch: self.recipe.passes().micro_batch,
             pack: self.recipe.pack,
         };
         let failed = |error: Error| Error::Step {

@@ -35,7 +35,7 @@ impl<F: FnOnce(CallArgs) -> Result<(), String> + Send + 'static> DeviceCall<F> {
         let Self { input, call, .. } = self;
         let device = index(&output.device).expect("a CUDA device");
         let call = move |stream: CUstream, at: Addresses| {
-            let site = CallArgs {
+            let args = CallArgs {
                 input: at.inputs[0],
                 output: at.output.expect("a collective has an output"),
                 communicator,
@@ -43,7 +43,7 @@ impl<F: FnOnce(CallArgs) -> Result<(), String> + Send + 'static> DeviceCall<F> {
             };
             watchdog::in_nccl(device, || {
                 barrier.wait();
-                if let Err(reason) = call(site) {
+                if let Err(reason) = call(args) {
                     fail(device, &reason);
                 }
                 barrier.wait();

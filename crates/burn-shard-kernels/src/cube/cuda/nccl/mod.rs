@@ -1,7 +1,7 @@
 //! Transfers between GPUs through NCCL, which is loaded at run time.
 //!
 //! One thread queues the work of all members, and transfers run on a
-//! [side stream](super::side_stream). A mesh has one communicator.
+//! [side stream](super::side_stream). Each device has one communicator, for all of a mesh's collectives.
 //!
 //! | Collective | Travels as |
 //! |---|---|

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::cube::rows::{lane_sum, widen};
 
-/// The score of a key that a query does not see. Unlike minus infinity, it minus itself is zero.
+/// The score of a key that a query does not see. It is finite, since −∞ − (−∞) is NaN.
 const HIDDEN: f32 = -1.0e38;
 
 #[derive(CubeLaunch, CubeType)]

@@ -34,7 +34,7 @@ enum Way {
     Exchange,
 }
 
-pub(super) struct DeviceCall<'a, B: MemberBackend> {
+pub(super) struct FusedCall<'a, B: MemberBackend> {
     way: Way,
     requests: Vec<&'a Request<B>>,
     /// The requests' places in the bucket.
@@ -85,7 +85,7 @@ fn then<'a, B: MemberBackend, T: 'a>(
     })
 }
 
-impl<'a, B: MemberBackend> DeviceCall<'a, B> {
+impl<'a, B: MemberBackend> FusedCall<'a, B> {
     pub fn all(bucket: &'a [Request<B>]) -> Vec<Self> {
         let mut calls: Vec<Self> = Vec::new();
         for (index, request) in bucket.iter().enumerate() {
