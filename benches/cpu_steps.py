@@ -58,7 +58,7 @@ def step(bench: Bench) -> Iterator[str]:
     results = take_turns(engines, bench.turns)
     yield comparison(f"fp32, median of {bench.turns}", results)
     operations = results["PyTorch, unsharded"][0].operations
-    peak = bench.measure("peak")["flops"]
+    peak = max(bench.measure("peak")["flops"] for _ in range(bench.turns))
     share = operations / median(results[TWO_MEMBERS]).seconds / peak
     yield (
         f"A step is {operations / 1e9:.0f} GFLOP, so burn-shard reaches {share:.0%} of the"
@@ -86,6 +86,11 @@ def variants(bench: Bench) -> Iterator[str]:
         "The same rows, with `--pack`": ours(bench, "--devices cpu:2 --pack", uneven=True),
         "`--shard optimizer`": ours(bench, "--devices cpu:2 --shard optimizer"),
         "`--perturb fgm`": ours(bench, "--devices cpu:2 --perturb fgm"),
+    }
+    yield comparison(f"fp32, median of {bench.turns}", take_turns(engines, bench.turns))
+    # This needs a C++ compiler, and its failure must not take the first table with it.
+    engines = {
+        TWO_MEMBERS: ours(bench, "--devices cpu:2"),
         "PyTorch, unsharded, with `torch.compile`": theirs(bench, "--engine single --compile"),
     }
     yield comparison(f"fp32, median of {bench.turns}", take_turns(engines, bench.turns))
