@@ -11,7 +11,7 @@
 //! | `cube.rs` | `OnCube` | The version in CubeCL |
 //!
 //! An empty `impl` of either of the last two runs the plain version. A fused optimizer is a kernel whose
-//! rule is [`Update`](crate::Rule::Update).
+//! rule is [`Update`](crate::Rule::Update), and which has a `rounding_probe`.
 
 mod adamw;
 mod add_noise;

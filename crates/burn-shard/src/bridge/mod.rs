@@ -137,7 +137,7 @@ impl Link {
     }
 
     /// Has the backend run `call` in order with this thread's ops, without waiting for it. The call gets
-    /// the tensors, which must be without autodiff, under the backend's ids.
+    /// the tensors, which must be without autodiff, under the backend's ids. Returns the request's ticket.
     pub fn tell(
         &self,
         tensors: impl IntoIterator<Item = DispatchTensor>,
