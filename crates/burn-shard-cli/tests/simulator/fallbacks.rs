@@ -72,7 +72,9 @@ fn a_device_that_is_not_there_is_refused() {
 
 #[test]
 fn without_nvrtc_nothing_is_trained() {
-    let said = Machine::new().with("--without=nvrtc").refusal("");
+    let run = Machine::new().with("--without=nvrtc").finetune("");
+    assert!(!run.scratch.path("out/metrics.jsonl").exists());
+    let said = run.ended.error();
     assert_eq!(said.lines().count(), 1, "{said}");
     assert_says(&said, "needs NVRTC");
 }
