@@ -147,9 +147,8 @@ mod tests {
     use crate::{
         plan::tests::{split, stored},
         program::Layout,
+        rules::MATMUL,
     };
-
-    const MATMUL: Rule = Rule::Contraction("..mk ..kn -> ..mn");
 
     /// The output's placement on three members, or `None` for partial results.
     fn outcome(rule: Rule, inputs: &[(&[usize], Placement)], out: &[usize]) -> Option<Placement> {
