@@ -124,15 +124,17 @@ impl Optimizer {
             } else {
                 entry.value().placement()?
             };
-            let is_new = !self.state.contains_key(entry.name());
-            let initial = is_new.then(|| setting.rule.initial(&entry.value()));
+            let initial = match self.state.get(entry.name()) {
+                Some(_) => None,
+                None => setting.rule.initial(&entry.value()),
+            };
             updates.push(Update {
                 entry: index,
                 grad,
                 rule: setting.rule,
                 lr: lr * setting.lr_scale,
                 home,
-                initial: initial.flatten(),
+                initial,
             });
         }
         check_none_foreign(grads.sums.len())?;

@@ -17,7 +17,7 @@ pub(crate) struct RunRecipe {
     pub eval_rows: Option<EvalRows>,
 }
 
-/// How a step's batch goes through the model.
+/// How a step's batch goes through the model. `run.json` stores it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Passes {
     pub micro_batch: usize,
