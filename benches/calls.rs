@@ -3,8 +3,8 @@
 use burn::backend::{DType, Distribution, TensorData, TensorMetadata, tensor::FloatTensor};
 use burn_shard_format::nf4;
 use burn_shard_kernels::{
-    AdamW, AddNoise, AddProduct, CausalAttention, CausalAttentionBackward, CrossEntropy,
-    CrossEntropyBackward, Kernel, Kernels, Nf4Product, Perturb, RmsNorm, RmsNormBackward, Rotary,
+    AdamW, AddNoise, AddProduct, CrossEntropy, CrossEntropyBackward, FusedAttention,
+    FusedAttentionBackward, Kernel, Kernels, Nf4Product, Perturb, RmsNorm, RmsNormBackward, Rotary,
     SumSquares, SwiGlu, SwiGluBackward, split_mix,
 };
 
@@ -25,7 +25,7 @@ pub struct Sizes {
 /// Returns the calls that are measured.
 pub fn kernels(sizes: Sizes) -> Vec<Kernel> {
     let epsilon = 1e-5;
-    let attention = CausalAttention {
+    let attention = FusedAttention {
         scale: 1.0 / ((sizes.width / sizes.heads) as f64).sqrt(),
         offset: 0,
         reach: None,
@@ -70,7 +70,7 @@ pub fn kernels(sizes: Sizes) -> Vec<Kernel> {
         SwiGlu.into(),
         SwiGluBackward.into(),
         attention.into(),
-        CausalAttentionBackward(attention).into(),
+        FusedAttentionBackward(attention).into(),
         forward.into(),
         loss_backward.into(),
     ]
@@ -144,8 +144,8 @@ pub fn inputs<B: Kernels>(
         }
         Kernel::SwiGlu(_) => inner(2),
         Kernel::SwiGluBackward(_) => inner(3),
-        Kernel::CausalAttention(_) => vec![queries(), keys(), keys()],
-        Kernel::CausalAttentionBackward(backward) => {
+        Kernel::FusedAttention(_) => vec![queries(), keys(), keys()],
+        Kernel::FusedAttentionBackward(backward) => {
             let qkv = vec![queries(), keys(), keys()];
             let saved = B::run_kernel(&backward.0.into(), qkv.clone());
             [qkv, saved, vec![queries()]].concat()

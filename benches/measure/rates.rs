@@ -39,8 +39,8 @@ fn flops(kernel: &Kernel, sizes: Sizes) -> Option<usize> {
     let product = 2 * sizes.rows * sizes.tokens * sizes.width;
     match kernel {
         Kernel::Nf4Product(_) => Some(product * sizes.inner_width),
-        Kernel::CausalAttention(_) => Some(2 * product * sizes.tokens / 2),
-        Kernel::CausalAttentionBackward(_) => Some(4 * product * sizes.tokens / 2),
+        Kernel::FusedAttention(_) => Some(2 * product * sizes.tokens / 2),
+        Kernel::FusedAttentionBackward(_) => Some(4 * product * sizes.tokens / 2),
         Kernel::CrossEntropy(_) => Some(product * sizes.classes),
         Kernel::CrossEntropyBackward(_) => Some(2 * product * sizes.classes),
         _ => None,

@@ -1,5 +1,6 @@
 //! burn-shard against plain Burn devices. One binary, because linking Burn is slow.
 
+mod attention;
 mod bridge;
 mod burn_calls;
 mod burn_optimizers;
@@ -27,6 +28,7 @@ mod optimizer;
 mod perturbation;
 mod precision;
 mod profile;
+mod pytorch;
 mod random;
 mod recomputation;
 mod resizing;

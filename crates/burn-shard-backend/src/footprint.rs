@@ -5,7 +5,7 @@
 
 use burn_backend::DType;
 use burn_shard_kernels::{
-    CausalAttention, CausalAttentionBackward, CrossEntropy, CrossEntropyBackward, Kernel,
+    CrossEntropy, CrossEntropyBackward, FusedAttention, FusedAttentionBackward, Kernel,
 };
 
 use crate::{
@@ -86,7 +86,7 @@ impl Footprint {
         let sums = &[rows, len, 1][..];
         let inputs = [vectors, vectors, vectors, vectors, sums, vectors];
         let inputs = inputs.map(|shape| (shape, Target::Batch));
-        let kernel = Kernel::from(CausalAttentionBackward(CausalAttention {
+        let kernel = Kernel::from(FusedAttentionBackward(FusedAttention {
             scale: 1.0,
             offset: 0,
             reach: None,

@@ -30,6 +30,9 @@ pub(crate) mod prelude {
 pub(crate) trait Descriptor: Copy + Debug + Serialize + DeserializeOwned {
     /// How members may divide the work.
     const RULE: Rule;
+    /// The inputs that have one dtype, which may be half precision while the others are `f32`. On the CPU
+    /// they stay in `bf16`, and autocast narrows only these.
+    const ACTIVATIONS: &[usize] = &[];
     /// Whether it multiplies matrices. The plain version then gets the inputs in their own dtypes, in
     /// which products are fastest, and not in at least `f32`.
     const HAS_PRODUCTS: bool = false;

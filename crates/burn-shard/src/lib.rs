@@ -66,7 +66,7 @@ pub use optim::{AdamWConfig, Gradients, GroupConfig, Optimizer};
 pub use params::{Fill, ParamInfo, ParamTable, Part, Policy, View};
 pub use perturb::{FreeLb, Mezo, MezoStep, Perturbation, Perturbed};
 pub use transfer::{download, upload};
-pub use weights::WeightFiles;
+pub use weights::*;
 
 /// For `burn-shard-llm` alone. It is no part of the API, and changes with any release.
 #[doc(hidden)]
@@ -76,10 +76,7 @@ pub mod __private {
     pub use crate::{
         checkpoint::verified,
         named::{quantized_names, read_params},
-        ops::{
-            adapted::{Adapted, Base, Input},
-            attention::packed_attention,
-        },
+        ops::adapted::{Adapted, Base, Input},
         params::{CompactWeight, hold_compact},
         transfer::upload_from,
     };

@@ -1,6 +1,5 @@
-use burn::prelude::*;
 use burn_shard::{
-    __private::{Adapted, Base, Input, packed_attention},
+    __private::{Adapted, Base, Input},
     ops::*,
 };
 
@@ -28,24 +27,6 @@ cases! {
     gradients "rotary" => |t| {
         let (x, angles) = (t.float([2, 5, 3, 4]), t.int([5, 2], 9).float());
         t.check(rotary(x, angles.clone().cos(), angles.sin()));
-    };
-    gradients "attention in groups" => |t| {
-        let (q, k, v) = (t.float([2, 5, 6, 2]), t.float([2, 5, 3, 2]), t.float([2, 5, 3, 2]));
-        t.check(causal_attention(q, k, v, 0.7));
-    };
-    gradients "attention of one row to one head and a past" => |t| {
-        let (q, k, v) = (t.float([1, 4, 3, 2]), t.float([1, 7, 1, 2]), t.float([1, 7, 1, 2]));
-        t.check(causal_attention(q, k, v, 0.7));
-    };
-    gradients "attention of packed rows" => |t| {
-        let (q, k, v) = (t.float([2, 5, 6, 2]), t.float([2, 5, 3, 2]), t.float([2, 5, 3, 2]));
-        let starts = t.input(Tensor::<2>::from_floats([[0, 0, 2, 2, 2], [0, 1, 1, 1, 4]], &t.device));
-        t.check(packed_attention([q, k, v], 0.7, starts, 3));
-    };
-    gradients "attention in a window" => |t| {
-        let (q, k, v) = (t.float([2, 5, 6, 2]), t.float([2, 5, 3, 2]), t.float([2, 5, 3, 2]));
-        let starts = t.input(Tensor::<2>::from_floats([[0, 0, 1, 2, 3], [0, 0, 2, 2, 3]], &t.device));
-        t.check(packed_attention([q, k, v], 0.7, starts, 2));
     };
     gradients "cross-entropy over many classes" => |t| {
         let (hidden, weight, targets) = (t.float([5, 3]), t.float([23, 3]), t.int([5], 26) - 3);

@@ -230,7 +230,7 @@ impl<B: MemberBackend> Member<B> {
     pub fn run_kernel(&self, kernel: &Kernel, inputs: Vec<Shard<B>>) -> Vec<Shard<B>> {
         self.on_tensors(inputs, |inputs| {
             let inputs: Vec<_> = inputs.into_iter().map(float).collect();
-            if let Kernel::CausalAttention(_) = kernel {
+            if let Kernel::FusedAttention(_) = kernel {
                 self.ledger.ran("attention", B::attention_name(&inputs[0]));
             }
             let outputs = B::run_kernel(kernel, inputs);

@@ -34,9 +34,6 @@ impl Value for bf16 {}
 
 /// A kernel's version for Flex. Calls in `f64` or without elements take the plain version.
 pub(crate) trait OnCpu: Descriptor {
-    /// The inputs that stay in `bf16` if they all are. The kernel gets the others in `f32`.
-    const ACTIVATIONS: &[usize] = &[];
-
     /// Returns an input in the form that [`Self::on_cpu`] reads: by default dense, and in `dtype`.
     fn prepare(_index: usize, input: FlexTensor, dtype: DType) -> FlexTensor {
         dense(cast(input, dtype))

@@ -36,6 +36,6 @@ registry::kernels! {
     add_product: AddProduct;
     nf4_product: Nf4Product;
     swiglu: SwiGlu, SwiGluBackward;
-    attention: CausalAttention, CausalAttentionBackward;
+    attention: FusedAttention, FusedAttentionBackward;
     cross_entropy: CrossEntropy, CrossEntropyBackward;
 }

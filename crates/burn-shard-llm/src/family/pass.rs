@@ -4,7 +4,7 @@
 //! a whole weight gradient for every row before it adds them up.
 
 use burn::{prelude::*, tensor::DType};
-use burn_shard::{__private::packed_attention, ops};
+use burn_shard::ops::{self, packed_attention};
 
 use super::{Inputs, Packing, Rotary, RotaryConfig, Table, TableWeight};
 

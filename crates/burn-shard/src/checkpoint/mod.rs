@@ -21,7 +21,7 @@ use std::{
 use burn::module::Module;
 use burn_shard_format::Run;
 
-pub use export::Export;
+pub use export::*;
 pub use load::{Checkpoint, FrozenSet, verified};
 pub use snapshot::Snapshot;
 

@@ -1,24 +1,19 @@
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashMap},
     mem,
 };
 
-use burn::{
-    module::Module,
-    tensor::{Device, ExecutionError, TensorData},
-};
+use burn::{module::Module, tensor::ExecutionError};
 use burn_shard_backend::{Generator, HeldPiece, Pieces};
 use burn_shard_format::{
-    AdapterRecord, Draft, Dtype, ExportRecord, ExportTensor, OptimizerRecord, ParamRecord, Piece,
-    PieceBytes, RandomRecord, StateRecord, is_part_name,
+    Draft, Dtype, OptimizerRecord, ParamRecord, Piece, PieceBytes, RandomRecord, StateRecord,
+    is_part_name,
 };
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
     claims::Claims,
     convert::{loaded_dtype, saved_dtype, saved_scalar},
-    export::{Export, ExportSource},
-    matching::records_by_name,
     merge::Merge,
 };
 use crate::{
@@ -71,11 +66,11 @@ pub struct Snapshot {
     pub(super) draft: Draft,
     parts: BTreeMap<String, Self>,
     /// By the name of the weight.
-    merges: HashMap<String, Merge>,
+    pub(super) merges: HashMap<String, Merge>,
     claims: Claims,
 }
 
-fn value_key(name: &str) -> String {
+pub(super) fn value_key(name: &str) -> String {
     format!("param/{name}")
 }
 
@@ -228,68 +223,6 @@ impl Snapshot {
         self
     }
 
-    /// Sets what consolidation writes. It is an error if that would leave a parameter out.
-    ///
-    /// [`Export`] has an example.
-    pub fn with_export(mut self, export: Export) -> Result<Self, Error> {
-        if self.draft.manifest.export.is_some() {
-            return Err(Error::invalid("a snapshot holds one export"));
-        }
-        let by_name = records_by_name(&self.draft.manifest);
-        let mut used = HashSet::new();
-        let mut key_of = |name: &str| {
-            let param = by_name.get(name).copied().ok_or_else(|| {
-                Error::param(name, "the export names it, but the module has none")
-            })?;
-            used.insert(&param.name);
-            Ok::<_, Error>(value_key(&param.name))
-        };
-        let on_host = |data| AnyTensor::upload(data, &Device::flex());
-        let mut saved = ExportRecord::default();
-        let mut constants = Vec::new();
-        let mut merged = Vec::new();
-        for (name, source) in export.tensors {
-            let mut tensor = ExportTensor::new(&name, format!("constant/{name}"));
-            match source {
-                ExportSource::Constant(data) => {
-                    constants.push((tensor.value.clone(), on_host(data)?))
-                }
-                ExportSource::Param(param, None) => tensor.value = key_of(&param)?,
-                ExportSource::Param(param, Some(scale)) => {
-                    tensor.value = key_of(&param)?;
-                    let left = key_of(&format!("{param}.lora.a"))?;
-                    let right = key_of(&format!("{param}.lora.b"))?;
-                    if let Some(merge) = self.merges.get(&param) {
-                        tensor.value = format!("merged/{name}");
-                        merged.push((tensor.value.clone(), merge, scale));
-                    } else {
-                        tensor.adapter = Some(AdapterRecord { left, right, scale });
-                    }
-                }
-            }
-            saved.tensors.push(tensor);
-        }
-        let params = &self.draft.manifest.params;
-        if let Some(param) = params.iter().find(|param| !used.contains(&param.name)) {
-            return Err(Error::param(&param.name, "the export would leave it out"));
-        }
-        for (key, merge, scale) in merged {
-            merge.add_to(&mut self.draft, &key, scale);
-        }
-        for (name, content) in export.files {
-            let key = format!("file/{name}");
-            let shape = [content.len()];
-            constants.push((key.clone(), on_host(TensorData::new(content, shape))?));
-            saved.files.insert(name, key);
-        }
-        // Damage to a shared file spoils every checkpoint that has it. Without frozen weights, the
-        // little room that sharing would save is not worth that.
-        let has_frozen = self.draft.manifest.params.iter().any(|param| param.frozen);
-        self.add("export", constants, has_frozen)?;
-        self.draft.manifest.export = Some(saved);
-        Ok(self)
-    }
-
     pub(super) fn into_draft(mut self) -> Draft {
         self.claims.delegate(&mut self.draft);
         for (name, part) in self.parts {
@@ -300,7 +233,7 @@ impl Snapshot {
 
     /// Adds tensors to the files `GROUP-MEMBER`, and returns the placement of each that is on a mesh.
     /// With `shares`, a file that has not changed becomes a link to the last checkpoint's.
-    fn add(
+    pub(super) fn add(
         &mut self,
         group: &str,
         tensors: Vec<(String, AnyTensor)>,

@@ -1,5 +1,5 @@
 use burn::tensor::Tensor;
-use burn_shard_kernels::{CausalAttention, CausalAttentionBackward};
+use burn_shard_kernels::{FusedAttention, FusedAttentionBackward};
 
 use super::{first, fused};
 use crate::tensor::{AnyTensor, run};
@@ -27,21 +27,21 @@ pub fn packed_attention(
     attend(causal, vec![q.into(), k.into(), v.into(), starts.into()])
 }
 
-fn attend(causal: CausalAttention, inputs: Vec<AnyTensor>) -> Tensor<4> {
+fn attend(causal: FusedAttention, inputs: Vec<AnyTensor>) -> Tensor<4> {
     fused(causal, inputs, first, |inputs, outputs| {
         let (qkv, starts) = inputs.split_at(3);
         let saved = [qkv, outputs].concat();
         let starts = starts.to_vec();
         move |dy, _: &[bool]| {
             let inputs = saved.into_iter().chain([dy]).chain(starts);
-            let grads = run(CausalAttentionBackward(causal), inputs);
+            let grads = run(FusedAttentionBackward(causal), inputs);
             grads.into_iter().map(Some).collect()
         }
     })
     .typed()
 }
 
-fn options([q, k, v]: [&Tensor<4>; 3], scale: f64, reach: Option<usize>) -> CausalAttention {
+fn options([q, k, v]: [&Tensor<4>; 3], scale: f64, reach: Option<usize>) -> FusedAttention {
     let [rows, queries, heads, width] = q.dims();
     let [_, keys, groups, _] = k.dims();
     assert!(
@@ -58,7 +58,7 @@ fn options([q, k, v]: [&Tensor<4>; 3], scale: f64, reach: Option<usize>) -> Caus
         [q.dtype(); 2],
         "causal_attention: the dtypes must agree"
     );
-    CausalAttention {
+    FusedAttention {
         scale,
         offset: keys - queries,
         reach,

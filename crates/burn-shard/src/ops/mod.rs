@@ -26,8 +26,9 @@
 //! ```
 
 pub(crate) mod adapted;
-pub(crate) mod attention;
+mod attention;
 mod compact;
+mod norm;
 mod recompute;
 
 use burn::{
@@ -35,12 +36,12 @@ use burn::{
     tensor::{DType, FloatDType, Int, Tensor, module},
 };
 use burn_shard_kernels::{
-    CrossEntropy, CrossEntropyBackward, Kernel, RmsNorm, RmsNormBackward, Rotary, SwiGlu,
-    SwiGluBackward, reference,
+    CrossEntropy, CrossEntropyBackward, Kernel, Rotary, SwiGlu, SwiGluBackward, reference,
 };
 
-pub use attention::causal_attention;
-pub use recompute::recompute;
+pub use attention::*;
+pub use norm::*;
+pub use recompute::*;
 
 use crate::{
     autodiff::{attach, can_attach, context},
@@ -79,23 +80,6 @@ pub fn embedding(table: Tensor<2>, ids: Tensor<2, Int>) -> Tensor<3> {
         return module::embedding(table, ids);
     }
     module::embedding(table.cast(FloatDType::F32), ids).cast(dtype)
-}
-
-/// `x` over its root mean square along the last dimension, times `weight`.
-///
-/// The [module](crate::ops) has an example.
-pub fn rms_norm<const D: usize>(x: Tensor<D>, weight: Tensor<1>, epsilon: f64) -> Tensor<D> {
-    assert_eq!(
-        [x.dims()[D - 1]],
-        weight.dims(),
-        "rms_norm: the weight must be as long as a row"
-    );
-    let inputs = vec![x.into(), weight.into()];
-    let backward = RmsNormBackward {
-        epsilon,
-        frozen: !AnyTensor::is_tracked(&inputs[1]),
-    };
-    with_backward(RmsNorm { epsilon }, backward, inputs).typed()
 }
 
 /// `silu(gate) × up`.

@@ -2,8 +2,6 @@ use super::AddProduct;
 use crate::cpu::{matmul::matmul, prelude::*, shards::add};
 
 impl OnCpu for AddProduct {
-    const ACTIVATIONS: &[usize] = &[0, 1, 2];
-
     /// A product reads transposed operands where they lie.
     fn prepare(index: usize, input: FlexTensor, dtype: DType) -> FlexTensor {
         let input = cast(input, dtype);

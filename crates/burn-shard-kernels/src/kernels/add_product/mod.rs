@@ -12,6 +12,7 @@ pub struct AddProduct;
 
 impl Descriptor for AddProduct {
     const RULE: Rule = Rule::Contraction("mn m_ _n -> mn");
+    const ACTIVATIONS: &[usize] = &[0, 1, 2];
     const HAS_PRODUCTS: bool = true;
 
     fn plain<B: Backend>(&self, inputs: Vec<FloatTensor<B>>) -> Vec<FloatTensor<B>> {

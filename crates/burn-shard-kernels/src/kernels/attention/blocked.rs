@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use burn_backend::{Backend, DType, Scalar, Shape, TensorMetadata, f16, tensor::FloatTensor};
 
-use super::{CausalAttention, Heads, with_starts};
+use super::{FusedAttention, Heads, with_starts};
 use crate::floats::{
     accumulator, blocks, bool_dtype, cast, constant, join, log_sum_exp, narrow, slices, times,
     widen,
@@ -24,7 +24,7 @@ pub(super) trait Steps<B: Backend> {
     /// `causal.offset + r / group`.
     fn causal_softmax(
         scores: FloatTensor<B>,
-        causal: CausalAttention,
+        causal: FusedAttention,
         group: usize,
     ) -> [FloatTensor<B>; 2] {
         let [_, _, rows, keys] = scores.shape().dims();
@@ -81,12 +81,12 @@ struct QueryBlock {
     tokens: Range<usize>,
     keys: Range<usize>,
     /// With positions that count from the first of those keys.
-    causal: CausalAttention,
+    causal: FusedAttention,
     group: usize,
 }
 
 impl QueryBlock {
-    fn all(causal: CausalAttention, heads: Heads) -> impl Iterator<Item = Self> {
+    fn all(causal: FusedAttention, heads: Heads) -> impl Iterator<Item = Self> {
         blocks(heads.queries, QUERIES).map(move |tokens| {
             let position = causal.offset + tokens.start;
             let reach = causal.reach.unwrap_or(usize::MAX);
@@ -94,7 +94,7 @@ impl QueryBlock {
             Self {
                 keys: first..causal.offset + tokens.end,
                 tokens,
-                causal: CausalAttention {
+                causal: FusedAttention {
                     offset: position - first,
                     ..causal
                 },
@@ -133,7 +133,7 @@ impl QueryBlock {
 }
 
 pub(super) fn forward<B: Backend, S: Steps<B>>(
-    causal: CausalAttention,
+    causal: FusedAttention,
     inputs: Vec<FloatTensor<B>>,
 ) -> Vec<FloatTensor<B>> {
     let ([q, k, v], starts) = with_starts(inputs);
@@ -154,7 +154,7 @@ pub(super) fn forward<B: Backend, S: Steps<B>>(
 
 /// A block has whole rows of scores, so it needs neither result of the forward pass.
 pub(super) fn backward<B: Backend, S: Steps<B>>(
-    causal: CausalAttention,
+    causal: FusedAttention,
     inputs: Vec<FloatTensor<B>>,
 ) -> Vec<FloatTensor<B>> {
     let ([q, k, v, _, _, dy], starts) = with_starts(inputs);

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use burn_shard_matmul::{Matrix, Write};
 
-use super::{CausalAttention, CausalAttentionBackward, Heads, with_starts};
+use super::{FusedAttention, FusedAttentionBackward, Heads, with_starts};
 use crate::{
     cpu::{casts::write, prelude::*},
     floats::blocks,
@@ -17,7 +17,7 @@ const QUERIES: usize = 32;
 /// Some of a row's tokens, and their query heads that share a key head.
 struct Task {
     heads: Heads,
-    causal: CausalAttention,
+    causal: FusedAttention,
     row: usize,
     key_head: usize,
     queries: Range<usize>,
@@ -42,7 +42,7 @@ struct QueryBlock<'a> {
 }
 
 impl Task {
-    fn all(causal: CausalAttention, heads: Heads, starts: Option<FlexTensor>) -> Vec<Self> {
+    fn all(causal: FusedAttention, heads: Heads, starts: Option<FlexTensor>) -> Vec<Self> {
         let zeros = vec![0.0; heads.queries];
         let mut tasks = Vec::new();
         for row in 0..heads.rows {
@@ -216,9 +216,7 @@ fn unpack(
     from_values(values, shape)
 }
 
-impl OnCpu for CausalAttention {
-    const ACTIVATIONS: &[usize] = &[0, 1, 2];
-
+impl OnCpu for FusedAttention {
     fn on_cpu<T: Value>(&self, inputs: Vec<FlexTensor>) -> Vec<FlexTensor> {
         let ([q, k, v], starts) = with_starts(inputs);
         let tasks = Task::all(*self, Heads::of(&q, &k), starts);
@@ -232,9 +230,7 @@ impl OnCpu for CausalAttention {
     }
 }
 
-impl OnCpu for CausalAttentionBackward {
-    const ACTIVATIONS: &[usize] = &[0, 1, 2, 3, 5];
-
+impl OnCpu for FusedAttentionBackward {
     fn on_cpu<T: Value>(&self, inputs: Vec<FlexTensor>) -> Vec<FlexTensor> {
         let ([q, k, v, _, _, dy], starts) = with_starts(inputs);
         let tasks = Task::all(self.0, Heads::of(&q, &k), starts);

@@ -1,10 +1,10 @@
 use super::{
-    CausalAttention, CausalAttentionBackward,
+    FusedAttention, FusedAttentionBackward,
     blocked::{self, Steps},
 };
 use crate::cube::{matmul::matmul, prelude::*};
 
-impl OnCube for CausalAttention {
+impl OnCube for FusedAttention {
     fn on_cube(&self, inputs: Vec<CubeTensor>) -> Vec<CubeTensor> {
         #[cfg(feature = "cuda")]
         if super::flash::takes(&inputs[0]) {
@@ -14,7 +14,7 @@ impl OnCube for CausalAttention {
     }
 }
 
-impl OnCube for CausalAttentionBackward {
+impl OnCube for FusedAttentionBackward {
     fn on_cube(&self, inputs: Vec<CubeTensor>) -> Vec<CubeTensor> {
         #[cfg(feature = "cuda")]
         if super::flash::takes(&inputs[0]) {
@@ -91,11 +91,7 @@ impl Steps<CubeBackend> for Fused {
         matmul(lhs, rhs, dtype)
     }
 
-    fn causal_softmax(
-        scores: CubeTensor,
-        causal: CausalAttention,
-        group: usize,
-    ) -> [CubeTensor; 2] {
+    fn causal_softmax(scores: CubeTensor, causal: FusedAttention, group: usize) -> [CubeTensor; 2] {
         let scores = writable(into_contiguous(scores));
         let (grid, rows, width) = Grid::rowwise(&scores);
         let mut column = scores.shape();

@@ -15,7 +15,7 @@ use crate::descriptor::prelude::*;
 /// It gives `[y, log_sums]`. The second is `[rows, tokens, heads]`, and has the log-sum-exp of each
 /// query's scaled scores.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct CausalAttention {
+pub struct FusedAttention {
     /// Multiplies the scores.
     pub scale: f64,
     /// The position of the first query. A query sees the keys up to its own position.
@@ -30,10 +30,11 @@ pub struct CausalAttention {
 
 /// `[q, k, v, y, log_sums, dy]`, and the first keys if the forward pass had them, to `[dq, dk, dv]`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct CausalAttentionBackward(pub CausalAttention);
+pub struct FusedAttentionBackward(pub FusedAttention);
 
-impl Descriptor for CausalAttention {
+impl Descriptor for FusedAttention {
     const RULE: Rule = Rule::Factors("bsh_ b_h_ b_h_ bs -> bsh_ bsh");
+    const ACTIVATIONS: &[usize] = &[0, 1, 2];
     const HAS_PRODUCTS: bool = true;
 
     fn outputs(&self, inputs: &[TensorSpec]) -> Vec<TensorSpec> {
@@ -83,8 +84,9 @@ impl Descriptor for CausalAttention {
     }
 }
 
-impl Descriptor for CausalAttentionBackward {
+impl Descriptor for FusedAttentionBackward {
     const RULE: Rule = Rule::Factors("bsh_ b_h_ b_h_ bsh_ bsh bsh_ bs -> bsh_ b_h_ b_h_");
+    const ACTIVATIONS: &[usize] = &[0, 1, 2, 3, 5];
     const HAS_PRODUCTS: bool = true;
 
     fn outputs(&self, inputs: &[TensorSpec]) -> Vec<TensorSpec> {
@@ -102,7 +104,7 @@ impl Descriptor for CausalAttentionBackward {
     #[cfg(test)]
     fn samples<B: Kernels>(make: &Maker<B>) -> Samples<Self, B> {
         let mut calls = Vec::new();
-        for (forward, mut inputs) in CausalAttention::samples(make) {
+        for (forward, mut inputs) in FusedAttention::samples(make) {
             let saved = B::run_kernel(&forward.into(), inputs.clone());
             let dy = make.wave(&inputs[0].shape(), 3);
             inputs.splice(3..3, saved.into_iter().chain([dy]));
@@ -112,7 +114,7 @@ impl Descriptor for CausalAttentionBackward {
     }
 }
 
-/// Splits the inputs into the usual ones and the first keys, if [those follow](CausalAttention::reach).
+/// Splits the inputs into the usual ones and the first keys, if [those follow](FusedAttention::reach).
 fn with_starts<T, const N: usize>(mut inputs: Vec<T>) -> ([T; N], Option<T>) {
     let starts = (inputs.len() > N).then(|| inputs.remove(N));
     (fixed(inputs), starts)

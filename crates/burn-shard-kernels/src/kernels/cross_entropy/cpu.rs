@@ -110,8 +110,6 @@ impl Total {
 }
 
 impl OnCpu for CrossEntropy {
-    const ACTIVATIONS: &[usize] = &[0, 1];
-
     /// The weight is large, so it is widened a tile at a time.
     fn prepare(index: usize, input: FlexTensor, dtype: DType) -> FlexTensor {
         let is_weight = index == 1;
@@ -158,8 +156,6 @@ impl OnCpu for CrossEntropy {
 }
 
 impl OnCpu for CrossEntropyBackward {
-    const ACTIVATIONS: &[usize] = CrossEntropy::ACTIVATIONS;
-
     fn prepare(index: usize, input: FlexTensor, dtype: DType) -> FlexTensor {
         CrossEntropy::prepare(index, input, dtype)
     }

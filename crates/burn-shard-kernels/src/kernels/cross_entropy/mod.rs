@@ -29,6 +29,7 @@ pub struct CrossEntropyBackward {
 
 impl Descriptor for CrossEntropy {
     const RULE: Rule = Rule::Head("n_ v_ n -> n n", Combine::LogSumExp);
+    const ACTIVATIONS: &[usize] = &[0, 1];
     const HAS_PRODUCTS: bool = true;
 
     fn outputs(&self, inputs: &[TensorSpec]) -> Vec<TensorSpec> {
@@ -62,6 +63,7 @@ impl Descriptor for CrossEntropy {
 
 impl Descriptor for CrossEntropyBackward {
     const RULE: Rule = Rule::Head("n_ v_ n n n -> n_ v_", Combine::Sum);
+    const ACTIVATIONS: &[usize] = CrossEntropy::ACTIVATIONS;
     const HAS_PRODUCTS: bool = true;
 
     fn outputs(&self, inputs: &[TensorSpec]) -> Vec<TensorSpec> {

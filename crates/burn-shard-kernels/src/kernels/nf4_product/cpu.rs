@@ -5,8 +5,6 @@ use super::Nf4Product;
 use crate::cpu::{matmul::matmul, prelude::*};
 
 impl OnCpu for Nf4Product {
-    const ACTIVATIONS: &[usize] = &[0];
-
     fn on_cpu<T: Value>(&self, inputs: Vec<FlexTensor>) -> Vec<FlexTensor> {
         let [x, packed] = fixed(inputs);
         let shape = Shape::new(self.shape);

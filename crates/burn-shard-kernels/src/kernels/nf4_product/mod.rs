@@ -33,6 +33,7 @@ impl Nf4Product {
 
 impl Descriptor for Nf4Product {
     const RULE: Rule = Rule::Contraction("m_ __ -> m_");
+    const ACTIVATIONS: &[usize] = &[0];
     const HAS_PRODUCTS: bool = true;
 
     fn outputs(&self, inputs: &[TensorSpec]) -> Vec<TensorSpec> {

@@ -14,8 +14,6 @@ fn inverse_rms(row: &[impl Value], epsilon: f64) -> f32 {
 }
 
 impl OnCpu for RmsNorm {
-    const ACTIVATIONS: &[usize] = &[0];
-
     fn on_cpu<T: Value>(&self, inputs: Vec<FlexTensor>) -> Vec<FlexTensor> {
         let [mut x, weight] = fixed(inputs);
         let epsilon = self.epsilon;
@@ -36,8 +34,6 @@ impl OnCpu for RmsNorm {
 }
 
 impl OnCpu for RmsNormBackward {
-    const ACTIVATIONS: &[usize] = &[0, 2];
-
     fn on_cpu<T: Value>(&self, inputs: Vec<FlexTensor>) -> Vec<FlexTensor> {
         let [x, weight, mut grad] = fixed(inputs);
         let epsilon = self.epsilon;

@@ -24,6 +24,7 @@ pub struct RmsNormBackward {
 
 impl Descriptor for RmsNorm {
     const RULE: Rule = Rule::Factors(".._ _ -> .._");
+    const ACTIVATIONS: &[usize] = &[0];
 
     fn plain<B: Backend>(&self, inputs: Vec<FloatTensor<B>>) -> Vec<FloatTensor<B>> {
         let [x, weight] = fixed(inputs);
@@ -42,6 +43,7 @@ impl Descriptor for RmsNorm {
 
 impl Descriptor for RmsNormBackward {
     const RULE: Rule = Rule::Factors(".._ _ .._ -> .._ _");
+    const ACTIVATIONS: &[usize] = &[0, 2];
 
     fn outputs(&self, inputs: &[TensorSpec]) -> Vec<TensorSpec> {
         let count = if self.frozen { 1 } else { 2 };

@@ -2,8 +2,6 @@ use super::Rotary;
 use crate::cpu::prelude::*;
 
 impl OnCpu for Rotary {
-    const ACTIVATIONS: &[usize] = &[0];
-
     fn on_cpu<T: Value>(&self, inputs: Vec<FlexTensor>) -> Vec<FlexTensor> {
         let [mut x, cos, sin] = fixed(inputs);
         let [_, tokens, heads, width] = x.shape().dims();

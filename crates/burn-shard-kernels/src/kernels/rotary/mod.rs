@@ -22,6 +22,7 @@ impl Rotary {
 
 impl Descriptor for Rotary {
     const RULE: Rule = Rule::Factors("bsh_ s_ s_ -> bsh_");
+    const ACTIVATIONS: &[usize] = &[0];
 
     fn plain<B: Backend>(&self, inputs: Vec<FloatTensor<B>>) -> Vec<FloatTensor<B>> {
         let [x, cos, sin] = fixed(inputs);

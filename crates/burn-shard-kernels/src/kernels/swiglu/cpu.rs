@@ -2,8 +2,6 @@ use super::{SwiGlu, SwiGluBackward};
 use crate::cpu::prelude::*;
 
 impl OnCpu for SwiGlu {
-    const ACTIVATIONS: &[usize] = &[0, 1];
-
     fn on_cpu<T: Value>(&self, inputs: Vec<FlexTensor>) -> Vec<FlexTensor> {
         let [mut gate, up] = fixed(inputs);
         let chunks = (
@@ -22,8 +20,6 @@ impl OnCpu for SwiGlu {
 }
 
 impl OnCpu for SwiGluBackward {
-    const ACTIVATIONS: &[usize] = &[0, 1, 2];
-
     fn on_cpu<T: Value>(&self, inputs: Vec<FlexTensor>) -> Vec<FlexTensor> {
         let [mut gate, mut up, dy] = fixed(inputs);
         let chunks = (

@@ -16,6 +16,7 @@ pub struct SwiGluBackward;
 
 impl Descriptor for SwiGlu {
     const RULE: Rule = Rule::Along;
+    const ACTIVATIONS: &[usize] = &[0, 1];
 
     fn plain<B: Backend>(&self, inputs: Vec<FloatTensor<B>>) -> Vec<FloatTensor<B>> {
         let [gate, up] = fixed(inputs);
@@ -34,6 +35,7 @@ impl Descriptor for SwiGlu {
 
 impl Descriptor for SwiGluBackward {
     const RULE: Rule = Rule::Along;
+    const ACTIVATIONS: &[usize] = &[0, 1, 2];
 
     fn outputs(&self, inputs: &[TensorSpec]) -> Vec<TensorSpec> {
         inputs[..2].to_vec()

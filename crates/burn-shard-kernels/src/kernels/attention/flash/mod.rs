@@ -23,7 +23,7 @@ use burn_backend::{
 use burn_cubecl::{CubeBackend, CubeDevice, kernel::into_contiguous, tensor::CubeTensor};
 use cubecl::{features::MmaConfig, prelude::*};
 
-use super::{CausalAttention, CausalAttentionBackward, Heads, with_starts};
+use super::{FusedAttention, FusedAttentionBackward, Heads, with_starts};
 use crate::{
     cube::{
         cuda::guard::{self, FastPath, Host},
@@ -113,20 +113,20 @@ pub(crate) fn serves(device: &CubeDevice, dtype: DType, width: usize) -> bool {
         })
 }
 
-/// Runs [`CausalAttention`].
-pub(crate) fn attention(causal: CausalAttention, inputs: Vec<CubeTensor>) -> [CubeTensor; 2] {
+/// Runs [`FusedAttention`].
+pub(crate) fn attention(causal: FusedAttention, inputs: Vec<CubeTensor>) -> [CubeTensor; 2] {
     forward(Cores::of(&inputs[0].device), causal, inputs)
 }
 
-/// Runs [`CausalAttentionBackward`].
+/// Runs [`FusedAttentionBackward`].
 pub(crate) fn attention_backward(
-    causal: CausalAttention,
+    causal: FusedAttention,
     inputs: Vec<CubeTensor>,
 ) -> [CubeTensor; 3] {
     backward(Cores::of(&inputs[0].device), causal, inputs)
 }
 
-fn forward(cores: Cores, causal: CausalAttention, inputs: Vec<CubeTensor>) -> [CubeTensor; 2] {
+fn forward(cores: Cores, causal: FusedAttention, inputs: Vec<CubeTensor>) -> [CubeTensor; 2] {
     let [rows, tokens, query_heads, width] = inputs[0].shape().dims();
     let (inputs, starts) = with_starts(inputs);
     let starts = starts.map(as_indices);
@@ -153,7 +153,7 @@ fn forward(cores: Cores, causal: CausalAttention, inputs: Vec<CubeTensor>) -> [C
     [narrow::<CubeBackend>(&y, 3, 0..width), log_sums]
 }
 
-fn backward(cores: Cores, causal: CausalAttention, inputs: Vec<CubeTensor>) -> [CubeTensor; 3] {
+fn backward(cores: Cores, causal: FusedAttention, inputs: Vec<CubeTensor>) -> [CubeTensor; 3] {
     let width = inputs[0].shape()[3];
     let ([q, k, v, y, log_sums, dy], starts) = with_starts(inputs);
     let log_sums = into_contiguous(log_sums);
@@ -202,7 +202,7 @@ fn backward(cores: Cores, causal: CausalAttention, inputs: Vec<CubeTensor>) -> [
     [dq, dk, dv].map(|grad| narrow::<CubeBackend>(&grad, 3, 0..width))
 }
 
-/// The [first keys](CausalAttention::reach), as these kernels take them.
+/// The [first keys](FusedAttention::reach), as these kernels take them.
 fn as_indices(starts: CubeTensor) -> CubeTensor {
     into_contiguous(CubeBackend::float_into_int(starts, IntDType::U32))
 }
@@ -227,7 +227,7 @@ fn address_type(q: &CubeTensor, k: &CubeTensor) -> AddressType {
     q.required_address_type().max(k.required_address_type())
 }
 
-fn problem(heads: Heads, causal: CausalAttention, has_starts: bool) -> ProblemLaunch {
+fn problem(heads: Heads, causal: FusedAttention, has_starts: bool) -> ProblemLaunch {
     ProblemLaunch::new(
         heads.rows,
         heads.queries,
@@ -243,7 +243,7 @@ fn problem(heads: Heads, causal: CausalAttention, has_starts: bool) -> ProblemLa
 
 /// Checks both passes, with grouped heads, and more tokens than a cube owns.
 fn check(device: &CubeDevice, dtype: DType, width: usize) -> Result<(), String> {
-    let causal = CausalAttention {
+    let causal = FusedAttention {
         scale: 4.0 / (width as f64).sqrt(),
         offset: 3,
         reach: None,
@@ -256,7 +256,7 @@ fn check(device: &CubeDevice, dtype: DType, width: usize) -> Result<(), String> 
         .unzip();
     let mut want = causal.plain::<Host>(on_host[..3].to_vec());
     let saved = [&on_host[..3], &want, &on_host[3..]].concat();
-    want.extend(CausalAttentionBackward(causal).plain::<Host>(saved));
+    want.extend(FusedAttentionBackward(causal).plain::<Host>(saved));
 
     let mut got = attention(causal, inputs[..3].to_vec()).to_vec();
     let saved = [&inputs[..3], &got, &inputs[3..]].concat();

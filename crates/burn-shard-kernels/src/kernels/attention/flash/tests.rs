@@ -7,7 +7,7 @@ use burn_std::future::block_on;
 
 use super::{Cores, Heads, backward, forward, serves};
 use crate::{
-    CausalAttention,
+    FusedAttention,
     cube::cuda::guard::{self, Host},
 };
 
@@ -16,7 +16,7 @@ fn device() -> CubeDevice {
 }
 
 /// `[y, dq, dk, dv]` of `[q, k, v, dy]`.
-fn definition(causal: CausalAttention, starts: &[u32], inputs: [FlexTensor; 4]) -> [FlexTensor; 4] {
+fn definition(causal: FusedAttention, starts: &[u32], inputs: [FlexTensor; 4]) -> [FlexTensor; 4] {
     let sizes = Heads::of(&inputs[0], &inputs[1]);
     let shapes = [0, 0, 1, 2].map(|index| inputs[index].shape());
     let [q, k, v, dy] = inputs.map(|x| x.into_data().iter().collect::<Vec<f64>>());
@@ -74,7 +74,7 @@ fn compare_scaled(
     dtype: DType,
     start: Option<fn(usize, usize) -> usize>,
 ) -> Vec<TensorData> {
-    let causal = CausalAttention {
+    let causal = FusedAttention {
         scale,
         offset,
         reach: start.map(|_| keys),
