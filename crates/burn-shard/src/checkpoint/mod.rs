@@ -22,7 +22,7 @@ use burn::module::Module;
 use burn_shard_format::Run;
 
 pub use export::*;
-pub use load::{Checkpoint, FrozenSet, verified};
+pub use load::*;
 pub use snapshot::Snapshot;
 
 use crate::{Error, Optimizer};
