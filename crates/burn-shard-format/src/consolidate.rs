@@ -13,6 +13,7 @@ use crate::{
     disk::Disk,
     header::{element_bytes, header},
     nf4,
+    transpose::{Sink, transpose},
     validate::is_float,
     weights::decode,
 };
@@ -190,6 +191,10 @@ impl Checkpoint {
             size += bytes;
             total += bytes;
             let file = files.last_mut().expect("there is a file");
+            let mut shape = shape.to_vec();
+            if exported.transposed {
+                shape.reverse();
+            }
             file.push((exported, dtype, shape));
         }
         let count = files.len();
@@ -203,13 +208,18 @@ impl Checkpoint {
             let path = folder.join(&name);
             let described = tensors
                 .iter()
-                .map(|(exported, dtype, shape)| (exported.name.as_str(), *dtype, *shape));
+                .map(|(exported, dtype, shape)| (exported.name.as_str(), *dtype, &shape[..]));
             let mut file = disk.create(&path)?;
             disk.write(&path, &mut file, &header(&path, described, None)?)?;
-            for (exported, dtype, _) in tensors {
-                self.convert(exported, dtype, &mut |bytes| {
-                    disk.write(&path, &mut file, bytes)
-                })?;
+            for (exported, dtype, shape) in tensors {
+                let convert = |write: Sink<'_>| self.convert(exported, dtype, write);
+                let write: Sink<'_> = &mut |bytes| disk.write(&path, &mut file, bytes);
+                match shape[..] {
+                    [columns, rows] if exported.transposed => {
+                        transpose([rows, columns], element_bytes(dtype), convert, write)?;
+                    }
+                    _ => convert(write)?,
+                }
                 index.insert(exported.name.clone(), json!(name));
             }
             disk.sync(&path, &file)?;
@@ -221,12 +231,7 @@ impl Checkpoint {
         Ok(())
     }
 
-    fn convert(
-        &self,
-        exported: &ExportTensor,
-        dtype: Dtype,
-        write: &mut dyn FnMut(&[u8]) -> Result<(), Error>,
-    ) -> Result<(), Error> {
+    fn convert(&self, exported: &ExportTensor, dtype: Dtype, write: Sink<'_>) -> Result<(), Error> {
         let (tensor, mut stream) = self.stream(&exported.value)?;
         let (shape, stored) = self.manifest().stands_for(&exported.value, tensor);
         let quantized = match self.manifest().quantized(&exported.value) {

@@ -11,9 +11,6 @@ use serde_json::json;
 
 use crate::Error;
 
-/// The key in a file's metadata under which we keep a note about it.
-pub(crate) const NOTE: &str = "burn_shard";
-
 const _: () = assert!(
     cfg!(target_endian = "little"),
     "safetensors are little-endian"
@@ -27,7 +24,7 @@ pub(crate) fn element_bytes(dtype: Dtype) -> usize {
 pub(crate) fn header<'a>(
     path: &Path,
     tensors: impl IntoIterator<Item = (&'a str, Dtype, &'a [usize])>,
-    note: Option<&str>,
+    metadata: Option<(&str, &str)>,
 ) -> Result<Vec<u8>, Error> {
     let mut end = 0;
     let info = |(name, dtype, shape): (&str, Dtype, &[usize])| {
@@ -43,8 +40,8 @@ pub(crate) fn header<'a>(
     let infos = tensors.into_iter().map(info).collect();
     // transformers refuses a file that does not name its framework.
     let mut header = json!({"__metadata__": {"format": "pt"}});
-    if let Some(note) = note {
-        header["__metadata__"][NOTE] = json!(note);
+    if let Some((key, text)) = metadata {
+        header["__metadata__"][key] = json!(text);
     }
     // The crate would write the metadata in a random order.
     let tensors = Metadata::new(None, infos).map_err(|e| Error::invalid(path, e.to_string()))?;

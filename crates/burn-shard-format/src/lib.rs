@@ -18,6 +18,7 @@ mod save;
 mod seal;
 mod sharing;
 mod stream;
+mod transpose;
 mod validate;
 mod weights;
 
@@ -35,11 +36,12 @@ pub use safetensors::Dtype;
 pub use save::{Draft, Piece};
 pub use validate::is_part_name;
 pub use weights::{
-    INDEX_FILE, WEIGHTS_FILE, Weights, indexed_files, write_noted_weights, write_weights,
+    INDEX_FILE, WEIGHTS_FILE, Weights, indexed_files, replace_file, serialize_weights,
+    write_noted_weights, write_weights,
 };
 
-/// The version of the format that this release writes. It also reads every earlier one.
-pub const VERSION: u64 = 4;
+/// The newest version of the format. This release also reads every earlier one.
+pub const VERSION: u64 = 5;
 
 #[cfg(test)]
 mod tests;

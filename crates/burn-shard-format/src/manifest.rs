@@ -208,6 +208,9 @@ pub struct ExportTensor {
     pub value: String,
     /// What is added to them.
     pub adapter: Option<AdapterRecord>,
+    /// Whether the sum is a matrix that is written transposed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub transposed: bool,
 }
 
 impl ExportTensor {
@@ -217,6 +220,7 @@ impl ExportTensor {
             name: name.into(),
             value: value.into(),
             adapter: None,
+            transposed: false,
         }
     }
 }

@@ -29,11 +29,23 @@ struct Preamble {
 }
 
 impl Manifest {
+    /// The version to write. Readers skip the fields that they do not know, so a transposed tensor needs
+    /// a version that earlier ones refuse. Without one, they can still read the checkpoint.
+    fn version(&self) -> u64 {
+        let manifests = [self].into_iter().chain(self.parts.values());
+        let exports = manifests.filter_map(|manifest| manifest.export.as_ref());
+        let mut tensors = exports.flat_map(|export| &export.tensors);
+        match tensors.any(|tensor| tensor.transposed) {
+            true => 5,
+            false => 4,
+        }
+    }
+
     /// The file's content. Its checksum is that of the same text with zeros in the checksum's place.
     pub(crate) fn to_text(&self) -> String {
         let sealed = Sealed {
             format: FORMAT,
-            version: VERSION,
+            version: self.version(),
             checksum: UNSEALED,
             manifest: self,
         };

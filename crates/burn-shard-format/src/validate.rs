@@ -180,6 +180,9 @@ fn check_export(manifest: &Manifest, export: &ExportRecord) -> Result<(), String
         }
         let value = tensor(manifest, &exported.value)?;
         let (shape, dtype) = manifest.stands_for(&exported.value, value);
+        if exported.transposed && shape.len() != 2 {
+            return Err(format!("`{}` is transposed, but no matrix", exported.name));
+        }
         if let Some(adapter) = &exported.adapter {
             let left = tensor(manifest, &adapter.left)?;
             let right = tensor(manifest, &adapter.right)?;

@@ -1,7 +1,7 @@
 //! Plain safetensors weights, as Hugging Face folders have them.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashMap},
     fs::{self, File},
     io::{Read, Seek, SeekFrom},
     path::{Path, PathBuf},
@@ -11,18 +11,15 @@ use half::{bf16, f16};
 use safetensors::{Dtype, tensor::Metadata};
 use serde::Deserialize;
 
-use crate::{
-    Error,
-    disk::Disk,
-    header::{NOTE, header},
-    validate::is_float,
-};
+use crate::{Error, disk::Disk, header::header, validate::is_float};
 
 /// The name of a folder's weights when they are in one file.
 pub const WEIGHTS_FILE: &str = "model.safetensors";
 /// The name of the list of files when there are several.
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
 
+/// The key in a file's metadata under which we keep a note about it.
+const NOTE: &str = "burn_shard";
 /// The limit that the safetensors format sets.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// A multiple of every element size.
@@ -34,7 +31,7 @@ const BLOCK_BYTES: usize = 1 << 20;
 pub struct Weights {
     folder: PathBuf,
     tensors: BTreeMap<String, StoredTensor>,
-    note: Option<String>,
+    metadata: HashMap<String, String>,
 }
 
 #[derive(Debug)]
@@ -56,14 +53,13 @@ impl Weights {
         let mut weights = Self {
             folder: path.to_owned(),
             tensors: BTreeMap::new(),
-            note: None,
+            metadata: HashMap::new(),
         };
         let files = if path.is_file() && is_json {
             weights.folder.pop();
             indexed_files(path)?
         } else if path.is_file() {
-            (weights.tensors, weights.note) = read_header(path)?;
-            return Ok(weights);
+            return read_header(path);
         } else if path.join(WEIGHTS_FILE).exists() {
             BTreeSet::from([WEIGHTS_FILE.to_owned()])
         } else if path.join(INDEX_FILE).exists() {
@@ -78,7 +74,9 @@ impl Weights {
             return Err(Error::invalid(path, problem));
         };
         for file in files {
-            for (name, entry) in read_header(&weights.folder.join(file))?.0 {
+            let own = read_header(&weights.folder.join(file))?;
+            weights.metadata.extend(own.metadata);
+            for (name, entry) in own.tensors {
                 if let Some(other) = weights.tensors.get(&name) {
                     let problem = format!("`{name}` is also in {}", other.file.display());
                     return Err(Error::invalid(&entry.file, problem));
@@ -89,9 +87,14 @@ impl Weights {
         Ok(weights)
     }
 
-    /// What [`write_noted_weights`] has put in the metadata, if this was opened as one file.
+    /// What [`write_noted_weights`] has put in the metadata.
     pub fn note(&self) -> Option<&str> {
-        self.note.as_deref()
+        self.metadata.get(NOTE).map(String::as_str)
+    }
+
+    /// The texts in the files' headers, by their keys.
+    pub fn metadata(&self) -> &HashMap<String, String> {
+        &self.metadata
     }
 
     /// Every tensor's name and shape, sorted by name.
@@ -185,10 +188,21 @@ pub fn write_noted_weights(
     tensors: &[(String, Vec<usize>, Vec<f32>)],
     note: Option<&str>,
 ) -> Result<(), Error> {
+    let bytes = serialize_weights(path, tensors, note.map(|note| (NOTE, note)))?;
+    Disk::default().write_file(path, &bytes)
+}
+
+/// Returns the content of a file of a few tensors, with a key and its text in the metadata. `path` is
+/// only for errors.
+pub fn serialize_weights(
+    path: &Path,
+    tensors: &[(String, Vec<usize>, Vec<f32>)],
+    metadata: Option<(&str, &str)>,
+) -> Result<Vec<u8>, Error> {
     let described = tensors
         .iter()
         .map(|(name, shape, _)| (name.as_str(), Dtype::F32, &shape[..]));
-    let mut bytes = header(path, described, note)?;
+    let mut bytes = header(path, described, metadata)?;
     for (name, shape, values) in tensors {
         if values.len() != shape.iter().product::<usize>() {
             let problem = format!("`{name}` does not have the shape {shape:?}");
@@ -196,7 +210,23 @@ pub fn write_noted_weights(
         }
         bytes.extend_from_slice(bytemuck::cast_slice(values));
     }
-    Disk::default().write_file(path, &bytes)
+    Ok(bytes)
+}
+
+/// Writes a file, and any folders above it. An earlier file stays whole until the new one is durable.
+pub fn replace_file(path: &Path, content: &[u8]) -> Result<(), Error> {
+    let disk = Disk::default();
+    let path = std::path::absolute(path).map_err(Error::io(path))?;
+    let folder = path.parent().unwrap_or(&path);
+    fs::create_dir_all(folder).map_err(Error::io(folder))?;
+    let staging = path.with_added_extension(format!("partial-{}", std::process::id()));
+    let commit = || {
+        disk.write_file(&staging, content)?;
+        disk.rename(&staging, &path)?;
+        disk.sync_folder(folder)
+    };
+    // The first error is the one to report.
+    commit().inspect_err(|_| drop(fs::remove_file(&staging)))
 }
 
 /// The names of the files that an [`INDEX_FILE`] lists. They must lie beside it.
@@ -219,7 +249,7 @@ pub fn indexed_files(index: &Path) -> Result<BTreeSet<String>, Error> {
     Ok(files)
 }
 
-fn read_header(path: &Path) -> Result<(BTreeMap<String, StoredTensor>, Option<String>), Error> {
+fn read_header(path: &Path) -> Result<Weights, Error> {
     let failed = Error::io(path);
     let invalid = |problem: String| Err(Error::invalid(path, problem));
     let mut file = File::open(path).map_err(&failed)?;
@@ -268,9 +298,12 @@ fn read_header(path: &Path) -> Result<(BTreeMap<String, StoredTensor>, Option<St
         };
         entries.insert(name, entry);
     }
-    let note = metadata.metadata().as_ref().and_then(|all| all.get(NOTE));
     match data_len - metadata.data_len() as u64 {
-        0 => Ok((entries, note.cloned())),
+        0 => Ok(Weights {
+            folder: path.to_owned(),
+            tensors: entries,
+            metadata: metadata.metadata().clone().unwrap_or_default(),
+        }),
         extra => invalid(format!("has {extra} bytes after its last tensor")),
     }
 }

@@ -25,12 +25,14 @@ pub struct Mismatches {
     pub unexpected: Vec<String>,
     /// In both, with how their shapes, dtypes or ties differ.
     pub misshapen: Vec<(String, String)>,
+    /// Whether the unexpected tensors are those of `WeightFiles`, which can ignore them.
+    pub(crate) can_ignore_extras: bool,
 }
 
 impl Mismatches {
     /// Whether they do not differ.
     pub fn is_empty(&self) -> bool {
-        *self == Self::default()
+        self.missing.is_empty() && self.unexpected.is_empty() && self.misshapen.is_empty()
     }
 }
 
@@ -46,6 +48,13 @@ impl fmt::Display for Mismatches {
             let describe = |(name, how): &(String, String)| format!("`{name}` ({how})");
             let described: Vec<_> = self.misshapen.iter().map(describe).collect();
             lists.push(format!("misshapen: {}", described.join(", ")));
+        }
+        // Beside missing names, unexpected ones more likely need a remapping.
+        if self.can_ignore_extras && self.missing.is_empty() {
+            lists.push(
+                "if the module has no use for a tensor, name it in `with_ignored_extras`"
+                    .to_owned(),
+            );
         }
         f.write_str(&lists.join("; "))
     }

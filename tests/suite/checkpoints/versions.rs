@@ -130,9 +130,9 @@ fn a_version_4_checkpoint_opens() {
 }
 
 #[test]
-fn only_the_newest_version_is_written() {
+fn version_5_is_written_only_where_it_is_needed() {
     let (checkpoint, _folder) = saved(Snapshot::of(&Site::plain().mlp()).unwrap());
     let text = fs::read(checkpoint.folder().join("manifest.json")).unwrap();
     let manifest: serde_json::Value = serde_json::from_slice(&text).unwrap();
-    assert_eq!(manifest["version"], burn_shard_format::VERSION);
+    assert_eq!(manifest["version"], 4);
 }

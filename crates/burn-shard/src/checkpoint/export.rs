@@ -1,17 +1,26 @@
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
-use burn::tensor::{Device, TensorData};
-use burn_shard_format::{AdapterRecord, ExportRecord, ExportTensor};
+use burn::{
+    store::bridge,
+    tensor::{Device, TensorData},
+};
+use burn_pack::Tensor as Stored;
+use burn_shard_format::{
+    AdapterRecord, Draft, ExportRecord, ExportTensor, ParamRecord, Piece, PieceBytes,
+};
 
 use super::{
+    convert::{loaded_dtype, saved_dtype},
     matching::records_by_name,
     snapshot::{Snapshot, value_key},
+    warn,
 };
 use crate::{Error, tensor::AnyTensor};
 
 /// What [`Checkpoint::consolidate`](crate::Checkpoint::consolidate) is to write, where that is not
 /// simply every parameter under each of its names. It is saved with the checkpoint, so that a folder
 /// for another framework can be made later without the model's code.
+/// [`PyTorchExport`](crate::PyTorchExport) makes the one for PyTorch.
 ///
 /// ```
 /// # use burn::{nn::LinearConfig, prelude::*};
@@ -23,7 +32,7 @@ use crate::{Error, tensor::AnyTensor};
 ///
 /// let model = model.apply_lora(Lora::new(2, 4.0));
 /// let mut export = Export::new();
-/// export.add_merged("fc.kernel", "weight", 4.0 / 2.0);
+/// export.add_materialized("fc.kernel", "weight");
 /// export.add_param("fc.offset", "bias");
 /// export.add_constant("temperature", TensorData::from([0.07f32]));
 /// export.add_file("README.md", b"One layer.".to_vec());
@@ -38,10 +47,26 @@ pub struct Export {
 
 #[derive(Clone, Debug)]
 enum ExportSource {
-    /// With the scale of its LoRA factors, if they are to be merged.
-    Param(String, Option<f64>),
+    Param {
+        param: String,
+        adapter: AdapterUse,
+        transposed: bool,
+    },
     Constant(TensorData),
+    Stored(Stored),
 }
+
+/// What becomes of a weight's LoRA adapter.
+#[derive(Clone, Copy, Debug)]
+enum AdapterUse {
+    LeftApart,
+    /// With its own scale, if there is one.
+    Merged,
+    MergedWith(f64),
+}
+
+/// A snapshot's parameters, by each of their names.
+type Records<'a> = HashMap<&'a str, &'a ParamRecord>;
 
 impl Export {
     /// Makes an empty export. Every parameter must be added, under at least one name.
@@ -49,16 +74,28 @@ impl Export {
         Self::default()
     }
 
-    /// Writes a parameter under this name.
+    /// Writes a parameter under this name, without any adapter that it has.
     pub fn add_param(&mut self, name: &str, param: &str) {
-        let source = ExportSource::Param(param.to_owned(), None);
-        self.tensors.push((name.to_owned(), source));
+        self.add(name, param, AdapterUse::LeftApart, false);
     }
 
-    /// Writes a weight that has one of Burn's LoRA adapters, with `scale × a × b` added.
+    /// Writes a parameter as the module computes with it: any of Burn's LoRA adapters is merged, with its
+    /// own scale.
+    pub fn add_materialized(&mut self, name: &str, param: &str) {
+        self.add_in_layout(name, param, false);
+    }
+
+    /// Writes a weight that has one of Burn's LoRA adapters, with `scale × a × b` added. A scale other than
+    /// the adapter's makes the adapter weaker or stronger. Since that may be a slip,
+    /// [`Snapshot::with_export`] then prints a line to standard error.
+    ///
+    /// ```
+    /// # let mut export = burn_shard::Export::new();
+    /// // An adapter of rank 2 and alpha 4, at half its strength.
+    /// export.add_merged("fc.kernel", "weight", 0.5 * 4.0 / 2.0);
+    /// ```
     pub fn add_merged(&mut self, name: &str, param: &str, scale: f64) {
-        let source = ExportSource::Param(param.to_owned(), Some(scale));
-        self.tensors.push((name.to_owned(), source));
+        self.add(name, param, AdapterUse::MergedWith(scale), false);
     }
 
     /// Writes a tensor that the module does not have.
@@ -71,6 +108,26 @@ impl Export {
     /// `dtype` and `torch_dtype` are set to those of the tensors.
     pub fn add_file(&mut self, name: &str, content: Vec<u8>) {
         self.files.push((name.to_owned(), content));
+    }
+
+    /// Like [`Export::add_materialized`], for a matrix that may be written transposed.
+    pub(crate) fn add_in_layout(&mut self, name: &str, param: &str, transposed: bool) {
+        self.add(name, param, AdapterUse::Merged, transposed);
+    }
+
+    /// Writes a tensor of another file.
+    pub(crate) fn add_stored(&mut self, name: &str, tensor: Stored) {
+        self.tensors
+            .push((name.to_owned(), ExportSource::Stored(tensor)));
+    }
+
+    fn add(&mut self, name: &str, param: &str, adapter: AdapterUse, transposed: bool) {
+        let source = ExportSource::Param {
+            param: param.to_owned(),
+            adapter,
+            transposed,
+        };
+        self.tensors.push((name.to_owned(), source));
     }
 }
 
@@ -94,23 +151,37 @@ impl Snapshot {
         let on_host = |data| AnyTensor::upload(data, &Device::flex());
         let mut saved = ExportRecord::default();
         let mut constants = Vec::new();
+        let mut copied = Vec::new();
         let mut merged = Vec::new();
+        let mut rescaled = None;
         for (name, source) in export.tensors {
             let mut tensor = ExportTensor::new(&name, format!("constant/{name}"));
             match source {
                 ExportSource::Constant(data) => {
                     constants.push((tensor.value.clone(), on_host(data)?))
                 }
-                ExportSource::Param(param, None) => tensor.value = key_of(&param)?,
-                ExportSource::Param(param, Some(scale)) => {
+                ExportSource::Stored(stored) => copied.push((tensor.value.clone(), stored)),
+                ExportSource::Param {
+                    param,
+                    adapter,
+                    transposed,
+                } => {
                     tensor.value = key_of(&param)?;
-                    let left = key_of(&format!("{param}.lora.a"))?;
-                    let right = key_of(&format!("{param}.lora.b"))?;
-                    if let Some(merge) = self.merges.get(&param) {
-                        tensor.value = format!("merged/{name}");
-                        merged.push((tensor.value.clone(), merge, scale));
-                    } else {
-                        tensor.adapter = Some(AdapterRecord { left, right, scale });
+                    tensor.transposed = transposed;
+                    if let Some(scale) = adapter.scale(&param, &by_name)? {
+                        let left = key_of(&format!("{param}.lora.a"))?;
+                        let right = key_of(&format!("{param}.lora.b"))?;
+                        if let Some(merge) = self.merges.get(&param) {
+                            tensor.value = format!("merged/{name}");
+                            merged.push((tensor.value.clone(), merge, scale));
+                        } else {
+                            tensor.adapter = Some(AdapterRecord { left, right, scale });
+                        }
+                        if let Some(own) =
+                            own_scale(&param, &by_name).filter(|own| *own as f32 != scale as f32)
+                        {
+                            rescaled.get_or_insert((param, own, scale));
+                        }
                     }
                 }
             }
@@ -120,8 +191,16 @@ impl Snapshot {
         if let Some(param) = params.iter().find(|param| !used.contains(&param.name)) {
             return Err(Error::param(&param.name, "the export would leave it out"));
         }
+        if let Some((param, own, scale)) = rescaled {
+            warn(format_args!(
+                "the adapter of `{param}` has the scale {own}, but is merged with {scale}: `Export::add_materialized` merges it with its own"
+            ));
+        }
         for (key, merge, scale) in merged {
             merge.add_to(&mut self.draft, &key, scale);
+        }
+        for (key, stored) in copied {
+            add_copy(&mut self.draft, &key, stored)?;
         }
         for (name, content) in export.files {
             let key = format!("file/{name}");
@@ -136,4 +215,53 @@ impl Snapshot {
         self.draft.manifest.export = Some(saved);
         Ok(self)
     }
+}
+
+impl AdapterUse {
+    /// Returns the scale to merge the parameter's adapter with, if it is to be merged.
+    fn scale(self, param: &str, records: &Records<'_>) -> Result<Option<f64>, Error> {
+        match self {
+            Self::MergedWith(scale) => Ok(Some(scale)),
+            Self::Merged if has_adapter(param, records) => match own_scale(param, records) {
+                Some(scale) => Ok(Some(scale)),
+                None => Err(Error::param(
+                    param,
+                    "its adapter's scale is unknown, since it is tied to a weight with another adapter, or the module has other reparameterizations: give it to `Export::add_merged`",
+                )),
+            },
+            _ => Ok(None),
+        }
+    }
+}
+
+fn has_adapter(param: &str, records: &Records<'_>) -> bool {
+    records.contains_key(format!("{param}.lora.a").as_str())
+}
+
+fn own_scale(param: &str, records: &Records<'_>) -> Option<f64> {
+    let record = records[param];
+    // The fields of a tied weight have an adapter each, but one record.
+    let adapters = record
+        .names()
+        .filter(|name| has_adapter(name, records))
+        .count();
+    record.lora_scale.filter(|_| adapters == 1)
+}
+
+/// Adds a tensor of another file, which is read when its turn to be written comes.
+fn add_copy(draft: &mut Draft, key: &str, stored: Stored) -> Result<(), Error> {
+    let dtype =
+        saved_dtype(stored.dtype).ok_or_else(|| Error::param(&stored.name, "it is quantized"))?;
+    let shape = stored.shape.to_vec();
+    let read = move || {
+        let data = bridge::into_data(stored).map_err(|error| error.to_string())?;
+        Ok(Box::new(data.convert_dtype(loaded_dtype(dtype)).into_bytes()) as PieceBytes)
+    };
+    let piece = Piece {
+        file: "export-0".to_owned(),
+        rows: 0..shape.first().copied().unwrap_or(1),
+        read: Box::new(read),
+    };
+    draft.add_tensor(key, dtype, &shape, 0, vec![piece]);
+    Ok(())
 }

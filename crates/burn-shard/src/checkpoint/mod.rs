@@ -12,6 +12,7 @@ mod scheduler;
 mod snapshot;
 
 use std::{
+    fmt::Display,
     io::{self, Write},
     num::NonZero,
     path::PathBuf,
@@ -207,8 +208,12 @@ impl Saving {
 impl Drop for Saving {
     fn drop(&mut self) {
         if let Some(Err(error)) = self.join() {
-            let line = format!("burn-shard: a checkpoint was not saved: {error}\n");
-            let _ = io::stderr().write_all(line.as_bytes());
+            warn(format_args!("a checkpoint was not saved: {error}"));
         }
     }
+}
+
+/// Prints a line to standard error. Unlike `eprintln`, it does not panic if that is closed.
+fn warn(message: impl Display) {
+    let _ = io::stderr().write_all(format!("burn-shard: {message}\n").as_bytes());
 }

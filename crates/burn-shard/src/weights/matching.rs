@@ -1,127 +1,139 @@
 //! Which tensor of the files is which parameter of a module, and whether it fits.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashSet},
     fmt::Debug,
 };
 
 use burn::{
-    module::{Module, ModuleVisitor},
-    store::{ModuleContext, bridge},
+    store::{ModuleAdapter, PyTorchToBurnAdapter, bridge},
     tensor::{DType, TensorData},
 };
 use burn_pack::Tensor as Stored;
 
-use super::WeightFiles;
+use super::{
+    WeightFiles,
+    names::{FieldPath, Paths},
+};
 use crate::{
     Error, Mismatches,
-    compat::modules::is_enum,
     params::{Entry, MASK_NAME, Params, checked_data},
     tensor::AnyTensor,
 };
 
-/// The way to a field: the name of each step, and the type that has it.
-#[derive(Clone, Default)]
-pub(super) struct FieldPath {
-    names: Vec<String>,
-    containers: Vec<String>,
-}
+/// Tensors by their keys, which are their names once remapped. Each still has its name in the files.
+pub(super) type Remapped<'a> = BTreeMap<String, &'a Stored>;
 
-/// Returns the path of each field by its name. Adapters go by the types, which a name does not show.
-pub(super) fn paths<M: Module>(module: &M) -> HashMap<String, FieldPath> {
-    #[derive(Default)]
-    struct PathCollector {
-        here: FieldPath,
-        all: HashMap<String, FieldPath>,
-    }
-    impl ModuleVisitor for PathCollector {
-        fn enter_module(&mut self, name: &str, container: &str) {
-            self.here.names.push(name.to_owned());
-            self.here.containers.push(container.to_owned());
-            let name = self.here.names.join(".");
-            self.all.insert(name, self.here.clone());
-        }
-
-        fn exit_module(&mut self, _name: &str, _container: &str) {
-            self.here.names.pop();
-            self.here.containers.pop();
-        }
-    }
-    let mut collector = PathCollector::default();
-    // The module may itself be a parameter.
-    collector.all.insert(String::new(), FieldPath::default());
-    module.visit(&mut collector);
-    collector.all
+/// The tensors to load, each with the index of its entry.
+#[derive(Default)]
+pub(super) struct Matches {
+    pub pairs: Vec<(usize, Stored)>,
+    pub mismatches: Mismatches,
 }
 
 impl WeightFiles {
     /// Pairs each entry with its tensor, if that fits, and lists what is left over.
-    pub(super) fn match_up(
-        &self,
-        params: &Params,
-        paths: &HashMap<String, FieldPath>,
-    ) -> Result<(Vec<(usize, Stored)>, Mismatches), Error> {
-        let tensors = self.remapped()?;
-        let mut pairs = Vec::new();
-        let mut mismatches = Mismatches::default();
+    pub(super) fn match_weights(&self, params: &Params, paths: &Paths) -> Result<Matches, Error> {
+        let tensors = self.remapped(|name| self.naming.remap(name))?;
+        let mut matches = Matches::default();
         let mut used = HashSet::new();
         for (index, entry) in params.entries.iter().enumerate() {
             let mut found = Vec::new();
-            for name in entry.names() {
-                if let Some((key, tensor)) = self.find(&tensors, &paths[name]) {
+            for path in entry.names().map(|name| &paths[name]) {
+                if let Some(key) = self.key_of(path, &tensors) {
+                    found.push(self.adapted(tensors[&key], path, entry));
                     // Burn's records list a mask, but a load leaves what is frozen as it is.
                     used.insert(format!("{key}.{MASK_NAME}"));
                     used.insert(key);
-                    found.push(tensor);
                 }
             }
-            let name = entry.name().to_owned();
-            if found.is_empty() {
-                mismatches.missing.push(name);
-            } else if let Some(how) = self.misfit(entry, &found)? {
-                mismatches.misshapen.push((name, how));
-            } else {
-                pairs.push((index, found.remove(0)));
-            }
+            self.pair(index, entry, found, &mut matches)?;
         }
-        let unused = tensors.into_keys().filter(|key| !used.contains(key));
-        mismatches.unexpected = unused.collect();
-        Ok((pairs, mismatches))
+        matches.mismatches.unexpected = self.unexpected(tensors, &used);
+        Ok(matches)
     }
 
-    fn remapped(&self) -> Result<BTreeMap<String, Stored>, Error> {
-        let (tensors, renamings) = self.remapper.remap(self.tensors.clone());
-        let mut sources = HashMap::new();
-        for (new, old) in &renamings {
-            if let Some(other) = sources.insert(new, old) {
-                let problem = format!("`{other}` and `{old}` are both remapped to `{new}`");
-                return Err(self.error(problem));
-            }
-        }
-        let by_name = tensors.into_iter().map(|own| (own.name.clone(), own));
-        Ok(by_name.collect())
-    }
-
-    /// Returns a field's name in the files, and its tensor as the adapter converts it.
-    fn find(
+    /// Adds an entry to the pairs if the tensors under its names fit it, and otherwise to the mismatches.
+    pub(super) fn pair(
         &self,
-        tensors: &BTreeMap<String, Stored>,
-        path: &FieldPath,
-    ) -> Option<(String, Stored)> {
-        let steps = path.names.iter().zip(&path.containers);
-        let steps = steps.filter(|(_, kind)| !(self.skips_enum_variants && is_enum(kind)));
-        let mut names: Vec<_> = steps.map(|(name, _)| name.clone()).collect();
-        let name = names.join(".");
-        let context = ModuleContext::new(&path.containers);
-        if !tensors.contains_key(&name) {
-            let last = names.last_mut()?;
-            let module = context.module_type()?;
-            *last = self.adapter.get_alternative_param_name(last, module)?;
+        index: usize,
+        entry: &Entry,
+        mut found: Vec<Stored>,
+        matches: &mut Matches,
+    ) -> Result<(), Error> {
+        let name = entry.name().to_owned();
+        if found.is_empty() {
+            matches.mismatches.missing.push(name);
+        } else if let Some(how) = self.misfit(entry, &found)? {
+            matches.mismatches.misshapen.push((name, how));
+        } else {
+            matches.pairs.push((index, found.remove(0)));
         }
-        let key = names.join(".");
-        let mut tensor = tensors.get(&key)?.clone();
-        tensor.name = name;
-        Some((key, self.adapter.adapt(tensor, context)))
+        Ok(())
+    }
+
+    pub(super) fn unexpected(&self, tensors: Remapped<'_>, used: &HashSet<String>) -> Vec<String> {
+        let unused = tensors.into_keys().filter(|key| !used.contains(key));
+        unused.filter(|key| !self.is_ignored(key)).collect()
+    }
+
+    pub(super) fn is_ignored(&self, key: &str) -> bool {
+        self.ignored.iter().any(|pattern| pattern.is_match(key))
+    }
+
+    pub(super) fn remapped(&self, remap: impl Fn(&str) -> String) -> Result<Remapped<'_>, Error> {
+        let mut tensors = Remapped::new();
+        for tensor in &self.content.tensors {
+            let key = remap(&tensor.name);
+            if let Some(other) = tensors.insert(key.clone(), tensor) {
+                return Err(self.error(format!(
+                    "`{}` and `{}` are both remapped to `{key}`",
+                    other.name, tensor.name
+                )));
+            }
+        }
+        Ok(tensors)
+    }
+
+    pub(super) fn key_of(&self, path: &FieldPath, tensors: &Remapped<'_>) -> Option<String> {
+        let other = self.naming.other_name(path, &*self.adapter);
+        let mut keys = [self.naming.name(path)].into_iter().chain(other);
+        keys.find(|key| tensors.contains_key(key))
+    }
+
+    /// Returns a field's tensor as the adapter converts it.
+    fn adapted(&self, tensor: &Stored, path: &FieldPath, entry: &Entry) -> Stored {
+        let mut renamed = tensor.clone();
+        renamed.name = self.naming.name(path);
+        let adapted = self.adapter.adapt(renamed, path.context());
+        if self.needs_no_transpose(tensor, path, entry) && self.transposes(path) {
+            return PyTorchToBurnAdapter.adapt(adapted, path.context());
+        }
+        adapted
+    }
+
+    /// Whether the adapter transposes this field, if it is a matrix.
+    pub(super) fn transposes(&self, path: &FieldPath) -> bool {
+        let probe = TensorData::from([[0.0f32; 3]; 2]);
+        let probe = bridge::from_data(probe, self.naming.name(path), None);
+        self.adapter.adapt(probe, path.context()).shape.as_slice() == [3, 2]
+    }
+
+    /// Whether this is PyTorch's weight for a layer with `LinearLayout::Col`, which takes it as it is.
+    /// Burn's adapters know no layouts, so a file that `burn-store` wrote has it the other way round.
+    pub(super) fn needs_no_transpose(
+        &self,
+        tensor: &Stored,
+        path: &FieldPath,
+        entry: &Entry,
+    ) -> bool {
+        if !has_column_layout(path, entry) {
+            return false;
+        }
+        match *tensor.shape.as_slice() {
+            [rows, columns] if rows == columns => !self.content.is_from_burn,
+            _ => tensor.shape.as_slice() == entry.saved_shape(),
+        }
     }
 
     /// Says how the tensors under an entry's names fail to fit it. It reads only those that it must.
@@ -160,7 +172,7 @@ impl WeightFiles {
     /// Reads a tensor's values in the entry's dtype.
     pub(super) fn read(&self, tensor: &Stored, entry: &Entry) -> Result<TensorData, Error> {
         let data = bridge::to_data(tensor).map_err(|error| {
-            let failure = self.failure.lock().take();
+            let failure = self.content.failure.lock().take();
             failure.unwrap_or_else(|| self.error(format!("`{}`: {error}", tensor.name)))
         })?;
         match entry.wide_dtype() {
@@ -168,6 +180,11 @@ impl WeightFiles {
             own => checked_data(data, &tensor.shape, own).map_err(|problem| entry.error(problem)),
         }
     }
+}
+
+/// Whether it is the weight of a linear layer that Burn's records have as `[outputs, inputs]`.
+pub(super) fn has_column_layout(path: &FieldPath, entry: &Entry) -> bool {
+    path.is_linear_weight() && entry.fields[0].param.has_save_mapper()
 }
 
 fn is_same_kind(stored: DType, own: DType) -> bool {

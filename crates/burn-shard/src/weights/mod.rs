@@ -1,20 +1,31 @@
-//! Other programs' weights into any module, one tensor at a time.
+//! Other programs' weights into any module, one tensor at a time, and back to PyTorch.
 
+mod adapter;
+mod export;
 mod files;
 mod matching;
+mod names;
 
 use std::{
+    any::{Any, TypeId},
     fmt,
     path::{Path, PathBuf},
 };
 
 use burn::{
     module::Module,
-    store::{IdentityAdapter, KeyRemapper, ModuleAdapter},
+    store::{IdentityAdapter, ModuleAdapter, PyTorchToBurnAdapter},
 };
-use burn_pack::Tensor as Stored;
+use regex::Regex;
 
-use crate::{Error, Mismatches, params::Params};
+pub use export::PyTorchExport;
+
+use crate::{
+    Error, Mismatches,
+    params::{Params, lora_scales},
+};
+use matching::Matches;
+use names::Naming;
 
 /// The weights in safetensors files or in one of Burn's records, to be loaded straight into shards.
 ///
@@ -41,17 +52,18 @@ use crate::{Error, Mismatches, params::Params};
 ///
 /// let mut without_bias = LinearConfig::new(8, 5).with_bias(false).init(&mesh.device());
 /// assert_eq!(files.load_partial(&mut without_bias)?.unexpected, ["bias"]);
+/// files.with_ignored_extras("^bias$")?.load(&mut without_bias)?;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone)]
 pub struct WeightFiles {
     path: PathBuf,
-    /// Each is read only when its data is asked for.
-    tensors: Vec<Stored>,
-    failure: files::ReadFailure,
-    remapper: KeyRemapper,
+    content: files::Content,
+    naming: Naming,
     adapter: Box<dyn ModuleAdapter>,
-    skips_enum_variants: bool,
+    /// Whether the adapter is known to do no more than rename and transpose.
+    is_invertible: bool,
+    ignored: Vec<Regex>,
 }
 
 impl WeightFiles {
@@ -59,22 +71,21 @@ impl WeightFiles {
     /// `model.safetensors.index.json`, or a burnpack file such as Burn's `save_file` writes. It reads
     /// only their headers.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
-        let failure = files::ReadFailure::default();
+        let path = files::find(path.as_ref())?;
         Ok(Self {
-            path: path.as_ref().to_owned(),
-            tensors: files::open(path.as_ref(), &failure)?,
-            failure,
-            remapper: KeyRemapper::new(),
+            content: files::open(&path)?,
+            path,
+            naming: Naming::default(),
             adapter: Box::new(IdentityAdapter),
-            skips_enum_variants: false,
+            is_invertible: true,
+            ignored: Vec::new(),
         })
     }
 
     /// Replaces each match of a regular expression in the tensors' names, after any earlier
     /// remapping. `to` may refer to the pattern's groups as `$1`.
     pub fn with_key_remapping(mut self, pattern: &str, to: &str) -> Result<Self, Error> {
-        let invalid = |error| Error::invalid(format!("cannot remap `{pattern}`: {error}"));
-        self.remapper = self.remapper.add_pattern(pattern, to).map_err(invalid)?;
+        self.naming.add_remapping(pattern, to)?;
         Ok(self)
     }
 
@@ -82,6 +93,11 @@ impl WeightFiles {
     /// linear layers, and finds a norm's `gamma` and `beta` under `weight` and `bias`.
     #[must_use]
     pub fn with_from_adapter(mut self, adapter: impl ModuleAdapter + 'static) -> Self {
+        let invertible = [
+            TypeId::of::<IdentityAdapter>(),
+            TypeId::of::<PyTorchToBurnAdapter>(),
+        ];
+        self.is_invertible = invertible.contains(&adapter.type_id());
         self.adapter = Box::new(adapter);
         self
     }
@@ -89,8 +105,16 @@ impl WeightFiles {
     /// Says whether the files' names lack the variants of the module's enums, as PyTorch's do.
     #[must_use]
     pub fn skip_enum_variants(mut self, skip: bool) -> Self {
-        self.skips_enum_variants = skip;
+        self.naming.skips_enum_variants = skip;
         self
+    }
+
+    /// Lets the files have tensors that no parameter uses, if their remapped names match a regular
+    /// expression, such as `num_batches_tracked$`. A parameter without a tensor is still an error.
+    pub fn with_ignored_extras(mut self, pattern: &str) -> Result<Self, Error> {
+        let invalid = |error| Error::invalid(format!("cannot ignore `{pattern}`: {error}"));
+        self.ignored.push(Regex::new(pattern).map_err(invalid)?);
+        Ok(self)
     }
 
     /// Loads every weight and buffer, in the dtype that the module has or would initialise it with. The
@@ -111,24 +135,54 @@ impl WeightFiles {
         self.load_module(module, true)
     }
 
-    fn load_module<M: Module>(&self, module: &mut M, partial: bool) -> Result<Mismatches, Error> {
-        let paths = matching::paths(module);
+    /// Loads the LoRA adapter in a file of PEFT or diffusers into the factors that `apply_lora` has added.
+    /// Remappings see the names without `base_model.model.` or diffusers' prefix, so those of the base
+    /// model serve here too. [`PyTorchExport::save_peft_adapter`] has an example.
+    ///
+    /// # Errors
+    ///
+    /// If the module's adapters differ from the files' in their layers, ranks or scales, or if the files
+    /// have a variant such as DoRA. The module is unchanged then.
+    pub fn load_adapter<M: Module>(&self, module: &mut M) -> Result<(), Error> {
+        let paths = names::paths(module);
+        let scales = lora_scales(module, &Params::of_fields(module));
         Params::edit(module, |params| {
-            let (pairs, mismatches) = self.match_up(params, &paths)?;
-            if !mismatches.is_empty() && (!partial || pairs.is_empty()) {
-                return Err(Error::Mismatch(mismatches));
-            }
-            for (index, tensor) in pairs {
-                let entry = &mut params.entries[index];
-                let data = self.read(&tensor, entry)?;
-                entry.load_saved(data, None).map_err(|e| entry.error(e))?;
-            }
-            Ok(mismatches)
+            let matches = self.match_factors(params, &paths, &scales)?;
+            self.load_matches(params, matches, false).map(drop)
         })
     }
 
+    fn load_module<M: Module>(&self, module: &mut M, partial: bool) -> Result<Mismatches, Error> {
+        let paths = names::paths(module);
+        Params::edit(module, |params| {
+            let matches = self.match_weights(params, &paths)?;
+            self.load_matches(params, matches, partial)
+        })
+    }
+
+    fn load_matches(
+        &self,
+        params: &mut Params,
+        Matches {
+            pairs,
+            mut mismatches,
+        }: Matches,
+        partial: bool,
+    ) -> Result<Mismatches, Error> {
+        mismatches.can_ignore_extras = !mismatches.unexpected.is_empty();
+        if !mismatches.is_empty() && (!partial || pairs.is_empty()) {
+            return Err(Error::Mismatch(mismatches));
+        }
+        for (index, tensor) in pairs {
+            let entry = &mut params.entries[index];
+            let data = self.read(&tensor, entry)?;
+            entry.load_saved(data, None).map_err(|e| entry.error(e))?;
+        }
+        Ok(mismatches)
+    }
+
     fn error(&self, problem: impl fmt::Display) -> Error {
-        Error::Checkpoint(format!("{}: {problem}", self.path.display()))
+        files::in_file(&self.path, problem)
     }
 }
 
@@ -136,7 +190,7 @@ impl fmt::Debug for WeightFiles {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("WeightFiles")
             .field("path", &self.path)
-            .field("tensors", &self.tensors.len())
+            .field("tensors", &self.content.tensors.len())
             .finish_non_exhaustive()
     }
 }

@@ -1,0 +1,116 @@
+//! The part of PEFT's `LoraConfig` that decides what an adapter computes.
+
+use regex::{Regex, escape};
+use serde_json::{Map, Value, json};
+
+/// The settings with which the same factors would give another function.
+const VARIANTS: [&str; 7] = [
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "layer_replication",
+    "target_parameters",
+];
+/// The initialisations that also change the base model.
+const BASE_CHANGING: [&str; 5] = ["pissa", "olora", "corda", "loftq", "lora_ga"];
+
+pub(super) struct LayerConfig {
+    pub name: String,
+    pub rank: usize,
+    pub scale: f64,
+}
+
+impl LayerConfig {
+    fn alpha(&self) -> Value {
+        let alpha = self.scale * self.rank as f64;
+        // Burn keeps only alpha over rank, which has been rounded.
+        match (alpha - alpha.round()).abs() <= 1e-12 * alpha.abs() {
+            true => json!(alpha.round() as i64),
+            false => json!(alpha),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Config(pub Map<String, Value>);
+
+impl Config {
+    /// Takes at least one layer.
+    pub fn of(layers: &[LayerConfig]) -> Self {
+        let first = &layers[0];
+        let mut ranks = Map::new();
+        let mut alphas = Map::new();
+        for layer in layers {
+            let pattern = format!("^{}", escape(&layer.name));
+            if layer.rank != first.rank {
+                ranks.insert(pattern.clone(), json!(layer.rank));
+            }
+            if layer.alpha() != first.alpha() {
+                alphas.insert(pattern, layer.alpha());
+            }
+        }
+        // A pattern, since a name in a list also selects every layer whose name ends with it.
+        let targets: Vec<_> = layers.iter().map(|layer| escape(&layer.name)).collect();
+        let settings = [
+            ("peft_type", json!("LORA")),
+            ("r", json!(first.rank)),
+            ("lora_alpha", first.alpha()),
+            ("rank_pattern", ranks.into()),
+            ("alpha_pattern", alphas.into()),
+            ("target_modules", targets.join("|").into()),
+        ];
+        Self(
+            settings
+                .into_iter()
+                .map(|(key, value)| (key.to_owned(), value))
+                .collect(),
+        )
+    }
+
+    /// Refuses what is not plain LoRA on an unchanged base.
+    pub fn check(&self) -> Result<(), String> {
+        let text = |key| self.0.get(key).and_then(Value::as_str);
+        if let Some(kind) = text("peft_type").filter(|kind| *kind != "LORA") {
+            return Err(format!("is of the type {kind}, not LORA"));
+        }
+        if let Some(variant) = VARIANTS.iter().find(|key| self.is_set(key)) {
+            return Err(format!("has `{variant}`, which Burn's LoRA lacks"));
+        }
+        match text("init_lora_weights") {
+            Some(init) if BASE_CHANGING.iter().any(|name| init.starts_with(name)) => Err(format!(
+                "was initialised with `{init}`, which changes the base model: convert it to plain LoRA in PEFT"
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// Returns the scale of a layer's adapter, whose factors have this rank.
+    pub fn scale(&self, layer: &str, rank: usize) -> Result<f64, String> {
+        let mut alpha = self.0.get("lora_alpha");
+        let patterns = self.0.get("alpha_pattern").and_then(Value::as_object);
+        for (pattern, own) in patterns.into_iter().flatten() {
+            let whole = Regex::new(&format!(r"^(.*\.)?({pattern})$"));
+            let whole = whole.map_err(|error| format!("has a bad `alpha_pattern`: {error}"))?;
+            if whole.is_match(layer) {
+                alpha = Some(own);
+                break;
+            }
+        }
+        let alpha = alpha.and_then(Value::as_f64);
+        let alpha = alpha.ok_or_else(|| format!("has no number as the alpha of `{layer}`"))?;
+        match self.is_set("use_rslora") {
+            true => Ok(alpha / (rank as f64).sqrt()),
+            false => Ok(alpha / rank as f64),
+        }
+    }
+
+    fn is_set(&self, key: &str) -> bool {
+        match self.0.get(key) {
+            None | Some(Value::Null | Value::Bool(false)) => false,
+            Some(Value::Array(items)) => !items.is_empty(),
+            Some(_) => true,
+        }
+    }
+}
