@@ -4,7 +4,7 @@ use burn::backend::{DType, Distribution, TensorData, TensorMetadata, tensor::Flo
 use burn_shard_format::nf4;
 use burn_shard_kernels::{
     AdamW, AddNoise, AddProduct, CrossEntropy, CrossEntropyBackward, FusedAttention,
-    FusedAttentionBackward, Kernel, Kernels, Nf4Product, Perturb, RmsNorm, RmsNormBackward, Rotary,
+    FusedAttentionBackward, Kernel, Kernels, Nf4Product, Perturb, Rotary, RowNorm, RowNormBackward,
     SumSquares, SwiGlu, SwiGluBackward, split_mix,
 };
 
@@ -44,8 +44,12 @@ pub fn kernels(sizes: Sizes) -> Vec<Kernel> {
         scale: 0.1,
         floor: None,
     };
-    let norm_backward = RmsNormBackward {
+    let norm = RowNorm {
         epsilon,
+        centered: false,
+    };
+    let norm_backward = RowNormBackward {
+        forward: norm,
         frozen: false,
     };
     let nf4 = Nf4Product {
@@ -62,7 +66,7 @@ pub fn kernels(sizes: Sizes) -> Vec<Kernel> {
         SumSquares.into(),
         perturb.into(),
         AddNoise::new(1, 0.1, 1.0).into(),
-        RmsNorm { epsilon }.into(),
+        norm.into(),
         norm_backward.into(),
         Rotary { inverse: false }.into(),
         AddProduct.into(),
@@ -125,8 +129,8 @@ pub fn inputs<B: Kernels>(
         Kernel::AdamW(_) => weights(4),
         Kernel::SumSquares(_) | Kernel::AddNoise(_) => weights(1),
         Kernel::Perturb(_) => weights(2),
-        Kernel::RmsNorm(_) => vec![hidden(), new(&[width])],
-        Kernel::RmsNormBackward(_) => vec![hidden(), new(&[width]), hidden()],
+        Kernel::RowNorm(_) => vec![hidden(), new(&[width])],
+        Kernel::RowNormBackward(_) => vec![hidden(), new(&[width]), hidden()],
         Kernel::Rotary(_) => vec![queries(), angles(), angles()],
         Kernel::AddProduct(_) => {
             let factor = B::float_transpose(new(&[width, LORA_RANK]));

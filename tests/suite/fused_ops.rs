@@ -56,6 +56,33 @@ fn rms_norm() {
 }
 
 #[test]
+fn layer_norm() {
+    for (has_beta, is_frozen) in [(true, false), (true, true), (false, false)] {
+        let norm = |function: fn(Tensor<3>, Tensor<1>, Option<Tensor<1>>, f64) -> Tensor<3>| {
+            move |[x, gamma, beta]: [Tensor<1>; 3]| {
+                let unused = (gamma.clone() + beta.clone()).unsqueeze();
+                let gamma = if is_frozen {
+                    gamma.detach().set_require_grad(false)
+                } else {
+                    gamma
+                };
+                function(
+                    x.reshape([7, 10, 9]) + 3.0,
+                    gamma,
+                    has_beta.then_some(beta),
+                    0.01,
+                ) + unused
+            }
+        };
+        assert_alike(
+            [70 * 9, 9, 9],
+            norm(ops::layer_norm),
+            norm(burn::tensor::module::layer_norm),
+        );
+    }
+}
+
+#[test]
 fn swiglu() {
     assert_alike(
         [77, 77],

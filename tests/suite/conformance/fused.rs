@@ -20,6 +20,10 @@ cases! {
         t.check(rms_norm(x.clone(), weight.clone(), 1e-3));
         t.check(rms_norm(x, weight.without_autodiff(), 1e-3));
     };
+    gradients "layer_norm" => |t| {
+        let (x, gamma, beta) = (t.float([3, 2, 5]), t.float([5]), t.float([5]));
+        t.check(layer_norm(x, gamma, Some(beta), 1e-3));
+    };
     gradients "swiglu" => |t| {
         let (gate, up) = (t.float([5, 3]), t.float([5, 3]));
         t.check(swiglu(gate, up));
