@@ -1,6 +1,7 @@
 //! burn-shard against plain Burn devices. One binary, because linking Burn is slow.
 
 mod attention;
+mod autocast;
 mod bridge;
 mod burn_calls;
 mod burn_optimizers;

@@ -72,6 +72,8 @@ control! {
     fn reset();
     /// Starts a new profile for the report, or ends the present one.
     fn set_profiling(on: bool);
+    /// Has the products of later ops on `f32` run in this half precision, or with `None` in `f32`.
+    fn set_autocast(half: Option<DType>);
     /// Makes an op that would fall back fail instead.
     fn set_strict(strict: bool);
     /// Gives every new tensor a pseudo-random placement, drawn from this seed.

@@ -5,6 +5,7 @@
 //! | Module | Its job |
 //! |---|---|
 //! | `router`, `engine` | Receive the op, and keep the tensors by id |
+//! | `autocast` | Choose its precision |
 //! | `rules` | List the op's loops that members could divide |
 //! | `plan` | Choose one, and write a `program`: what is communicated, and what each member computes |
 //! | `schedule` | Order the instructions of many programs |
@@ -12,6 +13,7 @@
 //!
 //! This crate is an internal part of `burn-shard`, which is the one to depend on.
 
+mod autocast;
 mod comm;
 mod compat;
 mod control;

@@ -33,6 +33,22 @@ impl Kernel {
         with_options!(self, |options| options.rule())
     }
 
+    /// Returns the inputs that have one dtype, which may be half precision while the others are `f32`.
+    pub fn activations(&self) -> &'static [usize] {
+        fn of<K: Descriptor>(_: &K) -> &'static [usize] {
+            K::ACTIVATIONS
+        }
+        with_options!(self, |options| of(options))
+    }
+
+    /// Returns whether it multiplies matrices.
+    pub fn has_products(&self) -> bool {
+        fn of<K: Descriptor>(_: &K) -> bool {
+            K::HAS_PRODUCTS
+        }
+        with_options!(self, |options| of(options))
+    }
+
     /// Returns whether a result depends on its element's index in the whole tensor.
     pub fn uses_indices(&self) -> bool {
         with_options!(self, |options| options.uses_indices())

@@ -2,7 +2,7 @@ use std::{fmt, sync::Arc};
 
 use burn::{
     module::Module,
-    tensor::{Device, Tensor, kind::Autodiff},
+    tensor::{DType, Device, FloatDType, Tensor, kind::Autodiff},
 };
 use burn_shard_backend::Target;
 
@@ -112,6 +112,40 @@ impl Mesh {
     /// Call it before the mesh has any tensor. On one host it changes nothing.
     pub fn with_hybrid_sharding(self) -> Result<Self, Error> {
         self.link.control()?.set_hybrid()?;
+        Ok(self)
+    }
+
+    /// Turns on mixed precision for programs that are written in `f32`, in `BF16` or `F16`. `F32` turns it
+    /// off again, for this mesh and its clones.
+    ///
+    /// Products and convolutions run in half precision, weights are gathered in it, and activations are held
+    /// in it. Every tensor is still `f32` to Burn, and weights, gradients and optimizer state are held so.
+    /// In `F16`, each gradient is scaled into range for its product, so the loss needs no scaling.
+    ///
+    /// ```
+    /// # use burn::{nn::LinearConfig, prelude::*};
+    /// use burn::tensor::{DType, FloatDType};
+    ///
+    /// let mesh = burn_shard::Mesh::cpu(3)?.with_autocast(FloatDType::BF16)?;
+    /// let device = mesh.device().autodiff();
+    /// let model = mesh.shard(LinearConfig::new(8, 5).init(&device))?;
+    /// let output = model.forward(mesh.split(Tensor::<2>::zeros([7, 8], &device)));
+    /// assert_eq!(output.dtype(), DType::F32);
+    /// # Ok::<(), burn_shard::Error>(())
+    /// ```
+    pub fn with_autocast(self, dtype: FloatDType) -> Result<Self, Error> {
+        let half = match DType::from(dtype) {
+            DType::F32 => None,
+            half @ (DType::BF16 | DType::F16) => Some(half),
+            other => {
+                let reason = format!("autocast takes BF16, F16 or F32, and not {other:?}");
+                return Err(Error::invalid(reason));
+            }
+        };
+        for member in &self.members()[..self.link.own_members] {
+            AnyTensor::check_dtype(dtype.into(), member)?;
+        }
+        self.link.control()?.set_autocast(half);
         Ok(self)
     }
 

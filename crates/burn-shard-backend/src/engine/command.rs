@@ -34,6 +34,7 @@ pub(crate) enum Command {
     SetGenerator(Generator),
     SetHybrid,
     ForgetMirrors,
+    SetAutocast(Option<DType>),
     SetStrict(bool),
     SetStress(Option<u64>),
     /// The folder, or `None` for the host's memory. Serde would refuse a path that is not UTF-8.

@@ -26,7 +26,7 @@ use crate::{
 /// A loop that reshapes a tensor must not grow its lineage for ever.
 const MAX_VIEWS: usize = 8;
 
-/// How a stored tensor follows from a weight: by a cast, and then by views.
+/// How a stored tensor follows from a weight: by a cast and by views, whose order makes no difference.
 #[derive(Clone)]
 pub(super) struct Lineage<B: MemberBackend> {
     weight: Arc<Weight<B>>,
@@ -72,7 +72,7 @@ impl<B: MemberBackend> Lineage<B> {
                 next.views.push((name, op.clone(), program.clone()));
             }
             (OperationIr::BaseFloat(BaseOperationIr::Cast(cast)), _)
-                if self.views.is_empty() && wide::is_wider(self.dtype, cast.out.dtype) =>
+                if wide::is_wider(self.dtype, cast.out.dtype) =>
             {
                 next.dtype = cast.out.dtype;
             }
@@ -117,7 +117,8 @@ impl<B: MemberBackend> Engine<B> {
                 kernel: None,
                 key: None,
             };
-            mirror = self.run_on(mirror, self.planner.view_of_mirror(program), origin);
+            let view = self.planner.view_of_mirror(program, lineage.dtype);
+            mirror = self.run_on(mirror, view, origin);
         }
         mirror
     }

@@ -5,6 +5,7 @@ pub(crate) mod draws;
 mod lineage;
 mod modes;
 mod ops;
+mod precision;
 mod reads;
 pub(crate) mod serve;
 mod stress;
@@ -20,6 +21,7 @@ use burn_std::id::{IdGenerator, StreamId};
 use rustc_hash::FxHashMap;
 
 use crate::{
+    autocast::Provenance,
     error::{Cause, Description, Error},
     hosts::{Hosts, Snapshots},
     layout::{Placement, Target},
@@ -47,6 +49,8 @@ pub(crate) struct Engine<B: MemberBackend> {
     keys: Generator,
     /// The random draws of the recomputed blocks that each stream is within, outermost first.
     reels: FxHashMap<StreamId, Vec<Reel>>,
+    /// The half precision in which products run.
+    autocast: Option<DType>,
     strict: bool,
     stress: Option<Generator>,
     /// The checkpoint pieces that hosts hold for each other, on a mesh of several hosts.
@@ -57,12 +61,14 @@ pub(crate) struct Engine<B: MemberBackend> {
 #[derive(Clone)]
 struct Planned<B: MemberBackend> {
     shape: Shape,
+    /// The dtype in which it is held. Its id may be declared [wider](crate::autocast) or [narrower](crate::wide).
     dtype: DType,
     placement: Placement,
     /// The ops in its recipe, if it is deferred.
     steps: usize,
     content: Promise<B>,
     role: Role,
+    provenance: Provenance,
     /// The weight that a stored tensor derives from, under hybrid sharding.
     lineage: Option<Lineage<B>>,
 }
@@ -82,6 +88,7 @@ impl<B: MemberBackend> Planned<B> {
             steps: 0,
             content: Promise::ready(Content::Recipe(recipe.into())),
             role: Role::Activations,
+            provenance: Provenance::Unrounded,
             lineage: None,
         }
     }
@@ -118,6 +125,7 @@ impl<B: MemberBackend> Engine<B> {
             planning_time: Duration::ZERO,
             keys: Generator::default(),
             reels: FxHashMap::default(),
+            autocast: None,
             strict: false,
             stress: None,
             snapshots: hosts.map(Snapshots::new),
@@ -220,6 +228,9 @@ impl<B: MemberBackend> Engine<B> {
     ) -> Result<(), Error> {
         let mut placed = self.moved(Planned { role, ..tensor }, placement);
         placed.role = role;
+        if role != Role::Activations {
+            placed.provenance = Provenance::Unrounded;
+        }
         let outcome = self.wait_for(placed.clone());
         // A tensor that was there already has had no instruction to give it the role.
         self.agree(outcome)?.content.set_role(role);

@@ -1,5 +1,6 @@
 //! The settings of a mesh.
 
+use burn_backend::DType;
 use burn_shard_kernels::MemberBackend;
 use burn_std::id::IdGenerator;
 
@@ -22,6 +23,7 @@ impl<B: MemberBackend> Engine<B> {
         self.calls.clear();
         self.fallbacks.clear();
         self.keys = Generator::new(IdGenerator::generate());
+        self.autocast = None;
         self.strict = false;
         self.stress = None;
     }
@@ -29,6 +31,11 @@ impl<B: MemberBackend> Engine<B> {
     /// Starts or ends a profile. No plan depends on that, so the other hosts are not told.
     pub fn set_profiling(&mut self, on: bool) {
         self.runtime.members.set_profiling(on);
+    }
+
+    pub fn set_autocast(&mut self, half: Option<DType>) {
+        self.announce(|| Command::SetAutocast(half));
+        self.autocast = half;
     }
 
     pub fn set_strict(&mut self, strict: bool) {

@@ -7,6 +7,7 @@ use burn_shard_kernels::{Kernel, MemberBackend};
 
 use super::{Engine, Planned, command::Command, lineage::Lineage};
 use crate::{
+    autocast::Provenance,
     compat,
     error::{Cause, Error},
     layout::Placement,
@@ -35,7 +36,7 @@ impl<B: MemberBackend> Engine<B> {
         for ir in op.inputs() {
             self.release(ir);
         }
-        match inputs.and_then(|inputs| self.submit_op(op, inputs)) {
+        match inputs.and_then(|inputs| self.submit_in_precision(op, inputs)) {
             Ok(outputs) => {
                 for (id, output) in ids.into_iter().zip(outputs) {
                     self.insert(id, output);
@@ -48,7 +49,7 @@ impl<B: MemberBackend> Engine<B> {
         }
     }
 
-    fn submit_op(
+    pub(super) fn submit_op(
         &mut self,
         ir: OperationIr,
         mut inputs: Vec<Planned<B>>,
@@ -160,6 +161,7 @@ impl<B: MemberBackend> Engine<B> {
                 steps: program.steps,
                 content,
                 role: job.role_of(index),
+                provenance: Provenance::Unrounded,
                 lineage: lineage.flatten(),
             }
         };
@@ -170,7 +172,13 @@ impl<B: MemberBackend> Engine<B> {
     pub(super) fn moved(&mut self, tensor: Planned<B>, placement: Placement) -> Planned<B> {
         let input = tensor.as_input(tensor.dtype);
         let program = plan::placing(input, placement, self.runtime.members.count());
-        self.submit(Arc::new(program), Origin::Place, vec![tensor])
-            .remove(0)
+        let provenance = tensor
+            .provenance
+            .at(program.values[program.outputs[0]].placement());
+        let mut moved = self.submit(Arc::new(program), Origin::Place, vec![tensor]);
+        Planned {
+            provenance,
+            ..moved.remove(0)
+        }
     }
 }

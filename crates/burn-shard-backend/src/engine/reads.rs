@@ -50,7 +50,7 @@ impl<B: MemberBackend> Engine<B> {
             cause,
         })?;
         let data = data.map_err(Error::Device)?;
-        if wide::is_wider(tensor.dtype, ir.dtype) {
+        if wide::is_wider(tensor.dtype, ir.dtype) || wide::is_wider(ir.dtype, tensor.dtype) {
             return Ok(data.convert_dtype(ir.dtype));
         }
         Ok(data)

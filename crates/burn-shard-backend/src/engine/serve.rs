@@ -40,6 +40,7 @@ impl Command {
             Self::SetGenerator(keys) => engine.set_generator(keys),
             Self::SetHybrid => engine.set_hybrid().expect("it has rank 0's tensors"),
             Self::ForgetMirrors => engine.forget_mirrors(),
+            Self::SetAutocast(half) => engine.set_autocast(half),
             Self::SetStrict(strict) => engine.set_strict(strict),
             Self::SetStress(seed) => engine.set_stress(seed),
             Self::SetOffload(None) => drop(engine.set_offload(Offload::Host)),

@@ -51,9 +51,12 @@ impl Planner {
         chain(weight.clone(), round.into_iter().chain([exchange]))
     }
 
-    /// Repeats on a mirror a program that [keeps slices](keeps_slices).
-    pub fn view_of_mirror(&self, view: &Program) -> Program {
-        let [input, output] = [0, 1].map(|id| self.as_mirror(&view.values[id]));
+    /// Repeats on a mirror of this dtype a program that [keeps slices](keeps_slices).
+    pub fn view_of_mirror(&self, view: &Program, dtype: DType) -> Program {
+        let [input, output] = [0, 1].map(|id| Value {
+            dtype,
+            ..self.as_mirror(&view.values[id])
+        });
         chain(input, [(Action::Compute(Work::Op), output)])
     }
 

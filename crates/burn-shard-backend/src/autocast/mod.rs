@@ -1,0 +1,217 @@
+//! Mixed precision for a program that is written in `f32`: which ops run in half precision, and which
+//! results are held in it. The [engine](crate::engine) makes the casts.
+//!
+//! An id that Burn declares `f32` may name a tensor that is held in half precision. Products take such
+//! operands, and ops that only move elements keep them. Every other op widens them and computes in `f32`.
+//!
+//! Autodiff takes norms and softmax apart, and saves their intermediate results. So these are rounded too,
+//! but only in a batch that a product has rounded already. Inputs, targets, tables, weights, sums of two
+//! tensors and whatever an optimizer computes keep every bit.
+
+mod class;
+
+use burn_backend::DType;
+use burn_ir::{OperationIr, TensorIr};
+use burn_shard_kernels::Kernel;
+
+use crate::{layout::Placement, wide::is_half};
+use class::{Class, is_multilinear, size};
+
+/// Where a tensor comes from, which says whether it may be rounded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Provenance {
+    /// No product has rounded it, or it is no part of the batch.
+    #[default]
+    Unrounded,
+    /// It follows from a product.
+    Rounded,
+    /// Its mean or its maximum has just been subtracted.
+    Centered,
+    /// It is the result of a product or a norm, to which a bias may yet be added.
+    BeforeBias,
+    /// It is a sum or a maximum of a rounded tensor, or follows from such alone. Their logarithm is none, so
+    /// that log-probabilities stay in `f32`.
+    Statistic,
+    /// All zeros, to which a gradient may be added.
+    Zeros,
+    /// It is proportional to a tensor of ones, as is all that a backward pass makes. It may be tiny, so only
+    /// products round it. To mistake another tensor for a gradient costs only memory and time.
+    Gradient,
+}
+
+impl Provenance {
+    fn is_rounded(self) -> bool {
+        !matches!(self, Self::Unrounded | Self::Zeros | Self::Gradient)
+    }
+
+    /// Returns the provenance of a result that has this placement.
+    pub fn at(self, placement: &Placement) -> Self {
+        match (self, placement) {
+            (_, Placement::Split(_)) | (Self::Zeros | Self::Gradient, _) => self,
+            _ => Self::Unrounded,
+        }
+    }
+}
+
+/// A float input whose values an op reads.
+pub(crate) struct Operand<'a> {
+    /// Its place among all the inputs.
+    pub index: usize,
+    pub ir: &'a TensorIr,
+    pub held: DType,
+    pub placement: &'a Placement,
+    pub provenance: Provenance,
+}
+
+/// How the results that an op declares `f32` are held.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Results {
+    Wide,
+    /// In the dtypes that the op gives them.
+    AsMade,
+    /// So too if they are part of the batch. A weight's gradient is wide.
+    AsMadeInBatch,
+    /// Rounded to this if they are part of the batch.
+    RoundedInBatch(DType),
+}
+
+impl Results {
+    /// Returns the dtype in which to hold a result that the op has made in this one.
+    pub fn dtype(self, made: DType, placement: &Placement) -> DType {
+        match (self, placement) {
+            (Self::AsMade, _) | (Self::AsMadeInBatch, Placement::Split(_)) => made,
+            (Self::RoundedInBatch(half), Placement::Split(_)) => half,
+            _ => DType::F32,
+        }
+    }
+}
+
+/// How one op is to run.
+#[derive(Debug)]
+pub(crate) struct Treatment {
+    /// The half precision in which it runs, if any. A kernel takes only its activations in that.
+    pub runs_in: Option<DType>,
+    pub results: Results,
+    /// The inputs that are scaled into the range of `f16`. The result is scaled back.
+    pub scaled: Vec<usize>,
+    pub provenance: Provenance,
+}
+
+impl Treatment {
+    /// Without `autocast`, nothing is rounded.
+    pub fn of(
+        op: &OperationIr,
+        kernel: Option<&Kernel>,
+        operands: &[Operand<'_>],
+        autocast: Option<DType>,
+    ) -> Self {
+        let class = Class::of(op, kernel);
+        let is_activation = |own: &&Operand<'_>| {
+            kernel.is_none_or(|kernel| kernel.activations().contains(&own.index))
+        };
+        let activations: Vec<_> = operands.iter().filter(is_activation).collect();
+        let mut treatment = Self {
+            runs_in: None,
+            results: Results::Wide,
+            scaled: Vec::new(),
+            provenance: provenance(class, operands),
+        };
+        // An op that the program has put in another dtype stays in it.
+        let is_f32 = |own: &&Operand<'_>| own.ir.dtype == DType::F32;
+        let Some(first) = activations.first().copied().filter(is_f32) else {
+            return treatment;
+        };
+        let shared = Some(first.held).filter(|dtype| is_half(*dtype));
+        let shared = shared.filter(|dtype| activations.iter().all(|own| own.held == *dtype));
+        let is_gradient = treatment.provenance == Provenance::Gradient;
+        let needs_scaling = is_gradient && autocast == Some(DType::F16);
+        let is_stored = |own: &&Operand<'_>| matches!(own.placement, Placement::Stored(_));
+
+        match class {
+            // A product of weights alone is an edit, a merge or an optimizer's work.
+            Class::Product if activations.iter().all(is_stored) => {}
+            // Nothing could undo the scaling.
+            Class::Product if needs_scaling && !is_multilinear(op) => {}
+            Class::Product if needs_scaling => {
+                treatment.runs_in = autocast;
+                let gradients = operands.iter().filter(|own| own.is(Provenance::Gradient));
+                treatment.scaled = gradients.map(|own| own.index).collect();
+            }
+            Class::Product => {
+                treatment.runs_in = autocast;
+                treatment.results = Results::AsMadeInBatch;
+            }
+            Class::Exact | Class::Maximum | Class::Relu if shared.is_some() => {
+                treatment.runs_in = shared;
+                treatment.results = Results::AsMade;
+            }
+            Class::Layer if kernel.is_some() && shared.is_some() && shared == autocast => {
+                treatment.runs_in = shared;
+                treatment.results = Results::AsMadeInBatch;
+            }
+            _ if let Some(half) = autocast
+                && !is_gradient
+                && may_round(class, op, operands) =>
+            {
+                treatment.results = Results::RoundedInBatch(half);
+            }
+            _ => {}
+        }
+        treatment
+    }
+}
+
+impl Operand<'_> {
+    fn is(&self, provenance: Provenance) -> bool {
+        self.provenance == provenance
+    }
+}
+
+/// Whether rounding the result of an op that is no product loses about as little as was lost already.
+fn may_round(class: Class, op: &OperationIr, operands: &[Operand<'_>]) -> bool {
+    let first = &operands[0];
+    let elements = op.outputs().next().map_or(0, size);
+    let is_rounded_factor = |own: &Operand<'_>| {
+        let is_broadcast = operands.len() > 1 && size(own.ir) < elements;
+        is_half(own.held) && own.provenance.is_rounded() && !is_broadcast
+    };
+    match class {
+        Class::Relu | Class::Layer => first.provenance.is_rounded(),
+        Class::Centering | Class::Normalizing => {
+            first.provenance.is_rounded() && operands[1].is(Provenance::Statistic)
+        }
+        Class::Scaling => operands.iter().any(is_rounded_factor),
+        Class::Bias => first.is(Provenance::BeforeBias) && is_half(first.held),
+        Class::Exp => first.is(Provenance::Centered),
+        _ => false,
+    }
+}
+
+fn provenance(class: Class, operands: &[Operand<'_>]) -> Provenance {
+    use Provenance::*;
+    let any = |provenance| operands.iter().any(|own| own.is(provenance));
+    let all = |provenance| operands.iter().all(|own| own.is(provenance));
+    // A gradient may be added to zeros, which a recipe may hide. Added to anything else, it is an update.
+    let is_term = |own: &Operand<'_>| {
+        own.is(Gradient) || own.is(Zeros) || *own.placement == Placement::Deferred
+    };
+    let is_sum = matches!(class, Class::Sum | Class::Bias | Class::Centering);
+    let is_linear = is_sum || matches!(class, Class::Exact | Class::Scaling | Class::Total);
+    let first = operands.first().map_or(Unrounded, |own| own.provenance);
+    match class {
+        Class::Zeros => Zeros,
+        Class::Ones => Gradient,
+        _ if any(Gradient) && (!is_sum || operands.iter().all(is_term)) => Gradient,
+        _ if is_linear && all(Zeros) => Zeros,
+        Class::Product => BeforeBias,
+        Class::Exact if operands.len() == 1 => first,
+        _ if !operands.iter().any(|own| own.provenance.is_rounded()) => Unrounded,
+        Class::Log => Rounded,
+        Class::Maximum | Class::Total => Statistic,
+        _ if all(Statistic) => Statistic,
+        Class::Centering if any(Statistic) => Centered,
+        Class::Normalizing if any(Statistic) => BeforeBias,
+        Class::Scaling if matches!(first, Centered | BeforeBias) => BeforeBias,
+        _ => Rounded,
+    }
+}
