@@ -1,6 +1,6 @@
 //! Frozen weights that stay in their file's dtype, against the same weights in `f32`.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+mod any_module;
 
 use burn::{
     module::ParamGroup,
@@ -145,14 +145,14 @@ fn unfreezing_or_changing_one_makes_it_f32() {
 }
 
 #[test]
-fn one_that_burn_unfroze_is_refused_until_it_is_widened() {
-    let mut model = open("qwen2").load_frozen(&plain()).unwrap().unfreeze();
-    assert_says(model.param_table(), "call `unfreeze_matching` on it");
-    let forward = AssertUnwindSafe(|| model.loss(indices([2, 4], 263, 0, &plain())));
-    let said = catch_unwind(forward).map_err(|panic| *panic.downcast::<String>().unwrap());
-    assert_says(said, "call `unfreeze_matching` on it");
-    model.unfreeze_matching(ParamGroup::all()).unwrap();
+fn one_that_burn_unfroze_trains_in_f32() {
+    let source = open("qwen2");
+    let model = source.load_frozen(&plain()).unwrap().unfreeze();
     assert_eq!(dtype(&model, UP), DType::F32);
+    assert_eq!(
+        pass(&model, None, &plain()),
+        pass(&source.load(&plain()).unwrap(), None, &plain())
+    );
 }
 
 #[test]

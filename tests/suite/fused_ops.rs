@@ -5,13 +5,10 @@ use burn::{
     prelude::*,
     tensor::activation::{log_softmax, silu},
 };
-use burn_shard::{
-    __private::{Adapted, Base, Input},
-    Gradients, Mesh, NamedParams, Part, Policy, download, ops,
-};
+use burn_shard::{Gradients, Mesh, NamedParams, Part, Policy, download, ops};
 use burn_shard_llm::Lora;
 
-use crate::support::*;
+use crate::{conformance::fused::adapted, support::*};
 
 /// Both functions take leaves of these shapes, as flat tensors, and must agree in value and gradients.
 pub fn assert_alike<const N: usize, const D: usize>(
@@ -114,21 +111,18 @@ fn an_adapted_layer() {
         assert_alike(
             [35, 35, 28, 14, 8],
             |inputs| {
-                let ([gate, up], weights) = shaped(inputs);
-                let [base, factors @ ..] =
-                    weights.map(|w| if transposed { w.transpose() } else { w });
-                let input = match is_gated {
-                    true => Input::Gated([gate, up]),
-                    false => Input::Plain(silu(gate) * up),
+                let ([gate, up], [base, first, second]) = shaped(inputs);
+                let weight = match transposed {
+                    true => {
+                        let factors = [second.transpose(), first.transpose()];
+                        adapted(base.transpose(), factors, 0.3).transposed()
+                    }
+                    false => adapted(base, [first, second], 0.3),
                 };
-                let (base, scale) = (Base::Plain(base), 0.3);
-                Adapted {
-                    base,
-                    factors,
-                    scale,
-                    transposed,
+                match is_gated {
+                    true => weight.linear_gated(gate, up),
+                    false => weight.linear(silu(gate) * up),
                 }
-                .forward(input)
             },
             |inputs| {
                 let ([gate, up], [base, first, second]) = shaped(inputs);

@@ -102,6 +102,12 @@ pub fn expand(packed: &[u8], len: usize) -> Vec<f32> {
     values
 }
 
+/// The transpose of a row-major matrix with this many columns, for blocks that run down the columns.
+pub fn transposed(values: &[f32], columns: usize) -> Vec<f32> {
+    let columns = (0..columns).map(|column| values[column..].iter().step_by(columns));
+    columns.flatten().copied().collect()
+}
+
 /// One of the values.
 pub(crate) fn value(packed: &[u8], index: usize) -> f32 {
     let block = &packed.as_chunks().0[index / BLOCK];

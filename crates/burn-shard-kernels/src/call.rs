@@ -14,6 +14,9 @@ impl Kernel {
     /// The name of every kernel.
     pub const NAMES: &[&str] = Self::VARIANTS;
 
+    /// The name of [`Nf4Expansion`](crate::Nf4Expansion), which a mesh runs anew for each use of its result.
+    pub const EXPANSION: &str = "Nf4Expansion";
+
     /// Returns the name of every kernel, with the rule that it has unless an option changes that.
     pub fn rules() -> impl Iterator<Item = (&'static str, Rule)> {
         fn rule<K: Descriptor>() -> Rule {

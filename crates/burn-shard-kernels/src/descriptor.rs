@@ -26,7 +26,8 @@ pub(crate) mod prelude {
 
 /// Describes a fused operation. The type that implements it holds the options of one call.
 ///
-/// The inputs and outputs are float tensors, and the arithmetic is in at least `f32` whatever their dtype.
+/// The inputs and outputs are floats, or the [words](crate::Kernels::words) of a weight in four bits. The
+/// arithmetic is in at least `f32` whatever their dtype.
 pub(crate) trait Descriptor: Copy + Debug + Serialize + DeserializeOwned {
     /// How members may divide the work.
     const RULE: Rule;
@@ -126,7 +127,7 @@ pub(crate) fn run_plain<B: Backend, K: Descriptor>(
     kernel: &K,
     inputs: Vec<FloatTensor<B>>,
 ) -> Vec<FloatTensor<B>> {
-    if K::HAS_PRODUCTS {
+    if K::HAS_PRODUCTS || !inputs[0].dtype().is_float() {
         kernel.plain::<B>(inputs)
     } else {
         widened::<B>(kernel, inputs, |inputs| kernel.plain::<B>(inputs))

@@ -213,8 +213,7 @@ impl Devices {
     fn mesh_over_mpi(&self) -> Result<Mesh, Error> {
         cfg_select! {
             feature = "mpi" => {
-                let refuse = |error: Error| burn_shard::__private::refuse(error.to_string());
-                Ok(Mesh::mpi(self.members().map_err(refuse)?)?)
+                Ok(Mesh::mpi(self.members().map_err(Mesh::refuse_mpi)?)?)
             }
             _ => Err(Setting::Mpi.refuse(format!(
                 "{} is not compiled in: build with `--features mpi`",

@@ -137,7 +137,7 @@ pub(crate) fn attach(
     // A mask would keep the place that the adapter needs. A weight that was loaded frozen has none, and
     // unfreezing would widen it.
     let table = model.param_table()?;
-    let may_have_mask = |row: &&ParamInfo| row.trainable_elements() > 0 || row.dtype.size() > 2;
+    let may_have_mask = |row: &&ParamInfo| row.trainable_elements() > 0 || row.storage.is_none();
     let rows = table.iter().filter(may_have_mask);
     let ids: Vec<_> = rows.map(|row| row.id).collect();
     if !ids.is_empty() {

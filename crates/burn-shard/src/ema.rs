@@ -123,9 +123,14 @@ fn check_alike(average: &Params, current: &Params) -> Result<(), Error> {
 
 fn follow(own: &mut Entry, entry: &Entry, decay: f64) -> Result<(), Error> {
     let device = own.device();
-    let value = entry.value().on(&device)?;
-    if !entry.is_weight() || entry.frozen && value.equals(&own.value())? {
-        own.set(value, &device);
+    if entry.packed().is_some() && entry.value().is_clone_of(&own.value()) {
+        return Ok(());
+    }
+    let value = entry.wide_value().on(&device)?;
+    if !entry.is_weight() || entry.frozen && value.equals(&own.wide_value())? {
+        if own.packed().is_none() {
+            own.set(value, &device);
+        }
         return Ok(());
     }
     let average = own.take().0.widened().float();

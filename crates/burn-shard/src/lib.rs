@@ -38,6 +38,7 @@ mod checkpoint;
 mod compat;
 mod ema;
 mod error;
+mod footprint;
 mod mesh;
 mod mismatches;
 #[cfg(feature = "mpi")]
@@ -59,25 +60,12 @@ pub use burn_shard_format::{Consolidation, Precision};
 pub use checkpoint::{Checkpoint, Checkpoints, Export, FrozenSet, Saving, Snapshot};
 pub use ema::Ema;
 pub use error::{Error, Rejected, SharedIoError};
+pub use footprint::Footprint;
 pub use mesh::Mesh;
 pub use mismatches::Mismatches;
 pub use named::NamedParams;
 pub use optim::{AdamWConfig, Gradients, GroupConfig, Optimizer};
-pub use params::{Fill, ParamInfo, ParamTable, Part, Policy, View};
+pub use params::{Fill, ParamData, ParamInfo, ParamTable, Part, Policy, Storage, View};
 pub use perturb::{FreeLb, Mezo, MezoStep, Perturbation, Perturbed};
 pub use transfer::{download, upload};
 pub use weights::*;
-
-/// For `burn-shard-llm` alone. It is no part of the API, and changes with any release.
-#[doc(hidden)]
-pub mod __private {
-    #[cfg(feature = "mpi")]
-    pub use crate::mpi::refuse;
-    pub use crate::{
-        checkpoint::verified,
-        named::{quantized_names, read_params},
-        ops::adapted::{Adapted, Base, Input},
-        params::{CompactWeight, hold_compact},
-        transfer::upload_from,
-    };
-}

@@ -1,5 +1,3 @@
-use std::collections::HashMap;
-
 use burn::{
     module::{Module, ParamGroup, Quantizer},
     tensor::{Device, FloatDType, Tensor, TensorData},
@@ -7,7 +5,10 @@ use burn::{
 
 use crate::{
     Error,
-    params::{self, Constants, EntryKind, Fill, ParamTable, Params, Part, Policy, View},
+    params::{
+        self, Constants, EntryKind, Fill, ParamData, ParamTable, Params, Part, Policy, Storage,
+        View,
+    },
     perturb::Perturbed,
     tensor::{AnyTensor, read_numbers, site},
 };
@@ -51,10 +52,52 @@ pub trait NamedParams: Module {
 
     /// Copies a weight or a buffer, or a part of one, to the host.
     fn read_param(&self, part: impl Into<Part>) -> Result<TensorData, Error> {
-        let part = part.into();
+        Ok(self.read_params([part])?.remove(0))
+    }
+
+    /// [`NamedParams::read_param`] for each part, with one visit of the module.
+    ///
+    /// ```
+    /// # use burn::{nn::LinearConfig, prelude::*};
+    /// # use burn_shard::NamedParams;
+    /// let layer = LinearConfig::new(8, 5).init(&Device::flex());
+    /// assert_eq!(layer.read_params(["weight", "bias"])?[1].num_elements(), 5);
+    /// # Ok::<(), burn_shard::Error>(())
+    /// ```
+    fn read_params(
+        &self,
+        parts: impl IntoIterator<Item: Into<Part>>,
+    ) -> Result<Vec<TensorData>, Error> {
         let params = Params::of(self)?;
-        let entry = &params.entries[params.index_of(&part)?];
-        part.in_value(entry)?.read(entry.wide_value())
+        let read = |part: Part| {
+            let entry = &params.entries[params.index_of(&part)?];
+            part.in_value(entry)?.read(entry.wide_value())
+        };
+        parts.into_iter().map(Into::into).map(read).collect()
+    }
+
+    /// Loads from files that [`WeightFiles`](crate::WeightFiles) cannot read, one tensor at a time and
+    /// straight into shards. `read` gets the first name of each weight and buffer, and returns `None` to
+    /// leave it as it is. A lazy parameter is never initialised. An error leaves the earlier ones loaded.
+    ///
+    /// ```
+    /// # use burn::{nn::LinearConfig, prelude::*};
+    /// # let mesh = burn_shard::Mesh::cpu(3)?;
+    /// use burn_shard::{Error, NamedParams, ParamData};
+    ///
+    /// let mut layer = LinearConfig::new(2, 3).init(&mesh.device());
+    /// layer.load_params(|name| {
+    ///     let data = ParamData::from(TensorData::from([[0.5f32; 3]; 2]));
+    ///     Ok::<_, Error>((name == "weight").then_some(data))
+    /// })?;
+    /// assert_eq!(layer.weight.val().sum().into_scalar::<f32>(), 3.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    fn load_params<E: From<Error>>(
+        &mut self,
+        read: impl FnMut(&str) -> Result<Option<ParamData>, E>,
+    ) -> Result<(), E> {
+        Params::edit(self, |params| Ok(params.load_each(read)))?
     }
 
     /// Replaces a part, frozen or not, by finite values of its shape. The next forward pass, step
@@ -125,6 +168,39 @@ pub trait NamedParams: Module {
         set_group_frozen(self, &group, true)?;
         *self = self.clone().freeze_group(group);
         Ok(())
+    }
+
+    /// Freezes the weights in the group, and holds its matrices and convolution kernels in less than
+    /// `f32`. Vectors stay `f32`, and the factors of LoRA adapters and the training flags stay as they are.
+    ///
+    /// The module still computes in `f32`, with the rounded weights, and `apply_lora` gives it `f32`
+    /// factors. Call it on a lazy module before the load, and no `f32` copy of the model ever exists.
+    /// Unfreezing or changing a weight makes it `f32` again.
+    ///
+    /// A mesh saves the memory for any module. The plain CPU device saves it for the weights that only
+    /// [`ops::linear`](crate::ops::linear) and [`ops::Weight`](crate::ops::Weight) use. A plain GPU holds
+    /// the rounded weights in `f32`, so give it a mesh of one member.
+    ///
+    /// ```
+    /// use burn::{module::{Lora, ParamGroup}, nn::LinearConfig, prelude::*};
+    /// use burn_shard::{Mesh, NamedParams, Storage, WeightFiles};
+    /// # use burn::store::{ModuleSnapshot, SafetensorsStore};
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("model.safetensors");
+    /// # LinearConfig::new(64, 30).init(&Device::flex()).save_into(&mut SafetensorsStore::from_file(&path))?;
+    ///
+    /// let mesh = Mesh::cpu(3)?;
+    /// let mut layer = LinearConfig::new(64, 30).init(&mesh.device().autodiff());
+    /// layer.freeze_as(ParamGroup::all(), Storage::Nf4)?;
+    /// WeightFiles::open(&path)?.load(&mut layer)?;
+    /// let layer = layer.apply_lora(Lora::new(4, 8.0));
+    ///
+    /// assert_eq!(layer.weight.val().dims(), [64, 30]);
+    /// assert_eq!(layer.param_table()?[0].member_bytes, [360; 3]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    fn freeze_as(&mut self, group: ParamGroup, storage: Storage) -> Result<(), Error> {
+        Params::edit(self, |params| params.freeze_as(&group.into(), storage))
     }
 
     /// Makes every element of the weights in the group trainable, and turns its flags on.
@@ -330,26 +406,4 @@ impl Params {
         }
         entry.replace(located.replace(old, new))
     }
-}
-
-/// Like [`NamedParams::read_param`] for each name, with one visit of the module.
-pub fn read_params<M: Module>(module: &M, names: &[String]) -> Result<Vec<TensorData>, Error> {
-    let params = Params::of(module)?;
-    let entries = params.entries.iter();
-    let by_name: HashMap<_, _> = entries
-        .flat_map(|entry| entry.names().map(move |name| (name, entry)))
-        .collect();
-    let read = |name: &String| {
-        let entry = by_name.get(name.as_str());
-        let entry = entry.ok_or_else(|| params.no_match(std::slice::from_ref(name)))?;
-        Part::of(name).in_value(entry)?.read(entry.wide_value())
-    };
-    names.iter().map(read).collect()
-}
-
-/// Returns the names of the weights that are held in four bits.
-pub fn quantized_names<M: Module>(module: &M) -> Result<Vec<String>, Error> {
-    let params = Params::of(module)?;
-    let quantized = params.entries.iter().filter(|entry| entry.is_quantized());
-    Ok(quantized.map(|entry| entry.name().to_owned()).collect())
 }

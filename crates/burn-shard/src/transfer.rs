@@ -1,7 +1,6 @@
 //! Whole tensors between the host and a device, of any size, on a mesh or not.
 
 use burn::tensor::{Device, Tensor, TensorData, kind::Basic};
-use burn_shard_backend::Source;
 
 use crate::{Error, tensor::AnyTensor};
 
@@ -21,15 +20,6 @@ use crate::{Error, tensor::AnyTensor};
 /// # Ok::<(), burn_shard::Error>(())
 /// ```
 pub fn upload<const D: usize>(data: TensorData, device: &Device) -> Result<Tensor<D>, Error> {
-    upload_from(data, None, device)
-}
-
-/// [`upload`] for data that was read from files, in which other hosts may find their own slices.
-pub fn upload_from<const D: usize>(
-    data: TensorData,
-    source: Option<Source>,
-    device: &Device,
-) -> Result<Tensor<D>, Error> {
     if !data.dtype().is_float() {
         let dtype = data.dtype();
         return Err(Error::invalid(format!("a weight cannot be {dtype:?}")));
@@ -39,7 +29,7 @@ pub fn upload_from<const D: usize>(
         let reason = format!("data of shape {shape:?} is not a tensor of rank {D}");
         return Err(Error::invalid(reason));
     }
-    let tensor = AnyTensor::upload_from(data, source, device)?;
+    let tensor = AnyTensor::upload(data, device)?;
     Ok(tensor.in_context_of(device).typed())
 }
 

@@ -1,9 +1,28 @@
-use burn_shard::{
-    __private::{Adapted, Base, Input},
-    ops::*,
+use burn::{
+    module::{LoraAdapter, Module, Param, ParamGroup, ParamId, Reparameterizer},
+    tensor::Tensor,
 };
+use burn_shard::{NamedParams, Storage, ops::*};
 
 use super::harness::cases;
+
+/// Returns the weight `base + scale × a × b`, through which gradients reach these tensors.
+pub fn adapted(base: Tensor<2>, [a, b]: [Tensor<2>; 2], scale: f64) -> Weight {
+    struct Attach(LoraAdapter);
+    impl Reparameterizer for Attach {
+        type Reparam = LoraAdapter;
+
+        fn reparameterize<const D: usize>(
+            &mut self,
+            _path: &str,
+            param: Param<Tensor<D>>,
+        ) -> (Param<Tensor<D>>, Option<LoraAdapter>) {
+            (param, Some(self.0.clone()))
+        }
+    }
+    let [base, a, b] = [base, a, b].map(|tensor| Param::initialized(ParamId::new(), tensor));
+    Weight::of(&base.apply_reparameterization(Attach(LoraAdapter { a, b, scale })))
+}
 
 cases! {
     gradients "project" => |t| {
@@ -11,9 +30,14 @@ cases! {
         t.check(project(x, weight));
     };
     gradients "adapted" => |t| {
-        let (x, base, factors) = (t.float([5, 3]), t.float([7, 3]), [t.float([2, 3]), t.float([7, 2])]);
-        let base = Base::Plain(base.without_autodiff());
-        t.check(Adapted { base, factors, scale: 0.7, transposed: true }.forward(Input::Plain(x)));
+        let (x, base, factors) = (t.float([5, 3]), t.float([7, 3]), [t.float([7, 2]), t.float([2, 3])]);
+        t.check(adapted(base.without_autodiff(), factors, 0.7).transposed().linear(x));
+    };
+    gradients "a weight in four bits" => |t| {
+        let x = t.float([5, 13]);
+        let mut weight = Param::from_tensor(t.float([13, 11]).detach());
+        weight.freeze_as(ParamGroup::all(), Storage::Nf4Columns).unwrap();
+        t.check(x.matmul(weight.val()));
     };
     gradients "rms_norm" => |t| {
         let (x, weight) = (t.float([3, 2, 5]), t.float([5]));

@@ -2,6 +2,7 @@
 
 pub(crate) mod command;
 pub(crate) mod draws;
+mod expansions;
 mod lineage;
 mod modes;
 mod ops;
@@ -15,7 +16,7 @@ mod uploads;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use burn_backend::{DType, Shape, TensorData};
-use burn_ir::{TensorId, TensorIr, TensorStatus};
+use burn_ir::{OperationIr, TensorId, TensorIr, TensorStatus};
 use burn_shard_kernels::MemberBackend;
 use burn_std::id::{IdGenerator, StreamId};
 use rustc_hash::FxHashMap;
@@ -71,6 +72,8 @@ struct Planned<B: MemberBackend> {
     provenance: Provenance,
     /// The weight that a stored tensor derives from, under hybrid sharding.
     lineage: Option<Lineage<B>>,
+    /// For an [expansion](expansions), the ops that make it of the words, which all the above describe.
+    postponed: Vec<OperationIr>,
 }
 
 impl<B: MemberBackend> Planned<B> {
@@ -90,6 +93,7 @@ impl<B: MemberBackend> Planned<B> {
             role: Role::Activations,
             provenance: Provenance::Unrounded,
             lineage: None,
+            postponed: Vec::new(),
         }
     }
 
@@ -197,14 +201,20 @@ impl<B: MemberBackend> Engine<B> {
 
     pub fn placement(&mut self, id: TensorId) -> Result<Placement, Error> {
         let tensor = self.get(id).map_err(Arc::unwrap_or_clone)?;
-        Ok(self.wait_for(tensor)?.placement)
+        let is_expansion = !tensor.postponed.is_empty();
+        let placement = self.wait_for(tensor)?.placement;
+        Ok(if is_expansion {
+            Placement::Deferred
+        } else {
+            placement
+        })
     }
 
     /// Moves a tensor's elements between members. Its value, and so its id, stays. If that fails, the
     /// tensor stays where it was.
     pub fn place(&mut self, id: TensorId, target: Target) -> Result<(), Error> {
         self.announce(|| Command::Place(id, target.clone()));
-        let tensor = self.get(id).map_err(Arc::unwrap_or_clone)?;
+        let tensor = self.evaluated(id).map_err(Arc::unwrap_or_clone)?;
         let members = self.runtime.members.count();
         let role = Role::of_target(&target);
         let placement = target.placement(&tensor.shape, tensor.dtype, members);

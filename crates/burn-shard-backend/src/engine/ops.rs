@@ -28,11 +28,12 @@ impl<B: MemberBackend> Engine<B> {
                 self.tensors.remove(&ir.id);
                 return;
             }
+            _ if self.postpones(&op) => return,
             _ => {}
         }
         let op = compat::repaired(op);
         let ids: Vec<_> = op.outputs().map(|ir| ir.id).collect();
-        let inputs: Result<Vec<_>, _> = op.inputs().map(|ir| self.get(ir.id)).collect();
+        let inputs: Result<Vec<_>, _> = op.inputs().map(|ir| self.evaluated(ir.id)).collect();
         for ir in op.inputs() {
             self.release(ir);
         }
@@ -163,6 +164,7 @@ impl<B: MemberBackend> Engine<B> {
                 role: job.role_of(index),
                 provenance: Provenance::Unrounded,
                 lineage: lineage.flatten(),
+                postponed: Vec::new(),
             }
         };
         promises.into_iter().enumerate().map(planned).collect()

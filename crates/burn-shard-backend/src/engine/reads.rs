@@ -71,7 +71,7 @@ impl<B: MemberBackend> Engine<B> {
 
     pub fn pieces(&mut self, id: TensorId, dtype: DType) -> Result<Pieces, Error> {
         self.announce(|| Command::Pieces(id, dtype));
-        let mut tensor = self.get(id).map_err(Arc::unwrap_or_clone)?;
+        let mut tensor = self.evaluated(id).map_err(Arc::unwrap_or_clone)?;
         if tensor.placement == Placement::Deferred || tensor.placement.is_in_spans() {
             let at_rest = Placement::at_rest(&tensor.shape, self.runtime.members.count());
             tensor = self.moved(tensor, at_rest);
@@ -108,7 +108,7 @@ impl<B: MemberBackend> Engine<B> {
     }
 
     fn take(&mut self, ir: &TensorIr) -> Result<Planned<B>, Error> {
-        let planned = self.get(ir.id);
+        let planned = self.evaluated(ir.id);
         self.release(ir);
         planned.map_err(Arc::unwrap_or_clone)
     }

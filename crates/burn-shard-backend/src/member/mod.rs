@@ -229,7 +229,11 @@ impl<B: MemberBackend> Member<B> {
     /// Runs a kernel on this member's own shards.
     pub fn run_kernel(&self, kernel: &Kernel, inputs: Vec<Shard<B>>) -> Vec<Shard<B>> {
         self.on_tensors(inputs, |inputs| {
-            let inputs: Vec<_> = inputs.into_iter().map(float).collect();
+            let input = |tensor| match tensor {
+                HandleKind::Int(words) => B::words(words),
+                other => float(other),
+            };
+            let inputs: Vec<_> = inputs.into_iter().map(input).collect();
             if let Kernel::FusedAttention(_) = kernel {
                 self.ledger.ran("attention", B::attention_name(&inputs[0]));
             }

@@ -27,6 +27,10 @@ impl Kernels for CubeBackend {
     fn run_kernel(kernel: &Kernel, inputs: Vec<CubeTensor>) -> Vec<CubeTensor> {
         with_options!(kernel, |options| cube::run(options, inputs))
     }
+
+    fn words(words: CubeTensor) -> CubeTensor {
+        words
+    }
 }
 
 impl MemberBackend for CubeBackend {

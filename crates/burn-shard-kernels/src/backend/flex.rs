@@ -19,6 +19,10 @@ impl Kernels for Flex {
     fn run_kernel(kernel: &Kernel, inputs: Vec<FlexTensor>) -> Vec<FlexTensor> {
         with_options!(kernel, |options| cpu::run(options, inputs))
     }
+
+    fn words(words: FlexTensor) -> FlexTensor {
+        words
+    }
 }
 
 /// Runs a fused optimizer on runs of `f32`. It writes over those that are not shared.

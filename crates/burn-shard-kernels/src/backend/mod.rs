@@ -26,10 +26,17 @@ pub trait Kernels: Backend {
     fn run_kernel(kernel: &Kernel, inputs: Vec<FloatTensor<Self>>) -> Vec<FloatTensor<Self>> {
         reference::run::<Self>(kernel, inputs)
     }
+
+    /// Makes the words of a weight in four bits an input of a kernel. Their dtype stays `U32`.
+    fn words(words: IntTensor<Self>) -> FloatTensor<Self>;
 }
 
 // Burn's fusion makes its own kernels out of the plain operations.
-impl<B: FusionBackend> Kernels for Fusion<B> {}
+impl<B: FusionBackend> Kernels for Fusion<B> {
+    fn words(words: IntTensor<Self>) -> FloatTensor<Self> {
+        words
+    }
+}
 
 /// The allocation behind a tensor, which views share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

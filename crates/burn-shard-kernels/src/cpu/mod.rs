@@ -36,7 +36,10 @@ impl Value for bf16 {}
 pub(crate) trait OnCpu: Descriptor {
     /// Returns an input in the form that [`Self::on_cpu`] reads: by default dense, and in `dtype`.
     fn prepare(_index: usize, input: FlexTensor, dtype: DType) -> FlexTensor {
-        dense(cast(input, dtype))
+        match input.dtype() {
+            DType::U32 => dense(input),
+            _ => dense(cast(input, dtype)),
+        }
     }
 
     /// Computes the outputs, in any dtype, from activations of type `T`. It may write to an input:

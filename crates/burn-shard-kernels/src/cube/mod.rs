@@ -44,7 +44,8 @@ pub(crate) trait OnCube: Descriptor {
 }
 
 pub(crate) fn run<K: OnCube>(kernel: &K, inputs: Vec<CubeTensor>) -> Vec<CubeTensor> {
-    if !inputs.iter().all(has_kernel) {
+    let fits = |input: &CubeTensor| has_kernel(input) || input.dtype == DType::U32;
+    if !inputs.iter().all(fits) {
         run_plain::<CubeBackend, _>(kernel, inputs)
     } else if K::IN_F32 {
         widened::<CubeBackend>(kernel, inputs, |inputs| kernel.on_cube(inputs))

@@ -1,7 +1,7 @@
 //! Every kernel against its plain version on Flex.
 
 use burn_backend::{DType, FloatDType, TensorData, ops::FloatTensorOps};
-use burn_flex::{Flex, FlexDevice};
+use burn_flex::{Flex, FlexDevice, FlexTensor};
 use burn_ir::CustomOpIr;
 use burn_shard_format::nf4;
 use burn_std::future::block_on;
@@ -98,12 +98,12 @@ fn sum_squares_loses_no_digits_over_millions<B: MemberBackend>(device: &B::Devic
 fn match_the_reference<B: MemberBackend>(device: &B::Device, dtype: DType, tolerance: f32) {
     for (kernel, inputs) in Maker::<B>::new(device, dtype).calls() {
         let described = TensorSpec::of(&inputs);
-        let exact = inputs.iter().enumerate().map(|(index, x)| {
+        let exact = inputs.iter().map(|x| {
             let mut data = block_on(B::float_into_data(x.clone())).unwrap();
-            if !matches!((kernel, index), (Kernel::Nf4Product(_), 1)) {
+            if data.dtype().is_float() {
                 data = data.convert_dtype(DType::F64);
             }
-            Flex::float_from_data(data, &FlexDevice)
+            FlexTensor::from_data(data)
         });
         let want = reference::run::<Flex>(&kernel, exact.collect());
         let got = B::run_kernel(&kernel, inputs);
@@ -139,8 +139,12 @@ fn noise_is_standard_normal_and_independent() {
 
 #[test]
 fn a_nan_reaches_the_outputs_of_every_cpu_kernel() {
-    for (kernel, mut inputs) in Maker::<Flex>::new(&FlexDevice, DType::F32).calls() {
-        inputs[0] = Flex::float_mul_scalar(inputs[0].clone(), f32::NAN.into());
+    let make = Maker::<Flex>::new(&FlexDevice, DType::F32);
+    for (kernel, mut inputs) in make.calls() {
+        inputs[0] = match kernel {
+            Kernel::Nf4Expansion(_) => make.nf4(&[f32::NAN; 640]),
+            _ => Flex::float_mul_scalar(inputs[0].clone(), f32::NAN.into()),
+        };
         let first = values::<Flex>(Flex::run_kernel(&kernel, inputs).remove(0));
         assert!(first.iter().any(|value| value.is_nan()), "{kernel:?}");
     }

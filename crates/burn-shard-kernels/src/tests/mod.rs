@@ -60,8 +60,8 @@ impl<B: Kernels> Maker<B> {
     /// Returns the words of a weight in four bits.
     pub fn nf4(&self, weight: &[f32]) -> FloatTensor<B> {
         let shape = nf4::packed_shape(weight.len());
-        let data = TensorData::from_bytes_vec(nf4::quantize(weight), shape, DType::F32);
-        B::float_from_data(data, &self.device)
+        let data = TensorData::from_bytes_vec(nf4::quantize(weight), shape, DType::U32);
+        B::words(B::int_from_data(data, &self.device))
     }
 }
 

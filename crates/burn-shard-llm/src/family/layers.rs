@@ -10,10 +10,7 @@ use burn::{
         module::layer_norm,
     },
 };
-use burn_shard::{
-    __private::{Adapted, Base, CompactWeight, Input},
-    ops,
-};
+use burn_shard::ops::{self, Weight};
 
 /// An embedding or the output layer, which have one layout so that they can be one weight. A
 /// [`Pass`](super::Pass) looks tokens up in it. The [module](crate::family) has an example.
@@ -61,13 +58,17 @@ impl Linear {
 
     /// From `[tokens, inputs]` to `[tokens, outputs]`.
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        WeightLayout::OutIn.forward(&self.weight, self.bias.as_ref(), Input::Plain(x))
+        biased(
+            Weight::of(&self.weight).transposed().linear(x),
+            self.bias.as_ref(),
+        )
     }
 
     /// `forward(silu(gate) × up)`, in less memory: a layer with an adapter computes that product
     /// again in the backward pass, in place of keeping it.
     pub fn forward_gated(&self, gate: Tensor<2>, up: Tensor<2>) -> Tensor<2> {
-        WeightLayout::OutIn.forward(&self.weight, self.bias.as_ref(), Input::Gated([gate, up]))
+        let weight = Weight::of(&self.weight).transposed();
+        biased(weight.linear_gated(gate, up), self.bias.as_ref())
     }
 }
 
@@ -97,7 +98,7 @@ impl Conv1D {
 
     /// From `[tokens, inputs]` to `[tokens, outputs]`.
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        WeightLayout::InOut.forward(&self.weight, Some(&self.bias), Input::Plain(x))
+        biased(Weight::of(&self.weight).linear(x), Some(&self.bias))
     }
 }
 
@@ -117,39 +118,12 @@ impl WeightLayout {
             _ => None,
         }
     }
+}
 
-    fn forward(
-        self,
-        weight: &Param<Tensor<2>>,
-        bias: Option<&Param<Tensor<1>>>,
-        input: Input,
-    ) -> Tensor<2> {
-        let transposed = self == Self::OutIn;
-        let y = match (weight.adapter(), CompactWeight::of(weight)) {
-            (Some(lora), compact) => {
-                let factors = match self {
-                    Self::OutIn => [&lora.b, &lora.a],
-                    Self::InOut => [&lora.a, &lora.b],
-                };
-                let factors = factors.map(Param::val);
-                // `val` would form the dense update, and a view casts only the factors.
-                let plain = || Base::Plain(weight.base().cast(factors[0].dtype()));
-                let adapted = Adapted {
-                    base: compact.map_or_else(plain, Base::Compact),
-                    factors,
-                    scale: lora.scale,
-                    transposed,
-                };
-                adapted.forward(input)
-            }
-            (None, Some(compact)) => compact.multiply(input.value(), transposed),
-            (None, None) if transposed => ops::project(input.value(), weight.val()),
-            (None, None) => input.value().matmul(weight.val()),
-        };
-        match bias {
-            Some(bias) => y + bias.val().unsqueeze(),
-            None => y,
-        }
+fn biased(y: Tensor<2>, bias: Option<&Param<Tensor<1>>>) -> Tensor<2> {
+    match bias {
+        Some(bias) => y + bias.val().unsqueeze(),
+        None => y,
     }
 }
 

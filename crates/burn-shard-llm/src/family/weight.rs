@@ -1,42 +1,30 @@
 //! A table's weight, for one use.
 
-use burn::prelude::*;
-use burn_shard::{__private::CompactWeight, ops};
+use burn::{module::Param, prelude::*};
+use burn_shard::ops::{self, Weight};
 
 use super::Table;
 
-pub(crate) enum TableWeight {
-    Plain(Tensor<2>),
-    /// It is never widened whole for a lookup or a loss.
-    Compact(CompactWeight),
-}
+pub(crate) struct TableWeight(Param<Tensor<2>>);
 
 impl TableWeight {
-    pub fn of(Table { weight }: &Table) -> Self {
-        match CompactWeight::of(weight) {
-            Some(compact) if weight.adapter().is_none() => Self::Compact(compact),
-            _ => Self::Plain(weight.val()),
-        }
+    pub fn of(table: &Table) -> Self {
+        Self(table.weight.clone())
     }
 
     pub fn embed(self, ids: Tensor<2, Int>) -> Tensor<3> {
-        match self {
-            Self::Plain(table) => ops::embedding(table, ids),
-            Self::Compact(table) => table.embed(ids),
-        }
+        Weight::of(&self.0).embedding(ids)
     }
 
     pub fn logits(self, hidden: Tensor<2>) -> Tensor<2> {
-        match self {
-            Self::Plain(head) => ops::project(hidden, head),
-            Self::Compact(head) => head.multiply(hidden, true),
+        match self.0.adapter() {
+            // The loss merges it too, so the two agree to the bit.
+            Some(_) => ops::project(hidden, self.0.val()),
+            None => Weight::of(&self.0).transposed().linear(hidden),
         }
     }
 
     pub fn cross_entropy(self, hidden: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
-        match self {
-            Self::Plain(head) => ops::linear_cross_entropy(hidden, head, targets),
-            Self::Compact(head) => head.cross_entropy(hidden, targets),
-        }
+        Weight::of(&self.0).cross_entropy(hidden, targets)
     }
 }

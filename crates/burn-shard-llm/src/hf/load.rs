@@ -1,16 +1,11 @@
 //! From a model's files into its parameters, one weight at a time.
 
-use std::{collections::HashMap, slice};
-
 use burn::{
-    backend::DispatchTensor,
-    module::{ModuleMapper, Param, ParamId},
     prelude::*,
-    tensor::{DType, bf16, f16},
+    tensor::{Bytes, DType, bf16, f16},
 };
-use burn_shard::__private::upload_from;
-use burn_shard_backend::{Source, zeroed};
-use burn_shard_format::{Dtype, Storage, Weights, nf4};
+use burn_shard::{NamedParams, ParamData, Storage};
+use burn_shard_format::{Dtype, Storage as SavedStorage, Weights, nf4};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::{Pretrained, Storages, tensors::MappedWeight};
@@ -42,20 +37,25 @@ impl Pretrained {
     /// Gives the weights of a [lazy](Pretrained::lazy) model their values. What is frozen stays so.
     pub(crate) fn fill(
         &self,
-        model: CausalLm,
+        mut model: CausalLm,
         storages: &Storages,
         warn: &mut dyn FnMut(&str),
     ) -> Result<CausalLm, Error> {
-        let mut loader = Loader {
-            source: self,
-            storages,
-            warn,
-            pending: self.tensors.weights.iter(),
-            loaded: HashMap::new(),
-            error: None,
-        };
-        let model = model.map(&mut loader);
-        loader.error.map_or(Ok(model), Err)
+        let table = model.param_table()?;
+        model.load_params(|name| {
+            // Only an adapter's factors are not in the files, and they have values already.
+            let (Some(weight), Some(row)) = (self.weight(name), table.get(name)) else {
+                return Ok::<_, Error>(None);
+            };
+            self.check_copies(weight)?;
+            let stays_half = storages.of(name) == Some(Storage::Lossless);
+            let (data, is_finite) = self.read(weight, Shape::from(&row.shape), stays_half)?;
+            if !is_finite {
+                warn(&not_finite(&weight.tensors[0]));
+            }
+            Ok(Some(self.located(weight, data)))
+        })?;
+        Ok(model)
     }
 
     /// Checks what the fingerprint does not read: tied copies, and the tensors that only an export has.
@@ -117,17 +117,27 @@ impl Pretrained {
         Ok(())
     }
 
-    /// A weight as a load would hold it, if the model's files have it.
+    /// A weight as a checkpoint with this storage would have it, if the model's files have it.
     pub(crate) fn held(
         &self,
         name: &str,
-        storage: Option<Storage>,
+        storage: Option<SavedStorage>,
     ) -> Result<Option<TensorData>, Error> {
         let Some(weight) = self.weight(name) else {
             return Ok(None);
         };
-        let (data, _) = self.read(weight, Shape::from(&weight.stored[0].shape), storage)?;
-        Ok(Some(data))
+        let shape = &weight.stored[0].shape;
+        let (data, _) = self.read(weight, shape.into(), storage == Some(SavedStorage::Half))?;
+        let values = || bytemuck::cast_slice(data.as_bytes());
+        let words = match storage {
+            Some(SavedStorage::Nf4) => nf4::quantize(values()),
+            Some(SavedStorage::Nf4Transposed) => {
+                nf4::quantize(&nf4::transposed(values(), shape[1]))
+            }
+            _ => return Ok(Some(data)),
+        };
+        let shape = nf4::packed_shape(data.num_elements());
+        Ok(Some(TensorData::from_bytes_vec(words, shape, DType::U32)))
     }
 
     fn weight(&self, name: &str) -> Option<&MappedWeight> {
@@ -169,24 +179,31 @@ impl Pretrained {
         }
     }
 
-    /// Where a weight lies, for the other hosts.
-    fn source_of(&self, weight: &MappedWeight, shape: &Shape) -> Option<Source> {
-        let (path, offset) = self.files(weight).location(&weight.tensors[0])?;
-        let source = Source::new(self.file_dtype(weight)?, 0);
-        Some(source.with_slice(0..shape[0], path, offset))
+    /// Says where a weight's values lie, for the other hosts.
+    fn located(&self, weight: &MappedWeight, data: TensorData) -> ParamData {
+        let location = self.files(weight).location(&weight.tensors[0]);
+        match location.zip(self.file_dtype(weight)) {
+            Some(((path, offset), dtype)) if !self.grows(weight) => {
+                ParamData::from(data).found_in(path, offset, dtype)
+            }
+            _ => data.into(),
+        }
     }
 
-    /// A weight as it is to be held, and whether all its values are finite.
+    /// A weight in `f32` or in its file's half precision, and whether all its values are finite.
     fn read(
         &self,
         weight: &MappedWeight,
         shape: Shape,
-        storage: Option<Storage>,
+        stays_half: bool,
     ) -> Result<(TensorData, bool), Error> {
         let files = self.files(weight);
         let name = &weight.tensors[0];
-        if let (Some(Storage::Half), Some(dtype)) = (storage, self.file_dtype(weight)) {
-            let mut bytes = zeroed(&shape, dtype);
+        if let Some(dtype) = self
+            .file_dtype(weight)
+            .filter(|own| stays_half && own.size() == 2)
+        {
+            let mut bytes = Bytes::from_elems(vec![0u16; shape.num_elements()]);
             files.read_into(name, &mut bytes)?;
             let is_finite = match dtype {
                 DType::F16 => all(bytemuck::cast_slice(&bytes), f16::is_finite),
@@ -199,16 +216,7 @@ impl Pretrained {
         if self.grows(weight) {
             self.added_tokens.grow(&mut values, shape[1]);
         }
-        if storage == Some(Storage::Nf4Transposed) {
-            let columns = (0..shape[1]).map(|column| values[column..].iter().step_by(shape[1]));
-            values = columns.flatten().copied().collect();
-        }
-        if !storage.is_some_and(Storage::is_quantized) {
-            return Ok((TensorData::new(values, shape), is_finite));
-        }
-        let shape = nf4::packed_shape(values.len());
-        let data = TensorData::from_bytes_vec(nf4::quantize(&values), shape, DType::F32);
-        Ok((data, is_finite))
+        Ok((TensorData::new(values, shape), is_finite))
     }
 }
 
@@ -219,56 +227,4 @@ pub(super) fn not_finite(tensor: &str) -> String {
 /// Unlike `Iterator::all`, it has no early exit, so it is vectorised.
 fn all<T: Copy>(values: &[T], test: impl Fn(T) -> bool) -> bool {
     values.iter().fold(true, |all, value| all & test(*value))
-}
-
-struct Loader<'a> {
-    source: &'a Pretrained,
-    storages: &'a Storages,
-    warn: &'a mut dyn FnMut(&str),
-    pending: slice::Iter<'a, MappedWeight>,
-    /// For the second field of a tied weight.
-    loaded: HashMap<ParamId, DispatchTensor>,
-    error: Option<Error>,
-}
-
-impl Loader<'_> {
-    fn next<const D: usize>(&mut self, param: &Param<Tensor<D>>) -> Result<Tensor<D>, Error> {
-        let weight = self.pending.next().expect("every weight was matched");
-        let (shape, device) = (param.lazy_shape(), param.lazy_device());
-        let storage = self.storages.of(&weight.param);
-        self.source.check_copies(weight)?;
-        let is_as_in_file =
-            !self.source.grows(weight) && !storage.is_some_and(Storage::is_quantized);
-        let source = self.source.source_of(weight, &shape);
-        let source = source.filter(|_| is_as_in_file);
-        let (data, is_finite) = self.source.read(weight, shape, storage)?;
-        if !is_finite {
-            (self.warn)(&not_finite(&weight.tensors[0]));
-        }
-        // Tied fields must share one leaf. The load turns this off again for a frozen weight.
-        let is_leaf = device.is_autodiff() && storage.is_none();
-        Ok(upload_from(data, source, &device)?.set_require_grad(is_leaf))
-    }
-}
-
-impl ModuleMapper for Loader<'_> {
-    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        // Only an adapter's factors have values already.
-        if param.is_initialized() {
-            return param;
-        }
-        let id = param.id;
-        if self.error.is_none() && !self.loaded.contains_key(&id) {
-            match self.next(&param) {
-                Ok(tensor) => {
-                    self.loaded.insert(id, tensor.into_dispatch());
-                }
-                Err(error) => self.error = Some(error),
-            }
-        }
-        match self.loaded.get(&id) {
-            Some(tensor) => param.transform_for_load(Tensor::from_dispatch(tensor.clone()), id),
-            None => param,
-        }
-    }
 }

@@ -1,19 +1,13 @@
 //! Which frozen weights are held in less than `f32`.
-//!
-//! A product with such a weight has a backward pass of its own, which widens the weight again instead of
-//! saving a widened copy. The output layer's kernel widens one tile at a time. A layer with an adapter is
-//! one op to autodiff, so that in both passes the adapter's product is added as it is computed.
-//!
-//! A weight in four bits is an ordinary fp32 parameter whose elements are its packed words. So placements,
-//! collectives, offloading and checkpoints need no new kind of tensor, and only copy those words. One
-//! kernel expands the gathered words and multiplies by the result. Such a model never leaves this crate,
-//! so no call of a user's can take the words for numbers.
 
 use std::collections::HashMap;
 
-use burn::tensor::{DType, Device};
-use burn_shard::{__private::hold_compact, NamedParams, ParamInfo};
-use burn_shard_format::{Storage, nf4};
+use burn::{
+    module::ParamGroup,
+    tensor::{DType, Device},
+};
+use burn_shard::{NamedParams, ParamInfo, Storage};
+use burn_shard_format::nf4;
 
 use super::Pretrained;
 use crate::{CausalLm, Error, Quantization, family::WeightLayout};
@@ -24,7 +18,7 @@ pub(crate) struct Storages(HashMap<String, Storage>);
 
 impl Storages {
     /// For a model from `source` that is frozen as it will stay, and will be on `device`. Only the linear
-    /// layers and the two tables know such weights, and the others are small.
+    /// layers and the two tables count, since the others are small.
     pub fn new(
         source: &Pretrained,
         model: &CausalLm,
@@ -46,10 +40,10 @@ impl Storages {
             let storage = match (quantization, layout) {
                 // An adapter's own copy of a layer may be trained again later.
                 (Some(Quantization::Nf4), Some(layout)) if !weight.is_in_adapter => match layout {
-                    WeightLayout::OutIn => Storage::Nf4,
-                    WeightLayout::InOut => Storage::Nf4Transposed,
+                    WeightLayout::OutIn => Storage::Nf4Rows,
+                    WeightLayout::InOut => Storage::Nf4Columns,
                 },
-                _ if source.file_dtype(weight).is_some_and(stays_half) => Storage::Half,
+                _ if source.file_dtype(weight).is_some_and(stays_half) => Storage::Lossless,
                 _ => continue,
             };
             storages.insert(weight.param.clone(), storage);
@@ -63,14 +57,24 @@ impl Storages {
 
     /// Prepares a lazy model for a load from its files or from a checkpoint.
     pub fn mark(&self, model: &mut CausalLm) -> Result<(), Error> {
-        Ok(hold_compact(model, &|name| self.of(name))?)
+        let table = model.param_table()?;
+        for storage in [Storage::Lossless, Storage::Nf4Rows, Storage::Nf4Columns] {
+            let rows = table
+                .iter()
+                .filter(|row| self.of(&row.name) == Some(storage));
+            let ids: Vec<_> = rows.map(|row| row.id).collect();
+            if !ids.is_empty() {
+                model.freeze_as(ParamGroup::from_ids(ids), storage)?;
+            }
+        }
+        Ok(())
     }
 
     /// The shape in which a weight is held, and the bytes of an element of that.
     pub fn held(&self, row: &ParamInfo) -> (Vec<usize>, u64) {
         match self.of(&row.name) {
             None => (row.shape.clone(), 4),
-            Some(Storage::Half) => (row.shape.clone(), 2),
+            Some(Storage::Lossless) => (row.shape.clone(), 2),
             Some(_) => (nf4::packed_shape(row.elements()).to_vec(), 4),
         }
     }

@@ -5,9 +5,7 @@ use burn::{
     tensor::{DType, TensorData},
 };
 use burn_shard_backend::{Generator, Source, zeroed};
-use burn_shard_format::{
-    Consolidation, Manifest, ParamRecord, RandomRecord, Storage, TensorRecord,
-};
+use burn_shard_format::{Consolidation, Manifest, ParamRecord, RandomRecord, TensorRecord};
 use serde::de::DeserializeOwned;
 
 use super::{
@@ -17,7 +15,7 @@ use super::{
 };
 use crate::{
     Error, Mismatches, Optimizer,
-    params::{Entry, EntryKind, Params, checked_data, lora_scales},
+    params::{Entry, EntryKind, Params, Rounding, checked_data, lora_scales},
     tensor::{AnyTensor, site::MeshGenerator},
 };
 
@@ -40,6 +38,7 @@ use crate::{
 ///
 /// let checkpoint = Checkpoint::open(run.path())?.with_frozen_set(FrozenSet::AsSaved);
 /// checkpoint.verify()?;
+/// assert!(checkpoint.clone().salvage().1.is_none());
 /// println!("step {} in {}, with {} parts", checkpoint.step(), checkpoint.folder().display(), checkpoint.parts().count());
 ///
 /// checkpoint.load(&mut model, &mut optimizer)?;
@@ -69,7 +68,7 @@ pub enum FrozenSet {
 }
 
 /// Wraps a checkpoint whose bytes the caller has checked.
-pub fn verified(files: burn_shard_format::Checkpoint) -> Checkpoint {
+pub(super) fn verified(files: burn_shard_format::Checkpoint) -> Checkpoint {
     Checkpoint {
         files,
         frozen: None,
@@ -117,6 +116,19 @@ impl Checkpoint {
     /// Checks every byte of every file.
     pub fn verify(&self) -> Result<(), Error> {
         Ok(self.files.verify()?)
+    }
+
+    /// Checks every byte now, so that no load has to, and returns the first fault if there is one. Damaged
+    /// weights are then left out: [`Checkpoint::load_partial`] loads the rest, and lists them as missing.
+    pub fn salvage(mut self) -> (Self, Option<Error>) {
+        let fault = self.verify().err();
+        if fault.is_some() {
+            let damaged = self.files.damaged_tensors().into_iter().map(str::to_owned);
+            let damaged: Vec<_> = damaged.collect();
+            self.files = self.files.without_values(&damaged);
+        }
+        self.is_verified = fault.is_none();
+        (self, fault)
     }
 
     /// Says what is to be frozen after a load. Without this, a load that resumes an optimizer fails
@@ -222,8 +234,13 @@ impl Checkpoint {
         if adopts {
             adopt_flags(params, &pairs, self.manifest());
         }
+        // A resume gets back the very weights, also those that were changed after `freeze_as`.
+        let rounding = match optimizer {
+            Some(_) => Rounding::Never,
+            None => Rounding::AsAsked,
+        };
         for (index, record) in pairs {
-            self.load_entry(&mut params.entries[index], record, adopts)?;
+            self.load_entry(&mut params.entries[index], record, adopts, rounding)?;
         }
         if let Some((optimizer, states)) = optimizer.zip(states) {
             optimizer.take_over(states, params);
@@ -291,8 +308,7 @@ impl Checkpoint {
     /// Returns the dtype that the entry is to have after the load.
     fn dtype_for(&self, entry: &Entry, record: &ParamRecord) -> DType {
         match record.storage {
-            Some(Storage::Half) if entry.storage() == record.storage => loaded_dtype(record.dtype),
-            _ if entry.is_initialized() => entry.wide_dtype(),
+            _ if entry.is_initialized() || entry.storage().is_some() => entry.dtype(),
             Some(_) => DType::F32,
             None => loaded_dtype(record.dtype),
         }
@@ -301,9 +317,13 @@ impl Checkpoint {
     fn read_value(&self, entry: &Entry, record: &ParamRecord) -> Result<TensorData, Error> {
         let key = record.value.as_ref().expect("the record has a value");
         let data = self.read(key)?;
+        if entry.storage().is_some() {
+            return Ok(data);
+        }
         if record.is_quantized() {
-            let (words, shape, _) = data.into_parts();
-            return Ok(TensorData::from_bytes(words, shape, DType::F32));
+            return Err(
+                entry.error("it is in four bits in the checkpoint, but is not frozen there")
+            );
         }
         match self.dtype_for(entry, record) {
             dtype if dtype.is_float() => Ok(data.convert_dtype(dtype)),
@@ -318,6 +338,7 @@ impl Checkpoint {
         entry: &mut Entry,
         record: &ParamRecord,
         adopts: bool,
+        rounding: Rounding,
     ) -> Result<(), Error> {
         if adopts && entry.is_weight() {
             let mask = record.mask.as_ref().map(|key| self.read(key));
@@ -325,7 +346,7 @@ impl Checkpoint {
             entry.set_frozen(record.frozen);
         }
         if let Some(key) = &record.value {
-            entry.load_saved(self.read_value(entry, record)?, self.source(key))?;
+            entry.load_rounded(self.read_value(entry, record)?, self.source(key), rounding)?;
         }
         Ok(())
     }

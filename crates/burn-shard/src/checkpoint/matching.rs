@@ -75,7 +75,7 @@ pub(super) fn check_scale(
 /// Says how the records under an entry's names fail to fit it. `known` has all the module's names.
 fn misfit(entry: &Entry, records: &[&ParamRecord], known: &HashSet<&str>) -> Option<String> {
     let record = records[0];
-    let own = entry.wide_dtype();
+    let own = entry.dtype();
     if let Some(other) = records.iter().find(|other| other.name != record.name) {
         return Some(format!(
             "tied to `{}` in the module, but not in the checkpoint: see `untie`",
@@ -96,8 +96,9 @@ fn misfit(entry: &Entry, records: &[&ParamRecord], known: &HashSet<&str>) -> Opt
             record.shape
         ));
     }
-    if (record.is_quantized() || entry.is_quantized()) && record.storage != entry.storage() {
-        let how = "in four bits on one side only: `consolidate` expands a checkpoint's weights";
+    if record.is_quantized() && record.storage != entry.saved_storage() {
+        let how = "in four bits in the checkpoint, but not, or in other blocks, in the module: call \
+                   `freeze_as` before the load, or `consolidate` to expand the checkpoint's weights";
         return Some(how.to_owned());
     }
     let saved = loaded_dtype(record.dtype);

@@ -74,6 +74,29 @@ pub(super) fn value_key(name: &str) -> String {
     format!("param/{name}")
 }
 
+/// Returns a parameter's shape, dtype and storage as a checkpoint has them, and the tensor to write.
+fn record_of(entry: &Entry) -> Result<(ParamRecord, AnyTensor), Error> {
+    // A lazy weight is packed only when it gets its value.
+    let held = entry.held();
+    let storage = entry.packed().and(entry.saved_storage());
+    let value = match storage {
+        Some(_) => held,
+        None => {
+            let value = entry.wide_value().in_context_of(&entry.device());
+            entry.fields[0].param.to_saved(value).plain()
+        }
+    };
+    let dtype = saved_dtype(value.dtype()).ok_or_else(|| entry.error("it is quantized"))?;
+    let mut record = match storage {
+        Some(storage) if storage.is_quantized() => {
+            ParamRecord::new(entry.name(), entry.saved_shape(), Dtype::F32)
+        }
+        _ => ParamRecord::new(entry.name(), value.shape(), dtype),
+    };
+    record.storage = storage;
+    Ok((record, value))
+}
+
 impl Snapshot {
     /// Makes an empty snapshot, for a checkpoint whose modules are all in parts.
     pub fn new() -> Self {
@@ -95,18 +118,7 @@ impl Snapshot {
         let mut changing = Vec::new();
         let mut frozen = Vec::new();
         for entry in &params.entries {
-            let param = &entry.fields[0].param;
-            let dtype =
-                saved_dtype(param.value().dtype()).ok_or_else(|| entry.error("it is quantized"))?;
-            let value = entry.value().in_context_of(&entry.device());
-            let value = param.to_saved(value).plain();
-            let mut record = ParamRecord::new(entry.name(), value.shape(), dtype);
-            if entry.is_quantized() {
-                record.shape = entry.shape.clone();
-            }
-            if entry.is_quantized() || dtype != Dtype::F32 {
-                record.storage = entry.storage();
-            }
+            let (mut record, value) = record_of(entry)?;
             record.aliases = entry.names().skip(1).map(str::to_owned).collect();
             record.buffer = !entry.is_weight();
             record.frozen = entry.frozen;
@@ -131,10 +143,6 @@ impl Snapshot {
         for record in &mut snapshot.draft.manifest.params {
             let placement = placements.get(&value_key(&record.name));
             record.placement = placement.map_or("plain".to_owned(), Placement::to_string);
-        }
-        for entry in params.entries.iter().filter(|entry| entry.is_quantized()) {
-            let key = value_key(entry.name());
-            snapshot.draft.reinterpret(&key, Dtype::U32);
         }
         for generator in MeshGenerator::of_all(params.entries.iter().map(Entry::device)) {
             let Generator { seed, drawn } = generator.get()?;

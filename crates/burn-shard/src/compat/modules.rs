@@ -14,6 +14,7 @@ use burn::{
 /// The container names that visitors are given.
 pub const REPARAMETERIZATION: &str = "Reparameterization";
 pub const LORA_ADAPTER: &str = "Struct:LoraAdapter";
+pub const LINEAR: &str = "Struct:Linear";
 pub const EMBEDDING: &str = "Struct:Embedding";
 
 pub fn is_enum(container: &str) -> bool {

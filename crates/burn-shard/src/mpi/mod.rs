@@ -15,7 +15,7 @@ use burn_shard_backend::{Greeting, Hosts, launched_ranks};
 use burn_shard_kernels::{MemberBackend, patience};
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::Error;
+use crate::{Error, Mesh};
 use courier::Post;
 
 /// For how long a rank waits for the work of another that is alive.
@@ -49,8 +49,22 @@ pub(crate) fn join<B: MemberBackend>(
     Hosts::meet(Box::new(post), greeting).map_err(|error| Error::Members(error.to_string()))
 }
 
-/// Meets the other ranks only to tell them why this one has no members, so that none waits for it.
-pub fn refuse(reason: String) -> Error {
+impl Mesh {
+    /// Takes the place of [`Mesh::mpi`] on a rank that could not get its members. It meets the other ranks
+    /// only to give them the reason, so that none waits for this one, and returns the error that all get.
+    ///
+    /// ```no_run
+    /// # use {burn::prelude::*, burn_shard::Mesh};
+    /// # let find_members = || Ok::<_, String>([Device::flex()]);
+    /// let mesh = Mesh::mpi(find_members().map_err(Mesh::refuse_mpi)?)?;
+    /// # Ok::<(), burn_shard::Error>(())
+    /// ```
+    pub fn refuse_mpi(reason: impl std::fmt::Display) -> Error {
+        refuse(reason.to_string())
+    }
+}
+
+pub(crate) fn refuse(reason: String) -> Error {
     let refusal = join::<Flex>(Err(reason)).err();
     refusal.expect("a rank without members is refused")
 }

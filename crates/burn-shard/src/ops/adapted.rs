@@ -8,13 +8,12 @@ use burn_shard_kernels::{AddProduct, SwiGluBackward};
 use super::{operand, swiglu};
 use crate::{
     autodiff::{attach, can_attach},
-    params::CompactWeight,
-    tensor::{AnyTensor, run},
+    tensor::{AnyTensor, Packed, run},
 };
 
 /// The weights of such a layer, for one use: `x × base + scale × x × first × second`.
 #[derive(Clone, Debug)]
-pub struct Adapted {
+pub(super) struct Adapted {
     /// The weight that is adapted.
     pub base: Base,
     /// The adapter's factors, in the order in which they are applied.
@@ -27,17 +26,17 @@ pub struct Adapted {
 
 /// How an adapted weight is held.
 #[derive(Clone, Debug)]
-pub enum Base {
+pub(super) enum Base {
     /// In the dtype of the input.
     Plain(Tensor<2>),
     /// Frozen, and in less.
-    Compact(CompactWeight),
+    Packed(Packed),
 }
 
 /// What such a layer is applied to.
 #[derive(Clone, Debug)]
 #[allow(clippy::large_enum_variant, reason = "a pass has one for each layer")]
-pub enum Input {
+pub(super) enum Input {
     /// `[tokens, inputs]`.
     Plain(Tensor<2>),
     /// [`swiglu`] of these two. The backward pass computes it again, in place of keeping it.
@@ -80,10 +79,7 @@ impl Adapted {
         }
         let base = match &mut self.base {
             Base::Plain(base) => Some(base),
-            Base::Compact(base) => {
-                base.held = base.held.clone().without_autodiff();
-                None
-            }
+            Base::Packed(_) => None,
         };
         let detach = |tensor: &mut Tensor<2>| {
             let plain = tensor.clone().without_autodiff();
@@ -151,7 +147,7 @@ impl Base {
     fn multiply(&self, x: Tensor<2>, transposed: bool) -> Tensor<2> {
         match self {
             Self::Plain(weight) => x.matmul(operand(weight, transposed)),
-            Self::Compact(weight) => weight.product(x, transposed),
+            Self::Packed(weight) => weight.product(x, transposed),
         }
     }
 }

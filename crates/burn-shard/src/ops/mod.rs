@@ -25,9 +25,9 @@
 //! assert!(table.grad(&losses.sum().backward()).is_some());
 //! ```
 
-pub(crate) mod adapted;
+mod adapted;
 mod attention;
-mod compact;
+mod linear;
 mod norm;
 mod recompute;
 
@@ -40,6 +40,7 @@ use burn_shard_kernels::{
 };
 
 pub use attention::*;
+pub use linear::{Weight, linear};
 pub use norm::*;
 pub use recompute::*;
 

@@ -82,6 +82,9 @@ pub(crate) trait AnyParam: Any + Send {
     /// Sets it from such a value, without initialising it first.
     fn load_saved(&mut self, saved: AnyTensor);
 
+    /// Passes the value of a lazy weight through `change`, if it is ever initialised.
+    fn map_initial_value(&mut self, change: Box<dyn Fn(AnyTensor) -> AnyTensor + Send + Sync>);
+
     fn take_gradient(&self, grads: &mut GradientsParams) -> Option<AnyTensor>;
 
     fn register_gradient(&self, grads: &mut GradientsParams, grad: AnyTensor);
@@ -221,6 +224,10 @@ where
     fn load_saved(&mut self, saved: AnyTensor) {
         let id = self.id;
         self.map(|param| param.transform_for_load(saved.typed(), id));
+    }
+
+    fn map_initial_value(&mut self, change: Box<dyn Fn(AnyTensor) -> AnyTensor + Send + Sync>) {
+        self.map(|param| param.init_mapper(move |value| change(value.into()).typed()));
     }
 
     fn take_gradient(&self, grads: &mut GradientsParams) -> Option<AnyTensor> {

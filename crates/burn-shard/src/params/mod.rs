@@ -9,6 +9,7 @@ mod compact;
 mod field;
 mod flags;
 mod freeze;
+mod load;
 mod moves;
 mod notes;
 mod overlay;
@@ -20,6 +21,7 @@ mod running;
 mod saved;
 mod select;
 mod slots;
+mod storage;
 mod table;
 mod ties;
 mod view;
@@ -31,9 +33,10 @@ use burn::{
 };
 use burn_shard_backend::Use;
 
-pub use compact::{CompactWeight, hold_compact};
+pub(crate) use compact::packed_weight;
 pub(crate) use field::{AnyParam, Field};
 pub(crate) use flags::Flag;
+pub use load::ParamData;
 pub(crate) use moves::move_all;
 pub(crate) use overlay::{ParamSlot, PerUse};
 pub use part::Part;
@@ -43,6 +46,8 @@ pub use policy::Policy;
 pub use resize::Fill;
 pub(crate) use running::{PriorStatistics, RunningStates, enclosing_paths};
 pub(crate) use slots::lora_scales;
+pub(crate) use storage::Rounding;
+pub use storage::Storage;
 pub use table::{ParamInfo, ParamTable};
 pub(crate) use ties::untie;
 pub(crate) use view::Constants;
@@ -92,7 +97,6 @@ impl Params {
         let params = Self::with_notes(module)?.join_ties()?;
         for entry in &params.entries {
             entry.check_mask_fits()?;
-            entry.check_compact_is_frozen()?;
         }
         Ok(params)
     }
@@ -108,11 +112,7 @@ impl Params {
         let mut params = Self::of_fields(module);
         for entry in &mut params.entries {
             entry.fields[0].notes = entry.fields[0].param.read_notes();
-            if let Some(compact) = entry.notes().compact
-                && compact.storage.is_quantized()
-            {
-                entry.shape = compact.shape.to_vec();
-            }
+            entry.drop_stale_packing();
             entry.restore_frozen_values();
             entry.recover_mask()?;
         }
@@ -263,12 +263,12 @@ impl Entry {
         self.fields[0].param.value().plain()
     }
 
-    /// Returns where its value is, if it has one on a mesh.
+    /// Returns where the tensor that [holds](Entry::held) it is, if it has one on a mesh.
     pub fn placement(&self) -> Result<Option<Placement>, Error> {
         if !self.is_initialized() {
             return Ok(None);
         }
-        self.value().placement()
+        self.held().placement()
     }
 
     /// Takes the value out until the next [`Entry::set`], and returns it with the device to set it on.
@@ -293,6 +293,7 @@ impl Entry {
         }
         self.stranded = false;
         self.is_changed = true;
+        self.drop_stale_packing();
     }
 
     /// Returns the tensors that an update in place uses, if it makes `scratch` more of this size.

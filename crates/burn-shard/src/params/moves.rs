@@ -19,6 +19,9 @@ impl Entry {
         if self.shape.iter().filter(|len| **len > 1).count() < 2 {
             return Ok(Policy::Stored);
         }
+        if self.packed().is_some() {
+            return Ok(self.notes().policy);
+        }
         Ok(match self.placement()? {
             Some(Placement::Replicated) => Policy::Whole,
             Some(Placement::Deferred) => self.notes().policy,
@@ -26,10 +29,19 @@ impl Entry {
         })
     }
 
-    pub(crate) fn set_policy(&mut self, mut policy: Policy) {
+    pub(crate) fn set_policy(&mut self, policy: Policy) {
         if site::is_mesh(&self.device()) {
-            self.value().place(policy.target());
-        } else {
+            let value = self.value();
+            match self.packed() {
+                Some(packed) => self.set_packed(packed.clone(), policy),
+                None => value.place(policy.target()),
+            }
+        }
+        self.note_policy(policy);
+    }
+
+    pub(super) fn note_policy(&mut self, mut policy: Policy) {
+        if !site::is_mesh(&self.device()) {
             policy = Policy::default();
         }
         for field in &mut self.fields {
@@ -45,15 +57,19 @@ impl Entry {
             Some((id, mask)) => Some((*id, mask.on(device)?)),
             None => None,
         };
-        let value = self.value().on(device)?;
         if let Some((_, mask)) = &mask {
             mask.place(Target::Weight);
         }
-        value.place(policy.target());
-        // Reports a failure by name, and keeps a lazy model from being queued whole.
-        value.placement()?;
-        self.set(value, &self.device());
-        self.set_policy(policy);
+        if self.storage().is_some() {
+            self.move_packed(device, policy)?;
+        } else {
+            let value = self.value().on(device)?;
+            value.place(policy.target());
+            // Reports a failure by name, and keeps a lazy model from being queued whole.
+            value.placement()?;
+            self.set(value, &self.device());
+        }
+        self.note_policy(policy);
         for field in &mut self.fields {
             field.overlay.mask = mask.clone();
             if site::is_mesh(device) {
@@ -74,8 +90,9 @@ impl Params {
     ) -> Result<(), Error> {
         for entry in indices.iter().map(|index| &self.entries[*index]) {
             entry.check_frozen_together()?;
-            if !matches!(entry.dtype(), DType::QFloat(_)) || site::is_mesh(device) {
-                AnyTensor::check_dtype(entry.dtype(), device).map_err(|e| entry.error(e))?;
+            let dtype = entry.held_dtype();
+            if !matches!(dtype, DType::QFloat(_)) || site::is_mesh(device) {
+                AnyTensor::check_dtype(dtype, device).map_err(|e| entry.error(e))?;
             }
         }
         for index in indices {
@@ -99,7 +116,9 @@ impl Params {
     /// Stores what Burn's own calls, such as `load_file`, have left on a mesh as host data or as a
     /// recipe. An update alone would store only the weights that it changes.
     pub fn store_deferred(&self) {
-        let is_at_rest = |entry: &&Entry| !entry.is_running() && entry.is_initialized();
+        let is_at_rest = |entry: &&Entry| {
+            !entry.is_running() && entry.is_initialized() && entry.packed().is_none()
+        };
         let entries: Vec<_> = self.entries.iter().filter(is_at_rest).collect();
         for run in entries.chunk_by(|a, b| a.device() == b.device()) {
             let home = |entry: &&Entry| (entry.value(), entry.notes().policy.target());

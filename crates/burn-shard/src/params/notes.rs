@@ -10,9 +10,8 @@ use burn::{
     module::{Param, ParamId, ParamMapper, Parameter},
     tensor::{Device, Tensor, TensorData, kind::Basic},
 };
-use burn_shard_format::Storage;
 
-use super::{Policy, pins::SharedPins, running::Settled};
+use super::{Policy, compact::Compact, pins::SharedPins, running::Settled};
 use crate::{compat::params as compat, tensor::AnyTensor};
 
 #[derive(Clone, Debug, Default)]
@@ -22,21 +21,13 @@ pub(crate) struct Notes {
     /// Set from the weight's first mask on.
     pub(super) pins: Option<SharedPins>,
     pub policy: Policy,
-    pub compact: Option<Compact>,
+    pub(super) compact: Option<Compact>,
     /// Each field of a declared tie has a mark of its own. A clone of a field repeats its mark.
     pub tie_mark: Option<ParamId>,
     /// The id under which an optimizer first met the weight.
     pub first_id: Option<ParamId>,
     /// The running statistics beside the weight, to which a rejected step goes back.
     pub(super) settled: Option<Settled>,
-}
-
-/// The [compact storage](super::compact) of a frozen matrix. With [`Storage::Half`], it may still be `f32`.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Compact {
-    pub storage: Storage,
-    /// The weight's shape, which packed words do not show.
-    pub shape: [usize; 2],
 }
 
 /// A parameter's notes, and the mappers that it had before it got any.

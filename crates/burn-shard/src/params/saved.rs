@@ -3,13 +3,13 @@
 use burn::tensor::{DType, TensorData};
 use burn_shard_backend::Source;
 
-use super::{Entry, EntryKind};
+use super::{Entry, EntryKind, Rounding};
 use crate::{Error, tensor::AnyTensor};
 
 impl Entry {
     /// Returns its shape in files. It initialises nothing.
     pub(crate) fn saved_shape(&self) -> Vec<usize> {
-        let is_quantized = self.is_quantized() || matches!(self.dtype(), DType::QFloat(_));
+        let is_quantized = matches!(self.dtype(), DType::QFloat(_));
         if is_quantized || self.kind == EntryKind::Discrete && !self.is_initialized() {
             return self.shape.clone();
         }
@@ -29,8 +29,23 @@ impl Entry {
         data: TensorData,
         source: Option<Source>,
     ) -> Result<(), Error> {
+        self.load_rounded(data, source, Rounding::AsAsked)
+    }
+
+    /// Like [`Entry::load_saved`], with a say in whether a weight's storage may round the values.
+    pub(crate) fn load_rounded(
+        &mut self,
+        data: TensorData,
+        source: Option<Source>,
+        rounding: Rounding,
+    ) -> Result<(), Error> {
         let device = self.device();
         let policy = self.policy()?;
+        if self.storage().is_some() {
+            self.load_packed(data, source, rounding, &device, policy)?;
+            self.note_policy(policy);
+            return Ok(());
+        }
         let saved = AnyTensor::upload_from(data, source, &device)?.in_context_of(&device);
         for field in &mut self.fields {
             field.param.load_saved(saved.clone());

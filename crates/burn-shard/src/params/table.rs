@@ -5,7 +5,7 @@ use burn::{
     tensor::{DType, Device},
 };
 
-use super::{Entry, Params};
+use super::{Entry, Params, Storage};
 use crate::{Error, Placement, tensor::site};
 
 /// A module's weights and buffers, in its order. It prints as a table, and dereferences to a slice.
@@ -51,13 +51,15 @@ pub struct ParamInfo {
     pub id: ParamId,
     /// The shape of all of it, however it is sliced.
     pub shape: Vec<usize>,
-    /// For a lazy parameter, its device's default.
+    /// For a lazy parameter, its device's default. For a frozen one that is held in half precision, that.
     pub dtype: DType,
+    /// How it is held, or will be once it has a value, if that is in less than `f32`.
+    pub storage: Option<Storage>,
     /// Where it is, or will be made.
     pub device: Device,
     /// Whether it has a value yet.
     pub is_initialized: bool,
-    /// Its placement, if it has a value on a mesh.
+    /// Its placement, if it has a value on a mesh. For NF4, the slices are of its blocks.
     pub placement: Option<Placement>,
     /// The bytes that each member holds of it. A plain device is one member.
     pub member_bytes: Vec<u64>,
@@ -70,14 +72,11 @@ pub struct ParamInfo {
 impl ParamInfo {
     fn of(entry: &Entry) -> Result<Self, Error> {
         let is_initialized = entry.is_initialized();
-        let dtype = entry.dtype();
+        let held_dtype = entry.held_dtype();
         let placement = entry.placement()?;
-        let held_shape = if is_initialized && entry.is_quantized() {
-            entry.value().shape()
-        } else {
-            entry.shape.clone()
-        };
-        let bytes = |elements: usize| (elements * dtype.size()) as u64;
+        let packed = entry.packed();
+        let held_shape = packed.map_or_else(|| entry.shape.clone(), |own| own.tensor.shape());
+        let bytes = |elements: usize| (elements * held_dtype.size()) as u64;
         let members = site::members(&entry.device());
         let member_bytes = match placement.as_ref().and_then(Placement::partition) {
             Some(slices) => slices.elements(&held_shape).map(bytes).collect(),
@@ -89,7 +88,13 @@ impl ParamInfo {
             aliases: entry.names().skip(1).map(str::to_owned).collect(),
             id: entry.id,
             shape: entry.shape.clone(),
-            dtype,
+            dtype: match packed {
+                Some(packed) if packed.is_nf4() => entry.dtype(),
+                _ => held_dtype,
+            },
+            storage: entry
+                .storage()
+                .filter(|_| packed.is_some() || !is_initialized),
             device: entry.device(),
             is_initialized,
             placement,
@@ -127,7 +132,10 @@ impl ParamInfo {
         [
             self.name.clone(),
             format!("{:?}", self.shape),
-            self.dtype.name().to_owned(),
+            match self.storage {
+                Some(storage) if storage.is_nf4() => "nf4".to_owned(),
+                _ => self.dtype.name().to_owned(),
+            },
             placement,
             format!("{:?}", self.member_bytes),
             frozen,

@@ -66,12 +66,6 @@ impl<'a, M: Module> View<'a, M> {
                 continue;
             }
             if entry.dtype() == DType::from(dtype) {
-                // Without a cast, a compact weight is used in `f32`.
-                let field = &entry.fields[0];
-                let is_half = entry.dtype().size() == 2 && field.slot != ParamSlot::Lora;
-                if is_half && field.param.read_notes().compact.is_some() {
-                    entry.at_each_use(PerUse::Cast(dtype));
-                }
                 continue;
             }
             if entry.is_running() {

@@ -8,7 +8,7 @@ use burn::{
         Dispatch, DispatchTensor, Scalar, TensorMetadata,
         ops::{BoolTensorOps, FloatTensorOps, IntTensorOps},
     },
-    tensor::{Bool, DType, Device, Int, Slice, Tensor, TensorData, kind::Basic},
+    tensor::{Bool, DType, Device, Float, Int, Slice, Tensor, TensorData, kind::Basic},
 };
 use burn_shard_backend::Use;
 use burn_shard_kernels::{SumSquares, reference::accumulator};
@@ -50,8 +50,11 @@ macro_rules! by_rank {
 pub(crate) use by_rank;
 
 // After the macro, which it uses.
+mod lazy;
+mod packed;
 pub(crate) mod site;
 
+pub(crate) use packed::Packed;
 pub(crate) use site::run;
 
 #[derive(Clone, Debug)]
@@ -118,6 +121,20 @@ impl AnyTensor {
             return self;
         }
         self.float().cast(dtype).into()
+    }
+
+    /// Transposes a matrix of floats, or leaves any tensor as it is.
+    pub fn transposed_if(self, is_transposed: bool) -> Self {
+        match is_transposed {
+            true => self.typed::<2, Float>().transpose().into(),
+            false => self,
+        }
+    }
+
+    /// Burn's `to_device`, for a tensor without autodiff.
+    pub fn moved_to(self, device: &Device) -> Self {
+        let device = device.clone().without_autodiff();
+        by_kind!(self, |tensor| tensor.to_device(&device).into())
     }
 
     pub fn is_half(&self) -> bool {

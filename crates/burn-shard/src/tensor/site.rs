@@ -119,6 +119,10 @@ impl AnyTensor {
         lent.map_or_else(|| self.download(), Ok)
     }
 
+    pub fn is_on_flex(&self) -> bool {
+        matches!(self.0.device(), DispatchDevice::Flex(_))
+    }
+
     fn float_on_flex(&self) -> Option<FloatTensor<Flex>> {
         match <DispatchTensor as DispatchKindConversion<Flex>>::try_into_backend(self.0.clone()) {
             Ok(BackendTensor::Float(tensor)) => Some(tensor),
@@ -135,7 +139,7 @@ impl AnyTensor {
         } else if is_mesh(&device) || is_mesh(&tensor.device()) {
             Self::upload(tensor.download()?, &device)
         } else {
-            Ok(by_kind!(tensor, |tensor| tensor.to_device(&device).into()))
+            Ok(tensor.moved_to(&device))
         }
     }
 
@@ -143,11 +147,12 @@ impl AnyTensor {
     pub fn is_clone_of(&self, other: &Self) -> bool {
         if is_mesh(&self.device()) {
             let id = |tensor: &Self| bridge::id_of(tensor.clone().plain().0);
-            return id(self) == id(other);
+            let is_beside = self.clone().plain().device() == other.clone().plain().device();
+            return is_beside && id(self) == id(other);
         }
         match [self, other].map(|tensor| tensor.clone().plain().float_on_flex()) {
             [Some(own), Some(other)] => {
-                std::ptr::eq(own.bytes(), other.bytes()) && own.layout() == other.layout()
+                Arc::ptr_eq(&own.data_arc(), &other.data_arc()) && own.layout() == other.layout()
             }
             _ => false,
         }
@@ -324,7 +329,7 @@ impl MeshGenerator {
     }
 }
 
-/// Runs a fused op on float tensors of one device, without autodiff.
+/// Runs a fused op on tensors of one device, without autodiff.
 pub(crate) fn run(
     kernel: impl Into<Kernel>,
     inputs: impl IntoIterator<Item = AnyTensor>,
@@ -349,7 +354,8 @@ where
 {
     let unwrap = |tensor| match DispatchTensor::try_into_backend(tensor) {
         Ok(BackendTensor::Float(tensor)) => tensor,
-        _ => unreachable!("the inputs are plain float tensors of one device"),
+        Ok(BackendTensor::Int(words)) => B::words(words),
+        _ => unreachable!("the inputs are plain tensors of one device"),
     };
     let outputs = B::run_kernel(&kernel, inputs.into_iter().map(unwrap).collect());
     let wrap = |tensor| DispatchTensor::from_backend(BackendTensor::Float(tensor));

@@ -1,6 +1,7 @@
+use burn_backend::DType;
 use burn_shard_format::nf4::{BLOCK, LEVELS, WORDS};
 
-use super::Nf4Product;
+use super::{Nf4Expansion, Nf4Product};
 use crate::cube::{matmul::matmul, prelude::*};
 
 /// The codes in a word.
@@ -40,24 +41,35 @@ fn expand_nf4_kernel<E: Float, N: Size>(
     }
 }
 
+impl OnCube for Nf4Expansion {
+    fn on_cube(&self, inputs: Vec<CubeTensor>) -> Vec<CubeTensor> {
+        let [words] = fixed(inputs);
+        vec![expand(words, self.len, DType::F32)]
+    }
+}
+
 impl OnCube for Nf4Product {
     fn on_cube(&self, inputs: Vec<CubeTensor>) -> Vec<CubeTensor> {
-        let [x, packed] = fixed(inputs);
-        let packed = &into_contiguous(packed);
+        let [x, words] = fixed(inputs);
         let dtype = x.dtype;
-        // The weight is allocated as a vector, since CUDA would pad the rows of a matrix.
-        let len = self.shape[0] * self.shape[1];
-        let weight = empty(packed, Shape::new([len]), dtype);
-        let size = vector_size(&weight, CODES.min(1 << len.trailing_zeros()));
-        launch!(
-            expand_nf4_kernel,
-            Grid::units(&weight, len / size, size),
-            buffer(packed),
-            buffer(&weight),
-            len / size,
-            element(&weight)
-        );
+        let weight = expand(words, self.shape[0] * self.shape[1], dtype);
         let weight = CubeBackend::float_reshape(weight, Shape::new(self.shape));
         vec![matmul(x, self.operand::<CubeBackend>(weight), dtype)]
     }
+}
+
+/// Returns the weight as a vector, since CUDA would pad the rows of a matrix.
+fn expand(words: CubeTensor, len: usize, dtype: DType) -> CubeTensor {
+    let packed = &into_contiguous(words);
+    let weight = empty(packed, Shape::new([len]), dtype);
+    let size = vector_size(&weight, CODES.min(1 << len.trailing_zeros()));
+    launch!(
+        expand_nf4_kernel,
+        Grid::units(&weight, len / size, size),
+        buffer(packed),
+        buffer(&weight),
+        len / size,
+        element(&weight)
+    );
+    weight
 }

@@ -1,18 +1,53 @@
-//! A product with a quantized weight.
+//! The ops on a weight in [four bits](nf4). It arrives as its `U32` [words](crate::Kernels::words), which a
+//! mesh shards and gathers like any weight.
 
 mod cpu;
 #[cfg(feature = "cube")]
 mod cube;
 
-use burn_backend::{TensorData, read_sync};
+use burn_backend::{DType, TensorData, read_sync};
 use burn_shard_format::nf4;
 
 use crate::{descriptor::prelude::*, floats::cast};
 
-/// `[x, packed]` to the product of the matrix `x` and a weight in [four bits](nf4), which is expanded for it.
-///
-/// The weight's words arrive as a tensor of `f32`, which a mesh shards and gathers like any weight. They
-/// are not numbers: only copying keeps their bits.
+/// `[words]` to the vector of their first values, in `f32`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Nf4Expansion {
+    /// The number of values.
+    pub len: usize,
+}
+
+impl Descriptor for Nf4Expansion {
+    const RULE: Rule = Rule::Factors("__ -> _");
+
+    fn outputs(&self, _: &[TensorSpec]) -> Vec<TensorSpec> {
+        vec![TensorSpec {
+            shape: Shape::new([self.len]),
+            dtype: DType::F32,
+        }]
+    }
+
+    fn plain<B: Backend>(&self, inputs: Vec<FloatTensor<B>>) -> Vec<FloatTensor<B>> {
+        let [words] = fixed(inputs);
+        vec![expand::<B>(words, Shape::new([self.len]))]
+    }
+
+    #[cfg(test)]
+    fn samples<B: Kernels>(make: &Maker<B>) -> Samples<Self, B> {
+        let call = |len| (Self { len }, vec![make.nf4(&crate::tests::wave(len, 1))]);
+        [1, 91, 640].map(call).into()
+    }
+}
+
+/// Expands a weight on the host, since no tensor operation makes a float of its bits.
+fn expand<B: Backend>(words: FloatTensor<B>, shape: Shape) -> FloatTensor<B> {
+    let device = words.device();
+    let words = read_sync(B::float_into_data(words)).expect("the weight can be read");
+    let values = nf4::expand(words.as_bytes(), shape.num_elements());
+    B::float_from_data(TensorData::new(values, shape), &device)
+}
+
+/// `[x, words]` to the product of the matrix `x` and the weight, which is expanded for it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Nf4Product {
     /// The weight's rows and columns.
@@ -47,13 +82,9 @@ impl Descriptor for Nf4Product {
         Some(Shape::new(self.shape))
     }
 
-    /// Expands the weight on the host, since no tensor operation reads the bits of a float.
     fn plain<B: Backend>(&self, inputs: Vec<FloatTensor<B>>) -> Vec<FloatTensor<B>> {
-        let [x, packed] = fixed(inputs);
-        let packed = read_sync(B::float_into_data(packed)).expect("the weight can be read");
-        let values = nf4::expand(packed.as_bytes(), self.shape[0] * self.shape[1]);
-        let weight = B::float_from_data(TensorData::new(values, self.shape), &x.device());
-        let weight = cast::<B>(weight, x.dtype());
+        let [x, words] = fixed(inputs);
+        let weight = cast::<B>(expand::<B>(words, Shape::new(self.shape)), x.dtype());
         vec![B::float_matmul(x, self.operand::<B>(weight))]
     }
 

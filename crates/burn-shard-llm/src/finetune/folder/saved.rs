@@ -3,7 +3,7 @@
 
 use std::{collections::HashMap, path::Path};
 
-use burn_shard::{__private::verified, Checkpoint, FrozenSet, Optimizer};
+use burn_shard::{Checkpoint, FrozenSet, Optimizer};
 use burn_shard_format::Checkpoint as Files;
 
 use super::bookmark::Bookmark;
@@ -23,17 +23,15 @@ pub(crate) struct Saved {
 impl Saved {
     /// Fails with the checkpoint's first fault, unless the base model makes up for all of them.
     pub fn open(folder: &Path, base: &Pretrained) -> Result<Self, Error> {
-        let mut files = Files::open(folder)?;
-        let mut damage = None;
-        if let Err(fault) = files.verify() {
-            let keys = Vec::from_iter(files.damaged_tensors().into_iter().map(str::to_owned));
-            for key in &keys {
+        let files = Files::open(folder)?;
+        let (checkpoint, fault) = Checkpoint::open(files.folder())?.salvage();
+        let damage = fault.as_ref().map(ToString::to_string);
+        if let Some(fault) = fault {
+            for key in files.damaged_tensors() {
                 if !is_replaceable(key, &files, base)? {
                     return Err(fault.into());
                 }
             }
-            files = files.without_values(&keys);
-            damage = Some(fault.to_string());
         }
         let params = files.manifest().params.iter();
         Ok(Self {
@@ -42,7 +40,7 @@ impl Saved {
             frozen: params
                 .map(|own| (own.name.clone(), own.frozen_elements))
                 .collect(),
-            checkpoint: verified(files).with_frozen_set(FrozenSet::AsInModule),
+            checkpoint: checkpoint.with_frozen_set(FrozenSet::AsInModule),
             damage,
         })
     }

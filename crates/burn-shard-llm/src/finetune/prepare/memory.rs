@@ -1,7 +1,6 @@
 //! What a run will hold where, from the shapes of its weights, and whether that fits.
 
-use burn_shard::{Offload, ParamInfo};
-use burn_shard_backend::Footprint;
+use burn_shard::{Footprint, Offload, ParamInfo, Policy};
 use bytesize::{ByteSize, KIB, MIB};
 
 use crate::{
@@ -66,18 +65,21 @@ impl<'a> Needs<'a> {
             ..
         } = *work;
         let has_gradients = recipe.perturb != Some(Method::Mezo);
-        let mesh = Footprint {
-            members,
-            on_cpu: is_on_cpu(&recipe.devices),
-            replicates_weights: recipe.shard != Shard::Full,
+        let policy = match recipe.shard {
+            Shard::Full => Policy::Stored,
+            _ => Policy::Whole,
         };
-        let share = |row: &ParamInfo| F32 * mesh.state(&row.shape);
+        let mesh = match is_on_cpu(&recipe.devices) {
+            true => Footprint::on_cpus(members, policy),
+            false => Footprint::on_gpus(members, policy),
+        };
+        let share = |row: &ParamInfo| F32 * mesh.state_elements(&row.shape);
         let weight = |row: &ParamInfo| {
             let (shape, size) = storages.held(row);
-            size * mesh.weight(&shape)
+            size * mesh.weight_elements(&shape)
         };
         // An op may widen a frozen weight.
-        let widened = |row: &ParamInfo| F32 * mesh.weight(&row.shape);
+        let widened = |row: &ParamInfo| F32 * mesh.weight_elements(&row.shape);
         let is_trained = |row: &&ParamInfo| has_gradients && row.trainable_elements() > 0;
         let largest_shard = table.iter().map(widened).max().unwrap_or(0);
 
@@ -117,7 +119,7 @@ impl<'a> Needs<'a> {
             || recipe.shard == Shard::Optimizer;
         let shards =
             3 + u64::from(has_third_input) + u64::from(matches!(recipe.devices, Devices::Wgpu(_)));
-        let head = mesh.output_layer(most_tokens as usize, [config.vocab_size, config.width]);
+        let head = mesh.cross_entropy(most_tokens as usize, [config.vocab_size, config.width]);
         let on_weight = (shards * largest_shard).max(head.saturating_add(largest_shard));
 
         let width = config.attention_width.max(config.width);
@@ -137,7 +139,7 @@ impl<'a> Needs<'a> {
             .iter()
             .filter(|_| has_mirrors && members as u64 > on_this_host);
         let gathered_bytes = |row: &ParamInfo| match storages.of(&row.name) {
-            Some(storage) if storage.is_quantized() => storages.bytes(row),
+            Some(storage) if storage.is_nf4() => storages.bytes(row),
             _ => size * row.elements() as u64,
         };
         let mirrored: u64 = mirrored.map(gathered_bytes).sum();
@@ -191,7 +193,7 @@ impl<'a> Needs<'a> {
 
     /// Returns a limit for all members that leaves each of them these bytes.
     fn limit_for(&self, bytes: u64) -> u64 {
-        let limit = Footprint::with_buckets(bytes).saturating_mul(self.members);
+        let limit = Footprint::limit_for(bytes).saturating_mul(self.members);
         let unit = if limit < 16 * MIB { KIB } else { MIB };
         limit.div_ceil(unit).saturating_mul(unit)
     }
@@ -217,7 +219,7 @@ impl<'a> Needs<'a> {
             Some(limit) if limit < self.limit_for(self.peak_working()) => self.peak_working(),
             _ => 0,
         };
-        let padding = 6 * Footprint::SPILL_PAGE * self.tensors;
+        let padding = Footprint::offload_padding(6 * self.tensors);
         let state = self.peak_state() + 3 * self.largest_shard + padding;
         self.members
             .saturating_mul(state.saturating_add(activations))

@@ -4,7 +4,7 @@
 use std::path::Path;
 
 use burn::prelude::*;
-use burn_shard::{__private::quantized_names, NamedParams};
+use burn_shard::{NamedParams, ParamInfo, Storage};
 use burn_shard_format::{Weights, nf4};
 use serde::{Deserialize, Serialize};
 
@@ -42,7 +42,7 @@ impl BaseNote {
     ) -> Result<Self, Error> {
         let table = model.param_table()?;
         let layouts = model.linear_weights();
-        let quantized = quantized_names(model)?;
+        let is_nf4 = |row: &ParamInfo| row.storage.is_some_and(Storage::is_nf4);
         let is_trained = |factor: &TensorData| factor.iter::<f32>().any(|value| value != 0.0);
         let changed = targets.iter().zip(factors).filter(|(target, pair)| {
             layouts.contains_key(&target.weight()) && pair.iter().all(is_trained)
@@ -50,13 +50,14 @@ impl BaseNote {
         let mut samples = Vec::new();
         for (target, [a, b]) in changed.take(SAMPLED_WEIGHTS) {
             let weight = target.weight();
-            let shape = &table.get(&weight).expect("it has factors").shape;
+            let row = table.get(&weight).expect("it has factors");
+            let shape = &row.shape;
             let (stride, inputs) = match layouts[&weight] {
                 WeightLayout::OutIn => (1, shape[0] * shape[1]),
                 WeightLayout::InOut => (shape[1], shape[0]),
             };
             let mut before = sample(base, &weight, stride, inputs.min(SAMPLED_VALUES))?;
-            if quantized.contains(&weight) {
+            if is_nf4(row) {
                 before = nf4::expand(&nf4::quantize(&before), before.len());
             }
             let a = Vec::from_iter(a.iter::<f32>());
@@ -77,7 +78,7 @@ impl BaseNote {
             });
         }
         Ok(Self {
-            is_nf4: !quantized.is_empty(),
+            is_nf4: table.iter().any(is_nf4),
             samples,
         })
     }

@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 use burn::prelude::*;
-use burn_shard::{__private::read_params, NamedParams};
+use burn_shard::NamedParams;
 use burn_shard_format::write_noted_weights;
 use serde_json::{Value, json};
 
@@ -94,7 +94,7 @@ pub(super) fn write(
     let factor_names = layers
         .iter()
         .flat_map(|layer| ["a", "b"].map(|factor| format!("{}.lora.{factor}", layer.weight())));
-    let factors = read_params(model, &Vec::from_iter(factor_names))?;
+    let factors = model.read_params(factor_names)?;
     let (factors, _) = factors.as_chunks::<2>();
     let note = json!(BaseNote::of(model, base, layers, factors)?).to_string();
 
@@ -112,7 +112,7 @@ pub(super) fn write(
             add(name, layer.converted(factor.clone()))?;
         }
     }
-    for (name, data) in names.into_iter().zip(read_params(model, &params)?) {
+    for (name, data) in names.into_iter().zip(model.read_params(params)?) {
         add(name, data)?;
     }
 
