@@ -25,11 +25,7 @@ pub struct Sizes {
 /// Returns the calls that are measured.
 pub fn kernels(sizes: Sizes) -> Vec<Kernel> {
     let epsilon = 1e-5;
-    let attention = FusedAttention {
-        scale: 1.0 / ((sizes.width / sizes.heads) as f64).sqrt(),
-        offset: 0,
-        reach: None,
-    };
+    let attention = FusedAttention::causal(1.0 / ((sizes.width / sizes.heads) as f64).sqrt());
     let forward = CrossEntropy { first_class: 0 };
     let adamw = AdamW {
         lr: 1e-2,
@@ -74,7 +70,7 @@ pub fn kernels(sizes: Sizes) -> Vec<Kernel> {
         SwiGlu.into(),
         SwiGluBackward.into(),
         attention.into(),
-        FusedAttentionBackward(attention).into(),
+        FusedAttentionBackward::from(attention).into(),
         forward.into(),
         loss_backward.into(),
     ]
@@ -151,7 +147,7 @@ pub fn inputs<B: Kernels>(
         Kernel::FusedAttention(_) => vec![queries(), keys(), keys()],
         Kernel::FusedAttentionBackward(backward) => {
             let qkv = vec![queries(), keys(), keys()];
-            let saved = B::run_kernel(&backward.0.into(), qkv.clone());
+            let saved = B::run_kernel(&backward.forward.into(), qkv.clone());
             [qkv, saved, vec![queries()]].concat()
         }
         Kernel::CrossEntropy(_) => output_layer(),

@@ -86,11 +86,7 @@ impl Footprint {
         let sums = &[rows, len, 1][..];
         let inputs = [vectors, vectors, vectors, vectors, sums, vectors];
         let inputs = inputs.map(|shape| (shape, Target::Batch));
-        let kernel = Kernel::from(FusedAttentionBackward(FusedAttention {
-            scale: 1.0,
-            offset: 0,
-            reach: None,
-        }));
+        let kernel = Kernel::from(FusedAttentionBackward::from(FusedAttention::causal(1.0)));
         self.op(kernel.rule(), &inputs, &[vectors; 3])
     }
 

@@ -2,53 +2,83 @@
 
 use std::ops::Range;
 
-use burn_backend::{Backend, DType, Scalar, Shape, TensorMetadata, f16, tensor::FloatTensor};
+use burn_backend::{
+    Backend, Scalar, Shape, TensorMetadata,
+    tensor::{BoolTensor, FloatTensor},
+};
 
-use super::{FusedAttention, Heads, with_starts};
+use super::{Extras, FusedAttention, FusedAttentionBackward, Heads, dropout::Dropout};
 use crate::floats::{
-    accumulator, blocks, bool_dtype, cast, constant, join, log_sum_exp, narrow, slices, times,
-    widen,
+    accumulator, blocks, bool_dtype, cast, constant, join, narrow, slices, square, times, widen,
 };
 
 /// Queries whose scores exist at once.
 const QUERIES: usize = if cfg!(test) { 16 } else { 512 };
 
-/// The products, and the steps between them, which work along the last dimension. The defaults are plain
-/// tensor operations.
+/// The products, and the steps between them. Those work on a block's matrices, which are
+/// `[rows, groups, queries × group, keys]`. The defaults are plain tensor operations.
 pub(super) trait Steps<B: Backend> {
     fn matmul(lhs: FloatTensor<B>, rhs: FloatTensor<B>) -> FloatTensor<B> {
         B::float_matmul(lhs, rhs)
     }
 
-    /// Returns the probabilities, and a column of log-sum-exps. Row `r` of each matrix has the position
-    /// `causal.offset + r / group`.
-    fn causal_softmax(
-        scores: FloatTensor<B>,
-        causal: FusedAttention,
-        group: usize,
-    ) -> [FloatTensor<B>; 2] {
-        let [_, _, rows, keys] = scores.shape().dims();
-        let dtype = scores.dtype();
-        let scores = times::<B>(widen::<B>(scores), causal.scale);
-        let positions = (0..rows).map(|row| (causal.offset + row / group) as f64);
-        let positions = constant::<B>(positions.collect(), Shape::new([1, 1, rows, 1]), &scores);
-        let columns = (0..keys).map(|key| key as f64).collect();
-        let columns = constant::<B>(columns, Shape::new([1, 1, 1, keys]), &scores);
-        let later = B::float_greater(columns, positions, bool_dtype(&scores));
-        let later = B::bool_expand(later, scores.shape());
-        let scores = B::float_mask_fill(scores, later, Scalar::Float(f32::MIN.into()));
-        let probs = cast::<B>(B::softmax(scores.clone(), 3), dtype);
-        [probs, log_sum_exp::<B>(scores, 3)]
+    /// Returns one of the [`Extras`] in the form that these steps read.
+    fn prepare(extra: FloatTensor<B>) -> FloatTensor<B> {
+        extra
     }
 
-    /// Returns the gradient of the scores before they were scaled.
-    fn softmax_backward(probs: FloatTensor<B>, grad: FloatTensor<B>, scale: f64) -> FloatTensor<B> {
-        let dtype = probs.dtype();
-        let [probs, grad] = [probs, grad].map(widen::<B>);
-        let mean = B::float_sum_dim(B::float_mul(probs.clone(), grad.clone()), 3);
-        let dscores = B::float_mul(probs, B::float_sub(grad, mean));
-        cast::<B>(times::<B>(dscores, scale), dtype)
+    /// Returns the weights of the values, and a column for each term of the log-sum-exps.
+    fn softmax(products: FloatTensor<B>, block: &QueryBlock<'_, B>) -> [FloatTensor<B>; 2] {
+        let dtype = products.dtype();
+        let (scores, _) = block.scores(products);
+        // A query may see no key. Any other has a sum of at least 1.
+        let largest = B::float_max_dim(B::float_detach(scores.clone()), 3);
+        let largest = B::float_clamp_min(largest, Scalar::Float(f32::MIN.into()));
+        let powers = B::float_exp(B::float_sub(scores, largest.clone()));
+        let sums = B::float_sum_dim(powers.clone(), 3);
+        let is_empty = B::float_equal_elem(sums.clone(), Scalar::Float(0.0), bool_dtype(&sums));
+        let sums = B::float_mask_fill(sums, is_empty, Scalar::Float(1.0));
+        let [weights] = block.with_dropout([B::float_div(powers, sums.clone())]);
+        let log_sums = match block.call.adjusts_scores() {
+            true => B::float_cat(vec![largest, B::float_log(sums)], 3),
+            false => B::float_add(largest, B::float_log(sums)),
+        };
+        [cast::<B>(weights, dtype), log_sums]
     }
+
+    /// `statistics` has a column for each term of the log-sum-exps, and one for `y · dy`.
+    fn softmax_backward(
+        [products, dweights, statistics]: [FloatTensor<B>; 3],
+        wants_bias: bool,
+        block: &QueryBlock<'_, B>,
+    ) -> Gradients<B> {
+        let dtype = products.dtype();
+        let column = |index| narrow::<B>(&statistics, 3, index..index + 1);
+        let terms = block.call.terms();
+        let (scores, tanh) = block.scores(products);
+        let probs = B::float_exp((0..terms).map(column).fold(scores, B::float_sub));
+        let [weights, dprobs] = block.with_dropout([probs.clone(), widen::<B>(dweights)]);
+        let dscores = B::float_mul(probs, B::float_sub(dprobs, column(terms)));
+        let dscores = block.where_masked(dscores, 0.0);
+        let mut dproducts = times::<B>(dscores.clone(), block.call.scale);
+        if let Some(tanh) = tanh {
+            let lost = B::float_mul(dproducts.clone(), square::<B>(tanh));
+            dproducts = B::float_sub(dproducts, lost);
+        }
+        Gradients {
+            weights: cast::<B>(weights, dtype),
+            dproducts: cast::<B>(dproducts, dtype),
+            dbias: wants_bias.then_some(dscores),
+        }
+    }
+}
+
+/// What the backward pass makes of a block's products.
+pub(super) struct Gradients<B: Backend> {
+    pub weights: FloatTensor<B>,
+    pub dproducts: FloatTensor<B>,
+    /// In at least `f32`.
+    pub dbias: Option<FloatTensor<B>>,
 }
 
 pub(super) struct Plain;
@@ -59,10 +89,11 @@ impl Heads {
     /// Some tokens of `[rows, tokens, heads, width]` as `[rows, groups, tokens × group, width]`.
     fn by_group<B: Backend>(&self, x: &FloatTensor<B>, tokens: Range<usize>) -> FloatTensor<B> {
         let len = tokens.len();
-        let group = x.shape()[2] / self.groups;
-        let shape = Shape::new([self.rows, len, self.groups, group * self.width]);
+        let [_, _, heads, width] = x.shape().dims();
+        let group = heads / self.groups;
+        let shape = Shape::new([self.rows, len, self.groups, group * width]);
         let x = B::float_reshape(narrow::<B>(x, 1, tokens), shape);
-        let shape = Shape::new([self.rows, self.groups, len * group, self.width]);
+        let shape = Shape::new([self.rows, self.groups, len * group, width]);
         B::float_reshape(B::float_swap_dims(x, 1, 2), shape)
     }
 
@@ -77,109 +108,227 @@ impl Heads {
 }
 
 /// A block of queries, and the keys that any of them may see.
-struct QueryBlock {
-    tokens: Range<usize>,
-    keys: Range<usize>,
-    /// With positions that count from the first of those keys.
-    causal: FusedAttention,
-    group: usize,
+pub(super) struct QueryBlock<'a, B: Backend> {
+    pub call: FusedAttention,
+    pub heads: Heads,
+    /// Those of the whole call.
+    pub extras: &'a Extras<FloatTensor<B>>,
+    pub queries: Range<usize>,
+    pub keys: Range<usize>,
 }
 
-impl QueryBlock {
-    fn all(causal: FusedAttention, heads: Heads) -> impl Iterator<Item = Self> {
-        blocks(heads.queries, QUERIES).map(move |tokens| {
-            let position = causal.offset + tokens.start;
-            let reach = causal.reach.unwrap_or(usize::MAX);
-            let first = (position + 1).saturating_sub(reach);
+impl<'a, B: Backend> QueryBlock<'a, B> {
+    fn all(
+        call: FusedAttention,
+        heads: Heads,
+        extras: &'a Extras<FloatTensor<B>>,
+    ) -> impl Iterator<Item = Self> {
+        blocks(heads.queries, QUERIES).map(move |queries| {
+            let farthest = call.reach.map_or(usize::MAX, |reach| reach - 1);
+            let ahead = if call.is_causal { 0 } else { farthest };
+            let start = (call.offset + queries.start).saturating_sub(farthest);
+            let end = (call.offset + queries.end).saturating_add(ahead);
             Self {
-                keys: first..causal.offset + tokens.end,
-                tokens,
-                causal: FusedAttention {
-                    offset: position - first,
-                    ..causal
-                },
-                group: heads.group,
+                call,
+                heads,
+                extras,
+                queries,
+                keys: start..end.min(heads.keys),
             }
         })
     }
 
-    /// Takes the block's own queries and keys, and the starts of all queries.
-    fn softmax<B: Backend, S: Steps<B>>(
-        &self,
-        [q, k]: [FloatTensor<B>; 2],
-        starts: Option<&FloatTensor<B>>,
-    ) -> [FloatTensor<B>; 2] {
-        let mut scores = S::matmul(q, B::float_transpose(k));
-        if let Some(starts) = starts {
-            let rows = starts.shape()[0];
-            let len = self.tokens.len();
-            let starts = narrow::<B>(starts, 1, self.tokens.clone());
-            let starts = B::float_reshape(starts, Shape::new([rows, len, 1]));
-            let starts = B::float_expand(starts, Shape::new([rows, len, self.group]));
-            let starts = B::float_reshape(starts, Shape::new([rows, 1, len * self.group, 1]));
-            let keys = self.keys.clone().map(|key| key as f64).collect();
-            let keys = constant::<B>(keys, Shape::new([1, 1, 1, self.keys.len()]), &starts);
-            let earlier = B::float_lower(keys, starts, bool_dtype(&scores));
-            let earlier = B::bool_expand(earlier, scores.shape());
-            // WGSL has no infinite constants.
-            let lowest = match scores.dtype() {
-                DType::F16 => f16::MIN.to_f64(),
-                _ => -1e30,
-            };
-            scores = B::float_mask_fill(scores, earlier, Scalar::Float(lowest));
+    /// Returns the scores in at least `f32`, and the hyperbolic tangents of a soft cap.
+    fn scores(&self, products: FloatTensor<B>) -> (FloatTensor<B>, Option<FloatTensor<B>>) {
+        let mut scores = times::<B>(widen::<B>(products), self.call.scale);
+        let mut tanh = None;
+        if let Some(softcap) = self.call.softcap {
+            let capped = B::float_tanh(times::<B>(scores, softcap.recip()));
+            scores = times::<B>(tanh.insert(capped).clone(), softcap);
         }
-        S::causal_softmax(scores, self.causal, self.group)
+        if let Some(bias) = &self.extras.bias {
+            let bias = cast::<B>(self.of_pairs(bias), scores.dtype());
+            scores = B::float_add(scores, bias);
+        }
+        if let Some(score) = self.call.masked_score {
+            scores = self.where_masked(scores, score);
+        }
+        let flag = bool_dtype(&scores);
+        let bound = |bounds| cast::<B>(self.of_queries(bounds), scores.dtype());
+        let keys = || self.key_indices(&scores);
+        let mut hidden = Vec::new();
+        if let Some(starts) = &self.extras.starts {
+            hidden.push(B::float_lower(keys(), bound(starts), flag));
+        }
+        if let Some(ends) = &self.extras.ends {
+            hidden.push(B::float_greater_equal(keys(), bound(ends), flag));
+        }
+        if self.call.is_causal {
+            let rows = scores.shape()[2];
+            let first = self.call.offset + self.queries.start;
+            let positions = (0..rows).map(|row| (first + row / self.heads.group) as f64);
+            let positions = constant::<B>(positions.collect(), [1, 1, rows, 1].into(), &scores);
+            hidden.push(B::float_greater(keys(), positions, flag));
+        }
+        let hide = |scores, hidden| fill::<B>(scores, hidden, f64::NEG_INFINITY);
+        (hidden.into_iter().fold(scores, hide), tanh)
     }
+
+    fn where_masked(&self, matrices: FloatTensor<B>, value: f64) -> FloatTensor<B> {
+        let Some(mask) = &self.extras.mask else {
+            return matrices;
+        };
+        let mask = B::float_greater_elem(self.of_pairs(mask), Scalar::Float(0.0), bool_dtype(mask));
+        fill::<B>(matrices, mask, value)
+    }
+
+    fn with_dropout<const N: usize>(&self, all: [FloatTensor<B>; N]) -> [FloatTensor<B>; N] {
+        let Some(seeds) = &self.extras.seeds else {
+            return all;
+        };
+        let dropout = Dropout::of(&self.call);
+        let seeds = self.heads.by_group::<B>(seeds, self.queries.clone());
+        let dropped = dropout.dropped::<B>(seeds, self.key_indices(&all[0]));
+        all.map(|x| fill::<B>(times::<B>(x, dropout.boost), dropped.clone(), 0.0))
+    }
+
+    fn key_indices(&self, like: &FloatTensor<B>) -> FloatTensor<B> {
+        let keys = self.keys.clone().map(|key| key as f64).collect();
+        constant::<B>(keys, Shape::new([1, 1, 1, self.keys.len()]), like)
+    }
+
+    /// The block's part of `[rows, queries]`, as a column beside its matrices.
+    fn of_queries(&self, x: &FloatTensor<B>) -> FloatTensor<B> {
+        let Heads { rows, group, .. } = self.heads;
+        let len = self.queries.len();
+        let x = narrow::<B>(x, 1, self.queries.clone());
+        let x = B::float_reshape(x, Shape::new([rows, len, 1]));
+        let x = B::float_expand(x, Shape::new([rows, len, group]));
+        B::float_reshape(x, Shape::new([rows, 1, len * group, 1]))
+    }
+
+    /// The block's part of a mask or a bias, shaped like its matrices.
+    fn of_pairs(&self, x: &FloatTensor<B>) -> FloatTensor<B> {
+        let len = self.queries.len();
+        let x = narrow::<B>(x, 1, self.queries_in(&x.shape()));
+        let x = narrow::<B>(&x, 3, self.keys.clone());
+        let shape = [
+            self.heads.rows,
+            len,
+            self.heads.query_heads(),
+            self.keys.len(),
+        ];
+        let x = B::float_expand(x, shape.into());
+        self.heads.by_group::<B>(&x, 0..len)
+    }
+
+    /// The block's queries in a mask or a bias, which may have one line for all.
+    fn queries_in(&self, shape: &Shape) -> Range<usize> {
+        match shape[1] {
+            1 => 0..1,
+            _ => self.queries.clone(),
+        }
+    }
+}
+
+fn fill<B: Backend>(x: FloatTensor<B>, mask: BoolTensor<B>, value: f64) -> FloatTensor<B> {
+    let mask = B::bool_expand(mask, x.shape());
+    B::float_mask_fill(x, mask, Scalar::Float(value))
+}
+
+/// Sums the gradient of scores over the dimensions in which a bias of this shape is broadcast.
+pub(super) fn sum_as_bias<B: Backend>(dscores: FloatTensor<B>, bias: &Shape) -> FloatTensor<B> {
+    let shape = dscores.shape();
+    let broadcast = (0..3).filter(|dim| bias[*dim] == 1 && shape[*dim] > 1);
+    broadcast.fold(dscores, B::float_sum_dim)
+}
+
+/// Adds `part` to the window of `sum` that these ranges of its dimensions make.
+fn add_within<B: Backend>(
+    sum: FloatTensor<B>,
+    ranges: &[(usize, Range<usize>)],
+    part: FloatTensor<B>,
+) -> FloatTensor<B> {
+    let mut window = slices(&sum, 0, 0..sum.shape()[0]);
+    let mut before = sum.clone();
+    for (dim, range) in ranges {
+        window[*dim] = range.clone().into();
+        before = narrow::<B>(&before, *dim, range.clone());
+    }
+    let after = B::float_add(widen::<B>(part), before);
+    B::float_slice_assign(sum, &window, after)
 }
 
 pub(super) fn forward<B: Backend, S: Steps<B>>(
-    causal: FusedAttention,
+    call: FusedAttention,
     inputs: Vec<FloatTensor<B>>,
 ) -> Vec<FloatTensor<B>> {
-    let ([q, k, v], starts) = with_starts(inputs);
+    let ([q, k, v], extras) = call.unpack(inputs);
+    let extras = extras.map(S::prepare);
     let heads = Heads::of(&q, &k);
     let [k, v] = [k, v].map(|x| heads.by_group::<B>(&x, 0..heads.keys));
-    let run = |block: QueryBlock| {
+    let run = |block: QueryBlock<'_, B>| {
         let [k, v] = [&k, &v].map(|x| narrow::<B>(x, 2, block.keys.clone()));
-        let q = heads.by_group::<B>(&q, block.tokens.clone());
-        let [probs, log_sums] = block.softmax::<B, S>([q, k], starts.as_ref());
-        let results = [S::matmul(probs, v), log_sums];
+        let q = heads.by_group::<B>(&q, block.queries.clone());
+        let [weights, log_sums] = S::softmax(S::matmul(q, B::float_transpose(k)), &block);
+        let results = [S::matmul(weights, v), log_sums];
         results.map(|x| heads.by_token::<B>(x, heads.group)).into()
     };
-    let (y, log_sums) = QueryBlock::all(causal, heads).map::<(_, _), _>(run).unzip();
-    let shape = Shape::new([heads.rows, heads.queries, heads.groups * heads.group]);
+    let blocks = QueryBlock::all(call, heads, &extras);
+    let (y, log_sums) = blocks.map::<(_, _), _>(run).unzip();
     let y = join::<B>(y, 1);
+    let shape = call.shape_of_log_sums(&q.shape());
     vec![y, B::float_reshape(join::<B>(log_sums, 1), shape)]
 }
 
-/// A block has whole rows of scores, so it needs neither result of the forward pass.
 pub(super) fn backward<B: Backend, S: Steps<B>>(
-    causal: FusedAttention,
+    backward: FusedAttentionBackward,
     inputs: Vec<FloatTensor<B>>,
 ) -> Vec<FloatTensor<B>> {
-    let ([q, k, v, _, _, dy], starts) = with_starts(inputs);
+    let call = backward.forward;
+    let ([q, k, v, y, log_sums, dy], extras) = call.unpack(inputs);
+    let bias = extras.bias.clone().filter(|_| backward.wants_bias);
+    let extras = extras.map(S::prepare);
     let heads = Heads::of(&q, &k);
     let dtype = q.dtype();
-    let [k, v] = [k, v].map(|x| heads.by_group::<B>(&x, 0..heads.keys));
-    let zeros = || B::float_zeros(k.shape(), &k.device(), accumulator(dtype));
-    let mut dq = Vec::new();
-    let [mut dk, mut dv] = [zeros(), zeros()];
-    for block in QueryBlock::all(causal, heads) {
-        let add_seen = |sum: FloatTensor<B>, part: FloatTensor<B>| {
-            let part = B::float_add(widen::<B>(part), narrow::<B>(&sum, 2, block.keys.clone()));
-            let slices = slices(&sum, 2, block.keys.clone());
-            B::float_slice_assign(sum, &slices, part)
-        };
-        let [k, v] = [&k, &v].map(|x| narrow::<B>(x, 2, block.keys.clone()));
-        let [q, dy] = [&q, &dy].map(|x| heads.by_group::<B>(x, block.tokens.clone()));
 
-        let [probs, _] = block.softmax::<B, S>([q.clone(), k.clone()], starts.as_ref());
-        dv = add_seen(dv, S::matmul(B::float_transpose(probs.clone()), dy.clone()));
-        let dprobs = S::matmul(dy, B::float_transpose(v));
-        let dscores = S::softmax_backward(probs, dprobs, causal.scale);
-        dk = add_seen(dk, S::matmul(B::float_transpose(dscores.clone()), q));
-        dq.push(heads.by_token::<B>(S::matmul(dscores, k), heads.group));
+    let shape = [heads.rows, heads.queries, heads.query_heads(), call.terms()];
+    let means = B::float_sum_dim(B::float_mul(widen::<B>(y), widen::<B>(dy.clone())), 3);
+    let statistics = B::float_cat(vec![B::float_reshape(log_sums, shape.into()), means], 3);
+
+    let [k, v] = [k, v].map(|x| heads.by_group::<B>(&x, 0..heads.keys));
+    let zeros =
+        |like: &FloatTensor<B>| B::float_zeros(like.shape(), &q.device(), accumulator(dtype));
+    let mut dq = Vec::new();
+    let [mut dk, mut dv] = [&k, &v].map(zeros);
+    let mut dbias = bias.as_ref().map(zeros);
+    for block in QueryBlock::<B>::all(call, heads, &extras) {
+        let seen = [(2, block.keys.clone())];
+        let [k, v] = [&k, &v].map(|x| narrow::<B>(x, 2, block.keys.clone()));
+        let [q, dy, statistics] =
+            [&q, &dy, &statistics].map(|x| heads.by_group::<B>(x, block.queries.clone()));
+
+        let products = S::matmul(q.clone(), B::float_transpose(k.clone()));
+        let dweights = S::matmul(dy.clone(), B::float_transpose(v));
+        let inputs = [products, dweights, statistics];
+        let grads = S::softmax_backward(inputs, backward.wants_bias, &block);
+        dv = add_within::<B>(dv, &seen, S::matmul(B::float_transpose(grads.weights), dy));
+        let by_key = B::float_transpose(grads.dproducts.clone());
+        dk = add_within::<B>(dk, &seen, S::matmul(by_key, q));
+        dq.push(heads.by_token::<B>(S::matmul(grads.dproducts, k), heads.group));
+        dbias = dbias.zip(grads.dbias).map(|(sum, part)| {
+            let shape = sum.shape();
+            let part = sum_as_bias::<B>(heads.by_token::<B>(part, heads.group), &shape);
+            let window = [(1, block.queries_in(&shape)), (3, block.keys.clone())];
+            add_within::<B>(sum, &window, part)
+        });
     }
     let [dk, dv] = [dk, dv].map(|x| heads.by_token::<B>(B::float_cast(x, dtype.into()), 1));
-    vec![join::<B>(dq, 1), dk, dv]
+    let mut grads = vec![join::<B>(dq, 1), dk, dv];
+    grads.extend(
+        dbias
+            .zip(bias)
+            .map(|(sum, bias)| cast::<B>(sum, bias.dtype())),
+    );
+    grads
 }

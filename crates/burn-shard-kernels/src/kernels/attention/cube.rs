@@ -1,6 +1,10 @@
+//! The steps between the products of the blocked version, each in one kernel. A cube takes a *line*,
+//! which is one head of one query.
+
 use super::{
     FusedAttention, FusedAttentionBackward,
-    blocked::{self, Steps},
+    blocked::{self, Gradients, QueryBlock, Steps},
+    scoring::{Place, Scoring, Statistics, Table},
 };
 use crate::cube::{matmul::matmul, prelude::*};
 
@@ -18,68 +22,220 @@ impl OnCube for FusedAttentionBackward {
     fn on_cube(&self, inputs: Vec<CubeTensor>) -> Vec<CubeTensor> {
         #[cfg(feature = "cuda")]
         if super::flash::takes(&inputs[0]) {
-            return super::flash::attention_backward(self.0, inputs).into();
+            return super::flash::attention_backward(*self, inputs);
         }
-        blocked::backward::<CubeBackend, Fused>(self.0, inputs)
+        blocked::backward::<CubeBackend, Fused>(*self, inputs)
     }
 }
 
+/// A [`QueryBlock`] as the kernels take it.
+#[derive(CubeLaunch, CubeType)]
+struct Block {
+    starts: ComptimeOption<Table>,
+    ends: ComptimeOption<Table>,
+    lines: usize,
+    /// The vectors in a line.
+    width: usize,
+    groups: usize,
+    group: usize,
+    queries: usize,
+    first_query: usize,
+    first_key: usize,
+    /// The position of the call's first query. If the call is not causal, it is past every key.
+    offset: usize,
+}
+
+/// A cube's line, and the keys that it sees.
+#[derive(CubeType)]
+struct Line {
+    /// With the block's first key.
+    first: Place,
+    start: usize,
+    end: usize,
+}
+
+#[cube]
+impl Line {
+    fn of_cube(block: &Block) -> Line {
+        let matrix = CUBE_POS / block.group / block.queries;
+        let first = Place {
+            row: matrix / block.groups,
+            query: block.first_query + CUBE_POS / block.group % block.queries,
+            head: matrix % block.groups * block.group + CUBE_POS % block.group,
+            key: block.first_key,
+        };
+        let mut start = 0usize;
+        #[comptime]
+        if let ComptimeOption::Some(starts) = &block.starts {
+            start = starts.of_query(&first) as usize;
+        }
+        let mut end = block.offset + first.query + 1;
+        #[comptime]
+        if let ComptimeOption::Some(ends) = &block.ends {
+            end = ends.of_query(&first) as usize;
+        }
+        Line { first, start, end }
+    }
+
+    fn place(&self, column: usize) -> Place {
+        Place {
+            row: self.first.row,
+            query: self.first.query,
+            head: self.first.head,
+            key: self.first.key + column,
+        }
+    }
+
+    fn sees(&self, place: &Place) -> bool {
+        place.key >= self.start && place.key < self.end
+    }
+}
+
+/// The scores of the `at`th vector of a line's products.
+#[cube]
+fn scores<E: Float, N: Size>(
+    products: Vector<E, N>,
+    at: usize,
+    line: &Line,
+    scoring: &Scoring,
+) -> Vector<f32, N> {
+    let mut scores = widen(products);
+    #[unroll]
+    for lane in 0..scores.vector_size() {
+        let place = line.place(at * scores.vector_size() + lane);
+        let score = scoring.score(scores.extract(lane), line.sees(&place), &place);
+        scores.insert(lane, score);
+    }
+    scores
+}
+
+/// Turns the products into weights.
+#[cube(launch, create_dummy_kernel, address_type = "dynamic")]
+fn softmax_kernel<E: Float, N: Size>(
+    products: &mut [Vector<E, N>],
+    log_sums: &mut [f32],
+    block: &Block,
+    scoring: &Scoring,
+    #[comptime] terms: usize,
+    #[define(E)] _dtype: ElemType,
+) {
+    if CUBE_POS >= block.lines {
+        terminate!();
+    }
+    let line = Line::of_cube(block);
+    let start = CUBE_POS * block.width;
+    let mut largest = scoring.lowest;
+    for at in range_stepped(UNIT_POS as usize, block.width, UNITS) {
+        let own = scores(products[start + at], at, &line, scoring);
+        #[unroll]
+        for lane in 0..own.vector_size() {
+            largest = max(largest, own.extract(lane));
+        }
+    }
+    largest = over_cube(largest, true);
+    let mut sums = Vector::<f32, N>::new(0.0f32);
+    for at in range_stepped(UNIT_POS as usize, block.width, UNITS) {
+        sums += (scores(products[start + at], at, &line, scoring) - Vector::new(largest)).exp();
+    }
+    let sum = over_cube(lane_sum(sums), false);
+    // A query may see no key.
+    let sum = select(sum == 0.0f32, 1.0f32, sum);
+    if UNIT_POS == 0 {
+        if comptime![terms == 2] {
+            log_sums[2 * CUBE_POS] = largest;
+            log_sums[2 * CUBE_POS + 1] = sum.ln();
+        } else {
+            log_sums[CUBE_POS] = largest + sum.ln();
+        }
+    }
+    for at in range_stepped(UNIT_POS as usize, block.width, UNITS) {
+        let shifted = scores(products[start + at], at, &line, scoring) - Vector::new(largest);
+        let mut weights = shifted.exp() / Vector::new(sum);
+        #[unroll]
+        for lane in 0..weights.vector_size() {
+            let factor = scoring.dropout(&line.place(at * weights.vector_size() + lane));
+            weights.insert(lane, weights.extract(lane) * factor);
+        }
+        products[start + at] = Vector::cast_from(weights);
+    }
+}
+
+/// Turns the products into weights, and the gradients of the weights into those of the products.
 #[cube(launch, create_dummy_kernel, address_type = "dynamic")]
 #[allow(clippy::too_many_arguments)]
-fn causal_softmax_kernel<E: Float, N: Size>(
-    scores: &mut [Vector<E, N>],
-    log_sums: &mut [f32],
-    rows: usize,
-    width: usize,
-    matrix_rows: usize,
-    group: usize,
-    offset: usize,
+fn softmax_backward_kernel<E: Float, N: Size>(
+    products: &mut [Vector<E, N>],
+    grads: &mut [Vector<E, N>],
+    mut dbias: ComptimeOption<&mut [Vector<f32, N>]>,
+    statistics: &[f32],
+    block: &Block,
+    scoring: &Scoring,
     scale: f32,
+    #[comptime] terms: usize,
     #[define(E)] _dtype: ElemType,
 ) {
-    if CUBE_POS >= rows {
+    if CUBE_POS >= block.lines {
         terminate!();
     }
-    let start = CUBE_POS * width;
-    let visible = offset + CUBE_POS % matrix_rows / group + 1;
-    let (largest, sum) = max_and_sum(&*scores, start, width, visible, scale);
-    if UNIT_POS == 0 {
-        log_sums[CUBE_POS] = largest + sum.ln();
+    let line = Line::of_cube(block);
+    let first = CUBE_POS * comptime![terms + 1];
+    let mut rest = 0.0f32;
+    if comptime![terms == 2] {
+        rest = statistics[first + 1];
     }
-    let mut at = UNIT_POS as usize;
-    while at < width {
-        let shifted = masked(scores[start + at], at, visible, scale) - Vector::new(largest);
-        scores[start + at] = Vector::cast_from(shifted.exp() / Vector::new(sum));
-        at += UNITS;
+    let query = Statistics {
+        largest: statistics[first],
+        rest,
+        mean: statistics[first + terms],
+    };
+    for at in range_stepped(UNIT_POS as usize, block.width, UNITS) {
+        let index = CUBE_POS * block.width + at;
+        let mut weights = widen(products[index]);
+        let mut dproducts = widen(grads[index]);
+        let mut dscores = Vector::<f32, N>::new(0.0f32);
+        #[unroll]
+        for lane in 0..weights.vector_size() {
+            let place = line.place(at * weights.vector_size() + lane);
+            let product = weights.extract(lane);
+            let dweight = dproducts.extract(lane);
+            let own = scoring.gradient(product, dweight, line.sees(&place), &place, &query);
+            weights.insert(lane, own.weight);
+            dproducts.insert(lane, own.dscaled * scale);
+            dscores.insert(lane, own.dbias);
+        }
+        products[index] = Vector::cast_from(weights);
+        grads[index] = Vector::cast_from(dproducts);
+        #[comptime]
+        if let ComptimeOption::Some(dbias) = &mut dbias {
+            dbias[index] = dscores;
+        }
     }
 }
 
-#[cube(launch, create_dummy_kernel, address_type = "dynamic")]
-fn softmax_backward_kernel<E: Float, N: Size>(
-    probs: &[Vector<E, N>],
-    grad: &mut [Vector<E, N>],
-    rows: usize,
-    width: usize,
-    scale: f32,
-    #[define(E)] _dtype: ElemType,
-) {
-    if CUBE_POS >= rows {
-        terminate!();
-    }
-    let start = CUBE_POS * width + UNIT_POS as usize;
-    let end = (CUBE_POS + 1) * width;
-    let mut products = Vector::<f32, N>::new(0.0f32);
-    let mut at = start;
-    while at < end {
-        products += widen(probs[at]) * widen(grad[at]);
-        at += UNITS;
-    }
-    let mean = Vector::<f32, N>::new(over_cube(lane_sum(products), false));
-    at = start;
-    while at < end {
-        grad[at] =
-            Vector::cast_from(widen(probs[at]) * (widen(grad[at]) - mean) * Vector::new(scale));
-        at += UNITS;
+impl<'a> QueryBlock<'a, CubeBackend> {
+    /// Returns a cube for each line of these products, and a maker of the kernels' argument.
+    fn launch(&self, products: &CubeTensor) -> (Grid, impl Fn() -> BlockLaunch + use<'_, 'a>) {
+        let (mut grid, lines, width) = Grid::rowwise(products);
+        grid.address = self.extras.address_type([products]);
+        let offset = match self.call.is_causal {
+            true => self.call.offset,
+            false => self.heads.keys,
+        };
+        let argument = move || {
+            BlockLaunch::new(
+                Table::argument(&self.extras.starts),
+                Table::argument(&self.extras.ends),
+                lines,
+                width,
+                self.heads.groups,
+                self.heads.group,
+                self.queries.len(),
+                self.queries.start,
+                self.keys.start,
+                offset,
+            )
+        };
+        (grid, argument)
     }
 }
 
@@ -91,42 +247,55 @@ impl Steps<CubeBackend> for Fused {
         matmul(lhs, rhs, dtype)
     }
 
-    fn causal_softmax(scores: CubeTensor, causal: FusedAttention, group: usize) -> [CubeTensor; 2] {
-        let scores = writable(into_contiguous(scores));
-        let (grid, rows, width) = Grid::rowwise(&scores);
-        let mut column = scores.shape();
-        column[3] = 1;
-        let log_sums = empty(&scores, column, DType::F32);
-        launch!(
-            causal_softmax_kernel,
-            grid,
-            buffer(&scores),
-            buffer(&log_sums),
-            rows,
-            width,
-            scores.shape()[2],
-            group,
-            causal.offset,
-            causal.scale as f32,
-            element(&scores),
-        );
-        [scores, log_sums]
+    fn prepare(extra: CubeTensor) -> CubeTensor {
+        Table::prepare(extra)
     }
 
-    fn softmax_backward(probs: CubeTensor, grad: CubeTensor, scale: f64) -> CubeTensor {
-        let probs = into_contiguous(probs);
-        let grad = writable(into_contiguous(grad));
-        let (grid, rows, width) = Grid::rowwise(&probs);
+    fn softmax(products: CubeTensor, block: &QueryBlock<'_, CubeBackend>) -> [CubeTensor; 2] {
+        let products = writable(into_contiguous(products));
+        let mut columns = products.shape();
+        columns[3] = block.call.terms();
+        let log_sums = empty(&products, columns, DType::F32);
+        let (grid, argument) = block.launch(&products);
+        launch!(
+            softmax_kernel,
+            grid,
+            buffer(&products),
+            buffer(&log_sums),
+            argument(),
+            Scoring::argument(&block.call, block.extras),
+            block.call.terms(),
+            element(&products),
+        );
+        [products, log_sums]
+    }
+
+    fn softmax_backward(
+        inputs: [CubeTensor; 3],
+        wants_bias: bool,
+        block: &QueryBlock<'_, CubeBackend>,
+    ) -> Gradients<CubeBackend> {
+        let [products, grads, statistics] = inputs.map(into_contiguous);
+        let [products, grads] = [products, grads].map(writable);
+        let dbias = wants_bias.then(|| empty(&products, products.shape(), DType::F32));
+        let (grid, argument) = block.launch(&products);
         launch!(
             softmax_backward_kernel,
             grid,
-            buffer(&probs),
-            buffer(&grad),
-            rows,
-            width,
-            scale as f32,
-            element(&grad)
+            buffer(&products),
+            buffer(&grads),
+            dbias.as_ref().map(buffer).into(),
+            buffer(&statistics),
+            argument(),
+            Scoring::argument(&block.call, block.extras),
+            block.call.scale as f32,
+            block.call.terms(),
+            element(&products),
         );
-        grad
+        Gradients {
+            weights: products,
+            dproducts: grads,
+            dbias,
+        }
     }
 }

@@ -1,5 +1,8 @@
 //! The three kernels of flash attention. Every element of a result is one lane's sum, in a fixed
 //! order, so the bits are the same in every run. Scores are kept in units of `ln 2`.
+//!
+//! A call that adjusts its scores gets kernels of its own, in which a [`Scoring`] treats each pair of a
+//! query and a key. Its scores keep their natural units, since a bias may be as low as `f32` goes.
 
 use std::f32::consts::{LN_2, LOG2_E};
 
@@ -12,7 +15,10 @@ use super::{
         other_tile, owned_row, owned_tile, row_max, row_sum, store, zeros,
     },
 };
-use crate::cube::rows::{lane_sum, widen};
+use crate::{
+    cube::rows::{lane_sum, widen},
+    kernels::attention::scoring::{Place, Scoring, Statistics},
+};
 
 /// The score of a key that a query does not see. It is finite, since −∞ − (−∞) is NaN.
 const HIDDEN: f32 = -1.0e38;
@@ -28,9 +34,11 @@ pub(super) struct Problem {
     /// The position of the first query.
     pub offset: usize,
     pub width: usize,
-    /// 1 if each query has a first key of its own, and 0 if all start at the first.
-    pub has_starts: u32,
+    /// 1 if each query has bounds of its own. A kernel's `bounds` has all starts, and then any ends.
+    pub has_bounds: u32,
     pub scale: f32,
+    #[cube(comptime)]
+    pub is_causal: bool,
 }
 
 #[cube]
@@ -50,22 +58,72 @@ impl Problem {
     }
 
     /// The first key that a query sees.
-    fn start(&self, starts: &[u32], row: usize, query: usize) -> usize {
+    fn start(&self, bounds: &[u32], row: usize, query: usize) -> usize {
         let mut start = 0usize;
-        if self.has_starts != 0 {
-            start = starts[row * self.queries + min(query, self.queries - 1)] as usize;
+        if self.has_bounds != 0 {
+            start = bounds[row * self.queries + min(query, self.queries - 1)] as usize;
         }
         start
     }
 
     /// The last key that a query sees.
-    fn position(&self, query: usize) -> usize {
-        self.offset + min(query, self.queries - 1)
+    fn last(&self, bounds: &[u32], row: usize, query: usize) -> usize {
+        let query = min(query, self.queries - 1);
+        if comptime![self.is_causal] {
+            self.offset + query
+        } else {
+            let mut end = self.keys;
+            if self.has_bounds != 0 {
+                end = bounds[(self.rows + row) * self.queries + query] as usize;
+            }
+            end - 1
+        }
+    }
+
+    /// A query before which none sees this key, or a later one.
+    fn first_to_see(
+        &self,
+        bounds: &[u32],
+        row: usize,
+        key: usize,
+        #[comptime] tiling: Tiling,
+    ) -> usize {
+        if comptime![self.is_causal] {
+            max(key, self.offset) - self.offset
+        } else {
+            let mut query = 0usize;
+            while query < self.queries && self.last(bounds, row, query + tiling.block - 1) < key {
+                query += tiling.block;
+            }
+            query
+        }
+    }
+
+    /// Whether the query and the key both exist, and the one sees the other.
+    fn sees(&self, bounds: &[u32], row: usize, query: usize, key: usize) -> bool {
+        let start = self.start(bounds, row, query);
+        let last = self.last(bounds, row, query);
+        query < self.queries && key >= start && key <= last
+    }
+
+    /// The last query and the last key stand in for later ones.
+    fn place(&self, row: usize, head: usize, query: usize, key: usize) -> Place {
+        Place {
+            row,
+            query: min(query, self.queries - 1),
+            head,
+            key: min(key, self.keys - 1),
+        }
     }
 
     /// Where a query's statistics are, in `[rows, heads, queries]`.
     fn statistic(&self, row: usize, head: usize, query: usize) -> usize {
         (row * self.heads + head) * self.queries + min(query, self.queries - 1)
+    }
+
+    /// Where the second term of a query's log-sum-exp is, after all those statistics.
+    fn second_term(&self, row: usize, head: usize, query: usize) -> usize {
+        self.statistic(self.rows + row, head, query)
     }
 }
 
@@ -94,7 +152,7 @@ struct Queries {
 #[cube]
 impl Queries {
     /// Returns this cube's queries. The last ones see the most keys, so their cubes start first.
-    fn of_cube(problem: &Problem, starts: &[u32], #[comptime] tiling: Tiling) -> Queries {
+    fn of_cube(problem: &Problem, bounds: &[u32], #[comptime] tiling: Tiling) -> Queries {
         let owned = comptime![tiling.owned()];
         let row = CUBE_POS / problem.heads % problem.rows;
         let last_tile = (problem.queries - 1) / owned;
@@ -103,10 +161,10 @@ impl Queries {
             row,
             head: CUBE_POS % problem.heads,
             first,
-            first_key: problem.start(starts, row, first) / tiling.block * tiling.block,
-            end_key: problem.position(first + owned - 1) + 1,
-            first_common: problem.start(starts, row, first + owned - 1),
-            end_common: problem.position(first) + 1,
+            first_key: problem.start(bounds, row, first) / tiling.block * tiling.block,
+            end_key: problem.last(bounds, row, first + owned - 1) + 1,
+            first_common: problem.start(bounds, row, first + owned - 1),
+            end_common: problem.last(bounds, row, first) + 1,
         }
     }
 
@@ -115,21 +173,64 @@ impl Queries {
         first_key >= self.first_common && first_key + tiling.block <= self.end_common
     }
 
-    /// Gives `value` to each pair of a query and a key of the block that it does not see.
-    fn hide(
+    /// Turns the products with a block of keys into scores.
+    fn score(
         &self,
-        pairs: &mut Array<f32>,
-        value: f32,
+        products: &mut Array<f32>,
+        scoring: &Scoring,
         problem: &Problem,
-        starts: &[u32],
+        bounds: &[u32],
         first_key: usize,
         #[comptime] tiling: Tiling,
     ) {
         #[unroll]
         for row in 0..comptime![tiling.lane_rows()] {
             let query = self.first + owned_row(row, tiling);
-            let start = problem.start(starts, self.row, query);
-            let later = problem.position(query) - start;
+            #[unroll]
+            for index in 0..comptime![tiling.block / 4] {
+                let key = first_key + column(index);
+                let is_seen = problem.sees(bounds, self.row, query, key);
+                let place = problem.place(self.row, self.head, query, key);
+                let pair = at(row, index, tiling);
+                products[pair] = scoring.score(products[pair], is_seen, &place);
+            }
+        }
+    }
+
+    fn apply_dropout(
+        &self,
+        weights: &mut Array<f32>,
+        scoring: &Scoring,
+        problem: &Problem,
+        first_key: usize,
+        #[comptime] tiling: Tiling,
+    ) {
+        #[unroll]
+        for row in 0..comptime![tiling.lane_rows()] {
+            let query = self.first + owned_row(row, tiling);
+            #[unroll]
+            for index in 0..comptime![tiling.block / 4] {
+                let place = problem.place(self.row, self.head, query, first_key + column(index));
+                weights[at(row, index, tiling)] *= scoring.dropout(&place);
+            }
+        }
+    }
+
+    /// Gives `value` to each pair of a query and a key of the block that it does not see.
+    fn hide(
+        &self,
+        pairs: &mut Array<f32>,
+        value: f32,
+        problem: &Problem,
+        bounds: &[u32],
+        first_key: usize,
+        #[comptime] tiling: Tiling,
+    ) {
+        #[unroll]
+        for row in 0..comptime![tiling.lane_rows()] {
+            let query = self.first + owned_row(row, tiling);
+            let start = problem.start(bounds, self.row, query);
+            let later = problem.last(bounds, self.row, query) - start;
             #[unroll]
             for index in 0..comptime![tiling.block / 4] {
                 // A key before the start wraps around.
@@ -138,6 +239,16 @@ impl Queries {
                 }
             }
         }
+    }
+}
+
+/// `e^x` for a difference of scores in natural units, or else `2^x`.
+#[cube]
+fn power(x: f32, #[comptime] is_natural: bool) -> f32 {
+    if comptime![is_natural] {
+        exp2(x * LOG2_E)
+    } else {
+        exp2(x)
     }
 }
 
@@ -182,6 +293,7 @@ fn weigh(
     scale: f32,
     largest: &mut Array<f32>,
     totals: &mut Array<f32>,
+    #[comptime] is_natural: bool,
     #[comptime] tiling: Tiling,
 ) -> Array<f32> {
     let mut factors = by_row(1.0f32, tiling);
@@ -193,12 +305,12 @@ fn weigh(
             next = max(next, scores[at(row, index, tiling)]);
         }
         next = max(largest[row], row_max(next) * scale);
-        factors[row] = exp2(largest[row] - next);
+        factors[row] = power(largest[row] - next, is_natural);
         totals[row] *= factors[row];
         largest[row] = next;
         #[unroll]
         for index in 0..comptime![tiling.block / 4] {
-            let weight = exp2(scores[at(row, index, tiling)] * scale - next);
+            let weight = power(scores[at(row, index, tiling)] * scale - next, is_natural);
             scores[at(row, index, tiling)] = weight;
             totals[row] += weight;
         }
@@ -228,14 +340,15 @@ pub(super) fn flash_forward<E: Float>(
     q: &[Packet<E>],
     k: &[Packet<E>],
     v: &[Packet<E>],
-    starts: &[u32],
+    bounds: &[u32],
     y: &mut [Pair<E>],
     log_sums: &mut [f32],
     problem: &Problem,
+    scoring: ComptimeOption<Scoring>,
     #[comptime] tiling: Tiling,
     #[define(E)] _dtype: ElemType,
 ) {
-    let own = Queries::of_cube(problem, starts, tiling);
+    let own = Queries::of_cube(problem, bounds, tiling);
     let owned = comptime![tiling.owned()];
     let head = problem.query_head(own.row, own.head);
     let mut q_tile = owned_tile::<E>(tiling);
@@ -244,7 +357,11 @@ pub(super) fn flash_forward<E: Float>(
     blocks.fetch(0usize, k, v, own.first_key, tiling);
 
     let mut results = zeros(tiling.span, tiling);
-    let mut largest = by_row(HIDDEN, tiling);
+    #[comptime]
+    let mut largest = match &scoring {
+        ComptimeOption::Some(scoring) => by_row(scoring.lowest, tiling),
+        ComptimeOption::None => by_row(HIDDEN, tiling),
+    };
     let mut totals = by_row(0.0f32, tiling);
     let mut slot = 0usize;
     for key in range_stepped(own.first_key, own.end_key, tiling.block) {
@@ -254,14 +371,39 @@ pub(super) fn flash_forward<E: Float>(
             blocks.fetch(tiling.block - slot, k, v, key + tiling.block, tiling);
         }
         finish(&mut weights, tiling.block, 0usize, tiling);
-        // Scaling is free in `weigh`, but would change hidden scores, or the order of all.
-        let mut scale = problem.scale * LOG2_E;
-        if !own.see_all(key, tiling) || scale < 0.0f32 {
-            scale_rows(&mut weights, &by_row(scale, tiling), tiling.block, tiling);
-            own.hide(&mut weights, HIDDEN, problem, starts, key, tiling);
-            scale = 1.0f32;
-        }
-        let factors = weigh(&mut weights, scale, &mut largest, &mut totals, tiling);
+        #[comptime]
+        let factors = match &scoring {
+            ComptimeOption::Some(scoring) => {
+                own.score(&mut weights, scoring, problem, bounds, key, tiling);
+                let factors = weigh(
+                    &mut weights,
+                    1.0f32,
+                    &mut largest,
+                    &mut totals,
+                    true,
+                    tiling,
+                );
+                own.apply_dropout(&mut weights, scoring, problem, key, tiling);
+                factors
+            }
+            ComptimeOption::None => {
+                // Scaling is free in `weigh`, but would change hidden scores, or the order of all.
+                let mut scale = problem.scale * LOG2_E;
+                if !own.see_all(key, tiling) || scale < 0.0f32 {
+                    scale_rows(&mut weights, &by_row(scale, tiling), tiling.block, tiling);
+                    own.hide(&mut weights, HIDDEN, problem, bounds, key, tiling);
+                    scale = 1.0f32;
+                }
+                weigh(
+                    &mut weights,
+                    scale,
+                    &mut largest,
+                    &mut totals,
+                    false,
+                    tiling,
+                )
+            }
+        };
         scale_rows(&mut results, &factors, tiling.span, tiling);
         add_weighted::<E>(&mut results, &weights, &blocks.values, slot, 0usize, tiling);
         finish(&mut results, tiling.span, 0usize, tiling);
@@ -270,9 +412,18 @@ pub(super) fn flash_forward<E: Float>(
     #[unroll]
     for row in 0..comptime![tiling.lane_rows()] {
         let query = own.first + owned_row(row, tiling);
-        let total = row_sum(totals[row]);
+        let mut total = row_sum(totals[row]);
+        if comptime![scoring.is_some()] {
+            // A query may see no key.
+            total = select(total == 0.0f32, 1.0f32, total);
+        }
         if query < problem.queries && lane().is_multiple_of(4) {
-            log_sums[head.index(query)] = largest[row] * LN_2 + total.ln();
+            if comptime![scoring.is_some()] {
+                log_sums[2 * head.index(query)] = largest[row];
+                log_sums[2 * head.index(query) + 1] = total.ln();
+            } else {
+                log_sums[head.index(query)] = largest[row] * LN_2 + total.ln();
+            }
         }
         totals[row] = 1.0f32 / total;
     }
@@ -298,7 +449,7 @@ fn mean_gradient<E: Float>(
 }
 
 /// Computes `dq`, and two statistics of each query for the last kernel: the logarithm of its softmax's
-/// denominator, and its [`mean_gradient`].
+/// denominator, and its [`mean_gradient`]. `dbias` is `[rows, queries, heads, keys]`, and starts as zeros.
 #[cube(launch, address_type = "dynamic")]
 #[allow(clippy::too_many_arguments)]
 pub(super) fn flash_query_gradient<E: Float>(
@@ -308,14 +459,16 @@ pub(super) fn flash_query_gradient<E: Float>(
     y: &[Packet<E>],
     log_sums: &[f32],
     dy: &[Packet<E>],
-    starts: &[u32],
+    bounds: &[u32],
     dq: &mut [Pair<E>],
+    mut dbias: ComptimeOption<&mut [f32]>,
     statistics: &mut [Pair<f32>],
     problem: &Problem,
+    scoring: ComptimeOption<Scoring>,
     #[comptime] tiling: Tiling,
     #[define(E)] _dtype: ElemType,
 ) {
-    let own = Queries::of_cube(problem, starts, tiling);
+    let own = Queries::of_cube(problem, bounds, tiling);
     let owned = comptime![tiling.owned()];
     let head = problem.query_head(own.row, own.head);
     let mut q_tile = owned_tile::<E>(tiling);
@@ -326,16 +479,26 @@ pub(super) fn flash_query_gradient<E: Float>(
     blocks.fetch(0usize, k, v, own.first_key, tiling);
 
     let mut logarithms = by_row(0.0f32, tiling);
+    let mut second_terms = by_row(0.0f32, tiling);
     let mut means = by_row(0.0f32, tiling);
     #[unroll]
     for row in 0..comptime![tiling.lane_rows()] {
         let query = own.first + owned_row(row, tiling);
-        logarithms[row] = log_sums[head.index(query)] * LOG2_E;
+        if comptime![scoring.is_some()] {
+            logarithms[row] = log_sums[2 * head.index(query)];
+            second_terms[row] = log_sums[2 * head.index(query) + 1];
+        } else {
+            logarithms[row] = log_sums[head.index(query)] * LOG2_E;
+        }
         means[row] = mean_gradient::<E>(y, dy, &head, query);
         if query < problem.queries && lane().is_multiple_of(4) {
             let mut both = Pair::<f32>::new(logarithms[row]);
             both.insert(1usize, means[row]);
             statistics[problem.statistic(own.row, own.head, query)] = both;
+            if comptime![scoring.is_some()] {
+                let term = Pair::<f32>::new(second_terms[row]);
+                statistics[problem.second_term(own.row, own.head, query)] = term;
+            }
         }
     }
 
@@ -350,25 +513,58 @@ pub(super) fn flash_query_gradient<E: Float>(
             blocks.fetch(tiling.block - slot, k, v, key + tiling.block, tiling);
         }
         finish(&mut weights, tiling.block, 1usize, tiling);
-        #[unroll]
-        for row in 0..comptime![tiling.lane_rows()] {
-            #[unroll]
-            for index in 0..comptime![tiling.block / 4] {
-                let pair = at(row, index, tiling);
-                weights[pair] = exp2(weights[pair] * scale - logarithms[row]);
+        #[comptime]
+        match &scoring {
+            ComptimeOption::Some(scoring) => {
+                finish(&mut grads, tiling.block, 0usize, tiling);
+                #[unroll]
+                for row in 0..comptime![tiling.lane_rows()] {
+                    let query = own.first + owned_row(row, tiling);
+                    let known = Statistics {
+                        largest: logarithms[row],
+                        rest: second_terms[row],
+                        mean: means[row],
+                    };
+                    #[unroll]
+                    for index in 0..comptime![tiling.block / 4] {
+                        let pair = at(row, index, tiling);
+                        let other = key + column(index);
+                        let is_seen = problem.sees(bounds, own.row, query, other);
+                        let place = problem.place(own.row, own.head, query, other);
+                        let gradient =
+                            scoring.gradient(weights[pair], grads[pair], is_seen, &place, &known);
+                        grads[pair] = gradient.dscaled;
+                        #[comptime]
+                        if let ComptimeOption::Some(dbias) = &mut dbias {
+                            if is_seen {
+                                dbias[head.index(query) * problem.keys + other] = gradient.dbias;
+                            }
+                        }
+                    }
+                }
             }
-        }
-        finish(&mut grads, tiling.block, 0usize, tiling);
-        #[unroll]
-        for row in 0..comptime![tiling.lane_rows()] {
-            #[unroll]
-            for index in 0..comptime![tiling.block / 4] {
-                let pair = at(row, index, tiling);
-                grads[pair] = weights[pair] * (grads[pair] - means[row]);
+            ComptimeOption::None => {
+                #[unroll]
+                for row in 0..comptime![tiling.lane_rows()] {
+                    #[unroll]
+                    for index in 0..comptime![tiling.block / 4] {
+                        let pair = at(row, index, tiling);
+                        weights[pair] = exp2(weights[pair] * scale - logarithms[row]);
+                    }
+                }
+                finish(&mut grads, tiling.block, 0usize, tiling);
+                #[unroll]
+                for row in 0..comptime![tiling.lane_rows()] {
+                    #[unroll]
+                    for index in 0..comptime![tiling.block / 4] {
+                        let pair = at(row, index, tiling);
+                        grads[pair] = weights[pair] * (grads[pair] - means[row]);
+                    }
+                }
+                if !own.see_all(key, tiling) {
+                    own.hide(&mut grads, 0.0f32, problem, bounds, key, tiling);
+                }
             }
-        }
-        if !own.see_all(key, tiling) {
-            own.hide(&mut grads, 0.0f32, problem, starts, key, tiling);
         }
         add_weighted::<E>(&mut results, &grads, &blocks.keys, slot, 0usize, tiling);
         finish(&mut results, tiling.span, 0usize, tiling);
@@ -394,15 +590,15 @@ struct Keys {
 
 #[cube]
 impl Keys {
-    fn of_cube(problem: &Problem, starts: &[u32], #[comptime] tiling: Tiling) -> Keys {
+    fn of_cube(problem: &Problem, bounds: &[u32], #[comptime] tiling: Tiling) -> Keys {
         let spans = comptime![tiling.spans()];
         let owned = comptime![tiling.owned()];
         let key_heads = problem.heads / problem.group;
         let row = CUBE_POS / spans / key_heads % problem.rows;
         let first = CUBE_POS / spans / key_heads / problem.rows * owned;
-        let first_query = max(first, problem.offset) - problem.offset;
+        let first_query = problem.first_to_see(bounds, row, first, tiling);
         let mut end_query = first_query;
-        while end_query < problem.queries && problem.start(starts, row, end_query) < first + owned {
+        while end_query < problem.queries && problem.start(bounds, row, end_query) < first + owned {
             end_query += tiling.block;
         }
         Keys {
@@ -420,24 +616,26 @@ impl Keys {
         &self,
         weights: &mut Array<f32>,
         problem: &Problem,
-        starts: &[u32],
+        bounds: &[u32],
         first_query: usize,
         #[comptime] tiling: Tiling,
     ) {
         let last_query = first_query + tiling.block - 1;
         if last_query >= problem.queries
-            || self.first < problem.start(starts, self.row, last_query)
-            || self.first + comptime![tiling.owned() - 1] > problem.position(first_query)
+            || self.first < problem.start(bounds, self.row, last_query)
+            || self.first + comptime![tiling.owned() - 1]
+                > problem.last(bounds, self.row, first_query)
         {
             #[unroll]
             for index in 0..comptime![tiling.block / 4] {
                 let query = first_query + column(index);
-                let start = problem.start(starts, self.row, query);
-                let seen = select(
-                    query < problem.queries,
-                    problem.offset + query + 1 - start,
-                    0usize,
-                );
+                let start = problem.start(bounds, self.row, query);
+                let end = if comptime![problem.is_causal] {
+                    problem.offset + query + 1
+                } else {
+                    problem.last(bounds, self.row, query) + 1
+                };
+                let seen = select(query < problem.queries, end - start, 0usize);
                 #[unroll]
                 for row in 0..comptime![tiling.lane_rows()] {
                     // A key before the start wraps around.
@@ -506,15 +704,16 @@ pub(super) fn flash_key_gradients<E: Float>(
     k: &[Packet<E>],
     v: &[Packet<E>],
     dy: &[Packet<E>],
-    starts: &[u32],
+    bounds: &[u32],
     statistics: &[Pair<f32>],
     dk: &mut [Pair<E>],
     dv: &mut [Pair<E>],
     problem: &Problem,
+    scoring: ComptimeOption<Scoring>,
     #[comptime] tiling: Tiling,
     #[define(E)] _dtype: ElemType,
 ) {
-    let own = Keys::of_cube(problem, starts, tiling);
+    let own = Keys::of_cube(problem, bounds, tiling);
     let owned = comptime![tiling.owned()];
     let key_head = problem.key_head(own.row, own.head);
     let mut k_tile = owned_tile::<E>(tiling);
@@ -554,26 +753,62 @@ pub(super) fn flash_key_gradients<E: Float>(
                 );
             }
             finish(&mut weights, tiling.block, 1usize, tiling);
-            #[unroll]
-            for index in 0..comptime![tiling.block / 4] {
-                let logarithm = blocks.statistics[slot + column(index)].extract(0usize);
-                #[unroll]
-                for row in 0..comptime![tiling.lane_rows()] {
-                    let pair = at(row, index, tiling);
-                    weights[pair] = exp2(weights[pair] * scale - logarithm);
-                }
-            }
-            own.hide(&mut weights, problem, starts, query, tiling);
             let first = own.first_column;
-            add_weighted::<E>(&mut dv_part, &weights, &blocks.grads, slot, first, tiling);
-            finish(&mut grads, tiling.block, 1usize, tiling);
-            #[unroll]
-            for index in 0..comptime![tiling.block / 4] {
-                let mean = blocks.statistics[slot + column(index)].extract(1usize);
-                #[unroll]
-                for row in 0..comptime![tiling.lane_rows()] {
-                    let pair = at(row, index, tiling);
-                    grads[pair] = weights[pair] * (grads[pair] - mean);
+            #[comptime]
+            match &scoring {
+                ComptimeOption::Some(scoring) => {
+                    finish(&mut grads, tiling.block, 0usize, tiling);
+                    #[unroll]
+                    for index in 0..comptime![tiling.block / 4] {
+                        let other = query + column(index);
+                        let both = blocks.statistics[slot + column(index)];
+                        let known = Statistics {
+                            largest: both.extract(0usize),
+                            rest: statistics[problem.second_term(own.row, head, other)]
+                                .extract(0usize),
+                            mean: both.extract(1usize),
+                        };
+                        #[unroll]
+                        for row in 0..comptime![tiling.lane_rows()] {
+                            let pair = at(row, index, tiling);
+                            let key = own.first + owned_row(row, tiling);
+                            let is_seen = problem.sees(bounds, own.row, other, key);
+                            let place = problem.place(own.row, head, other, key);
+                            let gradient = scoring.gradient(
+                                weights[pair],
+                                grads[pair],
+                                is_seen,
+                                &place,
+                                &known,
+                            );
+                            weights[pair] = gradient.weight;
+                            grads[pair] = gradient.dscaled;
+                        }
+                    }
+                    add_weighted::<E>(&mut dv_part, &weights, &blocks.grads, slot, first, tiling);
+                }
+                ComptimeOption::None => {
+                    #[unroll]
+                    for index in 0..comptime![tiling.block / 4] {
+                        let logarithm = blocks.statistics[slot + column(index)].extract(0usize);
+                        #[unroll]
+                        for row in 0..comptime![tiling.lane_rows()] {
+                            let pair = at(row, index, tiling);
+                            weights[pair] = exp2(weights[pair] * scale - logarithm);
+                        }
+                    }
+                    own.hide(&mut weights, problem, bounds, query, tiling);
+                    add_weighted::<E>(&mut dv_part, &weights, &blocks.grads, slot, first, tiling);
+                    finish(&mut grads, tiling.block, 1usize, tiling);
+                    #[unroll]
+                    for index in 0..comptime![tiling.block / 4] {
+                        let mean = blocks.statistics[slot + column(index)].extract(1usize);
+                        #[unroll]
+                        for row in 0..comptime![tiling.lane_rows()] {
+                            let pair = at(row, index, tiling);
+                            grads[pair] = weights[pair] * (grads[pair] - mean);
+                        }
+                    }
                 }
             }
             add_weighted::<E>(&mut dk_part, &grads, &blocks.queries, slot, first, tiling);

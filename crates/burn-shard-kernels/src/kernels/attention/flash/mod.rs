@@ -1,9 +1,9 @@
-//! Causal attention on tensor cores that never writes its scores to memory, after Dao's
+//! Attention on tensor cores that never writes its scores to memory, after Dao's
 //! FlashAttention-2 (2023), but with no atomic sum.
 //!
 //! The kernels use `wgmma` on Hopper, and `mma.sync` elsewhere. The scores stay in registers, and the
-//! next block is copied to shared memory while the current one is multiplied. The causal mask may start
-//! at a different key for each query, which packed rows need.
+//! next block is copied to shared memory while the current one is multiplied. Blocks that are outside
+//! the bounds of their queries are skipped. A mask and a bias are read where they lie.
 //!
 //! The backward pass starts from the saved output and each query's log-sum-exp. One kernel computes the
 //! queries' gradient, and another the keys' and the values'. That makes it deterministic, at the price of
@@ -18,19 +18,24 @@ mod warp;
 mod warpgroup;
 
 use burn_backend::{
-    DType, IntDType, Shape, TensorMetadata, cubecl::dtype_to_storage_type, ops::FloatTensorOps,
+    DType, FloatDType, IntDType, Shape, TensorMetadata, cubecl::dtype_to_storage_type,
+    ops::FloatTensorOps,
 };
 use burn_cubecl::{CubeBackend, CubeDevice, kernel::into_contiguous, tensor::CubeTensor};
 use cubecl::{features::MmaConfig, prelude::*};
 
-use super::{FusedAttention, FusedAttentionBackward, Heads, with_starts};
+use super::{
+    Extras, FusedAttention, FusedAttentionBackward, Heads,
+    blocked::sum_as_bias,
+    scoring::{Scoring, Table},
+};
 use crate::{
     cube::{
         cuda::guard::{self, FastPath, Host},
         launch::{buffer, element, empty, empty_like},
     },
     descriptor::Descriptor,
-    floats::narrow,
+    floats::{cast, join, narrow},
 };
 use kernels::{ProblemLaunch, flash_forward, flash_key_gradients, flash_query_gradient};
 use tiles::{Cores, PACKET, Tiling};
@@ -57,7 +62,7 @@ impl Cores {
     /// registers. A cube has 227 KiB of shared memory on Hopper, and 99 on the least of the others.
     /// ptxas also spills a few registers where that would fit one more cube, so try a change with
     /// `tests/simulator/nvrtc.py`.
-    fn tilings(self, width: usize) -> [Tiling; 3] {
+    fn tilings(self, width: usize, call: &FusedAttention) -> [Tiling; 3] {
         let padded = self.padded(width).expect("callers ask `takes`");
         // The warps, their strips, and the block.
         let [forward, queries, keys] = match (self, padded) {
@@ -72,7 +77,12 @@ impl Cores {
             cores: self,
             padded,
             span,
-            block,
+            // Reading a mask, a bias and seeds takes registers for each score.
+            block: if call.adjusts_scores() {
+                (block / 2).max(16)
+            } else {
+                block
+            },
             warps,
             strips,
         };
@@ -114,71 +124,87 @@ pub(crate) fn serves(device: &CubeDevice, dtype: DType, width: usize) -> bool {
 }
 
 /// Runs [`FusedAttention`].
-pub(crate) fn attention(causal: FusedAttention, inputs: Vec<CubeTensor>) -> [CubeTensor; 2] {
-    forward(Cores::of(&inputs[0].device), causal, inputs)
+pub(crate) fn attention(call: FusedAttention, inputs: Vec<CubeTensor>) -> [CubeTensor; 2] {
+    forward(Cores::of(&inputs[0].device), call, inputs)
 }
 
 /// Runs [`FusedAttentionBackward`].
 pub(crate) fn attention_backward(
-    causal: FusedAttention,
+    call: FusedAttentionBackward,
     inputs: Vec<CubeTensor>,
-) -> [CubeTensor; 3] {
-    backward(Cores::of(&inputs[0].device), causal, inputs)
+) -> Vec<CubeTensor> {
+    backward(Cores::of(&inputs[0].device), call, inputs)
 }
 
-fn forward(cores: Cores, causal: FusedAttention, inputs: Vec<CubeTensor>) -> [CubeTensor; 2] {
-    let [rows, tokens, query_heads, width] = inputs[0].shape().dims();
-    let (inputs, starts) = with_starts(inputs);
-    let starts = starts.map(as_indices);
+fn forward(cores: Cores, call: FusedAttention, inputs: Vec<CubeTensor>) -> [CubeTensor; 2] {
+    let width = inputs[0].shape()[3];
+    let (inputs, extras) = call.unpack(inputs);
+    let extras = extras.map(Table::prepare);
+    let bounds = bounds(&extras);
     let [q, k, v] = inputs.map(in_packets);
-    let log_sums = empty(&q, Shape::new([rows, tokens, query_heads]), DType::F32);
+    let log_sums = empty(&q, call.shape_of_log_sums(&q.shape()), DType::F32);
     let heads = Heads::of(&q, &k);
     let y = empty_like(&q);
-    let [tiling, ..] = cores.tilings(width);
+    let [tiling, ..] = cores.tilings(width, &call);
     flash_forward::launch(
         &q.client,
-        cubes(rows * query_heads, tokens, tiling),
+        cubes(heads.rows * heads.query_heads(), heads.queries, tiling),
         CubeDim::new_1d(tiling.units() as u32),
-        address_type(&q, &k),
+        extras.address_type([&q, &k]),
         buffer(&q),
         buffer(&k),
         buffer(&v),
-        buffer(starts.as_ref().unwrap_or(&q)),
+        buffer(bounds.as_ref().unwrap_or(&q)),
         buffer(&y),
         buffer(&log_sums),
-        problem(heads, causal, starts.is_some()),
+        problem(heads, call),
+        scoring(call, &extras),
         tiling,
         element(&q),
     );
     [narrow::<CubeBackend>(&y, 3, 0..width), log_sums]
 }
 
-fn backward(cores: Cores, causal: FusedAttention, inputs: Vec<CubeTensor>) -> [CubeTensor; 3] {
+fn backward(
+    cores: Cores,
+    backward: FusedAttentionBackward,
+    inputs: Vec<CubeTensor>,
+) -> Vec<CubeTensor> {
+    let call = backward.forward;
     let width = inputs[0].shape()[3];
-    let ([q, k, v, y, log_sums, dy], starts) = with_starts(inputs);
+    let ([q, k, v, y, log_sums, dy], extras) = call.unpack(inputs);
+    let bias = extras.bias.clone().filter(|_| backward.wants_bias);
+    let extras = extras.map(Table::prepare);
     let log_sums = into_contiguous(log_sums);
-    let starts = starts.map(as_indices);
+    let bounds = bounds(&extras);
     let [q, k, v, y, dy] = [q, k, v, y, dy].map(in_packets);
     let heads = Heads::of(&q, &k);
     let [dq, dk, dv] = [&q, &k, &v].map(empty_like);
-    let query_heads = heads.rows * heads.groups * heads.group;
-    let statistics = empty(&q, Shape::new([query_heads, heads.queries, 2]), DType::F32);
-    let [_, for_queries, for_keys] = cores.tilings(width);
+    let dscores = backward
+        .wants_bias
+        .then(|| zeros_for_scores(heads, &q.device));
+    let query_heads = heads.rows * heads.query_heads();
+    let statistics = Shape::new([call.terms() * query_heads, heads.queries, 2]);
+    let statistics = empty(&q, statistics, DType::F32);
+    let address_type = extras.address_type([&q, &k].into_iter().chain(&dscores));
+    let [_, for_queries, for_keys] = cores.tilings(width, &call);
     flash_query_gradient::launch(
         &q.client,
         cubes(query_heads, heads.queries, for_queries),
         CubeDim::new_1d(for_queries.units() as u32),
-        address_type(&q, &k),
+        address_type,
         buffer(&q),
         buffer(&k),
         buffer(&v),
         buffer(&y),
         buffer(&log_sums),
         buffer(&dy),
-        buffer(starts.as_ref().unwrap_or(&q)),
+        buffer(bounds.as_ref().unwrap_or(&q)),
         buffer(&dq),
+        dscores.as_ref().map(buffer).into(),
         buffer(&statistics),
-        problem(heads, causal, starts.is_some()),
+        problem(heads, call),
+        scoring(call, &extras),
         for_queries,
         element(&q),
     );
@@ -186,25 +212,44 @@ fn backward(cores: Cores, causal: FusedAttention, inputs: Vec<CubeTensor>) -> [C
         &q.client,
         cubes(heads.rows * heads.groups, heads.keys, for_keys),
         CubeDim::new_1d(for_keys.units() as u32),
-        address_type(&q, &k),
+        address_type,
         buffer(&q),
         buffer(&k),
         buffer(&v),
         buffer(&dy),
-        buffer(starts.as_ref().unwrap_or(&q)),
+        buffer(bounds.as_ref().unwrap_or(&q)),
         buffer(&statistics),
         buffer(&dk),
         buffer(&dv),
-        problem(heads, causal, starts.is_some()),
+        problem(heads, call),
+        scoring(call, &extras),
         for_keys,
         element(&q),
     );
-    [dq, dk, dv].map(|grad| narrow::<CubeBackend>(&grad, 3, 0..width))
+    let dbias = dscores.zip(bias).map(|(dscores, bias)| {
+        let sum = sum_as_bias::<CubeBackend>(dscores, &bias.shape());
+        cast::<CubeBackend>(sum, bias.dtype)
+    });
+    let grads = [dq, dk, dv].map(|grad| narrow::<CubeBackend>(&grad, 3, 0..width));
+    grads.into_iter().chain(dbias).collect()
 }
 
-/// The [first keys](FusedAttention::reach), as these kernels take them.
-fn as_indices(starts: CubeTensor) -> CubeTensor {
-    into_contiguous(CubeBackend::float_into_int(starts, IntDType::U32))
+/// The starts and the ends, as these kernels take them.
+fn bounds(extras: &Extras<CubeTensor>) -> Option<CubeTensor> {
+    let mut sides = vec![extras.starts.clone()?];
+    sides.extend(extras.ends.clone());
+    let bounds = join::<CubeBackend>(sides, 0);
+    Some(into_contiguous(CubeBackend::float_into_int(
+        bounds,
+        IntDType::U32,
+    )))
+}
+
+/// Returns `[rows, queries, heads, keys]`, without padding.
+fn zeros_for_scores(heads: Heads, device: &CubeDevice) -> CubeTensor {
+    let shape = Shape::new([heads.rows, heads.queries, heads.query_heads(), heads.keys]);
+    let flat = CubeBackend::float_zeros([shape.num_elements()].into(), device, FloatDType::F32);
+    CubeBackend::float_reshape(flat, shape)
 }
 
 /// Returns the tensor dense, with each head padded with zeros to whole 128-bit loads.
@@ -223,30 +268,31 @@ fn cubes(heads: usize, tokens: usize, tiling: Tiling) -> CubeCount {
     CubeCount::Static(cubes as u32, 1, 1)
 }
 
-fn address_type(q: &CubeTensor, k: &CubeTensor) -> AddressType {
-    q.required_address_type().max(k.required_address_type())
-}
-
-fn problem(heads: Heads, causal: FusedAttention, has_starts: bool) -> ProblemLaunch {
+fn problem(heads: Heads, call: FusedAttention) -> ProblemLaunch {
     ProblemLaunch::new(
         heads.rows,
         heads.queries,
         heads.keys,
-        heads.groups * heads.group,
+        heads.query_heads(),
         heads.group,
-        causal.offset,
+        call.offset,
         heads.width,
-        has_starts.into(),
-        causal.scale as f32,
+        call.reach.is_some().into(),
+        call.scale as f32,
+        call.is_causal,
     )
+}
+
+fn scoring(call: FusedAttention, extras: &Extras<CubeTensor>) -> ComptimeOptionArgs<Scoring> {
+    let scoring = || Scoring::argument(&call, extras);
+    call.adjusts_scores().then(scoring).into()
 }
 
 /// Checks both passes, with grouped heads, and more tokens than a cube owns.
 fn check(device: &CubeDevice, dtype: DType, width: usize) -> Result<(), String> {
     let causal = FusedAttention {
-        scale: 4.0 / (width as f64).sqrt(),
         offset: 3,
-        reach: None,
+        ..FusedAttention::causal(4.0 / (width as f64).sqrt())
     };
     let queries = [1, 134, 2, width];
     let keys = [1, 137, 1, width];
@@ -256,10 +302,10 @@ fn check(device: &CubeDevice, dtype: DType, width: usize) -> Result<(), String> 
         .unzip();
     let mut want = causal.plain::<Host>(on_host[..3].to_vec());
     let saved = [&on_host[..3], &want, &on_host[3..]].concat();
-    want.extend(FusedAttentionBackward(causal).plain::<Host>(saved));
+    want.extend(FusedAttentionBackward::from(causal).plain::<Host>(saved));
 
     let mut got = attention(causal, inputs[..3].to_vec()).to_vec();
     let saved = [&inputs[..3], &got, &inputs[3..]].concat();
-    got.extend(attention_backward(causal, saved));
+    got.extend(attention_backward(causal.into(), saved));
     (got.into_iter().zip(want)).try_for_each(|(got, want)| guard::compare(got, want))
 }

@@ -1,4 +1,4 @@
-//! Flash attention against the definition, written out in loops.
+//! Flash attention against the definition, written out in loops, and against the plain version.
 
 use burn_backend::{DType, TensorData, TensorMetadata, ops::FloatTensorOps};
 use burn_cubecl::{CubeBackend, CubeDevice};
@@ -7,12 +7,22 @@ use burn_std::future::block_on;
 
 use super::{Cores, Heads, backward, forward, serves};
 use crate::{
-    FusedAttention,
+    FusedAttention, FusedAttentionBackward,
     cube::cuda::guard::{self, Host},
+    descriptor::Descriptor,
+    kernels::attention::samples::{self, Bounds, Sizes},
+    tests::Maker,
 };
 
 fn device() -> CubeDevice {
     cubecl::cuda::CudaDevice::default().into()
+}
+
+/// Each kind of tensor cores that the device has.
+fn all_cores() -> Vec<Cores> {
+    let mut all = vec![Cores::Warp, Cores::of(&device())];
+    all.dedup();
+    all
 }
 
 /// `[y, dq, dk, dv]` of `[q, k, v, dy]`.
@@ -75,9 +85,9 @@ fn compare_scaled(
     start: Option<fn(usize, usize) -> usize>,
 ) -> Vec<TensorData> {
     let causal = FusedAttention {
-        scale,
         offset,
         reach: start.map(|_| keys),
+        ..FusedAttention::causal(scale)
     };
     let query_shape = [rows, queries, heads, width];
     let key_shape = [rows, keys, groups, width];
@@ -97,12 +107,10 @@ fn compare_scaled(
     let starts = Vec::from_iter(start.map(|_| CubeBackend::float_from_data(starts, &device())));
     let inputs = inputs.map(|(tensor, _)| tensor);
     let (qkv, dy) = inputs.split_at(3);
-    let mut all_cores = vec![Cores::Warp, Cores::of(&device())];
-    all_cores.dedup();
     let mut results = Vec::new();
-    for cores in all_cores {
+    for cores in all_cores() {
         let saved = forward(cores, causal, [qkv, &starts].concat());
-        let grads = backward(cores, causal, [qkv, &saved, dy, &starts].concat());
+        let grads = backward(cores, causal.into(), [qkv, &saved, dy, &starts].concat());
         let got = saved.into_iter().take(1).chain(grads);
         for ((got, want), name) in got.zip(want.clone()).zip(["y", "dq", "dk", "dv"]) {
             assert_eq!(got.shape(), want.shape());
@@ -115,6 +123,91 @@ fn compare_scaled(
         }
     }
     results
+}
+
+/// Compares both passes of any call with the plain version in `f64`.
+fn compare_with_plain(call: FusedAttention, sizes: Sizes, bounds: Bounds) {
+    let [rows, queries, keys, heads, groups, width] = sizes;
+    let [query_shape, key_shape] = [[rows, queries, heads, width], [rows, keys, groups, width]];
+    let shapes = [query_shape, key_shape, key_shape, query_shape];
+    let input =
+        |(shape, seed): (&[usize; 4], u32)| guard::input(&device(), shape, DType::BF16, seed).0;
+    let mut inputs: Vec<_> = shapes.iter().zip(1..).map(input).collect();
+    let make = Maker::<CubeBackend>::new(&device(), DType::BF16);
+    inputs.extend(samples::extras(&make, call, sizes, bounds));
+    let gradient = FusedAttentionBackward {
+        forward: call,
+        wants_bias: call.has_bias,
+    };
+
+    let on_host = inputs.iter().map(|x| {
+        let data = block_on(CubeBackend::float_into_data(x.clone())).unwrap();
+        Host::float_from_data(data.convert_dtype(DType::F64), &FlexDevice)
+    });
+    let want = both_passes(
+        on_host.collect(),
+        |inputs| call.plain::<Host>(inputs),
+        |inputs| gradient.plain::<Host>(inputs),
+    );
+    for cores in all_cores() {
+        let got = both_passes(
+            inputs.clone(),
+            |inputs| forward(cores, call, inputs).into(),
+            |inputs| backward(cores, gradient, inputs),
+        );
+        assert_eq!(got.len(), want.len());
+        for (index, (got, want)) in got.into_iter().zip(want.clone()).enumerate() {
+            assert_eq!(got.shape(), want.shape());
+            let what = format!("result {index} of {call:?} and {sizes:?} on {cores:?}");
+            assert_eq!(guard::compare(got, want), Ok(()), "{what}");
+        }
+    }
+}
+
+/// From `[q, k, v, dy]` and the extras to `y` and the gradients.
+fn both_passes<T: Clone>(
+    inputs: Vec<T>,
+    forward: impl Fn(Vec<T>) -> Vec<T>,
+    backward: impl Fn(Vec<T>) -> Vec<T>,
+) -> Vec<T> {
+    let saved = forward([&inputs[..3], &inputs[4..]].concat());
+    let grads = backward([&inputs[..3], &saved, &inputs[3..]].concat());
+    [&saved[..1], &grads].concat()
+}
+
+#[test]
+fn queries_may_see_later_keys() {
+    let full = FusedAttention {
+        is_causal: false,
+        ..FusedAttention::causal(0.6)
+    };
+    for (queries, keys, width) in [(131, 70, 64), (3, 128, 64), (70, 99, 128)] {
+        compare_with_plain(full, [2, queries, keys, 2, 1, width], samples::in_a_window);
+    }
+    let bounded = FusedAttention {
+        offset: 20,
+        reach: Some(90),
+        ..full
+    };
+    let packed = |row: usize, position: usize| {
+        let len = [90, 64][row];
+        [position / len * len, position / len * len + len]
+    };
+    for bounds in [packed, samples::in_a_window] {
+        compare_with_plain(bounded, [2, 200, 230, 1, 1, 64], bounds);
+    }
+}
+
+#[test]
+fn masks_biases_caps_and_dropout_follow_the_plain_version() {
+    let calls = samples::adjusted(0.6);
+    for call in calls {
+        compare_with_plain(call, [2, 70, 75, 4, 2, 64], samples::in_a_window);
+    }
+    // The call with every option needs the most registers.
+    for width in [80, 128, 256] {
+        compare_with_plain(calls[3], [1, 37, 40, 2, 1, width], samples::in_a_window);
+    }
 }
 
 #[test]
