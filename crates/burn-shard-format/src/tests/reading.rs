@@ -192,6 +192,46 @@ fn an_export_renames_and_merges() {
 }
 
 #[test]
+fn an_export_transposes_a_band_of_columns_at_a_time() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut draft = draft(1.0);
+    let matrices = [("wide", [5, 13]), ("tall", [31, 3]), ("empty", [0, 3])];
+    let mut export = ExportRecord::default();
+    for (name, shape) in matrices {
+        add(
+            &mut draft,
+            name,
+            "model",
+            &shape,
+            1,
+            &[2, shape[1] - 2],
+            0.0,
+        );
+        let mut tensor = ExportTensor::new(name, name);
+        tensor.transposed = true;
+        export.tensors.push(tensor);
+    }
+    draft.manifest.export = Some(export);
+    let checkpoint = saved(folder.path(), draft);
+    for precision in [Precision::F32, Precision::F16] {
+        let out = folder.path().join(format!("{precision:?}"));
+        let options = Consolidation::new().with_precision(precision);
+        checkpoint.consolidate(&out, options).unwrap();
+        let weights = crate::Weights::open(out).unwrap();
+        for (name, [rows, columns]) in matrices {
+            let own = values(&[rows, columns], 0.0);
+            let want = (0..own.len()).map(|i| own[i % rows * columns + i / rows]);
+            assert_eq!(weights.read_f32(name).unwrap(), Vec::from_iter(want));
+            assert!(
+                weights
+                    .shapes()
+                    .any(|found| found == (name, &[columns, rows]))
+            );
+        }
+    }
+}
+
+#[test]
 fn a_members_file_is_plain_safetensors() {
     let folder = tempfile::tempdir().unwrap();
     let checkpoint = saved(folder.path(), draft(1.0));

@@ -115,6 +115,7 @@ impl PyTorchExport {
             }
         }
         if let Some(files) = &self.files {
+            // One that a parameter uses is no extra, and has its name taken by now.
             for (key, tensor) in &namer.tensors {
                 let name = self.naming.remap(&tensor.name);
                 if files.is_ignored(key) && !namer.owners.contains_key(&name) {

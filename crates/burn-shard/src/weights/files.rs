@@ -1,4 +1,4 @@
-//! The tensors of a file, not yet read.
+//! Finds the files that a path means, and lists their tensors without reading them.
 
 use std::{
     collections::HashMap,
@@ -12,19 +12,27 @@ use std::{
 use burn::store::bridge;
 use burn_pack::{Reader, Tensor as Stored};
 use burn_shard_backend::zeroed;
-use burn_shard_format::{INDEX_FILE, WEIGHTS_FILE, Weights};
+use burn_shard_format::{INDEX_FILE, WEIGHTS_FILE, Weights, indexed_files};
 use parking_lot::Mutex;
 
-use super::adapter::{DIFFUSERS_FILE, PEFT_FILE};
+use super::{
+    adapter::{DIFFUSERS_FILE, PEFT_FILE},
+    pickle,
+};
 use crate::{Error, checkpoint::convert};
 
 /// What transformers, diffusers and PEFT call their weights. The first that a folder has is opened.
-const FILE_NAMES: [&str; 6] = [
+const FILE_NAMES: [&str; 11] = [
     WEIGHTS_FILE,
     INDEX_FILE,
     "diffusion_pytorch_model.safetensors",
     "diffusion_pytorch_model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "diffusion_pytorch_model.bin",
+    "diffusion_pytorch_model.bin.index.json",
     PEFT_FILE,
+    "adapter_model.bin",
     DIFFUSERS_FILE,
 ];
 
@@ -40,6 +48,8 @@ pub(super) struct Content {
     pub metadata: HashMap<String, String>,
     /// Whether Burn or `burn-store` wrote it.
     pub is_from_burn: bool,
+    /// The files that are from `torch.save`.
+    pub pickles: Vec<PathBuf>,
 }
 
 /// Returns the file in a folder that holds or lists its weights.
@@ -49,8 +59,9 @@ pub(super) fn find(path: &Path) -> Result<PathBuf, Error> {
     }
     let mut files = FILE_NAMES.iter().map(|name| path.join(name));
     files.find(|file| file.exists()).ok_or_else(|| {
-        let names = FILE_NAMES.join(", ");
-        in_file(path, format!("has none of {names}: name the file"))
+        let problem =
+            format!("has no {WEIGHTS_FILE}, pytorch_model.bin or the like: name the file itself");
+        in_file(path, problem)
     })
 }
 
@@ -58,20 +69,56 @@ pub(super) fn in_file(path: &Path, problem: impl fmt::Display) -> Error {
     Error::Checkpoint(format!("{}: {problem}", path.display()))
 }
 
-pub(super) fn open(path: &Path) -> Result<Content, Error> {
+/// `key` is where a pickle has its state dict.
+pub(super) fn open(path: &Path, key: Option<&str>) -> Result<Content, Error> {
     // Burn's `save_file` adds the extension to a path that has none.
     let with_extension = path.with_extension(burn_pack::EXTENSION);
     let is_implied = !path.exists() && path.extension().is_none() && with_extension.exists();
-    if is_implied || is_burnpack(path) {
-        let tensors = Reader::from_file(path).and_then(Reader::into_tensors);
-        return Ok(Content {
-            tensors: tensors.map_err(|error| in_file(path, error))?,
-            is_from_burn: true,
-            ..Content::default()
-        });
+    let files = match path.extension() {
+        _ if is_implied => vec![with_extension],
+        Some(extension) if extension.eq_ignore_ascii_case("json") => {
+            let names = indexed_files(path)?.into_iter();
+            names.map(|name| path.with_file_name(name)).collect()
+        }
+        _ => vec![path.to_owned()],
+    };
+    let first = files
+        .first()
+        .ok_or_else(|| in_file(path, "lists no files"))?;
+    match (Format::of(first)?, key) {
+        (Format::Pickle, _) => open_pickles(&files, key),
+        (_, Some(key)) if !key.is_empty() => Err(in_file(
+            path,
+            format!(
+                "has no key `{key}`, since it is not from `torch.save`: remove a prefix with `with_key_remapping`"
+            ),
+        )),
+        (Format::Burnpack, _) => {
+            let tensors = Reader::from_file(path).and_then(Reader::into_tensors);
+            Ok(Content {
+                tensors: tensors.map_err(|error| in_file(path, error))?,
+                is_from_burn: true,
+                ..Content::default()
+            })
+        }
+        (Format::Safetensors, _) => open_safetensors(path),
     }
-    path.metadata().map_err(|error| Error::io(path, error))?;
-    open_safetensors(path)
+}
+
+fn open_pickles(files: &[PathBuf], key: Option<&str>) -> Result<Content, Error> {
+    let mut content = Content::default();
+    let mut homes = HashMap::new();
+    for file in files {
+        for tensor in pickle::open(file, key)? {
+            if let Some(other) = homes.insert(tensor.name.clone(), file) {
+                let problem = format!("`{}` is also in {}", tensor.name, other.display());
+                return Err(in_file(file, problem));
+            }
+            content.tensors.push(tensor);
+        }
+        content.pickles.push(file.clone());
+    }
+    Ok(content)
 }
 
 fn open_safetensors(path: &Path) -> Result<Content, Error> {
@@ -105,11 +152,31 @@ fn open_safetensors(path: &Path) -> Result<Content, Error> {
         failure,
         is_from_burn: metadata.get("producer").is_some_and(|name| name == "burn"),
         metadata,
+        pickles: Vec::new(),
     })
 }
 
-fn is_burnpack(path: &Path) -> bool {
-    let mut start = [0; 4];
-    let read = File::open(path).and_then(|mut file| file.read_exact(&mut start));
-    read.is_ok() && start == burn_pack::MAGIC_NUMBER.to_le_bytes()
+enum Format {
+    Burnpack,
+    Pickle,
+    Safetensors,
+}
+
+impl Format {
+    /// Goes by a file's first bytes. If they say nothing, its extension chooses whose error it gets.
+    fn of(path: &Path) -> Result<Self, Error> {
+        let mut start = Vec::new();
+        let read = File::open(path).and_then(|file| file.take(9).read_to_end(&mut start));
+        read.map_err(|error| Error::io(path, error))?;
+        let extension = path.extension().unwrap_or_default();
+        let is_named_so = |own: &&str| extension.eq_ignore_ascii_case(own);
+        Ok(match &start[..] {
+            _ if start.starts_with(&burn_pack::MAGIC_NUMBER.to_le_bytes()) => Self::Burnpack,
+            // That reader also explains a pointer of Git LFS.
+            [_, _, _, _, _, _, _, _, b'{'] | b"version h" => Self::Safetensors,
+            [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => Self::Pickle,
+            _ if ["pt", "pth", "bin"].iter().any(is_named_so) => Self::Pickle,
+            _ => Self::Safetensors,
+        })
+    }
 }

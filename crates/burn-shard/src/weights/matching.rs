@@ -50,6 +50,7 @@ impl WeightFiles {
             self.pair(index, entry, found, &mut matches)?;
         }
         matches.mismatches.unexpected = self.unexpected(tensors, &used);
+        matches.mismatches.can_ignore_extras = !matches.mismatches.unexpected.is_empty();
         Ok(matches)
     }
 
@@ -105,6 +106,10 @@ impl WeightFiles {
     fn adapted(&self, tensor: &Stored, path: &FieldPath, entry: &Entry) -> Stored {
         let mut renamed = tensor.clone();
         renamed.name = self.naming.name(path);
+        if renamed.shape.is_empty() {
+            // Burn has no tensors of rank 0.
+            renamed.shape = [1].into();
+        }
         let adapted = self.adapter.adapt(renamed, path.context());
         if self.needs_no_transpose(tensor, path, entry) && self.transposes(path) {
             return PyTorchToBurnAdapter.adapt(adapted, path.context());
@@ -130,10 +135,13 @@ impl WeightFiles {
         if !has_column_layout(path, entry) {
             return false;
         }
-        match *tensor.shape.as_slice() {
-            [rows, columns] if rows == columns => !self.content.is_from_burn,
-            _ => tensor.shape.as_slice() == entry.saved_shape(),
+        let saved = entry.saved_shape();
+        let fits = tensor.shape.as_slice() == saved;
+        let fits_transposed = tensor.shape.iter().rev().eq(&saved);
+        if fits == fits_transposed {
+            return !self.content.is_from_burn;
         }
+        fits
     }
 
     /// Says how the tensors under an entry's names fail to fit it. It reads only those that it must.

@@ -5,6 +5,7 @@ mod export;
 mod files;
 mod matching;
 mod names;
+mod pickle;
 
 use std::{
     any::{Any, TypeId},
@@ -27,7 +28,7 @@ use crate::{
 use matching::Matches;
 use names::Naming;
 
-/// The weights in safetensors files or in one of Burn's records, to be loaded straight into shards.
+/// The weights in safetensors files, PyTorch's files or Burn's records, to be loaded straight into shards.
 ///
 /// The host holds one tensor at a time, and each member of a mesh keeps only its slice of it. A lazy
 /// module is never initialised. Renaming and transposing work as in `burn-store`.
@@ -67,13 +68,31 @@ pub struct WeightFiles {
 }
 
 impl WeightFiles {
-    /// Opens a safetensors file, an index of several, a folder with `model.safetensors` or
-    /// `model.safetensors.index.json`, or a burnpack file such as Burn's `save_file` writes. It reads
-    /// only their headers.
+    /// Opens a safetensors file, a file of `torch.save`, an index of several of either, a burnpack file
+    /// such as Burn's `save_file` writes, or a folder of transformers, diffusers or PEFT. It reads only
+    /// their headers.
+    ///
+    /// A state dict under a key such as `state_dict` or `model` is found, if the file has only one.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
-        let path = files::find(path.as_ref())?;
+        Self::new(path.as_ref(), None)
+    }
+
+    /// Opens the state dict that a file of `torch.save` has under this key. Nested keys are joined with
+    /// dots, and the empty key stands for the whole file.
+    ///
+    /// ```no_run
+    /// // From `torch.save({"model": model.state_dict(), "ema": ema.state_dict()}, "last.pt")`.
+    /// let files = burn_shard::WeightFiles::open_at("last.pt", "ema")?;
+    /// # Ok::<(), burn_shard::Error>(())
+    /// ```
+    pub fn open_at(path: impl AsRef<Path>, key: &str) -> Result<Self, Error> {
+        Self::new(path.as_ref(), Some(key))
+    }
+
+    fn new(path: &Path, key: Option<&str>) -> Result<Self, Error> {
+        let path = files::find(path)?;
         Ok(Self {
-            content: files::open(&path)?,
+            content: files::open(&path, key)?,
             path,
             naming: Naming::default(),
             adapter: Box::new(IdentityAdapter),
@@ -163,15 +182,14 @@ impl WeightFiles {
     fn load_matches(
         &self,
         params: &mut Params,
-        Matches {
-            pairs,
-            mut mismatches,
-        }: Matches,
+        Matches { pairs, mismatches }: Matches,
         partial: bool,
     ) -> Result<Mismatches, Error> {
-        mismatches.can_ignore_extras = !mismatches.unexpected.is_empty();
         if !mismatches.is_empty() && (!partial || pairs.is_empty()) {
             return Err(Error::Mismatch(mismatches));
+        }
+        for path in &self.content.pickles {
+            pickle::verify(path)?;
         }
         for (index, tensor) in pairs {
             let entry = &mut params.entries[index];

@@ -3,18 +3,17 @@
 use regex::{Regex, escape};
 use serde_json::{Map, Value, json};
 
-/// The settings with which the same factors would give another function.
-const VARIANTS: [&str; 7] = [
-    "use_dora",
-    "use_qalora",
-    "use_bdlora",
+/// The settings like `use_X` or `X_config` that are understood or change nothing. PEFT names each new
+/// variant so, and with one the same factors may give another function.
+const HARMLESS: [&str; 3] = ["use_rslora", "eva_config", "megatron_config"];
+/// The variants with other names.
+const VARIANTS: [&str; 3] = [
     "alora_invocation_tokens",
-    "arrow_config",
     "layer_replication",
     "target_parameters",
 ];
-/// The initialisations that also change the base model.
-const BASE_CHANGING: [&str; 5] = ["pissa", "olora", "corda", "loftq", "lora_ga"];
+/// The initialisations that leave the base model as it is, unlike PiSSA or LoftQ.
+const PLAIN_INITS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 
 pub(super) struct LayerConfig {
     pub name: String,
@@ -75,12 +74,20 @@ impl Config {
         if let Some(kind) = text("peft_type").filter(|kind| *kind != "LORA") {
             return Err(format!("is of the type {kind}, not LORA"));
         }
-        if let Some(variant) = VARIANTS.iter().find(|key| self.is_set(key)) {
+        let is_variant = |key: &str| {
+            let is_named_so = key.starts_with("use_") || key.ends_with("_config");
+            is_named_so && !HARMLESS.contains(&key) || VARIANTS.contains(&key)
+        };
+        if let Some(variant) = self
+            .0
+            .keys()
+            .find(|key| is_variant(key) && self.is_set(key))
+        {
             return Err(format!("has `{variant}`, which Burn's LoRA lacks"));
         }
         match text("init_lora_weights") {
-            Some(init) if BASE_CHANGING.iter().any(|name| init.starts_with(name)) => Err(format!(
-                "was initialised with `{init}`, which changes the base model: convert it to plain LoRA in PEFT"
+            Some(init) if !PLAIN_INITS.contains(&init) => Err(format!(
+                "was initialised with `{init}`, which may change the base model: convert it to plain LoRA in PEFT"
             )),
             _ => Ok(()),
         }
@@ -110,6 +117,7 @@ impl Config {
         match self.0.get(key) {
             None | Some(Value::Null | Value::Bool(false)) => false,
             Some(Value::Array(items)) => !items.is_empty(),
+            Some(Value::Object(entries)) => !entries.is_empty(),
             Some(_) => true,
         }
     }
