@@ -20,7 +20,7 @@ use burn::{
     tensor::Distribution,
 };
 use burn_shard::{
-    Gradients, Mesh, Policy, download,
+    Gradients, Policy, download,
     ops::{TensorMapper, Tensors, recompute},
 };
 
@@ -143,7 +143,9 @@ fn results(model: &impl Module, loss: Tensor<1>) -> Named {
 /// program without it on a plain device.
 fn assert_unchanged(runs: usize, program: impl Fn(&Site, &Blocks) -> Named) {
     let want = program(&Site::plain(), &Blocks::new(false));
-    for site in [Site::mesh(3, Policy::Stored), Site::mesh(4, Policy::Whole)] {
+    let mut checkpointing = Site::mesh(4, Policy::Whole);
+    checkpointing.device = checkpointing.device.gradient_checkpointing();
+    for site in [Site::mesh(3, Policy::Stored), checkpointing] {
         let blocks = Blocks::new(true);
         assert_all_close(&program(&site, &blocks), &want, 1e-5);
         assert_eq!(blocks.runs.load(Relaxed), runs);
@@ -154,7 +156,7 @@ fn assert_unchanged(runs: usize, program: impl Fn(&Site, &Blocks) -> Named) {
 
 fn layers<const N: usize>(site: &Site) -> [Linear; N] {
     site.put(seeded(
-        [(); N].map(|()| LinearConfig::new(7, 7).init(&plain())),
+        [(); N].map(|()| LinearConfig::new(7, 7).init(&site.device)),
     ))
 }
 
@@ -300,8 +302,8 @@ fn a_block_may_have_no_input_or_no_float_output() {
 fn burns_decoder_layers_give_their_memory_its_gradient() {
     assert_unchanged(4, |site, blocks| {
         let config = |layers| TransformerDecoderConfig::new(8, 11, 2, layers).with_dropout(0.0);
-        let encoder = LinearConfig::new(7, 8).init(&plain());
-        let model = site.put(seeded((encoder, config(2).init(&plain()).layers)));
+        let encoder = LinearConfig::new(7, 8).init(&site.device);
+        let model = site.put(seeded((encoder, config(2).init(&site.device).layers)));
         let memory = site.split(noise([5, 4, 7], 0, &site.device));
         let memory = model.0.forward(memory);
         let padding = Tensor::<2, Bool>::from_data([[false, false, false, true]; 5], &site.device);
@@ -325,7 +327,7 @@ fn burns_decoder_layers_give_their_memory_its_gradient() {
 
 /// Two blocks within one, with a batch norm, and dropout in and around them.
 fn nested(site: &Site, blocks: &Blocks, dropout: f64) -> Named {
-    let model = (layers::<2>(site), site.put(Normed::new(&plain())));
+    let model = (layers::<2>(site), site.put(Normed::new(&site.device)));
     let dropout = move |x: Tensor<2>| DropoutConfig::new(dropout).init().forward(x);
     let inner = blocks.clone();
     let input = (site.batch(0), site.batch(1));
@@ -368,7 +370,7 @@ fn a_block_with_an_output_on_another_device_is_simply_run() {
 #[test]
 fn two_streams_hold_one_block_at_a_time_and_nothing_afterwards() {
     let peak = |recomputes| {
-        let site = Site::on(Mesh::cpu(3).unwrap(), Policy::Stored);
+        let site = Site::mesh(3, Policy::Stored);
         let mesh = site.mesh.as_ref().unwrap();
         let model = [(); 6].map(|()| layers::<2>(&site));
         let before = held(mesh);

@@ -39,8 +39,9 @@ use tensors::{listed, mapped};
 /// assert!(block.weight.grad(&grads).is_some() && time.grad(&grads).is_some());
 /// ```
 ///
-/// To autodiff the block is one op. So all its outputs belong to one backward pass, and an earlier
-/// layer that leads only to unused outputs gets a gradient of zeros, where it would have got none.
+/// To autodiff the block is one op. So its float outputs are all tracked, except a constant that it
+/// passes through, and they belong to one backward pass. An earlier layer that leads only to unused
+/// outputs gets a gradient of zeros, where it would have got none.
 ///
 /// A block whose weights, inputs and outputs are not all on one device is simply run. So is one that
 /// draws random numbers on a plain device, whose generator all threads share. Finding that out reseeds
