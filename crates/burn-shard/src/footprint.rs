@@ -18,7 +18,7 @@ use crate::Policy;
 /// let tokens = mesh.tokens(6, 128);
 /// let ops = [mesh.linear([64, 256]), mesh.attention(6, 128, 64), mesh.cross_entropy(tokens, [1000, 64])];
 /// let least_limit = 3 * Footprint::limit_for(ops.into_iter().max().unwrap());
-/// assert!(Footprint::offload_padding(10) > 0);
+/// let file_bytes = 3 * (4 * mesh.weight_elements(&[90, 8]) + Footprint::offload_padding(1));
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Footprint(Planner);

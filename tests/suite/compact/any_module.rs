@@ -199,7 +199,7 @@ fn a_mesh_holds_no_expanded_weight_between_ops() {
         let config = LinearConfig::new(192, 128).with_bias(false);
         let mut layer = config.init(&site.device);
         layer.freeze_as(ParamGroup::all(), storage).unwrap();
-        let layer = site.mesh.as_ref().unwrap().shard(layer).unwrap();
+        let mut layer = site.mesh.as_ref().unwrap().shard(layer).unwrap();
         let packed = (192.0 * 128.0 * bits / 8.0) as u64;
         assert_eq!(mesh_bytes(&site), packed);
         assert_eq!(
@@ -222,6 +222,12 @@ fn a_mesh_holds_no_expanded_weight_between_ops() {
         download(&loss).unwrap();
         assert!(mesh_bytes(&site) < packed + 12_000, "{}", mesh_bytes(&site));
         assert!(x.grad(&loss.backward()).is_some());
+        drop((in_bf16, loss, x));
+
+        layer.set_policy(ParamGroup::all(), Policy::Whole).unwrap();
+        assert_eq!(mesh_bytes(&site), 3 * packed);
+        layer.unfreeze_matching(ParamGroup::all()).unwrap();
+        assert_eq!(mesh_bytes(&site), 3 * 192 * 128 * 4);
     }
 }
 
@@ -345,6 +351,49 @@ fn every_call_sees_numbers_and_a_new_value_is_an_ordinary_weight() {
 }
 
 #[test]
+fn a_recomputed_block_under_autocast_multiplies_by_the_packed_weights() {
+    let files = Files::new();
+    let mesh = Mesh::cpu(3).unwrap().with_autocast(FloatDType::BF16);
+    let site = Site::on(mesh.unwrap(), Policy::Stored);
+    for storage in [Storage::F16, Storage::Bf16, Storage::Nf4] {
+        let mut net = files
+            .load(Net::new(&site.device).frozen_as(storage))
+            .adapted();
+        let mut rounded = files.rounded(storage).adapted();
+        let want = rounded.pass(&Site::plain(), UNCHANGED);
+        let recomputed: Layer =
+            |x, layer| ops::recompute(layer, x, |layer, x| ops::linear(x, layer));
+        let expansions = |layer| {
+            let count = || {
+                site.mesh
+                    .as_ref()
+                    .unwrap()
+                    .report()
+                    .unwrap()
+                    .calls
+                    .get("Nf4Expansion")
+                    .copied()
+            };
+            let before = count().unwrap_or(0);
+            assert_all_close(&net.pass(&site, layer), &want, 3e-2);
+            count().unwrap_or(0) - before
+        };
+        // The table and the convolution are not linear layers.
+        assert!(expansions(recomputed) <= 3);
+        assert_eq!(expansions(UNCHANGED) > 3, storage.is_nf4());
+
+        for net in [&mut net, &mut rounded] {
+            net.edit_param("row.weight", |old: Tensor<2>| old + 1e-6)
+                .unwrap();
+        }
+        assert_eq!(
+            net.read_param("row.weight").unwrap(),
+            rounded.read_param("row.weight").unwrap()
+        );
+    }
+}
+
+#[test]
 fn tied_weights_stay_one_weight() {
     let site = Site::mesh(3, Policy::Stored);
     let mut layers = [(); 2].map(|()| LinearConfig::new(9, 20).init(&site.device));
@@ -357,6 +406,34 @@ fn tied_weights_stay_one_weight() {
     let table = layers.param_table().unwrap();
     assert_eq!(table[0].aliases, ["1.weight"]);
     assert_eq!(table[0].member_bytes, [36; 3]);
+    assert_says(
+        layers.read_param(Part::of("0.weight").shard(1)),
+        "it is held in NF4",
+    );
+}
+
+#[test]
+fn a_load_that_overflows_f16_changes_nothing() {
+    let mut large = Files::new().load(Net::new(&plain()));
+    large
+        .edit_param("col.weight", |old: Tensor<2>| old + 7e4)
+        .unwrap();
+    let run = tempfile::tempdir().unwrap();
+    Checkpoints::new(run.path())
+        .write(1, Snapshot::of(&large).unwrap())
+        .unwrap();
+    let files = Files::of(large);
+
+    let mut net = Net::new(&plain()).frozen_as(Storage::F16);
+    assert_says(
+        WeightFiles::open(files.path()).unwrap().load(&mut net),
+        "F16 cannot hold",
+    );
+    assert_says(
+        Checkpoint::open(run.path()).unwrap().load_weights(&mut net),
+        "F16 cannot hold",
+    );
+    assert!(!net.table.weight.is_initialized());
 }
 
 #[test]

@@ -34,7 +34,7 @@ registry::kernels! {
     norm: RowNorm, RowNormBackward;
     rotary: Rotary;
     add_product: AddProduct;
-    nf4_product: Nf4Product, Nf4Expansion;
+    nf4_product: Nf4Expansion, Nf4Product;
     swiglu: SwiGlu, SwiGluBackward;
     attention: FusedAttention, FusedAttentionBackward;
     cross_entropy: CrossEntropy, CrossEntropyBackward;

@@ -34,7 +34,7 @@ fn every_kernel_matches_in_half_precision<B: MemberBackend>(device: &B::Device) 
     }
 }
 
-/// The lowest and the highest level make words that would be subnormal numbers or NaNs.
+/// The lowest and the highest level make words that as floats would be subnormal numbers or NaNs.
 fn four_bit_weights_keep_their_bits_through_a_gather<B: MemberBackend>(device: &B::Device) {
     let level = |at: usize| match at / 64 % 3 {
         0 => nf4::LEVELS[usize::from(at.is_multiple_of(8))],
@@ -45,14 +45,13 @@ fn four_bit_weights_keep_their_bits_through_a_gather<B: MemberBackend>(device: &
         .map(|at| level(at) * (1 + at / 64) as f32)
         .collect();
     let make = Maker::<B>::new(device, DType::F32);
-    let shards = weight.chunks(4 * 64).map(|part| make.nf4(part));
     let ones = (0..12 * 12).map(|at| f32::from(at % 13 == 0));
     let identity = make.exact(ones.collect(), &[12, 12]);
     let product = Nf4Product {
         shape: [12, 32],
         transposed: false,
     };
-    let inputs = vec![identity, B::join_shards(shards.collect(), 0)];
+    let inputs = vec![identity, make.nf4(&weight)];
     let want: Vec<_> = nf4::expand(&nf4::quantize(&weight), weight.len());
     let got = B::run_kernel(&product.into(), inputs).remove(0);
     assert_eq!(values::<B>(got), want);

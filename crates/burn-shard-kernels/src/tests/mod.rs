@@ -57,11 +57,14 @@ impl<B: Kernels> Maker<B> {
         B::float_from_data(TensorData::new(values, shape.to_vec()), &self.device)
     }
 
-    /// Returns the words of a weight in four bits.
+    /// Returns the words of a weight in four bits, joined from slices as in a gather.
     pub fn nf4(&self, weight: &[f32]) -> FloatTensor<B> {
-        let shape = nf4::packed_shape(weight.len());
-        let data = TensorData::from_bytes_vec(nf4::quantize(weight), shape, DType::U32);
-        B::words(B::int_from_data(data, &self.device))
+        let slices = weight.chunks(4 * nf4::BLOCK).map(|slice| {
+            let shape = nf4::packed_shape(slice.len());
+            let data = TensorData::from_bytes_vec(nf4::quantize(slice), shape, DType::U32);
+            B::int_from_data(data, &self.device)
+        });
+        B::words(B::int_cat(slices.collect(), 0))
     }
 }
 

@@ -10,7 +10,10 @@ use burn::{
         module::layer_norm,
     },
 };
-use burn_shard::ops::{self, Weight};
+use burn_shard::{
+    Storage,
+    ops::{self, Weight},
+};
 
 /// An embedding or the output layer, which have one layout so that they can be one weight. A
 /// [`Pass`](super::Pass) looks tokens up in it. The [module](crate::family) has an example.
@@ -116,6 +119,14 @@ impl WeightLayout {
             "Struct:Linear" => Some(Self::OutIn),
             "Struct:Conv1D" => Some(Self::InOut),
             _ => None,
+        }
+    }
+
+    /// Returns NF4 with the blocks that bitsandbytes gives such a layer.
+    pub fn nf4(self) -> Storage {
+        match self {
+            Self::OutIn => Storage::Nf4Rows,
+            Self::InOut => Storage::Nf4Columns,
         }
     }
 }

@@ -167,7 +167,7 @@ impl Pretrained {
     }
 
     /// Loads the model with every weight frozen. Its large matrices stay in half precision if their files
-    /// and the device have that, and are widened at each use, so the results are those of
+    /// and a mesh or the CPU have that, and are widened at each use, so the results are those of
     /// [`load`](Pretrained::load) in half the memory. Unfreezing or changing one through
     /// [`NamedParams`](burn_shard::NamedParams) makes it `f32`.
     ///

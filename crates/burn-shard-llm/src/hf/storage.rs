@@ -10,7 +10,7 @@ use burn_shard::{NamedParams, ParamInfo, Storage};
 use burn_shard_format::nf4;
 
 use super::Pretrained;
-use crate::{CausalLm, Error, Quantization, family::WeightLayout};
+use crate::{CausalLm, Error, Quantization};
 
 /// By the first name of the weight.
 #[derive(Debug, Default)]
@@ -39,10 +39,7 @@ impl Storages {
             let stays_half = |dtype: DType| dtype.size() == 2 && device.supports_dtype(dtype);
             let storage = match (quantization, layout) {
                 // An adapter's own copy of a layer may be trained again later.
-                (Some(Quantization::Nf4), Some(layout)) if !weight.is_in_adapter => match layout {
-                    WeightLayout::OutIn => Storage::Nf4Rows,
-                    WeightLayout::InOut => Storage::Nf4Columns,
-                },
+                (Some(Quantization::Nf4), Some(layout)) if !weight.is_in_adapter => layout.nf4(),
                 _ if source.file_dtype(weight).is_some_and(stays_half) => Storage::Lossless,
                 _ => continue,
             };

@@ -14,7 +14,7 @@ use super::{
     matching::{Resumed, check_scale, match_up},
 };
 use crate::{
-    Error, Mismatches, Optimizer,
+    Error, Mismatches, Optimizer, Storage,
     params::{Entry, EntryKind, Params, Rounding, checked_data, lora_scales},
     tensor::{AnyTensor, site::MeshGenerator},
 };
@@ -205,9 +205,14 @@ impl Checkpoint {
         }
         let default = optimizer.is_none().then_some(FrozenSet::AsInModule);
         let frozen = self.frozen.or(default);
+        // A resume gets back the very weights, also those that were changed after `freeze_as`.
+        let rounding = match optimizer {
+            Some(_) => Rounding::Never,
+            None => Rounding::AsAsked,
+        };
         for (index, record) in &pairs {
             check_scale(&params.entries[*index], record, scales)?;
-            self.check(&params.entries[*index], record, frozen)?;
+            self.check(&params.entries[*index], record, frozen, rounding)?;
         }
         if frozen.is_none() {
             check_flags(params, self.manifest())?;
@@ -234,11 +239,6 @@ impl Checkpoint {
         if adopts {
             adopt_flags(params, &pairs, self.manifest());
         }
-        // A resume gets back the very weights, also those that were changed after `freeze_as`.
-        let rounding = match optimizer {
-            Some(_) => Rounding::Never,
-            None => Rounding::AsAsked,
-        };
         for (index, record) in pairs {
             self.load_entry(&mut params.entries[index], record, adopts, rounding)?;
         }
@@ -258,9 +258,16 @@ impl Checkpoint {
         entry: &Entry,
         record: &ParamRecord,
         frozen: Option<FrozenSet>,
+        rounding: Rounding,
     ) -> Result<(), Error> {
         if entry.kind == EntryKind::Discrete && record.value.is_some() {
             self.read_value(entry, record)?;
+        }
+        if let (Some(storage @ Storage::F16), Rounding::AsAsked, Some(key)) =
+            (entry.storage(), rounding, &record.value)
+        {
+            let fits = storage.check_range(&self.read(key)?);
+            fits.map_err(|problem| entry.error(problem))?;
         }
         AnyTensor::check_dtype(self.dtype_for(entry, record), &entry.device())
             .map_err(|e| entry.error(e))?;

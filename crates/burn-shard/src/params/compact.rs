@@ -202,9 +202,12 @@ impl Entry {
             .map_or(self.dtype(), |packed| packed.tensor.dtype())
     }
 
-    /// Returns the dtype of its value, which is `F32` for a packed weight.
+    /// Returns the dtype that a file's values must fit, which a load finds out before it changes anything.
     pub(crate) fn wide_dtype(&self) -> DType {
-        self.dtype()
+        match self.storage() {
+            Some(Storage::F16) => DType::F16,
+            _ => self.dtype(),
+        }
     }
 
     /// Returns its value to read or to change. A packed weight gives a copy, which it does not keep.
@@ -221,7 +224,9 @@ impl Entry {
     /// Makes it an ordinary weight.
     pub(super) fn widen(&mut self) {
         if self.packed().is_some() {
-            self.set(self.wide_value(), &self.device());
+            // A mesh would go on holding a mere cast in half precision.
+            let value = self.wide_value().float() * 1.0;
+            self.set(value.into(), &self.device());
         }
         if self.storage().is_some() {
             self.update_notes(|notes| notes.compact = None);
@@ -361,17 +366,15 @@ impl Entry {
             Storage::Nf4Columns => return Err(Error::invalid("only a matrix has columns")),
             _ => is_saved_transposed,
         };
-        let packing = Packing {
+        if storage == Storage::F16 && self.is_initialized() {
+            let values = self.wide_value().download()?;
+            storage.check_range(&values).map_err(Error::invalid)?;
+        }
+        Ok(Some(Packing {
             storage,
             is_saved_transposed,
             is_transposed,
-        };
-        if storage == Storage::F16 && self.is_initialized() {
-            packing
-                .check_range(&self.wide_value().download()?)
-                .map_err(Error::invalid)?;
-        }
-        Ok(Some(packing))
+        }))
     }
 
     /// Finds out whether its save mapper transposes it, as that of `LinearLayout::Col` does, and refuses

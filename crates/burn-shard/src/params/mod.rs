@@ -309,7 +309,10 @@ impl Entry {
 
     /// Sets a value, in the placement of the present one.
     pub fn replace(&mut self, value: AnyTensor) -> Result<(), Error> {
-        value.place_as(self.value().placement()?);
+        match self.packed() {
+            Some(_) => value.place(self.notes().policy.target()),
+            None => value.place_as(self.value().placement()?),
+        }
         // A lack of memory is reported here, while the old value is still in the module.
         value.placement().map_err(|error| self.error(error))?;
         self.set(value, &self.device());

@@ -6,7 +6,7 @@ use burn_shard_backend::weight_placement;
 use super::{Entry, Params};
 use crate::{
     Error, Partition, Placement,
-    tensor::{AnyTensor, site},
+    tensor::{AnyTensor, Packed, site},
 };
 
 /// A parameter by its name, or some of it. A name alone converts into the whole.
@@ -101,6 +101,8 @@ impl Part {
     /// Returns the weight's placement only if the part names a member, since the query waits for the device.
     fn placement_of(&self, entry: &Entry) -> Result<Option<Placement>, Error> {
         match self.member {
+            Some(_) if entry.packed().is_some_and(Packed::is_nf4) => Err(entry
+                .error("it is held in NF4, whose blocks are no slice of it: use `Part::slice`")),
             Some(_) => entry.value().placement(),
             None => Ok(None),
         }

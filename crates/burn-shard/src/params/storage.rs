@@ -17,7 +17,8 @@ pub enum Storage {
     /// Never rounded: in `bf16` or `f16` if one of them has every value of the weight, and else in `f32`.
     Lossless,
     /// QLoRA's 4-bit NormalFloat, in blocks of 64 with an `f32` scale each: 4.5 bits a weight. The blocks
-    /// are those of bitsandbytes, so they run down the columns in a `Linear`, and along the rows elsewhere.
+    /// are those of bitsandbytes: they run down the columns in a module whose type is called `Linear`, as
+    /// Burn's is, and along the rows elsewhere.
     Nf4,
     /// NF4 with blocks along the rows, as suits a weight that is `[outputs, inputs]`.
     Nf4Rows,
@@ -29,6 +30,26 @@ impl Storage {
     /// Whether it is one of the forms of NF4.
     pub fn is_nf4(self) -> bool {
         matches!(self, Self::Nf4 | Self::Nf4Rows | Self::Nf4Columns)
+    }
+
+    /// Refuses finite values that it would make infinite.
+    pub(crate) fn check_range(self, data: &TensorData) -> Result<(), String> {
+        // Halfway from the largest value to the next power of two.
+        let overflow = match self {
+            Self::F16 => 65520.0,
+            Self::Bf16 => f32::from_bits(0x7f7f_8000),
+            _ => return Ok(()),
+        };
+        let overflows = |value: &f32| value.is_finite() && value.abs() >= overflow;
+        let found = match data.as_slice::<f32>() {
+            Ok(values) => values.iter().copied().find(overflows),
+            Err(_) => data.iter().find(overflows),
+        };
+        found.map_or(Ok(()), |value| {
+            Err(format!(
+                "it has the value {value}, which {self:?} cannot hold"
+            ))
+        })
     }
 
     /// The dtypes in which a device may hold it, best first.
@@ -66,8 +87,8 @@ impl Packing {
         self.is_transposed != self.is_saved_transposed
     }
 
-    /// Converts floats in the layout of files to what is held. Returns them as `f32` if they are not to
-    /// be packed after all.
+    /// Converts floats in the layout of files to what is held, and passes on what is so already. Returns
+    /// them as `f32` if they are not to be packed after all.
     pub fn pack(
         self,
         data: TensorData,
@@ -91,12 +112,12 @@ impl Packing {
             let exact = dtypes.map(pack).find(is_exact);
             return Ok(exact.unwrap_or(data));
         }
-        self.check_range(&data)?;
+        self.storage.check_range(&data)?;
         Ok(dtypes.next().map(pack).unwrap_or(data))
     }
 
     /// The inverse of [`Packing::pack`], for a weight that has this shape in files.
-    pub fn unpack(self, packed: TensorData, shape: &[usize]) -> TensorData {
+    fn unpack(self, packed: TensorData, shape: &[usize]) -> TensorData {
         if packed.dtype() != DType::U32 {
             return packed.convert::<f32>();
         }
@@ -105,21 +126,6 @@ impl Packing {
             values = nf4::transposed(&values, shape[0]);
         }
         TensorData::new(values, shape.to_vec())
-    }
-
-    /// Refuses finite values in `f32` that would become infinite.
-    pub fn check_range(self, data: &TensorData) -> Result<(), String> {
-        /// Halfway from the largest `f16` to the next power of two.
-        const F16_OVERFLOW: f32 = 65520.0;
-        let overflows = |value: &&f32| value.is_finite() && value.abs() >= F16_OVERFLOW;
-        match self.storage {
-            Storage::F16 => floats(data).iter().find(overflows).map_or(Ok(()), |value| {
-                Err(format!(
-                    "it has the value {value}, which F16 cannot hold: use `Storage::Bf16`"
-                ))
-            }),
-            _ => Ok(()),
-        }
     }
 
     fn quantized(self, data: &TensorData) -> TensorData {

@@ -4,7 +4,7 @@
 use std::path::Path;
 
 use burn::prelude::*;
-use burn_shard::{NamedParams, ParamInfo, Storage};
+use burn_shard::{NamedParams, ParamInfo};
 use burn_shard_format::{Weights, nf4};
 use serde::{Deserialize, Serialize};
 
@@ -42,7 +42,11 @@ impl BaseNote {
     ) -> Result<Self, Error> {
         let table = model.param_table()?;
         let layouts = model.linear_weights();
-        let is_nf4 = |row: &ParamInfo| row.storage.is_some_and(Storage::is_nf4);
+        let is_nf4 = |row: &ParamInfo| {
+            layouts
+                .get(&row.name)
+                .is_some_and(|own| row.storage == Some(own.nf4()))
+        };
         let is_trained = |factor: &TensorData| factor.iter::<f32>().any(|value| value != 0.0);
         let changed = targets.iter().zip(factors).filter(|(target, pair)| {
             layouts.contains_key(&target.weight()) && pair.iter().all(is_trained)
