@@ -7,7 +7,7 @@ use std::{
 };
 
 use burn::{
-    module::{Lora, Param},
+    module::{Lora, Param, ParamGroup},
     nn::{
         BatchNorm, BatchNormConfig, Embedding, EmbeddingConfig, LayerNorm, LayerNormConfig, Linear,
         LinearConfig, LinearLayout,
@@ -18,9 +18,9 @@ use burn::{
 };
 use burn_shard::{
     Checkpoint, Checkpoints, Consolidation, Error, Export, NamedParams, Policy, Precision,
-    PyTorchExport, Snapshot, WeightFiles,
+    PyTorchExport, Snapshot, Storage, WeightFiles,
 };
-use burn_shard_format::Weights;
+use burn_shard_format::{Weights, nf4};
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 
@@ -315,6 +315,50 @@ fn adapters_are_merged_as_peft_merges_them() {
         &want,
         1e-6,
     );
+}
+
+#[test]
+fn a_base_in_half_precision_or_four_bits_loads_and_exports() {
+    let factors = tensors(&recorded("peft/adapter_model.safetensors"));
+    let base = tensors(&recorded("base.safetensors"));
+    let merged = tensors(&recorded("merged.safetensors"));
+    for site in [Site::plain(), Site::mesh(3, Policy::Stored)] {
+        for (storage, file) in [
+            (Storage::Bf16, "bf16"),
+            (Storage::F16, "bf16"),
+            (Storage::Nf4, "flat.pt"),
+        ] {
+            let mut net = Net::new(&site.device);
+            net.freeze_as(ParamGroup::all(), storage).unwrap();
+            pytorch(file).load(&mut net).unwrap();
+            let mut net = net.with_adapters();
+            pytorch("peft").load_adapter(&mut net).unwrap();
+            let mut want = merged.clone();
+            for (name, values) in &mut want {
+                if storage == Storage::Nf4 && values.shape().len() == 2 {
+                    // The blocks of bitsandbytes run along the rows of PyTorch's layout.
+                    let exact = floats(&base[name]);
+                    let rounded = nf4::expand(&nf4::quantize(&exact), exact.len());
+                    let sum = |(i, value): (usize, f32)| value - exact[i] + rounded[i];
+                    let sums = values.iter().enumerate().map(sum).collect();
+                    *values = TensorData::new::<f32, _>(sums, values.shape().clone());
+                }
+            }
+
+            let export = PyTorchExport::like(&pytorch(file));
+            let (checkpoint, folder) = saved(&net, export.state_dict(&net).unwrap());
+            assert_all_close(
+                &consolidated(&checkpoint, Consolidation::new()),
+                &want,
+                1e-6,
+            );
+            export.save_peft_adapter(&net, &folder).unwrap();
+            assert_eq!(
+                tensors(&folder.path().join("adapter_model.safetensors")),
+                factors
+            );
+        }
+    }
 }
 
 /// It was saved on three members from `Net::adapted`, and never changes.

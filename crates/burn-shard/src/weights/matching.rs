@@ -165,9 +165,10 @@ impl WeightFiles {
         if found.len() == 1 && is_widening(found[0].dtype, own) {
             return Ok(None);
         }
-        let first = self.read(&found[0], entry)?;
+        let read = |tensor| Ok::<_, Error>(self.read(tensor, entry)?.convert_dtype(own));
+        let first = read(&found[0])?;
         for other in &found[1..] {
-            if self.read(other, entry)?.as_bytes() != first.as_bytes() {
+            if read(other)?.as_bytes() != first.as_bytes() {
                 return Ok(Some(format!(
                     "tied to `{}` in the module, but different in the files: see `untie`",
                     other.name
@@ -177,13 +178,14 @@ impl WeightFiles {
         Ok(None)
     }
 
-    /// Reads a tensor's values in the entry's dtype.
+    /// Reads a tensor's values in the entry's dtype, or in a narrower one if the entry is to be packed.
     pub(super) fn read(&self, tensor: &Stored, entry: &Entry) -> Result<TensorData, Error> {
         let data = bridge::to_data(tensor).map_err(|error| {
             let failure = self.content.failure.lock().take();
             failure.unwrap_or_else(|| self.error(format!("`{}`: {error}", tensor.name)))
         })?;
         match entry.wide_dtype() {
+            own if is_widening(tensor.dtype, own) && entry.storage().is_some() => Ok(data),
             own if is_widening(tensor.dtype, own) || own.is_bool() => Ok(data.convert_dtype(own)),
             own => checked_data(data, &tensor.shape, own).map_err(|problem| entry.error(problem)),
         }

@@ -10,10 +10,8 @@ use regex::Regex;
 
 use crate::{
     Error,
-    compat::modules::{EMBEDDING, is_enum},
+    compat::modules::{EMBEDDING, LINEAR, is_enum},
 };
-
-pub(super) const LINEAR: &str = "Struct:Linear";
 
 /// The way to a field: the name of each step, and the type that has it.
 #[derive(Clone, Default)]

@@ -12,9 +12,10 @@ use std::collections::HashMap;
 use burn::store::{ModuleAdapter, ModuleContext, PyTorchToBurnAdapter};
 use burn_pack::Tensor as Stored;
 
-use super::names::{FieldPath, LINEAR, Paths};
+use super::names::{FieldPath, Paths};
 use crate::{
     Error,
+    compat::modules::LINEAR,
     params::{ParamSlot, Params},
 };
 
