@@ -193,7 +193,8 @@ impl Snapshot {
         }
         if let Some((param, own, scale)) = rescaled {
             warn(format_args!(
-                "the adapter of `{param}` has the scale {own}, but is merged with {scale}: `Export::add_materialized` merges it with its own"
+                "the adapter of `{param}` has the scale {own}, but is merged with {scale}: \
+                 `Export::add_materialized` merges it with its own"
             ));
         }
         for (key, merge, scale) in merged {
@@ -226,7 +227,9 @@ impl AdapterUse {
                 Some(scale) => Ok(Some(scale)),
                 None => Err(Error::param(
                     param,
-                    "its adapter's scale is unknown, since it is tied to a weight with another adapter, or the module has other reparameterizations: give it to `Export::add_merged`",
+                    "its adapter's scale is unknown, since it is tied to a weight with another \
+                     adapter, or the module has other reparameterizations: give it to \
+                     `Export::add_merged`",
                 )),
             },
             _ => Ok(None),

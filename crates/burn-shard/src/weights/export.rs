@@ -55,6 +55,9 @@ impl PyTorchExport {
 
     /// Gives each parameter the name and the layout that it has in these files, so that their remappings
     /// need no inverse. One that they lack, such as a new head, is named by its path.
+    ///
+    /// An export fails if the files have a `ModuleAdapter` other than `PyTorchToBurnAdapter`, since its
+    /// inverse is unknown.
     pub fn like(files: &WeightFiles) -> Self {
         let export = Self {
             naming: Naming::default(),
@@ -86,22 +89,17 @@ impl PyTorchExport {
     ///
     /// # Errors
     ///
-    /// If two parameters get one name, if a tied weight has an adapter, or if the files have a
-    /// `ModuleAdapter` other than `PyTorchToBurnAdapter`, whose inverse is unknown.
+    /// If two parameters get one name, or if a tied weight has an adapter.
     pub fn state_dict<M: Module>(&self, module: &M) -> Result<Export, Error> {
-        if let Some(files) = self.files.as_ref().filter(|files| !files.is_invertible) {
-            return Err(files.error("an export can undo `PyTorchToBurnAdapter`, but no other adapter: use `PyTorchExport::new`"));
-        }
         let params = Params::of(module)?;
         let paths = paths(module);
         let mut namer = self.namer()?;
         let factors = factor_names(&params)?;
         let mut export = Export::new();
-        for entry in params
-            .entries
-            .iter()
-            .filter(|own| !factors.contains(own.name()))
-        {
+        for entry in &params.entries {
+            if factors.contains(entry.name()) {
+                continue;
+            }
             // Files may have a tied weight under only some of its names.
             let is_in_files = |name: &&str| namer.key_of(&paths[*name]).is_some();
             let mut names: Vec<_> = entry.names().filter(is_in_files).collect();
@@ -128,6 +126,12 @@ impl PyTorchExport {
 
     pub(super) fn namer(&self) -> Result<Namer<'_>, Error> {
         let tensors = match &self.files {
+            Some(files) if !files.is_invertible => {
+                return Err(files.error(
+                    "an export can undo `PyTorchToBurnAdapter`, but no other adapter: use \
+                     `PyTorchExport::new`",
+                ));
+            }
             Some(files) => files.remapped(|name| files.naming.remap(name))?,
             None => Remapped::new(),
         };
@@ -146,7 +150,8 @@ fn factor_names(params: &Params) -> Result<HashSet<String>, Error> {
         match &field.slot {
             ParamSlot::Lora if entry.fields.len() > 1 => {
                 return Err(entry.error(
-                    "it is tied, so an adapter on it cannot be merged: save the adapter alone, or `untie` it",
+                    "it is tied, so an adapter on it cannot be merged: save the adapter alone, or \
+                     `untie` it",
                 ));
             }
             ParamSlot::Lora => {

@@ -90,7 +90,8 @@ pub(super) fn open(path: &Path, key: Option<&str>) -> Result<Content, Error> {
         (_, Some(key)) if !key.is_empty() => Err(in_file(
             path,
             format!(
-                "has no key `{key}`, since it is not from `torch.save`: remove a prefix with `with_key_remapping`"
+                "has no key `{key}`, since it is not from `torch.save`: remove a prefix with \
+                 `with_key_remapping`"
             ),
         )),
         (Format::Burnpack, _) => {

@@ -34,7 +34,8 @@ pub(super) fn open(path: &Path, key: Option<&str>) -> Result<Vec<Stored>, Error>
     if has_negated_view(path, &reader).map_err(unreadable)? {
         return Err(in_file(
             path,
-            "has a negated view, whose sign `burn-store` would lose: call `resolve_neg()` on each tensor before `torch.save`",
+            "has a negated view, whose sign `burn-store` would lose: call `resolve_neg()` on each \
+             tensor before `torch.save`",
         ));
     }
 
@@ -48,7 +49,8 @@ pub(super) fn open(path: &Path, key: Option<&str>) -> Result<Vec<Stored>, Error>
             return Err(in_file(
                 path,
                 format!(
-                    "has weights under several keys, `{listed}`: choose one with `WeightFiles::open_at`, or all with the key \"\""
+                    "has weights under several keys, `{listed}`: choose one with \
+                     `WeightFiles::open_at`, or all with the key \"\""
                 ),
             ));
         }

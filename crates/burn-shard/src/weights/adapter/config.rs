@@ -87,7 +87,8 @@ impl Config {
         }
         match text("init_lora_weights") {
             Some(init) if !PLAIN_INITS.contains(&init) => Err(format!(
-                "was initialised with `{init}`, which may change the base model: convert it to plain LoRA in PEFT"
+                "was initialised with `{init}`, which may change the base model: convert it to \
+                 plain LoRA in PEFT"
             )),
             _ => Ok(()),
         }

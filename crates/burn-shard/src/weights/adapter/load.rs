@@ -100,7 +100,8 @@ impl WeightFiles {
         Err(Error::param(
             layer.weight,
             format!(
-                "its adapter's scale is {saved} in the files, but {} in the module: make it with `Lora::new({rank}, {:?})`",
+                "its adapter's scale is {saved} in the files, but {} in the module: make it with \
+                 `Lora::new({rank}, {:?})`",
                 layer.scale,
                 saved * rank as f64
             ),

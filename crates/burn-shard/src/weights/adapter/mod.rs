@@ -57,7 +57,8 @@ impl<'a> AdaptedLayer<'a> {
             if !path.is_linear_weight() && !path.is_embedding_weight() {
                 return Err(Error::param(
                     weight,
-                    "it has an adapter, but PEFT has names only for those of a `Linear` or an `Embedding`: leave it out with `Lora::set_param_group`, or merge the adapters",
+                    "it has an adapter, but PEFT has names only for those of a `Linear` or an \
+                     `Embedding`: leave it out with `Lora::set_param_group`, or merge the adapters",
                 ));
             }
             let Some(&scale) = scales.get(weight) else {

@@ -103,7 +103,8 @@ impl PyTorchExport {
         let trainable = params.indices(Entry::is_trainable);
         if let Some(other) = trainable.iter().find(|index| !saved.contains(index)) {
             return Err(params.entries[*other].error(
-                "it is trainable, but no part of the adapter: export the `state_dict`, or freeze it to leave it out",
+                "it is trainable, but no part of the adapter: export the `state_dict`, or freeze \
+                 it to leave it out",
             ));
         }
 
