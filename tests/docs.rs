@@ -14,6 +14,8 @@ mod pages {
     struct Profiling;
     #[doc = include_str!("../docs/sharding.md")]
     struct Sharding;
+    #[doc = include_str!("../docs/mixed-precision.md")]
+    struct MixedPrecision;
     #[doc = include_str!("../docs/large-models.md")]
     struct LargeModels;
     #[doc = include_str!("../docs/editing.md")]

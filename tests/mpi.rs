@@ -20,11 +20,11 @@ use burn::{
     module::ParamGroup,
     nn::LinearConfig,
     prelude::*,
-    tensor::{Distribution, module::embedding},
+    tensor::{Distribution, FloatDType, module::embedding},
 };
 use burn_shard::{
-    AdamWConfig, Checkpoint, Checkpoints, Ema, Fill, Gradients, Mesh, NamedParams, Part, Snapshot,
-    download,
+    AdamWConfig, Checkpoint, Checkpoints, Ema, Fill, Gradients, Mesh, NamedParams, Part, Policy,
+    Snapshot, download,
 };
 
 use conformance::harness::{Sweep, sweep_on};
@@ -44,7 +44,10 @@ fn a_program_cannot_tell_them_from_one_process() {
     let [hosts, alone] = meshes();
     assert_says(Mesh::mpi([Device::flex()]), "only one mesh");
     edits_have_the_same_bits([&hosts, &alone]);
-    edits_have_the_same_bits([&hosts.with_hybrid_sharding().unwrap(), &alone]);
+    autocast_has_the_same_bits([&hosts, &alone]);
+    let hybrid = hosts.with_hybrid_sharding().unwrap();
+    edits_have_the_same_bits([&hybrid, &alone]);
+    autocast_has_the_same_bits([&hybrid, &alone]);
 }
 
 #[test]
@@ -69,6 +72,21 @@ fn edits_have_the_same_bits(meshes: [&Mesh; 2]) {
             edited_and_trained(mesh)
         });
         assert_eq!(got, want);
+    }
+}
+
+fn autocast_has_the_same_bits(meshes: [&Mesh; 2]) {
+    let trained = |dtype| {
+        meshes.map(|mesh| {
+            let site = Site::on(mesh.clone().with_autocast(dtype).unwrap(), Policy::Stored);
+            let model = site.train(site.mlp(), &mut adamw(), 0..2);
+            mesh.set_strict(false).unwrap();
+            weights(&model)
+        })
+    };
+    let [bf16, f16, f32] = [FloatDType::BF16, FloatDType::F16, FloatDType::F32].map(trained);
+    for [got, want] in [&bf16, &f16] {
+        assert!(got == want && *got != f32[0]);
     }
 }
 

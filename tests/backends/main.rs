@@ -8,6 +8,8 @@ mod conformance;
 #[path = "../suite/support.rs"]
 mod support;
 
+#[path = "../suite/autocast/members.rs"]
+mod autocast;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod every_op;

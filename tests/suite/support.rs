@@ -410,3 +410,18 @@ impl Normed {
         )
     }
 }
+
+/// The distance between two vectors, over the length of the second.
+pub fn relative_error(got: &[f32], want: &[f32]) -> f64 {
+    assert_eq!(got.len(), want.len());
+    let pairs = got
+        .iter()
+        .zip(want)
+        .map(|(got, want)| [*got, *want].map(f64::from));
+    let distance: f64 = pairs.clone().map(|[got, want]| (got - want).powi(2)).sum();
+    (distance / pairs.map(|[_, want]| want * want).sum::<f64>()).sqrt()
+}
+
+pub fn joined(named: &Named) -> Vec<f32> {
+    named.values().flat_map(floats).collect()
+}

@@ -16,7 +16,6 @@ use burn::{
 };
 use burn_shard::Mesh;
 
-use super::relative_error;
 use crate::support::*;
 
 type ReadGradient = Box<dyn Fn(&Gradients) -> Option<Tensor<1>>>;

@@ -1,6 +1,7 @@
 //! Mixed precision for programs that are written in `f32`.
 
 mod layers;
+mod members;
 
 use burn::{
     module::Lora,
@@ -20,21 +21,6 @@ use burn::{
 use burn_shard::{Gradients, Mesh, NamedParams, Policy, ops};
 
 use crate::support::*;
-
-/// The distance between two vectors, over the length of the second.
-fn relative_error(got: &[f32], want: &[f32]) -> f64 {
-    assert_eq!(got.len(), want.len());
-    let pairs = got
-        .iter()
-        .zip(want)
-        .map(|(got, want)| [*got, *want].map(f64::from));
-    let distance: f64 = pairs.clone().map(|[got, want]| (got - want).powi(2)).sum();
-    (distance / pairs.map(|[_, want]| want * want).sum::<f64>()).sqrt()
-}
-
-fn joined(named: &Named) -> Vec<f32> {
-    named.values().flat_map(floats).collect()
-}
 
 fn autocast(members: usize, dtype: FloatDType) -> Site {
     let mesh = Mesh::cpu(members).unwrap().with_autocast(dtype).unwrap();
@@ -174,36 +160,6 @@ fn an_input_of_ones_is_right_though_it_looks_like_a_gradient() {
         .zip(program(Site::plain()))
     {
         assert!(relative_error(got, &want) < 2e-3);
-    }
-}
-
-#[test]
-fn it_trains_on_every_kind_of_mesh_and_offloading_changes_no_bit() {
-    let train = |site: &Site| {
-        let mut model = site.put(Normed::new(&plain()));
-        let mut optimizer = adamw();
-        for step in 0..3 {
-            let grads = model.gradients(site.batch(step));
-            model = optimizer.step(0.01, model, grads).unwrap();
-        }
-        joined(&weights(&model))
-    };
-    let want = train(&Site::plain());
-    for dtype in [BF16, F16] {
-        for site in Site::all() {
-            let Some(mesh) = site.mesh.clone() else {
-                continue;
-            };
-            if mesh.members()[0].supports_dtype(dtype) {
-                mesh.with_autocast(dtype).unwrap();
-                let error = relative_error(&train(&site), &want);
-                assert!(error < 0.01, "{error} in {dtype:?} on {:?}", site.mesh);
-            } else {
-                assert_says(mesh.with_autocast(dtype), "does not support");
-            }
-        }
-        let offloaded = Site::on(offloading(3).with_autocast(dtype).unwrap(), Policy::Stored);
-        assert_eq!(train(&offloaded), train(&autocast(3, dtype)));
     }
 }
 
