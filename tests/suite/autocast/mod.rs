@@ -20,7 +20,7 @@ use burn::{
 };
 use burn_shard::{Gradients, Mesh, NamedParams, Policy, ops};
 
-use crate::support::*;
+use crate::{conformance, support::*};
 
 fn autocast(members: usize, dtype: FloatDType) -> Site {
     let mesh = Mesh::cpu(members).unwrap().with_autocast(dtype).unwrap();
@@ -164,6 +164,17 @@ fn an_input_of_ones_is_right_though_it_looks_like_a_gradient() {
 }
 
 #[test]
+fn every_op_takes_rounded_inputs_and_passes_tiny_gradients_on() {
+    for (dtype, tolerance) in [(BF16, 0.03), (F16, 0.004)] {
+        let mesh = Mesh::cpu(3).unwrap().with_autocast(dtype).unwrap();
+        let errors =
+            conformance::cases().flat_map(|case| case.errors_under_autocast(&mesh, tolerance));
+        let errors: Vec<_> = errors.collect();
+        assert!(errors.is_empty(), "{dtype:?}: {errors:#?}");
+    }
+}
+
+#[test]
 fn a_language_model_with_fused_ops_and_long_rows_trains() {
     for name in ["llama", "gpt2"] {
         let run = |dtype| {
@@ -195,6 +206,9 @@ fn cost<M: Module>(
     let site = autocast(3, dtype);
     let mesh = site.mesh.as_ref().unwrap();
     let model = mesh.shard(model(&site.device)).unwrap();
+    // An update must leave nothing on the weights that changes the next pass.
+    let grads = Gradients::of(&model, loss(&model, &site).backward());
+    let model = adamw().step(0.01, model, grads).unwrap();
     let before = (held(mesh)[0], mesh.report().unwrap().moved_bytes());
     let loss = loss(&model, &site);
     let saved = held(mesh)[0] - before.0;

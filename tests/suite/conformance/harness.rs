@@ -6,7 +6,7 @@ use burn::{
 };
 use burn_shard::{Mesh, Partition, Placement, download};
 
-use crate::support::{assert_close, difference, hash, indices, noise};
+use crate::support::{assert_close, difference, floats, hash, indices, noise, relative_error};
 
 /// A small program. It takes its inputs from a [`Run`], and gives that run its results.
 pub struct Case {
@@ -48,6 +48,8 @@ pub struct Run<'a> {
     pub device: Device,
     /// The mesh, and for each input a placement, or `Deferred` to leave it as it was made.
     placements: Option<(&'a Mesh, &'a [Placement])>,
+    /// Whether float inputs are the results of products, and their gradients too small for `f16`.
+    follows_products: bool,
     shapes: Vec<Vec<usize>>,
     leaves: Vec<GradientOf>,
     losses: Vec<Tensor<1>>,
@@ -85,13 +87,24 @@ impl Run<'_> {
         tensor
     }
 
-    fn leaf<const D: usize>(&mut self, tensor: Tensor<D>) -> Tensor<D> {
-        let leaf = self.input(tensor.set_require_grad(self.device.is_autodiff()));
+    fn leaf<const D: usize>(&mut self, mut tensor: Tensor<D>) -> Tensor<D> {
+        if self.follows_products {
+            tensor = (tensor * 256.0).round() / 256.0;
+        }
+        let mut leaf = tensor.set_require_grad(self.device.is_autodiff());
         let kept = leaf.clone();
         self.leaves.push(Box::new(move |grads| {
             Some(download(&kept.grad(grads)?).unwrap())
         }));
-        leaf
+        if self.follows_products && leaf.shape().num_elements() > 0 {
+            let mut pairs = leaf.clone().reshape([-1, 1]).repeat_dim(1, 2);
+            if let Some((mesh, _)) = self.placements {
+                pairs = mesh.split(pairs);
+            }
+            let first = Tensor::from_floats([[1.0], [0.0]], &self.device);
+            leaf = pairs.matmul(first).reshape(leaf.dims());
+        }
+        self.input(leaf)
     }
 
     /// Records a result, and makes it a part of the loss.
@@ -119,9 +132,19 @@ impl Case {
         device: &Device,
         placements: Option<(&Mesh, &[Placement])>,
     ) -> (Vec<Vec<usize>>, Results) {
+        self.run_with(device, placements, false)
+    }
+
+    fn run_with(
+        &self,
+        device: &Device,
+        placements: Option<(&Mesh, &[Placement])>,
+        follows_products: bool,
+    ) -> (Vec<Vec<usize>>, Results) {
         let mut run = Run {
             device: device.clone(),
             placements,
+            follows_products,
             shapes: Vec::new(),
             leaves: Vec::new(),
             losses: Vec::new(),
@@ -129,7 +152,7 @@ impl Case {
         };
         (self.body)(&mut run);
         if let Some(loss) = run.losses.into_iter().reduce(Tensor::add) {
-            let grads = loss.backward();
+            let grads = (loss * if follows_products { 1e-12 } else { 1.0 }).backward();
             for (index, gradient) in run.leaves.iter().enumerate() {
                 let what = format!("the gradient of float input {index}");
                 run.results
@@ -159,6 +182,27 @@ impl Case {
                 assert_eq!(got, want, "{} with {placements:?}", self.name);
             }
         }
+    }
+
+    /// Returns the results that are further than `tolerance` from a plain device's, on a mesh with autocast.
+    #[allow(dead_code, reason = "only the target `suite` calls it")]
+    pub fn errors_under_autocast(&self, mesh: &Mesh, tolerance: f64) -> Vec<String> {
+        let mut errors = Vec::new();
+        for plain in self.devices(Device::flex()) {
+            let (shapes, want) = self.run_with(&plain, None, true);
+            let device = mesh.device().with_autodiff_context_from(&plain);
+            for placements in choices(&shapes, mesh.members().len(), Sweep::Sample) {
+                let (_, got) = self.run_with(&device, Some((mesh, &placements)), true);
+                for ((what, got), (_, want)) in got.iter().zip(&want) {
+                    let error = relative_error(&floats(got), &floats(want));
+                    if difference(got, want, 0.0).is_some() && (error.is_nan() || error > tolerance)
+                    {
+                        errors.push(format!("{}: {what} is off by {error}", self.name));
+                    }
+                }
+            }
+        }
+        errors
     }
 
     pub fn call_ops(&self, mesh: &Mesh) {

@@ -36,6 +36,8 @@ pub(super) enum Class {
     Zeros,
     /// Makes ones, as autodiff does to start a backward pass.
     Ones,
+    /// A kernel that changes or measures weights and their gradients.
+    Update,
     Other,
 }
 
@@ -44,6 +46,7 @@ impl Class {
         match (op, kernel) {
             (_, Some(kernel)) if kernel.has_products() => Self::Product,
             (_, Some(kernel)) if !kernel.activations().is_empty() => Self::Layer,
+            (_, Some(_)) => Self::Update,
             (OperationIr::BaseFloat(op), _) => Self::of_base(op),
             (OperationIr::NumericFloat(_, op), _) => Self::of_numeric(op),
             (OperationIr::Float(_, op), _) => Self::of_float(op),

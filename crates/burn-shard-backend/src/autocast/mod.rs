@@ -14,7 +14,7 @@ use burn_backend::DType;
 use burn_ir::{OperationIr, TensorIr};
 use burn_shard_kernels::Kernel;
 
-use crate::{layout::Placement, wide::is_half};
+use crate::{layout::Placement, observe::Role, wide::is_half};
 use class::{Class, is_multilinear, size};
 
 /// Where a tensor comes from, which says whether it may be rounded.
@@ -61,6 +61,7 @@ pub(crate) struct Operand<'a> {
     pub held: DType,
     pub placement: &'a Placement,
     pub provenance: Provenance,
+    pub role: Role,
 }
 
 /// How the results that an op declares `f32` are held.
@@ -125,11 +126,13 @@ impl Treatment {
         let shared = shared.filter(|dtype| activations.iter().all(|own| own.held == *dtype));
         let is_gradient = treatment.provenance == Provenance::Gradient;
         let needs_scaling = is_gradient && autocast == Some(DType::F16);
-        let is_stored = |own: &&Operand<'_>| matches!(own.placement, Placement::Stored(_));
+        let is_state = |own: &&Operand<'_>| {
+            matches!(own.placement, Placement::Stored(_)) || own.role == Role::Weights
+        };
 
         match class {
             // A product of weights alone is an edit, a merge or an optimizer's work.
-            Class::Product if activations.iter().all(is_stored) => {}
+            Class::Product if activations.iter().all(is_state) => {}
             // Nothing could undo the scaling.
             Class::Product if needs_scaling && !is_multilinear(op) => {}
             Class::Product if needs_scaling => {
@@ -199,6 +202,7 @@ fn provenance(class: Class, operands: &[Operand<'_>]) -> Provenance {
     let is_linear = is_sum || matches!(class, Class::Exact | Class::Scaling | Class::Total);
     let first = operands.first().map_or(Unrounded, |own| own.provenance);
     match class {
+        Class::Update => Unrounded,
         Class::Zeros => Zeros,
         Class::Ones => Gradient,
         _ if any(Gradient) && (!is_sum || operands.iter().all(is_term)) => Gradient,

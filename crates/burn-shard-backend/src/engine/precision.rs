@@ -66,6 +66,7 @@ impl<B: MemberBackend> Engine<B> {
                 held: input.dtype,
                 placement: &input.placement,
                 provenance: input.provenance,
+                role: input.role,
             })
             .collect();
         let treatment = Treatment::of(&op, kernel.as_ref(), &operands, self.autocast);
