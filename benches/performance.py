@@ -16,6 +16,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 import cpu_hosts
+import cpu_models
 import cpu_state
 import cpu_steps
 from runs import Bench
@@ -24,6 +25,8 @@ DEFAULT_SECTIONS = {
     "step": cpu_steps.step,
     "bf16": cpu_steps.bf16,
     "lora": cpu_state.lora,
+    "autocast": cpu_models.autocast,
+    "attention": cpu_models.attention,
     "checkpoints": cpu_state.checkpoints,
     "overhead": cpu_steps.overhead,
     "offload": cpu_state.offload,
@@ -78,7 +81,7 @@ def parse_args() -> argparse.Namespace:
     )
     parser.add_argument("--model", help="a hub id or folder, in place of each section's model")
     parser.add_argument(
-        "--turns", type=int, default=3, help="runs of each engine in step, bf16, variants and hosts"
+        "--turns", type=int, default=3, help="runs of each engine, where a section takes a median"
     )
     args = parser.parse_intermixed_args()
     if not set(args.sections) <= set(SECTIONS):

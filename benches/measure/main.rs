@@ -1,6 +1,8 @@
 //! The measurements that `performance.py` and `gpu_check.py` cannot make through the command. They print
 //! JSON, an object a line. It is also that command, so that a GPU's machine needs one binary.
 
+mod attention;
+mod autocast;
 #[cfg(feature = "cuda")]
 #[path = "../calls.rs"]
 mod calls;
@@ -25,7 +27,7 @@ static ALLOCATOR: burn_shard_cli::TensorHeap = burn_shard_cli::TensorHeap::new()
 
 const USAGE: &str =
     "usage: measure burn-shard ARGUMENT... | saves MODEL RUN | enlarge CHECKPOINT RUN | small-ops
-| peak | planning MEMBERS | long-rows MODEL ROWS MEMBERS
+| peak | planning MEMBERS | long-rows MODEL ROWS MEMBERS | autocast MODEL DTYPE WEIGHTS | attention OP
 with the cuda feature: nccl | errors SIZES | rates SIZES | profile MODEL DATA RUN ROWS
 SIZES is ROWS,TOKENS,WIDTH,INNER_WIDTH,HEADS,KV_HEADS,CLASSES";
 
@@ -40,6 +42,10 @@ fn main() -> Outcome<ExitCode> {
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["saves", model, run] => println!("{}", saves::time(model, run)?),
         ["enlarge", checkpoint, run] => println!("{}", saves::enlarge(checkpoint, run)?),
+        ["autocast", model, dtype, weights] => {
+            println!("{}", autocast::train(model, dtype, weights)?)
+        }
+        ["attention", op] => println!("{}", attention::time(op)?),
         ["small-ops"] => println!("{}", small_ops::time()?),
         ["peak"] => println!("{}", peak::rate()?),
         ["planning", members] => println!("{}", planning::time(members.parse()?)?),
