@@ -5,7 +5,8 @@
 //! The rest of the crate also works on a plain device:
 //!
 //! - [`Optimizer`] updates a module, with one global clip and with [groups](GroupConfig) of parameters.
-//! - [`NamedParams`] reads, edits, freezes, resizes and moves parameters by name.
+//! - [`NamedParams`] reads, edits, freezes, resizes and moves parameters by name, and holds frozen
+//!   ones in a smaller [`Storage`].
 //! - [`WeightFiles`] loads pretrained weights straight into shards.
 //! - [`Checkpoints`] saves and resumes any number of modules and optimizers.
 //! - [`Ema`] averages weights over the steps, and [`Perturbation`] moves them for a pass.

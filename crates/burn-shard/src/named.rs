@@ -178,7 +178,7 @@ pub trait NamedParams: Module {
     /// Unfreezing or changing a weight makes it `f32` again.
     ///
     /// A mesh saves the memory for any module. The plain CPU device saves it for the weights that only
-    /// [`ops::linear`](crate::ops::linear) and [`ops::Weight`](crate::ops::Weight) use. A plain GPU holds
+    /// [`ops::linear`](crate::ops::linear()) and [`ops::Weight`](crate::ops::Weight) use. A plain GPU holds
     /// the rounded weights in `f32`, so give it a mesh of one member.
     ///
     /// ```

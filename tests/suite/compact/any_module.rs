@@ -399,11 +399,9 @@ fn tied_weights_stay_one_weight() {
     let mut layers = [(); 2].map(|()| LinearConfig::new(9, 20).init(&site.device));
     layers.tie("0.weight", "1.weight").unwrap();
     layers.freeze_as(regex("weight"), Storage::Nf4).unwrap();
-    let [first, second] = layers
-        .each_ref()
-        .map(|layer| download(&layer.weight.val()).unwrap());
-    assert_eq!(first, second);
+    let first = download(&layers[0].weight.val()).unwrap();
     let table = layers.param_table().unwrap();
+    assert_eq!(download(&layers[1].weight.val()).unwrap(), first);
     assert_eq!(table[0].aliases, ["1.weight"]);
     assert_eq!(table[0].member_bytes, [36; 3]);
     assert_says(

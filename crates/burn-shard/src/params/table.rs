@@ -51,7 +51,7 @@ pub struct ParamInfo {
     pub id: ParamId,
     /// The shape of all of it, however it is sliced.
     pub shape: Vec<usize>,
-    /// For a lazy parameter, its device's default. For a frozen one that is held in half precision, that.
+    /// For a lazy parameter, its device's default. For one that is stored in half precision, that dtype.
     pub dtype: DType,
     /// How it is held, or will be once it has a value, if that is in less than `f32`.
     pub storage: Option<Storage>,

@@ -6,27 +6,26 @@
 //! [linear op](crate::ops::Weight) use that tensor for as long as the value is its expansion. Whatever
 //! gives the parameter another value thereby makes it an ordinary weight.
 
+mod freeze;
+
 use std::sync::{Arc, OnceLock};
 
 use burn::{
     module::Param,
-    tensor::{DType, Device, Int, Tensor, TensorData},
+    tensor::{DType, Device, Tensor, TensorData},
 };
 use burn_shard_backend::Source;
 use burn_shard_format::Storage as SavedStorage;
 
 use super::{
-    Entry, Params, PerUse, Policy, Storage, notes,
+    Entry, PerUse, Policy, Storage, notes,
     overlay::Overlay,
     storage::{Packing, Rounding},
 };
 use crate::{
     Error,
     autodiff::can_attach,
-    compat::{
-        groups::Selector,
-        modules::{LINEAR, visited_names},
-    },
+    compat::modules::visited_names,
     tensor::{AnyTensor, Packed, site},
 };
 
@@ -77,15 +76,16 @@ impl Compact {
             value.place(policy.target());
             return Ok(value);
         }
-        let shape = reversed_if(shape, is_transposed);
-        Ok(self.hold(
-            Packed {
-                tensor,
-                shape,
-                is_transposed,
-            },
-            policy,
-        ))
+        let mut shape = shape.to_vec();
+        if is_transposed {
+            shape.reverse();
+        }
+        let packed = Packed {
+            tensor,
+            shape,
+            is_transposed,
+        };
+        Ok(self.hold(packed, policy))
     }
 
     /// Places a packed tensor, and returns its expansion. A plain GPU keeps only that, since it has no
@@ -100,68 +100,6 @@ impl Compact {
             .get_or_init(|| Held { packed, value })
             .value
             .clone()
-    }
-
-    /// Packs the first value of a lazy weight. The fields of a tied weight all get the same tensor.
-    fn initialize(&self, drawn: AnyTensor) -> Result<AnyTensor, Error> {
-        let device = drawn.device();
-        let value = match self.held.get() {
-            Some(held) => held.value.on(&device)?,
-            None => {
-                let shape = drawn.shape();
-                let saved = drawn
-                    .transposed_if(self.packing.is_saved_transposed)
-                    .download()?;
-                let data = self.packing.pack(saved, Rounding::AsAsked, &device);
-                self.upload(
-                    data.map_err(Error::invalid)?,
-                    None,
-                    &shape,
-                    &device,
-                    Policy::default(),
-                )?
-            }
-        };
-        Ok(value.in_context_of(&device))
-    }
-}
-
-fn reversed_if(shape: &[usize], is_reversed: bool) -> Vec<usize> {
-    let mut shape = shape.to_vec();
-    if is_reversed {
-        shape.reverse();
-    }
-    shape
-}
-
-impl Params {
-    pub(crate) fn freeze_as(&mut self, group: &Selector, storage: Storage) -> Result<(), Error> {
-        let is_base = |entry: &Entry| !entry.fields[0].is_attached;
-        let problem = "it belongs to an adapter, which stays as it is";
-        let selected = self.narrow(self.select_weights(group)?, is_base, problem)?;
-        let mut packings = Vec::new();
-        for index in selected {
-            let entry = &self.entries[index];
-            let packing = entry
-                .packing_for(storage)
-                .map_err(|error| entry.error(error))?;
-            packings.push((index, packing));
-        }
-        if packings.iter().all(|(_, packing)| packing.is_none()) {
-            let problem = "it is a vector, which stays `f32`, and the group has no matrix";
-            return Err(self.entries[packings[0].0].error(problem));
-        }
-        for (index, packing) in packings {
-            let entry = &mut self.entries[index];
-            entry.set_frozen(true);
-            entry.set_mask(None)?;
-            if let Some(packing) = packing {
-                entry
-                    .set_packing(packing)
-                    .map_err(|error| entry.error(error))?;
-            }
-        }
-        Ok(())
     }
 }
 
@@ -276,13 +214,11 @@ impl Entry {
         };
         let tensor = packed.tensor.on(device)?;
         tensor.place_now(policy.target())?;
-        self.set_packed(
-            Packed {
-                tensor,
-                ..packed.clone()
-            },
-            policy,
-        );
+        let moved = Packed {
+            tensor,
+            ..packed.clone()
+        };
+        self.set_packed(moved, policy);
         Ok(())
     }
 
@@ -316,90 +252,6 @@ impl Entry {
             .expect("it has a storage")
             .packing
     }
-
-    fn set_packing(&mut self, packing: Packing) -> Result<(), Error> {
-        let compact = Compact::new(packing);
-        if self.is_initialized() {
-            let policy = self.policy()?;
-            let saved = self
-                .wide_value()
-                .transposed_if(packing.is_saved_transposed)
-                .download()?;
-            self.update_notes(|notes| notes.compact = Some(compact.clone()));
-            self.load_packed(saved, None, Rounding::AsAsked, &self.device(), policy)?;
-            self.note_policy(policy);
-            return Ok(());
-        }
-        self.update_notes(|notes| notes.compact = Some(compact.clone()));
-        // Random values have all the digits of `f32`.
-        if packing.storage == Storage::Lossless {
-            return Ok(());
-        }
-        for field in &mut self.fields {
-            let compact = compact.clone();
-            // Burn's signature leaves no room for an error.
-            let pack = move |drawn| compact.initialize(drawn).expect("the weight can be packed");
-            field.param.map_initial_value(Box::new(pack));
-        }
-        Ok(())
-    }
-
-    /// Checks that it can have a storage. Returns `None` for a vector, which is too small to matter.
-    fn packing_for(&self, storage: Storage) -> Result<Option<Packing>, Error> {
-        if self.shape.len() < 2 || self.elements() == 0 {
-            return Ok(None);
-        }
-        if self.dtype() != DType::F32 {
-            let dtype = self.dtype();
-            return Err(Error::invalid(format!(
-                "it is {dtype:?}, and a storage is for F32 weights"
-            )));
-        }
-        if storage != Storage::Lossless {
-            AnyTensor::check_dtype(storage.dtypes()[0], &self.device())?;
-        }
-        let is_saved_transposed = self.is_saved_transposed()?;
-        let is_transposed = match storage {
-            Storage::Nf4 => self.shape.len() == 2 && self.fields[0].container == LINEAR,
-            Storage::Nf4Rows => false,
-            Storage::Nf4Columns if self.shape.len() == 2 => true,
-            Storage::Nf4Columns => return Err(Error::invalid("only a matrix has columns")),
-            _ => is_saved_transposed,
-        };
-        if storage == Storage::F16 && self.is_initialized() {
-            let values = self.wide_value().download()?;
-            storage.check_range(&values).map_err(Error::invalid)?;
-        }
-        Ok(Some(Packing {
-            storage,
-            is_saved_transposed,
-            is_transposed,
-        }))
-    }
-
-    /// Finds out whether its save mapper transposes it, as that of `LinearLayout::Col` does, and refuses
-    /// one that does anything else.
-    fn is_saved_transposed(&self) -> Result<bool, Error> {
-        let param = &self.fields[0].param;
-        if !param.has_save_mapper() {
-            return Ok(false);
-        }
-        if let [rows, columns] = self.shape[..] {
-            let device = self.device();
-            let numbers = Tensor::<1, Int>::arange(1..rows as i64 + 1, &device).float();
-            let probe = numbers.clone().reshape([rows, 1]).expand([rows, columns]);
-            let saved = param.to_saved(probe.into());
-            if saved.shape() == [columns, rows] {
-                let first_row = saved.slice(&[0..1, 0..rows]).download()?;
-                if first_row.as_bytes() == AnyTensor::from(numbers).download()?.as_bytes() {
-                    return Ok(true);
-                }
-            }
-        }
-        Err(Error::invalid(
-            "its save mapper does not transpose it, and a storage follows no other: leave it out of the group",
-        ))
-    }
 }
 
 /// Returns the packed tensor behind a parameter, without any LoRA adapter, and the dtype that its module's
@@ -410,12 +262,8 @@ pub(crate) fn packed_weight(param: &Param<Tensor<2>>) -> Option<(Packed, DType)>
         return None;
     }
     let noted = notes::read(param, &base.dims());
-    let mut packed = noted
-        .0
-        .compact
-        .as_ref()?
-        .behind(&AnyTensor::from(base).plain())?
-        .clone();
+    let compact = noted.0.compact.as_ref()?;
+    let mut packed = compact.behind(&AnyTensor::from(base).plain())?.clone();
     let steps = match param.reparameterization::<Overlay>() {
         Some(overlay) => &overlay.per_use[..],
         None if param.adapter().is_some() || visited_names(param).is_empty() => &[],
