@@ -1,4 +1,3 @@
-use burn_backend::DType;
 use burn_shard_format::nf4::{BLOCK, LEVELS, WORDS};
 
 use super::{Nf4Expansion, Nf4Product};
