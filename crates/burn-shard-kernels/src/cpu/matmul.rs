@@ -8,7 +8,7 @@ use std::cell::Cell;
 
 use burn_backend::{DType, Shape, TensorMetadata, bf16, ops::FloatTensorOps};
 use burn_flex::{Flex, FlexTensor};
-use burn_shard_matmul::Matrix;
+use burn_shard_matmul::{Matrix, Write};
 use rayon::prelude::*;
 
 use super::{
@@ -17,6 +17,11 @@ use super::{
     dense, from_values,
     lanes::{dot, vectorised},
 };
+
+/// The multiply-adds for which another thread is worth waking.
+const LEAST_TASK: usize = 1 << 20;
+/// Flex is faster on a batch of products that have fewer each.
+const LEAST_IN_BATCH: usize = 1 << 13;
 
 thread_local! {
     static HAS_NEIGHBOURS: Cell<bool> = const { Cell::new(false) };
@@ -33,16 +38,59 @@ pub fn side_by_side<R>(work: impl FnOnce() -> R) -> R {
 
 /// The product in at least `f32`.
 pub(crate) fn matmul(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
-    let has_kernel = |x: &FlexTensor| x.rank() == 2 && x.layout().num_elements() > 0;
-    let are_matrices = has_kernel(&lhs) && has_kernel(&rhs);
-    match (lhs.dtype(), rhs.dtype(), are_matrices) {
-        (DType::F32, DType::F32, true) => product::<f32>(lhs, rhs),
-        (DType::BF16, DType::BF16, true) => product::<bf16>(lhs, rhs),
+    let has_elements = [&lhs, &rhs].iter().all(|x| x.layout().num_elements() > 0);
+    let is_ours = has_elements && (lhs.rank() == 2 || multiply_adds(&lhs, &rhs) >= LEAST_IN_BATCH);
+    match (lhs.dtype(), rhs.dtype(), is_ours) {
+        (DType::F32, DType::F32, true) => batched::<f32>(lhs, rhs),
+        (DType::BF16, DType::BF16, true) => batched::<bf16>(lhs, rhs),
         (DType::BF16, DType::BF16, _) | (DType::F16, DType::F16, _) => {
             matmul(widen(lhs), widen(rhs))
         }
         _ => Flex::float_matmul(lhs, rhs),
     }
+}
+
+/// Counts those of one product in a batch.
+fn multiply_adds(lhs: &FlexTensor, rhs: &FlexTensor) -> usize {
+    let last = lhs.rank() - 1;
+    lhs.shape()[last - 1] * lhs.shape()[last] * rhs.shape()[last]
+}
+
+/// Multiplies matrices along leading dimensions, which broadcast.
+fn batched<T: Value>(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
+    let leading = lhs.rank() - 2;
+    if leading == 0 {
+        return product::<T>(lhs, rhs);
+    }
+    let [lhs, rhs] = [lhs, rhs].map(|x| if has_runs(&x) { x } else { dense(x) });
+    let mut shape = lhs.shape();
+    for dim in 0..leading {
+        shape[dim] = shape[dim].max(rhs.shape()[dim]);
+    }
+    shape[leading + 1] = rhs.shape()[leading + 1];
+    let nth = |x: &FlexTensor, mut index: usize| {
+        let layout = x.layout();
+        let mut offset = layout.start_offset();
+        for dim in (0..leading).rev() {
+            let position = index % shape[dim] % layout.shape()[dim];
+            offset += position * layout.strides()[dim].unsigned_abs();
+            index /= shape[dim];
+        }
+        offset
+    };
+    let operands = |index| [&lhs, &rhs].map(|x| matrix_at::<T>(x, nth(x, index)));
+    let count: usize = shape[..leading].iter().product();
+    let mut values = vec![0.0f32; shape.num_elements()];
+    let parts = values
+        .par_chunks_mut(shape.num_elements() / count)
+        .enumerate();
+    let parts = parts.with_min_len(LEAST_TASK.div_ceil(multiply_adds(&lhs, &rhs)));
+    let threads_each = threads() / count;
+    parts.for_each(|(index, part)| match operands(index) {
+        [lhs, rhs] if threads_each > 1 => part.copy_from_slice(&lhs.product(&rhs, threads_each)),
+        [lhs, rhs] => lhs.multiply(&rhs, 1.0, Write::Replace, part),
+    });
+    from_values(values, shape)
 }
 
 /// Like [`matmul`], for a right operand in slices along `dim`, if they can be read where they lie.
@@ -79,10 +127,14 @@ fn product<T: Value>(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
 }
 
 fn multiply(lhs: &Matrix<'_>, rhs: &Matrix<'_>) -> FlexTensor {
-    let sharers = 1 + usize::from(HAS_NEIGHBOURS.get());
-    let threads = rayon::current_num_threads().div_ceil(sharers);
     let shape = Shape::new([lhs.shape()[0], rhs.shape()[1]]);
-    from_values(lhs.product(rhs, threads), shape)
+    from_values(lhs.product(rhs, threads()), shape)
+}
+
+/// Returns the threads that this member can count on.
+fn threads() -> usize {
+    let sharers = 1 + usize::from(HAS_NEIGHBOURS.get());
+    rayon::current_num_threads().div_ceil(sharers)
 }
 
 /// Multiplies one row, as in generation. Memory limits that, so each column is read once, in order.
@@ -98,25 +150,34 @@ fn row_by_columns<T: Value>(row: &FlexTensor, columns: &FlexTensor) -> Vec<f32> 
         .collect()
 }
 
-/// Whether it has elements, and its rows or its columns are contiguous.
+/// Whether the rows or the columns of its last two dimensions are contiguous, and nothing runs backwards.
+fn has_runs(tensor: &FlexTensor) -> bool {
+    let strides = tensor.layout().strides();
+    matches!(strides, [.., _, 1] | [.., 1, _]) && strides.iter().all(|stride| *stride >= 0)
+}
+
 fn is_matrix(tensor: &FlexTensor) -> bool {
-    let has_runs = matches!(*tensor.layout().strides(), [stride, 1] | [1, stride] if stride >= 0);
-    has_runs && tensor.layout().num_elements() > 0
+    tensor.rank() == 2 && has_runs(tensor) && tensor.layout().num_elements() > 0
 }
 
 fn matrix<T: Value>(tensor: &FlexTensor) -> Option<Matrix<'_>> {
-    if !is_matrix(tensor) || tensor.dtype() != T::dtype() {
-        return None;
-    }
+    let fits = is_matrix(tensor) && tensor.dtype() == T::dtype();
+    fits.then(|| matrix_at::<T>(tensor, tensor.layout().start_offset()))
+}
+
+/// Views the last two dimensions of a tensor that [has runs](has_runs), from an element of its storage on.
+fn matrix_at<T: Value>(tensor: &FlexTensor, offset: usize) -> Matrix<'_> {
     let layout = tensor.layout();
-    let [rows, columns] = tensor.shape().dims();
-    let values = &tensor.storage::<T>()[layout.start_offset()..];
-    Some(match *layout.strides() {
+    let leading = tensor.rank() - 2;
+    let rows = layout.shape()[leading];
+    let columns = layout.shape()[leading + 1];
+    let values = &tensor.storage::<T>()[offset..];
+    match layout.strides()[leading..] {
         [1, stride @ (0 | 2..)] => {
             Matrix::strided(values, [columns, rows], stride as usize).transposed()
         }
         ref strides => Matrix::strided(values, [rows, columns], strides[0].unsigned_abs()),
-    })
+    }
 }
 
 /// Casts a transposed matrix in its memory order, which spares a transposition.
