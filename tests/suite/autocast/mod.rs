@@ -6,7 +6,7 @@ mod members;
 use burn::{
     module::Lora,
     nn::{
-        BatchNorm, BatchNormConfig, LinearConfig, PaddingConfig2d,
+        BatchNorm, BatchNormConfig, LayerNormConfig, LinearConfig, PaddingConfig2d,
         conv::{Conv2d, Conv2dConfig},
         loss::CrossEntropyLossConfig,
         transformer::{TransformerEncoderConfig, TransformerEncoderInput},
@@ -94,6 +94,33 @@ fn a_loss_is_computed_in_f32_from_the_rounded_logits() {
         2e-3,
         "the log-probabilities",
     );
+}
+
+#[test]
+fn a_norm_and_a_bias_act_when_they_have_barely_left_1_and_0() {
+    let shift = |site: &Site, change: f32| {
+        let mut layer = site.put(seeded(LinearConfig::new(7, 64).init(&plain())));
+        let mut norm = site.put(LayerNormConfig::new(64).init(&plain()));
+        layer.write_param("bias", [change; 64]).unwrap();
+        norm.write_param("gamma", [1.0 + change; 64]).unwrap();
+        let hidden = || layer.forward(site.split(noise([20, 9, 7], 0, &site.device) * 4.0));
+        [hidden().mean(), norm.forward(hidden()).abs().mean()].map(Tensor::into_scalar::<f32>)
+    };
+    let [got, want] = [autocast(3, BF16), Site::plain()].map(|site| {
+        let [before, after] = [0.0, 5e-4].map(|change| shift(&site, change));
+        [0, 1].map(|index| after[index] - before[index])
+    });
+    assert!(relative_error(&got, &want) < 0.1, "{got:?}, not {want:?}");
+}
+
+#[test]
+fn a_tensor_has_one_value_for_every_comparison_and_read() {
+    let site = autocast(3, BF16);
+    let logits = || site.mlp().hidden.forward(site.batch(0));
+    let kept = logits();
+    let is_largest = kept.clone().max_dim(1).expand([5, 13]).equal(kept.clone());
+    assert!(is_largest.any_dim(1).all().into_scalar::<bool>());
+    assert_eq!(kept.into_data(), logits().into_data());
 }
 
 #[test]

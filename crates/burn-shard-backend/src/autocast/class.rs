@@ -129,6 +129,11 @@ impl Class {
     }
 }
 
+/// Only this product can give its result in `f32`.
+pub(super) fn is_matmul(op: &OperationIr) -> bool {
+    matches!(op, OperationIr::Float(_, Float::Matmul(_)))
+}
+
 /// Whether scaling any one input of this product scales its result alike.
 pub(super) fn is_multilinear(op: &OperationIr) -> bool {
     use Module::*;

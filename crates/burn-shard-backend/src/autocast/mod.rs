@@ -7,6 +7,10 @@
 //! Autodiff takes norms and softmax apart, and saves their intermediate results. So these are rounded too,
 //! but only in a batch that a product has rounded already. Inputs, targets, tables, weights, sums of two
 //! tensors and whatever an optimizer computes keep every bit.
+//!
+//! A result is rounded when it is first used, and if that use only leads to another rounding or to a sum, it
+//! gets the unrounded result. A value that is rounded and then multiplied by 1.001 would round back to
+//! itself, so a norm's scale and a bias could otherwise not leave 1 and 0 in small steps.
 
 mod class;
 
@@ -15,7 +19,7 @@ use burn_ir::{OperationIr, TensorIr};
 use burn_shard_kernels::Kernel;
 
 use crate::{layout::Placement, observe::Role, wide::is_half};
-use class::{Class, is_multilinear, size};
+use class::{Class, is_matmul, is_multilinear, size};
 
 /// Where a tensor comes from, which says whether it may be rounded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -58,6 +62,7 @@ pub(crate) struct Operand<'a> {
     /// Its place among all the inputs.
     pub index: usize,
     pub ir: &'a TensorIr,
+    /// The dtype that it is held in, or is yet to be rounded to.
     pub held: DType,
     pub placement: &'a Placement,
     pub provenance: Provenance,
@@ -72,19 +77,8 @@ pub(crate) enum Results {
     AsMade,
     /// So too if they are part of the batch. A weight's gradient is wide.
     AsMadeInBatch,
-    /// Rounded to this if they are part of the batch.
+    /// In `f32`, and then rounded to this if they are part of the batch.
     RoundedInBatch(DType),
-}
-
-impl Results {
-    /// Returns the dtype in which to hold a result that the op has made in this one.
-    pub fn dtype(self, made: DType, placement: &Placement) -> DType {
-        match (self, placement) {
-            (Self::AsMade, _) | (Self::AsMadeInBatch, Placement::Split(_)) => made,
-            (Self::RoundedInBatch(half), Placement::Split(_)) => half,
-            _ => DType::F32,
-        }
-    }
 }
 
 /// How one op is to run.
@@ -93,6 +87,8 @@ pub(crate) struct Treatment {
     /// The half precision in which it runs, if any. A kernel takes only its activations in that.
     pub runs_in: Option<DType>,
     pub results: Results,
+    /// Whether it takes an input that is yet to be rounded as it is.
+    pub takes_unrounded: bool,
     /// The inputs that are scaled into the range of `f16`. The result is scaled back.
     pub scaled: Vec<usize>,
     pub provenance: Provenance,
@@ -114,6 +110,7 @@ impl Treatment {
         let mut treatment = Self {
             runs_in: None,
             results: Results::Wide,
+            takes_unrounded: class == Class::Sum,
             scaled: Vec::new(),
             provenance: provenance(class, operands),
         };
@@ -140,6 +137,14 @@ impl Treatment {
                 let gradients = operands.iter().filter(|own| own.is(Provenance::Gradient));
                 treatment.scaled = gradients.map(|own| own.index).collect();
             }
+            Class::Product
+                if let Some(half) = autocast
+                    && is_matmul(op)
+                    && !is_gradient =>
+            {
+                treatment.runs_in = autocast;
+                treatment.results = Results::RoundedInBatch(half);
+            }
             Class::Product => {
                 treatment.runs_in = autocast;
                 treatment.results = Results::AsMadeInBatch;
@@ -157,6 +162,8 @@ impl Treatment {
                 && may_round(class, op, operands) =>
             {
                 treatment.results = Results::RoundedInBatch(half);
+                // Their statistics are those of the rounded tensor.
+                treatment.takes_unrounded = !matches!(class, Class::Centering | Class::Normalizing);
             }
             _ => {}
         }

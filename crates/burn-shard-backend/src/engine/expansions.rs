@@ -40,7 +40,7 @@ impl<B: MemberBackend> Engine<B> {
     }
 
     /// Returns a tensor with its postponed ops done, for one use. Every host must make this call.
-    pub(super) fn evaluated(&mut self, id: TensorId) -> Result<Planned<B>, Arc<Error>> {
+    pub(super) fn expanded(&mut self, id: TensorId) -> Result<Planned<B>, Arc<Error>> {
         let mut tensor = self.get(id)?;
         let postponed = mem::take(&mut tensor.postponed);
         if !postponed.is_empty() {

@@ -8,6 +8,7 @@ mod modes;
 mod ops;
 mod precision;
 mod reads;
+mod scaling;
 pub(crate) mod serve;
 mod stress;
 mod updates;
@@ -64,6 +65,8 @@ struct Planned<B: MemberBackend> {
     shape: Shape,
     /// The dtype in which it is held. Its id may be declared [wider](crate::autocast) or [narrower](crate::wide).
     dtype: DType,
+    /// If set, its elements are `f32`, and its value is what they round to in this dtype.
+    rounds_to: Option<DType>,
     placement: Placement,
     /// The ops in its recipe, if it is deferred.
     steps: usize,
@@ -87,6 +90,7 @@ impl<B: MemberBackend> Planned<B> {
         Self {
             shape,
             dtype,
+            rounds_to: None,
             placement: Placement::Deferred,
             steps: 0,
             content: Promise::ready(Content::Recipe(recipe.into())),

@@ -33,7 +33,7 @@ impl<B: MemberBackend> Engine<B> {
         }
         let op = compat::repaired(op);
         let ids: Vec<_> = op.outputs().map(|ir| ir.id).collect();
-        let inputs: Result<Vec<_>, _> = op.inputs().map(|ir| self.evaluated(ir.id)).collect();
+        let inputs: Result<Vec<_>, _> = op.inputs().map(|ir| self.expanded(ir.id)).collect();
         for ir in op.inputs() {
             self.release(ir);
         }
@@ -158,6 +158,7 @@ impl<B: MemberBackend> Engine<B> {
             Planned {
                 shape: value.shape.clone(),
                 dtype: value.dtype,
+                rounds_to: None,
                 placement: value.placement().clone(),
                 steps: program.steps,
                 content,
@@ -177,9 +178,11 @@ impl<B: MemberBackend> Engine<B> {
         let provenance = tensor
             .provenance
             .at(program.values[program.outputs[0]].placement());
+        let rounds_to = tensor.rounds_to;
         let mut moved = self.submit(Arc::new(program), Origin::Place, vec![tensor]);
         Planned {
             provenance,
+            rounds_to,
             ..moved.remove(0)
         }
     }
