@@ -138,9 +138,9 @@ pub fn inputs<B: Kernels>(
             let words = TensorData::from_bytes_vec(
                 nf4::quantize(&weight),
                 nf4::packed_shape(len),
-                DType::F32,
+                DType::U32,
             );
-            vec![hidden(), B::float_from_data(words, device)]
+            vec![hidden(), B::words(B::int_from_data(words, device))]
         }
         Kernel::SwiGlu(_) => inner(2),
         Kernel::SwiGluBackward(_) => inner(3),

@@ -16,6 +16,8 @@ mod pages {
     struct Sharding;
     #[doc = include_str!("../docs/mixed-precision.md")]
     struct MixedPrecision;
+    #[doc = include_str!("../docs/lora.md")]
+    struct Lora;
     #[doc = include_str!("../docs/large-models.md")]
     struct LargeModels;
     #[doc = include_str!("../docs/editing.md")]

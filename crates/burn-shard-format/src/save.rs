@@ -98,17 +98,6 @@ impl Draft {
         }
     }
 
-    /// Declares that a tensor's bytes are of another dtype, of the same size.
-    pub fn reinterpret(&mut self, key: &str, dtype: Dtype) {
-        if let Some(tensor) = self.manifest.tensors.get_mut(key) {
-            tensor.dtype = dtype;
-        }
-        let pending = self.files.values_mut().flatten();
-        for pending in pending.filter(|pending| pending.key == key) {
-            pending.dtype = dtype;
-        }
-    }
-
     /// Takes a tensor out again.
     pub fn remove_tensor(&mut self, key: &str) {
         self.manifest.tensors.remove(key);

@@ -33,6 +33,41 @@ fn the_tiled_matmul_matches_flex() {
 }
 
 #[test]
+fn batches_of_any_layout_broadcast_and_match_flex() {
+    let batch = |shape: [usize; 4], phase| {
+        let flat = tensor::<Flex>(
+            [shape[0] * shape[1], shape[2] * shape[3]],
+            phase,
+            &FlexDevice,
+        );
+        Flex::float_reshape(flat, shape.into())
+    };
+    let left = [
+        batch([2, 3, 17, 29], 0),
+        batch([2, 17, 3, 29], 0).transpose(1, 2),
+        batch([1, 3, 29, 17], 0).transpose(2, 3),
+        Flex::float_flip(batch([3, 3, 17, 30], 0), &[0])
+            .narrow(0, 1, 2)
+            .narrow(3, 1, 29),
+        batch([1, 1, 17, 29], 0),
+    ];
+    let right = [
+        batch([2, 3, 29, 19], 1),
+        batch([2, 1, 19, 29], 1).transpose(2, 3),
+        batch([19, 29, 3, 2], 1).transpose(0, 3).transpose(1, 2),
+        batch([1, 1, 29, 19], 1),
+    ];
+    for lhs in &left {
+        for rhs in &right {
+            let want = Flex::float_matmul(lhs.to_contiguous(), rhs.to_contiguous());
+            let got = Flex::member_matmul(lhs.clone(), rhs.clone(), DType::F32);
+            assert_eq!(got.shape(), want.shape());
+            assert_close(&values::<Flex>(got), &values::<Flex>(want), 1e-5);
+        }
+    }
+}
+
+#[test]
 fn slices_that_are_read_in_place_give_the_bits_of_the_whole() {
     let lhs = tensor::<Flex>([13, 301], 0, &FlexDevice);
     for (layout, rhs) in layouts([301, 70], 1).into_iter().enumerate() {

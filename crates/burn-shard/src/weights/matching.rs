@@ -147,7 +147,7 @@ impl WeightFiles {
     /// Says how the tensors under an entry's names fail to fit it. It reads only those that it must.
     fn misfit(&self, entry: &Entry, found: &[Stored]) -> Result<Option<String>, Error> {
         let shape = entry.saved_shape();
-        let own = entry.wide_dtype();
+        let own = entry.load_dtype();
         AnyTensor::check_dtype(own, &entry.device()).map_err(|error| entry.error(error))?;
         let differs = |stored: &dyn Debug, own: &dyn Debug| {
             Ok(Some(format!(
@@ -184,7 +184,7 @@ impl WeightFiles {
             let failure = self.content.failure.lock().take();
             failure.unwrap_or_else(|| self.error(format!("`{}`: {error}", tensor.name)))
         })?;
-        match entry.wide_dtype() {
+        match entry.load_dtype() {
             own if is_widening(tensor.dtype, own) && entry.storage().is_some() => Ok(data),
             own if is_widening(tensor.dtype, own) || own.is_bool() => Ok(data.convert_dtype(own)),
             own => checked_data(data, &tensor.shape, own).map_err(|problem| entry.error(problem)),

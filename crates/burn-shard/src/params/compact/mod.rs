@@ -141,7 +141,7 @@ impl Entry {
     }
 
     /// Returns the dtype that a file's values must fit, which a load finds out before it changes anything.
-    pub(crate) fn wide_dtype(&self) -> DType {
+    pub(crate) fn load_dtype(&self) -> DType {
         match self.storage() {
             Some(Storage::F16) => DType::F16,
             _ => self.dtype(),
