@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use burn_backend::{
-    Backend, Scalar, Shape, TensorMetadata,
+    Backend, FloatDType, Scalar, Shape, Slice, TensorMetadata,
     tensor::{BoolTensor, FloatTensor},
 };
 
-use super::{Extras, FusedAttention, FusedAttentionBackward, Heads, dropout::Dropout};
+use super::{Extras, FusedAttention, FusedAttentionBackward, Heads, as_booleans, dropout::Dropout};
 use crate::floats::{
     accumulator, blocks, bool_dtype, cast, constant, join, narrow, slices, square, times, widen,
 };
@@ -147,7 +147,8 @@ impl<'a, B: Backend> QueryBlock<'a, B> {
             scores = times::<B>(tanh.insert(capped).clone(), softcap);
         }
         if let Some(bias) = &self.extras.bias {
-            let bias = cast::<B>(self.of_pairs(bias), scores.dtype());
+            let bias = B::float_slice(bias.clone(), &self.window(&bias.shape()));
+            let bias = self.spread(cast::<B>(bias, scores.dtype()));
             scores = B::float_add(scores, bias);
         }
         if let Some(score) = self.call.masked_score {
@@ -178,8 +179,9 @@ impl<'a, B: Backend> QueryBlock<'a, B> {
         let Some(mask) = &self.extras.mask else {
             return matrices;
         };
-        let mask = B::float_greater_elem(self.of_pairs(mask), Scalar::Float(0.0), bool_dtype(mask));
-        fill::<B>(matrices, mask, value)
+        let mask = B::bool_slice(as_booleans::<B>(mask.clone()), &self.window(&mask.shape()));
+        let mask = self.spread(B::bool_into_float(mask, FloatDType::F32));
+        fill::<B>(matrices, as_booleans::<B>(mask), value)
     }
 
     fn with_dropout<const N: usize>(&self, all: [FloatTensor<B>; N]) -> [FloatTensor<B>; N] {
@@ -207,27 +209,27 @@ impl<'a, B: Backend> QueryBlock<'a, B> {
         B::float_reshape(x, Shape::new([rows, 1, len * group, 1]))
     }
 
-    /// The block's part of a mask or a bias, shaped like its matrices.
-    fn of_pairs(&self, x: &FloatTensor<B>) -> FloatTensor<B> {
+    /// The block's part of a mask or a bias of this shape, which may have one line for all queries.
+    fn window(&self, shape: &Shape) -> Vec<Slice> {
+        let queries = match shape[1] {
+            1 => 0..1,
+            _ => self.queries.clone(),
+        };
+        let ranges = [0..shape[0], queries, 0..shape[2], self.keys.clone()];
+        ranges.map(Slice::from).into()
+    }
+
+    /// Shapes such a part like the block's matrices.
+    fn spread(&self, part: FloatTensor<B>) -> FloatTensor<B> {
         let len = self.queries.len();
-        let x = narrow::<B>(x, 1, self.queries_in(&x.shape()));
-        let x = narrow::<B>(&x, 3, self.keys.clone());
         let shape = [
             self.heads.rows,
             len,
             self.heads.query_heads(),
             self.keys.len(),
         ];
-        let x = B::float_expand(x, shape.into());
-        self.heads.by_group::<B>(&x, 0..len)
-    }
-
-    /// The block's queries in a mask or a bias, which may have one line for all.
-    fn queries_in(&self, shape: &Shape) -> Range<usize> {
-        match shape[1] {
-            1 => 0..1,
-            _ => self.queries.clone(),
-        }
+        let part = B::float_expand(part, shape.into());
+        self.heads.by_group::<B>(&part, 0..len)
     }
 }
 
@@ -243,20 +245,13 @@ pub(super) fn sum_as_bias<B: Backend>(dscores: FloatTensor<B>, bias: &Shape) -> 
     broadcast.fold(dscores, B::float_sum_dim)
 }
 
-/// Adds `part` to the window of `sum` that these ranges of its dimensions make.
 fn add_within<B: Backend>(
     sum: FloatTensor<B>,
-    ranges: &[(usize, Range<usize>)],
+    window: &[Slice],
     part: FloatTensor<B>,
 ) -> FloatTensor<B> {
-    let mut window = slices(&sum, 0, 0..sum.shape()[0]);
-    let mut before = sum.clone();
-    for (dim, range) in ranges {
-        window[*dim] = range.clone().into();
-        before = narrow::<B>(&before, *dim, range.clone());
-    }
-    let after = B::float_add(widen::<B>(part), before);
-    B::float_slice_assign(sum, &window, after)
+    let part = B::float_add(widen::<B>(part), B::float_slice(sum.clone(), window));
+    B::float_slice_assign(sum, window, part)
 }
 
 pub(super) fn forward<B: Backend, S: Steps<B>>(
@@ -303,7 +298,7 @@ pub(super) fn backward<B: Backend, S: Steps<B>>(
     let [mut dk, mut dv] = [&k, &v].map(zeros);
     let mut dbias = bias.as_ref().map(zeros);
     for block in QueryBlock::<B>::all(call, heads, &extras) {
-        let seen = [(2, block.keys.clone())];
+        let seen = slices(&k, 2, block.keys.clone());
         let [k, v] = [&k, &v].map(|x| narrow::<B>(x, 2, block.keys.clone()));
         let [q, dy, statistics] =
             [&q, &dy, &statistics].map(|x| heads.by_group::<B>(x, block.queries.clone()));
@@ -319,8 +314,7 @@ pub(super) fn backward<B: Backend, S: Steps<B>>(
         dbias = dbias.zip(grads.dbias).map(|(sum, part)| {
             let shape = sum.shape();
             let part = sum_as_bias::<B>(heads.by_token::<B>(part, heads.group), &shape);
-            let window = [(1, block.queries_in(&shape)), (3, block.keys.clone())];
-            add_within::<B>(sum, &window, part)
+            add_within::<B>(sum, &block.window(&shape), part)
         });
     }
     let [dk, dv] = [dk, dv].map(|x| heads.by_token::<B>(B::float_cast(x, dtype.into()), 1));

@@ -7,10 +7,10 @@ use burn_backend::ops::FloatTensorOps;
 use burn_flex::Flex;
 use burn_shard_matmul::{Matrix, Write};
 
-use super::{Extras, FusedAttention, FusedAttentionBackward, Heads, dropout::Dropout};
+use super::{Extras, FusedAttention, FusedAttentionBackward, Heads, as_booleans, dropout::Dropout};
 use crate::{
     cpu::{casts::write, prelude::*},
-    floats::{blocks, narrow},
+    floats::{self, blocks},
 };
 
 /// Queries in a block whose keys depend on its queries. Smaller blocks skip more keys.
@@ -34,17 +34,21 @@ struct Table {
 }
 
 impl Table {
-    /// Returns a tensor in `f32` with a contiguous last dimension. It does not copy what `expand` repeats.
+    /// Returns booleans or `f32`, with a contiguous last dimension. It does not copy what `expand` repeats.
     fn prepare(tensor: FlexTensor) -> FlexTensor {
+        let dtype = match tensor.dtype() {
+            flag @ DType::Bool(_) => flag,
+            _ => DType::F32,
+        };
         let strides = tensor.layout().strides().to_vec();
         let (last, outer) = strides.split_last().expect("it has dimensions");
-        if tensor.dtype() == DType::F32 && *last == 1 && outer.iter().all(|stride| *stride >= 0) {
+        if tensor.dtype() == dtype && *last == 1 && outer.iter().all(|stride| *stride >= 0) {
             return tensor;
         }
         let shape = tensor.shape();
         let repeated = (0..outer.len()).filter(|dim| outer[*dim] == 0);
-        let compact = repeated.fold(tensor, |x, dim| narrow::<Flex>(&x, dim, 0..1));
-        Flex::float_expand(dense(cast(compact, DType::F32)), shape)
+        let compact = repeated.fold(tensor, |x, dim| x.narrow(dim, 0, 1));
+        Flex::float_expand(dense(floats::cast::<Flex>(compact, dtype)), shape)
     }
 
     fn new(tensor: FlexTensor) -> Self {
@@ -68,10 +72,16 @@ impl Table {
     fn line(&self, place: [usize; 3]) -> &[f32] {
         &self.tensor.storage()[self.offset(place)..]
     }
+
+    /// Like [`Self::line`], for a mask.
+    fn flags(&self, place: [usize; 3]) -> &[u8] {
+        &self.tensor.bytes()[self.offset(place)..]
+    }
 }
 
 impl Call {
-    fn new(options: FusedAttention, qkv: [FlexTensor; 3], extras: Extras<FlexTensor>) -> Self {
+    fn new(options: FusedAttention, qkv: [FlexTensor; 3], mut extras: Extras<FlexTensor>) -> Self {
+        extras.mask = extras.mask.map(as_booleans::<Flex>).map(Table::prepare);
         Self {
             options,
             heads: Heads::of(&qkv[0], &qkv[1]),
@@ -248,9 +258,9 @@ impl Task<'_> {
     #[inline(always)]
     fn fill_masked(&self, values: &mut [f32], line: usize, first_key: usize, fill: f32) {
         if let Some(mask) = &self.call.extras.mask {
-            let mask = &mask.line(self.place(line))[first_key..];
+            let mask = &mask.flags(self.place(line))[first_key..];
             for (value, mask) in values.iter_mut().zip(mask) {
-                *value = if *mask > 0.0 { fill } else { *value };
+                *value = if *mask != 0 { fill } else { *value };
             }
         }
     }

@@ -12,7 +12,11 @@ mod samples;
 #[cfg(feature = "cube")]
 mod scoring;
 
-use crate::descriptor::prelude::*;
+use std::any::Any;
+
+use burn_backend::tensor::BoolTensor;
+
+use crate::{descriptor::prelude::*, floats::bool_dtype};
 
 /// Attention of `[q, k, v]`, each `[rows, tokens, heads, width]`. A head of `k` and `v` serves a group
 /// of consecutive heads of `q`. A query that sees no key gives zeros.
@@ -23,7 +27,7 @@ use crate::descriptor::prelude::*;
 /// |---|---|---|---|
 /// | Starts | A `reach` | `[rows, queries]` | The first key that each query sees |
 /// | Ends | A `reach`, and it is not causal | `[rows, queries]` | The first key after those |
-/// | Mask | A `masked_score` | `[rows, queries, heads, keys]` | 1 where that replaces the score, or else 0 |
+/// | Mask | A `masked_score` | `[rows, queries, heads, keys]` | True, or 1, where that replaces the score |
 /// | Bias | `has_bias` | `[rows, queries, heads, keys]` | What is added to the scores |
 /// | Seeds | `dropout` | `[rows, queries, heads, 1]` | Random numbers below [`Self::SEEDS`] |
 ///
@@ -197,6 +201,16 @@ impl<T> Extras<T> {
             seeds: self.seeds.map(&convert),
         }
     }
+}
+
+/// Returns a mask as booleans. It may be those already, on a backend with one type for both kinds.
+fn as_booleans<B: Backend>(mask: FloatTensor<B>) -> BoolTensor<B> {
+    if !mask.dtype().is_bool() {
+        let flag = bool_dtype(&mask);
+        return B::float_greater_elem(mask, Scalar::Float(0.0), flag);
+    }
+    let mask: Box<dyn Any> = Box::new(mask);
+    *mask.downcast().expect("the kinds have one type")
 }
 
 /// The sizes of an attention, in which each of `groups` key heads serves `group` query heads.

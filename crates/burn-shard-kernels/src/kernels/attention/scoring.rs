@@ -1,6 +1,8 @@
 //! What the CubeCL kernels do to the product of one query and one key. A kernel is compiled with only
 //! the steps that its call has.
 
+use burn_backend::{FloatDType, ops::BoolTensorOps};
+
 use super::{Extras, FusedAttention, dropout::Dropout};
 use crate::cube::prelude::*;
 
@@ -51,7 +53,10 @@ impl Table {
         }
         // Masks and biases are made with their heads first, and then need no copy.
         let by_head = CubeBackend::float_swap_dims(tensor, 1, 2);
-        let by_head = into_contiguous(cast::<CubeBackend>(by_head, DType::F32));
+        let by_head = into_contiguous(match by_head.dtype {
+            DType::Bool(_) => CubeBackend::bool_into_float(by_head, FloatDType::F32),
+            _ => cast::<CubeBackend>(by_head, DType::F32),
+        });
         CubeBackend::float_swap_dims(by_head, 1, 2)
     }
 

@@ -451,7 +451,7 @@ fn mean_gradient<E: Float>(
 /// Computes `dq`, and two statistics of each query for the last kernel: the logarithm of its softmax's
 /// denominator, and its [`mean_gradient`]. `dbias` is `[rows, queries, heads, keys]`, and starts as zeros.
 #[cube(launch, address_type = "dynamic")]
-#[allow(clippy::too_many_arguments)]
+#[allow(clippy::too_many_arguments, clippy::collapsible_if)]
 pub(super) fn flash_query_gradient<E: Float>(
     q: &[Packet<E>],
     k: &[Packet<E>],

@@ -73,16 +73,18 @@ impl Cores {
             (Self::Warpgroup, 128) => [[4, 1, 64], [4, 1, 64], [8, 1, 64]],
             (Self::Warpgroup, _) => [[4, 1, 32], [8, 1, 32], [8, 1, 32]],
         };
+        // Reading a mask, a bias and seeds takes registers for each score.
+        let halved = |[warps, strips, block]: [usize; 3]| [warps, strips, (block / 2).max(16)];
+        let [forward, queries, keys] = match (call.adjusts_scores(), self, padded) {
+            (false, ..) => [forward, queries, keys],
+            (true, Self::Warp, 64) => [halved(forward), [4, 1, 48], keys],
+            (true, ..) => [forward, queries, keys].map(halved),
+        };
         let tiling = |[warps, strips, block]: [usize; 3], span| Tiling {
             cores: self,
             padded,
             span,
-            // Reading a mask, a bias and seeds takes registers for each score.
-            block: if call.adjusts_scores() {
-                (block / 2).max(16)
-            } else {
-                block
-            },
+            block,
             warps,
             strips,
         };
