@@ -1,4 +1,5 @@
 use burn::prelude::*;
+use burn_shard::ops::PackedRows;
 
 /// What a forward pass takes.
 #[derive(Debug)]
@@ -11,13 +12,12 @@ pub(crate) struct Inputs {
     pub packing: Option<Packing>,
 }
 
-/// Keeps the rows of a sequence apart. Its tensors are shaped like the ids.
+/// Keeps the rows of a sequence apart.
 #[derive(Clone, Debug)]
 pub(crate) struct Packing {
-    /// Each token's position in its row.
+    /// Each token's position in its row, shaped like the ids.
     pub positions: Tensor<2, Int>,
-    /// Where that row begins in the sequence, in `f32`.
-    pub starts: Tensor<2>,
+    pub rows: PackedRows,
     /// The most tokens in a row.
     pub longest: usize,
 }

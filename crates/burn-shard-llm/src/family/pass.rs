@@ -3,8 +3,8 @@
 //! Between blocks, activations are `[rows × tokens, width]`. With three dimensions, Burn may compute
 //! a whole weight gradient for every row before it adds them up.
 
-use burn::{prelude::*, tensor::DType};
-use burn_shard::ops::{self, packed_attention};
+use burn::prelude::*;
+use burn_shard::ops::{self, Attention};
 
 use super::{Inputs, Packing, Rotary, RotaryConfig, Table, TableWeight};
 
@@ -203,24 +203,14 @@ impl BlockPass<'_> {
             *past = Some([k.clone(), v.clone()]);
         }
         let [rows, tokens, heads, head_dim] = q.dims();
-        let keys = k.dims()[1];
-        let longest = self.packing.map_or(keys, |packing| packing.longest);
-        let attended = match (self.window.filter(|window| *window < longest), self.packing) {
-            (None, None) => ops::causal_attention(q, k, v, scale),
-            (None, Some(packing)) => {
-                packed_attention([q, k, v], scale, packing.starts.clone(), longest)
-            }
-            (Some(window), packing) => {
-                let ends = keys - tokens + 1..=keys;
-                let starts: Vec<_> = ends.map(|end| end.saturating_sub(window) as f32).collect();
-                let starts = TensorData::new(starts.repeat(rows), [rows, tokens]);
-                let mut starts = Tensor::from_data(starts, (&q.device(), DType::F32));
-                if let Some(packing) = packing {
-                    starts = packing.starts.clone().max_pair(starts);
-                }
-                packed_attention([q, k, v], scale, starts, window)
-            }
-        };
+        let mut attention = Attention::causal(scale);
+        if let Some(window) = self.window {
+            attention = attention.with_window(window);
+        }
+        if let Some(packing) = self.packing {
+            attention = attention.with_packed_rows(&packing.rows);
+        }
+        let attended = attention.forward_by_token(q, k, v);
         attended.reshape([rows * tokens, heads * head_dim])
     }
 }

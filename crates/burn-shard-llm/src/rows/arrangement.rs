@@ -5,17 +5,13 @@
 //! makes fewer and longer ones, which the members share as they share any long row. A shared sequence is at
 //! most eight times as long as the longest row, because every member that shares it holds all its keys.
 //!
-//! To keep packed rows apart, attention takes for each token the index of the first key that it may attend
-//! to: the later of its row's start and its sliding window's. The rotary tables or the position embedding
-//! are looked up by each token's position within its own row.
+//! Attention keeps packed rows apart by their lengths. The rotary tables or the position embedding are looked
+//! up by each token's position within its own row.
 
 use std::{cmp::Reverse, iter};
 
-use burn::{
-    prelude::*,
-    tensor::{DType, module::embedding},
-};
-use burn_shard::Mesh;
+use burn::{prelude::*, tensor::module::embedding};
+use burn_shard::{Mesh, ops::PackedRows};
 
 use super::{Encoded, IGNORED, Row};
 use crate::family::{Inputs, Packing};
@@ -23,7 +19,7 @@ use crate::family::{Inputs, Packing};
 /// Members that share a sequence each hold all its keys, so it is at most as long as this many of the
 /// longest row.
 pub(crate) const MOST_SHARED_ROWS: usize = 8;
-/// Attention takes a place in a sequence as an `f32`.
+/// The longest sequence that [`PackedRows`] takes.
 const MOST_TOKENS: usize = 1 << 24;
 
 /// Rows in sequences, which are padded on the right to one length.
@@ -74,10 +70,17 @@ impl<'a> Arrangement<'a> {
         };
         if self.is_packed() {
             let longest = self.longest_row();
-            let starts = Tensor::from_data(by_token(&|at| at.start as i32), (device, DType::F32));
+            let lengths = |rows| Vec::from_iter(self.with_padding(rows).map(|(_, len)| len));
+            let lengths: Vec<_> = self
+                .sequences
+                .iter()
+                .map(Vec::as_slice)
+                .map(lengths)
+                .collect();
             inputs.packing = Some(Packing {
                 positions: ints(&|at| at.position as i32),
-                starts: self.split(starts),
+                rows: PackedRows::new(&lengths, device)
+                    .expect("the sequences have one length, which fits"),
                 longest,
             });
             inputs.offset = inputs.offset.map(|offset| {
@@ -132,20 +135,28 @@ impl<'a> Arrangement<'a> {
         lengths.max().unwrap_or(0)
     }
 
-    /// Returns the place of every token, in order. Padding is made of rows too, none longer than a real one.
+    /// Returns the place of every token, in order.
     fn places(&self) -> impl Iterator<Item = TokenPlace> {
-        let padding = (None, self.longest_row());
-        self.sequences.iter().flat_map(move |rows| {
-            let with_len = |row: &usize| (Some(*row), self.rows[*row].inputs.len());
-            let rows = rows.iter().map(with_len).chain(iter::repeat(padding));
-            let tokens = rows.flat_map(|(row, len)| (0..len).map(move |position| (row, position)));
-            let place = |((row, position), index)| TokenPlace {
-                row,
-                position,
-                start: index - position,
-            };
-            tokens.zip(0..self.len).map(place)
-        })
+        let rows = self
+            .sequences
+            .iter()
+            .flat_map(|rows| self.with_padding(rows));
+        rows.flat_map(|(row, len)| (0..len).map(move |position| TokenPlace { row, position }))
+    }
+
+    /// Returns a sequence's rows with their lengths. Padding is made of rows too, none longer than a real one.
+    fn with_padding(&self, rows: &[usize]) -> impl Iterator<Item = (Option<usize>, usize)> {
+        let with_len = |row: &usize| (Some(*row), self.rows[*row].inputs.len());
+        let padding = iter::repeat((None, self.longest_row()));
+        let mut left = self.len;
+        rows.iter()
+            .map(with_len)
+            .chain(padding)
+            .map_while(move |(row, len)| {
+                let len = (left > 0).then_some(len.min(left))?;
+                left -= len;
+                Some((row, len))
+            })
     }
 
     fn split<T: burn_shard::Batch>(&self, tensor: T) -> T {
@@ -162,8 +173,6 @@ struct TokenPlace {
     row: Option<usize>,
     /// In the row.
     position: usize,
-    /// Where the row begins in its sequence.
-    start: usize,
 }
 
 fn longest(sequences: &[Vec<usize>], lengths: &[usize]) -> usize {

@@ -105,7 +105,7 @@ impl Attention {
         })
     }
 
-    pub(super) fn run(self, qkv: [Tensor<4>; 3], scale: f64, bounds: Option<Bounds>) -> Tensor<4> {
+    fn run(self, qkv: [Tensor<4>; 3], scale: f64, bounds: Option<Bounds>) -> Tensor<4> {
         let [rows, queries, heads, _] = qkv[0].dims();
         let keys = qkv[1].dims()[1];
         let mut inputs = Vec::from(qkv.map(AnyTensor::from));

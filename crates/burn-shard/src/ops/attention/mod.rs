@@ -61,21 +61,6 @@ pub fn causal_attention(q: Tensor<4>, k: Tensor<4>, v: Tensor<4>, scale: f64) ->
     Attention::causal(scale).forward_by_token(q, k, v)
 }
 
-/// [`causal_attention`] from the key in `starts` on, which is `[rows, tokens]` in `f32`. The starts
-/// must never fall along a row, and must leave each query from 1 to `reach` keys. That is not checked.
-pub fn packed_attention(
-    [q, k, v]: [Tensor<4>; 3],
-    scale: f64,
-    starts: Tensor<2>,
-    reach: usize,
-) -> Tensor<4> {
-    let bounds = bounds::Bounds {
-        tensors: vec![starts],
-        reach,
-    };
-    Attention::causal(scale).run([q, k, v], scale, Some(bounds))
-}
-
 /// The options of one call of [`attention`], and those that Burn's op lacks: a sliding window, packed
 /// rows and dropout. A query sees the keys that all of them allow.
 ///
