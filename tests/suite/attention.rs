@@ -351,6 +351,7 @@ fn masked_attention_takes_a_tenth_of_burns_memory() {
         };
         let [q, k, v] = [0, 1, 2].map(leaf);
         let padding = mesh.split(mask([3, 1, 1, TOKENS], &plain()));
+        let padding = padding.expand([3, 2, TOKENS, TOKENS]);
         let y = op(q.clone(), k, v, Some(padding), None, Default::default());
         download(&q.grad(&y.sum().backward()).unwrap()).unwrap();
         let members = mesh.report().unwrap().members;

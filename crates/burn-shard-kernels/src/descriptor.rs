@@ -26,8 +26,8 @@ pub(crate) mod prelude {
 
 /// Describes a fused operation. The type that implements it holds the options of one call.
 ///
-/// The inputs and outputs are floats, or the [words](crate::Kernels::words) of a weight in four bits. The
-/// arithmetic is in at least `f32` whatever their dtype.
+/// The inputs and outputs are floats, a [mask](crate::Kernels::mask), or the [words](crate::Kernels::words)
+/// of a weight in four bits. The arithmetic is in at least `f32` whatever their dtype.
 pub(crate) trait Descriptor: Copy + Debug + Serialize + DeserializeOwned {
     /// How members may divide the work.
     const RULE: Rule;

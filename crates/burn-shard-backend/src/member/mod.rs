@@ -231,6 +231,7 @@ impl<B: MemberBackend> Member<B> {
         self.on_tensors(inputs, |inputs| {
             let input = |tensor| match tensor {
                 HandleKind::Int(words) => B::words(words),
+                HandleKind::Bool(mask) => B::mask(mask),
                 other => float(other),
             };
             let inputs: Vec<_> = inputs.into_iter().map(input).collect();

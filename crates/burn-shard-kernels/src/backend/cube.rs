@@ -31,6 +31,10 @@ impl Kernels for CubeBackend {
     fn words(words: CubeTensor) -> CubeTensor {
         words
     }
+
+    fn mask(mask: CubeTensor) -> CubeTensor {
+        mask
+    }
 }
 
 impl MemberBackend for CubeBackend {

@@ -23,6 +23,10 @@ impl Kernels for Flex {
     fn words(words: FlexTensor) -> FlexTensor {
         words
     }
+
+    fn mask(mask: FlexTensor) -> FlexTensor {
+        mask
+    }
 }
 
 /// Runs a fused optimizer on runs of `f32`. It writes over those that are not shared.

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use burn_backend::{
     Backend, Bytes, DType, Shape, TensorData,
-    tensor::{FloatTensor, IntTensor},
+    tensor::{BoolTensor, FloatTensor, IntTensor},
 };
 use burn_fusion::{Fusion, FusionBackend};
 use burn_ir::{BackendIr, HandleKind};
@@ -29,12 +29,19 @@ pub trait Kernels: Backend {
 
     /// Makes the words of a weight in four bits an input of a kernel. Their dtype stays `U32`.
     fn words(words: IntTensor<Self>) -> FloatTensor<Self>;
+
+    /// Makes a mask an input of a kernel. It stays booleans, and a view if `expand` made it.
+    fn mask(mask: BoolTensor<Self>) -> FloatTensor<Self>;
 }
 
 // Burn's fusion makes its own kernels out of the plain operations.
 impl<B: FusionBackend> Kernels for Fusion<B> {
     fn words(words: IntTensor<Self>) -> FloatTensor<Self> {
         words
+    }
+
+    fn mask(mask: BoolTensor<Self>) -> FloatTensor<Self> {
+        mask
     }
 }
 

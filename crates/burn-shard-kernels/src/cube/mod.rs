@@ -44,7 +44,9 @@ pub(crate) trait OnCube: Descriptor {
 }
 
 pub(crate) fn run<K: OnCube>(kernel: &K, inputs: Vec<CubeTensor>) -> Vec<CubeTensor> {
-    let fits = |input: &CubeTensor| has_kernel(input) || input.dtype == DType::U32;
+    let fits = |input: &CubeTensor| {
+        has_kernel(input) || matches!(input.dtype, DType::U32 | DType::Bool(_))
+    };
     if !inputs.iter().all(fits) {
         run_plain::<CubeBackend, _>(kernel, inputs)
     } else if K::IN_F32 {

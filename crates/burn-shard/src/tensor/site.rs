@@ -355,6 +355,7 @@ where
     let unwrap = |tensor| match DispatchTensor::try_into_backend(tensor) {
         Ok(BackendTensor::Float(tensor)) => tensor,
         Ok(BackendTensor::Int(words)) => B::words(words),
+        Ok(BackendTensor::Bool(mask)) => B::mask(mask),
         _ => unreachable!("the inputs are plain tensors of one device"),
     };
     let outputs = B::run_kernel(&kernel, inputs.into_iter().map(unwrap).collect());

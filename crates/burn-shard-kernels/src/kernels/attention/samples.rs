@@ -1,6 +1,14 @@
 //! The calls on which every version is compared with the plain one.
 
-use crate::{FusedAttention, FusedAttentionBackward, descriptor::prelude::*, random::mix};
+use burn_backend::DType;
+
+use super::as_booleans;
+use crate::{
+    FusedAttention, FusedAttentionBackward, MemberBackend,
+    descriptor::prelude::*,
+    random::mix,
+    tests::{on_every_backend, values},
+};
 
 /// The rows, queries, keys, heads, key heads and width of a call.
 pub(super) type Sizes = [usize; 6];
@@ -132,4 +140,20 @@ pub(super) fn extras<B: Kernels>(
         inputs.push(table(&[rows, queries, heads, 1], &seed));
     }
     inputs
+}
+
+on_every_backend!(expanded_booleans_mask_as_floats_do);
+
+fn expanded_booleans_mask_as_floats_do<B: MemberBackend>(device: &B::Device) {
+    let make = Maker::<B>::new(device, DType::F32);
+    let [call, ..] = adjusted(0.7);
+    let qkv = [0, 1, 2].map(|phase| make.wave(&[2, 19, 3, 4], phase));
+    let padding = (0..2 * 19).map(|at| f32::from(at % 7 < 2)).collect();
+    let padding = make.exact(padding, &[2, 1, 1, 19]);
+    let booleans = B::bool_expand(as_booleans::<B>(padding.clone()), [2, 19, 3, 19].into());
+    let [got, want] = [B::mask(booleans), padding].map(|mask| {
+        let inputs = [&qkv[..], &[mask]].concat();
+        values::<B>(B::run_kernel(&call.into(), inputs).remove(0))
+    });
+    assert_eq!(got, want);
 }

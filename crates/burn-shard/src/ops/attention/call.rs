@@ -1,6 +1,6 @@
 //! From any shapes that Burn's op takes to the kernel's, and the kernel's backward pass.
 
-use burn::tensor::{Bool, DType, Distribution, FloatDType, Tensor};
+use burn::tensor::{DType, Distribution, Tensor, kind::Basic};
 use burn_shard_kernels::{FusedAttention, FusedAttentionBackward};
 
 use super::{Attention, bounds::Bounds};
@@ -123,9 +123,7 @@ impl Attention {
 
         let bounds = bounds.into_iter().flat_map(|bounds| bounds.tensors);
         inputs.extend(bounds.map(AnyTensor::from));
-        let mask_at = inputs.len();
-        let mask = self.mask.map(Tensor::without_autodiff);
-        inputs.extend(mask.clone().map(|mask| as_table(as_floats(mask), keys)));
+        inputs.extend(self.mask.map(|mask| as_table(mask, keys)));
         let bias_at = inputs.len();
         inputs.extend(self.bias.map(|bias| as_table(bias, keys)));
         if forward.dropout.is_some() {
@@ -135,22 +133,16 @@ impl Attention {
         }
 
         fused(forward, inputs, first, |inputs, outputs| {
-            let mut saved = inputs.to_vec();
-            if mask.is_some() {
-                // The booleans take a quarter of the memory, and other layers may share them.
-                saved.remove(mask_at);
-            }
-            let outputs = outputs.to_vec();
+            let (qkv, extras) = inputs.split_at(3);
+            let saved = [qkv, outputs].concat();
+            let extras = extras.to_vec();
             move |dy, tracked: &[bool]| {
-                if let Some(mask) = mask {
-                    saved.insert(mask_at, as_table(as_floats(mask), keys));
-                }
-                saved.splice(3..3, outputs.into_iter().chain([dy]));
                 let kernel = FusedAttentionBackward {
                     forward,
                     wants_bias: forward.has_bias && tracked[bias_at],
                 };
-                let mut grads = run(kernel, saved).into_iter();
+                let inputs = saved.into_iter().chain([dy]).chain(extras);
+                let mut grads = run(kernel, inputs).into_iter();
                 let grad = |index| (index < 3 || index == bias_at).then(|| grads.next());
                 (0..tracked.len()).map(grad).map(Option::flatten).collect()
             }
@@ -159,13 +151,8 @@ impl Attention {
     }
 }
 
-/// Kernels take floats.
-fn as_floats(mask: Tensor<4, Bool>) -> Tensor<4> {
-    mask.cast(FloatDType::F32)
-}
-
 /// Returns a mask or a bias in the kernel's layout, with a value for every key.
-fn as_table(mut table: Tensor<4>, keys: usize) -> AnyTensor {
+fn as_table<K: Basic>(mut table: Tensor<4, K>, keys: usize) -> AnyTensor {
     let [rows, heads, queries, own_keys] = table.dims();
     if own_keys != keys {
         table = table.expand([rows, heads, queries, keys]);
