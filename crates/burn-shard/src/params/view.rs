@@ -69,13 +69,13 @@ impl<'a, M: Module> View<'a, M> {
                 continue;
             }
             if entry.is_running() {
-                return Err(entry.error("running statistics are not cast, so their layer would mix dtypes: take the view of the other submodules"));
+                return Err(entry.error("running statistics are not cast, so their layer would mix dtypes: use `Mesh::with_autocast`, or take the view of the other submodules"));
             }
             AnyTensor::check_dtype(dtype.into(), &entry.device()).map_err(|e| entry.error(e))?;
             if dtype == FloatDType::F16 && entry.takes_gradients() {
                 return Err(entry.error(
-                    "small gradients would become 0 in F16, which needs a scaled loss: train in \
-                     BF16, and take a view in F16 only of `model.valid()`",
+                    "small gradients would become 0 in F16, which a view does not scale: train in \
+                     BF16 or with `Mesh::with_autocast`, and take a view in F16 only of `model.valid()`",
                 ));
             }
             check_sums_are_wide(entry, dtype)?;
@@ -90,8 +90,8 @@ impl<'a, M: Module> View<'a, M> {
             && let Some(name) = first_float_constant(module)
         {
             return Err(Error::invalid(format!(
-                "the field `{name}` is a plain `Tensor`, which no view can cast: take the view of the \
-                 other submodules, or cast it in the forward pass and use `weights_in_precision`"
+                "the field `{name}` is a plain `Tensor`, which no view can cast: use `Mesh::with_autocast`, take \
+                 the view of the other submodules, or cast it in the forward pass and use `weights_in_precision`"
             )));
         }
         Ok(Self(params.into_clone_of(module), PhantomData))
