@@ -18,6 +18,8 @@ mod pages {
     struct MixedPrecision;
     #[doc = include_str!("../docs/lora.md")]
     struct Lora;
+    #[doc = include_str!("../docs/fused-ops.md")]
+    struct FusedOps;
     #[doc = include_str!("../docs/large-models.md")]
     struct LargeModels;
     #[doc = include_str!("../docs/editing.md")]

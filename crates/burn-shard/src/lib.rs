@@ -69,4 +69,4 @@ pub use optim::{AdamWConfig, Gradients, GroupConfig, Optimizer};
 pub use params::{Fill, ParamData, ParamInfo, ParamTable, Part, Policy, Storage, View};
 pub use perturb::{FreeLb, Mezo, MezoStep, Perturbation, Perturbed};
 pub use transfer::{download, upload};
-pub use weights::*;
+pub use weights::{PyTorchExport, WeightFiles};

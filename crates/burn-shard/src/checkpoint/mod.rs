@@ -22,8 +22,9 @@ use std::{
 use burn::module::Module;
 use burn_shard_format::Run;
 
-pub use export::*;
-pub use load::*;
+pub use export::Export;
+use load::verified;
+pub use load::{Checkpoint, FrozenSet};
 pub use snapshot::Snapshot;
 
 use crate::{Error, Optimizer};

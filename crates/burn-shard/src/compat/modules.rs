@@ -7,7 +7,11 @@ use std::collections::HashSet;
 
 use burn::{
     backend::TensorMetadata,
-    module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId},
+    module::{
+        Content, DisplaySettings, Module, ModuleDisplay, ModuleMapper, ModuleVisitor, Param,
+        ParamId,
+    },
+    nn::LayerNorm,
     tensor::{DType, Device, Tensor},
 };
 
@@ -19,6 +23,15 @@ pub const EMBEDDING: &str = "Struct:Embedding";
 
 pub fn is_enum(container: &str) -> bool {
     container.starts_with("Enum:")
+}
+
+/// The field is private, but the layer displays all its digits.
+pub fn layer_norm_epsilon(norm: &LayerNorm) -> f64 {
+    let content = norm.custom_content(Content::new(DisplaySettings::default()));
+    let mut attributes = content.into_iter().flat_map(|content| content.attributes);
+    let epsilon = attributes.find(|attribute| attribute.name == "epsilon");
+    let epsilon = epsilon.and_then(|attribute| attribute.value.parse().ok());
+    epsilon.expect("a layer norm displays its epsilon")
 }
 
 /// Returns the ids of the `RunningState`s. A visitor sees one as a frozen `Param`, but unlike a `Param`
@@ -160,4 +173,13 @@ mod tests {
             &Device::flex()
         ));
     }
+}
+
+#[test]
+fn a_layer_norm_displays_every_digit_of_its_epsilon() {
+    let config = burn::nn::LayerNormConfig::new(2).with_epsilon(1.234_567_891e-12);
+    assert_eq!(
+        layer_norm_epsilon(&config.init(&Device::flex())),
+        config.epsilon
+    );
 }

@@ -39,10 +39,12 @@ use burn_shard_kernels::{
     CrossEntropy, CrossEntropyBackward, Kernel, Rotary, SwiGlu, SwiGluBackward, reference,
 };
 
-pub use attention::*;
+pub use attention::{
+    Attention, AttentionMasks, ForwardFused, PackedRows, attention, causal_attention,
+};
 pub use linear::{Weight, linear};
-pub use norm::*;
-pub use recompute::*;
+pub use norm::{layer_norm, rms_norm};
+pub use recompute::{TensorMapper, Tensors, recompute};
 
 use crate::{
     autodiff::{attach, can_attach, context},

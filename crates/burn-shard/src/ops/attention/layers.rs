@@ -2,7 +2,6 @@
 //! inputs private, so these take the tensors and the masks themselves.
 
 use burn::{
-    module::{Content, DisplaySettings, ModuleDisplay},
     nn::{
         Dropout, LayerNorm, Linear,
         attention::MultiHeadAttention,
@@ -15,7 +14,10 @@ use burn::{
 };
 
 use super::{Attention, call::with_zeros};
-use crate::ops::layer_norm;
+use crate::{
+    compat::modules::layer_norm_epsilon,
+    ops::{layer_norm, linear},
+};
 
 /// The masks that Burn's attention layers take, for [`ForwardFused`]. True hides a key.
 ///
@@ -106,9 +108,9 @@ impl ForwardFused for MultiHeadAttention {
             value.dims(),
             self.d_model,
         );
-        let heads = |linear: &Linear, x: Tensor<3>| {
+        let heads = |layer: &Linear, x: Tensor<3>| {
             let shape = [rows, x.dims()[1], self.n_heads, self.d_k];
-            linear.forward(x).reshape(shape)
+            linear(x, layer).reshape(shape)
         };
         let q = heads(&self.query, query);
         let mut k = heads(&self.key, key);
@@ -129,7 +131,7 @@ impl ForwardFused for MultiHeadAttention {
             ..Attention::new(Default::default()).with_dropout(&self.dropout)
         };
         let context = attention.forward_by_token(q, k, v);
-        self.output.forward(context.reshape(dims))
+        linear(context.reshape(dims), &self.output)
     }
 }
 
@@ -227,14 +229,5 @@ impl Residual<'_> {
 
 fn normalize(norm: &LayerNorm, x: Tensor<3>) -> Tensor<3> {
     let beta = norm.beta.as_ref().map(|beta| beta.val());
-    layer_norm(x, norm.gamma.val(), beta, epsilon(norm))
-}
-
-/// The field is private, but the layer displays all its digits.
-fn epsilon(norm: &LayerNorm) -> f64 {
-    let content = norm.custom_content(Content::new(DisplaySettings::default()));
-    let mut attributes = content.into_iter().flat_map(|content| content.attributes);
-    let epsilon = attributes.find(|attribute| attribute.name == "epsilon");
-    let epsilon = epsilon.and_then(|attribute| attribute.value.parse().ok());
-    epsilon.expect("a layer norm displays its epsilon")
+    layer_norm(x, norm.gamma.val(), beta, layer_norm_epsilon(norm))
 }
