@@ -11,11 +11,11 @@ use burn::{
         loss::CrossEntropyLossConfig,
         transformer::{TransformerEncoderConfig, TransformerEncoderInput},
     },
-    optim::{AdamConfig, GradientsParams},
+    optim::{AdamConfig, GradientsParams, SgdConfig},
     prelude::*,
     tensor::{
         FloatDType::{self, BF16, F16, F32, F64},
-        activation::{log_softmax, relu},
+        activation::{log_softmax, relu, softmax},
     },
 };
 use burn_shard::{Gradients, Mesh, NamedParams, Policy, ops};
@@ -82,11 +82,6 @@ fn a_loss_is_computed_in_f32_from_the_rounded_logits() {
     let site = autocast(3, BF16);
     let logits = site.mlp().hidden.forward(site.batch(0) * 8.0);
     let exact = Tensor::<2>::from_data(logits.clone().into_data(), &plain());
-    // A shift far larger than the values, as when a prediction is given its units back.
-    let offset = |device| noise([1, 13], 3, device) * 1000.0;
-    let got = (logits.clone() + offset(&site.device)).into_data();
-    assert_eq!(got, (exact.clone() + offset(&plain())).into_data());
-
     let likeliest = |logits: Tensor<2>| log_softmax(logits, 1).max_dim(1).into_data();
     assert_close(
         &likeliest(logits),
@@ -94,6 +89,73 @@ fn a_loss_is_computed_in_f32_from_the_rounded_logits() {
         2e-3,
         "the log-probabilities",
     );
+}
+
+#[test]
+fn a_prediction_keeps_its_digits_when_it_is_given_its_units_back() {
+    let predict = |site: Site| {
+        let weight = site.mlp().hidden.weight.val();
+        let mean = noise([1, 13], 3, &site.device) * 1000.0;
+        (site.batch(0).matmul(weight) + mean.clone())
+            .into_data()
+            .iter::<f32>()
+            .zip(floats(&mean.into_data()).iter().cycle())
+            .map(|(prediction, mean)| prediction - mean)
+            .collect::<Vec<_>>()
+    };
+    assert!(relative_error(&predict(autocast(3, BF16)), &predict(Site::plain())) < 0.01);
+}
+
+/// Returns the error, in `f16`, of the gradients of a loss of a module.
+fn error_in_f16<M: Module>(model: fn(&Device) -> M, loss: fn(&M, &Site) -> Tensor<1>) -> f64 {
+    let [got, want] = [autocast(3, F16), Site::plain()].map(|site| {
+        let model = site.put(seeded(model(&plain())));
+        joined(&gradients(
+            &model,
+            &Gradients::of(&model, loss(&model, &site).backward()),
+        ))
+    });
+    relative_error(&got, &want)
+}
+
+#[test]
+fn f16_has_the_range_for_a_wide_softmax_and_a_masked_entropy() {
+    let error = error_in_f16(
+        |device| LinearConfig::new(7, 8192).init(device),
+        |model, site| {
+            let logits = model.forward(site.batch(0));
+            let rewards = noise([5, 8192], 1, &site.device) + 2.0;
+            let masked = logits
+                .clone()
+                .mask_fill(rewards.clone().lower_scalar(1.2), -1e9);
+            let entropy = softmax(masked.clone(), 1) * log_softmax(masked, 1);
+            let loss = (softmax(logits, 1) * rewards + entropy).sum();
+            assert!(loss.clone().into_scalar::<f32>().is_finite());
+            loss
+        },
+    );
+    assert!(error < 4e-3, "{error}");
+}
+
+#[test]
+fn f16_scales_a_gradient_that_comes_from_another_device() {
+    let error = error_in_f16(Mlp::new, |model, site| {
+        let hidden = model.hidden.forward(site.batch(0));
+        hidden.to_device(&plain()).square().mean() * 1e-9
+    });
+    assert!(error < 4e-3, "{error}");
+}
+
+#[test]
+fn f16_does_not_overflow_in_the_gradient_of_large_inputs() {
+    let error = error_in_f16(
+        |device| Conv2dConfig::new([2, 2], [1, 1]).init(device),
+        |model, site| {
+            let images = noise([5, 2, 16, 16], 0, &site.device) * 1000.0 + 4000.0;
+            model.forward(site.split(images)).mean()
+        },
+    );
+    assert!(error < 4e-3, "{error}");
 }
 
 #[test]
@@ -236,6 +298,8 @@ fn cost<M: Module>(
     // An update must leave nothing on the weights that changes the next pass.
     let grads = Gradients::of(&model, loss(&model, &site).backward());
     let model = adamw().step(0.01, model, grads).unwrap();
+    let grads = GradientsParams::from_grads(loss(&model, &site).backward(), &model);
+    let model = SgdConfig::new().init().step(0.01, model, grads);
     let before = (held(mesh)[0], mesh.report().unwrap().moved_bytes());
     let loss = loss(&model, &site);
     let saved = held(mesh)[0] - before.0;

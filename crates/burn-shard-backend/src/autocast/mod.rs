@@ -14,7 +14,7 @@
 
 mod class;
 
-use burn_backend::DType;
+use burn_backend::{DType, TensorData};
 use burn_ir::{OperationIr, TensorIr};
 use burn_shard_kernels::Kernel;
 
@@ -27,6 +27,8 @@ pub(crate) enum Provenance {
     /// No product has rounded it, or it is no part of the batch.
     #[default]
     Unrounded,
+    /// It was placed as a weight, or is a view or an update of one.
+    Parameter,
     /// It follows from a product.
     Rounded,
     /// Its mean or its maximum has just been subtracted.
@@ -44,14 +46,29 @@ pub(crate) enum Provenance {
 }
 
 impl Provenance {
+    /// A gradient from another device arrives like any input. So data that is small enough to underflow in
+    /// `f16` is taken for one.
+    pub fn of_data(data: &TensorData, autocast: Option<DType>) -> Self {
+        const SMALL: f32 = 0.125;
+        let is_small = |values: &[f32]| values.iter().all(|value| value.abs() < SMALL);
+        match autocast {
+            Some(DType::F16) if data.as_slice().is_ok_and(is_small) => Self::Gradient,
+            _ => Self::Unrounded,
+        }
+    }
+
     fn is_rounded(self) -> bool {
-        !matches!(self, Self::Unrounded | Self::Zeros | Self::Gradient)
+        matches!(
+            self,
+            Self::Rounded | Self::Centered | Self::BeforeBias | Self::Statistic
+        )
     }
 
     /// Returns the provenance of a result that has this placement.
     pub fn at(self, placement: &Placement) -> Self {
         match (self, placement) {
-            (_, Placement::Split(_)) | (Self::Zeros | Self::Gradient, _) => self,
+            (Self::Parameter, Placement::Split(_)) => Self::Unrounded,
+            (_, Placement::Split(_)) | (Self::Parameter | Self::Zeros | Self::Gradient, _) => self,
             _ => Self::Unrounded,
         }
     }
@@ -107,12 +124,14 @@ impl Treatment {
             kernel.is_none_or(|kernel| kernel.activations().contains(&own.index))
         };
         let activations: Vec<_> = operands.iter().filter(is_activation).collect();
+        let provenance = provenance(class, op, operands);
+        let is_gradient = provenance == Provenance::Gradient;
         let mut treatment = Self {
             runs_in: None,
             results: Results::Wide,
-            takes_unrounded: class == Class::Sum,
+            takes_unrounded: class == Class::Sum || is_gradient && class != Class::Product,
             scaled: Vec::new(),
-            provenance: provenance(class, operands),
+            provenance,
         };
         // An op that the program has put in another dtype stays in it.
         let is_f32 = |own: &&Operand<'_>| own.ir.dtype == DType::F32;
@@ -121,10 +140,9 @@ impl Treatment {
         };
         let shared = Some(first.held).filter(|dtype| is_half(*dtype));
         let shared = shared.filter(|dtype| activations.iter().all(|own| own.held == *dtype));
-        let is_gradient = treatment.provenance == Provenance::Gradient;
         let needs_scaling = is_gradient && autocast == Some(DType::F16);
         let is_state = |own: &&Operand<'_>| {
-            matches!(own.placement, Placement::Stored(_)) || own.role == Role::Weights
+            matches!(own.placement, Placement::Stored(_)) || own.is_parameter()
         };
 
         match class {
@@ -159,7 +177,7 @@ impl Treatment {
             }
             _ if let Some(half) = autocast
                 && !is_gradient
-                && may_round(class, op, operands) =>
+                && may_round(class, op, operands, half) =>
             {
                 treatment.results = Results::RoundedInBatch(half);
                 // Their statistics are those of the rounded tensor.
@@ -172,13 +190,18 @@ impl Treatment {
 }
 
 impl Operand<'_> {
+    /// Provenance is followed only under autocast, and roles not through Burn's optimizers.
+    fn is_parameter(&self) -> bool {
+        self.is(Provenance::Parameter) || self.role == Role::Weights
+    }
+
     fn is(&self, provenance: Provenance) -> bool {
         self.provenance == provenance
     }
 }
 
 /// Whether rounding the result of an op that is no product loses about as little as was lost already.
-fn may_round(class: Class, op: &OperationIr, operands: &[Operand<'_>]) -> bool {
+fn may_round(class: Class, op: &OperationIr, operands: &[Operand<'_>], half: DType) -> bool {
     let first = &operands[0];
     let elements = op.outputs().next().map_or(0, size);
     let is_rounded_factor = |own: &Operand<'_>| {
@@ -186,18 +209,23 @@ fn may_round(class: Class, op: &OperationIr, operands: &[Operand<'_>]) -> bool {
         is_half(own.held) && own.provenance.is_rounded() && !is_broadcast
     };
     match class {
+        // Small probabilities and large negative scores are beyond its range.
+        Class::Centering | Class::Normalizing | Class::Exp if half == DType::F16 => false,
         Class::Relu | Class::Layer => first.provenance.is_rounded(),
         Class::Centering | Class::Normalizing => {
             first.provenance.is_rounded() && operands[1].is(Provenance::Statistic)
         }
         Class::Scaling => operands.iter().any(is_rounded_factor),
-        Class::Bias => first.is(Provenance::BeforeBias) && is_half(first.held),
+        // Any other vector may be far larger than what it is added to.
+        Class::Bias => {
+            first.is(Provenance::BeforeBias) && is_half(first.held) && operands[1].is_parameter()
+        }
         Class::Exp => first.is(Provenance::Centered),
         _ => false,
     }
 }
 
-fn provenance(class: Class, operands: &[Operand<'_>]) -> Provenance {
+fn provenance(class: Class, op: &OperationIr, operands: &[Operand<'_>]) -> Provenance {
     use Provenance::*;
     let any = |provenance| operands.iter().any(|own| own.is(provenance));
     let all = |provenance| operands.iter().all(|own| own.is(provenance));
@@ -208,14 +236,20 @@ fn provenance(class: Class, operands: &[Operand<'_>]) -> Provenance {
     let is_sum = matches!(class, Class::Sum | Class::Bias | Class::Centering);
     let is_linear = is_sum || matches!(class, Class::Exact | Class::Scaling | Class::Total);
     let first = operands.first().map_or(Unrounded, |own| own.provenance);
+    let keeps_size = |own: &Operand<'_>| op.outputs().all(|output| size(output) == size(own.ir));
+    let is_parameter = operands
+        .first()
+        .is_some_and(|own| own.is_parameter() && keeps_size(own));
     match class {
+        Class::Update if is_parameter => Parameter,
         Class::Update => Unrounded,
         Class::Zeros => Zeros,
         Class::Ones => Gradient,
         _ if any(Gradient) && (!is_sum || operands.iter().all(is_term)) => Gradient,
         _ if is_linear && all(Zeros) => Zeros,
         Class::Product => BeforeBias,
-        Class::Exact if operands.len() == 1 => first,
+        _ if is_parameter => Parameter,
+        Class::Exact if operands.len() == 1 && first != Parameter => first,
         _ if !operands.iter().any(|own| own.provenance.is_rounded()) => Unrounded,
         Class::Log => Rounded,
         Class::Maximum | Class::Total => Statistic,

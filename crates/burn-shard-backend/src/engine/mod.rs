@@ -184,7 +184,14 @@ impl<B: MemberBackend> Engine<B> {
 
     pub fn write(&mut self, id: TensorId, data: TensorData) {
         self.announce(|| Command::Write(id, data.clone()));
-        self.insert(id, Planned::on_host(data));
+        let provenance = Provenance::of_data(&data, self.autocast);
+        self.insert(
+            id,
+            Planned {
+                provenance,
+                ..Planned::on_host(data)
+            },
+        );
     }
 
     pub fn fail(&mut self, id: TensorId, error: Error) {
@@ -242,8 +249,8 @@ impl<B: MemberBackend> Engine<B> {
     ) -> Result<(), Error> {
         let mut placed = self.moved(Planned { role, ..tensor }, placement);
         placed.role = role;
-        if role != Role::Activations {
-            placed.provenance = Provenance::Unrounded;
+        if role == Role::Weights {
+            placed.provenance = Provenance::Parameter;
         }
         let outcome = self.wait_for(placed.clone());
         // A tensor that was there already has had no instruction to give it the role.

@@ -76,12 +76,7 @@ impl<B: MemberBackend> Engine<B> {
             (None, _) => op,
         };
 
-        let mut scales = Vec::new();
-        for index in treatment.scaled.iter().copied() {
-            let (scaled, scale) = self.scaled_into_f16(inputs[index].clone())?;
-            inputs[index] = scaled;
-            scales.push(scale);
-        }
+        let scales = self.scale_gradients(&mut inputs, &read, &treatment.scaled)?;
         self.convert_inputs(&mut op, &mut inputs, &read, treatment.takes_unrounded)?;
         let mut outputs = Vec::new();
         for (mut output, declared) in self.submit_op(op, inputs)?.into_iter().zip(declared) {

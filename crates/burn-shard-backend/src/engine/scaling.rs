@@ -13,23 +13,41 @@ use super::{
     precision::{Outcome, unnamed_id, unnamed_result},
 };
 
-/// The norm to which a gradient is scaled. A product's result is at most this many times the norm of one row
-/// or column of the other operand, which may thus reach 4,000 before anything overflows.
+/// The norm to which a gradient is scaled, unless the product could then overflow.
 const SCALED_NORM: f64 = 16.0;
-/// Keeps the scale of a gradient of zeros above 0.
+/// No element of a product exceeds the product of its operands' norms, which is kept below this.
+const LARGEST_RESULT: f64 = 60_000.0;
+/// Keeps the norm of a gradient of zeros above 0.
 const LEAST_SQUARE: f64 = 1e-36;
 
 impl<B: MemberBackend> Engine<B> {
-    /// Returns a gradient in range, though still in `f32`, and the number that it was divided by.
-    pub(super) fn scaled_into_f16(
+    /// Brings these gradients among a product's inputs into range, still in `f32`, and returns the number that
+    /// each was divided by. `read` has the places of the product's two operands.
+    pub(super) fn scale_gradients(
         &mut self,
-        gradient: Planned<B>,
-    ) -> Outcome<(Planned<B>, Planned<B>)> {
-        let scale = self.scale_of(gradient.clone())?;
-        Ok((
-            self.combined(NumericOperationIr::Div, gradient, &scale)?,
-            scale,
-        ))
+        inputs: &mut [Planned<B>],
+        read: &[(usize, DType)],
+        gradients: &[usize],
+    ) -> Outcome<Vec<Planned<B>>> {
+        use NumericOperationIr::{AddScalar, Div, DivScalar, Mul};
+
+        let other = read.iter().find(|(index, _)| !gradients.contains(index));
+        let mut scales = Vec::new();
+        for index in gradients.iter().copied() {
+            let norm = self.norm(inputs[index].clone())?;
+            let scale = match other {
+                Some((other, _)) => {
+                    let other = self.norm(inputs[*other].clone())?;
+                    let factor = self.with_scalar(DivScalar, other, LARGEST_RESULT)?;
+                    let factor = self.with_scalar(AddScalar, factor, SCALED_NORM.recip())?;
+                    self.combined(Mul, norm, &factor)?
+                }
+                None => self.with_scalar(DivScalar, norm, SCALED_NORM)?,
+            };
+            inputs[index] = self.combined(Div, inputs[index].clone(), &scale)?;
+            scales.push(scale);
+        }
+        Ok(scales)
     }
 
     pub(super) fn scaled_back(
@@ -40,29 +58,29 @@ impl<B: MemberBackend> Engine<B> {
         self.combined(NumericOperationIr::Mul, result, scale)
     }
 
-    /// Returns the one number by which a tensor is divided to have the [`SCALED_NORM`].
-    fn scale_of(&mut self, tensor: Planned<B>) -> Outcome<Planned<B>> {
+    fn norm(&mut self, tensor: Planned<B>) -> Outcome<Planned<B>> {
         let sum = Kernel::from(SumSquares).to_ir(&[tensor.unnamed()], unnamed_id);
-        let mut scale = self.make(OperationIr::Custom(sum), vec![tensor])?;
-        let input = scale.unnamed();
-        let out = unnamed_result(scale.shape.clone(), DType::F32);
-        let by = |scalar| ScalarOpIr {
-            lhs: input.clone(),
-            rhs: ScalarIr::Float(scalar),
-            out: out.clone(),
-        };
+        let sum = self.make(OperationIr::Custom(sum), vec![tensor])?;
+        let sum = self.with_scalar(NumericOperationIr::AddScalar, sum, LEAST_SQUARE)?;
         let root = FloatOperationIr::Sqrt(UnaryOpIr {
-            input: input.clone(),
-            out: out.clone(),
+            input: sum.unnamed(),
+            out: unnamed_result(sum.shape.clone(), DType::F32),
         });
-        for step in [
-            OperationIr::NumericFloat(DType::F32, NumericOperationIr::AddScalar(by(LEAST_SQUARE))),
-            OperationIr::Float(DType::F32, root),
-            OperationIr::NumericFloat(DType::F32, NumericOperationIr::DivScalar(by(SCALED_NORM))),
-        ] {
-            scale = self.make(step, vec![scale])?;
-        }
-        Ok(scale)
+        self.make(OperationIr::Float(DType::F32, root), vec![sum])
+    }
+
+    fn with_scalar(
+        &mut self,
+        op: fn(ScalarOpIr) -> NumericOperationIr,
+        tensor: Planned<B>,
+        scalar: f64,
+    ) -> Outcome<Planned<B>> {
+        let op = op(ScalarOpIr {
+            lhs: tensor.unnamed(),
+            rhs: ScalarIr::Float(scalar),
+            out: unnamed_result(tensor.shape.clone(), DType::F32),
+        });
+        self.make(OperationIr::NumericFloat(DType::F32, op), vec![tensor])
     }
 
     /// Multiplies or divides a tensor by one number, in `f32`.
