@@ -105,6 +105,34 @@ def record_refused(folder: Path) -> None:
     torch.save({"weight": torch.eye(2).to_sparse()}, folder / "sparse.pt")
 
 
+def record_tied(folder: Path) -> None:
+    """A model with ties, and with the layers whose names `burn-store` does not know."""
+    torch.manual_seed(1)
+    net = nn.ModuleDict(
+        {
+            "wte": nn.Embedding(5, 4),
+            "norm": nn.InstanceNorm1d(4, affine=True),
+            "activation": nn.PReLU(4),
+            "square": nn.Linear(4, 4),
+            "again": nn.Linear(4, 4),
+            "lm_head": nn.Linear(4, 5, bias=False),
+            "pooler": nn.Linear(4, 4),
+        }
+    )
+    net.logit_scale = nn.Parameter(torch.tensor(1.0))
+    net.again = net.square
+    net.lm_head.weight = net.wte.weight
+    randomize(list(net.parameters()))
+    # Equal by chance.
+    nn.init.zeros_(net.norm.bias)
+    nn.init.zeros_(net.pooler.bias)
+    state = net.state_dict()
+    save_tensors(state, folder / "tied.safetensors")
+    generator = torch.get_rng_state()[:8].clone()
+    torch.save({"model": state, "rng": generator, "cuda_rng": [generator]}, folder / "tied.pt")
+    torch.save({"model": net.norm.state_dict(), "queries": torch.ones(3)}, folder / "beside.pt")
+
+
 def record_adapters(net: Net, folder: Path) -> Tensor:
     """Return the adapted model's output, and leave the adapter merged."""
     config = LoraConfig(
@@ -142,6 +170,7 @@ def main(folder: Path) -> None:
     outputs = {"base": net(TOKENS)}
     outputs["adapted"] = record_adapters(net, folder)
     save_tensors(outputs, folder / "outputs.safetensors")
+    record_tied(folder)
 
 
 if __name__ == "__main__":

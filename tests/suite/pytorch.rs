@@ -9,18 +9,18 @@ use std::{
 use burn::{
     module::{Lora, Param, ParamGroup},
     nn::{
-        BatchNorm, BatchNormConfig, Embedding, EmbeddingConfig, LayerNorm, LayerNormConfig, Linear,
-        LinearConfig, LinearLayout,
+        BatchNorm, BatchNormConfig, Embedding, EmbeddingConfig, InstanceNorm, InstanceNormConfig,
+        LayerNorm, LayerNormConfig, Linear, LinearConfig, LinearLayout, PRelu, PReluConfig,
     },
     prelude::*,
     store::{FloatCastAdapter, ModuleAdapter, PyTorchToBurnAdapter},
     tensor::DType,
 };
 use burn_shard::{
-    Checkpoint, Checkpoints, Consolidation, Error, Export, NamedParams, Policy, Precision,
-    PyTorchExport, Snapshot, Storage, WeightFiles,
+    Checkpoint, Checkpoints, Consolidation, Error, Export, Mismatches, NamedParams, Policy,
+    Precision, PyTorchExport, Snapshot, Storage, WeightFiles,
 };
-use burn_shard_format::{Weights, nf4};
+use burn_shard_format::{Weights, nf4, write_weights};
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 
@@ -203,6 +203,12 @@ fn a_file_with_two_state_dicts_needs_a_key() {
     );
     let whole = WeightFiles::open_at(&two, "").unwrap();
     assert_says(whole.load(&mut Net::new(&plain())), "`model.bias`");
+    let beside = recorded("beside.pt");
+    assert_says(
+        WeightFiles::open(&beside),
+        "has `queries` beside the weights under `model`",
+    );
+    WeightFiles::open_at(beside, "model").unwrap();
     assert_says(
         WeightFiles::open_at(recorded("base.safetensors"), "model"),
         "has no key `model`",
@@ -302,6 +308,133 @@ fn a_state_dict_goes_back_as_it_came() {
         json_in(checkpoint.folder().join("manifest.json"))["version"],
         5
     );
+}
+
+#[test]
+fn mismatches_are_their_three_lists() {
+    let files = for_net(WeightFiles::open(recorded("flat.pt")).unwrap());
+    let mut net = Net::new(&plain());
+    let mut want = Mismatches::default();
+    want.unexpected
+        .push("batch_norm.num_batches_tracked".to_owned());
+    let report = files.load_partial(&mut net).unwrap();
+    assert_eq!(report.to_string(), want.to_string());
+    let Err(Error::Mismatch(refused)) = files.load(&mut net) else {
+        panic!("it is to be refused");
+    };
+    for mut found in [report, refused] {
+        assert_eq!(found, want);
+        assert_eq!(format!("{found:?}"), format!("{want:?}"));
+        found.unexpected.clear();
+        assert_eq!(found, Mismatches::default());
+        assert_eq!(found.to_string(), "");
+    }
+}
+
+/// PyTorch's also has `lm_head`, which is tied to `wte`, `square` a second time as `again`, and a `pooler`.
+#[derive(Module, Debug)]
+struct Tied {
+    wte: Embedding,
+    norm: InstanceNorm,
+    activation: PRelu,
+    square: Linear,
+    logit_scale: Param<Tensor<1>>,
+}
+
+impl Tied {
+    fn load(path: &Path) -> (Self, WeightFiles) {
+        let device = Site::mesh(3, Policy::Stored).device;
+        let mut net = Self {
+            wte: EmbeddingConfig::new(5, 4).init(&device),
+            norm: InstanceNormConfig::new(4).init(&device),
+            activation: PReluConfig::new().with_num_parameters(4).init(&device),
+            square: LinearConfig::new(4, 4).init(&device),
+            logit_scale: Param::from_tensor(Tensor::ones([1], &device)),
+        };
+        let files = for_net(WeightFiles::open(path).unwrap());
+        let files = files
+            .with_ignored_extras("^(lm_head|again|pooler)")
+            .unwrap();
+        files.load(&mut net).unwrap();
+        (net, files)
+    }
+}
+
+#[test]
+fn instance_norms_prelus_and_scalars_go_back_as_they_came() {
+    // The file also has the states of random generators.
+    let (net, files) = Tied::load(&recorded("tied.pt"));
+    let mut want = tensors(&recorded("tied.safetensors"));
+    let (checkpoint, folder) = saved(&net, PyTorchExport::like(&files).state_dict(&net).unwrap());
+    let out = folder.path().join("out");
+    checkpoint.consolidate(&out, Consolidation::new()).unwrap();
+    assert_eq!(tensors(&out), want);
+    let [got, original] =
+        [out, recorded("tied.safetensors")].map(|own| Weights::open(own).unwrap());
+    assert_eq!(
+        Vec::from_iter(got.shapes()),
+        Vec::from_iter(original.shapes())
+    );
+
+    want.retain(|name, _| {
+        !["lm_head", "again", "pooler"]
+            .iter()
+            .any(|own| name.starts_with(own))
+    });
+    let (checkpoint, _folder) = saved(&net, by_path().state_dict(&net).unwrap());
+    assert_eq!(consolidated(&checkpoint, Consolidation::new()), want);
+}
+
+#[test]
+fn ignored_extras_follow_their_ties_and_outlive_the_files() {
+    let original = tensors(&recorded("tied.safetensors"));
+    for name in ["tied.pt", "tied.safetensors"] {
+        let folder = tempdir().unwrap();
+        let path = folder.path().join(name);
+        fs::copy(recorded(name), &path).unwrap();
+        let (net, files) = Tied::load(&path);
+        let export = PyTorchExport::like(&files).state_dict(&net).unwrap();
+        fs::write(&path, "something else").unwrap();
+
+        let (checkpoint, _folder) = saved(&seeded(net), export);
+        let got = consolidated(&checkpoint, Consolidation::new());
+        for (extra, weight) in [
+            ("lm_head.weight", "wte.weight"),
+            ("again.weight", "square.weight"),
+            ("again.bias", "square.bias"),
+        ] {
+            assert_ne!(got[weight], original[weight]);
+            assert_eq!(got[extra], got[weight], "{extra}");
+        }
+        assert_ne!(got["norm.bias"], original["norm.bias"]);
+        for extra in ["pooler.weight", "pooler.bias"] {
+            assert_eq!(got[extra], original[extra], "{extra}");
+        }
+    }
+}
+
+#[test]
+fn an_extra_that_may_or_may_not_be_tied_is_refused() {
+    let layers = (0..2).map(|_| EmbeddingConfig::new(2, 2).init(&plain()));
+    let layers: Vec<_> = layers.collect();
+    let (zeros, others) = ([0.0; 4], [1.0, 2.0, 3.0, 4.0]);
+    for (values, equals) in [
+        ([others; 3], "`0.weight`, `1.weight`"),
+        ([others, zeros, zeros], "`1.weight`"),
+    ] {
+        let folder = tempdir().unwrap();
+        let path = folder.path().join("model.safetensors");
+        let named = ["0.weight", "1.weight", "extra"].into_iter().zip(values);
+        let named = named.map(|(name, own)| (name.to_owned(), vec![2, 2], own.to_vec()));
+        write_weights(&path, &Vec::from_iter(named)).unwrap();
+        let files = WeightFiles::open(path).unwrap();
+        PyTorchExport::like(&files).state_dict(&layers).unwrap();
+        let files = files.with_ignored_extras("extra").unwrap();
+        assert_says(
+            PyTorchExport::like(&files).state_dict(&layers),
+            &format!("the ignored `extra` equals {equals}, which"),
+        );
+    }
 }
 
 #[test]
@@ -463,6 +596,78 @@ fn an_adapter_is_saved_as_peft_and_diffusers_save_it() {
     }
 }
 
+fn base_layer() -> Vec<Linear> {
+    seeded(vec![LinearConfig::new(3, 5).init(&plain())])
+}
+
+fn adapted_layer(rank: usize, alpha: f64) -> Vec<Linear> {
+    seeded(base_layer().apply_lora(Lora::new(rank, alpha)))
+}
+
+#[test]
+fn a_component_is_saved_beside_the_others() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("style.safetensors");
+    // It has diffusers' own `transformer`.
+    let original = recorded("diffusers/pytorch_lora_weights.safetensors");
+    fs::copy(&original, &path).unwrap();
+    let layers = [adapted_layer(2, 3.0), adapted_layer(1, 5.0)].concat();
+    let last = adapted_layer(3, 7.0);
+    for module in [&layers, &last] {
+        by_path()
+            .save_diffusers_adapter(module, "text_encoder", &path)
+            .unwrap();
+    }
+    assert_eq!(tensors(&path).len(), tensors(&original).len() + 2);
+
+    let only = |component: &str, other: &str| {
+        let files = WeightFiles::open(&path).unwrap();
+        let files = files
+            .with_key_remapping(&format!(r"^{component}\."), "")
+            .unwrap();
+        for_net(files).with_ignored_extras(other).unwrap()
+    };
+    let mut net = Net::pretrained(&Site::plain()).with_adapters();
+    only("transformer", "^text_encoder")
+        .load_adapter(&mut net)
+        .unwrap();
+    net.assert_computes("adapted");
+    let mut again = base_layer().apply_lora(Lora::new(3, 7.0));
+    only("text_encoder", "^transformer")
+        .load_adapter(&mut again)
+        .unwrap();
+    assert_eq!(weights(&again), weights(&last));
+}
+
+#[test]
+fn a_file_that_is_no_adapter_is_not_replaced() {
+    let layer = adapted_layer(2, 3.0);
+    let (peft, diffusers) = (
+        "adapter_model.safetensors",
+        "pytorch_lora_weights.safetensors",
+    );
+    for (name, source) in [
+        (peft, "base.safetensors"),
+        (peft, "flat.pt"),
+        (peft, "diffusers/pytorch_lora_weights.safetensors"),
+        ("adapter_config.json", "bf16/pytorch_model.bin.index.json"),
+        (diffusers, "base.safetensors"),
+        (diffusers, "flat.pt"),
+        (diffusers, "peft/adapter_model.safetensors"),
+    ] {
+        let folder = tempdir().unwrap();
+        let path = folder.path().join(name);
+        fs::copy(recorded(source), &path).unwrap();
+        let saving = match name == diffusers {
+            true => by_path().save_diffusers_adapter(&layer, "table", &folder),
+            false => by_path().save_peft_adapter(&layer, &folder),
+        };
+        assert_says(saving, &format!("{name}: already exists"));
+        assert_eq!(fs::read(path).unwrap(), fs::read(recorded(source)).unwrap());
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+    }
+}
+
 #[test]
 fn an_adapter_that_would_compute_something_else_is_not_loaded() {
     let folder = tempdir().unwrap();
@@ -479,6 +684,11 @@ fn an_adapter_that_would_compute_something_else_is_not_loaded() {
             "`square.weight`: its adapter's scale is 3",
         ),
         ("use_rslora", json!(true), "its adapter's scale is 4.24"),
+        (
+            "alpha_pattern",
+            json!({"(": 1}),
+            "has a bad `alpha_pattern`",
+        ),
         ("use_dora", json!(true), "has `use_dora`"),
         (
             "init_lora_weights",

@@ -13,7 +13,7 @@ use crate::{
     disk::Disk,
     header::{element_bytes, header},
     nf4,
-    transpose::{Sink, transpose},
+    transpose::{Matrix, Sink},
     validate::is_float,
     weights::decode,
 };
@@ -194,6 +194,8 @@ impl Checkpoint {
             let mut shape = shape.to_vec();
             if exported.transposed {
                 shape.reverse();
+            } else if exported.scalar {
+                shape.clear();
             }
             file.push((exported, dtype, shape));
         }
@@ -216,7 +218,14 @@ impl Checkpoint {
                 let write: Sink<'_> = &mut |bytes| disk.write(&path, &mut file, bytes);
                 match shape[..] {
                     [columns, rows] if exported.transposed => {
-                        transpose([rows, columns], element_bytes(dtype), convert, write)?;
+                        let size = element_bytes(dtype);
+                        let scratch = path.with_added_extension("bands");
+                        Matrix {
+                            rows,
+                            columns,
+                            size,
+                        }
+                        .transpose(convert, disk, &scratch, write)?;
                     }
                     _ => convert(write)?,
                 }

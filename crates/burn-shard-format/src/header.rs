@@ -21,10 +21,10 @@ pub(crate) fn element_bytes(dtype: Dtype) -> usize {
 }
 
 /// The bytes that precede tensors which follow one another in this order.
-pub(crate) fn header<'a>(
+pub(crate) fn header<'a, 'm>(
     path: &Path,
     tensors: impl IntoIterator<Item = (&'a str, Dtype, &'a [usize])>,
-    metadata: Option<(&str, &str)>,
+    metadata: impl IntoIterator<Item = (&'m str, &'m str)>,
 ) -> Result<Vec<u8>, Error> {
     let mut end = 0;
     let info = |(name, dtype, shape): (&str, Dtype, &[usize])| {
@@ -40,7 +40,7 @@ pub(crate) fn header<'a>(
     let infos = tensors.into_iter().map(info).collect();
     // transformers refuses a file that does not name its framework.
     let mut header = json!({"__metadata__": {"format": "pt"}});
-    if let Some((key, text)) = metadata {
+    for (key, text) in metadata {
         header["__metadata__"][key] = json!(text);
     }
     // The crate would write the metadata in a random order.

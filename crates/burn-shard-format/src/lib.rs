@@ -26,7 +26,7 @@ pub use checkpoint::Checkpoint;
 pub use consolidate::{Consolidation, Precision};
 pub use error::Error;
 pub use manifest::{
-    AdapterRecord, ExportRecord, ExportTensor, FileRecord, MANIFEST_FILE, Manifest,
+    AdapterRecord, ExportLayout, ExportRecord, ExportTensor, FileRecord, MANIFEST_FILE, Manifest,
     OptimizerRecord, ParamRecord, PieceRecord, RandomRecord, ScalarRecord, StateRecord, Storage,
     TensorRecord,
 };
@@ -36,7 +36,7 @@ pub use safetensors::Dtype;
 pub use save::{Draft, Piece};
 pub use validate::is_part_name;
 pub use weights::{
-    INDEX_FILE, WEIGHTS_FILE, Weights, indexed_files, replace_file, serialize_weights,
+    INDEX_FILE, RawTensor, WEIGHTS_FILE, Weights, indexed_files, replace_file, serialize_weights,
     write_noted_weights, write_weights,
 };
 

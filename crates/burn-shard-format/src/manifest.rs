@@ -211,6 +211,9 @@ pub struct ExportTensor {
     /// Whether the sum is a matrix that is written transposed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub transposed: bool,
+    /// Whether it has the shape `[1]`, and is written with the shape `[]`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub scalar: bool,
 }
 
 impl ExportTensor {
@@ -221,8 +224,26 @@ impl ExportTensor {
             value: value.into(),
             adapter: None,
             transposed: false,
+            scalar: false,
         }
     }
+
+    /// Sets `transposed` and `scalar`.
+    pub fn set_layout(&mut self, layout: ExportLayout) {
+        self.transposed = layout == ExportLayout::Transposed;
+        self.scalar = layout == ExportLayout::Scalar;
+    }
+}
+
+/// How consolidation writes a saved tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExportLayout {
+    /// As it is saved.
+    Same,
+    /// A matrix, with its rows as columns.
+    Transposed,
+    /// With the shape `[]` for `[1]`.
+    Scalar,
 }
 
 /// The low-rank matrix `scale × left × right`.

@@ -183,6 +183,12 @@ fn check_export(manifest: &Manifest, export: &ExportRecord) -> Result<(), String
         if exported.transposed && shape.len() != 2 {
             return Err(format!("`{}` is transposed, but no matrix", exported.name));
         }
+        if exported.scalar && *shape != [1] {
+            return Err(format!(
+                "`{}` is a scalar, but has the shape {shape:?}",
+                exported.name
+            ));
+        }
         if let Some(adapter) = &exported.adapter {
             let left = tensor(manifest, &adapter.left)?;
             let right = tensor(manifest, &adapter.right)?;

@@ -1,6 +1,7 @@
 //! Plain safetensors weights, as Hugging Face folders have them.
 
 use std::{
+    cmp::Reverse,
     collections::{BTreeMap, BTreeSet, HashMap},
     fs::{self, File},
     io::{Read, Seek, SeekFrom},
@@ -11,7 +12,12 @@ use half::{bf16, f16};
 use safetensors::{Dtype, tensor::Metadata};
 use serde::Deserialize;
 
-use crate::{Error, disk::Disk, header::header, validate::is_float};
+use crate::{
+    Error,
+    disk::Disk,
+    header::{element_bytes, header},
+    validate::is_float,
+};
 
 /// The name of a folder's weights when they are in one file.
 pub const WEIGHTS_FILE: &str = "model.safetensors";
@@ -41,6 +47,27 @@ struct StoredTensor {
     shape: Vec<usize>,
     start: u64,
     bytes: usize,
+}
+
+/// A tensor in memory, as a file has it.
+#[derive(Debug)]
+pub struct RawTensor {
+    name: String,
+    dtype: Dtype,
+    shape: Vec<usize>,
+    bytes: Vec<u8>,
+}
+
+impl RawTensor {
+    /// Takes row-major values.
+    pub fn from_f32(name: String, shape: Vec<usize>, values: &[f32]) -> Self {
+        Self {
+            name,
+            dtype: Dtype::F32,
+            shape,
+            bytes: bytemuck::cast_slice(values).to_vec(),
+        }
+    }
 }
 
 impl Weights {
@@ -122,6 +149,19 @@ impl Weights {
         read.map_err(Error::io(&entry.file))
     }
 
+    /// Reads one tensor as it is, for [`serialize_weights`].
+    pub fn read_raw(&self, name: &str) -> Result<RawTensor, Error> {
+        let entry = self.entry(name)?;
+        let mut bytes = vec![0; entry.bytes];
+        self.read_into(name, &mut bytes)?;
+        Ok(RawTensor {
+            name: name.to_owned(),
+            dtype: entry.dtype,
+            shape: entry.shape.clone(),
+            bytes,
+        })
+    }
+
     /// Reads one floating-point tensor as `f32`, in row-major order.
     pub fn read_f32(&self, name: &str) -> Result<Vec<f32>, Error> {
         let mut values = Vec::with_capacity(self.entry(name)?.shape.iter().product());
@@ -188,29 +228,40 @@ pub fn write_noted_weights(
     tensors: &[(String, Vec<usize>, Vec<f32>)],
     note: Option<&str>,
 ) -> Result<(), Error> {
-    let bytes = serialize_weights(path, tensors, note.map(|note| (NOTE, note)))?;
+    let tensors = tensors
+        .iter()
+        .map(|(name, shape, values)| RawTensor::from_f32(name.clone(), shape.clone(), values));
+    let bytes = serialize_weights(path, tensors.collect(), note.map(|note| (NOTE, note)))?;
     Disk::default().write_file(path, &bytes)
 }
 
-/// Returns the content of a file of a few tensors, with a key and its text in the metadata. `path` is
+/// Returns the content of a file of a few tensors, with keys and their texts in the metadata. `path` is
 /// only for errors.
-pub fn serialize_weights(
+pub fn serialize_weights<'a>(
     path: &Path,
-    tensors: &[(String, Vec<usize>, Vec<f32>)],
-    metadata: Option<(&str, &str)>,
+    mut tensors: Vec<RawTensor>,
+    metadata: impl IntoIterator<Item = (&'a str, &'a str)>,
 ) -> Result<Vec<u8>, Error> {
+    // In this order, each is aligned.
+    tensors.sort_by_key(|own| Reverse(own.dtype.bitsize()));
     let described = tensors
         .iter()
-        .map(|(name, shape, _)| (name.as_str(), Dtype::F32, &shape[..]));
-    let mut bytes = header(path, described, metadata)?;
-    for (name, shape, values) in tensors {
-        if values.len() != shape.iter().product::<usize>() {
+        .map(|own| (own.name.as_str(), own.dtype, &own.shape[..]));
+    let mut content = header(path, described, metadata)?;
+    for RawTensor {
+        name,
+        dtype,
+        shape,
+        bytes,
+    } in tensors
+    {
+        if bytes.len() != shape.iter().product::<usize>() * element_bytes(dtype) {
             let problem = format!("`{name}` does not have the shape {shape:?}");
             return Err(Error::invalid(path, problem));
         }
-        bytes.extend_from_slice(bytemuck::cast_slice(values));
+        content.extend(bytes);
     }
-    Ok(bytes)
+    Ok(content)
 }
 
 /// Writes a file, and any folders above it. An earlier file stays whole until the new one is durable.

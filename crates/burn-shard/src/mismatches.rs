@@ -16,7 +16,7 @@ use std::fmt;
 /// assert!(!mismatches.is_empty() && mismatches.missing == ["bias"]);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Default, Eq)]
 #[non_exhaustive]
 pub struct Mismatches {
     /// In the module, but without a saved value.
@@ -25,14 +25,32 @@ pub struct Mismatches {
     pub unexpected: Vec<String>,
     /// In both, with how their shapes, dtypes or ties differ.
     pub misshapen: Vec<(String, String)>,
-    /// Whether the unexpected tensors are those of `WeightFiles`, which can ignore them.
+    /// Whether an error is to point to `WeightFiles::with_ignored_extras`. It is no part of the value.
     pub(crate) can_ignore_extras: bool,
 }
 
 impl Mismatches {
     /// Whether they do not differ.
     pub fn is_empty(&self) -> bool {
-        self.missing.is_empty() && self.unexpected.is_empty() && self.misshapen.is_empty()
+        *self == Self::default()
+    }
+}
+
+impl PartialEq for Mismatches {
+    fn eq(&self, other: &Self) -> bool {
+        self.missing == other.missing
+            && self.unexpected == other.unexpected
+            && self.misshapen == other.misshapen
+    }
+}
+
+impl fmt::Debug for Mismatches {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Mismatches")
+            .field("missing", &self.missing)
+            .field("unexpected", &self.unexpected)
+            .field("misshapen", &self.misshapen)
+            .finish()
     }
 }
 
@@ -50,7 +68,7 @@ impl fmt::Display for Mismatches {
             lists.push(format!("misshapen: {}", described.join(", ")));
         }
         // Beside missing names, unexpected ones more likely need a remapping.
-        if self.can_ignore_extras && self.missing.is_empty() {
+        if self.can_ignore_extras && self.missing.is_empty() && !self.unexpected.is_empty() {
             lists.push(
                 "if the module has no use for a tensor, name it in `with_ignored_extras`"
                     .to_owned(),

@@ -192,10 +192,17 @@ fn an_export_renames_and_merges() {
 }
 
 #[test]
-fn an_export_transposes_a_band_of_columns_at_a_time() {
+fn an_export_transposes_a_band_at_a_time() {
     let folder = tempfile::tempdir().unwrap();
     let mut draft = draft(1.0);
-    let matrices = [("wide", [5, 13]), ("tall", [31, 3]), ("empty", [0, 3])];
+    let matrices = [
+        ("wide", [5, 13]),
+        ("tall", [31, 3]),
+        ("empty", [0, 3]),
+        ("small", [2, 3]),
+        ("ragged", [11, 7]),
+        ("long", [3, 61]),
+    ];
     let mut export = ExportRecord::default();
     for (name, shape) in matrices {
         add(
@@ -217,6 +224,7 @@ fn an_export_transposes_a_band_of_columns_at_a_time() {
         let out = folder.path().join(format!("{precision:?}"));
         let options = Consolidation::new().with_precision(precision);
         checkpoint.consolidate(&out, options).unwrap();
+        assert_eq!(std::fs::read_dir(&out).unwrap().count(), 1);
         let weights = crate::Weights::open(out).unwrap();
         for (name, [rows, columns]) in matrices {
             let own = values(&[rows, columns], 0.0);

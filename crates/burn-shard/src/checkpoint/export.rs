@@ -1,12 +1,12 @@
-use std::collections::{HashMap, HashSet};
-
-use burn::{
-    store::bridge,
-    tensor::{Device, TensorData},
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
 };
-use burn_pack::Tensor as Stored;
+
+use burn::tensor::{Device, TensorData};
 use burn_shard_format::{
-    AdapterRecord, Draft, ExportRecord, ExportTensor, ParamRecord, Piece, PieceBytes,
+    AdapterRecord, Draft, Dtype, ExportLayout, ExportRecord, ExportTensor, ParamRecord, Piece,
+    PieceBytes,
 };
 
 use super::{
@@ -50,10 +50,18 @@ enum ExportSource {
     Param {
         param: String,
         adapter: AdapterUse,
-        transposed: bool,
+        layout: ExportLayout,
     },
     Constant(TensorData),
-    Stored(Stored),
+    Copied(Copied),
+}
+
+/// A tensor of another file. The clones of an export share its bytes.
+#[derive(Clone, Debug)]
+struct Copied {
+    dtype: Dtype,
+    shape: Vec<usize>,
+    bytes: Arc<[u8]>,
 }
 
 /// What becomes of a weight's LoRA adapter.
@@ -76,13 +84,13 @@ impl Export {
 
     /// Writes a parameter under this name, without any adapter that it has.
     pub fn add_param(&mut self, name: &str, param: &str) {
-        self.add(name, param, AdapterUse::LeftApart, false);
+        self.add(name, param, AdapterUse::LeftApart, ExportLayout::Same);
     }
 
     /// Writes a parameter as the module computes with it: any of Burn's LoRA adapters is merged, with its
     /// own scale.
     pub fn add_materialized(&mut self, name: &str, param: &str) {
-        self.add_in_layout(name, param, false);
+        self.add_in_layout(name, param, ExportLayout::Same);
     }
 
     /// Writes a weight that has one of Burn's LoRA adapters, with `scale × a × b` added. A scale other than
@@ -95,7 +103,12 @@ impl Export {
     /// export.add_merged("fc.kernel", "weight", 0.5 * 4.0 / 2.0);
     /// ```
     pub fn add_merged(&mut self, name: &str, param: &str, scale: f64) {
-        self.add(name, param, AdapterUse::MergedWith(scale), false);
+        self.add(
+            name,
+            param,
+            AdapterUse::MergedWith(scale),
+            ExportLayout::Same,
+        );
     }
 
     /// Writes a tensor that the module does not have.
@@ -110,22 +123,29 @@ impl Export {
         self.files.push((name.to_owned(), content));
     }
 
-    /// Like [`Export::add_materialized`], for a matrix that may be written transposed.
-    pub(crate) fn add_in_layout(&mut self, name: &str, param: &str, transposed: bool) {
-        self.add(name, param, AdapterUse::Merged, transposed);
+    /// Like [`Export::add_materialized`], in any layout.
+    pub(crate) fn add_in_layout(&mut self, name: &str, param: &str, layout: ExportLayout) {
+        self.add(name, param, AdapterUse::Merged, layout);
     }
 
-    /// Writes a tensor of another file.
-    pub(crate) fn add_stored(&mut self, name: &str, tensor: Stored) {
-        self.tensors
-            .push((name.to_owned(), ExportSource::Stored(tensor)));
+    /// Writes a tensor of another file, of any rank. The export no longer needs that file.
+    pub(crate) fn add_copy(&mut self, name: &str, data: TensorData) -> Result<(), Error> {
+        let dtype =
+            saved_dtype(data.dtype()).ok_or_else(|| Error::param(name, "it is quantized"))?;
+        let source = ExportSource::Copied(Copied {
+            dtype,
+            shape: data.shape().to_vec(),
+            bytes: data.convert_dtype(loaded_dtype(dtype)).as_bytes().into(),
+        });
+        self.tensors.push((name.to_owned(), source));
+        Ok(())
     }
 
-    fn add(&mut self, name: &str, param: &str, adapter: AdapterUse, transposed: bool) {
+    fn add(&mut self, name: &str, param: &str, adapter: AdapterUse, layout: ExportLayout) {
         let source = ExportSource::Param {
             param: param.to_owned(),
             adapter,
-            transposed,
+            layout,
         };
         self.tensors.push((name.to_owned(), source));
     }
@@ -160,14 +180,14 @@ impl Snapshot {
                 ExportSource::Constant(data) => {
                     constants.push((tensor.value.clone(), on_host(data)?))
                 }
-                ExportSource::Stored(stored) => copied.push((tensor.value.clone(), stored)),
+                ExportSource::Copied(own) => copied.push((tensor.value.clone(), own)),
                 ExportSource::Param {
                     param,
                     adapter,
-                    transposed,
+                    layout,
                 } => {
                     tensor.value = key_of(&param)?;
-                    tensor.transposed = transposed;
+                    tensor.set_layout(layout);
                     if let Some(scale) = adapter.scale(&param, &by_name)? {
                         let left = key_of(&format!("{param}.lora.a"))?;
                         let right = key_of(&format!("{param}.lora.b"))?;
@@ -200,8 +220,8 @@ impl Snapshot {
         for (key, merge, scale) in merged {
             merge.add_to(&mut self.draft, &key, scale);
         }
-        for (key, stored) in copied {
-            add_copy(&mut self.draft, &key, stored)?;
+        for (key, own) in copied {
+            own.add_to(&mut self.draft, &key);
         }
         for (name, content) in export.files {
             let key = format!("file/{name}");
@@ -251,20 +271,13 @@ fn own_scale(param: &str, records: &Records<'_>) -> Option<f64> {
     record.lora_scale.filter(|_| adapters == 1)
 }
 
-/// Adds a tensor of another file, which is read when its turn to be written comes.
-fn add_copy(draft: &mut Draft, key: &str, stored: Stored) -> Result<(), Error> {
-    let dtype =
-        saved_dtype(stored.dtype).ok_or_else(|| Error::param(&stored.name, "it is quantized"))?;
-    let shape = stored.shape.to_vec();
-    let read = move || {
-        let data = bridge::into_data(stored).map_err(|error| error.to_string())?;
-        Ok(Box::new(data.convert_dtype(loaded_dtype(dtype)).into_bytes()) as PieceBytes)
-    };
-    let piece = Piece {
-        file: "export-0".to_owned(),
-        rows: 0..shape.first().copied().unwrap_or(1),
-        read: Box::new(read),
-    };
-    draft.add_tensor(key, dtype, &shape, 0, vec![piece]);
-    Ok(())
+impl Copied {
+    fn add_to(self, draft: &mut Draft, key: &str) {
+        let piece = Piece {
+            file: "export-0".to_owned(),
+            rows: 0..self.shape.first().copied().unwrap_or(1),
+            read: Box::new(move || Ok(Box::new(self.bytes) as PieceBytes)),
+        };
+        draft.add_tensor(key, self.dtype, &self.shape, 0, vec![piece]);
+    }
 }

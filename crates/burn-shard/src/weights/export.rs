@@ -3,9 +3,11 @@
 use std::collections::{HashMap, HashSet};
 
 use burn::{module::Module, store::PyTorchToBurnAdapter};
+use burn_shard_format::ExportLayout;
 
 use super::{
     WeightFiles,
+    extras::{Extra, Used},
     matching::{Remapped, has_column_layout},
     names::{FieldPath, Naming, paths},
 };
@@ -17,7 +19,8 @@ use crate::{
 /// The way back to PyTorch: a module's state dict, or its LoRA adapter alone.
 ///
 /// It undoes what [`WeightFiles`] does with `PyTorchToBurnAdapter`. The weight of a `Linear` becomes
-/// `[outputs, inputs]`, and a norm's `gamma` and `beta` become `weight` and `bias`.
+/// `[outputs, inputs]`, a norm's `gamma` and `beta` become `weight` and `bias`, and a `PRelu`'s `alpha`
+/// becomes `weight`.
 ///
 /// ```
 /// # use burn::{nn::LinearConfig, prelude::*};
@@ -81,21 +84,24 @@ impl PyTorchExport {
     }
 
     /// Returns the export for [`Snapshot::with_export`](crate::Snapshot::with_export) that consolidates
-    /// into the module's state dict, with its LoRA adapters merged. It holds names but no values, so one
-    /// serves every step.
+    /// into the module's state dict, with its LoRA adapters merged. It holds no values of the module, so
+    /// one serves every step.
     ///
     /// After [`like`](Self::like), the files' [ignored extras](WeightFiles::with_ignored_extras) are
-    /// copied into each checkpoint as they are.
+    /// read now, and copied into each checkpoint. One that the files have with the values of a weight
+    /// is taken to be tied to it, and follows that weight instead.
     ///
     /// # Errors
     ///
-    /// If two parameters get one name, or if a tied weight has an adapter.
+    /// If two parameters get one name, if a tied weight has an adapter, or if it is unclear whether an
+    /// extra is tied.
     pub fn state_dict<M: Module>(&self, module: &M) -> Result<Export, Error> {
         let params = Params::of(module)?;
         let paths = paths(module);
         let mut namer = self.namer()?;
         let factors = factor_names(&params)?;
         let mut export = Export::new();
+        let mut used = Vec::new();
         for entry in &params.entries {
             if factors.contains(entry.name()) {
                 continue;
@@ -109,17 +115,27 @@ impl PyTorchExport {
             for param in names {
                 let path = &paths[param];
                 let name = namer.claim(param, path)?;
-                export.add_in_layout(&name, param, namer.is_transposed(path, entry));
+                let layout = namer.layout(path, entry);
+                export.add_in_layout(&name, param, layout);
+                if let Some(key) = namer.key_of(path) {
+                    let tensor = namer.tensors[&key];
+                    used.push(Used {
+                        tensor,
+                        entry,
+                        param,
+                        layout,
+                    });
+                }
             }
         }
         if let Some(files) = &self.files {
             // One that a parameter uses is no extra, and has its name taken by now.
-            for (key, tensor) in &namer.tensors {
+            let extras = namer.tensors.iter().filter_map(|(key, tensor)| {
                 let name = self.naming.remap(&tensor.name);
-                if files.is_ignored(key) && !namer.owners.contains_key(&name) {
-                    export.add_stored(&name, (*tensor).clone());
-                }
-            }
+                let is_extra = files.is_ignored(key) && !namer.owners.contains_key(&name);
+                is_extra.then_some(Extra { name, tensor })
+            });
+            files.add_extras(extras.collect(), &used, &mut export)?;
         }
         Ok(export)
     }
@@ -200,16 +216,20 @@ impl Namer<'_> {
         self.export.files.as_ref()?.key_of(path, &self.tensors)
     }
 
-    /// Whether the export is to have the transpose of what Burn's records have.
-    fn is_transposed(&self, path: &FieldPath, entry: &Entry) -> bool {
-        if !path.is_linear_weight() || entry.shape.len() != 2 {
-            return false;
+    fn layout(&self, path: &FieldPath, entry: &Entry) -> ExportLayout {
+        let tensor = self.key_of(path).map(|key| self.tensors[&key]);
+        if tensor.is_some_and(|own| own.shape.is_empty()) && entry.saved_shape() == [1] {
+            return ExportLayout::Scalar;
         }
-        match self.export.files.as_ref().zip(self.key_of(path)) {
-            Some((files, key)) => {
-                files.transposes(path) && !files.needs_no_transpose(self.tensors[&key], path, entry)
+        let is_transposed = || match self.export.files.as_ref().zip(tensor) {
+            Some((files, tensor)) => {
+                files.transposes(path) && !files.needs_no_transpose(tensor, path, entry)
             }
             None => !has_column_layout(path, entry),
+        };
+        match path.is_linear_weight() && entry.shape.len() == 2 && is_transposed() {
+            true => ExportLayout::Transposed,
+            false => ExportLayout::Same,
         }
     }
 }

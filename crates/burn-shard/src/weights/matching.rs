@@ -50,7 +50,6 @@ impl WeightFiles {
             self.pair(index, entry, found, &mut matches)?;
         }
         matches.mismatches.unexpected = self.unexpected(tensors, &used);
-        matches.mismatches.can_ignore_extras = !matches.mismatches.unexpected.is_empty();
         Ok(matches)
     }
 
@@ -180,15 +179,19 @@ impl WeightFiles {
 
     /// Reads a tensor's values in the entry's dtype, or in a narrower one if the entry is to be packed.
     pub(super) fn read(&self, tensor: &Stored, entry: &Entry) -> Result<TensorData, Error> {
-        let data = bridge::to_data(tensor).map_err(|error| {
-            let failure = self.content.failure.lock().take();
-            failure.unwrap_or_else(|| self.error(format!("`{}`: {error}", tensor.name)))
-        })?;
+        let data = self.read_as_stored(tensor)?;
         match entry.load_dtype() {
             own if is_widening(tensor.dtype, own) && entry.storage().is_some() => Ok(data),
             own if is_widening(tensor.dtype, own) || own.is_bool() => Ok(data.convert_dtype(own)),
             own => checked_data(data, &tensor.shape, own).map_err(|problem| entry.error(problem)),
         }
+    }
+
+    pub(super) fn read_as_stored(&self, tensor: &Stored) -> Result<TensorData, Error> {
+        bridge::to_data(tensor).map_err(|error| {
+            let failure = self.content.failure.lock().take();
+            failure.unwrap_or_else(|| self.error(format!("`{}`: {error}", tensor.name)))
+        })
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod adapter;
 mod export;
+mod extras;
 mod files;
 mod matching;
 mod names;
@@ -109,7 +110,8 @@ impl WeightFiles {
     }
 
     /// Converts each tensor on its way into its layer. `PyTorchToBurnAdapter` transposes the weights of
-    /// linear layers, and finds a norm's `gamma` and `beta` under `weight` and `bias`.
+    /// linear layers. It finds a norm's `gamma` and `beta` under `weight` and `bias`, and a `PRelu`'s
+    /// `alpha` under `weight`.
     #[must_use]
     pub fn with_from_adapter(mut self, adapter: impl ModuleAdapter + 'static) -> Self {
         let invertible = [
@@ -174,7 +176,8 @@ impl WeightFiles {
     fn load_module<M: Module>(&self, module: &mut M, partial: bool) -> Result<Mismatches, Error> {
         let paths = names::paths(module);
         Params::edit(module, |params| {
-            let matches = self.match_weights(params, &paths)?;
+            let mut matches = self.match_weights(params, &paths)?;
+            matches.mismatches.can_ignore_extras = !partial;
             self.load_matches(params, matches, partial)
         })
     }

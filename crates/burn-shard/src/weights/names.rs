@@ -13,6 +13,10 @@ use crate::{
     compat::modules::{EMBEDDING, LINEAR, is_enum},
 };
 
+const LAYER_NORM: &str = "Struct:LayerNorm";
+const INSTANCE_NORM: &str = "Struct:InstanceNorm";
+const PRELU: &str = "Struct:PRelu";
+
 /// The way to a field: the name of each step, and the type that has it.
 #[derive(Clone, Default)]
 pub(super) struct FieldPath {
@@ -99,7 +103,15 @@ impl Naming {
     pub fn other_name(&self, path: &FieldPath, adapter: &dyn ModuleAdapter) -> Option<String> {
         let mut steps = self.steps(path);
         let last = steps.last_mut()?;
-        *last = adapter.get_alternative_param_name(last, path.context().module_type()?)?;
+        let layer = path.context().module_type()?;
+        // Burn's adapters omit these two layers, whose fields PyTorch names as it does a layer norm's.
+        let as_in_layer_norm = || match (layer, last.as_str()) {
+            (INSTANCE_NORM, field) => adapter.get_alternative_param_name(field, LAYER_NORM),
+            (PRELU, "alpha") => adapter.get_alternative_param_name("gamma", LAYER_NORM),
+            _ => None,
+        };
+        let other = adapter.get_alternative_param_name(last, layer);
+        *last = other.or_else(as_in_layer_norm)?;
         Some(steps.join("."))
     }
 

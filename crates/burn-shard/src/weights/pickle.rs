@@ -9,7 +9,7 @@ use std::{
 
 use burn::store::bridge;
 use burn_pack::Tensor as Stored;
-use pytorch_reader::{FileFormat, PickleValue, PytorchError, PytorchReader};
+use pytorch_reader::{DType, FileFormat, PickleValue, PytorchError, PytorchReader};
 use regex::bytes::Regex;
 use zip::{ZipArchive, ZipReadOptions};
 
@@ -44,7 +44,20 @@ pub(super) fn open(path: &Path, key: Option<&str>) -> Result<Vec<Stored>, Error>
         _ => BTreeSet::new(),
     };
     let listed = Vec::from_iter(nested.iter().copied()).join("`, `");
+    let at_root = reader.tensors().values().filter(|own| is_weight(own));
+    let at_root = at_root.map(|own| own.name.as_str());
+    let at_root: BTreeSet<_> = at_root.filter(|name| !name.contains('.')).collect();
     let key = match key {
+        None if nested.len() == 1 && !at_root.is_empty() => {
+            return Err(in_file(
+                path,
+                format!(
+                    "has `{}` beside the weights under `{listed}`: choose that key \
+                     with `WeightFiles::open_at`, or all with the key \"\"",
+                    Vec::from_iter(at_root).join("`, `")
+                ),
+            ));
+        }
         None if nested.len() > 1 => {
             return Err(in_file(
                 path,
@@ -127,17 +140,23 @@ fn nested_keys<'a>(
                 return BTreeSet::new();
             }
         } else if !is_optimizer(value) {
-            // A trainer's notes may hold scalars, such as the best score.
-            let mut arrays = reader
-                .tensors()
-                .values()
-                .filter(|own| !own.shape().is_empty());
-            if arrays.any(|own| name_under(key, &own.name).is_some()) {
+            let mut weights = reader.tensors().values().filter(|own| is_weight(own));
+            if weights.any(|own| name_under(key, &own.name).is_some()) {
                 keys.insert(key.as_str());
             }
         }
     }
     keys
+}
+
+/// Whether it may be a weight. A trainer's notes hold scalars, such as the best score, and integers, such
+/// as the state of a random generator.
+fn is_weight(tensor: &pytorch_reader::Tensor) -> bool {
+    let is_float = matches!(
+        tensor.dtype(),
+        DType::F64 | DType::F32 | DType::F16 | DType::BF16
+    );
+    is_float && !tensor.shape().is_empty()
 }
 
 fn is_tensor(value: &PickleValue) -> bool {

@@ -1,5 +1,7 @@
 //! The part of PEFT's `LoraConfig` that decides what an adapter computes.
 
+use std::cell::OnceCell;
+
 use regex::{Regex, escape};
 use serde_json::{Map, Value, json};
 
@@ -33,9 +35,20 @@ impl LayerConfig {
 }
 
 #[derive(Default)]
-pub(super) struct Config(pub Map<String, Value>);
+pub(super) struct Config {
+    pub settings: Map<String, Value>,
+    /// Made at the first use, so that a component which is not loaded causes no error.
+    alpha_patterns: OnceCell<Result<Vec<(Regex, Value)>, String>>,
+}
 
 impl Config {
+    pub fn new(settings: Map<String, Value>) -> Self {
+        Self {
+            settings,
+            ..Self::default()
+        }
+    }
+
     /// Takes at least one layer.
     pub fn of(layers: &[LayerConfig]) -> Self {
         let first = &layers[0];
@@ -60,7 +73,7 @@ impl Config {
             ("alpha_pattern", alphas.into()),
             ("target_modules", targets.join("|").into()),
         ];
-        Self(
+        Self::new(
             settings
                 .into_iter()
                 .map(|(key, value)| (key.to_owned(), value))
@@ -70,7 +83,7 @@ impl Config {
 
     /// Refuses what is not plain LoRA on an unchanged base.
     pub fn check(&self) -> Result<(), String> {
-        let text = |key| self.0.get(key).and_then(Value::as_str);
+        let text = |key| self.settings.get(key).and_then(Value::as_str);
         if let Some(kind) = text("peft_type").filter(|kind| *kind != "LORA") {
             return Err(format!("is of the type {kind}, not LORA"));
         }
@@ -79,7 +92,7 @@ impl Config {
             is_named_so && !HARMLESS.contains(&key) || VARIANTS.contains(&key)
         };
         if let Some(variant) = self
-            .0
+            .settings
             .keys()
             .find(|key| is_variant(key) && self.is_set(key))
         {
@@ -96,16 +109,11 @@ impl Config {
 
     /// Returns the scale of a layer's adapter, whose factors have this rank.
     pub fn scale(&self, layer: &str, rank: usize) -> Result<f64, String> {
-        let mut alpha = self.0.get("lora_alpha");
-        let patterns = self.0.get("alpha_pattern").and_then(Value::as_object);
-        for (pattern, own) in patterns.into_iter().flatten() {
-            let whole = Regex::new(&format!(r"^(.*\.)?({pattern})$"));
-            let whole = whole.map_err(|error| format!("has a bad `alpha_pattern`: {error}"))?;
-            if whole.is_match(layer) {
-                alpha = Some(own);
-                break;
-            }
-        }
+        let mut patterns = self.alpha_patterns()?.iter();
+        let own = patterns.find(|(pattern, _)| pattern.is_match(layer));
+        let alpha = own
+            .map(|(_, alpha)| alpha)
+            .or(self.settings.get("lora_alpha"));
         let alpha = alpha.and_then(Value::as_f64);
         let alpha = alpha.ok_or_else(|| format!("has no number as the alpha of `{layer}`"))?;
         match self.is_set("use_rslora") {
@@ -114,8 +122,24 @@ impl Config {
         }
     }
 
+    fn alpha_patterns(&self) -> Result<&[(Regex, Value)], String> {
+        let compile = |(pattern, alpha): (&String, &Value)| {
+            let whole = Regex::new(&format!(r"^(.*\.)?({pattern})$"));
+            let whole = whole.map_err(|error| format!("has a bad `alpha_pattern`: {error}"))?;
+            Ok((whole, alpha.clone()))
+        };
+        let compiled = self.alpha_patterns.get_or_init(|| {
+            let patterns = self
+                .settings
+                .get("alpha_pattern")
+                .and_then(Value::as_object);
+            patterns.into_iter().flatten().map(compile).collect()
+        });
+        compiled.as_deref().map_err(String::clone)
+    }
+
     fn is_set(&self, key: &str) -> bool {
-        match self.0.get(key) {
+        match self.settings.get(key) {
             None | Some(Value::Null | Value::Bool(false)) => false,
             Some(Value::Array(items)) => !items.is_empty(),
             Some(Value::Object(entries)) => !entries.is_empty(),

@@ -5,11 +5,9 @@ use std::{
     fs,
 };
 
-use serde_json::{Map, Value};
-
 use super::{
-    AdaptedLayer, CONFIG_FILE, EMBEDDING_FACTORS, LINEAR_FACTORS, METADATA_KEY, PEFT_PREFIX,
-    config::Config, transposed,
+    AdaptedLayer, CONFIG_FILE, METADATA_KEY, PEFT_PREFIX, config::Config, parse, split_component,
+    split_factor, transposed,
 };
 use crate::{
     Error, WeightFiles,
@@ -114,30 +112,20 @@ impl WeightFiles {
             let path = self.path.with_file_name(CONFIG_FILE);
             let text = fs::read_to_string(&path).map_err(|error| Error::io(&path, error))?;
             let settings = parse(&text).map_err(|problem| in_file(&path, problem))?;
-            return Ok(Configs([(PEFT_PREFIX.to_owned(), Config(settings))].into()));
+            return Ok(Configs(
+                [(PEFT_PREFIX.to_owned(), Config::new(settings))].into(),
+            ));
         }
         let Some(text) = self.content.metadata.get(METADATA_KEY) else {
             return Ok(Configs::default());
         };
         let settings = parse(text).map_err(|e| self.error(format!("`{METADATA_KEY}` {e}")))?;
-        // A pipeline puts the component before each key, and a lone model puts nothing.
         let mut configs = Configs::default();
         for (key, value) in settings {
-            let (prefix, key) = key.split_at(key.find('.').map_or(0, |dot| dot + 1));
+            let (prefix, key) = split_component(&key);
             let config = configs.0.entry(prefix.to_owned()).or_default();
-            config.0.insert(key.to_owned(), value);
+            config.settings.insert(key.to_owned(), value);
         }
         Ok(configs)
     }
-}
-
-fn parse(text: &str) -> Result<Map<String, Value>, String> {
-    let settings = serde_json::from_str(text.trim_start_matches('\u{feff}'));
-    settings.map_err(|error| format!("is not an adapter's config: {error}"))
-}
-
-/// Splits a factor's name into its layer's and the rest.
-fn split_factor(name: &str) -> Option<(&str, &'static str)> {
-    let mut suffixes = LINEAR_FACTORS.into_iter().chain(EMBEDDING_FACTORS);
-    suffixes.find_map(|suffix| Some((name.strip_suffix(suffix)?, suffix)))
 }

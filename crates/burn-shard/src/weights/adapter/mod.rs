@@ -4,6 +4,7 @@
 //! of `a` and `b`, also for an embedding.
 
 mod config;
+mod existing;
 mod load;
 mod save;
 
@@ -11,6 +12,7 @@ use std::collections::HashMap;
 
 use burn::store::{ModuleAdapter, ModuleContext, PyTorchToBurnAdapter};
 use burn_pack::Tensor as Stored;
+use serde_json::{Map, Value};
 
 use super::names::{FieldPath, Paths};
 use crate::{
@@ -87,6 +89,23 @@ impl<'a> AdaptedLayer<'a> {
             false => EMBEDDING_FACTORS,
         }
     }
+}
+
+fn parse(text: &str) -> Result<Map<String, Value>, String> {
+    let settings = serde_json::from_str(text.trim_start_matches('\u{feff}'));
+    settings.map_err(|error| format!("is not an adapter's config: {error}"))
+}
+
+/// Splits a factor's name into its layer's and the rest.
+fn split_factor(name: &str) -> Option<(&str, &'static str)> {
+    let mut suffixes = LINEAR_FACTORS.into_iter().chain(EMBEDDING_FACTORS);
+    suffixes.find_map(|suffix| Some((name.strip_suffix(suffix)?, suffix)))
+}
+
+/// Splits a name after its first dot. A pipeline puts the component before each key of its config, and a
+/// lone model puts nothing.
+fn split_component(name: &str) -> (&str, &str) {
+    name.split_at(name.find('.').map_or(0, |dot| dot + 1))
 }
 
 /// Transposes a matrix when it is read, as `burn-store` does the weight of a linear layer.

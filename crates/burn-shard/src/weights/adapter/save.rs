@@ -3,21 +3,19 @@
 use std::{collections::HashSet, path::Path};
 
 use burn::module::Module;
-use burn_shard_format::{replace_file, serialize_weights};
+use burn_shard_format::{RawTensor, replace_file, serialize_weights};
 use serde_json::Value;
 
 use super::{
     AdaptedLayer, CONFIG_FILE, DIFFUSERS_FILE, METADATA_KEY, PEFT_FILE, PEFT_PREFIX,
     config::{Config, LayerConfig},
+    existing::{OtherComponents, check_peft_files},
 };
 use crate::{
     Error, PyTorchExport,
     params::{Entry, Params, lora_scales},
     weights::names::paths,
 };
-
-/// A name, a shape and row-major values.
-type Factor = (String, Vec<usize>, Vec<f32>);
 
 impl PyTorchExport {
     /// Writes the module's LoRA adapter, in `f32`, as a folder for `PeftModel.from_pretrained`. It records
@@ -43,7 +41,8 @@ impl PyTorchExport {
     /// # Errors
     ///
     /// If another weight is trainable, since the adapter would lack what that has learnt. If an adapter is
-    /// not on a `Linear` or an `Embedding`, or is not finite.
+    /// not on a `Linear` or an `Embedding`, or is not finite. If a file that it would replace is no LoRA
+    /// adapter.
     pub fn save_peft_adapter<M: Module>(
         &self,
         module: &M,
@@ -51,8 +50,9 @@ impl PyTorchExport {
     ) -> Result<(), Error> {
         let (factors, config) = self.adapter(module, PEFT_PREFIX)?;
         let path = folder.as_ref().join(PEFT_FILE);
-        replace_file(&path, &serialize_weights(&path, &factors, None)?)?;
-        let config = format!("{:#}\n", Value::Object(config.0));
+        check_peft_files(&path)?;
+        replace_file(&path, &serialize_weights(&path, factors, None)?)?;
+        let config = format!("{:#}\n", Value::Object(config.settings));
         Ok(replace_file(
             &path.with_file_name(CONFIG_FILE),
             config.as_bytes(),
@@ -61,7 +61,8 @@ impl PyTorchExport {
 
     /// Like [`save_peft_adapter`](Self::save_peft_adapter), for diffusers' `load_lora_weights`.
     /// `component` is the module's name in the pipeline, such as `transformer` or `unet`. `path` is a
-    /// `.safetensors` file, or else a folder for `pytorch_lora_weights.safetensors`.
+    /// `.safetensors` file, or else a folder for `pytorch_lora_weights.safetensors`. The other components
+    /// that the file already has are kept.
     ///
     /// ```
     /// # use burn::{module::Lora, nn::LinearConfig, prelude::*};
@@ -84,18 +85,32 @@ impl PyTorchExport {
         }
         let prefix = format!("{component}.");
         let (factors, config) = self.adapter(module, &prefix)?;
-        let settings = config.0.into_iter();
-        let settings = settings.map(|(key, value)| (format!("{prefix}{key}"), value));
-        let settings = Value::Object(settings.collect()).to_string();
         let mut path = path.as_ref().to_owned();
         if path.extension().is_none_or(|own| own != "safetensors") {
             path.push(DIFFUSERS_FILE);
         }
-        let content = serialize_weights(&path, &factors, Some((METADATA_KEY, &settings)))?;
+        let OtherComponents {
+            mut tensors,
+            mut settings,
+            mut metadata,
+        } = OtherComponents::read(&path, &prefix)?;
+        tensors.extend(factors);
+        for (key, value) in config.settings {
+            settings.insert(format!("{prefix}{key}"), value);
+        }
+        metadata.insert(METADATA_KEY.to_owned(), Value::Object(settings).to_string());
+        let metadata = metadata
+            .iter()
+            .map(|(key, text)| (key.as_str(), text.as_str()));
+        let content = serialize_weights(&path, tensors, metadata)?;
         Ok(replace_file(&path, &content)?)
     }
 
-    fn adapter<M: Module>(&self, module: &M, prefix: &str) -> Result<(Vec<Factor>, Config), Error> {
+    fn adapter<M: Module>(
+        &self,
+        module: &M,
+        prefix: &str,
+    ) -> Result<(Vec<RawTensor>, Config), Error> {
         let params = Params::of(module)?;
         let paths = paths(module);
         let layers = AdaptedLayer::all_in(&params, &paths, &lora_scales(module, &params))?;
@@ -133,16 +148,17 @@ impl PyTorchExport {
     }
 }
 
-fn factor(name: String, entry: &Entry) -> Result<Factor, Error> {
+fn factor(name: String, entry: &Entry) -> Result<RawTensor, Error> {
     let own: Vec<f32> = entry.value().download()?.iter().collect();
     if !own.iter().all(|value| value.is_finite()) {
         return Err(entry.error("it has values that are not finite"));
     }
     let columns = entry.shape[1];
     let values = (0..columns).flat_map(|column| own.iter().skip(column).step_by(columns));
-    Ok((
+    let values: Vec<_> = values.copied().collect();
+    Ok(RawTensor::from_f32(
         name,
         vec![columns, entry.shape[0]],
-        values.copied().collect(),
+        &values,
     ))
 }
