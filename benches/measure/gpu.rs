@@ -5,7 +5,7 @@ use burn::{
     tensor::{Device, DeviceType},
 };
 use burn_cubecl::{CubeBackend, CubeDevice, cubecl::cuda::CudaDevice};
-use burn_shard_kernels::{MemberBackend, open_gpu};
+use burn_shard_kernels::{FusedAttention, MemberBackend, open_gpu};
 use serde_json::json;
 
 use crate::{Outcome, calls::Sizes};
@@ -23,7 +23,9 @@ pub fn with_fast_paths(sizes: Sizes) -> Outcome<CubeDevice> {
     let head = CubeBackend::float_empty(shape, &device, DType::BF16.into());
     let transposed = CubeBackend::float_transpose(head.clone());
     let matmul = CubeBackend::matmul_name(&head, &transposed);
-    require_fast(matmul, CubeBackend::attention_name(&head))?;
+    let inputs = [head.clone(), head.clone(), head];
+    let attention = CubeBackend::attention_name(&FusedAttention::causal(1.0), &inputs);
+    require_fast(matmul, attention)?;
     Ok(device)
 }
 

@@ -235,8 +235,9 @@ impl<B: MemberBackend> Member<B> {
                 other => float(other),
             };
             let inputs: Vec<_> = inputs.into_iter().map(input).collect();
-            if let Kernel::FusedAttention(_) = kernel {
-                self.ledger.ran("attention", B::attention_name(&inputs[0]));
+            if let Kernel::FusedAttention(call) = kernel {
+                self.ledger
+                    .ran("attention", B::attention_name(call, &inputs));
             }
             let outputs = B::run_kernel(kernel, inputs);
             outputs.into_iter().map(HandleKind::Float).collect()

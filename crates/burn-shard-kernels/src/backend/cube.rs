@@ -19,6 +19,7 @@ use crate::{
 };
 #[cfg(feature = "cuda")]
 use crate::{
+    FusedAttention,
     cube::cuda::{self, cublas},
     kernels::attention::flash,
 };
@@ -164,8 +165,8 @@ impl MemberBackend for CubeBackend {
     }
 
     #[cfg(feature = "cuda")]
-    fn attention_name(queries: &CubeTensor) -> &'static str {
-        if flash::takes(queries) {
+    fn attention_name(call: &FusedAttention, inputs: &[CubeTensor]) -> &'static str {
+        if flash::takes(call, inputs) {
             "flash"
         } else {
             "blocked"

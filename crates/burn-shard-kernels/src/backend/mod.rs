@@ -18,7 +18,7 @@ use burn_ir::{BackendIr, HandleKind};
 
 pub use flex::update_on_host;
 
-use crate::{Collectives, Fault, Kernel, Mask, Peers, Strided};
+use crate::{Collectives, Fault, FusedAttention, Kernel, Mask, Peers, Strided};
 
 /// The fused operations of a backend.
 pub trait Kernels: Backend {
@@ -204,8 +204,8 @@ pub trait MemberBackend: Kernels + BackendIr {
     /// Returns the report's name for the code that multiplies these tensors.
     fn matmul_name(lhs: &FloatTensor<Self>, rhs: &FloatTensor<Self>) -> &'static str;
 
-    /// Returns the report's name for the code that runs the attention of these queries.
-    fn attention_name(_queries: &FloatTensor<Self>) -> &'static str {
+    /// Returns the report's name for the code that runs this attention.
+    fn attention_name(_call: &FusedAttention, _inputs: &[FloatTensor<Self>]) -> &'static str {
         "blocked"
     }
 }

@@ -1,6 +1,7 @@
 //! Checks each fast path once, on a small input and against the CPU, before it gets any real work.
 //!
-//! A verdict holds for one device, dtype and head width. The usual ones are checked when a mesh is made.
+//! A verdict holds for one device, and for the options that a path's kernels are compiled with. The usual
+//! ones are checked when a mesh is made.
 
 use std::{
     collections::HashMap,
@@ -16,7 +17,7 @@ use cubecl::future::block_on;
 use parking_lot::Mutex;
 
 use super::switch::{self, Switch};
-use crate::{cube::fault, random::mix};
+use crate::{cube::fault, kernels::attention::flash, random::mix};
 
 pub(crate) type Host = burn_flex::Flex;
 
@@ -24,7 +25,7 @@ pub(crate) type Host = burn_flex::Flex;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum FastPath {
     Cublas(DType),
-    Flash { dtype: DType, width: usize },
+    Flash(flash::Variant),
     Collectives(Vec<usize>),
     Pool,
 }
@@ -33,7 +34,7 @@ impl FastPath {
     fn switch(&self) -> Switch {
         match self {
             Self::Cublas(_) => Switch::Cublas,
-            Self::Flash { .. } => Switch::Flash,
+            Self::Flash(_) => Switch::Flash,
             Self::Collectives(_) => Switch::Nccl,
             Self::Pool => Switch::Pool,
         }
@@ -42,7 +43,7 @@ impl FastPath {
     fn fallback(&self) -> &'static str {
         match self {
             Self::Cublas(_) => "these products take CubeCL's kernels, which is slower",
-            Self::Flash { .. } => "this attention runs in blocks, which is slower",
+            Self::Flash(_) => "this attention runs in blocks, which is slower",
             Self::Collectives(_) => "these devices copy through the host, which is much slower",
             Self::Pool => "tensors lie in CubeCL's pages, which take more memory",
         }
@@ -53,10 +54,7 @@ impl fmt::Display for FastPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Cublas(dtype) => write!(f, "cuBLAS in {}", dtype.name()),
-            Self::Flash { dtype, width } => {
-                let dtype = dtype.name();
-                write!(f, "flash attention in {dtype} with heads of up to {width}")
-            }
+            Self::Flash(variant) => variant.fmt(f),
             Self::Collectives(devices) => write!(f, "NCCL's group of {devices:?}"),
             Self::Pool => f.write_str("CUDA's memory pool"),
         }

@@ -286,15 +286,11 @@ impl Task<'_> {
             vectorised!({
                 for (line, scores) in (block.lines.clone()).zip(block.scores.chunks_exact_mut(seen))
                 {
-                    let (largest, sum) = exponentiate(scores);
-                    // A query may see no key.
-                    let sum = if sum == 0.0 { 1.0 } else { sum };
+                    let (largest, sum) = softmax(scores);
                     match self.call.options.adjusts_scores() {
                         true => log_sums.extend([largest, sum.ln()]),
                         false => log_sums.push(largest + sum.ln()),
                     }
-                    let inverse = sum.recip();
-                    scores.iter_mut().for_each(|value| *value *= inverse);
                     self.apply_dropout(scores, line, block.keys.start);
                 }
             });
@@ -304,16 +300,10 @@ impl Task<'_> {
         (y, log_sums)
     }
 
-    fn backward<T: Value>(
-        &self,
-        [y, log_sums, dy]: [&FlexTensor; 3],
-        wants_bias: bool,
-    ) -> Gradients {
+    fn backward<T: Value>(&self, dy: &FlexTensor, wants_bias: bool) -> Gradients {
         let width = self.call.heads.width;
         let scale = self.call.options.scale as f32;
-        let terms = self.call.options.terms();
-        let [y, dy] = [y, dy].map(|x| self.pack::<T>(x, &self.queries));
-        let log_sums = self.pack::<f32>(log_sums, &self.queries);
+        let dy = self.pack::<T>(dy, &self.queries);
         let mut grads = Gradients {
             dq: vec![0.0; self.lines() * width],
             dk: vec![0.0; self.keys.len() * width],
@@ -331,15 +321,11 @@ impl Task<'_> {
                 let scores = block.scores.chunks_exact_mut(keys.len());
                 let both = scores.zip(dscores.chunks_exact_mut(keys.len()));
                 for (line, (scores, dscores)) in lines.clone().zip(both) {
-                    let (first, rest) = match log_sums[line * terms..][..terms] {
-                        [largest, rest] => (largest, rest),
-                        ref whole => (whole[0], 0.0),
-                    };
-                    let mean = dot(&y[line * width..][..width], &dy[line * width..][..width]);
+                    softmax(scores);
                     self.apply_dropout(dscores, line, keys.start);
-                    for (score, grad) in scores.iter_mut().zip(dscores.iter_mut()) {
-                        *score = exp(*score - first - rest);
-                        *grad = *score * (*grad - mean);
+                    let mean = dot(scores, dscores);
+                    for (grad, probability) in dscores.iter_mut().zip(scores.iter()) {
+                        *grad = probability * (*grad - mean);
                     }
                     self.apply_dropout(scores, line, keys.start);
                     self.fill_masked(dscores, line, keys.start, 0.0);
@@ -381,6 +367,17 @@ impl Task<'_> {
             add(packed, &mut sum.tensor.storage_mut()[start..]);
         }
     }
+}
+
+/// Turns a line's scores into probabilities. Returns the largest score, and the sum that divided the powers.
+#[inline(always)]
+fn softmax(scores: &mut [f32]) -> (f32, f32) {
+    let (largest, sum) = exponentiate(scores);
+    // A query may see no key.
+    let sum = if sum == 0.0 { 1.0 } else { sum };
+    let inverse = sum.recip();
+    scores.iter_mut().for_each(|value| *value *= inverse);
+    (largest, sum)
 }
 
 /// Applies a soft cap, and notes its derivatives.
@@ -435,13 +432,14 @@ impl OnCpu for FusedAttention {
 impl OnCpu for FusedAttentionBackward {
     fn prepare(index: usize, input: FlexTensor, dtype: DType) -> FlexTensor {
         match index {
-            ..6 => dense(cast(input, dtype)),
+            ..3 | 5 => dense(cast(input, dtype)),
+            3 | 4 => input,
             _ => Table::prepare(input),
         }
     }
 
     fn on_cpu<T: Value>(&self, inputs: Vec<FlexTensor>) -> Vec<FlexTensor> {
-        let ([q, k, v, y, log_sums, dy], extras) = self.forward.unpack(inputs);
+        let ([q, k, v, _, _, dy], extras) = self.forward.unpack(inputs);
         let bias = extras.bias.as_ref().filter(|_| self.wants_bias);
         let mut dbias = bias.map(|bias| Table::new(zeros(bias.shape())));
         let call = Call::new(self.forward, [q, k, v], extras);
@@ -453,7 +451,7 @@ impl OnCpu for FusedAttentionBackward {
             false => tasks.len(),
         };
         for tasks in tasks.chunks(at_once) {
-            let run = |task: &Task<'_>| task.backward::<T>([&y, &log_sums, &dy], self.wants_bias);
+            let run = |task: &Task<'_>| task.backward::<T>(&dy, self.wants_bias);
             let parts: Vec<_> = tasks.par_iter().map(run).collect();
             for (task, part) in tasks.iter().zip(parts) {
                 task.unpack(&part.dq, &task.queries, &mut dq);

@@ -11,7 +11,7 @@ use crate::cube::{matmul::matmul, prelude::*};
 impl OnCube for FusedAttention {
     fn on_cube(&self, inputs: Vec<CubeTensor>) -> Vec<CubeTensor> {
         #[cfg(feature = "cuda")]
-        if super::flash::takes(&inputs[0]) {
+        if super::flash::takes(self, &inputs) {
             return super::flash::attention(*self, inputs).into();
         }
         blocked::forward::<CubeBackend, Fused>(*self, inputs)
@@ -21,7 +21,7 @@ impl OnCube for FusedAttention {
 impl OnCube for FusedAttentionBackward {
     fn on_cube(&self, inputs: Vec<CubeTensor>) -> Vec<CubeTensor> {
         #[cfg(feature = "cuda")]
-        if super::flash::takes(&inputs[0]) {
+        if super::flash::takes_backward(self, &inputs) {
             return super::flash::attention_backward(*self, inputs);
         }
         blocked::backward::<CubeBackend, Fused>(*self, inputs)
@@ -109,6 +109,48 @@ fn scores<E: Float, N: Size>(
     scores
 }
 
+#[cube]
+fn largest_score<E: Float, N: Size>(
+    products: &[Vector<E, N>],
+    block: &Block,
+    line: &Line,
+    scoring: &Scoring,
+) -> f32 {
+    let mut largest = scoring.lowest;
+    for at in range_stepped(UNIT_POS as usize, block.width, UNITS) {
+        let own = scores(products[CUBE_POS * block.width + at], at, line, scoring);
+        #[unroll]
+        for lane in 0..own.vector_size() {
+            largest = max(largest, own.extract(lane));
+        }
+    }
+    over_cube(largest, true)
+}
+
+/// Adds up the units' sums of powers. It is 1 for a query that sees no key.
+#[cube]
+fn denominator<N: Size>(sums: Vector<f32, N>) -> f32 {
+    let sum = over_cube(lane_sum(sums), false);
+    select(sum == 0.0f32, 1.0f32, sum)
+}
+
+/// The `at`th vector of a line's weights, or of their gradients, after dropout.
+#[cube]
+fn with_dropout<N: Size>(
+    values: Vector<f32, N>,
+    at: usize,
+    line: &Line,
+    scoring: &Scoring,
+) -> Vector<f32, N> {
+    let mut values = values;
+    #[unroll]
+    for lane in 0..values.vector_size() {
+        let factor = scoring.dropout(&line.place(at * values.vector_size() + lane));
+        values.insert(lane, values.extract(lane) * factor);
+    }
+    values
+}
+
 /// Turns the products into weights.
 #[cube(launch, create_dummy_kernel, address_type = "dynamic")]
 fn softmax_kernel<E: Float, N: Size>(
@@ -124,22 +166,12 @@ fn softmax_kernel<E: Float, N: Size>(
     }
     let line = Line::of_cube(block);
     let start = CUBE_POS * block.width;
-    let mut largest = scoring.lowest;
-    for at in range_stepped(UNIT_POS as usize, block.width, UNITS) {
-        let own = scores(products[start + at], at, &line, scoring);
-        #[unroll]
-        for lane in 0..own.vector_size() {
-            largest = max(largest, own.extract(lane));
-        }
-    }
-    largest = over_cube(largest, true);
+    let largest = largest_score(&*products, block, &line, scoring);
     let mut sums = Vector::<f32, N>::new(0.0f32);
     for at in range_stepped(UNIT_POS as usize, block.width, UNITS) {
         sums += (scores(products[start + at], at, &line, scoring) - Vector::new(largest)).exp();
     }
-    let sum = over_cube(lane_sum(sums), false);
-    // A query may see no key.
-    let sum = select(sum == 0.0f32, 1.0f32, sum);
+    let sum = denominator(sums);
     if UNIT_POS == 0 {
         if comptime![terms == 2] {
             log_sums[2 * CUBE_POS] = largest;
@@ -150,46 +182,44 @@ fn softmax_kernel<E: Float, N: Size>(
     }
     for at in range_stepped(UNIT_POS as usize, block.width, UNITS) {
         let shifted = scores(products[start + at], at, &line, scoring) - Vector::new(largest);
-        let mut weights = shifted.exp() / Vector::new(sum);
-        #[unroll]
-        for lane in 0..weights.vector_size() {
-            let factor = scoring.dropout(&line.place(at * weights.vector_size() + lane));
-            weights.insert(lane, weights.extract(lane) * factor);
-        }
+        let weights = with_dropout(shifted.exp() / Vector::new(sum), at, &line, scoring);
         products[start + at] = Vector::cast_from(weights);
     }
 }
 
 /// Turns the products into weights, and the gradients of the weights into those of the products.
 #[cube(launch, create_dummy_kernel, address_type = "dynamic")]
-#[allow(clippy::too_many_arguments)]
 fn softmax_backward_kernel<E: Float, N: Size>(
     products: &mut [Vector<E, N>],
     grads: &mut [Vector<E, N>],
     mut dbias: ComptimeOption<&mut [Vector<f32, N>]>,
-    statistics: &[f32],
     block: &Block,
     scoring: &Scoring,
     scale: f32,
-    #[comptime] terms: usize,
     #[define(E)] _dtype: ElemType,
 ) {
     if CUBE_POS >= block.lines {
         terminate!();
     }
     let line = Line::of_cube(block);
-    let first = CUBE_POS * comptime![terms + 1];
-    let mut rest = 0.0f32;
-    if comptime![terms == 2] {
-        rest = statistics[first + 1];
+    let start = CUBE_POS * block.width;
+    let largest = largest_score(&*products, block, &line, scoring);
+    let mut sums = Vector::<f32, N>::new(0.0f32);
+    let mut weighted = Vector::<f32, N>::new(0.0f32);
+    for at in range_stepped(UNIT_POS as usize, block.width, UNITS) {
+        let shifted = scores(products[start + at], at, &line, scoring) - Vector::new(largest);
+        let powers = shifted.exp();
+        sums += powers;
+        weighted += powers * with_dropout(widen(grads[start + at]), at, &line, scoring);
     }
+    let sum = denominator(sums);
     let query = Statistics {
-        largest: statistics[first],
-        rest,
-        mean: statistics[first + terms],
+        largest,
+        rest: sum.ln(),
+        mean: over_cube(lane_sum(weighted), false) / sum,
     };
     for at in range_stepped(UNIT_POS as usize, block.width, UNITS) {
-        let index = CUBE_POS * block.width + at;
+        let index = start + at;
         let mut weights = widen(products[index]);
         let mut dproducts = widen(grads[index]);
         let mut dscores = Vector::<f32, N>::new(0.0f32);
@@ -216,7 +246,7 @@ impl<'a> QueryBlock<'a, CubeBackend> {
     /// Returns a cube for each line of these products, and a maker of the kernels' argument.
     fn launch(&self, products: &CubeTensor) -> (Grid, impl Fn() -> BlockLaunch + use<'_, 'a>) {
         let (mut grid, lines, width) = Grid::rowwise(products);
-        grid.address = self.extras.address_type([products]);
+        grid.address = self.extras.address_type(products);
         let offset = match self.call.is_causal {
             true => self.call.offset,
             false => self.heads.keys,
@@ -271,12 +301,11 @@ impl Steps<CubeBackend> for Fused {
     }
 
     fn softmax_backward(
-        inputs: [CubeTensor; 3],
+        inputs: [CubeTensor; 2],
         wants_bias: bool,
         block: &QueryBlock<'_, CubeBackend>,
     ) -> Gradients<CubeBackend> {
-        let [products, grads, statistics] = inputs.map(into_contiguous);
-        let [products, grads] = [products, grads].map(writable);
+        let [products, grads] = inputs.map(into_contiguous).map(writable);
         let dbias = wants_bias.then(|| empty(&products, products.shape(), DType::F32));
         let (grid, argument) = block.launch(&products);
         launch!(
@@ -285,11 +314,9 @@ impl Steps<CubeBackend> for Fused {
             buffer(&products),
             buffer(&grads),
             dbias.as_ref().map(buffer).into(),
-            buffer(&statistics),
             argument(),
             Scoring::argument(&block.call, block.extras),
             block.call.scale as f32,
-            block.call.terms(),
             element(&products),
         );
         Gradients {

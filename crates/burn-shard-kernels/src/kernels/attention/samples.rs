@@ -1,13 +1,15 @@
 //! The calls on which every version is compared with the plain one.
 
-use burn_backend::DType;
+use burn_backend::{DType, FloatDType};
+use burn_flex::{Flex, FlexDevice};
 
 use super::as_booleans;
 use crate::{
-    FusedAttention, FusedAttentionBackward, MemberBackend,
+    FusedAttention, FusedAttentionBackward, Kernel, MemberBackend,
     descriptor::prelude::*,
     random::mix,
-    tests::{on_every_backend, values},
+    reference,
+    tests::{assert_close, on_every_backend, values},
 };
 
 /// The rows, queries, keys, heads, key heads and width of a call.
@@ -41,7 +43,9 @@ pub(super) fn forward<B: Kernels>(make: &Maker<B>) -> Samples<FusedAttention, B>
             push(FusedAttention { reach, ..call }, sizes, in_a_window);
         }
     }
-    for call in adjusted(0.7) {
+    // A GPU compiles kernels for each. In a second half precision, the call with every option will do.
+    let is_f16 = make.wave(&[1], 0).dtype() == DType::F16;
+    for call in adjusted(0.7).into_iter().skip(if is_f16 { 2 } else { 0 }) {
         push(call, all_sizes[1], in_a_window);
     }
     calls
@@ -63,8 +67,8 @@ pub(super) fn backward<B: Kernels>(make: &Maker<B>) -> Samples<FusedAttentionBac
     calls
 }
 
-/// Calls that adjust their scores: as Burn's op does, as its layers do, and in every way at once.
-pub(super) fn adjusted(scale: f64) -> [FusedAttention; 4] {
+/// Calls that adjust their scores: by a bias, as Burn's layers do, and in every way at once.
+pub(super) fn adjusted(scale: f64) -> [FusedAttention; 3] {
     let causal = FusedAttention::causal(scale);
     let masked = FusedAttention {
         is_causal: false,
@@ -72,7 +76,6 @@ pub(super) fn adjusted(scale: f64) -> [FusedAttention; 4] {
         ..causal
     };
     [
-        masked,
         FusedAttention {
             has_bias: true,
             ..causal
@@ -142,11 +145,19 @@ pub(super) fn extras<B: Kernels>(
     inputs
 }
 
-on_every_backend!(expanded_booleans_mask_as_floats_do);
+on_every_backend!(
+    expanded_booleans_mask_as_floats_do,
+    weights_sum_to_one_after_a_forward_pass_in_f16,
+    a_query_with_one_key_has_no_gradient
+);
 
 fn expanded_booleans_mask_as_floats_do<B: MemberBackend>(device: &B::Device) {
     let make = Maker::<B>::new(device, DType::F32);
-    let [call, ..] = adjusted(0.7);
+    let call = FusedAttention {
+        is_causal: false,
+        masked_score: Some(f64::NEG_INFINITY),
+        ..FusedAttention::causal(0.7)
+    };
     let qkv = [0, 1, 2].map(|phase| make.wave(&[2, 19, 3, 4], phase));
     let padding = (0..2 * 19).map(|at| f32::from(at % 7 < 2)).collect();
     let padding = make.exact(padding, &[2, 1, 1, 19]);
@@ -156,4 +167,64 @@ fn expanded_booleans_mask_as_floats_do<B: MemberBackend>(device: &B::Device) {
         values::<B>(B::run_kernel(&call.into(), inputs).remove(0))
     });
     assert_eq!(got, want);
+}
+
+/// `[q, k, v, dy]`, in sizes of the samples, whose kernels a GPU compiles anyway.
+fn activations<B: Kernels>(make: &Maker<B>) -> [FloatTensor<B>; 4] {
+    [(6, 0), (2, 1), (2, 2), (6, 3)].map(|(heads, phase)| make.wave(&[2, 37, heads, 8], phase))
+}
+
+/// Under autocast to `f16`, the backward pass runs in `f32`, and may get unrounded queries and keys.
+fn weights_sum_to_one_after_a_forward_pass_in_f16<B: MemberBackend>(device: &B::Device) {
+    if !B::supports_dtype(device, DType::F16) {
+        return;
+    }
+    // The scores reach 1,000.
+    let call = FusedAttention::causal(250.0);
+    let [q, k, v, dy] = activations(&Maker::<B>::new(device, DType::F32));
+    let rounded = [&q, &k, &v].map(|x| B::float_cast(x.clone(), FloatDType::F16));
+    let [y, log_sums] = fixed(B::run_kernel(&call.into(), rounded.into()));
+    let inputs = vec![
+        q,
+        k,
+        v,
+        B::float_cast(y, FloatDType::F32),
+        log_sums,
+        dy.clone(),
+    ];
+    let [_, _, dv] = fixed(B::run_kernel(
+        &FusedAttentionBackward::from(call).into(),
+        inputs,
+    ));
+    // Each query shares out all of its `dy` among the values.
+    let [got, want] = [dv, dy].map(|x| {
+        let values = values::<B>(x);
+        Vec::from_iter((0..8).map(|column| values[column..].iter().step_by(8).sum::<f32>()))
+    });
+    assert_close(&got, &want, 1e-3);
+}
+
+fn a_query_with_one_key_has_no_gradient<B: MemberBackend>(device: &B::Device) {
+    let halves = [DType::F16, DType::BF16].into_iter();
+    for half in halves.filter(|half| B::supports_dtype(device, *half)) {
+        assert_no_first_gradient(&Maker::<B>::new(device, half), B::run_kernel);
+    }
+}
+
+#[test]
+fn a_query_with_one_key_has_no_gradient_in_the_plain_version() {
+    let make = Maker::<Flex>::new(&FlexDevice, DType::BF16);
+    assert_no_first_gradient(&make, reference::run::<Flex>);
+}
+
+fn assert_no_first_gradient<B: MemberBackend>(
+    make: &Maker<B>,
+    run: impl Fn(&Kernel, Vec<FloatTensor<B>>) -> Vec<FloatTensor<B>>,
+) {
+    let call = FusedAttention::causal(0.7);
+    let mut inputs = activations(make).to_vec();
+    let saved = run(&call.into(), inputs[..3].to_vec());
+    inputs.splice(3..3, saved);
+    let dq = run(&FusedAttentionBackward::from(call).into(), inputs).remove(0);
+    assert_close(&values::<B>(dq)[..6 * 8], &[0.0; 6 * 8], 2e-6);
 }

@@ -89,7 +89,8 @@ pub(super) struct Scoring {
     boost: f32,
 }
 
-/// What the backward pass knows of a query: the terms of its log-sum-exp, and `y · dy`.
+/// What the backward pass knows of a query: the terms of its log-sum-exp, and the mean gradient of its
+/// probabilities.
 #[derive(CubeType, Clone, Copy)]
 pub(super) struct Statistics {
     pub largest: f32,
@@ -185,12 +186,9 @@ impl Scoring {
 }
 
 impl Extras<CubeTensor> {
-    /// Returns the narrowest type that can index the mask, the bias and these other tensors.
-    pub(super) fn address_type<'a>(
-        &'a self,
-        others: impl IntoIterator<Item = &'a CubeTensor>,
-    ) -> AddressType {
-        let tensors = self.mask.iter().chain(&self.bias).chain(others);
+    /// Returns the narrowest type that can index the mask, the bias and these products.
+    pub(super) fn address_type(&self, products: &CubeTensor) -> AddressType {
+        let tensors = self.mask.iter().chain(&self.bias).chain([products]);
         let types = tensors.map(CubeTensor::required_address_type);
         types.fold(AddressType::U32, AddressType::max)
     }

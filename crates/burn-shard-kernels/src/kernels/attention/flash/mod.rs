@@ -9,20 +9,19 @@
 //! queries' gradient, and another the keys' and the values'. That makes it deterministic, at the price of
 //! seven products instead of five.
 
+mod check;
 mod kernels;
 mod products;
 #[cfg(test)]
 mod tests;
 mod tiles;
+mod variant;
 mod warp;
 mod warpgroup;
 
-use burn_backend::{
-    DType, FloatDType, IntDType, Shape, TensorMetadata, cubecl::dtype_to_storage_type,
-    ops::FloatTensorOps,
-};
+use burn_backend::{DType, FloatDType, IntDType, Shape, TensorMetadata, ops::FloatTensorOps};
 use burn_cubecl::{CubeBackend, CubeDevice, kernel::into_contiguous, tensor::CubeTensor};
-use cubecl::{features::MmaConfig, prelude::*};
+use cubecl::prelude::*;
 
 use super::{
     Extras, FusedAttention, FusedAttentionBackward, Heads,
@@ -30,15 +29,13 @@ use super::{
     scoring::{Scoring, Table},
 };
 use crate::{
-    cube::{
-        cuda::guard::{self, FastPath, Host},
-        launch::{buffer, element, empty, empty_like},
-    },
-    descriptor::Descriptor,
+    cube::launch::{buffer, element, empty, empty_like},
     floats::{cast, join, narrow},
 };
 use kernels::{ProblemLaunch, flash_forward, flash_key_gradients, flash_query_gradient};
 use tiles::{Cores, PACKET, Tiling};
+pub(crate) use variant::Variant;
+use variant::address_type;
 
 impl Cores {
     /// Returns the fastest tensor cores that the device has.
@@ -97,37 +94,26 @@ impl Cores {
     }
 }
 
-/// Whether these kernels run the attention of these queries.
-pub(crate) fn takes(q: &CubeTensor) -> bool {
-    serves(&q.device, q.dtype, q.shape()[3])
+/// Whether these kernels run causal attention with no other option, for heads of this dtype and width.
+pub(crate) fn serves(device: &CubeDevice, dtype: DType, width: usize) -> bool {
+    Variant::causal(device, dtype, width).is_some_and(|variant| variant.passes(device))
 }
 
-/// Whether these kernels run heads of this dtype and width on the device. Tensor cores would round
-/// `f32`, so it never takes them.
-pub(crate) fn serves(device: &CubeDevice, dtype: DType, width: usize) -> bool {
-    let (CubeDevice::Cuda(_), DType::BF16 | DType::F16) = (device, dtype) else {
-        return false;
-    };
-    let Some(width) = Cores::of(device).padded(width) else {
-        return false;
-    };
-    let instruction = MmaConfig {
-        a_type: dtype_to_storage_type(dtype),
-        b_type: dtype_to_storage_type(dtype),
-        cd_type: dtype_to_storage_type(DType::F32),
-        m: 16,
-        n: 8,
-        k: 16,
-    };
-    device.client().features().matmul.mma.contains(&instruction)
-        && guard::passes(device, FastPath::Flash { dtype, width }, || {
-            check(device, dtype, width)
-        })
+/// Whether these kernels run this call.
+pub(crate) fn takes(call: &FusedAttention, inputs: &[CubeTensor]) -> bool {
+    Variant::of_forward(call, inputs).is_some_and(|variant| variant.passes(&inputs[0].device))
+}
+
+/// Whether these kernels run this backward pass. It needs the log-sum-exps of their own forward pass.
+pub(crate) fn takes_backward(call: &FusedAttentionBackward, inputs: &[CubeTensor]) -> bool {
+    takes(&call.forward, inputs)
+        && Variant::of(call, inputs).is_some_and(|variant| variant.passes(&inputs[0].device))
 }
 
 /// Runs [`FusedAttention`].
 pub(crate) fn attention(call: FusedAttention, inputs: Vec<CubeTensor>) -> [CubeTensor; 2] {
-    forward(Cores::of(&inputs[0].device), call, inputs)
+    let address = address_type(&inputs, false);
+    forward(Cores::of(&inputs[0].device), address, call, inputs)
 }
 
 /// Runs [`FusedAttentionBackward`].
@@ -135,10 +121,16 @@ pub(crate) fn attention_backward(
     call: FusedAttentionBackward,
     inputs: Vec<CubeTensor>,
 ) -> Vec<CubeTensor> {
-    backward(Cores::of(&inputs[0].device), call, inputs)
+    let address = address_type(&inputs, call.wants_bias);
+    backward(Cores::of(&inputs[0].device), address, call, inputs)
 }
 
-fn forward(cores: Cores, call: FusedAttention, inputs: Vec<CubeTensor>) -> [CubeTensor; 2] {
+fn forward(
+    cores: Cores,
+    address: AddressType,
+    call: FusedAttention,
+    inputs: Vec<CubeTensor>,
+) -> [CubeTensor; 2] {
     let width = inputs[0].shape()[3];
     let (inputs, extras) = call.unpack(inputs);
     let extras = extras.map(Table::prepare);
@@ -152,7 +144,7 @@ fn forward(cores: Cores, call: FusedAttention, inputs: Vec<CubeTensor>) -> [Cube
         &q.client,
         cubes(heads.rows * heads.query_heads(), heads.queries, tiling),
         CubeDim::new_1d(tiling.units() as u32),
-        extras.address_type([&q, &k]),
+        address,
         buffer(&q),
         buffer(&k),
         buffer(&v),
@@ -169,6 +161,7 @@ fn forward(cores: Cores, call: FusedAttention, inputs: Vec<CubeTensor>) -> [Cube
 
 fn backward(
     cores: Cores,
+    address: AddressType,
     backward: FusedAttentionBackward,
     inputs: Vec<CubeTensor>,
 ) -> Vec<CubeTensor> {
@@ -188,13 +181,12 @@ fn backward(
     let query_heads = heads.rows * heads.query_heads();
     let statistics = Shape::new([call.terms() * query_heads, heads.queries, 2]);
     let statistics = empty(&q, statistics, DType::F32);
-    let address_type = extras.address_type([&q, &k].into_iter().chain(&dscores));
     let [_, for_queries, for_keys] = cores.tilings(width, &call);
     flash_query_gradient::launch(
         &q.client,
         cubes(query_heads, heads.queries, for_queries),
         CubeDim::new_1d(for_queries.units() as u32),
-        address_type,
+        address,
         buffer(&q),
         buffer(&k),
         buffer(&v),
@@ -214,7 +206,7 @@ fn backward(
         &q.client,
         cubes(heads.rows * heads.groups, heads.keys, for_keys),
         CubeDim::new_1d(for_keys.units() as u32),
-        address_type,
+        address,
         buffer(&q),
         buffer(&k),
         buffer(&v),
@@ -288,26 +280,4 @@ fn problem(heads: Heads, call: FusedAttention) -> ProblemLaunch {
 fn scoring(call: FusedAttention, extras: &Extras<CubeTensor>) -> ComptimeOptionArgs<Scoring> {
     let scoring = || Scoring::argument(&call, extras);
     call.adjusts_scores().then(scoring).into()
-}
-
-/// Checks both passes, with grouped heads, and more tokens than a cube owns.
-fn check(device: &CubeDevice, dtype: DType, width: usize) -> Result<(), String> {
-    let causal = FusedAttention {
-        offset: 3,
-        ..FusedAttention::causal(4.0 / (width as f64).sqrt())
-    };
-    let queries = [1, 134, 2, width];
-    let keys = [1, 137, 1, width];
-    let shapes = [queries, keys, keys, queries].into_iter().zip(0..);
-    let (inputs, on_host): (Vec<_>, Vec<_>) = shapes
-        .map(|(shape, seed)| guard::input(device, &shape, dtype, seed))
-        .unzip();
-    let mut want = causal.plain::<Host>(on_host[..3].to_vec());
-    let saved = [&on_host[..3], &want, &on_host[3..]].concat();
-    want.extend(FusedAttentionBackward::from(causal).plain::<Host>(saved));
-
-    let mut got = attention(causal, inputs[..3].to_vec()).to_vec();
-    let saved = [&inputs[..3], &got, &inputs[3..]].concat();
-    got.extend(attention_backward(causal.into(), saved));
-    (got.into_iter().zip(want)).try_for_each(|(got, want)| guard::compare(got, want))
 }

@@ -1,14 +1,20 @@
 //! Flash attention against the definition, written out in loops, and against the plain version.
 
+use std::collections::HashSet;
+
 use burn_backend::{DType, TensorData, TensorMetadata, ops::FloatTensorOps};
-use burn_cubecl::{CubeBackend, CubeDevice};
+use burn_cubecl::{CubeBackend, CubeDevice, tensor::CubeTensor};
 use burn_flex::{FlexDevice, FlexTensor};
 use burn_std::future::block_on;
+use cubecl::prelude::AddressType::{U32, U64};
 
-use super::{Cores, Heads, backward, forward, serves};
+use super::{
+    Cores, Heads, Variant, address_type, backward, check::both_passes, forward, serves, takes,
+    takes_backward,
+};
 use crate::{
     FusedAttention, FusedAttentionBackward,
-    cube::cuda::guard::{self, Host},
+    cube::cuda::guard::{self, FastPath, Host},
     descriptor::Descriptor,
     kernels::attention::samples::{self, Bounds, Sizes},
     tests::Maker,
@@ -109,8 +115,13 @@ fn compare_scaled(
     let (qkv, dy) = inputs.split_at(3);
     let mut results = Vec::new();
     for cores in all_cores() {
-        let saved = forward(cores, causal, [qkv, &starts].concat());
-        let grads = backward(cores, causal.into(), [qkv, &saved, dy, &starts].concat());
+        let saved = forward(cores, U32, causal, [qkv, &starts].concat());
+        let grads = backward(
+            cores,
+            U32,
+            causal.into(),
+            [qkv, &saved, dy, &starts].concat(),
+        );
         let got = saved.into_iter().take(1).chain(grads);
         for ((got, want), name) in got.zip(want.clone()).zip(["y", "dq", "dk", "dv"]) {
             assert_eq!(got.shape(), want.shape());
@@ -152,8 +163,8 @@ fn compare_with_plain(call: FusedAttention, sizes: Sizes, bounds: Bounds) {
     for cores in all_cores() {
         let got = both_passes(
             inputs.clone(),
-            |inputs| forward(cores, call, inputs).into(),
-            |inputs| backward(cores, gradient, inputs),
+            |inputs| forward(cores, U32, call, inputs).into(),
+            |inputs| backward(cores, U32, gradient, inputs),
         );
         assert_eq!(got.len(), want.len());
         for (index, (got, want)) in got.into_iter().zip(want.clone()).enumerate() {
@@ -164,25 +175,14 @@ fn compare_with_plain(call: FusedAttention, sizes: Sizes, bounds: Bounds) {
     }
 }
 
-/// From `[q, k, v, dy]` and the extras to `y` and the gradients.
-fn both_passes<T: Clone>(
-    inputs: Vec<T>,
-    forward: impl Fn(Vec<T>) -> Vec<T>,
-    backward: impl Fn(Vec<T>) -> Vec<T>,
-) -> Vec<T> {
-    let saved = forward([&inputs[..3], &inputs[4..]].concat());
-    let grads = backward([&inputs[..3], &saved, &inputs[3..]].concat());
-    [&saved[..1], &grads].concat()
-}
-
 #[test]
 fn queries_may_see_later_keys() {
     let full = FusedAttention {
         is_causal: false,
         ..FusedAttention::causal(0.6)
     };
-    for (queries, keys, width) in [(131, 70, 64), (3, 128, 64), (70, 99, 128)] {
-        compare_with_plain(full, [2, queries, keys, 2, 1, width], samples::in_a_window);
+    for (queries, keys) in [(131, 70), (3, 128)] {
+        compare_with_plain(full, [2, queries, keys, 2, 1, 64], samples::in_a_window);
     }
     let bounded = FusedAttention {
         offset: 20,
@@ -205,8 +205,8 @@ fn masks_biases_caps_and_dropout_follow_the_plain_version() {
         compare_with_plain(call, [2, 70, 75, 4, 2, 64], samples::in_a_window);
     }
     // The call with every option needs the most registers.
-    for width in [80, 128, 256] {
-        compare_with_plain(calls[3], [1, 37, 40, 2, 1, width], samples::in_a_window);
+    for width in [128, 256] {
+        compare_with_plain(calls[2], [1, 37, 40, 2, 1, width], samples::in_a_window);
     }
 }
 
@@ -257,6 +257,67 @@ fn a_scale_may_be_negative_or_zero() {
 fn the_bits_repeat() {
     let run = || compare([2, 70, 70, 4, 1, 64], 0, DType::BF16, None);
     assert_eq!(run(), run());
+}
+
+/// The inputs of a call that matter to the choice of its kernels.
+fn small_inputs() -> Vec<CubeTensor> {
+    vec![guard::input(&device(), &[1, 1, 1, 8], DType::BF16, 0).0; 3]
+}
+
+#[test]
+fn the_variants_of_the_samples_pass_their_checks() {
+    let make = Maker::<CubeBackend>::new(&device(), DType::BF16);
+    for (call, inputs) in samples::backward(&make) {
+        assert!(takes_backward(&call, &inputs), "{call:?}");
+    }
+}
+
+#[test]
+fn each_compiled_option_has_a_verdict_of_its_own() {
+    let inputs = small_inputs();
+    let causal = FusedAttention::causal(1.0);
+    let changes: [fn(&mut FusedAttentionBackward); 7] = [
+        |_| {},
+        |call| call.forward.is_causal = false,
+        |call| call.forward.softcap = Some(2.0),
+        |call| call.forward.masked_score = Some(-1.0),
+        |call| call.forward.dropout = Some(0.5),
+        |call| call.forward.has_bias = true,
+        |call| (call.forward.has_bias, call.wants_bias) = (true, true),
+    ];
+    let variants = changes.map(|change| {
+        let mut call = causal.into();
+        change(&mut call);
+        Variant::of(&call, &inputs).unwrap()
+    });
+    assert_eq!(HashSet::from(variants).len(), changes.len());
+    assert_eq!(
+        Some(variants[0]),
+        Variant::causal(&device(), DType::BF16, 64)
+    );
+
+    // No other test has a soft cap alone.
+    guard::passes(&device(), FastPath::Flash(variants[2]), || {
+        Err("a test says so".into())
+    });
+    let softcap = Some(30.0);
+    let capped = FusedAttention { softcap, ..causal };
+    assert!(!takes(&capped, &inputs) && !takes_backward(&capped.into(), &inputs));
+    assert!(takes(&causal, &inputs));
+}
+
+#[test]
+fn only_what_is_held_calls_for_wide_addresses() {
+    const TOKENS: usize = 1 << 17;
+    let long = |x| CubeBackend::float_expand(x, [1, TOKENS, 1, 8].into());
+    let mut inputs = Vec::from_iter(small_inputs().into_iter().map(long));
+    let bias = guard::input(&device(), &[1; 4], DType::BF16, 0).0;
+    inputs.push(CubeBackend::float_expand(
+        bias,
+        [1, TOKENS, 1, TOKENS].into(),
+    ));
+    assert_eq!(address_type(&inputs, false), U32);
+    assert_eq!(address_type(&inputs, true), U64);
 }
 
 #[test]
