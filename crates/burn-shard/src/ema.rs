@@ -128,7 +128,9 @@ fn follow(own: &mut Entry, entry: &Entry, decay: f64) -> Result<(), Error> {
     }
     let value = entry.wide_value().on(&device)?;
     if !entry.is_weight() || entry.frozen && value.equals(&own.wide_value())? {
-        if own.packed().is_none() {
+        if value.device() == entry.value().device() {
+            own.share_value_of(entry)?;
+        } else if !entry.is_weight() {
             own.set(value, &device);
         }
         return Ok(());

@@ -178,8 +178,9 @@ pub trait NamedParams: Module {
     /// Unfreezing or changing a weight makes it `f32` again.
     ///
     /// A mesh saves the memory for any module. The plain CPU device saves it for the weights that only
-    /// [`ops::linear`](crate::ops::linear()) and [`ops::Weight`](crate::ops::Weight) use. A plain GPU holds
-    /// the rounded weights in `f32`, so give it a mesh of one member.
+    /// [`ops::linear`](crate::ops::linear()) and [`ops::Weight`](crate::ops::Weight) use: Burn's own layers
+    /// and `save_file` expand a weight for good there. A plain GPU holds the rounded weights in `f32`, so
+    /// give it a mesh of one member.
     ///
     /// ```
     /// use burn::{module::{Lora, ParamGroup}, nn::LinearConfig, prelude::*};

@@ -1,5 +1,7 @@
 //! `freeze_as` on Burn's own layers, against ordinary weights that were rounded by the definition.
 
+mod lifetime;
+
 use std::path::PathBuf;
 
 use burn::{

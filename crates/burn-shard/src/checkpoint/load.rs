@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use super::{
     convert::{loaded_data, loaded_dtype},
     flags::{adopt_flags, check_flags},
-    matching::{Resumed, check_scale, match_up},
+    matching::{Resumed, check_scale, check_storage, match_up},
 };
 use crate::{
     Error, Mismatches, Optimizer, Storage,
@@ -212,6 +212,9 @@ impl Checkpoint {
         };
         for (index, record) in &pairs {
             check_scale(&params.entries[*index], record, scales)?;
+            if optimizer.is_some() {
+                check_storage(&params.entries[*index], record)?;
+            }
             self.check(&params.entries[*index], record, frozen, rounding)?;
         }
         if frozen.is_none() {

@@ -3,11 +3,11 @@
 use std::collections::{HashMap, HashSet};
 
 use burn::tensor::DType;
-use burn_shard_format::{Manifest, ParamRecord};
+use burn_shard_format::{Manifest, ParamRecord, Storage as SavedStorage};
 
 use super::convert::loaded_dtype;
 use crate::{
-    Error, Mismatches,
+    Error, Mismatches, Storage,
     params::{Entry, EntryKind, Params},
 };
 
@@ -69,6 +69,20 @@ pub(super) fn check_scale(
              module: make the adapter with the alpha that it was saved with"
         ))),
         _ => Ok(()),
+    }
+}
+
+/// Refuses to resume a weight that was saved in half precision into another storage, which would leave it `f32`.
+pub(super) fn check_storage(entry: &Entry, record: &ParamRecord) -> Result<(), Error> {
+    let (Some(own), Some(SavedStorage::Half)) = (entry.storage(), record.storage) else {
+        return Ok(());
+    };
+    match (own, loaded_dtype(record.dtype)) {
+        (Storage::Lossless, _) | (Storage::Bf16, DType::BF16) | (Storage::F16, DType::F16) => Ok(()),
+        (_, saved) => Err(entry.error(format!(
+            "it is held in {saved:?} in the checkpoint, but as {own:?} in the module: give `freeze_as` \
+             the storage that it was saved in, and change that after the resume"
+        ))),
     }
 }
 

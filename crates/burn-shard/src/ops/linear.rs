@@ -1,7 +1,7 @@
 //! A layer's weight in the ops that use it, however it is held and whatever adapter it has.
 
 use burn::{
-    module::Param,
+    module::{Param, Reparameterization},
     nn::Linear,
     tensor::{DType, Int, Tensor},
 };
@@ -35,7 +35,7 @@ pub fn linear<const D: usize>(x: Tensor<D>, layer: &Linear) -> Tensor<D> {
     weight.by_token(x.dims(), |flat| {
         let y = weight.multiply(Input::Plain(reshaped(x, flat)));
         match &layer.bias {
-            Some(bias) => y + bias.val().unsqueeze(),
+            Some(bias) => y + bias.val().dequantize().unsqueeze(),
             None => y,
         }
     })
@@ -145,7 +145,7 @@ impl Weight {
         let Some(lora) = param.adapter() else {
             return match packed {
                 Some(packed) => multiply_packed(input.value(), packed, *transposed),
-                None if *transposed => project(input.value(), param.val()),
+                None if *transposed => project(input.value(), param.val().dequantize()),
                 None => input.value().matmul(param.val()),
             };
         };
@@ -154,7 +154,7 @@ impl Weight {
             false => [lora.a.val(), lora.b.val()],
         };
         // A view casts only the factors.
-        let plain = || Base::Plain(param.base().cast(factors[0].dtype()));
+        let plain = || Base::Plain(param.base().dequantize().cast(factors[0].dtype()));
         let adapted = Adapted {
             base: packed.map_or_else(plain, Base::Packed),
             factors,
@@ -164,8 +164,20 @@ impl Weight {
         adapted.forward(input)
     }
 
+    /// Returns its `val()` as floats. On the CPU, reading that of a packed weight would expand it for good.
     fn dense(&self) -> Tensor<2> {
-        super::operand(&self.param.val(), self.transposed)
+        let param = &self.param;
+        let value = match packed_weight(param) {
+            Some((packed, dtype)) => {
+                let base = packed.expanded().in_context_of(&param.device());
+                match param.adapter() {
+                    Some(lora) => lora.apply(base.typed()),
+                    None => base.cast(dtype).typed(),
+                }
+            }
+            None => param.val().dequantize(),
+        };
+        super::operand(&value, self.transposed)
     }
 
     /// Returns a weight that is held in half precision and has no adapter, and the dtype of its view.

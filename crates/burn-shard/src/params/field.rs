@@ -69,6 +69,8 @@ pub(crate) trait AnyParam: Any + Send {
     /// Whether Burn's records may have it in another layout.
     fn has_save_mapper(&self) -> bool;
 
+    fn has_load_mapper(&self) -> bool;
+
     /// Makes the load of one of Burn's records wait until the device has the value, so that the file can
     /// then be deleted.
     fn load_eagerly(&mut self);
@@ -192,16 +194,20 @@ where
         compat::has_save_mapper(&notes::read(self.param(), &self.shape).1)
     }
 
+    fn has_load_mapper(&self) -> bool {
+        compat::has_load_mapper(self.param())
+    }
+
     fn load_eagerly(&mut self) {
         // The mapper of `LinearLayout::Col` waits too.
-        if !compat::has_load_mapper(self.param()) {
+        if !self.has_load_mapper() {
             self.map(|param| param.load_mapper(wait_for_device));
         }
     }
 
     fn note_loads(&mut self) {
         let mut own = ParamMapper::default();
-        if compat::has_load_mapper(self.param()) {
+        if self.has_load_mapper() {
             let mut holding = self.param().clone();
             if !holding.is_initialized() {
                 let stand_in = Tensor::empty(holding.lazy_shape(), &holding.lazy_device());

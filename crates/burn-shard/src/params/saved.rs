@@ -42,6 +42,7 @@ impl Entry {
         let device = self.device();
         let policy = self.policy()?;
         if self.storage().is_some() {
+            let rounding = self.rounding_of_load(rounding)?;
             self.load_packed(data, source, rounding, &device, policy)?;
             self.note_policy(policy);
             return Ok(());

@@ -70,7 +70,10 @@ impl AllocationController for LazyFloats {
         self.len
     }
 
-    fn memory(&self, _: AccessPolicy) -> Result<&[MaybeUninit<u8>], AccessError> {
+    fn memory(&self, policy: AccessPolicy) -> Result<&[MaybeUninit<u8>], AccessError> {
+        if !policy.copy_allowed() && self.bytes.get().is_none() {
+            return Err(AccessError::WouldCopy);
+        }
         // SAFETY: `MaybeUninit<u8>` has the layout of `u8`.
         Ok(unsafe { &*(ptr::from_ref::<[u8]>(self.bytes()) as *const [MaybeUninit<u8>]) })
     }

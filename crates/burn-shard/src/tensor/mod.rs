@@ -51,9 +51,11 @@ pub(crate) use by_rank;
 
 // After the macro, which it uses.
 mod lazy;
+mod mark;
 mod packed;
 pub(crate) mod site;
 
+pub(crate) use mark::Mark;
 pub(crate) use packed::Packed;
 pub(crate) use site::run;
 

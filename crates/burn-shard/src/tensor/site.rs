@@ -123,7 +123,15 @@ impl AnyTensor {
         matches!(self.0.device(), DispatchDevice::Flex(_))
     }
 
-    fn float_on_flex(&self) -> Option<FloatTensor<Flex>> {
+    /// Returns a number that the clones of a tensor without autodiff share, on a mesh or for floats on the CPU.
+    pub(super) fn address(&self) -> Option<u64> {
+        if is_mesh(&self.device()) {
+            return Some(bridge::id_of(self.0.clone()).value());
+        }
+        Some(Arc::as_ptr(&self.float_on_flex()?.data_arc()).addr() as u64)
+    }
+
+    pub(super) fn float_on_flex(&self) -> Option<FloatTensor<Flex>> {
         match <DispatchTensor as DispatchKindConversion<Flex>>::try_into_backend(self.0.clone()) {
             Ok(BackendTensor::Float(tensor)) => Some(tensor),
             _ => None,

@@ -1,6 +1,6 @@
 //! Gives weights a storage, whether they are lazy or have values.
 
-use burn::tensor::{DType, Int, Tensor};
+use burn::tensor::DType;
 
 use super::Compact;
 use crate::{
@@ -85,6 +85,7 @@ impl Entry {
             AnyTensor::check_dtype(storage.dtypes()[0], &self.device())?;
         }
         let is_saved_transposed = self.is_saved_transposed()?;
+        self.check_load_mapper(is_saved_transposed)?;
         let is_transposed = match storage {
             Storage::Nf4 => self.shape.len() == 2 && self.fields[0].container == LINEAR,
             Storage::Nf4Rows => false,
@@ -101,30 +102,6 @@ impl Entry {
             is_saved_transposed,
             is_transposed,
         }))
-    }
-
-    /// Finds out whether its save mapper transposes it, as that of `LinearLayout::Col` does, and refuses
-    /// one that does anything else.
-    fn is_saved_transposed(&self) -> Result<bool, Error> {
-        let param = &self.fields[0].param;
-        if !param.has_save_mapper() {
-            return Ok(false);
-        }
-        if let [rows, columns] = self.shape[..] {
-            let device = self.device();
-            let numbers = Tensor::<1, Int>::arange(1..rows as i64 + 1, &device).float();
-            let probe = numbers.clone().reshape([rows, 1]).expand([rows, columns]);
-            let saved = param.to_saved(probe.into());
-            if saved.shape() == [columns, rows] {
-                let first_row = saved.slice(&[0..1, 0..rows]).download()?;
-                if first_row.as_bytes() == AnyTensor::from(numbers).download()?.as_bytes() {
-                    return Ok(true);
-                }
-            }
-        }
-        Err(Error::invalid(
-            "its save mapper does not transpose it, and a storage follows no other: leave it out of the group",
-        ))
     }
 }
 

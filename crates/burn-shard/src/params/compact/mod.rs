@@ -7,6 +7,7 @@
 //! gives the parameter another value thereby makes it an ordinary weight.
 
 mod freeze;
+mod mappers;
 
 use std::sync::{Arc, OnceLock};
 
@@ -26,7 +27,7 @@ use crate::{
     Error,
     autodiff::can_attach,
     compat::modules::visited_names,
-    tensor::{AnyTensor, Packed, site},
+    tensor::{AnyTensor, Mark, Packed},
 };
 
 /// The note of a weight that was given a [`Storage`].
@@ -40,8 +41,8 @@ pub(super) struct Compact {
 #[derive(Debug)]
 struct Held {
     packed: Packed,
-    /// The expansion that the parameter was given.
-    value: AnyTensor,
+    /// On the expansion that the parameter was given.
+    mark: Mark,
 }
 
 impl Compact {
@@ -53,7 +54,7 @@ impl Compact {
     /// Returns the packed tensor of which a parameter's value is the expansion, if there is one.
     fn behind(&self, value: &AnyTensor) -> Option<&Packed> {
         let held = self.held.get()?;
-        held.value.is_clone_of(value).then_some(&held.packed)
+        held.mark.is_on(value).then_some(&held.packed)
     }
 
     /// Uploads the result of [`Packing::pack`] for a weight of this shape, and returns the weight's value.
@@ -93,13 +94,10 @@ impl Compact {
     fn hold(&self, packed: Packed, policy: Policy) -> AnyTensor {
         packed.tensor.place(policy.target());
         let value = packed.expanded_lazily();
-        if !value.is_on_flex() && !site::is_mesh(&value.device()) {
-            return value;
+        if let Some(mark) = Mark::new(&value) {
+            self.held.get_or_init(|| Held { packed, mark });
         }
-        self.held
-            .get_or_init(|| Held { packed, value })
-            .value
-            .clone()
+        value
     }
 }
 
@@ -171,18 +169,50 @@ impl Entry {
         }
     }
 
-    /// Lets go of a packed tensor that is no longer the weight, or of the storage of one that Burn's own
-    /// calls have unfrozen.
+    /// Forgets the storage of a weight that has been unfrozen, or has got a value in another way than through it.
     pub(super) fn drop_stale_packing(&mut self) {
-        let Some(compact) = self.notes().compact.clone() else {
+        let Some(compact) = &self.notes().compact else {
             return;
         };
-        if !self.frozen {
+        let is_replaced = || match compact.held.get() {
+            Some(_) => self.packed().is_none(),
+            // `Lossless` may leave a weight in `f32`. On a plain GPU, only its next load can tell.
+            None => compact.packing.storage != Storage::Lossless && self.value().can_be_marked(),
+        };
+        if !self.frozen || self.is_initialized() && is_replaced() {
             self.update_notes(|notes| notes.compact = None);
-        } else if compact.held.get().is_some() && self.packed().is_none() {
-            let unpacked = Compact::new(compact.packing);
-            self.update_notes(|notes| notes.compact = Some(unpacked.clone()));
         }
+    }
+
+    /// Whether it has values that its storage cannot have given it. It reads them unless they are packed.
+    fn has_left_storage(&self) -> Result<bool, Error> {
+        let packing = self.packing();
+        if !self.is_initialized() || self.packed().is_some() || packing.storage == Storage::Lossless
+        {
+            return Ok(false);
+        }
+        let saved = self.value().transposed_if(packing.is_saved_transposed);
+        let packed = packing.pack(saved.download()?, Rounding::Never, &self.device());
+        Ok(packed.map_err(Error::invalid)?.dtype() == DType::F32)
+    }
+
+    /// Makes it one tensor with another weight on its device, and frozen in the same storage if that is packed.
+    pub(crate) fn share_value_of(&mut self, other: &Self) -> Result<(), Error> {
+        self.set(other.value(), &self.device());
+        if other.packed().is_some() {
+            self.set_frozen(true);
+            self.set_mask(None)?;
+            self.update_notes(|notes| notes.compact.clone_from(&other.notes().compact));
+            self.note_policy(other.notes().policy);
+        }
+        Ok(())
+    }
+
+    /// Returns how a load may round a weight with a storage, unless it has got a load mapper since.
+    pub(super) fn rounding_of_load(&self, asked: Rounding) -> Result<Rounding, Error> {
+        self.check_load_mapper(self.packing().is_saved_transposed)?;
+        let stays_wide = asked == Rounding::Never || self.has_left_storage()?;
+        Ok(if stays_wide { Rounding::Never } else { asked })
     }
 
     /// [`Entry::load_saved`] for a weight with a storage. It also takes the words of a checkpoint.
@@ -257,13 +287,18 @@ impl Entry {
 /// Returns the packed tensor behind a parameter, without any LoRA adapter, and the dtype that its module's
 /// view computes in. Every linear layer calls it in every pass.
 pub(crate) fn packed_weight(param: &Param<Tensor<2>>) -> Option<(Packed, DType)> {
-    let base = param.base();
+    let base = AnyTensor::from(param.base());
     if base.is_tracked() {
         return None;
     }
-    let noted = notes::read(param, &base.dims());
+    let base = base.plain();
+    // Asking for the notes of a parameter that has none would run its own save mapper.
+    if !base.may_be_marked() {
+        return None;
+    }
+    let noted = notes::read(param, &base.shape());
     let compact = noted.0.compact.as_ref()?;
-    let mut packed = compact.behind(&AnyTensor::from(base).plain())?.clone();
+    let mut packed = compact.behind(&base)?.clone();
     let steps = match param.reparameterization::<Overlay>() {
         Some(overlay) => &overlay.per_use[..],
         None if param.adapter().is_some() || visited_names(param).is_empty() => &[],
