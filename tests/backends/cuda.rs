@@ -7,7 +7,7 @@ use burn::{
     module::Param,
     nn::{Linear, LinearConfig},
     prelude::*,
-    tensor::{DType, DeviceType, Distribution, FloatDType::BF16},
+    tensor::{DType, DeviceType, Distribution, FloatDType::BF16, module::conv2d, ops::ConvOptions},
 };
 use burn_shard::{Gradients, Mesh, NamedParams, Partition, Placement, download, ops};
 
@@ -167,5 +167,34 @@ fn threads_pass_plain_tensors_to_each_other_beside_a_mesh() {
         let double = |batch: Tensor<1>| (batch * 2).into_scalar::<f32>();
         let doubled: Vec<_> = batches.iter().map(double).collect();
         assert_eq!(doubled, values.map(|value| 2.0 * value));
+    }
+}
+
+/// In bf16, a running sum of ones stops at 256.
+#[test]
+fn convolutions_add_up_in_f32_with_and_without_tensor_cores() {
+    let mesh = mesh().with_autocast(BF16).unwrap();
+    let device = mesh.device().autodiff();
+    for groups in [1, 2] {
+        let full = |shape| Tensor::<4>::full(shape, 1.0, &device);
+        let weight = full([2, 640 / groups, 1, 1]).require_grad();
+        let options = ConvOptions::new([1; 2], [0; 2], [1; 2], groups);
+        let y = conv2d(
+            mesh.split(full([3, 640, 1, 1])),
+            weight,
+            None,
+            options.clone(),
+        );
+        assert_eq!(floats(&y.into_data()), [640.0 / groups as f32; 6]);
+
+        let weight = full([2, 2 / groups, 1, 1]).require_grad();
+        let y = conv2d(
+            mesh.split(full([3, 2, 16, 20])),
+            weight.clone(),
+            None,
+            options,
+        );
+        let grad = weight.grad(&y.sum().backward()).unwrap();
+        assert_eq!(floats(&grad.into_data()), vec![960.0; 4 / groups]);
     }
 }

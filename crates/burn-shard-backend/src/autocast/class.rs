@@ -6,6 +6,8 @@ use burn_ir::{
 };
 use burn_shard_kernels::Kernel;
 
+use crate::rules::is_convolution;
+
 /// An op that is not listed runs in `f32`, and its results stay so.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Class {
@@ -112,12 +114,7 @@ impl Class {
         use Module::*;
         match op {
             Linear(_) | LinearXBackward(_) | LinearWeightBackward(_) => Self::Product,
-            Conv1d(_) | Conv1dXBackward(_) | Conv1dWeightBackward(_) => Self::Product,
-            Conv2d(_) | Conv2dXBackward(_) | Conv2dWeightBackward(_) => Self::Product,
-            Conv3d(_) | Conv3dXBackward(_) | Conv3dWeightBackward(_) => Self::Product,
-            ConvTranspose1d(_) | ConvTranspose1dWeightBackward(_) => Self::Product,
-            ConvTranspose2d(_) | ConvTranspose2dWeightBackward(_) => Self::Product,
-            ConvTranspose3d(_) | ConvTranspose3dWeightBackward(_) => Self::Product,
+            _ if is_convolution(op) => Self::Product,
             // A bias may be a mask, with a finite stand-in for an infinity.
             Attention(op) if op.attn_bias.is_none() => Self::Product,
             Embedding(_) | Unfold4d(_) | MaxPool1d(_) | MaxPool2d(_) => Self::Exact,

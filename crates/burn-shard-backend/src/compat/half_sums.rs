@@ -3,6 +3,8 @@
 use burn_backend::DType;
 use burn_ir::{BaseOperationIr, ModuleOperationIr, NumericOperationIr, OperationIr};
 
+use crate::{rules::is_convolution, wide::is_half};
+
 /// Returns whether Burn's backends keep this op's sums in half precision, where 256 + 1 is 256.
 pub(crate) fn adds_in_its_own_dtype(op: &OperationIr) -> bool {
     use ModuleOperationIr::*;
@@ -38,6 +40,13 @@ pub(crate) fn adds_in_its_own_dtype(op: &OperationIr) -> bool {
     ) || is_weight_gradient_in_disguise(op);
     let gives = |dtype| op.outputs().any(|output| output.dtype == dtype);
     adds && gives(DType::BF16) || (adds || adds_in_f16) && gives(DType::F16)
+}
+
+/// Returns whether it is a convolution in half precision, or its gradient. CubeCL's direct kernels keep the
+/// sums of all those in half precision.
+pub(crate) fn is_half_convolution(op: &OperationIr) -> bool {
+    matches!(op, OperationIr::Module(module) if is_convolution(module))
+        && op.outputs().any(|output| is_half(output.dtype))
 }
 
 /// Fusion sends a transposed convolution's weight gradient as a convolution whose kernel is a whole input.

@@ -6,6 +6,6 @@ mod int_dtypes;
 mod ops;
 
 pub(crate) use decomposed::{Decomposed, Sink};
-pub(crate) use half_sums::adds_in_its_own_dtype;
+pub(crate) use half_sums::{adds_in_its_own_dtype, is_half_convolution};
 pub(crate) use int_dtypes::as_declared;
 pub(crate) use ops::repaired;

@@ -25,6 +25,14 @@ impl<B: MemberBackend> Member<B> {
     ) -> Vec<HandleKind<B>> {
         let floats = |inputs: Vec<HandleKind<B>>| inputs.into_iter().map(float).collect::<Vec<_>>();
         match op {
+            OperationIr::Module(convolution)
+                if !B::SYNCHRONOUS && compat::is_half_convolution(op) =>
+            {
+                match B::convolve_on_tensor_cores(convolution, &floats(inputs.clone())) {
+                    Some(result) => vec![B::repair(HandleKind::Float(result))],
+                    None => self.in_f32(op, inputs, outputs),
+                }
+            }
             _ if compat::adds_in_its_own_dtype(op) => self.in_f32(op, inputs, outputs),
             OperationIr::Float(_, FloatOperationIr::Matmul(product)) => {
                 let mut inputs = floats(inputs);

@@ -11,7 +11,7 @@ use burn_shard_kernels::Kernel;
 pub(crate) use burn_shard_kernels::{Combine, Rule};
 
 pub(crate) use factors::Factor;
-pub(crate) use table::{MATMUL, lookup, of_kernel};
+pub(crate) use table::{MATMUL, is_convolution, lookup, of_kernel};
 
 /// A rule with the details of one call.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

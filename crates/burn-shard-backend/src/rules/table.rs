@@ -199,6 +199,12 @@ pub(crate) fn lookup(op: &OperationIr) -> BoundRule {
     }
 }
 
+/// Whether it is a convolution, transposed or not, or the gradient of its input or its weight.
+pub(crate) fn is_convolution(op: &ModuleOperationIr) -> bool {
+    let call = module(op);
+    call.name.starts_with("Conv") && matches!(call.rule, Contraction(_))
+}
+
 fn all(tensor: &TensorIr) -> std::ops::Range<usize> {
     0..tensor.shape.num_dims()
 }

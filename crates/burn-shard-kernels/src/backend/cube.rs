@@ -133,6 +133,14 @@ impl MemberBackend for CubeBackend {
         matmul::matmul(lhs, rhs, dtype)
     }
 
+    #[cfg(feature = "cuda")]
+    fn convolve_on_tensor_cores(
+        op: &burn_ir::ModuleOperationIr,
+        inputs: &[CubeTensor],
+    ) -> Option<CubeTensor> {
+        cuda::convolution::run(op, inputs)
+    }
+
     fn embedding_gradient(rows: usize, grad: CubeTensor, ids: CubeTensor) -> CubeTensor {
         if has_kernel(&grad) && rows > 0 {
             embedding::gradient(rows, grad, ids)

@@ -14,7 +14,7 @@ use burn_backend::{
     tensor::{BoolTensor, FloatTensor, IntTensor},
 };
 use burn_fusion::{Fusion, FusionBackend};
-use burn_ir::{BackendIr, HandleKind};
+use burn_ir::{BackendIr, HandleKind, ModuleOperationIr};
 
 pub use flex::update_on_host;
 
@@ -163,6 +163,14 @@ pub trait MemberBackend: Kernels + BackendIr {
         _slices: &[FloatTensor<Self>],
         _dim: usize,
         _dtype: DType,
+    ) -> Option<FloatTensor<Self>> {
+        None
+    }
+
+    /// Runs a convolution in half precision, or its gradient, if the device can add that up in `f32`.
+    fn convolve_on_tensor_cores(
+        _op: &ModuleOperationIr,
+        _inputs: &[FloatTensor<Self>],
     ) -> Option<FloatTensor<Self>> {
         None
     }

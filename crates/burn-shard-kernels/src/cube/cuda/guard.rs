@@ -25,6 +25,7 @@ pub(crate) type Host = burn_flex::Flex;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum FastPath {
     Cublas(DType),
+    Convolution(DType),
     Flash(flash::Variant),
     Collectives(Vec<usize>),
     Pool,
@@ -34,6 +35,7 @@ impl FastPath {
     fn switch(&self) -> Switch {
         match self {
             Self::Cublas(_) => Switch::Cublas,
+            Self::Convolution(_) => Switch::Conv,
             Self::Flash(_) => Switch::Flash,
             Self::Collectives(_) => Switch::Nccl,
             Self::Pool => Switch::Pool,
@@ -42,6 +44,7 @@ impl FastPath {
 
     fn fallback(&self) -> &'static str {
         match self {
+            Self::Convolution(_) => "these convolutions run in f32, which is slower",
             Self::Cublas(_) => "these products take CubeCL's kernels, which is slower",
             Self::Flash(_) => "this attention runs in blocks, which is slower",
             Self::Collectives(_) => "these devices copy through the host, which is much slower",
@@ -53,6 +56,7 @@ impl FastPath {
 impl fmt::Display for FastPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Convolution(dtype) => write!(f, "convolution in {}", dtype.name()),
             Self::Cublas(dtype) => write!(f, "cuBLAS in {}", dtype.name()),
             Self::Flash(variant) => variant.fmt(f),
             Self::Collectives(devices) => write!(f, "NCCL's group of {devices:?}"),

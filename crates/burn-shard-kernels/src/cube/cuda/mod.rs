@@ -4,6 +4,7 @@
 //! |---|---|
 //! | [`cublas`]: matrix products | CubeCL's matmul |
 //! | Flash attention (`kernels/attention/flash`), for bf16 or f16 heads up to 256 wide | Products and row-wise kernels, 512 queries at a time |
+//! | [`convolution`] in half precision, on tensor cores | CubeCL's direct convolution, in `f32` |
 //! | [`nccl`]: collectives | Copies between pairs of members, through host memory |
 //! | [`pool`]: allocation from CUDA's stream-ordered pool | CubeCL's pages |
 //!
@@ -11,6 +12,7 @@
 //! them off, and also [`offload`]'s copies and the [`cache`] of kernels.
 
 mod cache;
+pub(crate) mod convolution;
 pub(crate) mod cublas;
 pub(crate) mod guard;
 pub(crate) mod nccl;

@@ -16,6 +16,7 @@ pub(super) enum Switch {
     Pool,
     Streams,
     Cache,
+    Conv,
 }
 
 static DISABLED: LazyLock<Result<Vec<Switch>, String>> =
