@@ -31,7 +31,10 @@ pub(super) trait Steps<B: Backend> {
     fn softmax(products: FloatTensor<B>, block: &QueryBlock<'_, B>) -> [FloatTensor<B>; 2] {
         let dtype = products.dtype();
         let (scores, _) = block.scores(products);
-        let [probs, largest, sums] = probabilities::<B>(scores);
+        // A query may see no key.
+        let largest = B::float_max_dim(B::float_detach(scores.clone()), 3);
+        let largest = B::float_clamp_min(largest, Scalar::Float(f32::MIN.into()));
+        let [probs, sums] = probabilities::<B>(scores, largest.clone());
         let [weights] = block.with_dropout([probs]);
         let log_sums = match block.call.adjusts_scores() {
             true => B::float_cat(vec![largest, B::float_log(sums)], 3),
@@ -40,14 +43,15 @@ pub(super) trait Steps<B: Backend> {
         [cast::<B>(weights, dtype), log_sums]
     }
 
+    /// `shifts` is a column, with the first term of each log-sum-exp.
     fn softmax_backward(
-        [products, dweights]: [FloatTensor<B>; 2],
+        [products, dweights, shifts]: [FloatTensor<B>; 3],
         wants_bias: bool,
         block: &QueryBlock<'_, B>,
     ) -> Gradients<B> {
         let dtype = products.dtype();
         let (scores, tanh) = block.scores(products);
-        let [probs, ..] = probabilities::<B>(scores);
+        let [probs, _] = probabilities::<B>(scores, shifts);
         let [weights, dprobs] = block.with_dropout([probs.clone(), widen::<B>(dweights)]);
         // `y · dy` lacks the rounding of `dweights`, and would not cancel in a saturated softmax.
         let means = B::float_sum_dim(B::float_mul(probs.clone(), dprobs.clone()), 3);
@@ -66,16 +70,16 @@ pub(super) trait Steps<B: Backend> {
     }
 }
 
-/// Returns the softmax of each line, its largest score, and the sum of the powers after that is taken off.
-fn probabilities<B: Backend>(scores: FloatTensor<B>) -> [FloatTensor<B>; 3] {
-    // A query may see no key. Any other has a sum of at least 1.
-    let largest = B::float_max_dim(B::float_detach(scores.clone()), 3);
-    let largest = B::float_clamp_min(largest, Scalar::Float(f32::MIN.into()));
-    let powers = B::float_exp(B::float_sub(scores, largest.clone()));
+/// Returns the softmax of each line, and the sum of its powers after a shift. That is 1 if it has no key.
+fn probabilities<B: Backend>(
+    scores: FloatTensor<B>,
+    shifts: FloatTensor<B>,
+) -> [FloatTensor<B>; 2] {
+    let powers = B::float_exp(B::float_sub(scores, shifts));
     let sums = B::float_sum_dim(powers.clone(), 3);
     let is_empty = B::float_equal_elem(sums.clone(), Scalar::Float(0.0), bool_dtype(&sums));
     let sums = B::float_mask_fill(sums, is_empty, Scalar::Float(1.0));
-    [B::float_div(powers, sums.clone()), largest, sums]
+    [B::float_div(powers, sums.clone()), sums]
 }
 
 /// What the backward pass makes of a block's products.
@@ -286,11 +290,13 @@ pub(super) fn backward<B: Backend, S: Steps<B>>(
     inputs: Vec<FloatTensor<B>>,
 ) -> Vec<FloatTensor<B>> {
     let call = backward.forward;
-    let ([q, k, v, _, _, dy], extras) = call.unpack(inputs);
+    let ([q, k, v, _, log_sums, dy], extras) = call.unpack(inputs);
     let bias = extras.bias.clone().filter(|_| backward.wants_bias);
     let extras = extras.map(S::prepare);
     let heads = Heads::of(&q, &k);
     let dtype = q.dtype();
+    let shape = [heads.rows, heads.queries, heads.query_heads(), call.terms()];
+    let shifts = narrow::<B>(&B::float_reshape(log_sums, shape.into()), 3, 0..1);
     let [k, v] = [k, v].map(|x| heads.by_group::<B>(&x, 0..heads.keys));
     let zeros =
         |like: &FloatTensor<B>| B::float_zeros(like.shape(), &q.device(), accumulator(dtype));
@@ -300,11 +306,12 @@ pub(super) fn backward<B: Backend, S: Steps<B>>(
     for block in QueryBlock::<B>::all(call, heads, &extras) {
         let seen = slices(&k, 2, block.keys.clone());
         let [k, v] = [&k, &v].map(|x| narrow::<B>(x, 2, block.keys.clone()));
-        let [q, dy] = [&q, &dy].map(|x| heads.by_group::<B>(x, block.queries.clone()));
+        let [q, dy, shifts] =
+            [&q, &dy, &shifts].map(|x| heads.by_group::<B>(x, block.queries.clone()));
 
         let products = S::matmul(q.clone(), B::float_transpose(k.clone()));
         let dweights = S::matmul(dy.clone(), B::float_transpose(v));
-        let grads = S::softmax_backward([products, dweights], backward.wants_bias, &block);
+        let grads = S::softmax_backward([products, dweights, shifts], backward.wants_bias, &block);
         dv = add_within::<B>(dv, &seen, S::matmul(B::float_transpose(grads.weights), dy));
         let by_key = B::float_transpose(grads.dproducts.clone());
         dk = add_within::<B>(dk, &seen, S::matmul(by_key, q));

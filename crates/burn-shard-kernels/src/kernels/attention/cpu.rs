@@ -286,7 +286,8 @@ impl Task<'_> {
             vectorised!({
                 for (line, scores) in (block.lines.clone()).zip(block.scores.chunks_exact_mut(seen))
                 {
-                    let (largest, sum) = softmax(scores);
+                    let (largest, sum) = exponentiate(scores);
+                    let sum = normalize(scores, sum);
                     match self.call.options.adjusts_scores() {
                         true => log_sums.extend([largest, sum.ln()]),
                         false => log_sums.push(largest + sum.ln()),
@@ -300,9 +301,11 @@ impl Task<'_> {
         (y, log_sums)
     }
 
-    fn backward<T: Value>(&self, dy: &FlexTensor, wants_bias: bool) -> Gradients {
+    fn backward<T: Value>(&self, [log_sums, dy]: [&FlexTensor; 2], wants_bias: bool) -> Gradients {
         let width = self.call.heads.width;
         let scale = self.call.options.scale as f32;
+        let terms = self.call.options.terms();
+        let log_sums = self.pack::<f32>(log_sums, &self.queries);
         let dy = self.pack::<T>(dy, &self.queries);
         let mut grads = Gradients {
             dq: vec![0.0; self.lines() * width],
@@ -321,7 +324,11 @@ impl Task<'_> {
                 let scores = block.scores.chunks_exact_mut(keys.len());
                 let both = scores.zip(dscores.chunks_exact_mut(keys.len()));
                 for (line, (scores, dscores)) in lines.clone().zip(both) {
-                    softmax(scores);
+                    let shift = log_sums[line * terms];
+                    scores
+                        .iter_mut()
+                        .for_each(|score| *score = exp(*score - shift));
+                    normalize(scores, total(scores));
                     self.apply_dropout(dscores, line, keys.start);
                     let mean = dot(scores, dscores);
                     for (grad, probability) in dscores.iter_mut().zip(scores.iter()) {
@@ -369,15 +376,13 @@ impl Task<'_> {
     }
 }
 
-/// Turns a line's scores into probabilities. Returns the largest score, and the sum that divided the powers.
+/// Divides a line's powers by their sum, and returns that, or 1 for a query that sees no key.
 #[inline(always)]
-fn softmax(scores: &mut [f32]) -> (f32, f32) {
-    let (largest, sum) = exponentiate(scores);
-    // A query may see no key.
+fn normalize(powers: &mut [f32], sum: f32) -> f32 {
     let sum = if sum == 0.0 { 1.0 } else { sum };
     let inverse = sum.recip();
-    scores.iter_mut().for_each(|value| *value *= inverse);
-    (largest, sum)
+    powers.iter_mut().for_each(|value| *value *= inverse);
+    sum
 }
 
 /// Applies a soft cap, and notes its derivatives.
@@ -432,14 +437,14 @@ impl OnCpu for FusedAttention {
 impl OnCpu for FusedAttentionBackward {
     fn prepare(index: usize, input: FlexTensor, dtype: DType) -> FlexTensor {
         match index {
-            ..3 | 5 => dense(cast(input, dtype)),
-            3 | 4 => input,
+            ..3 | 4 | 5 => dense(cast(input, dtype)),
+            3 => input,
             _ => Table::prepare(input),
         }
     }
 
     fn on_cpu<T: Value>(&self, inputs: Vec<FlexTensor>) -> Vec<FlexTensor> {
-        let ([q, k, v, _, _, dy], extras) = self.forward.unpack(inputs);
+        let ([q, k, v, _, log_sums, dy], extras) = self.forward.unpack(inputs);
         let bias = extras.bias.as_ref().filter(|_| self.wants_bias);
         let mut dbias = bias.map(|bias| Table::new(zeros(bias.shape())));
         let call = Call::new(self.forward, [q, k, v], extras);
@@ -451,7 +456,7 @@ impl OnCpu for FusedAttentionBackward {
             false => tasks.len(),
         };
         for tasks in tasks.chunks(at_once) {
-            let run = |task: &Task<'_>| task.backward::<T>(&dy, self.wants_bias);
+            let run = |task: &Task<'_>| task.backward::<T>([&log_sums, &dy], self.wants_bias);
             let parts: Vec<_> = tasks.par_iter().map(run).collect();
             for (task, part) in tasks.iter().zip(parts) {
                 task.unpack(&part.dq, &task.queries, &mut dq);

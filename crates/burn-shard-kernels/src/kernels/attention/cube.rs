@@ -189,10 +189,12 @@ fn softmax_kernel<E: Float, N: Size>(
 
 /// Turns the products into weights, and the gradients of the weights into those of the products.
 #[cube(launch, create_dummy_kernel, address_type = "dynamic")]
+#[allow(clippy::too_many_arguments)]
 fn softmax_backward_kernel<E: Float, N: Size>(
     products: &mut [Vector<E, N>],
     grads: &mut [Vector<E, N>],
     mut dbias: ComptimeOption<&mut [Vector<f32, N>]>,
+    shifts: &[f32],
     block: &Block,
     scoring: &Scoring,
     scale: f32,
@@ -203,7 +205,7 @@ fn softmax_backward_kernel<E: Float, N: Size>(
     }
     let line = Line::of_cube(block);
     let start = CUBE_POS * block.width;
-    let largest = largest_score(&*products, block, &line, scoring);
+    let largest = shifts[CUBE_POS];
     let mut sums = Vector::<f32, N>::new(0.0f32);
     let mut weighted = Vector::<f32, N>::new(0.0f32);
     for at in range_stepped(UNIT_POS as usize, block.width, UNITS) {
@@ -301,11 +303,12 @@ impl Steps<CubeBackend> for Fused {
     }
 
     fn softmax_backward(
-        inputs: [CubeTensor; 2],
+        inputs: [CubeTensor; 3],
         wants_bias: bool,
         block: &QueryBlock<'_, CubeBackend>,
     ) -> Gradients<CubeBackend> {
-        let [products, grads] = inputs.map(into_contiguous).map(writable);
+        let [products, grads, shifts] = inputs.map(into_contiguous);
+        let [products, grads] = [products, grads].map(writable);
         let dbias = wants_bias.then(|| empty(&products, products.shape(), DType::F32));
         let (grid, argument) = block.launch(&products);
         launch!(
@@ -314,6 +317,7 @@ impl Steps<CubeBackend> for Fused {
             buffer(&products),
             buffer(&grads),
             dbias.as_ref().map(buffer).into(),
+            buffer(&shifts),
             argument(),
             Scoring::argument(&block.call, block.extras),
             block.call.scale as f32,

@@ -59,8 +59,9 @@ pub struct FusedAttention {
 
 /// `[q, k, v, y, log_sums, dy]`, and the other inputs of the forward pass, to `[dq, dk, dv]`.
 ///
-/// Only flash attention reads `y` and `log_sums`. The other versions hold all scores of a query at once,
-/// and take its softmax again. So their forward pass may have run in another precision.
+/// The versions other than flash attention hold all scores of a query at once. They shift them by the saved
+/// log-sum-exp, but divide by the sum of what that gives, since the forward pass may have run in another
+/// precision. They do not read `y`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FusedAttentionBackward {
     /// The call that gave `y`.
