@@ -132,8 +132,11 @@ fn adapters_are_averaged_over_a_base_that_may_be_quantized() {
         .mlp()
         .apply_qlora(QLora::new(Lora::new(2, 4.0), quantizer));
     for (model, site) in [
-        (mesh.mlp().apply_lora(Lora::new(2, 4.0)), &mesh),
-        (quantized, &plain),
+        (
+            mesh.put(seeded(mesh.mlp().apply_lora(Lora::new(2, 4.0)))),
+            &mesh,
+        ),
+        (seeded(quantized), &plain),
     ] {
         let loss = |model: &Mlp| model.loss(site.batch(9).without_autodiff()).into_data();
         let (mut ema, start) = (Ema::new(&model).unwrap(), loss(&model.valid()));
