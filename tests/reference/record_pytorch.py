@@ -1,4 +1,4 @@
-"""Write the files of PyTorch, PEFT and diffusers that `tests/suite/pytorch.rs` reads.
+"""Write the files of PyTorch, PEFT and diffusers that `tests/suite/pytorch/` reads.
 
 record_pytorch.py ../pytorch
 """
