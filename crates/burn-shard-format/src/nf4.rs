@@ -104,7 +104,7 @@ pub fn expand(packed: &[u8], len: usize) -> Vec<f32> {
 
 /// The transpose of a row-major matrix with this many columns, for blocks that run down the columns.
 pub fn transposed(values: &[f32], columns: usize) -> Vec<f32> {
-    let columns = (0..columns).map(|column| values[column..].iter().step_by(columns));
+    let columns = (0..columns).map(|column| values.iter().skip(column).step_by(columns));
     columns.flatten().copied().collect()
 }
 

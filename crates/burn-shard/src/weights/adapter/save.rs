@@ -3,7 +3,7 @@
 use std::{collections::HashSet, path::Path};
 
 use burn::module::Module;
-use burn_shard_format::{RawTensor, replace_file, serialize_weights};
+use burn_shard_format::{RawTensor, nf4, replace_file, serialize_weights};
 use serde_json::Value;
 
 use super::{
@@ -154,8 +154,7 @@ fn factor(name: String, entry: &Entry) -> Result<RawTensor, Error> {
         return Err(entry.error("it has values that are not finite"));
     }
     let columns = entry.shape[1];
-    let values = (0..columns).flat_map(|column| own.iter().skip(column).step_by(columns));
-    let values: Vec<_> = values.copied().collect();
+    let values = nf4::transposed(&own, columns);
     Ok(RawTensor::from_f32(
         name,
         vec![columns, entry.shape[0]],
