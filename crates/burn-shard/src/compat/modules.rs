@@ -173,13 +173,13 @@ mod tests {
             &Device::flex()
         ));
     }
-}
 
-#[test]
-fn a_layer_norm_displays_every_digit_of_its_epsilon() {
-    let config = burn::nn::LayerNormConfig::new(2).with_epsilon(1.234_567_891e-12);
-    assert_eq!(
-        layer_norm_epsilon(&config.init(&Device::flex())),
-        config.epsilon
-    );
+    #[test]
+    fn a_layer_norm_displays_every_digit_of_its_epsilon() {
+        let config = burn::nn::LayerNormConfig::new(2).with_epsilon(1.234_567_891e-12);
+        assert_eq!(
+            layer_norm_epsilon(&config.init(&Device::flex())),
+            config.epsilon
+        );
+    }
 }
