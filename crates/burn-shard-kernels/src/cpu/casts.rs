@@ -1,12 +1,30 @@
 //! Between `f32` and `bf16`. Flex converts one element at a time.
 
-use burn_backend::{DType, TensorMetadata, bf16};
+use std::cmp::Reverse;
+
+use burn_backend::{DType, TensorMetadata, bf16, ops::FloatTensorOps};
 use burn_flex::{Flex, FlexTensor};
 
 use super::{Value, dense, from_values, lanes::vectorised};
 use crate::floats;
 
+/// Keeps the order in which the dimensions lie in memory, as Burn's cast does on a GPU. A weight is often
+/// cast as a transposed view, and reordering it would take several times as long as the cast.
 pub(crate) fn cast(tensor: FlexTensor, dtype: DType) -> FlexTensor {
+    let strides = tensor.layout().strides();
+    let is_permuted = !tensor.is_contiguous() && strides.iter().all(|stride| *stride > 0);
+    if tensor.dtype() == dtype || !is_permuted {
+        return cast_by_rows(tensor, dtype);
+    }
+    let mut order = Vec::from_iter(0..strides.len());
+    let mut inverse = order.clone();
+    order.sort_by_key(|dim| Reverse(strides[*dim]));
+    inverse.sort_by_key(|place| order[*place]);
+    let result = cast_by_rows(Flex::float_permute(tensor, &order), dtype);
+    Flex::float_permute(result, &inverse)
+}
+
+fn cast_by_rows(tensor: FlexTensor, dtype: DType) -> FlexTensor {
     match (tensor.dtype(), dtype) {
         (DType::F32, DType::BF16) => convert::<f32, bf16>(tensor),
         (DType::BF16, DType::F32) => convert::<bf16, f32>(tensor),

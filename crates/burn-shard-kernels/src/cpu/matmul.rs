@@ -44,7 +44,7 @@ pub(crate) fn matmul(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
         (DType::F32, DType::F32, true) => batched::<f32>(lhs, rhs),
         (DType::BF16, DType::BF16, true) => batched::<bf16>(lhs, rhs),
         (DType::BF16, DType::BF16, _) | (DType::F16, DType::F16, _) => {
-            matmul(widen(lhs), widen(rhs))
+            matmul(cast(lhs, DType::F32), cast(rhs, DType::F32))
         }
         _ => Flex::float_matmul(lhs, rhs),
     }
@@ -177,14 +177,5 @@ fn matrix_at<T: Value>(tensor: &FlexTensor, offset: usize) -> Matrix<'_> {
             Matrix::strided(values, [columns, rows], stride as usize).transposed()
         }
         ref strides => Matrix::strided(values, [rows, columns], strides[0].unsigned_abs()),
-    }
-}
-
-/// Casts a transposed matrix in its memory order, which spares a transposition.
-fn widen(tensor: FlexTensor) -> FlexTensor {
-    if tensor.rank() == 2 && !tensor.is_contiguous() {
-        cast(tensor.transpose(0, 1), DType::F32).transpose(0, 1)
-    } else {
-        cast(tensor, DType::F32)
     }
 }

@@ -105,6 +105,21 @@ fn bf16_of_any_layout_is_cast_added_and_multiplied_as_by_flex() {
 }
 
 #[test]
+fn a_cast_keeps_the_order_of_the_dimensions_in_memory() {
+    let flat = tensor::<Flex>([6, 35], 0, &FlexDevice);
+    let block = Flex::float_reshape(flat, [2, 3, 5, 7].into());
+    for order in [[0, 1, 3, 2], [0, 2, 1, 3], [3, 0, 1, 2], [2, 3, 1, 0]] {
+        for half in [DType::BF16, DType::F16] {
+            let x = Flex::float_permute(block.clone(), &order);
+            let want = Flex::float_cast(x.to_contiguous(), half.into());
+            let got = Flex::member_cast(Flex::member_cast(x.clone(), half), DType::F32);
+            assert_eq!(got.layout().strides(), x.layout().strides());
+            assert_eq!(values::<Flex>(got), values::<Flex>(want));
+        }
+    }
+}
+
+#[test]
 fn shards_of_any_layout_add_up_and_join() {
     for shape in SHAPES {
         let mixed = layouts(shape, 0).to_vec();
