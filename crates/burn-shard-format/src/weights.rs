@@ -219,19 +219,19 @@ pub(crate) fn decode(bytes: &[u8], dtype: Dtype, values: &mut Vec<f32>) {
 
 /// Writes and syncs a new file of a few tensors, each a name, a shape and row-major values.
 pub fn write_weights(path: &Path, tensors: &[(String, Vec<usize>, Vec<f32>)]) -> Result<(), Error> {
-    write_noted_weights(path, tensors, None)
+    let tensors = tensors
+        .iter()
+        .map(|(name, shape, values)| RawTensor::from_f32(name.clone(), shape.clone(), values));
+    write_noted_weights(path, tensors.collect(), None)
 }
 
 /// Like [`write_weights`], with a note in the file's metadata.
 pub fn write_noted_weights(
     path: &Path,
-    tensors: &[(String, Vec<usize>, Vec<f32>)],
+    tensors: Vec<RawTensor>,
     note: Option<&str>,
 ) -> Result<(), Error> {
-    let tensors = tensors
-        .iter()
-        .map(|(name, shape, values)| RawTensor::from_f32(name.clone(), shape.clone(), values));
-    let bytes = serialize_weights(path, tensors.collect(), note.map(|note| (NOTE, note)))?;
+    let bytes = serialize_weights(path, tensors, note.map(|note| (NOTE, note)))?;
     Disk::default().write_file(path, &bytes)
 }
 
@@ -248,6 +248,7 @@ pub fn serialize_weights<'a>(
         .iter()
         .map(|own| (own.name.as_str(), own.dtype, &own.shape[..]));
     let mut content = header(path, described, metadata)?;
+    content.reserve_exact(tensors.iter().map(|own| own.bytes.len()).sum());
     for RawTensor {
         name,
         dtype,

@@ -4,7 +4,7 @@ use std::{fs, path::Path};
 
 use burn::prelude::*;
 use burn_shard::NamedParams;
-use burn_shard_format::write_noted_weights;
+use burn_shard_format::{RawTensor, write_noted_weights};
 use serde_json::{Value, json};
 
 use super::{
@@ -104,7 +104,7 @@ pub(super) fn write(
         if !values.iter().all(|value| value.is_finite()) {
             return Err(not_finite_in_adapter(&name));
         }
-        tensors.push((name, data.shape().to_vec(), values));
+        tensors.push(RawTensor::from_f32(name, data.shape().to_vec(), &values));
         Ok(())
     };
     for (layer, pair) in layers.iter().zip(factors) {
@@ -119,7 +119,7 @@ pub(super) fn write(
     config["base_model_name_or_path"] = json!(base.source.to_string_lossy());
     config["revision"] = json!(base.commit());
     fs::create_dir_all(folder).in_file(folder)?;
-    write_noted_weights(&folder.join(WEIGHTS_FILE), &tensors, Some(&note))?;
+    write_noted_weights(&folder.join(WEIGHTS_FILE), tensors, Some(&note))?;
     let config = format!("{config:#}\n");
     write_synced(&folder.join(CONFIG_FILE), config.as_bytes())?;
     base.write_tokenizer(folder)
