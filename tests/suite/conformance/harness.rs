@@ -193,6 +193,7 @@ impl Case {
             let device = mesh.device().with_autodiff_context_from(&plain);
             for placements in choices(&shapes, mesh.members().len(), Sweep::Sample) {
                 let (_, got) = self.run_with(&device, Some((mesh, &placements)), true);
+                assert_eq!(got.len(), want.len(), "{} with {placements:?}", self.name);
                 for ((what, got), (_, want)) in got.iter().zip(&want) {
                     let error = relative_error(&floats(got), &floats(want));
                     if difference(got, want, 0.0).is_some() && (error.is_nan() || error > tolerance)
