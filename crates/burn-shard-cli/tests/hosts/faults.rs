@@ -139,6 +139,8 @@ impl CutLink {
 impl Drop for CutLink {
     fn drop(&mut self) {
         shell("ip -netns switch link set host1 master switch");
+        // An ARP lookup from the time of the cut may still fail, and the next `mpirun` would wait for ever.
+        shell("ip -all netns exec ip neighbour flush all");
     }
 }
 
